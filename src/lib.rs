@@ -1,0 +1,5 @@
+//! The slabserve daemon.
+
+#![forbid(unsafe_code)]
+
+pub mod request;

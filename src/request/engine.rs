@@ -1,0 +1,51 @@
+//! All that the front of the daemon knows about the engine.
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+
+use super::{Failure, FinishReason, Request, TokenId};
+
+pub trait Engine: Send + Sync {
+    fn limits(&self) -> Limits;
+
+    /// Resolves once the request is queued or refused, so that a refusal precedes any streaming.
+    /// Dropping the future or the stream cancels the request.
+    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>>;
+
+    /// Fails once the engine has died or stopped making progress. Never waits for it.
+    fn health(&self) -> Result<(), Failure>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The width of the logits, which may exceed the tokenizer's vocabulary.
+    pub vocab_size: usize,
+    /// Prompt and reply together: the lesser of `--ctx-size` and the pool.
+    pub max_sequence_tokens: usize,
+}
+
+/// Tokens, then exactly one `Finished` or `Failed`. The engine never waits for its reader.
+pub type TokenStream = BoxStream<'static, TokenEvent>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TokenEvent {
+    /// A stop token is sent too, followed by `Finished(Stop)`.
+    Token(Token),
+    Finished(FinishReason),
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: TokenId,
+    /// Present if the request asked for them.
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Of the raw logits, before any penalty or filter. May be negative infinity.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// Likeliest first.
+    pub top: Vec<(TokenId, f32)>,
+}

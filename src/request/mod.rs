@@ -1,0 +1,31 @@
+//! The words that every part of the daemon shares.
+
+mod engine;
+mod failure;
+mod sampling;
+
+pub use engine::{Engine, Limits, Logprobs, Token, TokenEvent, TokenStream};
+pub use failure::Failure;
+pub use sampling::Sampling;
+pub use slabserve_scheduler::{TenantId, TokenId};
+
+/// One validated generation, whichever entrance it came by.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub tenant: TenantId,
+    /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
+    pub prompt: Vec<TokenId>,
+    /// Zero computes the prompt and draws nothing.
+    pub max_tokens: usize,
+    /// Drawing one of these ends the reply. Empty under `ignore_eos`.
+    pub stop_tokens: Vec<TokenId>,
+    pub sampling: Sampling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// A stop token or a stop string.
+    Stop,
+    /// `max_tokens`, the context or the pool.
+    Length,
+}
