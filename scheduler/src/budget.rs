@@ -1,0 +1,86 @@
+//! Divides one step's token budget among the running sequences.
+
+use std::collections::BTreeMap;
+
+use crate::sequence::{Demand, Sequence};
+use crate::{SeqId, TenantId};
+
+/// Whoever goes first leaves one part in this many to those behind: decode rows to prefill, and a
+/// long prompt to short ones.
+const PARTS: usize = 4;
+
+/// How many tokens each sequence computes, in the order of the rows. `running` is oldest first.
+pub fn divide<'a>(
+    budget: usize,
+    step: u64,
+    running: impl Iterator<Item = &'a Sequence>,
+) -> Vec<(SeqId, usize)> {
+    let mut decoding = Vec::new();
+    let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
+    for sequence in running {
+        let claim =
+            |wanted| Claim { seq: sequence.id, last_turn: sequence.last_turn, wanted, granted: 0 };
+        match sequence.demand() {
+            Demand::Decode => decoding.push(claim(1)),
+            Demand::Prefill(tokens) => {
+                prefilling.entry(sequence.tenant).or_default().push(claim(tokens));
+            }
+            Demand::Nothing => {}
+        }
+    }
+    let mut tenants: Vec<_> = prefilling.into_values().collect();
+
+    // The rounding varies with the step, so that even a budget of one token is shared.
+    let part = budget.saturating_add(step as usize % PARTS) / PARTS;
+    let kept_for_prefill = part.min(tenants.iter().flatten().map(|claim| claim.wanted).sum());
+    decoding.sort_by_key(|claim| claim.last_turn);
+    let decoded = grant_in_order(&mut decoding, budget - kept_for_prefill);
+    share_among_tenants(&mut tenants, budget - decoded);
+
+    let claims = decoding.iter().chain(tenants.iter().flatten());
+    claims.filter(|claim| claim.granted > 0).map(|claim| (claim.seq, claim.granted)).collect()
+}
+
+struct Claim {
+    seq: SeqId,
+    last_turn: u64,
+    wanted: usize,
+    granted: usize,
+}
+
+/// Equal shares, and then what one tenant left unused to the others.
+fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
+    // With fewer tokens than tenants, the tenants take turns.
+    tenants.sort_by_key(|prompts| prompts[0].last_turn);
+    let count = tenants.len();
+    for (index, prompts) in tenants.iter_mut().enumerate() {
+        budget -= share_within_tenant(prompts, budget.div_ceil(count - index));
+    }
+    grant_in_order(tenants.iter_mut().flatten(), budget);
+}
+
+/// First come, first served, which starts replies soonest. The exception is a prompt so short
+/// that one part of the share finishes it before its turn would come. Returns the tokens granted.
+fn share_within_tenant(prompts: &mut [Claim], share: usize) -> usize {
+    let oldest_wants = prompts[0].wanted;
+    let mut overtaking = 0;
+    // The oldest yields nothing if it can finish now, and never its only token.
+    if 1 < share && share < oldest_wants {
+        let mut short: Vec<_> =
+            prompts.iter_mut().filter(|claim| claim.wanted <= oldest_wants / PARTS).collect();
+        short.sort_by_key(|claim| claim.wanted);
+        overtaking = grant_in_order(short, share.div_ceil(PARTS));
+    }
+    overtaking + grant_in_order(prompts, share - overtaking)
+}
+
+/// Meets each claim in full while the budget lasts. Returns the tokens granted.
+fn grant_in_order<'a>(claims: impl IntoIterator<Item = &'a mut Claim>, budget: usize) -> usize {
+    let mut left = budget;
+    for claim in claims {
+        let more = left.min(claim.wanted - claim.granted);
+        claim.granted += more;
+        left -= more;
+    }
+    budget - left
+}

@@ -1,0 +1,41 @@
+//! What a caller hands in, and what it hears back.
+
+use crate::{SeqId, TenantId, TokenId};
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    pub seq: SeqId,
+    pub tenant: TenantId,
+    pub prompt: Vec<TokenId>,
+    /// The longest reply, cut to the room that the prompt leaves. Zero only computes the prompt.
+    pub max_tokens: usize,
+}
+
+/// Why a submission was not accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the server is busy and its queue is full (the limit is {limit} waiting requests)")]
+    QueueFull { limit: usize },
+    #[error("the prompt has {tokens} tokens, but the limit is {limit}")]
+    PromptTooLong { tokens: usize, limit: usize },
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+}
+
+/// What a step did for one sequence: a token, an end, or both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub seq: SeqId,
+    pub token: Option<TokenId>,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The token reported with this end is a stop token.
+    Stop,
+    /// The reply reached `max_tokens`, or the sequence reached the longest allowed.
+    Length,
+    /// The sequence's row came back as [`Outcome::Failed`](crate::Outcome::Failed).
+    Failed,
+}
