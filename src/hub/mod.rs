@@ -1,0 +1,101 @@
+//! Turns the MODEL argument into a folder that holds a complete model, downloading what it lacks.
+//!
+//! The cache is consulted before the network, so a model that is all there needs no connection.
+//! A file has its real name only once it is whole and checked, so any download may be killed.
+
+mod cache;
+mod download;
+mod listing;
+mod progress;
+mod remote;
+mod selection;
+mod settings;
+mod source;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use tracing::{debug, warn};
+
+use cache::RepoCache;
+use download::download;
+use settings::Settings;
+use source::{RepoId, Source};
+
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct HubOptions {
+    /// Folder to download into, in place of the Hugging Face cache. A model already at
+    /// DIR/org/name or DIR/name is used as it is
+    #[arg(long, value_name = "DIR")]
+    pub models_dir: Option<PathBuf>,
+
+    /// Branch, tag or commit of a hub model [default: main]
+    #[arg(long)]
+    pub revision: Option<String>,
+
+    /// Never use the network (also HF_HUB_OFFLINE=1)
+    #[arg(long)]
+    pub offline: bool,
+}
+
+/// The folder of `model`, which is a folder itself or a hub id.
+pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
+    match Source::identify(model, options.models_dir.as_deref())? {
+        Source::Folder(folder) => Ok(folder),
+        Source::Hub(repo) => {
+            let settings = Settings::new(options, |name| std::env::var(name).ok())?;
+            locate_on_hub(&repo, &settings).await
+        }
+    }
+}
+
+async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
+    let cache = RepoCache::new(&settings.cache_dir, repo);
+    let mut shortfall =
+        format!("{repo} ({}) is not in {}", settings.revision, settings.cache_dir.display());
+
+    if let Some(snapshot) = cache.snapshot_of(&settings.revision) {
+        let mut gaps = snapshot.gaps()?;
+        if gaps.essential.is_empty() && !gaps.optional.is_empty() && !settings.offline {
+            top_up(repo, snapshot.commit(), &cache, settings).await;
+            gaps = snapshot.gaps()?;
+        }
+        if gaps.essential.is_empty() {
+            if !gaps.optional.is_empty() {
+                warn!("using the cached {repo} without {}", gaps.optional.join(", "));
+            }
+            return Ok(snapshot.folder());
+        }
+        shortfall = format!(
+            "the copy of {repo} in {} lacks {}",
+            settings.cache_dir.display(),
+            gaps.essential.join(", ")
+        );
+    }
+
+    if settings.offline {
+        bail!(
+            "{shortfall}. Run `slabserve download {repo}` with a network, and without --offline \
+             or HF_HUB_OFFLINE"
+        );
+    }
+    download(repo, &settings.revision, &cache, settings)
+        .await
+        .with_context(|| format!("{shortfall}, and the download failed"))
+}
+
+/// Another tool may have fetched the weights but not, say, the chat template. The model can start
+/// without it, so the hub gets only a moment to supply it.
+async fn top_up(repo: &RepoId, commit: &str, cache: &RepoCache, settings: &Settings) {
+    let download = download(repo, commit, cache, settings);
+    match tokio::time::timeout(settings.top_up_limit, download).await {
+        Ok(Ok(_)) => {}
+        Ok(Err(error)) => debug!("could not top up {repo}: {error:#}"),
+        Err(_) => debug!("could not top up {repo}: the hub is too slow"),
+    }
+}

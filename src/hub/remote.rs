@@ -1,0 +1,160 @@
+//! Requests to the hub about one repository, and what its refusals mean for the user.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::Stream;
+use hf_hub::repository::RepoTypeModel;
+use hf_hub::{HFClient, HFError, HFRepository, HFResult};
+use reqwest::header::{HeaderMap, LINK};
+use reqwest::{StatusCode, Url};
+use serde::Deserialize;
+
+use super::listing::{ListedFile, Listing, is_commit};
+use super::settings::Settings;
+use super::source::RepoId;
+
+pub struct Remote<'a> {
+    id: &'a RepoId,
+    settings: &'a Settings,
+    repository: HFRepository<RepoTypeModel>,
+    http: reqwest::Client,
+}
+
+impl<'a> Remote<'a> {
+    pub fn new(id: &'a RepoId, settings: &'a Settings) -> Result<Self> {
+        let http = reqwest::Client::builder()
+            .user_agent(concat!("slabserve/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(settings.silence_limit)
+            .read_timeout(settings.silence_limit)
+            .build()?;
+        let mut client = HFClient::builder()
+            .client(http.clone())
+            .endpoint(&settings.endpoint)
+            .retry_max_attempts(2)
+            .retry_base_delay(settings.retry_delay / 4);
+        if let Some(token) = &settings.token {
+            client = client.token(token);
+        }
+        let client = client.build().context("cannot use the hub: check HF_ENDPOINT")?;
+        Ok(Self { id, settings, repository: client.model(&id.owner, &id.name), http })
+    }
+
+    /// Files are fetched by commit, so that a push during a download cannot mix two versions.
+    pub async fn commit_of(&self, revision: &str) -> Result<String> {
+        let request = self.repository.info().revision(revision).send();
+        let info = tokio::time::timeout(self.settings.silence_limit, request)
+            .await
+            .map_err(|_| anyhow!("{} does not answer", self.settings.endpoint))?
+            .map_err(|error| self.explain(error))?;
+        info.sha.filter(|sha| is_commit(sha)).context("the hub's reply names no commit")
+    }
+
+    /// Asked for directly, because hf-hub's own listing drops the SHA-256 of large files.
+    pub async fn list(&self, commit: &str) -> Result<Listing> {
+        let endpoint = &self.settings.endpoint;
+        let mut url = Url::parse(&format!("{endpoint}/api/models/{}/tree/{commit}", self.id))?;
+        let mut files = BTreeMap::new();
+        let mut query = Some("recursive=true".to_owned());
+        while let Some(page) = query {
+            url.set_query(Some(&page));
+            let mut request = self.http.get(url.clone());
+            if let Some(token) = &self.settings.token {
+                request = request.bearer_auth(token);
+            }
+            let reply = request.send().await?;
+            ensure!(!is_denial(reply.status()), self.access_advice());
+            query = next_page_query(reply.headers()).filter(|next| *next != page);
+            let entries: Vec<TreeEntry> = reply.error_for_status()?.json().await?;
+            files.extend(entries.into_iter().filter_map(TreeEntry::into_file));
+        }
+        // Anyone may list a gated repository, but its hashes come as asterisks.
+        let is_masked = files.values().any(|file| file.blob_name().starts_with('*'));
+        ensure!(!is_masked, self.access_advice());
+        Listing::new(files)
+    }
+
+    /// The length that the hub announces, and the bytes.
+    pub async fn read(
+        &self,
+        commit: &str,
+        name: &str,
+        range: Option<Range<u64>>,
+    ) -> HFResult<(Option<u64>, impl Stream<Item = HFResult<impl AsRef<[u8]>>> + Unpin)> {
+        let request = self.repository.download_file_stream().filename(name).revision(commit);
+        request.maybe_range(range).send().await
+    }
+
+    pub fn explain(&self, error: HFError) -> anyhow::Error {
+        let Self { id, settings, .. } = self;
+        match error {
+            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                anyhow!(self.access_advice())
+            }
+            HFError::RevisionNotFound { revision, .. } => anyhow!(
+                "{} has no model {id} at revision {revision}, and there is no such folder. Check \
+                 the spelling and --revision; a private model needs HF_TOKEN",
+                settings.endpoint
+            ),
+            HFError::Request { source, .. } if source.is_connect() => {
+                anyhow::Error::new(source).context(format!("cannot reach {}", settings.endpoint))
+            }
+            // Its own message would repeat that of its source.
+            HFError::Request { source, .. } => source.into(),
+            other => other.into(),
+        }
+    }
+
+    /// The hub gives strangers the same answer for a gated, a private and an unknown repository.
+    fn access_advice(&self) -> String {
+        let Self { id, settings, .. } = self;
+        let remedy = match settings.token {
+            Some(_) => "check that your token (HF_TOKEN, or the saved one) is valid and covers it",
+            None => "set HF_TOKEN to an access token",
+        };
+        format!(
+            "{id} is gated, private or misspelt. If it is gated, accept its terms at {}/{id}. \
+             Then {remedy}",
+            settings.endpoint
+        )
+    }
+}
+
+fn is_denial(status: StatusCode) -> bool {
+    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+}
+
+/// Only the query of the `next` link is used, so the token goes to no host but the endpoint.
+fn next_page_query(headers: &HeaderMap) -> Option<String> {
+    let links = headers.get(LINK)?.to_str().ok()?;
+    let next = links.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(next.split_once('?')?.1.split_once('>')?.0.to_owned())
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+enum TreeEntry {
+    File {
+        path: String,
+        size: u64,
+        oid: String,
+        lfs: Option<LargeFile>,
+        xet_hash: Option<String>,
+    },
+    #[serde(other)]
+    Directory,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+impl TreeEntry {
+    fn into_file(self) -> Option<(String, ListedFile)> {
+        let Self::File { path, size, oid, lfs, xet_hash } = self else { return None };
+        let (lfs_sha256, lfs_size) = lfs.map(|lfs| (lfs.oid, size)).unzip();
+        Some((path, ListedFile { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash }))
+    }
+}

@@ -1,0 +1,79 @@
+//! The flags and the `HF_*` environment, read once.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::HubOptions;
+use super::listing::stays_inside;
+
+/// Not `Debug`, because it holds the token.
+pub struct Settings {
+    pub cache_dir: PathBuf,
+    pub revision: String,
+    pub offline: bool,
+    /// With no trailing slash.
+    pub endpoint: String,
+    pub token: Option<String>,
+    /// A connection that is silent for this long counts as dropped.
+    pub silence_limit: Duration,
+    /// How long a model that could already start waits for its optional files.
+    pub top_up_limit: Duration,
+    /// The pause before the first retry. Each further one doubles it.
+    pub retry_delay: Duration,
+}
+
+impl Settings {
+    pub fn new(options: &HubOptions, environment: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let text = |name: &str| environment(name).filter(|value| !value.is_empty());
+        let path = |name: &str| text(name).map(expand_tilde);
+        let is_on = |name: &str| {
+            text(name).is_some_and(|v| matches!(&*v.to_lowercase(), "1" | "true" | "yes" | "on"))
+        };
+
+        let hf_home = path("HF_HOME").or_else(|| {
+            let caches = path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache")));
+            Some(caches?.join("huggingface"))
+        });
+        let cache_dir = (options.models_dir.clone())
+            .or_else(|| path("HF_HUB_CACHE"))
+            .or_else(|| Some(hf_home.as_ref()?.join("hub")))
+            .context("there is no home folder to keep models in: pass --models-dir")?;
+
+        let saved_token = || {
+            let file = path("HF_TOKEN_PATH").or_else(|| Some(hf_home.as_ref()?.join("token")))?;
+            std::fs::read_to_string(file).ok()
+        };
+        let token = (text("HF_TOKEN").or_else(saved_token))
+            .map(|token| token.trim().to_owned())
+            .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+
+        let revision = options.revision.as_deref().unwrap_or("main");
+        ensure!(stays_inside(revision), "--revision `{revision}` is not a branch, tag or commit");
+
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let silence_seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Ok(30), |value| {
+            value.parse().context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")
+        })?;
+
+        Ok(Self {
+            cache_dir,
+            revision: revision.to_owned(),
+            offline: options.offline || is_on("HF_HUB_OFFLINE"),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            token,
+            silence_limit: Duration::from_secs(silence_seconds),
+            top_up_limit: Duration::from_secs(2),
+            retry_delay: Duration::from_millis(500),
+        })
+    }
+}
+
+/// No shell expands a `~` that was set in a unit file or a container's environment.
+fn expand_tilde(path: String) -> PathBuf {
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}

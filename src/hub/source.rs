@@ -1,0 +1,74 @@
+//! Tells a folder from a hub id, so that a mistyped path is never sent to the hub.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Source {
+    Folder(PathBuf),
+    Hub(RepoId),
+}
+
+impl Source {
+    pub fn identify(model: &str, models_dir: Option<&Path>) -> Result<Self> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.to_owned()));
+        }
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        ensure!(
+            extension != "gguf",
+            "{model} is a GGUF file, and slabserve reads safetensors. Give the hub id or the \
+             folder of the model it was converted from"
+        );
+        ensure!(
+            !path.exists(),
+            "{model} is a file. Give the folder that holds config.json, tokenizer.json and the \
+             safetensors weights"
+        );
+
+        let repo = RepoId::parse(model);
+        if let Some(models_dir) = models_dir {
+            let short_name = repo.as_ref().map(|repo| repo.name.as_str());
+            let mut folders = [Some(model), short_name].into_iter().flatten();
+            if let Some(name) =
+                folders.find(|name| models_dir.join(name).join("config.json").is_file())
+            {
+                return Ok(Self::Folder(models_dir.join(name)));
+            }
+        }
+        match repo {
+            Some(repo) if extension != "safetensors" => Ok(Self::Hub(repo)),
+            _ => bail!("there is no folder `{model}`, and it is not a hub id (org/name)"),
+        }
+    }
+}
+
+/// A well-formed `owner/name`, safe to put in a URL or a folder name.
+#[derive(Debug, PartialEq, Eq)]
+pub struct RepoId {
+    pub owner: String,
+    pub name: String,
+}
+
+impl RepoId {
+    pub fn parse(id: &str) -> Option<Self> {
+        let is_name = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+                // In the cache, `--` stands for the slash.
+                && !part.contains("--")
+        };
+        let (owner, name) = id.split_once('/')?;
+        (is_name(owner) && is_name(name))
+            .then(|| Self { owner: owner.to_owned(), name: name.to_owned() })
+    }
+}
+
+impl fmt::Display for RepoId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.owner, self.name)
+    }
+}

@@ -1,0 +1,105 @@
+//! How the MODEL argument, the flags and the environment are read.
+
+use super::*;
+use crate::hub::source::Source;
+use crate::hub::{DEFAULT_MODEL, locate};
+
+fn refusal(model: &str) -> String {
+    Source::identify(model, None).unwrap_err().to_string()
+}
+
+fn settings(options: &HubOptions, environment: &[(&str, &str)]) -> Settings {
+    let find = |name: &str| environment.iter().find(|(key, _)| *key == name);
+    Settings::new(options, |name| find(name).map(|(_, value)| value.to_string())).unwrap()
+}
+
+#[tokio::test]
+async fn a_folder_is_used_as_it_is() {
+    let folder = TempDir::new().unwrap();
+    let model = folder.path().to_str().unwrap().to_owned();
+    // Spawned, because callers need the future to be `Send`.
+    let found = tokio::spawn(async move { locate(&model, &HubOptions::default()).await });
+    assert_eq!(found.await.unwrap().unwrap(), folder.path());
+}
+
+#[test]
+fn only_a_well_formed_id_goes_to_the_hub() {
+    for id in [DEFAULT_MODEL, "Qwen/Qwen2.5-0.5B", "a_b/c-GGUF"] {
+        assert!(matches!(Source::identify(id, None), Ok(Source::Hub(_))), "{id}");
+    }
+    let paths = ["./gone", "../gone", "/gone/model", "~/gone", "a/b/c", "gone/", "gone", ""];
+    for path in paths.into_iter().chain(["gone/model.safetensors", "a/b?c", "a--b/c"]) {
+        assert_mentions(&refusal(path), &["no folder", path]);
+    }
+}
+
+#[test]
+fn a_file_is_refused_with_what_to_give_instead() {
+    let folder = TempDir::new().unwrap();
+    for (name, advice) in [("model.safetensors", "Give the folder"), ("q4.GGUF", "converted from")]
+    {
+        let file = folder.path().join(name);
+        write(&file, b"");
+        assert_mentions(&refusal(file.to_str().unwrap()), &[name, advice]);
+    }
+    assert_mentions(&refusal("gone/q4.gguf"), &["GGUF"]);
+}
+
+#[test]
+fn a_plain_folder_in_the_models_dir_is_used_as_it_is() {
+    let dir = TempDir::new().unwrap();
+    let identify = |model| Source::identify(model, Some(dir.path())).unwrap();
+    fs::create_dir(dir.path().join("tiny")).unwrap();
+    assert!(matches!(identify(REPO), Source::Hub(_)));
+
+    for folder in ["tiny", REPO] {
+        write(&dir.path().join(folder).join("config.json"), b"{}");
+        assert_eq!(identify(REPO), Source::Folder(dir.path().join(folder)));
+    }
+    assert_eq!(identify("tiny"), Source::Folder(dir.path().join("tiny")));
+}
+
+#[test]
+fn the_most_specific_cache_setting_wins() {
+    let environment =
+        [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c"), ("HOME", "/d")];
+    let expected = ["/a", "/b/hub", "/c/huggingface/hub", "/d/.cache/huggingface/hub"];
+    for (skipped, expected) in expected.into_iter().enumerate() {
+        let found = settings(&HubOptions::default(), &environment[skipped..]).cache_dir;
+        assert_eq!(found, Path::new(expected));
+    }
+    let options = HubOptions { models_dir: Some("/flag".into()), ..Default::default() };
+    assert_eq!(settings(&options, &environment).cache_dir, Path::new("/flag"));
+}
+
+#[test]
+fn the_token_comes_from_the_environment_or_else_the_saved_file() {
+    let home = TempDir::new().unwrap();
+    let hf_home = ("HF_HOME", home.path().to_str().unwrap());
+    let token = |variable| settings(&HubOptions::default(), &[hf_home, variable]).token;
+    assert_eq!(token(("HF_TOKEN", "")), None);
+
+    write(&home.path().join("token"), b"hf_saved\n");
+    assert_eq!(token(("HF_TOKEN", "")).unwrap(), "hf_saved");
+    assert_eq!(token(("HF_TOKEN", "hf_set")).unwrap(), "hf_set");
+    assert_eq!(token(("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")), None);
+}
+
+#[test]
+fn d2_the_environment_can_turn_the_network_off_or_point_at_a_mirror() {
+    let with = |variable| settings(&HubOptions::default(), &[("HOME", "/d"), variable]);
+    for (value, offline) in [("1", true), ("True", true), ("0", false), ("", false)] {
+        assert_eq!(with(("HF_HUB_OFFLINE", value)).offline, offline);
+    }
+    assert_eq!(with(("HF_ENDPOINT", "https://mirror.test/")).endpoint, "https://mirror.test");
+}
+
+#[test]
+fn a_revision_cannot_leave_the_cache() {
+    let options = HubOptions {
+        models_dir: Some("/flag".into()),
+        revision: Some("../../x".into()),
+        offline: false,
+    };
+    assert!(Settings::new(&options, |_| None).is_err());
+}
