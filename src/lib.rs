@@ -2,5 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod bench;
 pub mod hub;
 pub mod request;
