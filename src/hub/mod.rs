@@ -67,7 +67,7 @@ async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
         }
         if gaps.essential.is_empty() {
             if !gaps.optional.is_empty() {
-                warn!("using the cached {repo} without {}", gaps.optional.join(", "));
+                warn!("the cached {repo} may be incomplete: no {}", gaps.optional.join(", "));
             }
             return Ok(snapshot.folder());
         }
