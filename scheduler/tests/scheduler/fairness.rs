@@ -54,3 +54,11 @@ fn the_oldest_sequence_is_spared_whoever_owns_it() {
     submit_all(&mut script, "a", 1, 9);
     assert_eq!(script.steps(2), ["A 0..48?, a 0?", "A 48?"]);
 }
+
+#[test]
+fn tenants_take_turns_when_they_outnumber_the_budget() {
+    let mut script = Script::new(Config { step_tokens: 1, ..roomy() });
+    submit_all(&mut script, "A", 30, 1);
+    submit_all(&mut script, "a", 2, 1);
+    assert_eq!(script.steps(5), ["A 0", "A 1", "a 0", "A 2", "a 1?"]);
+}

@@ -68,6 +68,16 @@ fn c3_a_crowd_on_a_small_pool_does_not_thrash() {
 }
 
 #[test]
+fn c3_a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
+    let mut script = Script::new(Config { blocks: 4, max_running: 2, ..roomy() });
+    script.submit('A', 15, 4);
+    script.submit('B', 1, 1);
+    // It would fit once B has gone, but A is about to need another block.
+    script.submit('C', 40, 4);
+    assert_eq!(script.steps(5), ["A 0..15?, B 0?", "A 15?", "A 16?", "A 17?", "C 0..40?"]);
+}
+
+#[test]
 fn c3_small_prompts_do_not_pass_a_large_one_that_waits_for_blocks() {
     let mut script = Script::new(Config { blocks: 10, ..roomy() });
     script.submit('A', 20, 2);
