@@ -12,3 +12,17 @@ pub enum Failure {
     #[error("{0}")]
     Internal(String),
 }
+
+impl Failure {
+    pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    /// For a dialect that has its own name for a field.
+    pub fn rename_field(self, ours: &str, theirs: &str) -> Self {
+        match self {
+            Self::Invalid { field, problem } if field == ours => Self::invalid(theirs, problem),
+            other => other,
+        }
+    }
+}

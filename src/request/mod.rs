@@ -1,11 +1,19 @@
 //! The words that every part of the daemon shares.
 
 mod engine;
+mod event;
 mod failure;
+mod options;
+mod prompt;
 mod sampling;
+#[cfg(test)]
+mod tests;
 
 pub use engine::{Engine, Limits, Logprobs, Token, TokenEvent, TokenStream};
+pub use event::{Candidate, Completion, Event, Output, TokenLogprobs, Usage};
 pub use failure::Failure;
+pub use options::{ReplyOptions, SamplingOptions};
+pub use prompt::{Message, Prompt, Role};
 pub use sampling::Sampling;
 pub use slabserve_scheduler::{TenantId, TokenId};
 
@@ -28,4 +36,13 @@ pub enum FinishReason {
     Stop,
     /// `max_tokens`, the context or the pool.
     Length,
+}
+
+impl FinishReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
 }

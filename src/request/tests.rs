@@ -1,0 +1,61 @@
+use clap::Parser;
+use serde_json::{Value, json};
+
+use super::*;
+
+fn resolve(options: Value) -> Result<Sampling, Failure> {
+    Sampling::resolve(serde_json::from_value(options).unwrap())
+}
+
+#[test]
+fn unset_options_are_neutral() {
+    let sampling = resolve(json!({"top_p": null})).unwrap();
+    assert_eq!((sampling.temperature(), sampling.top_p(), sampling.min_p()), (1.0, 1.0, 0.0));
+    assert_eq!((sampling.top_k(), sampling.logprobs()), (None, None));
+}
+
+#[test]
+fn r10_off_values_are_neither_greedy_nor_errors() {
+    for (top_k, settled) in [(0, None), (-1, None), (1, Some(1)), (9_999_999, Some(9_999_999))] {
+        let sampling = resolve(json!({"top_k": top_k})).unwrap();
+        assert_eq!((sampling.top_k(), sampling.temperature()), (settled, 1.0));
+    }
+    assert_eq!(resolve(json!({"top_p": 0})).unwrap().top_p(), 0.0);
+}
+
+#[test]
+fn r11_tiny_and_negative_temperatures_are_greedy() {
+    for (temperature, settled) in [(3e-6, 0.0), (-1.0, 0.0), (0.01, 0.01)] {
+        assert_eq!(resolve(json!({"temperature": temperature})).unwrap().temperature(), settled);
+    }
+}
+
+#[test]
+fn r12_zero_is_a_seed_and_minus_one_is_random() {
+    let seed = |seed: Value| resolve(json!({"seed": seed})).unwrap().seed();
+    assert_eq!(seed(json!(0)), 0);
+    assert_eq!(seed(json!(-2)), seed(json!(-2)));
+    for random in [json!(-1), json!(4_294_967_295_u32), Value::Null] {
+        assert_ne!(seed(random.clone()), seed(random));
+    }
+}
+
+#[test]
+fn values_out_of_range_name_their_field() {
+    let cases = json!({"temperature": 1e60, "top_p": 1.5, "min_p": -0.1, "n_probs": 21});
+    for (field, value) in cases.as_object().unwrap() {
+        let failure = resolve(json!({field: value})).unwrap_err();
+        assert!(failure.to_string().starts_with(field), "{failure}");
+    }
+}
+
+#[test]
+fn flags_take_negative_numbers() {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        sampling: SamplingOptions,
+    }
+    let flags = Flags::parse_from("x --seed -1 --top-k -1 --temp 0.5".split(' ')).sampling;
+    assert_eq!((flags.seed, flags.top_k, flags.temperature), (Some(-1), Some(-1), Some(0.5)));
+}
