@@ -5,3 +5,4 @@
 pub mod bench;
 pub mod hub;
 pub mod request;
+pub mod telemetry;

@@ -1,0 +1,49 @@
+//! The name, help text and buckets of every metric. Dashboards depend on these names.
+
+pub const SLAB_BLOCKS: &str = "slabserve_kv_slab_blocks";
+pub const SLAB_OCCUPANCY: &str = "slabserve_kv_slab_occupancy_ratio";
+pub const RUNNING: &str = "slabserve_requests_running";
+pub const WAITING: &str = "slabserve_requests_waiting";
+
+pub const GAUGES: [(&str, &str); 4] = [
+    (SLAB_BLOCKS, "Blocks of the KV pool, by state."),
+    (SLAB_OCCUPANCY, "Active blocks as a share of the KV pool."),
+    (RUNNING, "Requests that the engine is stepping."),
+    (WAITING, "Requests in the queue."),
+];
+
+pub const REQUESTS: &str = "slabserve_requests_total";
+pub const PROMPT_TOKENS: &str = "slabserve_prompt_tokens_total";
+pub const GENERATED_TOKENS: &str = "slabserve_generated_tokens_total";
+pub const PREEMPTIONS: &str = "slabserve_preemptions_total";
+pub const STEPS: &str = "slabserve_steps_total";
+
+pub const COUNTERS: [(&str, &str); 5] = [
+    (REQUESTS, "Requests that have ended, by outcome."),
+    (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
+    (GENERATED_TOKENS, "Tokens of replies."),
+    (PREEMPTIONS, "Times that a running request gave up its blocks."),
+    (STEPS, "Forward passes."),
+];
+
+pub const FIRST_TOKEN_TIME: &str = "slabserve_time_to_first_token_seconds";
+pub const INTER_TOKEN_TIME: &str = "slabserve_inter_token_seconds";
+pub const QUEUE_TIME: &str = "slabserve_queue_seconds";
+pub const TOTAL_TIME: &str = "slabserve_request_duration_seconds";
+pub const STEP_TOKENS: &str = "slabserve_step_tokens";
+
+pub const HISTOGRAMS: [(&str, &str, &[f64]); 5] = [
+    (FIRST_TOKEN_TIME, "Time from a request's arrival to its first token.", WAIT_BUCKETS),
+    (INTER_TOKEN_TIME, "Time between two tokens of a reply.", GAP_BUCKETS),
+    (QUEUE_TIME, "Time from joining the queue to the first step.", WAIT_BUCKETS),
+    (TOTAL_TIME, "Time from an accepted request's arrival to its end.", WAIT_BUCKETS),
+    (STEP_TOKENS, "Tokens in one forward pass.", SIZE_BUCKETS),
+];
+
+const WAIT_BUCKETS: &[f64] = &[
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 600.0,
+];
+const GAP_BUCKETS: &[f64] =
+    &[0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0];
+const SIZE_BUCKETS: &[f64] =
+    &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 8192.0];

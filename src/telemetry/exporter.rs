@@ -1,0 +1,74 @@
+//! The process's Prometheus recorder.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use metrics::{
+    Histogram, counter, describe_counter, describe_gauge, describe_histogram, histogram,
+};
+use metrics_exporter_prometheus::{
+    Matcher, PrometheusBuilder, PrometheusHandle, PrometheusRecorder,
+};
+use slabserve_scheduler::Stats;
+
+use super::{DEFAULT_TENANT, catalog, record_pool, request_meter};
+
+const SAMPLES_PER_UPKEEP: usize = 1024;
+
+static EXPORTER: OnceLock<PrometheusHandle> = OnceLock::new();
+
+/// Starts recording. Until then, recording a metric does nothing. Harmless to call twice.
+pub fn install() {
+    EXPORTER.get_or_init(|| {
+        let recorder = recorder();
+        let handle = recorder.handle();
+        metrics::set_global_recorder(recorder).expect("nothing else installs a recorder");
+        handle
+    });
+}
+
+/// Every metric in Prometheus's text format.
+pub fn render() -> String {
+    EXPORTER.get().map(PrometheusHandle::render).unwrap_or_default()
+}
+
+/// The recorder keeps raw samples until a scrape or an upkeep folds them into buckets. Upkeep by
+/// count bounds that memory without a timer that would wake an idle server.
+pub(super) fn observe(histogram: &Histogram, sample: f64) {
+    static SAMPLES: AtomicUsize = AtomicUsize::new(0);
+    histogram.record(sample);
+    if SAMPLES.fetch_add(1, Ordering::Relaxed).is_multiple_of(SAMPLES_PER_UPKEEP)
+        && let Some(exporter) = EXPORTER.get()
+    {
+        exporter.run_upkeep();
+    }
+}
+
+pub(super) fn recorder() -> PrometheusRecorder {
+    let mut builder = PrometheusBuilder::new();
+    for (name, _, buckets) in catalog::HISTOGRAMS {
+        builder = builder
+            .set_buckets_for_metric(Matcher::Full(name.into()), buckets)
+            .expect("every histogram has buckets");
+    }
+    let recorder = builder.build_recorder();
+    metrics::with_local_recorder(&recorder, register_at_zero);
+    recorder
+}
+
+/// Prometheus's `rate` misses the first increment of a series that was absent before it.
+fn register_at_zero() {
+    for (name, help) in catalog::GAUGES {
+        describe_gauge!(name, help);
+    }
+    for (name, help) in catalog::COUNTERS {
+        describe_counter!(name, help);
+    }
+    for (name, help, _) in catalog::HISTOGRAMS {
+        describe_histogram!(name, help);
+        let _empty = histogram!(name);
+    }
+    counter!(catalog::STEPS).increment(0);
+    record_pool(&Stats::default());
+    request_meter::register_tenant(DEFAULT_TENANT);
+}

@@ -1,0 +1,56 @@
+use metrics_exporter_prometheus::PrometheusRecorder;
+
+use super::*;
+
+/// A recorder of one test's own, so that tests can run side by side.
+pub struct Scraper(PrometheusRecorder);
+
+impl Scraper {
+    pub fn new() -> Self {
+        Self(exporter::recorder())
+    }
+
+    /// Takes this thread's metrics until the guard is dropped.
+    pub fn attach(&self) -> metrics::LocalRecorderGuard<'_> {
+        metrics::set_default_local_recorder(&self.0)
+    }
+
+    /// The sum of the series whose lines contain `pattern`.
+    pub fn sum(&self, pattern: &str) -> f64 {
+        let page = self.0.handle().render();
+        let series = page.lines().filter(|line| !line.starts_with('#') && line.contains(pattern));
+        let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
+        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {pattern} in\n{page}"))
+    }
+}
+
+#[test]
+fn every_metric_starts_at_zero_and_is_documented() {
+    let scraper = Scraper::new();
+    let page = scraper.0.handle().render();
+    let histograms = catalog::HISTOGRAMS.map(|(name, help, _)| (name, help));
+    for (name, help) in catalog::GAUGES.into_iter().chain(catalog::COUNTERS).chain(histograms) {
+        assert!(page.contains(&format!("# HELP {name} {help}")), "{name}");
+        assert_eq!(scraper.sum(name), 0.0);
+        assert!(include_str!("../../docs/metrics.md").contains(name), "{name}");
+    }
+    assert_eq!(page.matches(" histogram\n").count(), histograms.len());
+}
+
+#[test]
+fn engine_readings_reach_the_page() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let blocks = Stats { active_blocks: 2, cached_blocks: 1, free_blocks: 5, ..Stats::default() };
+    record_pool(&Stats { preemptions: 3, ..blocks });
+    record_pool(&Stats { preemptions: 4, ..blocks });
+    record_step(3);
+    record_queue_time(Duration::from_secs(2));
+
+    assert_eq!(scraper.sum(r#"slabserve_kv_slab_blocks{state="free"}"#), 5.0);
+    assert_eq!(scraper.sum("slabserve_kv_slab_occupancy_ratio"), 0.25);
+    assert_eq!(scraper.sum("slabserve_preemptions_total"), 4.0);
+    assert_eq!(scraper.sum(r#"slabserve_step_tokens_bucket{le="2"}"#), 0.0);
+    assert_eq!(scraper.sum(r#"slabserve_step_tokens_bucket{le="4"}"#), 1.0);
+    assert_eq!(scraper.sum("slabserve_queue_seconds_sum"), 2.0);
+}
