@@ -6,3 +6,4 @@ pub mod bench;
 pub mod hub;
 pub mod request;
 pub mod telemetry;
+pub mod text;

@@ -1,0 +1,101 @@
+//! Finds each setting among the files where checkpoints may keep it.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::Tokenizer;
+use crate::request::{SamplingOptions, TokenId};
+
+/// A file that is absent is `null` here, and so is every key looked up in it.
+pub struct Configs {
+    model: Value,
+    generation: Value,
+    tokenizer: Value,
+    special_tokens_map: Value,
+}
+
+impl Configs {
+    pub fn read(dir: &Path) -> Result<Self> {
+        Ok(Self {
+            model: read_json(&dir.join("config.json"))?,
+            generation: read_json(&dir.join("generation_config.json"))?,
+            tokenizer: read_json(&dir.join("tokenizer_config.json"))?,
+            special_tokens_map: read_json(&dir.join("special_tokens_map.json"))?,
+        })
+    }
+
+    /// `bos_token`, `eos_token` and the like, each written as a string or as `{"content": ...}`.
+    pub fn special_tokens(&self) -> BTreeMap<String, String> {
+        [&self.special_tokens_map, &self.tokenizer]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flatten()
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| {
+                let text = token.as_str().or(token["content"].as_str())?;
+                Some((name.clone(), text.to_owned()))
+            })
+            .collect()
+    }
+
+    /// The files often disagree, and a model may end its turn with any token that they name.
+    pub fn eos_tokens(&self, tokenizer: &Tokenizer) -> Vec<TokenId> {
+        let mut ids: Vec<TokenId> = [&self.model, &self.generation]
+            .into_iter()
+            .flat_map(|config| [&config["eos_token_id"], &config["text_config"]["eos_token_id"]])
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(|id| id.as_u64()?.try_into().ok())
+            .chain(self.special_tokens().get("eos_token").and_then(|eos| tokenizer.id_of(eos)))
+            .collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    pub fn sampling(&self) -> Result<SamplingOptions> {
+        let options: Option<SamplingOptions> =
+            serde_path_to_error::deserialize(&self.generation).context("generation_config.json")?;
+        let mut options = options.unwrap_or_default();
+        if self.generation["do_sample"] == false {
+            options.temperature = Some(0.0);
+        }
+        Ok(options)
+    }
+
+    pub fn chat_template(&self, dir: &Path) -> Result<String> {
+        if let Some(source) = read_text(&dir.join("chat_template.jinja"))? {
+            return Ok(source);
+        }
+        [&read_json(&dir.join("chat_template.json"))?, &self.tokenizer]
+            .into_iter()
+            .find_map(|config| default_template(&config["chat_template"]))
+            .map(str::to_owned)
+            .context("this model has no chat template")
+    }
+}
+
+/// The entry is one template, or a list of named ones.
+fn default_template(entry: &Value) -> Option<&str> {
+    match entry.as_array() {
+        Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
+        None => entry.as_str(),
+    }
+}
+
+fn read_json(path: &Path) -> Result<Value> {
+    let Some(text) = read_text(path)? else { return Ok(Value::Null) };
+    serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", path.display()))
+}
+
+/// The file without its byte-order mark, or `None` if it does not exist.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}

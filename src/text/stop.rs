@@ -1,0 +1,67 @@
+//! Ends a stream of text at a stop string.
+
+use crate::request::Failure;
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The match that ends first wins, and the longest of those, so that the result does not depend on
+/// how the text is split.
+pub struct StopMatcher {
+    stops: Vec<String>,
+    /// The end of the text so far, for as long as it may be the start of a stop string.
+    held: String,
+    stopped: bool,
+}
+
+impl StopMatcher {
+    /// Empty strings are ignored.
+    pub fn new(stops: &[String]) -> Result<Self, Failure> {
+        if stops.len() > MAX_STOPS {
+            let problem = format!("{} strings, but the limit is {MAX_STOPS}", stops.len());
+            return Err(Failure::invalid("stop", problem));
+        }
+        if let Some(bytes) = stops.iter().map(String::len).find(|&bytes| bytes > MAX_STOP_BYTES) {
+            let problem = format!("a string of {bytes} bytes, but the limit is {MAX_STOP_BYTES}");
+            return Err(Failure::invalid("stop", problem));
+        }
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        Ok(Self { stops, held: String::new(), stopped: false })
+    }
+
+    /// The text that is now certain to precede any stop string.
+    pub fn push(&mut self, text: &str) -> String {
+        if self.stopped {
+            return String::new();
+        }
+        self.held.push_str(text);
+        if let Some(start) = self.first_match() {
+            self.stopped = true;
+            self.held.truncate(start);
+            return self.finish();
+        }
+        let undecided = self.held.split_off(self.first_partial_match());
+        std::mem::replace(&mut self.held, undecided)
+    }
+
+    /// Releases the text that was held back for a match that never came.
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+
+    fn first_match(&self) -> Option<usize> {
+        let end_and_start = |stop: &String| self.held.find(stop).map(|at| (at + stop.len(), at));
+        self.stops.iter().filter_map(end_and_start).min().map(|(_, start)| start)
+    }
+
+    fn first_partial_match(&self) -> usize {
+        let mut starts = self.held.char_indices().map(|(at, _)| at);
+        starts
+            .find(|&at| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..])))
+            .unwrap_or(self.held.len())
+    }
+}

@@ -1,0 +1,71 @@
+use serde_json::json;
+
+use crate::request::{Message, Role};
+use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};
+use crate::text::{EncodeError, SpecialTokens};
+
+fn rendered(files: &[(&str, &str)]) -> String {
+    model(files).chat_template.unwrap().render(vec![Message::new(Role::User, "hi")]).unwrap()
+}
+
+#[test]
+fn t5_template_files_have_an_order() {
+    let named = json!({"chat_template": [
+        {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"},
+    ]});
+    let files = [
+        ("tokenizer_config.json", &*named.to_string()),
+        ("chat_template.json", r#"{"chat_template": "json"}"#),
+        ("chat_template.jinja", "jinja"),
+    ];
+    let found = [0, 1, 2, 3].map(|count| rendered(&files[..count]));
+    assert_eq!(found, ["<s>[user]hi[assistant]", "named", "json", "jinja"]);
+}
+
+#[test]
+fn t6_eos_is_the_union_of_all_files() {
+    let model = model(&[
+        ("config.json", r#"{"eos_token_id": 2, "text_config": {"eos_token_id": [7]}}"#),
+        ("generation_config.json", r#"{"eos_token_id": [2, 40]}"#),
+    ]);
+    assert_eq!(model.eos_tokens, [2, 7, 40, EOS]);
+}
+
+#[test]
+fn t7_truncation_and_padding_in_the_file_are_ignored() {
+    let mut json = byte_level();
+    json["truncation"] = json!({"max_length": 64, "strategy": "LongestFirst", "stride": 0});
+    json["padding"] = json!({"strategy": {"Fixed": 300}, "direction": "Right",
+                             "pad_id": 0, "pad_type_id": 0, "pad_token": "</s>"});
+    let tokenizer = model(&[("tokenizer.json", &json.to_string())]).tokenizer;
+    let text = "x".repeat(200);
+    assert_eq!(tokenizer.encode(&text, SpecialTokens::AsWritten, 999), Ok(ids(&text)));
+}
+
+#[test]
+fn byte_order_marks_and_crlf_are_read() {
+    let files = [
+        ("tokenizer.json", &*format!("\u{feff}{}\r\n", byte_level())),
+        ("config.json", "\u{feff}{\r\n}"),
+        ("chat_template.jinja", "\u{feff}{% if true %}\r\na\r\nb{% endif %}\r\n"),
+    ];
+    assert_eq!(rendered(&files), "a\nb");
+}
+
+#[test]
+fn a_corrupt_file_is_named() {
+    for file in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        let error = try_model(&[(file, "{")]).err().unwrap();
+        assert!(error.to_string().contains(file), "{error}");
+    }
+}
+
+#[test]
+fn a_huge_text_is_refused_from_its_start_and_a_long_one_that_fits_is_exact() {
+    let tokenizer = model(&[]).tokenizer;
+    let refused = tokenizer.encode(&"語 ".repeat(15_000_000), SpecialTokens::Add, 512);
+    assert!(matches!(refused, Err(EncodeError::TooLong { at_least: 513..100_000 })));
+
+    let text = "</s>".repeat(20_000);
+    assert_eq!(tokenizer.encode(&text, SpecialTokens::AsWritten, 20_000), Ok(vec![EOS; 20_000]));
+}

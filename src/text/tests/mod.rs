@@ -1,0 +1,4 @@
+mod decoding;
+mod loading;
+mod stops;
+mod templates;

@@ -1,0 +1,65 @@
+use crate::request::{Failure, Message, Role};
+use crate::text::ChatTemplate;
+
+fn render(source: &str, roles: &[Role]) -> Result<String, Failure> {
+    let messages = roles.iter().map(|&role| Message::new(role, "hi")).collect();
+    ChatTemplate::compile(source, [].into()).unwrap().render(messages)
+}
+
+fn check(cases: &[(&str, &str)]) {
+    for (source, expected) in cases {
+        assert_eq!(render(source, &[Role::User]).unwrap(), *expected, "{source}");
+    }
+}
+
+#[test]
+fn t2_python_style_jinja() {
+    check(&[
+        ("{{ 'yes' if messages[0].content.startswith('h') }}", "yes"),
+        ("{{ 'a</think>\n\nb'.split('</think>')[-1].lstrip('\n') }}", "b"),
+        (
+            "{% for k, v in messages[0].items() %}{{ k }}={{ v }};{% endfor %}",
+            "role=user;content=hi;",
+        ),
+        ("{{ [1, 2, 3][::-1] | join }}", "321"),
+        ("  {% if true %}\na\n  {% endif %}\n", "a\n"),
+        (
+            "{% for i in range(5) %}{% if i == 0 %}{% continue %}{% endif %}{{ i }}{% break %}{% endfor %}",
+            "1",
+        ),
+        ("a {%- generation %}\ngeneration {%- endgeneration -%} b", "agenerationb"),
+        ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+        ("{{ tools is none }} {{ tools is iterable }} {{ '<&>' }}", "True False <&>"),
+    ]);
+}
+
+#[test]
+fn t3_tojson_is_pythons() {
+    let cases = [
+        ("", r#"{"z": "é<🦊", "a": [1.0, {}]}"#),
+        ("ensure_ascii=true", r#"{"z": "\u00e9<\ud83e\udd8a", "a": [1.0, {}]}"#),
+        ("sort_keys=true, separators=(',', ':')", r#"{"a":[1.0,{}],"z":"é<🦊"}"#),
+        ("indent=1", "{\n \"z\": \"é<🦊\",\n \"a\": [\n  1.0,\n  {}\n ]\n}"),
+    ];
+    for (options, expected) in cases {
+        let source = "{{ {'z': 'é<🦊', 'a': [1.0, {}]} | tojson(OPTIONS) }}";
+        check(&[(&source.replace("OPTIONS", options), expected)]);
+    }
+}
+
+#[test]
+fn r3_developer_becomes_system_unless_the_template_knows_it() {
+    assert_eq!(render("{{ messages[0].role }}", &[Role::Developer]).unwrap(), "system");
+    assert_eq!(
+        render("{{ messages[0].role == 'developer' }}", &[Role::Developer]).unwrap(),
+        "True"
+    );
+}
+
+#[test]
+fn r3_a_refusal_carries_the_templates_message() {
+    let source =
+        "{% if messages[1].role == 'system' %}{{ raise_exception('too late') }}{% endif %}";
+    let failure = render(source, &[Role::User, Role::System]).unwrap_err();
+    assert!(matches!(failure, Failure::Invalid { problem, .. } if problem.contains("too late")));
+}

@@ -1,0 +1,88 @@
+//! Text to token ids.
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+
+use super::Vocabulary;
+use super::config::read_text;
+use crate::request::TokenId;
+
+/// Tokenising takes about a hundred times the text's size in memory, so longer texts are first
+/// measured in windows of this size.
+const WINDOW_BYTES: usize = 64 << 10;
+
+/// More tokens than cutting a text in two can add to its count.
+const TOKENS_PER_CUT: usize = 64;
+
+pub struct Tokenizer {
+    encoder: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SpecialTokens {
+    /// Whatever the tokenizer puts around a text, such as BOS.
+    Add,
+    /// Only those that the text spells out, as a rendered chat does.
+    AsWritten,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EncodeError {
+    #[error("at least {at_least} tokens")]
+    TooLong { at_least: usize },
+    #[error("cannot be tokenised: {0}")]
+    Unencodable(String),
+}
+
+impl Tokenizer {
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let json = read_text(path)?.with_context(|| format!("{} is missing", path.display()))?;
+        Self::parse(&json).map_err(|error| anyhow!("cannot load {}: {error}", path.display()))
+    }
+
+    fn parse(json: &str) -> tokenizers::Result<Self> {
+        let mut encoder: tokenizers::Tokenizer = json.parse()?;
+        // transformers ignores these two settings; obeying them would cut prompts silently.
+        encoder.with_truncation(None)?.with_padding(None);
+        Ok(Self { vocabulary: Vocabulary::of(&encoder)?, encoder })
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<TokenId> {
+        self.encoder.token_to_id(token)
+    }
+
+    /// Gives up early on a large text that is sure to pass `limit` tokens. Any other text is
+    /// encoded in full, so the caller must still check the length.
+    pub fn encode(
+        &self,
+        text: &str,
+        special: SpecialTokens,
+        limit: usize,
+    ) -> Result<Vec<TokenId>, EncodeError> {
+        let mut unmeasured = text;
+        let mut at_least = 0;
+        while unmeasured.len() > WINDOW_BYTES && at_least + unmeasured.len() > limit {
+            let (window, rest) = unmeasured.split_at(unmeasured.floor_char_boundary(WINDOW_BYTES));
+            let tokens = self.encode_all(window, SpecialTokens::AsWritten)?.len();
+            at_least += tokens.saturating_sub(TOKENS_PER_CUT);
+            if at_least > limit {
+                return Err(EncodeError::TooLong { at_least });
+            }
+            unmeasured = rest;
+        }
+        self.encode_all(text, special)
+    }
+
+    fn encode_all(&self, text: &str, special: SpecialTokens) -> Result<Vec<TokenId>, EncodeError> {
+        match self.encoder.encode_fast(text, special == SpecialTokens::Add) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(EncodeError::Unencodable(error.to_string())),
+        }
+    }
+}
