@@ -1,0 +1,87 @@
+//! What ends a request from outside: a shutdown, or an engine that has stopped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+
+use crate::request::{Engine, Failure};
+
+/// A stuck engine cannot report itself, so each open request checks on it this often.
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Each open request holds a receiver, so the channel also knows when none is left.
+#[derive(Default)]
+pub struct Lifecycle(watch::Sender<Phase>);
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Serving,
+    Draining,
+    Closed,
+}
+
+impl Lifecycle {
+    pub fn check_serving(&self) -> Result<(), Failure> {
+        if *self.0.borrow() == Phase::Serving { Ok(()) } else { Err(shutting_down()) }
+    }
+
+    pub fn admit(&self, engine: Arc<dyn Engine>) -> Pass {
+        let phase = self.0.subscribe();
+        let revoked = async move {
+            tokio::select! {
+                () = closed(phase) => shutting_down(),
+                failure = engine_failure(&*engine) => failure,
+            }
+        };
+        Pass { revoked: revoked.boxed() }
+    }
+
+    pub async fn drain(&self, deadline: impl Future<Output = ()>) {
+        self.0.send_replace(Phase::Draining);
+        tokio::select! {
+            () = self.0.closed() => {}
+            () = deadline => {}
+        }
+        self.0.send_replace(Phase::Closed);
+    }
+}
+
+/// A request's leave to go on. Draining waits for every pass to be dropped.
+pub struct Pass {
+    revoked: BoxFuture<'static, Failure>,
+}
+
+impl Pass {
+    /// Waits for `work`, unless the pass is revoked first. Not to be called again after that.
+    pub async fn guard<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            failure = &mut self.revoked => Err(failure),
+        }
+    }
+}
+
+async fn closed(mut phase: watch::Receiver<Phase>) {
+    if phase.wait_for(|&phase| phase == Phase::Closed).await.is_err() {
+        // The service was dropped without a drain. Its replies may still finish.
+        std::future::pending().await
+    }
+}
+
+async fn engine_failure(engine: &dyn Engine) -> Failure {
+    loop {
+        tokio::time::sleep(HEALTH_CHECK_INTERVAL).await;
+        if let Err(failure) = engine.health() {
+            return failure;
+        }
+    }
+}
+
+fn shutting_down() -> Failure {
+    Failure::Unavailable("the server is shutting down".into())
+}

@@ -1,0 +1,105 @@
+//! An engine for tests, which says what it is told to.
+
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::{BoxFuture, ready};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use super::{Service, Settings};
+use crate::request::{
+    Engine, Failure, FinishReason, Limits, Logprobs, Request, Token, TokenEvent, TokenId,
+    TokenStream,
+};
+use crate::text::fixtures::{self, EOS};
+
+pub const LIMITS: Limits = Limits { vocab_size: 300, max_sequence_tokens: 128 };
+
+/// Inside the logits but not the tokenizer. It is every position's second-likeliest token.
+pub const PADDING: TokenId = 299;
+
+#[derive(Default)]
+pub struct ScriptedEngine {
+    script: Vec<TokenId>,
+    submissions: watch::Sender<Vec<Submission>>,
+    pub refusal: Mutex<Option<Failure>>,
+    pub illness: Mutex<Option<Failure>>,
+}
+
+#[derive(Clone)]
+pub struct Submission {
+    pub request: Request,
+    /// Continues the reply by hand, and closes when the reply is dropped.
+    pub events: mpsc::UnboundedSender<TokenEvent>,
+}
+
+impl ScriptedEngine {
+    /// Answers every request with these tokens, up to its limits, and then falls silent.
+    pub fn drawing(script: Vec<TokenId>) -> Arc<Self> {
+        Arc::new(Self { script, ..Self::default() })
+    }
+
+    /// Answers with a token for each byte of `text`, then EOS.
+    pub fn saying(text: &str) -> Arc<Self> {
+        Self::drawing([fixtures::ids(text), vec![EOS]].concat())
+    }
+
+    /// Answers with `text` and leaves the reply open.
+    pub fn stalling_after(text: &str) -> Arc<Self> {
+        Self::drawing(fixtures::ids(text))
+    }
+
+    pub fn service(self: &Arc<Self>) -> Service {
+        self.service_with(&[], Settings { model_name: "tiny".into(), ..Settings::default() })
+    }
+
+    pub fn service_with(self: &Arc<Self>, files: &[(&str, &str)], settings: Settings) -> Service {
+        Service::new(fixtures::model(files), self.clone(), settings).unwrap()
+    }
+
+    /// The newest submission. Waits if there has been none.
+    pub async fn latest(&self) -> Submission {
+        let mut submissions = self.submissions.subscribe();
+        submissions.wait_for(|all| !all.is_empty()).await.unwrap().last().unwrap().clone()
+    }
+
+    fn play(&self, request: &Request) -> Vec<TokenEvent> {
+        let mut events = Vec::new();
+        for &id in self.script.iter().take(request.max_tokens) {
+            let logprobs = request.sampling.logprobs().map(|count| Logprobs {
+                chosen: -0.1,
+                top: [(id, -0.1), (PADDING, f32::NEG_INFINITY)].into_iter().take(count).collect(),
+            });
+            events.push(TokenEvent::Token(Token { id, logprobs }));
+            if request.stop_tokens.contains(&id) {
+                events.push(TokenEvent::Finished(FinishReason::Stop));
+                return events;
+            }
+        }
+        if events.len() == request.max_tokens {
+            events.push(TokenEvent::Finished(FinishReason::Length));
+        }
+        events
+    }
+}
+
+impl Engine for ScriptedEngine {
+    fn limits(&self) -> Limits {
+        LIMITS
+    }
+
+    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
+        if let Some(refusal) = self.refusal.lock().unwrap().clone() {
+            return ready(Err(refusal)).boxed();
+        }
+        let (events, receiver) = mpsc::unbounded_channel();
+        self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
+        self.submissions.send_modify(|all| all.push(Submission { request, events }));
+        ready(Ok(UnboundedReceiverStream::new(receiver).boxed())).boxed()
+    }
+
+    fn health(&self) -> Result<(), Failure> {
+        self.illness.lock().unwrap().clone().map_or(Ok(()), Err)
+    }
+}

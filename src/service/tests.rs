@@ -1,0 +1,190 @@
+use futures_util::StreamExt;
+
+use super::scripted::ScriptedEngine;
+use super::*;
+use crate::request::{Completion, Event, FinishReason, Message, Role, TokenEvent};
+use crate::telemetry::tests::Scraper;
+use crate::text::fixtures::{BOS, EOS, ids, model, sentencepiece};
+
+fn text(prompt: &str) -> Prompt {
+    Prompt::Text(prompt.into())
+}
+
+fn chat(content: &str) -> Prompt {
+    Prompt::Chat(vec![Message::new(Role::User, content)])
+}
+
+fn stopping_at(stop: &str) -> ReplyOptions {
+    ReplyOptions { stop: vec![stop.into()], ..ReplyOptions::default() }
+}
+
+async fn complete(service: &Service, prompt: Prompt, options: ReplyOptions) -> Completion {
+    service.generate(prompt, &options).await.unwrap().complete().await.unwrap()
+}
+
+async fn start(service: &Service) -> Reply {
+    service.generate(text("a"), &ReplyOptions::default()).await.unwrap()
+}
+
+async fn refusal(service: &Service, prompt: Prompt) -> String {
+    service.generate(prompt, &ReplyOptions::default()).await.err().unwrap().to_string()
+}
+
+#[tokio::test]
+async fn t1_chats_and_raw_prompts_get_one_bos_and_id_prompts_none() {
+    let engine = ScriptedEngine::saying("");
+    let cases = [
+        (chat("a"), [vec![BOS], ids("[user]a[assistant]")].concat()),
+        (text("a"), vec![BOS, 97]),
+        (Prompt::Tokens(vec![97]), vec![97]),
+    ];
+    for (prompt, expected) in cases {
+        complete(&engine.service(), prompt, ReplyOptions::default()).await;
+        assert_eq!(engine.latest().await.request.prompt, expected);
+    }
+}
+
+#[tokio::test]
+async fn t5_without_a_usable_template_only_chat_is_refused() {
+    let missing = (("tokenizer_config.json", r#"{"eos_token": "</s>"}"#), "no chat template");
+    let broken = (("chat_template.jinja", "{% if %}"), "does not compile");
+    for (file, reason) in [missing, broken] {
+        let service = ScriptedEngine::saying("ok").service_with(&[file], Settings::default());
+        assert!(refusal(&service, chat("a")).await.contains(reason));
+        assert_eq!(complete(&service, text("a"), ReplyOptions::default()).await.output.text, "ok");
+    }
+}
+
+#[tokio::test]
+async fn t6_a_stop_token_is_counted_but_never_shown() {
+    let files = [("generation_config.json", r#"{"eos_token_id": [40]}"#)];
+    let service = ScriptedEngine::saying("a(b").service_with(&files, Settings::default());
+    let stopped = complete(&service, text("a"), ReplyOptions::default()).await;
+    assert_eq!((&*stopped.output.text, stopped.usage.completion_tokens), ("a", 2));
+
+    let options = ReplyOptions { ignore_eos: true, max_tokens: Some(4), ..ReplyOptions::default() };
+    let ignored = complete(&service, text("a"), options).await;
+    assert_eq!((&*ignored.output.text, ignored.reason), ("ab", FinishReason::Length));
+    assert_eq!(ignored.output.token_ids, [97, 40, 98, EOS]);
+}
+
+#[tokio::test]
+async fn s2_a_stop_string_ends_the_reply_and_frees_the_engine() {
+    let engine = ScriptedEngine::stalling_after("ok END! more");
+    let done = complete(&engine.service(), text("a"), stopping_at("END!")).await;
+    assert_eq!((&*done.output.text, done.reason), ("ok ", FinishReason::Stop));
+    assert_eq!(done.usage.completion_tokens, 7);
+    assert!(engine.latest().await.events.is_closed());
+}
+
+#[tokio::test]
+async fn s3_held_text_is_flushed_at_eos_and_at_the_limit() {
+    let service = ScriptedEngine::saying("ok EN語").service();
+    for (max_tokens, expected) in [(5, "ok EN"), (6, "ok EN\u{fffd}"), (99, "ok EN語")] {
+        let options = ReplyOptions { max_tokens: Some(max_tokens), ..stopping_at("EN語!") };
+        assert_eq!(complete(&service, text("a"), options).await.output.text, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_leading_space_continues_a_raw_prompt_but_not_a_chat() {
+    let files = [("tokenizer.json", &*sentencepiece().to_string())];
+    let hi = model(&files).tokenizer.id_of("▁hi").unwrap();
+    let service = ScriptedEngine::drawing(vec![hi, EOS]).service_with(&files, Settings::default());
+    for (prompt, expected) in [(text("a"), " hi"), (text(""), "hi"), (chat("a"), "hi")] {
+        assert_eq!(complete(&service, prompt, ReplyOptions::default()).await.output.text, expected);
+    }
+}
+
+#[tokio::test]
+async fn r4_the_context_and_the_servers_cap_always_hold() {
+    let engine = ScriptedEngine::saying(&"x".repeat(200));
+    let service = engine.service_with(&[], Settings { max_tokens: Some(9), ..Settings::default() });
+    for (prompt_tokens, max_tokens, expected) in
+        [(1, None, 9), (1, Some(50), 9), (1, Some(0), 0), (127, Some(usize::MAX), 1)]
+    {
+        let options = ReplyOptions { max_tokens, ..ReplyOptions::default() };
+        let done = complete(&service, Prompt::Tokens(vec![1; prompt_tokens]), options).await;
+        assert_eq!((done.usage.completion_tokens, done.reason), (expected, FinishReason::Length));
+    }
+}
+
+#[tokio::test]
+async fn r10_a_value_comes_from_the_request_the_flag_then_the_model() {
+    let engine = ScriptedEngine::saying("");
+    let config =
+        r#"{"do_sample": false, "temperature": 0.6, "top_k": -1, "top_p": 0.3, "min_p": 0.3}"#;
+    let sampling = SamplingOptions { top_p: Some(0.2), min_p: Some(0.2), ..Default::default() };
+    let settings = Settings { sampling, ..Settings::default() };
+    let service = engine.service_with(&[("generation_config.json", config)], settings);
+
+    let sampling = SamplingOptions { min_p: Some(0.1), ..Default::default() };
+    complete(&service, text("a"), ReplyOptions { sampling, ..ReplyOptions::default() }).await;
+    let settled = engine.latest().await.request.sampling;
+    assert_eq!((settled.min_p(), settled.top_p()), (0.1, 0.2));
+    assert_eq!((settled.temperature(), settled.top_k()), (0.0, None));
+}
+
+#[tokio::test]
+async fn bad_prompts_name_the_field_the_size_and_the_limit() {
+    let service = ScriptedEngine::saying("").service();
+    let cases = [
+        (Prompt::Tokens(vec![]), "prompt: must not be empty"),
+        (Prompt::Chat(vec![]), "messages: must not be empty"),
+        (Prompt::Tokens(vec![300]), "prompt: token id 300 is outside the vocabulary of 300"),
+        (
+            Prompt::Tokens(vec![1; 128]),
+            "too long: 128 tokens, but prompt and reply must fit in 128",
+        ),
+        (chat(&"x".repeat(200)), "messages: prompt is too long: 218 tokens"),
+        (chat(&"x".repeat(2_000_000)), "messages: prompt is too long: 2000000 bytes"),
+        (text(&"x ".repeat(1_000_000)), "prompt: prompt is too long: at least "),
+    ];
+    for (prompt, expected) in cases {
+        let message = refusal(&service, prompt).await;
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn o2_a_stuck_engine_fails_open_replies_and_refuses_new_ones() {
+    let engine = ScriptedEngine::stalling_after("a");
+    let service = engine.service();
+    let open = start(&service).await;
+    let stuck = Failure::Unavailable("stuck".into());
+    *engine.illness.lock().unwrap() = Some(stuck.clone());
+    assert_eq!(open.complete().await, Err(stuck));
+    assert_eq!(refusal(&service, text("a")).await, "stuck");
+}
+
+#[tokio::test]
+async fn c1_every_ending_is_counted_exactly_once() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let engine = ScriptedEngine::stalling_after("ab");
+    let service = engine.service();
+
+    complete(&service, text("a"), stopping_at("b")).await;
+
+    let mut abandoned = start(&service).await;
+    assert!(matches!(abandoned.next().await, Some(Event::Output(..))));
+    drop(abandoned);
+    assert!(engine.latest().await.events.is_closed());
+
+    let broken = start(&service).await;
+    engine.latest().await.events.send(TokenEvent::Failed(Failure::Internal("NaN".into()))).unwrap();
+    assert!(broken.complete().await.is_err());
+
+    refusal(&service, Prompt::Tokens(vec![])).await;
+    *engine.refusal.lock().unwrap() = Some(Failure::QueueFull { limit: 1 });
+    refusal(&service, text("a")).await;
+
+    for outcome in ["completed", "cancelled", "failed", "invalid", "rejected"] {
+        assert_eq!(scraper.sum(&format!(r#"outcome="{outcome}""#)), 1.0, "{outcome}");
+    }
+    assert_eq!(scraper.sum("slabserve_prompt_tokens_total"), 6.0);
+    assert_eq!(scraper.sum("slabserve_generated_tokens_total"), 5.0);
+    assert_eq!(scraper.sum("slabserve_time_to_first_token_seconds_count"), 3.0);
+    assert_eq!(scraper.sum("slabserve_inter_token_seconds_count"), 2.0);
+    assert_eq!(scraper.sum("slabserve_request_duration_seconds_count"), 3.0);
+}
