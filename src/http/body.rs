@@ -1,0 +1,101 @@
+//! Reads a JSON request body, within limits, whatever its content type says.
+
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::http::header::EXPECT;
+use futures_util::StreamExt;
+use serde::Deserialize;
+
+use super::Shared;
+use super::error::ApiError;
+use crate::request::Failure;
+
+/// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
+const MAX_VALUES: usize = 1 << 20;
+
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub struct JsonBody(Vec<u8>);
+
+impl JsonBody {
+    /// Refuses a body that would take too much memory to [`parse`](Self::parse).
+    pub fn check_value_count(&self) -> Result<(), Failure> {
+        let (mut values, mut in_string) = (0, false);
+        let mut bytes = self.0.iter();
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b'"' => in_string = !in_string,
+                b'\\' => _ = bytes.next(),
+                b',' | b'[' | b'{' if !in_string => values += 1,
+                _ => {}
+            }
+        }
+        if values > MAX_VALUES {
+            let problem = format!("{values} JSON values, but the limit is {MAX_VALUES}");
+            return Err(Failure::invalid("body", problem));
+        }
+        Ok(())
+    }
+
+    /// Reads the fields that `T` knows and skips the rest. Several types each take a pass, because
+    /// under `#[serde(flatten)]` an error no longer knows its field.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
+        let malformed = |error| Failure::invalid("body", format!("not valid JSON: {error}"));
+        let text = self.0.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.0);
+        let mut json = serde_json::Deserializer::from_slice(text);
+        let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let at_top = error.path().iter().next().is_none();
+            let field = if at_top { "body".into() } else { error.path().to_string() };
+            match error.into_inner() {
+                error if at_top && !error.is_data() || error.is_eof() => malformed(error),
+                error => Failure::invalid(field, error.to_string()),
+            }
+        })?;
+        json.end().map_err(malformed)?;
+        Ok(value)
+    }
+}
+
+impl FromRequest<Shared> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, shared: &Shared) -> Result<Self, ApiError> {
+        let limit = shared.max_body;
+        let awaits_consent = request.headers().contains_key(EXPECT);
+        let declared = request.body().size_hint().lower();
+        let mut chunks = request.into_body().into_data_stream();
+        if declared > limit as u64 {
+            if !awaits_consent {
+                discard(chunks);
+            }
+            return Err(too_large(limit));
+        }
+
+        let mut bytes = Vec::with_capacity(declared as usize);
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|error| Failure::invalid("body", error.to_string()))?;
+            if bytes.len() + chunk.len() > limit {
+                discard(chunks);
+                return Err(too_large(limit));
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(Self(bytes))
+    }
+}
+
+/// Many clients read nothing until they have sent everything. Closing on them would show as a
+/// broken pipe, not as our answer.
+fn discard(mut chunks: BodyDataStream) {
+    let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
+    tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));
+}
+
+fn too_large(limit: usize) -> ApiError {
+    let message = format!("body: larger than the limit of {limit} bytes (--max-body)");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}

@@ -1,0 +1,170 @@
+//! `POST /v1/chat/completions`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::body::JsonBody;
+use super::options::logprob_count;
+use super::respond::Route;
+use crate::request::{Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs};
+
+pub struct Chat;
+
+impl Route for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    type Content = Content;
+
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
+        let Fields { messages, logprobs, top_logprobs } = body.parse()?;
+        let messages = messages.ok_or_else(|| Failure::invalid("messages", "is required"))?;
+        let messages = messages.into_iter().enumerate().map(|(at, message)| message.convert(at));
+        let alternatives = logprob_count("top_logprobs", top_logprobs.unwrap_or(0))?;
+        let logprobs = logprobs.unwrap_or(alternatives > 0).then_some(alternatives);
+        Ok((vec![Prompt::Chat(messages.collect::<Result<_, _>>()?)], logprobs))
+    }
+
+    fn whole(output: Output) -> Content {
+        let message = Turn { role: Some(Role::Assistant), content: Some(output.text) };
+        Content::Whole { message, logprobs: Logprobs::of(output.logprobs) }
+    }
+
+    fn opening() -> Option<Content> {
+        let delta = Turn { role: Some(Role::Assistant), content: Some(String::new()) };
+        Some(Content::Delta { delta, logprobs: None })
+    }
+
+    fn delta(output: Output) -> Content {
+        let is_empty = output == Output::default();
+        let delta = Turn { role: None, content: (!is_empty).then_some(output.text) };
+        Content::Delta { delta, logprobs: Logprobs::of(output.logprobs) }
+    }
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    messages: Option<Vec<WireMessage>>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a message with a role and content")]
+struct WireMessage {
+    role: Role,
+    content: Option<WireContent>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    tool_call_id: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of content parts")]
+enum WireContent {
+    Text(String),
+    Parts(Vec<Part>),
+}
+
+#[derive(Deserialize)]
+struct Part {
+    r#type: String,
+    text: Option<String>,
+}
+
+impl WireMessage {
+    fn convert(self, index: usize) -> Result<Message, Failure> {
+        let content = match self.content {
+            None => String::new(),
+            Some(WireContent::Text(text)) => text,
+            Some(WireContent::Parts(parts)) => join_parts(parts, index)?,
+        };
+        let calls = self.tool_calls.filter(|calls| !calls.is_empty());
+        let details = [
+            ("name", self.name.map(Value::from)),
+            ("reasoning_content", self.reasoning_content.map(Value::from)),
+            ("tool_call_id", self.tool_call_id.map(Value::from)),
+            ("tool_calls", calls.map(|calls| calls.into_iter().map(decode_arguments).collect())),
+        ];
+        // Templates test whether a key is present, so unset ones are left out.
+        let details = details.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
+        Ok(Message { role: self.role, content, details: details.collect() })
+    }
+}
+
+fn join_parts(parts: Vec<Part>, message: usize) -> Result<String, Failure> {
+    let texts = parts.into_iter().enumerate().map(|(at, part)| {
+        let field = |name| format!("messages[{message}].content[{at}].{name}");
+        if part.r#type != "text" {
+            let problem = format!("only text parts are supported, not {}", part.r#type);
+            return Err(Failure::invalid(field("type"), problem));
+        }
+        part.text.ok_or_else(|| Failure::invalid(field("text"), "is required"))
+    });
+    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
+/// The wire carries a past call's arguments as JSON text, and templates expect an object.
+fn decode_arguments(mut call: Value) -> Value {
+    if let Some(arguments) = call.pointer_mut("/function/arguments")
+        && let Some(text) = arguments.as_str()
+        && let Ok(object) =
+            serde_json::from_str::<Map<_, _>>(if text.is_empty() { "{}" } else { text })
+    {
+        *arguments = object.into();
+    }
+    call
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Content {
+    Whole { message: Turn, logprobs: Option<Logprobs> },
+    Delta { delta: Turn, logprobs: Option<Logprobs> },
+}
+
+#[derive(Serialize)]
+pub struct Turn {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<Role>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Logprobs {
+    content: Vec<Position>,
+}
+
+#[derive(Serialize)]
+struct Position {
+    #[serde(flatten)]
+    chosen: WireCandidate,
+    top_logprobs: Vec<WireCandidate>,
+}
+
+#[derive(Serialize)]
+struct WireCandidate {
+    id: u32,
+    token: String,
+    logprob: f32,
+    bytes: Vec<u8>,
+}
+
+impl Logprobs {
+    fn of(tokens: Vec<TokenLogprobs>) -> Option<Self> {
+        let position = |token: TokenLogprobs| Position {
+            chosen: token.chosen.into(),
+            top_logprobs: token.top.into_iter().map(WireCandidate::from).collect(),
+        };
+        (!tokens.is_empty()).then(|| Self { content: tokens.into_iter().map(position).collect() })
+    }
+}
+
+impl From<Candidate> for WireCandidate {
+    fn from(Candidate { id, bytes, logprob }: Candidate) -> Self {
+        Self { id, token: String::from_utf8_lossy(&bytes).into_owned(), logprob, bytes }
+    }
+}

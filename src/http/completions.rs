@@ -1,0 +1,108 @@
+//! `POST /v1/completions`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::body::JsonBody;
+use super::options::logprob_count;
+use super::respond::Route;
+use crate::request::{Candidate, Failure, Output, Prompt, TokenId, TokenLogprobs};
+
+const MAX_PROMPTS: usize = 256;
+
+pub struct Completions;
+
+impl Route for Completions {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
+
+    type Content = Content;
+
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
+        let Fields { prompt, logprobs } = body.parse()?;
+        let prompts = match prompt.ok_or_else(|| Failure::invalid("prompt", "is required"))? {
+            Prompts::Text(text) => vec![Prompt::Text(text)],
+            Prompts::Tokens(ids) => vec![Prompt::Tokens(ids)],
+            Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
+            Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
+        };
+        if prompts.len() > MAX_PROMPTS {
+            let problem = format!("{} prompts, but the limit is {MAX_PROMPTS}", prompts.len());
+            return Err(Failure::invalid("prompt", problem));
+        }
+        Ok((prompts, logprobs.map(|count| logprob_count("logprobs", count)).transpose()?))
+    }
+
+    fn whole(output: Output) -> Content {
+        Content { text: output.text, logprobs: Logprobs::of(&output.logprobs) }
+    }
+
+    fn opening() -> Option<Content> {
+        None
+    }
+
+    fn delta(output: Output) -> Content {
+        Self::whole(output)
+    }
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    prompt: Option<Prompts>,
+    logprobs: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a string, a list of token ids (0 or more), or a list of either"
+)]
+enum Prompts {
+    Text(String),
+    Tokens(Vec<TokenId>),
+    Texts(Vec<String>),
+    TokenLists(Vec<Vec<TokenId>>),
+}
+
+#[derive(Serialize)]
+pub struct Content {
+    text: String,
+    logprobs: Option<Logprobs>,
+}
+
+/// OpenAI's older shape: parallel lists, with an entry for each token.
+#[derive(Serialize)]
+struct Logprobs {
+    tokens: Vec<String>,
+    /// As wide as the numbers in the maps, because evaluation suites compare the two exactly.
+    token_logprobs: Vec<f64>,
+    top_logprobs: Vec<Map<String, Value>>,
+    text_offset: Vec<usize>,
+}
+
+impl Logprobs {
+    fn of(tokens: &[TokenLogprobs]) -> Option<Self> {
+        (!tokens.is_empty()).then(|| Self {
+            tokens: tokens.iter().map(|token| spelling(&token.chosen)).collect(),
+            token_logprobs: tokens.iter().map(|token| token.chosen.logprob.into()).collect(),
+            top_logprobs: tokens.iter().map(|token| by_spelling(&token.top)).collect(),
+            text_offset: tokens.iter().map(|token| token.text_offset).collect(),
+        })
+    }
+}
+
+/// Where two tokens are spelt alike, the likelier one is kept.
+fn by_spelling(candidates: &[Candidate]) -> Map<String, Value> {
+    let mut map = Map::new();
+    for candidate in candidates {
+        map.entry(spelling(candidate)).or_insert(f64::from(candidate.logprob).into());
+    }
+    map
+}
+
+/// Parts of characters are escaped, or they would all collide as U+FFFD.
+fn spelling(candidate: &Candidate) -> String {
+    String::from_utf8(candidate.bytes.clone())
+        .unwrap_or_else(|_| format!("bytes:{}", candidate.bytes.escape_ascii()))
+}

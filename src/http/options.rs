@@ -1,0 +1,93 @@
+//! The fields that both OpenAI routes share.
+
+use serde::Deserialize;
+
+use super::body::JsonBody;
+use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions};
+
+#[derive(Deserialize)]
+struct Fields {
+    // Three fields, not aliases of one, because clients send several of them together.
+    max_completion_tokens: Option<i64>,
+    max_tokens: Option<i64>,
+    n_predict: Option<i64>,
+    stop: Option<Stop>,
+    ignore_eos: Option<bool>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+impl StreamOptions {
+    pub fn usage_at_end(self) -> bool {
+        self.include_usage == Some(true)
+    }
+
+    pub fn usage_on_every_chunk(self) -> bool {
+        self.continuous_usage_stats == Some(true)
+    }
+}
+
+/// The options of the reply, and those of its stream if it is to be streamed. `logprobs` is what
+/// the route's own fields ask for.
+pub fn parse(
+    body: &JsonBody,
+    logprobs: Option<usize>,
+) -> Result<(ReplyOptions, Option<StreamOptions>), Failure> {
+    let fields: Fields = body.parse()?;
+    let mut sampling: SamplingOptions = body.parse()?;
+    // llama-server's clients send `n_probs: 0` for "none".
+    sampling.n_probs = logprobs.or(sampling.n_probs.filter(|&count| count > 0));
+    let options = ReplyOptions {
+        sampling,
+        max_tokens: fields.max_tokens()?,
+        stop: match fields.stop {
+            None => Vec::new(),
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Many(stops)) => stops,
+        },
+        ignore_eos: fields.ignore_eos.unwrap_or(false),
+    };
+    let streamed = fields.stream.unwrap_or(false);
+    Ok((options, streamed.then(|| fields.stream_options.unwrap_or_default())))
+}
+
+/// Checked here so that the refusal names the route's field, not `n_probs`.
+pub fn logprob_count(field: &str, count: usize) -> Result<usize, Failure> {
+    if count > Sampling::MAX_LOGPROBS {
+        let problem = format!("must be at most {}, not {count}", Sampling::MAX_LOGPROBS);
+        return Err(Failure::invalid(field, problem));
+    }
+    Ok(count)
+}
+
+impl Fields {
+    fn max_tokens(&self) -> Result<Option<usize>, Failure> {
+        let spellings = [
+            ("max_completion_tokens", self.max_completion_tokens),
+            ("max_tokens", self.max_tokens),
+            ("n_predict", self.n_predict),
+        ];
+        match spellings.into_iter().find_map(|(field, limit)| Some((field, limit?))) {
+            None | Some((_, -1)) => Ok(None),
+            Some((field, limit)) => usize::try_from(limit).map(Some).map_err(|_| {
+                Failure::invalid(
+                    field,
+                    format!("must be 0 or more, or -1 for no limit, not {limit}"),
+                )
+            }),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+use reqwest::Method;
+
+use super::*;
+use crate::server::harness::{listen, options, serve, status_and_json};
+use crate::service::Settings;
+use crate::service::scripted::ScriptedEngine;
+use crate::text::fixtures::TEMPLATE;
+
+/// The prompt that reaches the engine, without its special tokens.
+async fn rendered(template: &str, messages: Value) -> String {
+    let engine = ScriptedEngine::saying("");
+    let (server, client) = listen(&options()).await;
+    server.open(engine.service_with(&[("chat_template.jinja", template)], Settings::default()));
+    assert_eq!(client.post(CHAT, &json!({"messages": messages})).await.status(), 200);
+    let prompt = engine.latest().await.request.prompt;
+    String::from_utf8(prompt.into_iter().filter_map(|id| id.try_into().ok()).collect()).unwrap()
+}
+
+#[tokio::test]
+async fn r1_every_text_part_reaches_the_prompt() {
+    let parts = ["a", "b", "c"].map(|text| json!({"type": "text", "text": text}));
+    let messages = ["system", "tool"].map(|role| json!({"role": role, "content": parts}));
+    assert_eq!(
+        rendered(TEMPLATE, json!(messages)).await,
+        "[system]a\nb\nc[tool]a\nb\nc[assistant]"
+    );
+}
+
+#[tokio::test]
+async fn r2_null_or_absent_content_is_empty() {
+    let calls = json!([{"function": {"name": "f", "arguments": r#"{"z":1,"a":2}"#}}]);
+    let messages = json!([
+        {"role": "assistant", "content": null, "refusal": null, "tool_calls": calls},
+        {"role": "assistant", "tool_calls": null},
+    ]);
+    let template = "{% for m in messages %}<{{ m.content }}>\
+        {% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}\
+        {% endfor %}";
+    assert_eq!(rendered(template, messages).await, r#"<>{"z": 1, "a": 2}<>"#);
+}
+
+#[tokio::test]
+async fn r4_every_spelling_of_the_length_limit() {
+    let engine = ScriptedEngine::saying("");
+    let (_server, client) = serve(&engine).await;
+    let cases = [
+        (json!({"max_completion_tokens": 7, "max_tokens": 9}), 7),
+        (json!({"max_completion_tokens": null, "max_tokens": 9}), 9),
+        (json!({"n_predict": 0}), 0),
+        (json!({"n_predict": -1}), 126),
+    ];
+    for (fields, expected) in cases {
+        assert_eq!(client.post(COMPLETIONS, &body(fields)).await.status(), 200);
+        assert_eq!(engine.latest().await.request.max_tokens, expected);
+    }
+}
+
+#[tokio::test]
+async fn r5_every_form_of_stop() {
+    let (_server, client) = serve(&ScriptedEngine::saying("a###b")).await;
+    let stopping = [json!("###"), json!(["", "###"])].map(|stop| (stop, "a"));
+    let inert = [Value::Null, json!([]), json!("")].map(|stop| (stop, "a###b"));
+    for (stop, text) in stopping.into_iter().chain(inert) {
+        let response = client.post(COMPLETIONS, &body(json!({"stop": stop}))).await;
+        assert_eq!(status_and_json(response).await.1["choices"][0]["text"], text);
+    }
+}
+
+#[tokio::test]
+async fn a_bad_or_unsupported_field_is_named() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
+    let cases = [
+        (CHAT, json!({"temperature": "hot"}), "temperature"),
+        (CHAT, json!({"top_p": 2}), "top_p"),
+        (CHAT, json!({"max_tokens": -2}), "max_tokens"),
+        (CHAT, json!({"stop": 5}), "stop"),
+        (CHAT, json!({"top_logprobs": 21}), "top_logprobs"),
+        (CHAT, json!({"stream_options": {"include_usage": 1}}), "stream_options.include_usage"),
+        (CHAT, json!({"messages": null}), "messages"),
+        (CHAT, json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
+        (
+            CHAT,
+            json!({"messages": [{"role": "user", "content": image}]}),
+            "messages[0].content[0].type",
+        ),
+        (CHAT, json!({"n": 2}), "n"),
+        (CHAT, json!({"tools": [{"type": "function"}]}), "tools"),
+        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
+        (CHAT, json!({"presence_penalty": 0.5}), "presence_penalty"),
+        (COMPLETIONS, json!({"echo": true}), "echo"),
+        (COMPLETIONS, json!({"logprobs": 21}), "logprobs"),
+        (COMPLETIONS, json!({"prompt": []}), "prompt"),
+        (COMPLETIONS, json!({"prompt": [-1]}), "prompt"),
+        (COMPLETIONS, json!({"prompt": [[1], [300]]}), "prompt"),
+        (COMPLETIONS, json!({"prompt": vec!["a"; 257]}), "prompt"),
+    ];
+    for (path, fields, field) in cases {
+        let (status, json) = status_and_json(client.post(path, &body(fields)).await).await;
+        assert_eq!((status, &json["error"]["param"]), (400, &json!(field)), "{json}");
+        assert!(json["error"]["message"].as_str().unwrap().starts_with(field));
+    }
+}
+
+#[tokio::test]
+async fn neutral_null_and_unknown_fields_are_accepted() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let fields = json!({
+        "n": 1, "frequency_penalty": 0.0, "repeat_penalty": 1.0, "logit_bias": {}, "tools": null,
+        "response_format": {"type": "text"}, "echo": false, "dry_base": 1.75, "n_probs": 0,
+        "temperature": null, "stream": null, "logprobs": null, "model": null, "novel": {"a": [1]},
+    });
+    for path in [CHAT, COMPLETIONS] {
+        let (status, json) = status_and_json(client.post(path, &body(fields.clone())).await).await;
+        assert_eq!((status, &json["choices"][0]["logprobs"]), (200, &Value::Null), "{json}");
+    }
+}
+
+#[tokio::test]
+async fn bodies_need_no_content_type_but_must_be_one_json_object() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let send = async |text: &str| {
+        let request = client.request(Method::POST, COMPLETIONS).body(text.to_owned());
+        status_and_json(request.send().await.unwrap()).await
+    };
+    assert_eq!(send("\u{feff}{\"prompt\": \"a\"}\r\n").await.0, 200);
+
+    let too_many_values = format!(r#"{{"prompt": [{}1]}}"#, "1,".repeat(1 << 20));
+    for text in ["", "nope", "[]", r#"{"prompt": "a"#, r#"{"prompt": "a"} x"#, &too_many_values] {
+        let (status, json) = send(text).await;
+        assert_eq!((status, &json["error"]["param"]), (400, &json!("body")), "{json}");
+    }
+}

@@ -1,0 +1,72 @@
+//! A real server on loopback ports, with clients for both, for the dialects' tests.
+
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use reqwest::{Method, RequestBuilder, Response};
+use serde_json::Value;
+use tonic::transport::{Channel, Endpoint};
+
+use super::{ListenOptions, Server};
+use crate::grpc::proto::inference_client::InferenceClient;
+use crate::service::scripted::ScriptedEngine;
+
+pub const MAX_BODY: usize = 3 << 20;
+
+pub fn options() -> ListenOptions {
+    let max_body = ByteSize::b(MAX_BODY as u64);
+    ListenOptions { host: "127.0.0.1".into(), port: 0, grpc_port: 0, max_body, drain_seconds: 600 }
+}
+
+pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {
+    let (server, client) = listen(&options()).await;
+    server.open(engine.service());
+    (server, client)
+}
+
+/// A server that is still loading.
+pub async fn listen(options: &ListenOptions) -> (Server, Client) {
+    let server = Server::start(options).await.unwrap();
+    let client = Client {
+        http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
+        root: format!("http://{}", server.http_address),
+        channel: Endpoint::new(format!("http://{}", server.grpc_address)).unwrap().connect_lazy(),
+    };
+    (server, client)
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    root: String,
+    pub channel: Channel,
+}
+
+impl Client {
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("{}{path}", self.root))
+    }
+
+    pub async fn get(&self, path: &str) -> Response {
+        self.request(Method::GET, path).send().await.unwrap()
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Response {
+        self.request(Method::POST, path).json(body).send().await.unwrap()
+    }
+
+    pub fn inference(&self) -> InferenceClient<Channel> {
+        InferenceClient::new(self.channel.clone())
+    }
+}
+
+pub async fn status_and_json(response: Response) -> (u16, Value) {
+    (response.status().as_u16(), response.json().await.unwrap())
+}
+
+/// The data of every server-sent event, with `[DONE]` as a JSON string.
+pub async fn frames(response: Response) -> Vec<Value> {
+    assert_eq!(response.headers()["content-type"], "text/event-stream");
+    let text = response.text().await.unwrap();
+    let data = text.split_terminator("\n\n").map(|frame| frame.strip_prefix("data: ").unwrap());
+    data.map(|data| serde_json::from_str(data).unwrap_or_else(|_| data.into())).collect()
+}

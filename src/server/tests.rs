@@ -1,0 +1,47 @@
+use std::future::ready;
+
+use serde_json::json;
+use tonic::Code;
+
+use super::harness::{frames, listen, options, serve};
+use super::*;
+use crate::grpc::proto::GenerateRequest;
+use crate::request::{FinishReason, TokenEvent};
+use crate::service::scripted::ScriptedEngine;
+
+#[tokio::test]
+async fn a_taken_port_is_named_with_its_flag() {
+    let first = Server::start(&options()).await.unwrap();
+    let grpc_port = first.grpc_address.port();
+    let error = Server::start(&ListenOptions { grpc_port, ..options() }).await.err().unwrap();
+    assert!(error.to_string().contains(&format!(":{grpc_port} (see --host and --grpc-port)")));
+}
+
+#[tokio::test]
+async fn o3_draining_refuses_new_work_and_lets_open_streams_finish() {
+    let engine = ScriptedEngine::stalling_after("a");
+    let (server, client) = serve(&engine).await;
+    let body = json!({"prompt": "a", "stream": true});
+    let open = client.post("/v1/completions", &body).await;
+
+    let stopped = tokio::spawn(server.run_until(ready(())));
+    while client.get("/health").await.status() != 503 {}
+    assert_eq!(client.post("/v1/completions", &body).await.status(), 503);
+
+    engine.latest().await.events.send(TokenEvent::Finished(FinishReason::Stop)).unwrap();
+    assert_eq!(frames(open).await.last().unwrap(), "[DONE]");
+    stopped.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn o3_the_drain_deadline_ends_streams_with_an_error() {
+    let (server, client) = listen(&ListenOptions { drain_seconds: 0, ..options() }).await;
+    server.open(ScriptedEngine::stalling_after("").service());
+    let http = client.post("/v1/completions", &json!({"prompt": "a", "stream": true})).await;
+    let request = GenerateRequest { prompt_ids: vec![1], ..GenerateRequest::default() };
+    let mut grpc = client.inference().generate_stream(request).await.unwrap().into_inner();
+
+    server.run_until(ready(())).await.unwrap();
+    assert_eq!(frames(http).await.last().unwrap()["error"]["code"], 503);
+    assert_eq!(grpc.message().await.unwrap_err().code(), Code::Unavailable);
+}
