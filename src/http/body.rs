@@ -24,21 +24,7 @@ pub struct JsonBody(Vec<u8>);
 impl JsonBody {
     /// Refuses a body that would take too much memory to [`parse`](Self::parse).
     pub fn check_value_count(&self) -> Result<(), Failure> {
-        let (mut values, mut in_string) = (0, false);
-        let mut bytes = self.0.iter();
-        while let Some(byte) = bytes.next() {
-            match byte {
-                b'"' => in_string = !in_string,
-                b'\\' => _ = bytes.next(),
-                b',' | b'[' | b'{' if !in_string => values += 1,
-                _ => {}
-            }
-        }
-        if values > MAX_VALUES {
-            let problem = format!("{values} JSON values, but the limit is {MAX_VALUES}");
-            return Err(Failure::invalid("body", problem));
-        }
-        Ok(())
+        check_value_count("body", [self.0.as_slice()])
     }
 
     /// Reads the fields that `T` knows and skips the rest. Several types each take a pass, because
@@ -86,6 +72,34 @@ impl FromRequest<Shared> for JsonBody {
         }
         Ok(Self(bytes))
     }
+}
+
+/// Holds these JSON texts, all together, to the limit on values.
+pub fn check_value_count<'a>(
+    field: &str,
+    texts: impl IntoIterator<Item = &'a [u8]>,
+) -> Result<(), Failure> {
+    let values: usize = texts.into_iter().map(count_values).sum();
+    if values > MAX_VALUES {
+        let problem = format!("{values} JSON values, but the limit is {MAX_VALUES}");
+        return Err(Failure::invalid(field, problem));
+    }
+    Ok(())
+}
+
+/// Every item of a list or an object follows a comma or an opening bracket.
+fn count_values(json: &[u8]) -> usize {
+    let (mut values, mut in_string) = (0, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => values += 1,
+            _ => {}
+        }
+    }
+    values
 }
 
 /// Many clients read nothing until they have sent everything. Closing on them would show as a

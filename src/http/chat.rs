@@ -3,10 +3,14 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::body::JsonBody;
+use super::body::{JsonBody, check_value_count};
 use super::options::logprob_count;
 use super::respond::Route;
+use super::text_or_list::TextOrList;
 use crate::request::{Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs};
+
+/// Where a tool call keeps its arguments.
+const ARGUMENTS: &str = "/function/arguments";
 
 pub struct Chat;
 
@@ -20,6 +24,9 @@ impl Route for Chat {
     fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
         let Fields { messages, logprobs, top_logprobs } = body.parse()?;
         let messages = messages.ok_or_else(|| Failure::invalid("messages", "is required"))?;
+        let calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
+        let arguments = calls.filter_map(|call| call.pointer(ARGUMENTS)?.as_str());
+        check_value_count("messages", arguments.map(str::as_bytes))?;
         let messages = messages.into_iter().enumerate().map(|(at, message)| message.convert(at));
         let alternatives = logprob_count("top_logprobs", top_logprobs.unwrap_or(0))?;
         let logprobs = logprobs.unwrap_or(alternatives > 0).then_some(alternatives);
@@ -54,18 +61,11 @@ struct Fields {
 #[serde(expecting = "a message with a role and content")]
 struct WireMessage {
     role: Role,
-    content: Option<WireContent>,
+    content: Option<TextOrList<Vec<Part>>>,
     name: Option<String>,
     reasoning_content: Option<String>,
     tool_call_id: Option<String>,
     tool_calls: Option<Vec<Value>>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of content parts")]
-enum WireContent {
-    Text(String),
-    Parts(Vec<Part>),
 }
 
 #[derive(Deserialize)]
@@ -78,8 +78,8 @@ impl WireMessage {
     fn convert(self, index: usize) -> Result<Message, Failure> {
         let content = match self.content {
             None => String::new(),
-            Some(WireContent::Text(text)) => text,
-            Some(WireContent::Parts(parts)) => join_parts(parts, index)?,
+            Some(TextOrList::Text(text)) => text,
+            Some(TextOrList::List(parts)) => join_parts(parts, index)?,
         };
         let calls = self.tool_calls.filter(|calls| !calls.is_empty());
         let details = [
@@ -108,7 +108,7 @@ fn join_parts(parts: Vec<Part>, message: usize) -> Result<String, Failure> {
 
 /// The wire carries a past call's arguments as JSON text, and templates expect an object.
 fn decode_arguments(mut call: Value) -> Value {
-    if let Some(arguments) = call.pointer_mut("/function/arguments")
+    if let Some(arguments) = call.pointer_mut(ARGUMENTS)
         && let Some(text) = arguments.as_str()
         && let Ok(object) =
             serde_json::from_str::<Map<_, _>>(if text.is_empty() { "{}" } else { text })

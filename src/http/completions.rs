@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::body::JsonBody;
 use super::options::logprob_count;
 use super::respond::Route;
+use super::text_or_list::TextOrList;
 use crate::request::{Candidate, Failure, Output, Prompt, TokenId, TokenLogprobs};
 
 const MAX_PROMPTS: usize = 256;
@@ -22,10 +23,12 @@ impl Route for Completions {
     fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
         let Fields { prompt, logprobs } = body.parse()?;
         let prompts = match prompt.ok_or_else(|| Failure::invalid("prompt", "is required"))? {
-            Prompts::Text(text) => vec![Prompt::Text(text)],
-            Prompts::Tokens(ids) => vec![Prompt::Tokens(ids)],
-            Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-            Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
+            TextOrList::Text(text) => vec![Prompt::Text(text)],
+            TextOrList::List(List::Tokens(ids)) => vec![Prompt::Tokens(ids)],
+            TextOrList::List(List::Texts(texts)) => texts.into_iter().map(Prompt::Text).collect(),
+            TextOrList::List(List::TokenLists(lists)) => {
+                lists.into_iter().map(Prompt::Tokens).collect()
+            }
         };
         if prompts.len() > MAX_PROMPTS {
             let problem = format!("{} prompts, but the limit is {MAX_PROMPTS}", prompts.len());
@@ -49,17 +52,13 @@ impl Route for Completions {
 
 #[derive(Deserialize)]
 struct Fields {
-    prompt: Option<Prompts>,
+    prompt: Option<TextOrList<List>>,
     logprobs: Option<usize>,
 }
 
 #[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a string, a list of token ids (0 or more), or a list of either"
-)]
-enum Prompts {
-    Text(String),
+#[serde(untagged, expecting = "expected a list of token ids (0 or more), strings or id lists")]
+enum List {
     Tokens(Vec<TokenId>),
     Texts(Vec<String>),
     TokenLists(Vec<Vec<TokenId>>),

@@ -11,6 +11,7 @@ mod respond;
 mod status;
 #[cfg(test)]
 mod tests;
+mod text_or_list;
 mod unsupported;
 
 use axum::Router;

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use super::body::JsonBody;
+use super::text_or_list::TextOrList;
 use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions};
 
 #[derive(Deserialize)]
@@ -11,17 +12,10 @@ struct Fields {
     max_completion_tokens: Option<i64>,
     max_tokens: Option<i64>,
     n_predict: Option<i64>,
-    stop: Option<Stop>,
+    stop: Option<TextOrList<Vec<String>>>,
     ignore_eos: Option<bool>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -55,8 +49,8 @@ pub fn parse(
         max_tokens: fields.max_tokens()?,
         stop: match fields.stop {
             None => Vec::new(),
-            Some(Stop::One(stop)) => vec![stop],
-            Some(Stop::Many(stops)) => stops,
+            Some(TextOrList::Text(stop)) => vec![stop],
+            Some(TextOrList::List(stops)) => stops,
         },
         ignore_eos: fields.ignore_eos.unwrap_or(false),
     };

@@ -70,8 +70,11 @@ async fn r5_every_form_of_stop() {
 async fn a_bad_or_unsupported_field_is_named() {
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
     let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
+    let huge_call = json!({"function": {"arguments": format!("[{}1]", "1,".repeat(1 << 20))}});
     let cases = [
         (CHAT, json!({"temperature": "hot"}), "temperature"),
+        (CHAT, json!({"stop": ["a", 5]}), "stop[1]"),
+        (CHAT, json!({"messages": [{"role": "assistant", "tool_calls": [huge_call]}]}), "messages"),
         (CHAT, json!({"top_p": 2}), "top_p"),
         (CHAT, json!({"max_tokens": -2}), "max_tokens"),
         (CHAT, json!({"stop": 5}), "stop"),
