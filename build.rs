@@ -1,9 +1,13 @@
+#[path = "src/mlx/sys/runpath.rs"]
+mod runpath;
+
 use std::error::Error;
 use std::path::PathBuf;
 
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
+    runpath::main();
     compile_protos()
 }
 

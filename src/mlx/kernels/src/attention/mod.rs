@@ -1,0 +1,89 @@
+//! Causal attention over a paged slab: rotate, store the step's keys and values, attend.
+//!
+//! Decode rows and prefill chunks go through one call. No version reads a slot that its sequence
+//! has not written, so a reused block needs no clearing.
+
+mod cpu;
+mod portable;
+mod slab;
+
+use anyhow::{Result, ensure};
+use mlx_rs::Array;
+pub use slab::Slab;
+
+use crate::backend::Kernels;
+use crate::cpu::with_stored;
+use crate::{Backend, Batch};
+
+pub trait Attention {
+    /// What one block of this layer's slab takes.
+    fn block_bytes(&self) -> usize;
+
+    fn new_slab(&self, blocks: usize) -> Result<Slab>;
+
+    /// `[tokens, (heads + 2 * kv_heads) * head_dim]`, queries then keys then values, to
+    /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`], and turns the first
+    /// `2 * frequencies` elements of each head. What padding tokens get is arbitrary.
+    fn apply(
+        &self,
+        qkv: &Array,
+        rotations: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array>;
+}
+
+#[derive(Clone, Debug)]
+pub struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub scale: f32,
+    /// A query sees itself and the `window - 1` keys before it.
+    pub window: Option<usize>,
+    /// Scores become `cap * tanh(score / cap)`.
+    pub softcap: Option<f32>,
+    /// For each head, the score of one more key, whose value is zero.
+    pub sinks: Option<Vec<f32>>,
+    pub head_norms: Option<HeadNorms>,
+}
+
+/// RMS normalisation of each query and key head, before it is rotated.
+#[derive(Clone, Debug)]
+pub struct HeadNorms {
+    pub query: Vec<f32>,
+    pub key: Vec<f32>,
+    pub eps: f32,
+}
+
+impl Backend {
+    pub fn attention(&self, spec: AttentionSpec) -> Result<Box<dyn Attention>> {
+        let AttentionSpec { heads, kv_heads, head_dim, .. } = spec;
+        ensure!(
+            heads > 0 && head_dim > 0 && heads.is_multiple_of(kv_heads),
+            "{heads} query heads of size {head_dim} cannot share {kv_heads} KV heads"
+        );
+        ensure!(spec.window != Some(0), "a sliding window must hold at least one token");
+        Ok(match &self.kernels {
+            Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
+            Kernels::Cpu(workers) => {
+                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(
+                    spec,
+                    workers.clone()
+                )))
+            }
+        })
+    }
+}
+
+impl AttentionSpec {
+    /// Query heads that share a KV head.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The first key that the query at `position` sees.
+    fn first_visible(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+}

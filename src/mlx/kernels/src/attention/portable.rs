@@ -1,0 +1,207 @@
+//! Scatters into the slab, then gathers each sequence's keys into padded batches for MLX.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
+use mlx_rs::{Array, Dtype, fast, ops};
+use slabserve_scheduler::BLOCK_TOKENS;
+
+use super::{Attention, AttentionSpec, Slab};
+use crate::tensor::dims;
+use crate::{Backend, Batch, Row};
+
+/// Padded key counts are multiples of this, so that buffers of one step fit the next.
+const KEY_PADDING: usize = 64;
+
+/// The slab is `[slots, 2 * kv_heads, head_dim]`, keys first.
+pub struct Gathered {
+    backend: Backend,
+    spec: AttentionSpec,
+    sinks: Option<Array>,
+    head_norms: Option<([Array; 2], f32)>,
+}
+
+struct Tables {
+    written_slots: Array,
+    groups: Vec<Group>,
+    /// For each token, where its result lies among those of all groups.
+    results: Array,
+}
+
+/// Rows of about one size, attended as one batch. Padding repeats a row's last query and key.
+struct Group {
+    /// `[rows, queries]` of indices into the step's tokens.
+    queries: Array,
+    /// `[rows, keys]` of slab slots.
+    slots: Array,
+    /// `[rows, 1, queries, keys]`.
+    visible: Array,
+}
+
+impl Gathered {
+    pub fn new(backend: &Backend, spec: AttentionSpec) -> Result<Self> {
+        let vector = |values: &Vec<f32>| backend.vector(values, backend.activations());
+        let sinks = spec.sinks.as_ref().map(vector).transpose()?;
+        let head_norms = match &spec.head_norms {
+            Some(norms) => Some(([vector(&norms.query)?, vector(&norms.key)?], norms.eps)),
+            None => None,
+        };
+        Ok(Self { backend: backend.clone(), spec, sinks, head_norms })
+    }
+
+    fn tables(&self, batch: &Batch) -> Result<Tables> {
+        // Size classes keep one long row from padding all the others to its length.
+        let mut classes = BTreeMap::<_, Vec<&Row>>::new();
+        for row in batch.rows().iter() {
+            let (queries, keys) = (row.positions.len(), self.keys_of(row).len());
+            let class =
+                (queries.next_power_of_two().ilog2().div_ceil(2), keys.max(1024).ilog2() / 2);
+            classes.entry(class).or_default().push(row);
+        }
+        let (mut groups, mut results, mut next) = (vec![], vec![0; batch.tokens()], 0);
+        for rows in classes.values() {
+            let group = self.group(rows)?;
+            for row in rows {
+                let places = results[row.offset..][..row.positions.len()].iter_mut();
+                places.zip(next..).for_each(|(place, result)| *place = result);
+                next += group.queries.dim(1) as u32;
+            }
+            groups.push(group);
+        }
+        let written_slots = self.backend.upload(&batch.slots())?;
+        Ok(Tables { written_slots, groups, results: self.backend.upload(&results)? })
+    }
+
+    fn keys_of(&self, row: &Row) -> std::ops::Range<usize> {
+        self.spec.first_visible(row.positions.start)..row.positions.end
+    }
+
+    fn group(&self, rows: &[&Row]) -> Result<Group> {
+        let queries = rows.iter().map(|row| row.positions.len()).max().unwrap_or(1);
+        let keys = rows.iter().map(|row| self.keys_of(row).len()).max().unwrap_or(1);
+        let keys = keys.next_multiple_of(KEY_PADDING);
+        let table = |width: usize, entry: &dyn Fn(&Row, usize) -> usize| -> Result<Array> {
+            let entries =
+                rows.iter().flat_map(|row| (0..width).map(|index| entry(row, index) as u32));
+            Ok(self
+                .backend
+                .upload(&entries.collect::<Vec<_>>())?
+                .reshape(&dims([rows.len(), width]))?)
+        };
+        let query_at =
+            |row: &Row, index: usize| (row.positions.start + index).min(row.positions.end - 1);
+        let key_at = |row: &Row, index: usize| self.keys_of(row).start + index;
+
+        let last = table(queries, &query_at)?.expand_dims_axes(&[1, 3])?;
+        let first = table(queries, &|row, index| self.spec.first_visible(query_at(row, index)))?;
+        let key = table(keys, &key_at)?.expand_dims_axes(&[1, 2])?;
+        Ok(Group {
+            queries: table(queries, &|row, index| row.token(query_at(row, index)))?,
+            slots: table(keys, &|row, index| {
+                row.slot(key_at(row, index).min(row.positions.end - 1)) as usize
+            })?,
+            visible: key.le(last)?.logical_and(key.ge(first.expand_dims_axes(&[1, 3])?)?)?,
+        })
+    }
+
+    /// `[rows * queries, heads * head_dim]`.
+    fn attend(&self, queries: &Array, storage: &Array, group: &Group) -> Result<Array> {
+        let queries = queries.take_axis(&group.queries, 0)?.swap_axes(1, 2)?;
+        let stored = storage.take_axis(&group.slots, 0)?.as_dtype(queries.dtype())?;
+        let stored = stored.swap_axes(1, 2)?.split_equal(2, 1)?;
+        let (keys, values) = (&stored[0], &stored[1]);
+        let attended = match self.spec.softcap {
+            Some(cap) => self.attend_capped(&queries, keys, values, &group.visible, cap)?,
+            None => {
+                let (scale, sinks) = (self.spec.scale, self.sinks.as_ref());
+                fast::scaled_dot_product_attention(
+                    queries,
+                    keys,
+                    values,
+                    scale,
+                    &group.visible,
+                    sinks,
+                )?
+            }
+        };
+        Ok(attended
+            .swap_axes(1, 2)?
+            .reshape(&[-1, (self.spec.heads * self.spec.head_dim) as i32])?)
+    }
+
+    /// MLX's fused attention cannot cap scores.
+    fn attend_capped(
+        &self,
+        queries: &Array,
+        keys: &Array,
+        values: &Array,
+        visible: &Array,
+        cap: f32,
+    ) -> Result<Array> {
+        let for_each_head =
+            |kv: &Array| ops::repeat_axis::<f32>(kv.clone(), self.spec.group() as i32, 1);
+        let scores = queries.matmul(for_each_head(keys)?.swap_axes(2, 3)?)?;
+        let scores = ops::tanh(scores.multiply(Array::from_f32(self.spec.scale / cap))?)?;
+        let scores = scores.multiply(Array::from_f32(cap))?;
+        let scores = ops::select(visible, scores, Array::from_f32(f32::NEG_INFINITY))?;
+        let mut total = scores.logsumexp_axis(3, true)?;
+        if let Some(sinks) = &self.sinks {
+            total = ops::logaddexp(total, sinks.reshape(&[-1, 1, 1])?)?;
+        }
+        let weights = scores.subtract(total)?.exp()?.as_dtype(values.dtype())?;
+        Ok(weights.matmul(for_each_head(values)?)?)
+    }
+}
+
+impl Attention for Gathered {
+    fn block_bytes(&self) -> usize {
+        BLOCK_TOKENS * 2 * self.spec.kv_heads * self.spec.head_dim * self.backend.float().bytes()
+    }
+
+    fn new_slab(&self, blocks: usize) -> Result<Slab> {
+        let shape = dims([blocks * BLOCK_TOKENS, 2 * self.spec.kv_heads, self.spec.head_dim]);
+        Slab::new(self.backend.allocate(&shape, self.backend.float().dtype())?, blocks)
+    }
+
+    fn apply(
+        &self,
+        qkv: &Array,
+        rotations: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array> {
+        slab.ensure_holds(batch)?;
+        let tables = batch.tables(self.spec.window, || self.tables(batch))?;
+        let [heads, kv_heads, head_dim] =
+            dims([self.spec.heads, self.spec.kv_heads, self.spec.head_dim]);
+        let qkv = qkv.reshape(&[qkv.dim(0), -1, head_dim])?;
+        let mut parts = qkv.split_at_indices(&[heads, heads + kv_heads], 1)?;
+        for (index, part) in parts[..2].iter_mut().enumerate() {
+            if let Some((weights, eps)) = &self.head_norms {
+                *part = fast::rms_norm(&*part, Some(&weights[index]), *eps)?;
+            }
+            *part = rotate(part, rotations)?;
+        }
+
+        let stored = ops::concatenate(&parts[1..], 1)?.try_index(..tables.written_slots.dim(0))?;
+        let stored = stored.as_dtype(slab.storage.dtype())?.expand_dims(1)?;
+        slab.storage = scatter_single(&slab.storage, &tables.written_slots, stored, 0)?;
+
+        let attend = |group| self.attend(&parts[0], &slab.storage, group);
+        let attended = tables.groups.iter().map(attend).collect::<Result<Vec<_>>>()?;
+        Ok(ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
+    }
+}
+
+/// Turns element `i` of each head with element `i + frequencies`.
+fn rotate(heads: &Array, rotations: &Array) -> Result<Array> {
+    let (frequencies, turn) = (rotations.dim(2), rotations.split_equal(2, 1)?);
+    let (cos, sin) = (&turn[0], &turn[1]);
+    let mut parts =
+        heads.as_dtype(Dtype::Float32)?.split_at_indices(&[frequencies, 2 * frequencies], 2)?;
+    let (x, y) = (parts[0].clone(), parts[1].clone());
+    parts[0] = x.multiply(cos)?.subtract(y.multiply(sin)?)?;
+    parts[1] = y.multiply(cos)?.add(x.multiply(sin)?)?;
+    Ok(ops::concatenate(&parts, 2)?.as_dtype(heads.dtype())?)
+}

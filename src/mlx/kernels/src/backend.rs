@@ -1,0 +1,144 @@
+//! The device, and which version of each operation runs on it.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
+
+use crate::cpu::{Workers, node};
+use crate::tensor::dims;
+use crate::{Device, Float};
+
+/// Makes every operation; see the `impl Backend` in each operation's folder.
+/// It and all arrays stay on the thread that opened it.
+#[derive(Clone)]
+pub struct Backend {
+    device: Device,
+    float: Float,
+    pub(crate) kernels: Kernels,
+}
+
+#[derive(Clone)]
+pub(crate) enum Kernels {
+    Portable,
+    Cpu(Arc<Workers>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub device: Device,
+    /// Prefer tuned kernels. Metal has none.
+    pub tuned: bool,
+    pub threads: usize,
+    /// The checkpoint's type, in which weights, keys and values are kept.
+    pub float: Float,
+}
+
+/// Words on their way to the host.
+pub(crate) enum Download {
+    InPlace(Array),
+}
+
+impl Backend {
+    pub fn open(settings: Settings) -> Result<Self> {
+        let Settings { device, tuned, threads, float } = settings;
+        device.activate()?;
+        let kernels = match device {
+            Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
+            _ => Kernels::Portable,
+        };
+        Ok(Self { device, float, kernels })
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub fn float(&self) -> Float {
+        self.float
+    }
+
+    pub fn is_tuned(&self) -> bool {
+        !matches!(self.kernels, Kernels::Portable)
+    }
+
+    /// Whether a step may be launched while the last one is still running.
+    pub fn runs_ahead(&self) -> bool {
+        false
+    }
+
+    /// On a CPU 16-bit activations would be no faster, and five times less exact.
+    pub fn activations(&self) -> Dtype {
+        match self.device {
+            Device::Cpu => Dtype::Float32,
+            Device::Gpu => self.float.dtype(),
+        }
+    }
+
+    /// A step's ids or indices, as `[words]` of u32.
+    pub fn upload(&self, words: &[u32]) -> Result<Array> {
+        Ok(Array::from_slice(words, &dims([words.len()])))
+    }
+
+    /// Starts evaluating `words`, which must be contiguous u32.
+    pub(crate) fn download(&self, words: &Array) -> Result<Download> {
+        transforms::async_eval([words])?;
+        Ok(Download::InPlace(words.clone()))
+    }
+
+    /// Waits until the device has finished all work and let go of its buffers.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive for the call.
+        let status =
+            unsafe { mlx_sys::mlx_synchronize(Stream::thread_local_or_default().as_ptr()) };
+        ensure!(status == 0, "the device failed");
+        Ok(())
+    }
+
+    /// Returns freed buffers to the system.
+    pub fn release_cache(&self) -> Result<()> {
+        self.synchronize()?;
+        Ok(memory::clear_cache()?)
+    }
+
+    /// A small weight.
+    pub(crate) fn vector(&self, values: &[f32], dtype: Dtype) -> Result<Array> {
+        let vector = self
+            .upload(bytemuck::cast_slice(values))?
+            .view_dtype(Dtype::Float32)?
+            .as_dtype(dtype)?;
+        vector.eval()?;
+        Ok(vector)
+    }
+
+    /// An array with arbitrary contents. On a CPU it takes memory only where it is later written.
+    pub(crate) fn allocate(&self, shape: &[i32], dtype: Dtype) -> Result<Array> {
+        match self.device {
+            Device::Cpu => node([], [(shape, dtype)], |[], [_]| ()).map(|[untouched]| untouched),
+            Device::Gpu => Ok(ops::zeros_dtype(shape, dtype)?),
+        }
+    }
+}
+
+impl std::fmt::Display for Backend {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match (&self.kernels, self.device) {
+            (Kernels::Cpu(workers), _) => {
+                write!(f, "CPU (tuned kernels, {} threads)", workers.count())
+            }
+            (Kernels::Portable, Device::Cpu) => write!(f, "CPU (portable kernels)"),
+            (Kernels::Portable, Device::Gpu) => write!(f, "GPU (portable kernels)"),
+        }
+    }
+}
+
+impl Download {
+    pub fn wait(self) -> Result<Vec<u32>> {
+        match self {
+            Self::InPlace(words) => {
+                words.eval()?;
+                Ok(words.try_as_slice()?.to_vec())
+            }
+        }
+    }
+}

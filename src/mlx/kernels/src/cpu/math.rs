@@ -1,0 +1,81 @@
+//! Plain loops that the compiler vectorises inside `vectorized!`, with the same bits either way.
+
+use super::PANEL;
+
+/// Within two units in the last place. Zero under -87, and saturates above 88.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding this rounds to a whole number and leaves it in the low bits.
+    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+    /// ln 2 in two parts, of which the first multiplies exactly.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+    let bounded = x.clamp(-87.0, 88.0);
+    let rounded = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let power = rounded - ROUNDER;
+    let rest = bounded - power * LN_2_HIGH - power * LN_2_LOW;
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * rest + 1.0 / factorial;
+    }
+    let scale = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * scale }
+}
+
+/// Folds element `i` into lane `i % PANEL`, so that whole panels of padding change nothing.
+#[inline(always)]
+fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; PANEL] {
+    let mut lanes = [start; PANEL];
+    let (panels, rest) = values.as_chunks::<PANEL>();
+    for panel in panels {
+        for lane in 0..PANEL {
+            lanes[lane] = fold(lanes[lane], panel[lane]);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, value);
+    }
+    lanes
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    fold_lanes(values, 0.0, |total, value| total + value).iter().sum()
+}
+
+/// Skips NaN.
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    let larger = |best: f32, value: f32| if value > best { value } else { best };
+    fold_lanes(values, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
+}
+
+/// Divides by the root mean square and multiplies by `weight`.
+#[inline(always)]
+pub fn rms_norm(values: &mut [f32], weight: &[f32], eps: f32) {
+    let squares: f32 = fold_lanes(values, 0.0, |total, value| total + value * value).iter().sum();
+    let scale = (squares / values.len() as f32 + eps).sqrt().recip();
+    for (value, weight) in values.iter_mut().zip(weight) {
+        *value = *value * scale * weight;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_follows_the_standard_library() {
+        for step in -87_000..88_000 {
+            let x = step as f32 / 1000.0;
+            let want = f64::from(x).exp();
+            assert!(
+                (f64::from(exp(x)) - want).abs() <= 2.0 * f64::from(f32::EPSILON) * want,
+                "{x}"
+            );
+        }
+        assert_eq!([exp(0.0), exp(-100.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

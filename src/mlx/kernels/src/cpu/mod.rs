@@ -1,0 +1,16 @@
+//! What the tuned CPU kernels share.
+//!
+//! Every output element is summed in an order that depends on neither the batch, the chunking nor
+//! the thread count. That makes a request's logits bit-identical in any company.
+
+mod disjoint;
+pub mod math;
+mod node;
+mod panel;
+mod workers;
+
+pub use disjoint::Disjoint;
+pub use node::node;
+pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Stored, accumulate};
+pub(crate) use panel::{vectorized, with_stored, with_tile_rows};
+pub use workers::Workers;

@@ -1,0 +1,262 @@
+//! The one inner loop of matmul and attention: a few rows times a panel of sixteen columns.
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+use pulp::Simd;
+
+use crate::Float;
+
+pub const PANEL: usize = 16;
+
+/// Six rows of sums take twelve of AVX2's sixteen registers.
+pub const MAX_TILE_ROWS: usize = 6;
+
+/// Hardware prefetchers stop at each page; this many bytes of lead carry the stream across.
+const PREFETCH_BYTES: usize = 1024;
+
+/// Adds `rows · panels` to `sums`. Each sum is one chain of multiply-adds in the order of the
+/// depth, so it has the same bits in a tile of any shape.
+#[inline(always)]
+pub fn accumulate<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    sums: &mut [[Lanes; PANELS]; ROWS],
+    mut rows: [&[f32]; ROWS],
+    mut panels: [&[[W; PANEL]]; PANELS],
+) {
+    // Slices of one known length need no bounds checks in the loop.
+    let depth = panels[0].len();
+    for row in &mut rows {
+        *row = &row[..depth];
+    }
+    for panel in &mut panels {
+        *panel = &panel[..depth];
+    }
+    for k in 0..depth {
+        for p in 0..PANELS {
+            prefetch(panels[p][k].as_ptr().wrapping_byte_add(PREFETCH_BYTES));
+            let columns = W::widen_lanes(simd, &panels[p][k]);
+            for r in 0..ROWS {
+                let factor = simd.splat_f32s(rows[r][k]);
+                let sums = sums[r][p].vectors_mut::<S>();
+                for (v, &column) in columns.vectors::<S>().iter().enumerate() {
+                    sums[v] = simd.mul_add_e_f32s(factor, column, sums[v]);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// One row of a panel in f32: two AVX2 vectors, or four of NEON.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Lanes(pub [f32; PANEL]);
+
+impl Lanes {
+    #[inline(always)]
+    fn vectors<S: Simd>(&self) -> &[S::f32s] {
+        bytemuck::cast_slice(std::slice::from_ref(self))
+    }
+
+    #[inline(always)]
+    fn vectors_mut<S: Simd>(&mut self) -> &mut [S::f32s] {
+        bytemuck::cast_slice_mut(std::slice::from_mut(self))
+    }
+}
+
+/// A type that weights, keys and values are kept in.
+pub trait Stored: Pod + Send + Sync {
+    const FLOAT: Float;
+
+    fn narrow(value: f32) -> Self;
+
+    fn widen(self) -> f32;
+
+    /// Where a column lies in a panel's row. Columns `c` and `c + 8` of a 16-bit type share a
+    /// 32-bit word, so that one load, a shift and a mask give all sixteen in order.
+    #[inline(always)]
+    fn place(column: usize) -> usize {
+        if size_of::<Self>() == 2 { column % 8 * 2 + column / 8 } else { column }
+    }
+
+    fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes;
+}
+
+impl Stored for f32 {
+    const FLOAT: Float = Float::F32;
+
+    fn narrow(value: f32) -> Self {
+        value
+    }
+
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(_: S, row: &[Self; PANEL]) -> Lanes {
+        Lanes(*row)
+    }
+}
+
+impl Stored for bf16 {
+    const FLOAT: Float = Float::Bf16;
+
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes {
+        split_words(simd, bytemuck::cast(*row))
+    }
+}
+
+impl Stored for f16 {
+    const FLOAT: Float = Float::F16;
+
+    fn narrow(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    /// Exact, and without subnormal f32 arithmetic, which is very slow on some processors.
+    #[inline(always)]
+    fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes {
+        let mut lanes = split_words(simd, bytemuck::cast(*row));
+        for vector in lanes.vectors_mut::<S>() {
+            let bits = simd.transmute_u32s_f32s(*vector);
+            let sign = simd.and_u32s(bits, simd.splat_u32s(1 << 31));
+            // With the exponent's top three bits set, f16's infinity and NaN become f32's.
+            let moved = simd.wrapping_dyn_shr_u32s(bits, simd.splat_u32s(3));
+            let raised =
+                simd.transmute_f32s_u32s(simd.or_u32s(moved, simd.splat_u32s(0x7000_0000)));
+            let normal = simd.mul_f32s(raised, simd.splat_f32s(f32::from_bits((127 - 112) << 23)));
+            // A subnormal has gained a leading one. Taking it off lowers only those.
+            let smallest = simd.splat_f32s(-f16::MIN_POSITIVE.to_f32_const());
+            let subnormal = simd.mul_add_e_f32s(normal, simd.splat_f32s(2.0), smallest);
+            *vector =
+                simd.or_f32s(simd.min_f32s(normal, subnormal), simd.transmute_f32s_u32s(sign));
+        }
+        lanes
+    }
+}
+
+/// Puts each 16-bit half in the top of a lane: the low halves first.
+#[inline(always)]
+fn split_words<S: Simd>(simd: S, words: [u32; PANEL / 2]) -> Lanes {
+    let mut lanes = Lanes::default();
+    let (low, high) = lanes.vectors_mut::<S>().split_at_mut(PANEL / 2 / S::F32_LANES);
+    for v in 0..low.len() {
+        let words = &words[v * S::U32_LANES..][..S::U32_LANES];
+        let words: S::u32s = bytemuck::pod_read_unaligned(bytemuck::cast_slice(words));
+        low[v] = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16)));
+        high[v] = simd.transmute_f32s_u32s(simd.and_u32s(words, simd.splat_u32s(0xffff_0000)));
+    }
+    lanes
+}
+
+/// Runs the body compiled for the best instruction set that this processor has.
+/// Only what is inlined into the body gains from it.
+macro_rules! vectorized {
+    (|$simd:ident| $body:expr) => {
+        match pulp::Arch::new() {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon($simd) => pulp::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            _ => {
+                let $simd = pulp::Scalar;
+                $body
+            }
+        }
+    };
+}
+
+/// Runs the body with a name for the [`Stored`] type of a [`Float`].
+macro_rules! with_stored {
+    ($float:expr, |$stored:ident| $body:expr) => {
+        match $float {
+            $crate::Float::F32 => {
+                type $stored = f32;
+                $body
+            }
+            $crate::Float::Bf16 => {
+                type $stored = half::bf16;
+                $body
+            }
+            $crate::Float::F16 => {
+                type $stored = half::f16;
+                $body
+            }
+        }
+    };
+}
+
+/// Runs the body with a row count of at most [`MAX_TILE_ROWS`] as a constant.
+macro_rules! with_tile_rows {
+    ($count:expr, |$rows:ident| $body:expr) => {
+        with_tile_rows!($count, $rows, $body, 1 2 3 4 5 6)
+    };
+    ($count:expr, $rows:ident, $body:expr, $($each:literal)*) => {
+        match $count {
+            $($each => { const $rows: usize = $each; $body })*
+            count => unreachable!("a tile of {count} rows"),
+        }
+    };
+}
+
+pub(crate) use {vectorized, with_stored, with_tile_rows};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn widens_every_value<W: Stored>() {
+        let all: Vec<u16> = (0..=u16::MAX).collect();
+        for row in bytemuck::cast_slice::<_, [W; PANEL]>(&all) {
+            for lanes in
+                [vectorized!(|simd| W::widen_lanes(simd, row)), W::widen_lanes(pulp::Scalar, row)]
+            {
+                for (column, got) in lanes.0.into_iter().enumerate() {
+                    let want = row[W::place(column)].widen();
+                    assert!(
+                        got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
+                        "{want}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn widening_is_exact() {
+        widens_every_value::<f16>();
+        widens_every_value::<bf16>();
+    }
+}

@@ -1,0 +1,91 @@
+//! What the loaded MLX library can run on.
+
+use std::ffi::{CStr, c_int};
+
+use anyhow::{Context, Result, ensure};
+use mlx_rs::memory;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Cpu,
+    Gpu,
+}
+
+impl Device {
+    /// The GPU if there is one.
+    pub fn best() -> Self {
+        if gpu_count() > 0 { Self::Gpu } else { Self::Cpu }
+    }
+
+    /// Makes this the device of all later operations.
+    pub(crate) fn activate(self) -> Result<()> {
+        ensure!(
+            gpu_count() > 0 || !is_cuda_library(),
+            "the CUDA build of MLX is loaded, but it finds no GPU: check `nvidia-smi` and \
+             CUDA_VISIBLE_DEVICES, or build without `--features cuda` to run on the CPU"
+        );
+        ensure!(
+            gpu_count() > 0 || self == Self::Cpu,
+            "there is no GPU to use, because the CPU build of MLX is loaded: for an NVIDIA card, \
+             build with `--features cuda` or put the CUDA build's mlx/lib on LD_LIBRARY_PATH; \
+             otherwise pass `--device cpu`"
+        );
+        // The first checked call makes mlx-rs replace the C API's error handler, which would exit.
+        memory::active_memory()?;
+        match self {
+            Self::Gpu => mlx_rs::Device::set_default(&mlx_rs::Device::gpu()),
+            Self::Cpu => {
+                mlx_rs::Device::set_default(&mlx_rs::Device::cpu());
+                // MLX would count a pool's untouched pages as used, and throttle itself.
+                memory::set_memory_limit(usize::MAX / 2)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Bytes of the GPU that nobody is using.
+pub fn free_gpu_memory() -> Result<usize> {
+    if is_cuda_library() {
+        return gpu_property(c"free_memory");
+    }
+    Ok(gpu_property(c"max_recommended_working_set_size")?.saturating_sub(memory::active_memory()?))
+}
+
+pub(crate) fn is_cuda_library() -> bool {
+    let mut available = false;
+    // SAFETY: it writes one bool, and does not touch the device.
+    unsafe { mlx_sys::mlx_cuda_is_available(&mut available) };
+    available
+}
+
+fn gpu_count() -> c_int {
+    let mut count = 0;
+    // SAFETY: it writes one int, and reports no error where there is no GPU.
+    unsafe { mlx_sys::mlx_device_count(&mut count, mlx_sys::mlx_device_type__MLX_GPU) };
+    count
+}
+
+pub(crate) fn gpu_property(name: &CStr) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: both handles are made, used and freed here.
+    let found = unsafe {
+        let device = mlx_sys::mlx_device_new_type(mlx_sys::mlx_device_type__MLX_GPU, 0);
+        let mut info = mlx_sys::mlx_device_info_new();
+        let found = mlx_sys::mlx_device_info_get(&mut info, device) == 0
+            && mlx_sys::mlx_device_info_get_size(&mut value, info, name.as_ptr()) == 0;
+        mlx_sys::mlx_device_info_free(info);
+        mlx_sys::mlx_device_free(device);
+        found
+    };
+    found.then_some(value).with_context(|| format!("the GPU does not report its {name:?}"))
+}
+
+/// Ends the process without running MLX's destructors, which can crash or hang while another
+/// thread is still inside it.
+pub fn exit_at_once(status: u8) -> ! {
+    unsafe extern "C" {
+        safe fn _exit(status: c_int) -> !;
+    }
+    _exit(status.into())
+}

@@ -1,0 +1,25 @@
+//! The gated activation of a feed-forward layer.
+
+mod cpu;
+mod portable;
+
+use anyhow::Result;
+use mlx_rs::Array;
+
+use crate::Backend;
+use crate::backend::Kernels;
+
+pub trait Gate {
+    /// `[tokens, 2 * width]`, the gate and then the value, to `[tokens, width]`.
+    fn apply(&self, gate_and_up: &Array) -> Result<Array>;
+}
+
+impl Backend {
+    /// `silu(gate) * up`.
+    pub fn swiglu(&self) -> Result<Box<dyn Gate>> {
+        Ok(match &self.kernels {
+            Kernels::Portable => Box::new(portable::SwiGlu),
+            Kernels::Cpu(workers) => Box::new(cpu::SwiGlu(workers.clone())),
+        })
+    }
+}

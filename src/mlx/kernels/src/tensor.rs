@@ -1,0 +1,91 @@
+//! A weight that has not been read yet, so that each kernel can take it in its own layout.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::Result;
+use mlx_rs::Dtype;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::cpu::{Stored, with_stored};
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub shape: Vec<usize>,
+    pub float: Float,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// Row-major and little-endian, from this byte on.
+    File { file: Arc<File>, offset: u64 },
+    /// Uniform within `spread` of `mean`.
+    Random { seed: u64, mean: f32, spread: f32 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Tensor {
+    pub fn element_count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn to_f32(&self) -> Result<Vec<f32>> {
+        self.read(0..self.element_count())
+    }
+
+    /// Reads a run of elements as `W`. A mapping of the file would count as resident memory.
+    pub(crate) fn read<W: Stored>(&self, elements: Range<usize>) -> Result<Vec<W>> {
+        if W::FLOAT != self.float {
+            return with_stored!(self.float, |Own| {
+                let own = self.read::<Own>(elements)?;
+                Ok(own.into_iter().map(|value| W::narrow(Stored::widen(value))).collect())
+            });
+        }
+        match self.origin {
+            Origin::File { ref file, offset } => {
+                let mut values = vec![W::zeroed(); elements.len()];
+                let at = offset + (elements.start * size_of::<W>()) as u64;
+                file.read_exact_at(bytemuck::cast_slice_mut(&mut values), at)?;
+                Ok(values)
+            }
+            Origin::Random { seed, mean, spread } => {
+                // A generator for each row makes the values independent of how they are read.
+                let width = self.shape.last().copied().unwrap_or(1);
+                let rows = (elements.start / width..).flat_map(|row| {
+                    let mut rng = SmallRng::seed_from_u64(seed ^ ((row as u64) << 32));
+                    (0..width).map(move |_| mean + spread * (2.0 * rng.random::<f32>() - 1.0))
+                });
+                Ok(rows.skip(elements.start % width).take(elements.len()).map(W::narrow).collect())
+            }
+        }
+    }
+}
+
+impl Float {
+    pub fn bytes(self) -> usize {
+        with_stored!(self, |W| size_of::<W>())
+    }
+
+    pub fn dtype(self) -> Dtype {
+        match self {
+            Self::F32 => Dtype::Float32,
+            Self::Bf16 => Dtype::Bfloat16,
+            Self::F16 => Dtype::Float16,
+        }
+    }
+}
+
+/// A shape as MLX wants it.
+pub(crate) fn dims<const N: usize>(shape: [usize; N]) -> [i32; N] {
+    shape.map(|size| i32::try_from(size).expect("no dimension passes 2^31"))
+}

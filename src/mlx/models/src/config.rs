@@ -1,0 +1,63 @@
+//! `config.json`.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use slabserve_kernels::Float;
+
+pub struct Config(pub Value);
+
+impl Config {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let config: Value = read_json(&dir.join("config.json"))?;
+        for key in ["quantization", "quantization_config"] {
+            ensure!(
+                config[key].is_null(),
+                "config.json has `{key}`, but only f32, bf16 and f16 checkpoints are supported"
+            );
+        }
+        Ok(Self(config))
+    }
+
+    /// Each part of a model reads the fields that it knows and ignores the rest.
+    pub fn parse<Part: DeserializeOwned>(&self) -> Result<Part> {
+        serde_path_to_error::deserialize(&self.0).context("config.json is not valid")
+    }
+
+    /// The type that the config claims for its weights.
+    pub fn float(&self) -> Float {
+        match self.0["dtype"].as_str().or(self.0["torch_dtype"].as_str()) {
+            Some("float32") => Float::F32,
+            Some("float16") => Float::F16,
+            _ => Float::Bf16,
+        }
+    }
+}
+
+/// A size or count: at least one, and small enough that products of a few cannot overflow.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "usize")]
+pub struct Size(pub usize);
+
+impl TryFrom<usize> for Size {
+    type Error = String;
+
+    fn try_from(size: usize) -> Result<Self, String> {
+        const LIMIT: usize = 1 << 20;
+        (1..=LIMIT)
+            .contains(&size)
+            .then_some(Self(size))
+            .ok_or(format!("{size} is not in 1 to {LIMIT}"))
+    }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .with_context(|| format!("{} is not valid", path.display()))
+}

@@ -1,0 +1,181 @@
+//! Rotary frequencies, from either spelling of a config.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::config::Config;
+
+const USUAL_THETA: f64 = 10_000.0;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotary {
+    /// Radians a position, for each pair of a head's elements.
+    pub frequencies: Vec<f32>,
+    /// Multiplies queries and keys.
+    pub gain: f32,
+}
+
+/// Published checkpoints mostly have the first two; transformers 5 writes the third.
+#[derive(Deserialize)]
+struct Spellings {
+    rope_theta: Option<f64>,
+    rope_scaling: Option<Parameters>,
+    rope_parameters: Option<Parameters>,
+    original_max_position_embeddings: Option<f64>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+struct Parameters {
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    older_type: Option<String>,
+    rope_theta: Option<f64>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<f64>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    attention_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    truncate: Option<bool>,
+    full_attention: Option<serde_json::Value>,
+    sliding_attention: Option<serde_json::Value>,
+}
+
+impl Rotary {
+    pub fn read(config: &Config, head_dim: usize, context: usize) -> Result<Self> {
+        ensure!(
+            head_dim.is_multiple_of(2),
+            "rotary positions need an even head_dim, not {head_dim}"
+        );
+        let spellings: Spellings = config.parse()?;
+        let newer = spellings.rope_parameters.unwrap_or_default();
+        let newer_theta = newer.rope_theta;
+        let rope = spellings
+            .rope_scaling
+            .filter(|scaling| *scaling != Parameters::default())
+            .unwrap_or(newer);
+        ensure!(
+            rope.full_attention.is_none() && rope.sliding_attention.is_none(),
+            "this family has one set of rope_parameters, but config.json gives one for each layer type"
+        );
+        let theta = rope.rope_theta.or(spellings.rope_theta).or(newer_theta).unwrap_or_else(|| {
+            tracing::warn!(
+                "config.json has no rope_theta; using {USUAL_THETA}, as transformers does"
+            );
+            USUAL_THETA
+        });
+        let trained =
+            spellings.original_max_position_embeddings.or(rope.original_max_position_embeddings);
+        let trained = trained.unwrap_or(context as f64);
+
+        let plain: Vec<_> =
+            (0..head_dim / 2).map(|i| theta.powf(-2.0 * i as f64 / head_dim as f64)).collect();
+        let factor = rope.factor.context("the rope scaling in config.json has no factor");
+        // Each type divides some share of each frequency by its factor.
+        let (factor, shares, gain) = match rope.rope_type.as_deref().or(rope.older_type.as_deref())
+        {
+            // Dynamic scaling begins only past max_position_embeddings.
+            None | Some("default" | "dynamic") => (1.0, vec![0.0; plain.len()], 1.0),
+            Some("linear") => (factor?, vec![1.0; plain.len()], 1.0),
+            Some("llama3") => (factor?, rope.llama3_shares(&plain, trained)?, 1.0),
+            Some("yarn") => {
+                let factor = factor.unwrap_or(context as f64 / trained);
+                (factor, rope.yarn_shares(head_dim, theta, trained), rope.yarn_gain(factor))
+            }
+            Some(other) => bail!(
+                "the rope type {other:?} is not one of default, linear, dynamic, llama3 and yarn"
+            ),
+        };
+        let scaled =
+            plain.iter().zip(shares).map(|(plain, share)| plain * (1.0 - share + share / factor));
+        let frequencies: Vec<_> = scaled.map(|frequency| frequency as f32).collect();
+        let usable = frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0);
+        ensure!(usable, "config.json's rope_theta and scaling factor must be positive");
+        Ok(Self { frequencies, gain: gain as f32 })
+    }
+}
+
+impl Parameters {
+    /// Frequencies that made few turns in the training context are scaled; those that made many are not.
+    fn llama3_shares(&self, plain: &[f64], trained: f64) -> Result<Vec<f64>> {
+        let (few, many) = (self.low_freq_factor.zip(self.high_freq_factor))
+            .context("llama3 rope scaling needs low_freq_factor and high_freq_factor")?;
+        Ok(plain.iter().map(|frequency| 1.0 - ramp(frequency * trained / TAU, few, many)).collect())
+    }
+
+    /// The same idea, with a ramp over the index of the frequency (arXiv 2309.00071).
+    fn yarn_shares(&self, head_dim: usize, theta: f64, trained: f64) -> Vec<f64> {
+        let index_at =
+            |turns: f64| head_dim as f64 * (trained / (TAU * turns)).ln() / (2.0 * theta.ln());
+        let (mut low, mut high) =
+            (index_at(self.beta_fast.unwrap_or(32.0)), index_at(self.beta_slow.unwrap_or(1.0)));
+        if self.truncate.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        (0..head_dim / 2)
+            .map(|i| ramp(i as f64, low.max(0.0), high.min(head_dim as f64 - 1.0)))
+            .collect()
+    }
+
+    fn yarn_gain(&self, factor: f64) -> f64 {
+        let gain = |strength: f64| 1.0 + 0.1 * strength * factor.max(1.0).ln();
+        self.attention_factor.unwrap_or(match self.mscale.zip(self.mscale_all_dim) {
+            Some((own, all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
+            _ => gain(1.0),
+        })
+    }
+}
+
+/// Zero up to `low`, one from `high` on.
+fn ramp(x: f64, low: f64, high: f64) -> f64 {
+    if x <= low { 0.0 } else { ((x - low) / (high - low)).clamp(0.0, 1.0) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read(config: Value) -> Result<Rotary> {
+        Rotary::read(&Config(config), 4, 2048)
+    }
+
+    #[test]
+    fn k3_every_spelling_gives_the_same_frequencies() {
+        for plain in [
+            json!({"rope_theta": 100}),
+            json!({"rope_theta": 100.0, "rope_scaling": null}),
+            json!({"rope_theta": 100, "rope_scaling": {"type": "default"}}),
+            json!({"rope_scaling": {}, "rope_parameters": {"rope_type": "default", "rope_theta": 100}}),
+        ] {
+            assert_eq!(read(plain).unwrap().frequencies, [1.0, 0.1]);
+        }
+        for halved in [
+            json!({"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2}}),
+            json!({"rope_theta": 100, "rope_scaling": {"type": "linear", "rope_type": "linear", "factor": 2}}),
+            json!({"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 100}}),
+        ] {
+            assert_eq!(read(halved).unwrap().frequencies, [0.5, 0.05]);
+        }
+    }
+
+    #[test]
+    fn k3_what_cannot_be_honoured_is_an_error() {
+        for (config, cause) in [
+            (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
+            (json!({"rope_scaling": {"type": "linear"}}), "factor"),
+            (json!({"rope_theta": -1}), "rope_theta"),
+            (json!({"rope_theta": "big"}), "rope_theta"),
+            (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "layer type"),
+        ] {
+            let error = format!("{:#}", read(config).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

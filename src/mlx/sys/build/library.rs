@@ -1,0 +1,92 @@
+//! The prebuilt MLX: a local copy, or Apple's wheel unpacked where it outlives `target/`.
+
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const VERSION: &str = "0.32.2";
+
+const NEED_PIP: &str = "slabserve fetches the prebuilt MLX with pip: install Python 3 and pip \
+    (`apt install python3-pip`, `dnf install python3-pip`), or set MLX_DIR to an unpacked MLX wheel";
+
+/// Returns the `mlx` folder, which holds `include` and `lib`.
+pub fn locate() -> Result<PathBuf> {
+    println!("cargo::rerun-if-env-changed=MLX_DIR");
+    if let Some(dir) = path_from_env("MLX_DIR") {
+        return local_copy(&dir);
+    }
+    let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
+    let (flavour, platforms) = wheel_for_target(&arch)?;
+    let data = path_from_env("XDG_DATA_HOME")
+        .or_else(|| Some(env::home_dir()?.join(".local/share")))
+        .context("there is no home folder to keep MLX in: set XDG_DATA_HOME or MLX_DIR")?;
+    let dir = data.join(format!("slabserve/mlx-{VERSION}-{flavour}-{arch}"));
+    if !dir.exists() {
+        install(flavour, &platforms, &dir)?;
+    }
+    Ok(dir.join("mlx"))
+}
+
+fn path_from_env(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn local_copy(dir: &Path) -> Result<PathBuf> {
+    ensure!(dir.is_absolute(), "MLX_DIR must be an absolute path, not {}", dir.display());
+    for mlx in [dir.join("mlx"), dir.to_owned()] {
+        let Ok(header) = fs::read_to_string(mlx.join("include/mlx/version.h")) else { continue };
+        let part = |name: &str| {
+            let prefix = format!("#define MLX_VERSION_{name} ");
+            header.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap_or("?")
+        };
+        let found = ["MAJOR", "MINOR", "PATCH"].map(part).join(".");
+        ensure!(found == VERSION, "MLX_DIR holds MLX {found}, but slabserve needs {VERSION}");
+        return Ok(mlx);
+    }
+    bail!("MLX_DIR ({}) holds no mlx/include: unpack an MLX {VERSION} wheel there", dir.display())
+}
+
+/// The name of a file in `wheels/`, and the platform tags that pip may choose from.
+fn wheel_for_target(arch: &str) -> Result<(&'static str, Vec<String>)> {
+    let os = env::var("CARGO_CFG_TARGET_OS")?;
+    let cuda = cfg!(feature = "cuda");
+    match (os.as_str(), arch) {
+        ("linux", "x86_64" | "aarch64") => {
+            let glibc = ["2_35", "2_28", "2_27", "2_18", "2_17", "2_12"];
+            let tags = glibc.map(|version| format!("manylinux_{version}_{arch}"));
+            Ok((if cuda { "cuda" } else { "cpu" }, tags.into()))
+        }
+        ("macos", "aarch64") if !cuda => Ok(("metal", vec!["macosx_14_0_arm64".into()])),
+        _ => bail!(
+            "there is no prebuilt MLX for {os} on {arch} with these features: \
+             slabserve runs on Linux (CPU or `cuda`) and on Apple silicon"
+        ),
+    }
+}
+
+fn install(flavour: &str, platforms: &[String], dir: &Path) -> Result<()> {
+    let has_pip = |python: &&str| {
+        let probe = Command::new(python).args(["-m", "pip", "--version"]).output();
+        probe.is_ok_and(|output| output.status.success())
+    };
+    let python = ["python3", "python"].into_iter().find(has_pip).context(NEED_PIP)?;
+
+    // Renamed into place last, so that a folder that exists is complete.
+    let staging = dir.with_added_extension(process::id().to_string());
+    let output = Command::new(python)
+        .args(["-m", "pip", "install", "--no-deps", "--no-compile", "--only-binary=:all:"])
+        .args(["--python-version=3.12", "--require-hashes", "--requirement"])
+        .arg(format!("wheels/{flavour}.txt"))
+        .args(platforms.iter().map(|tag| format!("--platform={tag}")))
+        .arg("--target")
+        .arg(&staging)
+        .output()?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "pip could not fetch MLX (or set MLX_DIR):\n{stderr}");
+    match fs::rename(&staging, dir) {
+        Err(_) if dir.exists() => Ok(fs::remove_dir_all(&staging)?), // Another build was first.
+        renamed => renamed.with_context(|| format!("could not create {}", dir.display())),
+    }
+}

@@ -1,0 +1,18 @@
+// Defaults for the settings that MLX takes only from the environment. They are made before `main`,
+// while the process has one thread. A variable that the user has set stays as it is.
+#pragma once
+
+#include <cstdlib>
+
+#ifdef __linux__
+__attribute__((constructor)) static void set_mlx_defaults() {
+  // Steps vary too much to replay, and MLX throws once its graph cache has missed often enough.
+  setenv("MLX_USE_CUDA_GRAPHS", "0", false);
+  // cuDNN compiles attention again for every new length.
+  setenv("MLX_CUDA_USE_CUDNN_SDPA", "0", false);
+  // An f32 checkpoint is multiplied in f32.
+  setenv("MLX_ENABLE_TF32", "0", false);
+  // MLX keeps ten such batches in flight, and all of their activations with them.
+  setenv("MLX_MAX_OPS_PER_BUFFER", "24", false);
+}
+#endif
