@@ -1,8 +1,13 @@
 //! The slabserve daemon.
+//!
+//! A request flows one way: a dialect (`http`, `grpc`, `cli`), then `service`, then `engine`, and
+//! back as events. Dialects know nothing of tensors. Start with `engine/step_loop.rs`.
 
 #![forbid(unsafe_code)]
 
 pub mod bench;
+pub mod cli;
+pub mod engine;
 pub mod grpc;
 pub mod http;
 pub mod hub;

@@ -1,0 +1,33 @@
+//! The one thread that touches MLX. It loads the model, steps every request in one loop, and
+//! drops every array. Only plain data crosses to other threads.
+
+mod buckets;
+mod capacity;
+mod handle;
+mod load;
+mod options;
+mod pulse;
+mod runner;
+mod sequence;
+mod step_loop;
+#[cfg(test)]
+mod tests;
+mod warm_up;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+pub use handle::EngineHandle;
+pub use options::{DeviceOptions, EngineOptions};
+
+/// Resolves once the model in `dir` is loaded and warm.
+pub async fn start(dir: PathBuf, options: EngineOptions) -> Result<EngineHandle> {
+    let patience = Duration::from_secs(options.stall_seconds.get());
+    EngineHandle::spawn(patience, move |link| {
+        let steps = load::load(&dir, &options)?;
+        link.announce(steps.limits());
+        steps.run(link)
+    })
+    .await
+}

@@ -1,0 +1,104 @@
+//! The flags that shape the engine.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use slabserve_kernels::Device;
+
+const MAX_THREADS: u64 = 1024;
+const MAX_STEP_TOKENS: u64 = 1 << 16;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Engine")]
+pub struct EngineOptions {
+    #[command(flatten)]
+    pub hardware: DeviceOptions,
+
+    /// `portable` uses plain MLX operations only
+    #[arg(long, value_enum, default_value_t = Kernels::Tuned)]
+    pub kernels: Kernels,
+
+    /// Most sequences in a step [default: 32 on a CPU, 256 on a GPU]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
+    pub parallel: Option<usize>,
+
+    /// Token budget of one step [default: 256 on a CPU, 2048 with tuned CUDA kernels, else 512]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
+    pub batch_size: Option<usize>,
+
+    /// Longest sequence, prompt and reply together; 0 is the model's own limit
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub ctx_size: usize,
+
+    /// Size of the KV pool in tokens [default: what fits the machine]
+    #[arg(long, value_name = "N", conflicts_with = "kv_memory")]
+    pub kv_tokens: Option<NonZeroUsize>,
+
+    /// Size of the KV pool in bytes, such as 4GiB
+    #[arg(long, value_name = "SIZE")]
+    pub kv_memory: Option<ByteSize>,
+
+    /// Most requests that may wait; one more is refused
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_queue: usize,
+
+    /// Most freed memory that MLX keeps for reuse [default: 32MiB on a CPU, 2GiB on a GPU]
+    #[arg(long, value_name = "SIZE")]
+    pub mlx_cache_limit: Option<ByteSize>,
+
+    /// A step that takes longer than this fails all requests and the health check
+    #[arg(long, value_name = "N", default_value = "300")]
+    pub stall_seconds: NonZeroU64,
+
+    /// Invent the weights, for benchmarks: the folder needs only config.json and a tokenizer
+    #[arg(long)]
+    pub random_weights: bool,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct DeviceOptions {
+    /// `auto` takes the GPU if there is one
+    #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
+    device: DeviceChoice,
+
+    /// Threads for CPU kernels [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_THREADS))]
+    threads: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum DeviceChoice {
+    Auto,
+    Cpu,
+    Gpu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kernels {
+    Tuned,
+    Portable,
+}
+
+impl DeviceOptions {
+    pub fn device(&self) -> Device {
+        match self.device {
+            DeviceChoice::Auto => Device::best(),
+            DeviceChoice::Cpu => Device::Cpu,
+            DeviceChoice::Gpu => Device::Gpu,
+        }
+    }
+
+    /// A core's second hardware thread shares its FMA units, so it would add only waiting.
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(|| {
+            let allowed = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+            sysinfo::System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
+        })
+    }
+}
+
+fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=limit)
+}

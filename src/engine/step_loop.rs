@@ -1,0 +1,130 @@
+//! The one loop. A lone request is a batch of one.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use anyhow::Result;
+use slabserve_scheduler::{Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::handle::{Command, Link};
+use super::runner::{InFlight, Runner, sampling_rows};
+use super::sequence::{Sequence, UNWATCHED};
+use crate::request::{Failure, Limits, Request, TokenEvent};
+use crate::telemetry;
+
+pub struct StepLoop {
+    scheduler: Scheduler,
+    sequences: HashMap<SeqId, Sequence>,
+    in_flight: Option<InFlight>,
+    runner: Runner,
+    vocab_size: usize,
+}
+
+impl StepLoop {
+    /// Returns when told to stop. An error leaves the pool in an unknown state, so it is fatal.
+    pub fn run(mut self, link: &Link) -> Result<()> {
+        loop {
+            let idle = self.sequences.is_empty() && self.in_flight.is_none();
+            for command in link.commands(idle) {
+                match command {
+                    Command::Submit { seq, request, events, queued_at, verdict } => {
+                        _ = verdict.send(self.submit(seq, request, events, queued_at));
+                    }
+                    Command::Cancel(seq) => self.cancel(seq),
+                    Command::Stop => return Ok(()),
+                }
+            }
+            self.step()?;
+        }
+    }
+
+    /// Where steps overlap, the device runs step n+1 while step n is read and sent. The draws of
+    /// n+1 are launched only then, so that they can depend on every earlier token.
+    fn step(&mut self) -> Result<()> {
+        let plan = self.scheduler.plan().inspect(|plan| self.record(plan));
+        telemetry::record_pool(&self.scheduler.stats());
+        let launched =
+            plan.map(|plan| self.runner.launch(plan, self.in_flight.as_ref())).transpose()?;
+        self.finish_in_flight()?;
+
+        let draw = |row: &Row| {
+            let position = row.start + row.input.token_count();
+            self.sequences.get(&row.seq).map_or(UNWATCHED, |sequence| sequence.draw(position))
+        };
+        self.in_flight = launched.map(|launched| self.runner.sample(launched, draw)).transpose()?;
+        if !self.runner.overlaps() {
+            self.finish_in_flight()?;
+        }
+        Ok(())
+    }
+
+    fn finish_in_flight(&mut self) -> Result<()> {
+        let Some(step) = self.in_flight.take() else { return Ok(()) };
+        let (plan, results) = self.runner.read(step)?;
+        let (mut outcomes, mut draws) = (Vec::new(), HashMap::new());
+        for (row, drawn) in sampling_rows(&plan).zip(results) {
+            outcomes.push(match (&drawn, self.sequences.get(&row.seq)) {
+                (Some(drawn), Some(sequence)) => sequence.outcome(drawn),
+                (Some(drawn), None) => Outcome::Token(drawn.token),
+                (None, _) => Outcome::Failed,
+            });
+            draws.extend(drawn.map(|drawn| (row.seq, drawn)));
+        }
+
+        let progress = self.scheduler.commit(plan, &outcomes);
+        // Before any client hears of its end, so that it never sees its own blocks still counted.
+        telemetry::record_pool(&self.scheduler.stats());
+        for progress in progress {
+            if let Some(drawn) = progress.token.and(draws.remove(&progress.seq)) {
+                self.sequences[&progress.seq].send_token(drawn);
+            }
+            if let Some(end) = progress.end {
+                self.sequences.remove(&progress.seq).expect("a live sequence").send_end(end);
+            }
+        }
+        Ok(())
+    }
+
+    fn submit(
+        &mut self,
+        seq: SeqId,
+        request: Request,
+        events: UnboundedSender<TokenEvent>,
+        queued_at: Instant,
+    ) -> Result<(), Failure> {
+        let Request { tenant, prompt, max_tokens, stop_tokens, sampling } = request;
+        let submission = Submission { seq, tenant, prompt, max_tokens };
+        self.scheduler.submit(submission).map_err(|refusal| match refusal {
+            Refusal::QueueFull { limit } => Failure::QueueFull { limit },
+            other => Failure::invalid("prompt", other.to_string()),
+        })?;
+        let sequence = Sequence { sampling, stop_tokens, events, queued_at: Some(queued_at) };
+        self.sequences.insert(seq, sequence);
+        Ok(())
+    }
+
+    fn cancel(&mut self, seq: SeqId) {
+        self.scheduler.cancel(seq);
+        self.sequences.remove(&seq);
+    }
+
+    fn record(&mut self, plan: &Plan) {
+        telemetry::record_step(plan.rows.iter().map(|row| row.input.token_count()).sum());
+        for row in &plan.rows {
+            self.sequences.get_mut(&row.seq).expect("a live sequence").note_scheduled();
+        }
+    }
+
+    pub fn new(scheduler: Scheduler, runner: Runner, vocab_size: usize) -> Self {
+        telemetry::record_pool(&scheduler.stats());
+        Self { scheduler, sequences: HashMap::new(), in_flight: None, runner, vocab_size }
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits {
+            vocab_size: self.vocab_size,
+            max_sequence_tokens: self.scheduler.max_sequence_tokens(),
+        }
+    }
+}
