@@ -1,6 +1,8 @@
 //! Llama (arXiv 2302.13971): a pre-norm decoder with rotary attention and a gated MLP.
 //! Its relatives adjust the [`Layout`].
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 use serde::Deserialize;
@@ -79,7 +81,7 @@ struct Fields {
     num_attention_heads: Size,
     num_key_value_heads: Option<Size>,
     head_dim: Option<Size>,
-    max_position_embeddings: Option<usize>,
+    max_position_embeddings: Option<NonZeroUsize>,
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
@@ -98,13 +100,21 @@ impl Layout {
         let (hidden, heads) = (fields.hidden_size.0, fields.num_attention_heads.0);
         let head_dim =
             fields.head_dim.map(|size| size.0).or(defaults.head_dim).unwrap_or(hidden / heads);
-        let context = fields.max_position_embeddings.unwrap_or(defaults.context);
+        ensure!(head_dim > 0, "hidden_size {hidden} is less than num_attention_heads {heads}");
+        let kv_heads = fields.num_key_value_heads.map_or(heads, |size| size.0);
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}"
+        );
+        let context = fields.max_position_embeddings.map_or(defaults.context, NonZeroUsize::get);
+        let eps = fields.rms_norm_eps.unwrap_or(1e-6);
+        ensure!(eps.is_finite() && eps >= 0.0, "rms_norm_eps must be 0 or more, not {eps}");
         let biased = fields.attention_bias.unwrap_or(false);
         Ok(Self {
             attention: AttentionConfig {
                 hidden,
                 heads,
-                kv_heads: fields.num_key_value_heads.map_or(heads, |size| size.0),
+                kv_heads,
                 head_dim,
                 qkv_bias: biased,
                 o_bias: biased,
@@ -112,7 +122,7 @@ impl Layout {
             },
             windows: vec![None; fields.num_hidden_layers.0],
             mlp_bias: fields.mlp_bias.unwrap_or(false),
-            eps: fields.rms_norm_eps.unwrap_or(1e-6),
+            eps,
             mlp_width: fields.intermediate_size.0,
             rotary: Rotary::read(config, head_dim, context)?,
             vocabulary: fields.vocab_size.0,

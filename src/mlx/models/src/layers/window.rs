@@ -1,5 +1,7 @@
 //! Which layers attend through a sliding window.
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
@@ -9,7 +11,7 @@ use crate::config::Config;
 struct Fields {
     /// Null is no window, but absent is the usual one.
     #[serde(default = "usual_window")]
-    sliding_window: Option<usize>,
+    sliding_window: Option<NonZeroUsize>,
     layer_types: Option<Vec<LayerType>>,
 }
 
@@ -20,8 +22,8 @@ enum LayerType {
     SlidingAttention,
 }
 
-fn usual_window() -> Option<usize> {
-    Some(4096)
+fn usual_window() -> Option<NonZeroUsize> {
+    NonZeroUsize::new(4096)
 }
 
 /// The window of each layer. Unless the config lists `layer_types`, those from `first` on slide.
@@ -33,5 +35,6 @@ pub fn sliding_windows(config: &Config, layers: usize, first: usize) -> Result<V
         Some(types) => types[layer] == LayerType::SlidingAttention,
         None => layer >= first,
     };
-    Ok((0..layers).map(|layer| sliding_window.filter(|_| slides(layer))).collect())
+    let window = sliding_window.map(NonZeroUsize::get);
+    Ok((0..layers).map(|layer| window.filter(|_| slides(layer))).collect())
 }
