@@ -1,1 +1,90 @@
+//! What callers see when the engine's thread goes wrong. Tests that run a model are in `tests/e2e`.
 
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use futures_util::StreamExt;
+
+use super::EngineHandle;
+use super::handle::{Command, Link};
+use crate::request::{Event, Failure, Prompt, ReplyOptions, Token, TokenEvent};
+use crate::service::scripted::LIMITS;
+use crate::service::{Service, Settings};
+use crate::text::fixtures;
+
+/// Longer than any test, so that only a dead thread can explain a failure.
+const ENDLESS_PATIENCE: Duration = Duration::from_secs(3600);
+
+#[tokio::test]
+async fn o2_a_panic_fails_everything() {
+    check_breakdown(ENDLESS_PATIENCE, "stopped", || panic!("a fault in a step")).await;
+}
+
+#[tokio::test]
+async fn o2_an_error_fails_everything() {
+    check_breakdown(ENDLESS_PATIENCE, "stopped", || bail!("the device failed")).await;
+}
+
+#[tokio::test]
+async fn o2_a_hang_fails_everything() {
+    let (_until_the_test_ends, hold) = mpsc::channel::<()>();
+    check_breakdown(Duration::from_secs(1), "stuck", move || Ok(hold.recv()?)).await;
+}
+
+#[tokio::test]
+async fn o2_a_breakdown_while_loading_is_the_error_of_starting() {
+    type Body = fn(&mut Link) -> Result<()>;
+    let cases: [(Body, _); _] = [
+        (|_| bail!("no such tensor"), "no such tensor"),
+        (|_| panic!("a fault in loading"), "panicked"),
+        (|_| Ok(()), "before it was ready"),
+    ];
+    for (body, cause) in cases {
+        let error = EngineHandle::spawn(ENDLESS_PATIENCE, body).await.err().unwrap();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+/// The engine breaks with one request running, one queued, and one that it has not yet answered.
+async fn check_breakdown(
+    patience: Duration,
+    cause: &str,
+    fault: impl FnOnce() -> Result<()> + Send + 'static,
+) {
+    let body = move |link: &mut Link| {
+        link.announce(LIMITS);
+        let mut submissions = std::iter::repeat_with(|| link.commands(true)).flatten();
+        let mut open = Vec::new();
+        for command in submissions.by_ref().take(2) {
+            let Command::Submit { events, verdict, .. } = command else { bail!("not a request") };
+            if open.is_empty() {
+                events.send(TokenEvent::Token(Token { id: b'a'.into(), logprobs: None }))?;
+            }
+            open.push(events);
+            _ = verdict.send(Ok(()));
+        }
+        let _unanswered = submissions.next();
+        fault()
+    };
+    let engine = Arc::new(EngineHandle::spawn(patience, body).await.unwrap());
+    let service = Service::new(fixtures::model(&[]), engine.clone(), Settings::default()).unwrap();
+    let options = ReplyOptions::default();
+    let ask = || service.generate(Prompt::Tokens(vec![1]), &options);
+
+    let (mut running, queued) = (ask().await.unwrap(), ask().await.unwrap());
+    assert!(matches!(running.next().await, Some(Event::Output(..))));
+    let (unanswered, running, queued) = tokio::join!(ask(), running.complete(), queued.complete());
+    let outcomes = [
+        ("unanswered", unanswered.err()),
+        ("running", running.err()),
+        ("queued", queued.err()),
+        ("new", ask().await.err()),
+        ("health", service.health().err()),
+        ("stop", engine.stop().await.err()),
+    ];
+    for (what, failure) in outcomes {
+        let is_right = matches!(&failure, Some(Failure::Unavailable(why)) if why.contains(cause));
+        assert!(is_right, "{what}: {failure:?}");
+    }
+}
