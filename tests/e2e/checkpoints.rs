@@ -1,0 +1,115 @@
+//! Different ways to store one model all give the same answers.
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Daemon, FAMILIES, Folder, KERNELS, Tensor, WEIGHTS, assert_identical, assert_mentions, greedy,
+    prompt,
+};
+
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Gives the variant's log.
+async fn assert_same_model(family: &str, variant: Folder, what: &str) -> String {
+    let original = Folder::tiny(family);
+    let (expected, actual) =
+        tokio::join!(Daemon::serve(&original, ""), Daemon::serve(&variant, ""));
+    let request = greedy(prompt(150, 0), 8);
+    let what = format!("{family}, {what}");
+    assert_identical(&actual.generate(&request).await, &expected.generate(&request).await, &what);
+    actual.process.log()
+}
+
+fn zeroed(tensor: &Tensor) -> Tensor {
+    Tensor { values: vec![0.0; tensor.values.len()], ..tensor.clone() }
+}
+
+#[tokio::test]
+async fn k1_a_tied_model_ignores_a_spare_head() {
+    let model = Folder::tiny("qwen2").with_tensors(|tensors| {
+        tensors.insert("lm_head.weight".into(), zeroed(&tensors["model.embed_tokens.weight"]));
+    });
+    assert_same_model("qwen2", model, "a spare head").await;
+}
+
+#[tokio::test]
+async fn k1_a_tied_head_is_the_embedding() {
+    let untied = json!({"tie_word_embeddings": false});
+    let model = Folder::tiny("qwen2").with_config(untied).with_tensors(|tensors| {
+        tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+    });
+    assert_same_model("qwen2", model, "a copy as its head").await;
+}
+
+#[tokio::test]
+async fn k2_shards_load_with_or_without_their_index() {
+    for family in ["llama", "llama-biased"] {
+        assert_same_model(family, Folder::tiny(family).sharded(), "sharded").await;
+        assert_same_model(family, Folder::tiny(family).sharded().without(INDEX), "no index").await;
+    }
+}
+
+#[tokio::test]
+async fn k2_the_index_outranks_stray_files() {
+    let model = Folder::tiny("llama");
+    let mut stray = model.tensors();
+    stray.values_mut().for_each(|tensor| *tensor = zeroed(tensor));
+    let model = model.sharded().with_weights_file(WEIGHTS, &stray);
+    let model = model.with_weights_file("model-old.safetensors", &stray);
+    assert_same_model("llama", model, "stray files").await;
+}
+
+#[tokio::test]
+async fn k2_an_index_of_absent_files_is_ignored_with_a_warning() {
+    let stale = json!({"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}});
+    let model = Folder::tiny("llama").with_bytes(INDEX, |index| *index = stale.to_string().into());
+    assert_mentions(&assert_same_model("llama", model, "a stale index").await, &["WARN", INDEX]);
+}
+
+#[tokio::test]
+async fn k3_the_older_rope_spellings_change_nothing() {
+    let respell = |config: &mut Value, type_key: &str| {
+        let mut rope = config.as_object_mut().unwrap().remove("rope_parameters").unwrap();
+        let fields = rope.as_object_mut().unwrap();
+        config["rope_theta"] = fields.remove("rope_theta").unwrap();
+        let rope_type = fields.remove("rope_type").unwrap();
+        let is_scaled = rope_type != "default";
+        rope[type_key] = rope_type;
+        config["rope_scaling"] = if is_scaled { rope } else { Value::Null };
+    };
+    for family in FAMILIES {
+        for type_key in ["type", "rope_type"] {
+            let model = Folder::tiny(family).with_json("config.json", |it| respell(it, type_key));
+            assert_same_model(family, model, type_key).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn files_saved_by_a_windows_editor_load() {
+    let extra = json!({"_comment": "é", "task_specific_params": {"nested": [1, null]}});
+    let mut model = Folder::tiny("llama").with_config(extra).sharded();
+    let tokenizer = ["tokenizer.json", "tokenizer_config.json"];
+    for file in ["config.json", "generation_config.json", INDEX].into_iter().chain(tokenizer) {
+        model = model.with_bytes(file, |bytes| {
+            let text = str::from_utf8(bytes).unwrap().replace('\n', "\r\n");
+            *bytes = format!("\u{feff}{text}").into();
+        });
+    }
+    assert_same_model("llama", model, "a BOM, CRLF and extra keys").await;
+}
+
+#[tokio::test]
+async fn random_weights_need_only_a_config_and_a_tokenizer() {
+    for dtype in ["float32", "bfloat16", "float16"] {
+        let model = Folder::tiny("qwen3").with_config(json!({"dtype": dtype}));
+        let model = model.without(WEIGHTS).without("generation_config.json");
+        for kernels in KERNELS {
+            let flags = format!("--random-weights --kernels {kernels}");
+            let reply = Daemon::serve(&model, &flags).await.generate(&greedy(vec![5], 8)).await;
+            assert_eq!(reply.token_ids.len(), 8);
+            let top = &reply.logprobs[7].top;
+            assert!(top[0].logprob > top[19].logprob, "the weights must not be constant");
+        }
+    }
+}

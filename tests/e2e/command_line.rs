@@ -1,0 +1,74 @@
+//! The commands other than `serve`.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use slabserve::grpc::proto::GenerateRequest;
+use tempfile::TempDir;
+
+use crate::harness::{
+    Daemon, Folder, Process, WEIGHTS, assert_mentions, greedy, slabserve, smollm2_folder,
+};
+
+fn generate(model: &Folder, flags: &str) -> Command {
+    let mut command = slabserve(&format!("generate --device cpu --temp 0 -n 12 {flags} -m"));
+    command.arg(model.as_ref());
+    command
+}
+
+#[tokio::test]
+async fn generate_prints_the_reply_alone_and_its_figures_on_stderr() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "").await;
+    let templated = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n";
+    for (flags, prompt) in [("-p Hi", templated), ("-p Hi --raw", "Hi")] {
+        let request = GenerateRequest { prompt: Some(prompt.into()), ..greedy(vec![], 12) };
+        let expected = daemon.generate(&request).await;
+        let ended = Process::run(&mut generate(&model, flags)).await;
+        assert_eq!(ended.stdout, expected.text);
+        let prompt_count = format!("prompt: {} tokens", expected.usage.unwrap().prompt_tokens);
+        let figures = [&prompt_count, "reply: 12 tokens", "tokens/s", "stop reason: length"];
+        assert_mentions(&ended.stderr, &figures);
+    }
+}
+
+#[tokio::test]
+async fn generate_fails_with_nothing_on_stdout() {
+    let model = Folder::tiny("llama");
+    for (flags, cause) in [("-p Hi --ctx-size 4", "too long"), ("-p Hi --top-p 7", "top_p")] {
+        let ended = Process::spawn(&mut generate(&model, flags)).ended().await;
+        assert_eq!((ended.code, &*ended.stdout), (Some(1), ""));
+        assert_mentions(&ended.stderr, &[cause]);
+    }
+}
+
+#[tokio::test]
+async fn the_binary_needs_no_environment_and_no_particular_folder() {
+    let (model, elsewhere) = (Folder::tiny("llama"), TempDir::new().unwrap());
+    let usual = Process::run(&mut generate(&model, "-p Hi")).await;
+    let bare = Process::run(generate(&model, "-p Hi").env_clear().current_dir(&elsewhere)).await;
+    assert_eq!(bare.stdout, usual.stdout);
+}
+
+#[tokio::test]
+async fn d2_download_prints_a_folder_that_is_found_again_offline() {
+    let folder = smollm2_folder().await;
+    for file in ["config.json", "tokenizer.json", WEIGHTS] {
+        assert!(folder.join(file).is_file(), "{file} is not in {folder:?}");
+    }
+    let offline = Process::run(slabserve("download").env("HF_HUB_OFFLINE", "1")).await;
+    assert_eq!(offline.stdout, format!("{}\n", folder.display()));
+}
+
+#[tokio::test]
+async fn bench_counts_what_the_daemon_counts() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "").await;
+    let load = "--clients 4 --requests 10 --prompt 20 --reply 6 --token-ids 3:299";
+    let mut bench = slabserve(&format!("bench --json --url {} {load}", daemon.url));
+    let report: Value = serde_json::from_str(&Process::run(&mut bench).await.stdout).unwrap();
+    let figures = ["requests", "failed", "prompt_tokens", "output_tokens"].map(|it| &report[it]);
+    assert_eq!(json!(figures), json!([10, 0, 200, 60]));
+    // It may also send a request of its own to warm up.
+    assert!(daemon.metrics().await.generated() >= 60);
+}

@@ -1,0 +1,151 @@
+//! A temporary copy of a tiny model, for a test to change.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use half::{bf16, f16};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+use slabserve::hub::DEFAULT_MODEL;
+use tempfile::TempDir;
+use tokio::sync::OnceCell;
+
+use super::{Process, slabserve};
+
+pub const WEIGHTS: &str = "model.safetensors";
+
+pub struct Folder(TempDir);
+
+pub type Tensors = BTreeMap<String, Tensor>;
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+    /// The type that it is written in.
+    pub dtype: Dtype,
+}
+
+pub fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+}
+
+/// What `download` prints. The first run fetches 270 MB into the usual cache.
+pub async fn smollm2_folder() -> &'static Path {
+    static FOLDER: OnceCell<PathBuf> = OnceCell::const_new();
+    let download = async || {
+        let ended = Process::run(slabserve("download").arg(DEFAULT_MODEL)).await;
+        PathBuf::from(ended.stdout.strip_suffix('\n').unwrap())
+    };
+    FOLDER.get_or_init(download).await
+}
+
+impl Folder {
+    pub fn tiny(family: &str) -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        for source in [fixtures().join("tokenizer"), fixtures().join("models").join(family)] {
+            for file in fs::read_dir(source).unwrap().map(Result::unwrap) {
+                fs::copy(file.path(), folder.0.path().join(file.file_name())).unwrap();
+            }
+        }
+        folder
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn without(self, name: &str) -> Self {
+        fs::remove_file(self.file(name)).unwrap();
+        self
+    }
+
+    pub fn with_bytes(self, name: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut bytes = fs::read(self.file(name)).unwrap_or_default();
+        edit(&mut bytes);
+        fs::write(self.file(name), bytes).unwrap();
+        self
+    }
+
+    pub fn with_json(self, name: &str, edit: impl FnOnce(&mut Value)) -> Self {
+        self.with_bytes(name, |bytes| {
+            let mut json = serde_json::from_slice(bytes).unwrap();
+            edit(&mut json);
+            *bytes = serde_json::to_vec_pretty(&json).unwrap();
+        })
+    }
+
+    /// Sets these fields of `config.json`.
+    pub fn with_config(self, fields: Value) -> Self {
+        let Value::Object(fields) = fields else { panic!("{fields} is not an object") };
+        self.with_json("config.json", |config| config.as_object_mut().unwrap().extend(fields))
+    }
+
+    pub fn with_tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {
+        let mut tensors = self.tensors();
+        edit(&mut tensors);
+        self.with_weights_file(WEIGHTS, &tensors)
+    }
+
+    /// Deals the tensors out to three shards, so that the parts of a fused matrix lie apart.
+    pub fn sharded(mut self) -> Self {
+        let mut shards = BTreeMap::<_, Tensors>::new();
+        let mut owners = BTreeMap::new();
+        for (index, (name, tensor)) in self.tensors().into_iter().enumerate() {
+            let shard = format!("model-0000{}-of-00003.safetensors", index % 3 + 1);
+            owners.insert(name.clone(), shard.clone());
+            shards.entry(shard).or_default().insert(name, tensor);
+        }
+        for (shard, tensors) in shards {
+            self = self.with_weights_file(&shard, &tensors);
+        }
+        let index = json!({"metadata": {}, "weight_map": owners}).to_string();
+        self.without(WEIGHTS).with_bytes("model.safetensors.index.json", |to| *to = index.into())
+    }
+
+    pub fn with_weights_file(self, name: &str, tensors: &Tensors) -> Self {
+        let data: Vec<_> = tensors.values().map(Tensor::bytes).collect();
+        let views = tensors.iter().zip(&data).map(|((name, tensor), bytes)| {
+            (name, TensorView::new(tensor.dtype, tensor.shape.clone(), bytes).unwrap())
+        });
+        fs::write(self.file(name), safetensors::serialize(views, None).unwrap()).unwrap();
+        self
+    }
+
+    /// They must still be f32, in one file.
+    pub fn tensors(&self) -> Tensors {
+        let bytes = fs::read(self.file(WEIGHTS)).unwrap();
+        let read = |(name, view): (String, TensorView)| {
+            assert_eq!(view.dtype(), Dtype::F32);
+            let values = view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes);
+            let (shape, values) = (view.shape().to_vec(), values.collect());
+            (name, Tensor { shape, values, dtype: Dtype::F32 })
+        };
+        SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(read).collect()
+    }
+}
+
+impl AsRef<Path> for Folder {
+    fn as_ref(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl Tensor {
+    pub fn row(&mut self, index: u32) -> &mut [f32] {
+        self.values.chunks_mut(self.shape[1]).nth(index as usize).unwrap()
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        let values = self.values.iter().copied();
+        match self.dtype {
+            Dtype::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Dtype::BF16 => values.map(bf16::from_f32).flat_map(bf16::to_le_bytes).collect(),
+            Dtype::F16 => values.map(f16::from_f32).flat_map(f16::to_le_bytes).collect(),
+            Dtype::I8 => values.map(|value| value as u8).collect(),
+            other => panic!("cannot write {other}"),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! One scrape of `/metrics`.
+
+use std::collections::BTreeMap;
+
+#[derive(Debug)]
+pub struct Metrics(BTreeMap<String, f64>);
+
+impl Metrics {
+    pub fn parse(text: &str) -> Self {
+        let samples = text.lines().filter_map(|line| line.strip_prefix("slabserve_"));
+        let samples = samples.map(|line| line.rsplit_once(' ').unwrap());
+        Self(samples.map(|(series, value)| (series.into(), value.parse().unwrap())).collect())
+    }
+
+    /// `series` has its labels, but not the `slabserve_` in front.
+    pub fn value(&self, series: &str) -> f64 {
+        *self.0.get(series).unwrap_or_else(|| panic!("there is no {series} in {self:#?}"))
+    }
+
+    pub fn count(&self, series: &str) -> usize {
+        self.value(series) as usize
+    }
+
+    pub fn steps(&self) -> usize {
+        self.count("steps_total")
+    }
+
+    pub fn running(&self) -> usize {
+        self.count("requests_running")
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.count("requests_waiting")
+    }
+
+    pub fn preemptions(&self) -> usize {
+        self.count("preemptions_total")
+    }
+
+    pub fn generated(&self) -> usize {
+        self.count(r#"generated_tokens_total{tenant="default"}"#)
+    }
+
+    pub fn blocks(&self, state: &str) -> usize {
+        self.count(&format!(r#"kv_slab_blocks{{state="{state}"}}"#))
+    }
+
+    pub fn ended(&self, outcome: &str) -> usize {
+        self.count(&format!(r#"requests_total{{tenant="default",outcome="{outcome}"}}"#))
+    }
+
+    /// Whether no request holds anything.
+    pub fn is_idle(&self) -> bool {
+        [self.running(), self.waiting(), self.blocks("active")] == [0; 3]
+            && self.value("kv_slab_occupancy_ratio") == 0.0
+    }
+}

@@ -1,0 +1,46 @@
+//! Starts the binary, talks to it, and makes model folders for it.
+
+mod daemon;
+mod folder;
+mod metrics;
+mod process;
+pub mod reference;
+mod requests;
+
+use std::time::{Duration, Instant};
+
+pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
+pub use folder::{Folder, Tensor, WEIGHTS, smollm2_folder};
+pub use metrics::Metrics;
+pub use process::{Ended, Process, slabserve};
+pub use requests::{Ask, Reply, assert_identical, collect, endless, greedy, prompt, take};
+
+pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
+pub const KERNELS: [&str; 2] = ["tuned", "portable"];
+
+/// The tiny models have this many logits, and their tokenizer knows fewer ids.
+pub const VOCABULARY: u32 = 320;
+pub const KNOWN_IDS: u32 = 300;
+
+/// Only turns a hang into a failure, so it is far beyond what a loaded machine needs.
+const PATIENCE: Duration = Duration::from_secs(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Polls until `probe` gives a value. Its last error explains a failure.
+pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
+    let began = Instant::now();
+    loop {
+        match probe().await {
+            Ok(value) => return value,
+            Err(state) => assert!(began.elapsed() < PATIENCE, "gave up waiting: {state}"),
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(message.contains(part), "{part:?} is not in: {message}");
+    }
+}

@@ -1,0 +1,81 @@
+//! Requests and replies, in gRPC's types because those carry token ids and exact floats.
+
+use futures_util::{StreamExt, TryStreamExt};
+use slabserve::grpc::proto::{GenerateRequest, GenerateResponse, Sampling};
+use tonic::Streaming;
+
+use super::KNOWN_IDS;
+
+pub type Reply = GenerateResponse;
+
+/// Arbitrary ids that are neither special nor unknown, and differ with `variant`.
+pub fn prompt(length: usize, variant: usize) -> Vec<u32> {
+    let id = |at: usize| (at * at + 31 * at + 101 * variant) % (KNOWN_IDS as usize - 3) + 3;
+    (0..length).map(|at| id(at) as u32).collect()
+}
+
+/// Exactly `tokens` tokens, with as many logprobs as a request may have.
+pub fn greedy(prompt_ids: Vec<u32>, tokens: usize) -> GenerateRequest {
+    let sampling = Sampling { temperature: Some(0.0), n_probs: Some(20), ..Sampling::default() };
+    GenerateRequest {
+        prompt_ids,
+        max_tokens: Some(tokens as u32),
+        ignore_eos: true,
+        sampling: Some(sampling),
+        ..GenerateRequest::default()
+    }
+}
+
+/// Runs until its client leaves, on a daemon with [`super::ROOM_FOR_ENDLESS`].
+pub fn endless(prompt_ids: Vec<u32>) -> GenerateRequest {
+    GenerateRequest { max_tokens: None, ..greedy(prompt_ids, 0) }
+}
+
+pub trait Ask {
+    /// Replaces the sampling, apart from the logprobs. `options` has HTTP's names.
+    fn sampled(self, options: serde_json::Value) -> Self;
+}
+
+impl Ask for GenerateRequest {
+    fn sampled(self, options: serde_json::Value) -> Self {
+        let float = |name| options[name].as_f64().map(|value| value as f32);
+        let sampling = Sampling {
+            temperature: float("temperature"),
+            top_k: options["top_k"].as_i64(),
+            top_p: float("top_p"),
+            min_p: float("min_p"),
+            seed: options["seed"].as_i64(),
+            n_probs: self.sampling.and_then(|sampling| sampling.n_probs),
+        };
+        Self { sampling: Some(sampling), ..self }
+    }
+}
+
+/// The next `count` messages, or all that are left, joined.
+pub async fn take(stream: &mut Streaming<Reply>, count: usize) -> Reply {
+    let join = async |mut whole: Reply, next: Reply| {
+        whole.text += &next.text;
+        whole.token_ids.extend(next.token_ids);
+        whole.logprobs.extend(next.logprobs);
+        Ok(Reply { finish_reason: next.finish_reason, usage: next.usage, ..whole })
+    };
+    stream.take(count).try_fold(Reply::default(), join).await.unwrap()
+}
+
+pub async fn collect(mut stream: Streaming<Reply>) -> Reply {
+    take(&mut stream, usize::MAX).await
+}
+
+/// The same tokens, and the same bits in every logprob.
+#[track_caller]
+pub fn assert_identical(actual: &Reply, expected: &Reply, what: &str) {
+    assert_eq!(actual.token_ids, expected.token_ids, "{what}");
+    assert_eq!(actual.logprobs.len(), expected.token_ids.len(), "{what}");
+    for (at, pair) in actual.logprobs.iter().zip(&expected.logprobs).enumerate() {
+        let [actual, expected] = [pair.0, pair.1].map(|token| {
+            let candidates = token.chosen.iter().chain(&token.top);
+            candidates.map(|each| (each.token_id, each.logprob.to_bits())).collect::<Vec<_>>()
+        });
+        assert_eq!(actual, expected, "{what}: the logprobs of token {at}");
+    }
+}

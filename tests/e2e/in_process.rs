@@ -1,0 +1,118 @@
+//! Engines inside the test's own process, where MLX's memory counters can be read.
+
+use clap::Parser;
+use futures_util::StreamExt;
+use mlx_rs::memory::{active_memory, cache_memory, peak_memory, reset_peak_memory};
+use serde_json::json;
+use slabserve::engine::{self, EngineHandle, EngineOptions};
+use slabserve::request::{Engine, Request, Sampling, SamplingOptions, TenantId, Token, TokenEvent};
+use tokio::sync::Mutex;
+
+use crate::harness::reference::{self, TOLERANCE, TOP};
+use crate::harness::{Folder, KERNELS, WEIGHTS, eventually, prompt};
+
+/// The counters are the whole process's. All other tests run MLX in child processes.
+static MLX: Mutex<()> = Mutex::const_new(());
+
+async fn start(model: &Folder, flags: &str) -> EngineHandle {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        engine: EngineOptions,
+    }
+    let line = format!("engine --device cpu --threads 1 {flags}");
+    engine::start(model.as_ref().into(), Flags::parse_from(line.split(' ')).engine).await.unwrap()
+}
+
+async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) -> Vec<Token> {
+    let greedy =
+        SamplingOptions { temperature: Some(0.0), n_probs: Some(TOP), ..Default::default() };
+    let (tenant, sampling) = (TenantId::default(), Sampling::resolve(greedy).unwrap());
+    let request = Request { tenant, prompt, max_tokens, stop_tokens: Vec::new(), sampling };
+    let events = engine.submit(request).await.unwrap();
+    let tokens = events.filter_map(async |event| match event {
+        TokenEvent::Token(token) => Some(token),
+        TokenEvent::Finished(_) => None,
+        TokenEvent::Failed(failure) => panic!("{failure}"),
+    });
+    tokens.collect().await
+}
+
+fn one_layer_model() -> Folder {
+    Folder::tiny("llama").with_config(json!({"num_hidden_layers": 1})).without(WEIGHTS)
+}
+
+#[tokio::test]
+async fn m1_two_engines_on_their_own_threads_both_answer_rightly() {
+    let _alone = MLX.lock().await;
+    let check = async |family: &str, kernels: &str| {
+        let engine = start(&Folder::tiny(family), &format!("--kernels {kernels}")).await;
+        for case in reference::tiny(family) {
+            let tokens = generate(&engine, case.prompt, case.tokens.len()).await;
+            assert_eq!(tokens.iter().map(|token| token.id).collect::<Vec<_>>(), case.tokens);
+            for (token, expected) in tokens.into_iter().zip(case.top_logprobs) {
+                for (actual, expected) in token.logprobs.unwrap().top.into_iter().zip(expected) {
+                    assert!((actual.1 - expected.1).abs() < TOLERANCE, "{family}, {kernels}");
+                }
+            }
+        }
+        engine.stop().await.unwrap();
+    };
+    for kernels in KERNELS {
+        tokio::join!(check("llama", "tuned"), check("qwen2", kernels));
+    }
+}
+
+#[tokio::test]
+async fn m2_m3_memory_is_flat_over_many_steps_and_ever_larger_prompts() {
+    const CACHE_LIMIT: usize = 1 << 20;
+    const REQUESTS: usize = 50;
+    let _alone = MLX.lock().await;
+    for (kernels, steps) in [("tuned", 25_000), ("portable", 1_500)] {
+        let flags = format!(
+            "--random-weights --kernels {kernels} --kv-tokens 2048 --batch-size 512 \
+             --mlx-cache-limit {CACHE_LIMIT}"
+        );
+        let unloaded = active_memory().unwrap();
+        let engine = start(&one_layer_model(), &flags).await;
+        generate(&engine, prompt(1, 0), 2).await;
+        let at_rest = active_memory().unwrap();
+        for index in 1..=REQUESTS {
+            let tokens = generate(&engine, prompt(index * 7, index), steps / REQUESTS).await;
+            assert_eq!(tokens.len(), steps / REQUESTS);
+            let cached = cache_memory().unwrap();
+            assert!(cached <= CACHE_LIMIT, "{kernels}: {cached} bytes are cached");
+        }
+        await_active_memory(at_rest, kernels).await;
+        engine.stop().await.unwrap();
+        await_active_memory(unloaded, kernels).await;
+    }
+}
+
+/// MLX's own thread may let go of the last step's buffers a moment after the reply.
+async fn await_active_memory(bytes: usize, what: &str) {
+    eventually(async || match active_memory().unwrap() {
+        active if active == bytes => Ok(()),
+        active => Err(format!("{what}: {active} bytes are active, not {bytes}")),
+    })
+    .await
+}
+
+#[tokio::test]
+async fn m4_a_step_updates_the_slab_in_place() {
+    const SLAB_BYTES: usize = 256 << 20;
+    let _alone = MLX.lock().await;
+    for kernels in KERNELS {
+        let flags = format!(
+            "--random-weights --kernels {kernels} --batch-size 16 --kv-memory {SLAB_BYTES}"
+        );
+        let engine = start(&one_layer_model(), &flags).await;
+        reset_peak_memory().unwrap();
+        let long = generate(&engine, prompt(100, 0), 100);
+        tokio::join!(long, generate(&engine, prompt(3, 1), 50));
+        // The peak counts the slab once. A copy of it, however brief, would count it twice.
+        let peak = peak_memory().unwrap();
+        assert!((SLAB_BYTES..2 * SLAB_BYTES).contains(&peak), "{kernels}: the peak is {peak}");
+        engine.stop().await.unwrap();
+    }
+}

@@ -1,0 +1,114 @@
+//! Sampling options, from each entrance through to the draw.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use slabserve::grpc::proto::{Candidate, GenerateRequest, Message};
+
+use crate::harness::{
+    Ask, Daemon, Folder, KERNELS, Process, assert_identical, greedy, prompt, slabserve,
+};
+
+fn request(options: Value) -> GenerateRequest {
+    greedy(prompt(5, 0), 40).sampled(options)
+}
+
+#[tokio::test]
+async fn b3_r12_seeds_repeat_and_unseeded_requests_differ() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "").await;
+    let seeded = [0, 5, 6].map(|seed| request(json!({"seed": seed})));
+    let (alone, together) = (daemon.one_by_one(&seeded).await, daemon.all_at_once(&seeded).await);
+    for (together, alone) in together.iter().zip(&alone) {
+        assert_identical(together, alone, "beside other seeds");
+    }
+
+    let unseeded = [json!(null), json!(-1), json!(u32::MAX)].map(|it| request(json!({"seed": it})));
+    let random = daemon.all_at_once(&[unseeded.clone(), unseeded].concat()).await;
+    let distinct: BTreeSet<_> = alone.iter().chain(&random).map(|it| &it.token_ids).collect();
+    assert_eq!(distinct.len(), 9);
+}
+
+#[tokio::test]
+async fn b5_every_entrance_gives_the_same_text_for_a_seed() {
+    let model = Folder::tiny("qwen3");
+    let flags = "--seed 7 --temp 1.3 --top-k 30 --top-p 0.9 --min-p 0.02";
+    let options = json!({"seed": 7, "temperature": 1.3, "top_k": 30, "top_p": 0.9, "min_p": 0.02});
+    let mut generate =
+        slabserve(&format!("generate --device cpu -p Hi -n 40 --ignore-eos {flags}"));
+    let printed = Process::run(generate.arg(model.as_ref())).await.stdout;
+    assert!(!printed.is_empty());
+
+    let daemon = Daemon::serve(&model, "").await;
+    let messages = vec![Message { role: "user".into(), content: "Hi".into() }];
+    let by_grpc = GenerateRequest { messages, ..greedy(vec![], 40) }.sampled(options.clone());
+    assert_eq!(daemon.generate(&by_grpc).await.text, printed);
+
+    let with_defaults = Daemon::serve(&model, flags).await;
+    for (daemon, mut chat) in [(daemon, options), (with_defaults, json!({}))] {
+        chat["messages"] = json!([{"role": "user", "content": "Hi"}]);
+        (chat["max_tokens"], chat["ignore_eos"]) = (40.into(), true.into());
+        let reply = daemon.post_ok("/v1/chat/completions", &chat).await;
+        assert_eq!(reply["choices"][0]["message"]["content"], printed);
+    }
+}
+
+#[tokio::test]
+async fn b8_r10_r11_edge_values_mean_greedy_or_off_in_a_mixed_batch() {
+    let (best, unfiltered) = (json!({"temperature": 0}), json!({"seed": 1}));
+    let cases = [
+        (json!({"temperature": 3e-6}), &best),
+        (json!({"temperature": 2e-5, "seed": 1}), &best),
+        (json!({"temperature": -1}), &best),
+        (json!({"top_k": 1}), &best),
+        (json!({"top_p": 0}), &best),
+        (json!({"top_p": 0.0005}), &best),
+        (json!({"min_p": 1}), &best),
+        (json!({"seed": 1, "top_k": 0}), &unfiltered),
+        (json!({"seed": 1, "top_k": -1}), &unfiltered),
+        (json!({"seed": 1, "top_k": 321}), &unfiltered),
+        (json!({"seed": 1, "top_k": 1_i64 << 32 | 1}), &unfiltered),
+        (json!({"seed": 1, "top_p": 1, "min_p": 0}), &unfiltered),
+    ];
+    // A top_k of zero is off here too.
+    let model =
+        Folder::tiny("llama").with_json("generation_config.json", |it| it["top_k"] = 0.into());
+    for kernels in KERNELS {
+        let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;
+        let plain = daemon.one_by_one(&[request(best.clone()), request(unfiltered.clone())]).await;
+        assert_ne!(plain[0].token_ids, plain[1].token_ids);
+        let replies = daemon.all_at_once(&cases.clone().map(|(edge, _)| request(edge))).await;
+        for ((edge, meaning), reply) in cases.iter().zip(replies) {
+            let expected = &plain[usize::from(**meaning == unfiltered)];
+            assert_eq!(reply.token_ids, expected.token_ids, "{edge} with {kernels} kernels");
+        }
+    }
+}
+
+/// The temperature comes after the filters, so a high one draws every token that they keep.
+#[tokio::test]
+async fn b2_b8_each_row_draws_from_just_what_its_own_filter_keeps() {
+    let model = Folder::tiny("llama");
+    for kernels in KERNELS {
+        let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;
+        let first_token = greedy(prompt(5, 0), 1);
+        let top = daemon.generate(&first_token).await.logprobs.remove(0).top;
+        let p = |rank: usize| top[rank].logprob.exp();
+        let filters = [
+            ("top_p", json!(p(0) + p(1) / 2.0), 2),
+            ("top_k", json!(3), 3),
+            ("min_p", json!((p(3) + p(4)) / 2.0 / p(0)), 4),
+        ];
+        let draw = |seed: usize| {
+            let (name, value, _) = &filters[seed % filters.len()];
+            first_token.clone().sampled(json!({*name: value, "temperature": 50, "seed": seed}))
+        };
+        let replies = daemon.all_at_once(&(0..120).map(draw).collect::<Vec<_>>()).await;
+        for (index, (name, _, kept)) in filters.iter().enumerate() {
+            let own = replies.iter().skip(index).step_by(filters.len());
+            let drawn: BTreeSet<_> = own.map(|reply| reply.token_ids[0]).collect();
+            let likeliest = top[..*kept].iter().map(|Candidate { token_id, .. }| *token_id);
+            assert_eq!(drawn, likeliest.collect(), "{name} with {kernels} kernels");
+        }
+    }
+}
