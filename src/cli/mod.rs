@@ -1,5 +1,6 @@
 //! Flags and subcommands.
 
+mod check;
 mod generate;
 mod model;
 mod serve;
@@ -30,6 +31,8 @@ enum Command {
     Download(model::Source),
     /// Put load on any OpenAI-style server and report its speed
     Bench(bench::BenchOptions),
+    /// Compare every tuned kernel with its portable version on this machine
+    Check(check::Options),
 }
 
 /// How a command left the engine's thread.
@@ -66,6 +69,9 @@ impl Command {
             Self::Download(source) => {
                 writeln!(std::io::stdout(), "{}", source.locate().await?.display())?
             }
+            Self::Check(options) => std::thread::spawn(|| check::run(options))
+                .join()
+                .map_err(|_| anyhow::anyhow!("a check panicked"))??,
             Self::Bench(options) => bench::run(options).await?,
         }
         Ok(Ended::Joined)

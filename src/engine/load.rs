@@ -44,7 +44,8 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let capacity = Capacity::measure(&backend, blueprint.weight_bytes(), cache_limit)?;
     mlx_rs::memory::set_cache_limit(cache_limit)?;
     let buckets = Buckets::new(backend.device(), step_tokens);
-    let mut runner = Runner::new(backend.clone(), blueprint.load(&backend)?, buckets)?;
+    let mut runner =
+        Runner::new(backend.clone(), blueprint.load(&backend)?, sizes.vocabulary, buckets)?;
     let loaded = Instant::now();
     warm_up(&mut runner, parallel)?;
 

@@ -116,8 +116,19 @@ impl Runner {
     }
 
     /// It has no pool until [`Self::allocate`].
-    pub fn new(backend: Backend, model: Box<dyn Model>, buckets: Buckets) -> Result<Self> {
-        Ok(Self { sampler: backend.sampler()?, backend, model, slabs: Vec::new(), buckets })
+    pub fn new(
+        backend: Backend,
+        model: Box<dyn Model>,
+        vocabulary: usize,
+        buckets: Buckets,
+    ) -> Result<Self> {
+        Ok(Self {
+            sampler: backend.sampler(vocabulary)?,
+            backend,
+            model,
+            slabs: Vec::new(),
+            buckets,
+        })
     }
 
     /// Replaces the pool with an empty one.

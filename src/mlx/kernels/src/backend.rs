@@ -1,11 +1,14 @@
 //! The device, and which version of each operation runs on it.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Workers, node};
+use crate::cuda::{self, Receipt, Staging};
+use crate::device::is_cuda_library;
 use crate::tensor::dims;
 use crate::{Device, Float};
 
@@ -22,6 +25,7 @@ pub struct Backend {
 pub(crate) enum Kernels {
     Portable,
     Cpu(Arc<Workers>),
+    Cuda(Rc<Staging>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,13 +41,19 @@ pub struct Settings {
 /// Words on their way to the host.
 pub(crate) enum Download {
     InPlace(Array),
+    Staged(Receipt),
 }
 
 impl Backend {
     pub fn open(settings: Settings) -> Result<Self> {
         let Settings { device, tuned, threads, float } = settings;
         device.activate()?;
+        let on_cuda = device == Device::Gpu && is_cuda_library();
+        if on_cuda {
+            cuda::keep_freed_memory()?;
+        }
         let kernels = match device {
+            Device::Gpu if tuned && on_cuda => Kernels::Cuda(Rc::new(Staging::new()?)),
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
@@ -62,9 +72,10 @@ impl Backend {
         !matches!(self.kernels, Kernels::Portable)
     }
 
-    /// Whether a step may be launched while the last one is still running.
+    /// Whether a step may be launched while the last one is still running. On a CPU there is
+    /// nothing to gain, and a step in flight would make MLX copy a portable slab to update it.
     pub fn runs_ahead(&self) -> bool {
-        false
+        matches!(self.kernels, Kernels::Cuda(_))
     }
 
     /// On a CPU 16-bit activations would be no faster, and five times less exact.
@@ -77,11 +88,17 @@ impl Backend {
 
     /// A step's ids or indices, as `[words]` of u32.
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
-        Ok(Array::from_slice(words, &dims([words.len()])))
+        match &self.kernels {
+            Kernels::Cuda(staging) => staging.upload(words),
+            _ => Ok(Array::from_slice(words, &dims([words.len()]))),
+        }
     }
 
     /// Starts evaluating `words`, which must be contiguous u32.
     pub(crate) fn download(&self, words: &Array) -> Result<Download> {
+        if let Kernels::Cuda(staging) = &self.kernels {
+            return staging.download(words).map(Download::Staged);
+        }
         transforms::async_eval([words])?;
         Ok(Download::InPlace(words.clone()))
     }
@@ -126,8 +143,8 @@ impl std::fmt::Display for Backend {
             (Kernels::Cpu(workers), _) => {
                 write!(f, "CPU (tuned kernels, {} threads)", workers.count())
             }
-            (Kernels::Portable, Device::Cpu) => write!(f, "CPU (portable kernels)"),
-            (Kernels::Portable, Device::Gpu) => write!(f, "GPU (portable kernels)"),
+            (Kernels::Cuda(_), _) => write!(f, "GPU (tuned kernels)"),
+            (Kernels::Portable, device) => write!(f, "{device} (portable kernels)"),
         }
     }
 }
@@ -135,6 +152,7 @@ impl std::fmt::Display for Backend {
 impl Download {
     pub fn wait(self) -> Result<Vec<u32>> {
         match self {
+            Self::Staged(receipt) => receipt.wait(),
             Self::InPlace(words) => {
                 words.eval()?;
                 Ok(words.try_as_slice()?.to_vec())

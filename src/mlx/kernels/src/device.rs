@@ -44,6 +44,12 @@ impl Device {
     }
 }
 
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(if *self == Self::Cpu { "CPU" } else { "GPU" })
+    }
+}
+
 /// Bytes of the GPU that nobody is using.
 pub fn free_gpu_memory() -> Result<usize> {
     if is_cuda_library() {

@@ -6,7 +6,9 @@
 mod attention;
 mod backend;
 mod batch;
+pub mod check;
 mod cpu;
+mod cuda;
 mod device;
 mod gate;
 mod matmul;

@@ -4,12 +4,14 @@
 //! has not written, so a reused block needs no clearing.
 
 mod cpu;
+mod cuda;
 mod portable;
 mod slab;
 
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 pub use slab::Slab;
+use slabserve_scheduler::BLOCK_TOKENS;
 
 use crate::backend::Kernels;
 use crate::cpu::with_stored;
@@ -22,8 +24,8 @@ pub trait Attention {
     fn new_slab(&self, blocks: usize) -> Result<Slab>;
 
     /// `[tokens, (heads + 2 * kv_heads) * head_dim]`, queries then keys then values, to
-    /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`], and turns the first
-    /// `2 * frequencies` elements of each head. What padding tokens get is arbitrary.
+    /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`].
+    /// What padding tokens get is arbitrary.
     fn apply(
         &self,
         qkv: &Array,
@@ -38,6 +40,8 @@ pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// How many pairs of a head's elements are rotated: element `i` with `i + frequencies`.
+    pub frequencies: usize,
     pub scale: f32,
     /// A query sees itself and the `window - 1` keys before it.
     pub window: Option<usize>,
@@ -66,6 +70,7 @@ impl Backend {
         ensure!(spec.window != Some(0), "a sliding window must hold at least one token");
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
+            Kernels::Cuda(_) => Box::new(cuda::Paged::new(self, spec)?),
             Kernels::Cpu(workers) => {
                 with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(
                     spec,
@@ -77,6 +82,26 @@ impl Backend {
 }
 
 impl AttentionSpec {
+    /// Whole heads rotated, the usual scale, and nothing else.
+    pub fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            frequencies: head_dim / 2,
+            scale: (head_dim as f32).sqrt().recip(),
+            window: None,
+            softcap: None,
+            sinks: None,
+            head_norms: None,
+        }
+    }
+
+    /// Keys and values in one block.
+    pub(crate) fn block_elements(&self) -> usize {
+        BLOCK_TOKENS * 2 * self.kv_heads * self.head_dim
+    }
+
     /// Query heads that share a KV head.
     fn group(&self) -> usize {
         self.heads / self.kv_heads

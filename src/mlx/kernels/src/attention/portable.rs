@@ -156,7 +156,7 @@ impl Gathered {
 
 impl Attention for Gathered {
     fn block_bytes(&self) -> usize {
-        BLOCK_TOKENS * 2 * self.spec.kv_heads * self.spec.head_dim * self.backend.float().bytes()
+        self.spec.block_elements() * self.backend.float().bytes()
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {

@@ -14,7 +14,7 @@ pub struct Slab {
     /// MLX orders work by data and knows nothing of writes in place. So a kernel that makes them
     /// takes this array and returns the next. The portable version replaces `storage` instead.
     pub(super) ticket: Option<Array>,
-    blocks: usize,
+    pub(super) blocks: usize,
 }
 
 impl Slab {

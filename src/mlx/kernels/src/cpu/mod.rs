@@ -11,6 +11,6 @@ mod workers;
 
 pub use disjoint::Disjoint;
 pub use node::node;
-pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Stored, accumulate};
+pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Stored, accumulate, with_features};
 pub(crate) use panel::{vectorized, with_stored, with_tile_rows};
 pub use workers::Workers;

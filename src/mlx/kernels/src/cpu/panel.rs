@@ -173,19 +173,26 @@ fn split_words<S: Simd>(simd: S, words: [u32; PANEL / 2]) -> Lanes {
     lanes
 }
 
+/// The `FnOnce` bound matters: a closure of another kind is called through a shim, which is not
+/// inlined and so is compiled without the instruction set.
+#[inline(always)]
+pub fn with_features<S: Simd, Output>(simd: S, body: impl FnOnce() -> Output) -> Output {
+    simd.vectorize(body)
+}
+
 /// Runs the body compiled for the best instruction set that this processor has.
 /// Only what is inlined into the body gains from it.
 macro_rules! vectorized {
     (|$simd:ident| $body:expr) => {
         match pulp::Arch::new() {
             #[cfg(target_arch = "x86_64")]
-            pulp::Arch::V3($simd) => pulp::Simd::vectorize(
+            pulp::Arch::V3($simd) => $crate::cpu::with_features(
                 $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "aarch64")]
-            pulp::Arch::Neon($simd) => pulp::Simd::vectorize(
+            pulp::Arch::Neon($simd) => $crate::cpu::with_features(
                 $simd,
                 #[inline(always)]
                 || $body,

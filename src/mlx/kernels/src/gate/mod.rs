@@ -1,6 +1,7 @@
 //! The gated activation of a feed-forward layer.
 
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::Result;
@@ -16,9 +17,10 @@ pub trait Gate {
 
 impl Backend {
     /// `silu(gate) * up`.
-    pub fn swiglu(&self) -> Result<Box<dyn Gate>> {
+    pub fn swiglu(&self, width: usize) -> Result<Box<dyn Gate>> {
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::SwiGlu),
+            Kernels::Cuda(_) => Box::new(cuda::SwiGlu::new(self.float(), width)?),
             Kernels::Cpu(workers) => Box::new(cpu::SwiGlu(workers.clone())),
         })
     }

@@ -1,6 +1,7 @@
 //! RMS normalisation, fused with the residual addition that comes before it.
 
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::Result;
@@ -21,6 +22,7 @@ impl Backend {
     pub fn rms_norm(&self, weight: Vec<f32>, eps: f32) -> Result<Box<dyn Norm>> {
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::RmsNorm::new(self, &weight, eps)?),
+            Kernels::Cuda(_) => Box::new(cuda::RmsNorm::new(self, &weight, eps)?),
             Kernels::Cpu(workers) => {
                 Box::new(cpu::RmsNorm { weight: weight.into(), eps, workers: workers.clone() })
             }

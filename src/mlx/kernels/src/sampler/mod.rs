@@ -4,6 +4,7 @@
 //! kept tokens in the order of their ids. A kernel has no random state: the caller supplies it.
 
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -51,6 +52,7 @@ trait Version {
 pub struct Sampler {
     backend: Backend,
     version: Box<dyn Version>,
+    vocabulary: u32,
 }
 
 /// Draws that have been launched.
@@ -62,12 +64,13 @@ pub struct Sampled {
 }
 
 impl Backend {
-    pub fn sampler(&self) -> Result<Sampler> {
+    pub fn sampler(&self, vocabulary: usize) -> Result<Sampler> {
         let version: Box<dyn Version> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Sorting),
+            Kernels::Cuda(_) => Box::new(cuda::Bisecting::new(self, vocabulary)?),
             Kernels::Cpu(workers) => Box::new(cpu::Scanning(workers.clone())),
         };
-        Ok(Sampler { backend: self.clone(), version })
+        Ok(Sampler { backend: self.clone(), version, vocabulary: vocabulary.try_into()? })
     }
 }
 
@@ -78,7 +81,8 @@ impl Sampler {
             (1..=logits.dim(0) as usize).contains(&draws.len()),
             "each draw needs a row of logits"
         );
-        let vocabulary = logits.dim(1) as u32;
+        let vocabulary = self.vocabulary;
+        ensure!(logits.dim(1) as u32 == vocabulary, "the logits are not {vocabulary} wide");
         for draw in &mut draws {
             draw.top_k = draw.top_k.clamp(1, vocabulary);
             draw.alternatives = draw.alternatives.min(vocabulary);

@@ -52,16 +52,9 @@ impl SelfAttention {
             let query = weights.norm_weight("q_norm", head_dim)?;
             Ok(HeadNorms { query, key: weights.norm_weight("k_norm", head_dim)?, eps })
         });
-        let spec = AttentionSpec {
-            heads,
-            kv_heads,
-            head_dim,
-            scale: (head_dim as f32).sqrt().recip(),
-            window,
-            softcap: None,
-            sinks: None,
-            head_norms: head_norms.transpose()?,
-        };
+        let head_norms = head_norms.transpose()?;
+        let spec =
+            AttentionSpec { window, head_norms, ..AttentionSpec::plain(heads, kv_heads, head_dim) };
         let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         Ok(Self {
             attention: weights.backend.attention(spec)?,

@@ -24,7 +24,7 @@ impl GatedMlp {
                 hidden,
                 biased,
             )?,
-            activation: weights.backend.swiglu()?,
+            activation: weights.backend.swiglu(width)?,
             down_proj: weights.linear(&[("down_proj", hidden)], width, biased)?,
         })
     }

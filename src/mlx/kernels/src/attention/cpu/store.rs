@@ -18,7 +18,7 @@ impl<W: Stored> Layer<W> {
     ) {
         let spec = &self.spec;
         let (query_width, kv_width) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
-        let rotation_width = rotations.len() / (queries.len() / query_width);
+        let rotation_width = 2 * spec.frequencies;
         let blocks_of = |row: &Row| row.positions.start / BLOCK_TOKENS..row.blocks.len();
         let pieces: Vec<_> =
             rows.iter().flat_map(|row| blocks_of(row).map(move |block| (row, block))).collect();

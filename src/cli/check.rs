@@ -1,0 +1,30 @@
+//! `slabserve check`: tests the kernels on a machine that has no Rust.
+
+use anyhow::{Result, ensure};
+use slabserve_kernels::check::{self, Finding};
+
+use crate::engine::DeviceOptions;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    hardware: DeviceOptions,
+
+    /// Picks the random cases
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+pub fn run(Options { hardware, seed }: Options) -> Result<()> {
+    let (device, mut cases, mut failures) = (hardware.device(), 0, 0);
+    check::run(device, hardware.threads(), seed, &mut |finding| {
+        let verdict = if finding.passes() { "ok" } else { "MISMATCH" };
+        cases += 1;
+        failures += usize::from(!finding.passes());
+        let Finding { case, error, tolerance } = finding;
+        println!("{verdict:8} error {error:.1e}, tolerance {tolerance:.1e}  {case}");
+    })?;
+    ensure!(failures == 0, "{failures} of {cases} cases do not match (seed {seed})");
+    println!("all {cases} cases match on the {device}");
+    Ok(())
+}

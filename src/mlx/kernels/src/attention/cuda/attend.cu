@@ -1,0 +1,222 @@
+// Paged attention on tensor cores, with an online softmax, for decode and prefill in one launch.
+//
+// Four warps walk a piece's keys four pages at a time, loading the next four meanwhile.
+// In a wide piece (prefill), each warp has 16 queries of its own and reads all four pages.
+// In a narrow one (decode), all warps have the same queries and each reads one page.
+// Either way a KV head is read once for all the queries of its group.
+
+constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = WARPS * BLOCK_TOKENS;
+constexpr int STEPS = HEAD_DIM / 16;
+
+// Eight elements of padding put the rows of an ldmatrix in different banks.
+constexpr int PITCH = HEAD_DIM + 8;
+
+struct Page {
+  T keys[BLOCK_TOKENS][PITCH], values[BLOCK_TOKENS][PITCH];
+};
+
+// One query's softmax over some of its keys, before the division.
+struct alignas(16) Partial {
+  float sums[HEAD_DIM], highest, total, unused[6];
+};
+
+union Shared {
+  Page stages[2][WARPS];
+  Partial partials[WARPS][WARP_QUERIES];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && sizeof(Partial) == PARTIAL_WORDS * sizeof(float));
+
+// By one warp. Slots past the end may hold anything, and a weight of zero would not cancel NaN.
+__device__ inline void load_page(Page& page, const T* keys, int filled) {
+#pragma unroll
+  for (int round = 0; round < STEPS; round++) {
+    const int element = (round * WARP + threadIdx.x % WARP) * 8;
+    const int token = element / HEAD_DIM, column = element % HEAD_DIM;
+    copy_async(&page.keys[token][column], keys + element, token < filled);
+    copy_async(&page.values[token][column], keys + PAGE_ELEMENTS + element, token < filled);
+  }
+}
+
+// A warp's 16 queries. Index h picks between a lane's two rows.
+struct Softmax {
+  unsigned queries[STEPS][4];
+  int position[2];
+  float sums[2 * STEPS][4] = {}, highest[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
+
+  template <int PAGES>
+  __device__ void take(const Page* pages, int first_key) {
+    const int lane = threadIdx.x % WARP;
+    unsigned loaded[4];
+    float scores[2 * PAGES][4] = {};
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+#pragma unroll
+      for (int p = 0; p < PAGES; p++) {
+        load_matrices(loaded, &pages[p].keys[lane % 8 + lane / 16 * 8][step * 16 + lane / 8 % 2 * 8]);
+        multiply_add(scores[2 * p], queries[step], loaded[0], loaded[1]);
+        multiply_add(scores[2 * p + 1], queries[step], loaded[2], loaded[3]);
+      }
+    }
+
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      float raised = highest[h];
+#pragma unroll
+      for (int i = 0; i < 4 * PAGES; i++) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        score = score_of(score, first_key + i / 2 * 8 + lane % 4 * 2 + i % 2, position[h]);
+        raised = fmaxf(raised, score);
+      }
+      raised = warp_reduce<4>(raised, Max());
+      const float shrink = fast_exp2(highest[h] - raised);
+      highest[h] = raised;
+      total[h] *= shrink;
+#pragma unroll
+      for (int i = 0; i < 4 * PAGES; i++) {
+        float& score = scores[i / 2][2 * h + i % 2];
+        total[h] += score = fast_exp2(score - raised);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * STEPS; i++) sums[i / 2][2 * h + i % 2] *= shrink;
+    }
+
+#pragma unroll
+    for (int p = 0; p < PAGES; p++) {
+      const float *left = scores[2 * p], *right = scores[2 * p + 1];
+      const unsigned weights[4] = {narrow_pair(left[0], left[1]), narrow_pair(left[2], left[3]),
+                                   narrow_pair(right[0], right[1]), narrow_pair(right[2], right[3])};
+#pragma unroll
+      for (int step = 0; step < STEPS; step++) {
+        load_transposed(loaded, &pages[p].values[lane % 16][step * 16 + lane / 16 * 8]);
+        multiply_add(sums[2 * step], weights, loaded[0], loaded[1]);
+        multiply_add(sums[2 * step + 1], weights, loaded[2], loaded[3]);
+      }
+    }
+  }
+
+  __device__ void save(Partial* partials) const {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      Partial& partial = partials[lane / 4 + 8 * h];
+      partial.highest = highest[h];
+      partial.total = warp_reduce<4>(total[h], Sum());
+#pragma unroll
+      for (int i = 0; i < 2 * STEPS; i++) {
+        *reinterpret_cast<float2*>(&partial.sums[i * 8 + lane % 4 * 2]) = {sums[i][2 * h], sums[i][2 * h + 1]};
+      }
+    }
+  }
+};
+
+// Leaves each warp's results in `shared.partials`.
+template <bool WIDE>
+__device__ void scan(Shared& shared, const Piece& piece, int kv_head, const T* queries, const T* slab, const unsigned* blocks) {
+  const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, own = warp * BLOCK_TOKENS;
+  const auto barrier = [] { if (WIDE) __syncthreads(); else __syncwarp(); };
+  const auto block_of = [&](int tile) { return blocks[min(tile + own, piece.end_key - 1) / BLOCK_TOKENS]; };
+
+  // The table is read a tile before its page, and the page a tile before its use.
+  unsigned block = block_of(piece.first_key);
+  const auto load = [&](int tile, int stage) {
+    const unsigned next = block_of(tile + TILE_KEYS);
+    if (tile < piece.end_key) load_page(shared.stages[stage][warp], slab + keys_at(block, kv_head), piece.end_key - tile - own);
+    end_copy_group();
+    block = next;
+  };
+  load(piece.first_key, 0);
+
+  Softmax softmax;
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    const int query = (WIDE ? warp * WARP_QUERIES : 0) + lane / 4 + 8 * h;
+    const unsigned* pairs = reinterpret_cast<const unsigned*>(queries + piece.vector_at(query, kv_head));
+    softmax.position[h] = piece.position(query);
+#pragma unroll
+    for (int i = 0; i < 2 * STEPS; i++) softmax.queries[i / 2][h + i % 2 * 2] = pairs[i * 4 + lane % 4];
+  }
+
+  for (int tile = piece.first_key, stage = 0; tile < piece.end_key; tile += TILE_KEYS, stage ^= 1) {
+    load(tile + TILE_KEYS, stage ^ 1);
+    await_all_but_last_group();
+    barrier();
+    if (WIDE) softmax.take<WARPS>(shared.stages[stage], tile);
+    else softmax.take<1>(&shared.stages[stage][warp], tile + own);
+    barrier();
+  }
+  __syncthreads();
+  softmax.save(shared.partials[warp]);
+  __syncthreads();
+}
+
+// Four columns of one query, gathered from several partials.
+struct Merged {
+  float4 sums = {};
+  float highest = LOWEST_SCORE, total = 0;
+
+  __device__ void add(float4 more, float its_highest, float its_total) {
+    const float raised = fmaxf(highest, its_highest);
+    const float mine = fast_exp2(highest - raised), its = fast_exp2(its_highest - raised);
+    sums = {sums.x * mine + more.x * its, sums.y * mine + more.y * its,
+            sums.z * mine + more.z * its, sums.w * mine + more.w * its};
+    total = total * mine + its_total * its;
+    highest = raised;
+  }
+};
+
+__device__ void run(const T* queries, const T* slab, const unsigned* tables, const float* sinks,
+                    T* results, unsigned* next_ticket, float* partials) {
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / KV_HEADS];
+  const int kv_head = blockIdx.x % KV_HEADS;
+  const bool wide = piece.queries > WARP_QUERIES;
+  if (wide) scan<true>(shared, piece, kv_head, queries, slab, tables + piece.blocks_at);
+  else scan<false>(shared, piece, kv_head, queries, slab, tables + piece.blocks_at);
+
+  constexpr int QUADS = HEAD_DIM / 4;
+  const auto partial_of = [&](int split, int query) {
+    return reinterpret_cast<Partial*>(partials) + (size_t(piece.partials_at) + split * piece.queries + query) * KV_HEADS + kv_head;
+  };
+  const auto finish = [&](Merged merged, int query, int column) {
+    if (HAS_SINKS) merged.add({}, sinks[piece.head(query, kv_head)] * LOG2_E, 1);
+    const float scale = __frcp_rn(merged.total);
+    *reinterpret_cast<uint2*>(results + piece.vector_at(query, kv_head) + column) = {
+        narrow_pair(merged.sums.x * scale, merged.sums.y * scale), narrow_pair(merged.sums.z * scale, merged.sums.w * scale)};
+  };
+
+  for (int quad = threadIdx.x; quad < piece.queries * QUADS; quad += THREADS) {
+    const int query = quad / QUADS, column = quad % QUADS * 4;
+    Merged merged;
+    for (int part = 0; part < (wide ? 1 : WARPS); part++) {
+      const Partial& partial = shared.partials[part + query / WARP_QUERIES][query % WARP_QUERIES];
+      merged.add(*reinterpret_cast<const float4*>(&partial.sums[column]), partial.highest, partial.total);
+    }
+    if (piece.splits == 1) {
+      finish(merged, query, column);
+    } else {
+      Partial* partial = partial_of(piece.split, query);
+      *reinterpret_cast<float4*>(&partial->sums[column]) = merged.sums;
+      if (column == 0) *reinterpret_cast<float2*>(&partial->highest) = {merged.highest, merged.total};
+    }
+  }
+  if (piece.splits == 1) return;
+
+  // The last split to end merges them all, in order. Its count wraps to zero for the next layer.
+  __threadfence();
+  __syncthreads();
+  unsigned* counter = const_cast<unsigned*>(tables) + piece.counters_at + kv_head;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(counter, piece.splits - 1) == piece.splits - 1)) return;
+  __threadfence();
+  for (int quad = threadIdx.x; quad < piece.queries * QUADS; quad += THREADS) {
+    const int query = quad / QUADS, column = quad % QUADS * 4;
+    Merged merged;
+#pragma unroll 8
+    for (int split = 0; split < piece.splits; split++) {
+      const Partial* partial = partial_of(split, query);
+      const float2 state = __ldcg(reinterpret_cast<const float2*>(&partial->highest));
+      merged.add(__ldcg(reinterpret_cast<const float4*>(&partial->sums[column])), state.x, state.y);
+    }
+    finish(merged, query, column);
+  }
+}

@@ -1,0 +1,134 @@
+//! Several sequences grow through scattered blocks that were first filled with NaN.
+
+use anyhow::Result;
+use mlx_rs::Array;
+use mlx_rs::ops::indexing::TryIndexOp;
+use rand::RngExt;
+use rand::seq::SliceRandom;
+use slabserve_scheduler::BLOCK_TOKENS;
+
+use super::{Matrix, Trial};
+use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, Row};
+
+struct Case {
+    spec: AttentionSpec,
+    /// The first sequence grows in long chunks to about this length; the others stay short.
+    length: usize,
+    /// The tuned slab has this many unused blocks first.
+    skipped_blocks: usize,
+}
+
+struct Step {
+    rows: Vec<Row>,
+    qkv: Matrix,
+}
+
+pub fn check(trial: &mut Trial) -> Result<()> {
+    let plain = AttentionSpec::plain;
+    let norms = HeadNorms { query: trial.vector(32, 2.0), key: trial.vector(32, 2.0), eps: 1e-6 };
+    let (sinks, wide_sinks) = (Some(trial.vector(20, 3.0)), Some(trial.vector(4, 3.0)));
+    let small = [
+        plain(9, 3, 64),
+        AttentionSpec { window: Some(21), frequencies: 3, ..plain(2, 2, 10) },
+        AttentionSpec { window: Some(50), sinks, head_norms: Some(norms), ..plain(20, 1, 32) },
+        AttentionSpec { softcap: Some(2.0), sinks: wide_sinks, ..plain(4, 2, 16) },
+    ];
+    let small = small.map(|spec| Case { spec, length: 150, skipped_blocks: 0 });
+
+    let llama = plain(32, 8, 128);
+    let past_31_bits = (1 << 31) / llama.block_elements();
+    let mut large = vec![
+        Case { spec: llama, length: 5000, skipped_blocks: past_31_bits },
+        Case {
+            spec: AttentionSpec { window: Some(700), ..plain(6, 6, 96) },
+            length: 2000,
+            skipped_blocks: 0,
+        },
+        Case {
+            spec: AttentionSpec { softcap: Some(5.0), ..plain(8, 2, 256) },
+            length: 2000,
+            skipped_blocks: 0,
+        },
+    ];
+    // Each case compiles its own kernels, and the types share nearly all of their code.
+    large.truncate(if trial.tuned.float() == Float::Bf16 { large.len() } else { 1 });
+
+    for case in trial.cases(small, large) {
+        let (steps, blocks) = invent_steps(trial, &case);
+        let AttentionSpec { heads, kv_heads, head_dim, window, softcap, .. } = case.spec;
+        let name = format!(
+            "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, from block {}",
+            case.skipped_blocks
+        );
+        trial.compare(name, |backend| play(backend, &case, &steps, blocks))?;
+    }
+    Ok(())
+}
+
+/// The steps, of which the first fills every block with NaN, and the count of those blocks.
+fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
+    const STEPS: usize = 8;
+    let width = (case.spec.heads + 2 * case.spec.kv_heads) * case.spec.head_dim;
+    let mut sequences = vec![Row { offset: 0, positions: 0..0, blocks: vec![] }; 5];
+    let mut plans = Vec::new();
+    for step in 0..STEPS {
+        let chunk = case.length / 5;
+        let count = |index: usize| match (index, step) {
+            (0, ..5) => trial.rng.random_range(chunk / 2..chunk * 3 / 2),
+            (0, _) => [1, 3, 9][step - 5],
+            _ => [0, 1, 1, 1, 2, 5, 16, 23][trial.rng.random_range(0..8)],
+        };
+        plans.push((0..sequences.len()).map(count).collect::<Vec<_>>());
+    }
+    let length_of = |index: usize| plans.iter().map(|counts| counts[index]).sum::<usize>();
+    let blocks: usize =
+        (0..sequences.len()).map(|index| length_of(index).div_ceil(BLOCK_TOKENS)).sum();
+    let mut free: Vec<_> = (0..blocks as u32).collect();
+    free.shuffle(&mut trial.rng);
+
+    let fill = |(index, &block)| Row {
+        offset: index * BLOCK_TOKENS,
+        positions: 0..BLOCK_TOKENS,
+        blocks: vec![block],
+    };
+    let poison = Matrix { values: vec![f32::NAN; blocks * BLOCK_TOKENS * width], width };
+    let mut steps = vec![Step { rows: free.iter().enumerate().map(fill).collect(), qkv: poison }];
+    for counts in plans {
+        let (mut rows, mut offset) = (Vec::new(), 0);
+        for (row, count) in sequences.iter_mut().zip(counts).filter(|&(_, count)| count > 0) {
+            (row.offset, row.positions) = (offset, row.positions.end..row.positions.end + count);
+            let wanted = row.positions.end.div_ceil(BLOCK_TOKENS) - row.blocks.len();
+            row.blocks.extend(free.drain(..wanted));
+            rows.push(row.clone());
+            offset += count;
+        }
+        let padding = trial.rng.random_range(0..4);
+        steps.push(Step { rows, qkv: trial.matrix(offset + padding, width, 2.0) });
+    }
+    (steps, blocks)
+}
+
+fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result<Vec<Array>> {
+    let skipped = if backend.is_tuned() { case.skipped_blocks } else { 0 };
+    let attention = backend.attention(case.spec.clone())?;
+    let frequencies = (0..case.spec.frequencies).map(|index| 0.7f32.powi(index as i32));
+    let rope = backend.rope(frequencies.collect(), 1.1)?;
+    let mut slabs = [attention.new_slab(skipped + blocks)?, attention.new_slab(skipped + blocks)?];
+
+    let mut results = Vec::new();
+    for Step { rows, qkv } in steps {
+        let mut rows = rows.clone();
+        rows.iter_mut().flat_map(|row| &mut row.blocks).for_each(|block| *block += skipped as u32);
+        let real: usize = rows.iter().map(|row| row.positions.len()).sum();
+        let qkv = qkv.on(backend)?;
+        let batch = Batch::new(rows, qkv.dim(0) as usize)?;
+        let rotations = rope.rotations(&batch)?;
+        // As two layers would, so that the second uses tables that the first has used.
+        for slab in &mut slabs {
+            let attended = attention.apply(&qkv, &rotations, &batch, slab)?;
+            mlx_rs::transforms::eval([&attended, slab.ticket()])?;
+            results.push(attended.try_index(..real as i32)?);
+        }
+    }
+    Ok(results.split_off(slabs.len()))
+}

@@ -1,0 +1,54 @@
+//! The kernels that treat each token alone.
+
+use anyhow::Result;
+use rand::RngExt;
+
+use super::Trial;
+use crate::{Origin, Tensor};
+
+pub fn check(trial: &mut Trial) -> Result<()> {
+    for (inputs, parts) in trial.cases([(64, [16, 48]), (37, [5, 30]), (700, [150, 21])], []) {
+        matmul(trial, inputs, parts)?;
+    }
+    for width in trial.cases([42, 576], [14336]) {
+        norm(trial, width)?;
+        gate(trial, width)?;
+    }
+    Ok(())
+}
+
+fn matmul(trial: &mut Trial, inputs: usize, outputs: [usize; 2]) -> Result<()> {
+    let parts = outputs.map(|rows| Tensor {
+        shape: vec![rows, inputs],
+        float: trial.tuned.float(),
+        origin: Origin::Random { seed: trial.rng.random(), mean: 0.0, spread: 0.2 },
+    });
+    let rows = outputs[0] + outputs[1];
+    let bias = (inputs % 2 == 1).then(|| trial.vector(rows, 1.0));
+    let xs = [1, 2, 3, 4, 5, 6, 7, 16, 131].map(|tokens| trial.matrix(tokens, inputs, 1.0));
+    let ids: Vec<_> = (0..20).map(|_| trial.rng.random_range(0..rows as u32)).collect();
+    trial.compare(format!("matmul {inputs} to {rows}"), |backend| {
+        let matrix = backend.matrix(&parts, bias.clone())?;
+        let products = xs.iter().map(|x| matrix.apply(&x.on(backend)?));
+        products.chain([matrix.rows(&backend.upload(&ids)?)]).collect()
+    })
+}
+
+fn norm(trial: &mut Trial, width: usize) -> Result<()> {
+    let (weight, tokens) = (trial.vector(width, 2.0), trial.rng.random_range(1..40));
+    let [x, delta] = [0.01, 3.0].map(|spread| trial.matrix(tokens, width, spread));
+    trial.compare(format!("norm {width}"), |backend| {
+        let (norm, x) = (backend.rms_norm(weight.clone(), 1e-5)?, x.on(backend)?);
+        let [sum, normed] = norm.add_and_apply(&x, &delta.on(backend)?)?;
+        Ok(vec![norm.apply(&x)?, sum, normed])
+    })
+}
+
+fn gate(trial: &mut Trial, width: usize) -> Result<()> {
+    let tokens = trial.rng.random_range(1..40);
+    let mut both = trial.matrix(tokens, 2 * width, 6.0);
+    both.values[0] = -200.0;
+    trial.compare(format!("gate {width}"), |backend| {
+        Ok(vec![backend.swiglu(width)?.apply(&both.on(backend)?)?])
+    })
+}

@@ -1,0 +1,171 @@
+//! Compares every tuned kernel with its portable version, on seeded, ragged cases.
+//!
+//! The reference is the portable version in f32. A tuned kernel may differ from it by twice what the
+//! portable version does in the same 16-bit type, or by one rounding of its result.
+
+mod attention;
+mod dense;
+mod sampler;
+
+use anyhow::Result;
+use mlx_rs::{Array, Dtype};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::cpu::{Stored, with_stored};
+use crate::tensor::dims;
+use crate::{Backend, Device, Float, Settings};
+
+/// Long sums in f32, taken in different orders, differ by about this much.
+const F32_TOLERANCE: f32 = 2e-5;
+
+#[derive(Debug)]
+pub struct Finding {
+    pub case: String,
+    /// The largest difference over the largest reference value; for the sampler, wrong rows.
+    pub error: f32,
+    pub tolerance: f32,
+}
+
+impl Finding {
+    /// NaN never does.
+    pub fn passes(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+pub fn run(
+    device: Device,
+    threads: usize,
+    seed: u64,
+    report: &mut dyn FnMut(Finding),
+) -> Result<()> {
+    for float in [Float::Bf16, Float::F16, Float::F32] {
+        let open = |tuned, float| Backend::open(Settings { device, tuned, threads, float });
+        let mut trial = Trial {
+            tuned: open(true, float)?,
+            portable: open(false, float)?,
+            reference: open(false, Float::F32)?,
+            rng: SmallRng::seed_from_u64(seed),
+            report,
+        };
+        dense::check(&mut trial)?;
+        attention::check(&mut trial)?;
+        sampler::check(&mut trial)?;
+    }
+    Ok(())
+}
+
+struct Trial<'a> {
+    tuned: Backend,
+    portable: Backend,
+    reference: Backend,
+    rng: SmallRng,
+    report: &'a mut dyn FnMut(Finding),
+}
+
+/// An input, exact in the trial's type so that every backend gets the same one.
+struct Matrix {
+    values: Vec<f32>,
+    width: usize,
+}
+
+impl Trial<'_> {
+    /// Small cases for a CPU, where the portable kernels are slow; also large ones for a GPU.
+    fn cases<Case>(
+        &self,
+        small: impl IntoIterator<Item = Case>,
+        large: impl IntoIterator<Item = Case>,
+    ) -> Vec<Case> {
+        let on_gpu = self.tuned.device() == Device::Gpu;
+        small.into_iter().chain(large.into_iter().filter(|_| on_gpu)).collect()
+    }
+
+    fn vector(&mut self, count: usize, spread: f32) -> Vec<f32> {
+        let values = (0..count).map(|_| self.rng.random_range(-spread..spread));
+        with_stored!(self.tuned.float(), |W| values.map(|value| W::narrow(value).widen()).collect())
+    }
+
+    fn matrix(&mut self, rows: usize, width: usize, spread: f32) -> Matrix {
+        Matrix { values: self.vector(rows * width, spread), width }
+    }
+
+    /// `compute` gives a backend's results as `[rows, width]` arrays.
+    fn compare(
+        &mut self,
+        case: String,
+        compute: impl Fn(&Backend) -> Result<Vec<Array>>,
+    ) -> Result<()> {
+        let values = |backend: &Backend| -> Result<Vec<f32>> {
+            let mut values = Vec::new();
+            for array in compute(backend)? {
+                values.extend(array.as_dtype(Dtype::Float32)?.contiguous()?.try_as_slice::<f32>()?);
+            }
+            Ok(values)
+        };
+        let reference = values(&self.reference)?;
+        let rounding = match self.tuned.activations() {
+            Dtype::Bfloat16 => half::bf16::EPSILON.to_f32() / 2.0,
+            Dtype::Float16 => half::f16::EPSILON.to_f32() / 2.0,
+            _ => F32_TOLERANCE,
+        };
+        let portable = distance(&values(&self.portable)?, &reference);
+        // A portable version that is wrong must not excuse a tuned one.
+        let tolerance = if portable < 0.05 { rounding.max(2.0 * portable) } else { f32::NAN };
+        let error = distance(&values(&self.tuned)?, &reference);
+        self.record(case, error, tolerance);
+        Ok(())
+    }
+
+    fn record(&mut self, case: String, error: f32, tolerance: f32) {
+        (self.report)(Finding {
+            case: format!("{:?} {case}", self.tuned.float()),
+            error,
+            tolerance,
+        });
+    }
+}
+
+impl Matrix {
+    fn on(&self, backend: &Backend) -> Result<Array> {
+        let shape = dims([self.values.len() / self.width, self.width]);
+        Ok(Array::from_slice(&self.values, &shape).as_dtype(backend.activations())?)
+    }
+}
+
+fn distance(got: &[f32], want: &[f32]) -> f32 {
+    let differences = got.iter().zip(want).map(|(got, want)| (got - want).abs());
+    if got.len() != want.len() || differences.clone().any(f32::is_nan) {
+        return f32::NAN;
+    }
+    differences.fold(0.0, f32::max) / want.iter().fold(0.0, |most, want| want.abs().max(most))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Includes pitfalls C8 (blocks full of NaN), B8 (the edges of top-p) and R11 (tiny temperatures).
+    #[test]
+    fn tuned_kernels_agree_with_portable_ones() {
+        for (seed, threads) in [(1, 1), (2, 3)] {
+            let mut findings = Vec::new();
+            run(Device::best(), threads, seed, &mut |finding| findings.push(finding)).unwrap();
+            assert!(findings.len() >= 45);
+            findings.retain(|finding| !finding.passes());
+            assert!(findings.is_empty(), "seed {seed}: {findings:#?}");
+        }
+    }
+
+    #[test]
+    fn m5_errors_in_mlx_and_panics_in_kernels_are_returned() {
+        let settings = Settings { device: Device::Cpu, tuned: true, threads: 2, float: Float::F32 };
+        let backend = Backend::open(settings).unwrap();
+        let ids = backend.upload(&[1, 2, 3]).unwrap();
+        assert!(ids.reshape(&[2, 2]).is_err());
+        let [broken] =
+            crate::cpu::node([&ids], [(&[1], Dtype::Float32)], |_, _| panic!("on purpose"))
+                .unwrap();
+        assert!(broken.eval().is_err() | backend.synchronize().is_err());
+    }
+}

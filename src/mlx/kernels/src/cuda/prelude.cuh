@@ -1,0 +1,45 @@
+// Comes before every kernel, after its constants. T is the type of the activations.
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+__device__ inline float infinity() { return __int_as_float(0x7f800000); }
+
+// Elements that one instruction loads.
+template <class Element, int COUNT>
+struct alignas(sizeof(Element) * COUNT > 16 ? 16 : sizeof(Element) * COUNT) Pack {
+  Element at[COUNT];
+};
+
+// How many of a row's elements fit a 16-byte load, if all rows stay aligned.
+constexpr int pack_size(int width) { return width % (16 / sizeof(T)) == 0 ? 16 / sizeof(T) : 1; }
+
+struct Sum {
+  template <class V> __device__ V operator()(V a, V b) const { return a + b; }
+};
+
+struct Max {
+  template <class V> __device__ V operator()(V a, V b) const { return a > b ? a : b; }
+};
+
+// Over each run of LANES lanes; all of them get the result.
+template <int LANES = WARP, class V, class Combine>
+__device__ V warp_reduce(V value, Combine combine) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}
+
+// In a fixed order; all threads get the result. Zero must be neutral for `combine`.
+template <class V, class Combine>
+__device__ V block_reduce(V value, Combine combine) {
+  __shared__ V of_warp[WARP];
+  const int lane = threadIdx.x % WARP;
+  value = warp_reduce(value, combine);
+  __syncthreads();
+  if (lane == 0) of_warp[threadIdx.x / WARP] = value;
+  __syncthreads();
+  return warp_reduce(lane < THREADS / WARP ? of_warp[lane] : V(0), combine);
+}

@@ -1,0 +1,36 @@
+// One block for each token. The row stays in registers between the sum and the scaling.
+
+constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
+constexpr int ROUNDS = (PACKS + THREADS - 1) / THREADS;
+using Packed = Pack<T, PACK>;
+
+__device__ void run(const T* x, const T* delta, const float* weight, T* sum, T* normed) {
+  const size_t row = size_t(blockIdx.x) * PACKS;
+  Packed values[ROUNDS];
+  Pack<float, PACK> weights[ROUNDS];
+  float squares = 0;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) {
+    const int pack = round * THREADS + threadIdx.x;
+    if (pack >= PACKS) break;
+    weights[round] = reinterpret_cast<const Pack<float, PACK>*>(weight)[pack];
+    Packed value = reinterpret_cast<const Packed*>(x)[row + pack];
+    if (ADDS) {
+      const Packed added = reinterpret_cast<const Packed*>(delta)[row + pack];
+      for (int i = 0; i < PACK; i++) value.at[i] = T(float(value.at[i]) + float(added.at[i]));
+      reinterpret_cast<Packed*>(sum)[row + pack] = value;
+    }
+    for (int i = 0; i < PACK; i++) squares += float(value.at[i]) * float(value.at[i]);
+    values[round] = value;
+  }
+
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / WIDTH + float(EPS));
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) {
+    const int pack = round * THREADS + threadIdx.x;
+    if (pack >= PACKS) break;
+    Packed value = values[round];
+    for (int i = 0; i < PACK; i++) value.at[i] = T(float(value.at[i]) * scale * weights[round].at[i]);
+    reinterpret_cast<Packed*>(normed)[row + pack] = value;
+  }
+}
