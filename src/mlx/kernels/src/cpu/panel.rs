@@ -1,5 +1,7 @@
 //! The one inner loop of matmul and attention: a few rows times a panel of sixteen columns.
 
+use std::array::from_fn;
+
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 use pulp::Simd;
@@ -7,12 +9,16 @@ use pulp::Simd;
 use crate::Float;
 
 pub const PANEL: usize = 16;
+pub const CACHE_LINE: usize = 64;
 
 /// Six rows of sums take twelve of AVX2's sixteen registers.
 pub const MAX_TILE_ROWS: usize = 6;
 
-/// Hardware prefetchers stop at each page; this many bytes of lead carry the stream across.
-const PREFETCH_BYTES: usize = 1024;
+/// Steps of the depth in one pass of the loop, which share its counting and its addresses.
+const UNROLL: usize = 4;
+
+/// Steps of the depth in which a 16-bit panel moves on by a cache line.
+const PREFETCH_EVERY: usize = 2;
 
 /// Adds `rows · panels` to `sums`. Each sum is one chain of multiply-adds in the order of the
 /// depth, so it has the same bits in a tile of any shape.
@@ -20,41 +26,80 @@ const PREFETCH_BYTES: usize = 1024;
 pub fn accumulate<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
     simd: S,
     sums: &mut [[Lanes; PANELS]; ROWS],
-    mut rows: [&[f32]; ROWS],
-    mut panels: [&[[W; PANEL]]; PANELS],
+    rows: [&[f32]; ROWS],
+    panels: [&[[W; PANEL]]; PANELS],
+    mut ahead: [Prefetch; PANELS],
 ) {
     // Slices of one known length need no bounds checks in the loop.
-    let depth = panels[0].len();
-    for row in &mut rows {
-        *row = &row[..depth];
-    }
-    for panel in &mut panels {
-        *panel = &panel[..depth];
-    }
-    for k in 0..depth {
-        for p in 0..PANELS {
-            prefetch(panels[p][k].as_ptr().wrapping_byte_add(PREFETCH_BYTES));
-            let columns = W::widen_lanes(simd, &panels[p][k]);
-            for r in 0..ROWS {
-                let factor = simd.splat_f32s(rows[r][k]);
-                let sums = sums[r][p].vectors_mut::<S>();
-                for (v, &column) in columns.vectors::<S>().iter().enumerate() {
-                    sums[v] = simd.mul_add_e_f32s(factor, column, sums[v]);
+    let (depth, passes) = (panels[0].len(), panels[0].len() / UNROLL);
+    let row_passes: [_; ROWS] = from_fn(|r| &rows[r].as_chunks::<UNROLL>().0[..passes]);
+    let panel_passes: [_; PANELS] = from_fn(|p| &panels[p].as_chunks::<UNROLL>().0[..passes]);
+    for pass in 0..passes {
+        for k in 0..UNROLL {
+            for p in 0..PANELS {
+                if k.is_multiple_of(PREFETCH_EVERY) {
+                    ahead[p].advance();
                 }
+                add_products(simd, sums, p, |r| row_passes[r][pass][k], &panel_passes[p][pass][k]);
             }
+        }
+    }
+    for k in passes * UNROLL..depth {
+        for (p, panel) in panels.iter().enumerate() {
+            add_products(simd, sums, p, |r| rows[r][k], &panel[k]);
         }
     }
 }
 
 #[inline(always)]
-fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+fn add_products<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    sums: &mut [[Lanes; PANELS]; ROWS],
+    panel: usize,
+    factor_of_row: impl Fn(usize) -> f32,
+    columns: &[W; PANEL],
+) {
+    let columns = W::widen_lanes(simd, columns);
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let factor = simd.splat_f32s(factor_of_row(row));
+        let sums = sums[panel].vectors_mut::<S>();
+        for (v, &column) in columns.vectors::<S>().iter().enumerate() {
+            sums[v] = simd.mul_add_e_f32s(factor, column, sums[v]);
+        }
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+}
+
+/// Memory to start loading, a little at a time, while [`accumulate`] runs.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    next: *const u8,
+    step: usize,
+}
+
+impl Prefetch {
+    /// Keeps just ahead in the panel being read. Hardware prefetchers would stop at each page.
+    #[inline(always)]
+    pub fn ahead_in<W>(panel: &[[W; PANEL]]) -> Self {
+        let whole = Self::share_of(panel, 0, 1);
+        Self { next: whole.next.wrapping_add(16 * CACHE_LINE), ..whole }
+    }
+
+    /// One of `parts` equal shares of a panel as deep as the one being read.
+    #[inline(always)]
+    pub fn share_of<W>(panel: &[[W; PANEL]], part: usize, parts: usize) -> Self {
+        let next = panel.as_ptr().wrapping_add(panel.len() * part / parts).cast();
+        Self { next, step: (PREFETCH_EVERY * size_of::<[W; PANEL]>()).div_ceil(parts) }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.next.cast());
+        }
+        self.next = self.next.wrapping_add(self.step);
+    }
 }
 
 /// One row of a panel in f32: two AVX2 vectors, or four of NEON.

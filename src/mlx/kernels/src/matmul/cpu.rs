@@ -11,16 +11,15 @@ use mlx_rs::{Array, Dtype};
 use pulp::Simd;
 
 use super::Matrix;
-use crate::Tensor;
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Stored, Workers, accumulate, node, vectorized,
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, node, vectorized,
     with_tile_rows,
 };
 use crate::tensor::dims;
+use crate::{Float, Tensor};
 
-/// A thread's weights stay in its L2 cache while it passes its tokens over them.
-const PIECE_BYTES: usize = 192 << 10;
-const PIECE_TOKENS: usize = 20 * MAX_TILE_ROWS;
+/// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
+const PIECE_BYTES: usize = 256 << 10;
 
 pub struct Packed<W>(Arc<Panels<W>>);
 
@@ -114,64 +113,111 @@ impl<W: Stored> Panels<W> {
     fn multiply(&self, x: &[f32], y: &mut [f32]) {
         let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
         let across = self.memory.len().div_ceil(PIECE_BYTES).next_multiple_of(self.workers.count());
-        let (across, down) = (across.min(panels), tokens.div_ceil(PIECE_TOKENS));
-        let y = Disjoint::new(y);
+        let across = across.min(panels);
+        let down = size_of_val(x).div_ceil(PIECE_BYTES).min(tokens.div_ceil(4 * MAX_TILE_ROWS));
+        let tiles = tokens.div_ceil(MAX_TILE_ROWS);
+        let product = Product { matrix: self, x, y: Disjoint::new(y), tokens, tiles };
         self.workers.run(across * down, |piece| {
             let panels = share(0..panels, across, piece / down);
-            let tokens = share(0..tokens, down, piece % down);
-            let tiles = tokens.len().div_ceil(MAX_TILE_ROWS);
-            for tile in (0..tiles).map(|tile| share(tokens.clone(), tiles, tile)) {
-                with_tile_rows!(tile.len(), |ROWS| vectorized!(|simd| {
-                    self.strip::<_, ROWS>(simd, x, tile.start, panels.clone(), &y)
-                }));
+            if tiles == 1 {
+                product.stream(panels);
+            } else {
+                product.reuse(panels, share(0..tiles, down, piece % down));
             }
         });
     }
+}
 
-    #[inline(always)]
-    fn strip<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        x: &[f32],
-        token: usize,
-        mut panels: Range<usize>,
-        y: &Disjoint<f32>,
-    ) {
-        // With few rows, one panel has too few independent sums to hide the latency of an FMA.
-        while ROWS <= MAX_TILE_ROWS / 2 && panels.len() >= 2 {
-            self.tile::<S, ROWS, 2>(simd, x, token, panels.start, y);
-            panels.start += 2;
+/// `y = x · Wᵀ + bias`, with the tokens cut into nearly equal tiles.
+struct Product<'a, W> {
+    matrix: &'a Panels<W>,
+    x: &'a [f32],
+    y: Disjoint<'a, f32>,
+    tokens: usize,
+    tiles: usize,
+}
+
+impl<W: Stored> Product<'_, W> {
+    /// For a single tile, which is as fast as the weights arrive from memory.
+    fn stream(&self, mut panels: Range<usize>) {
+        with_tile_rows!(self.tokens, |ROWS| vectorized!(|simd| {
+            // With few rows, one panel has too few independent sums to hide an FMA's latency.
+            while ROWS <= MAX_TILE_ROWS / 2 && panels.len() >= 2 {
+                let pair = [self.matrix.panel(panels.start), self.matrix.panel(panels.start + 1)];
+                self.tile::<_, W, ROWS, 2>(
+                    simd,
+                    0,
+                    panels.start,
+                    pair,
+                    pair.map(Prefetch::ahead_in),
+                );
+                panels.start += 2;
+            }
+            for index in panels {
+                let panel = self.matrix.panel(index);
+                self.tile::<_, W, ROWS, 1>(simd, 0, index, [panel], [Prefetch::ahead_in(panel)]);
+            }
+        }));
+    }
+
+    /// Passes several tiles over each panel. Many tiles repay widening it to f32 just once.
+    fn reuse(&self, panels: Range<usize>, tiles: Range<usize>) {
+        let widens = match W::FLOAT {
+            Float::F32 => false,
+            Float::Bf16 => tiles.len() >= 6,
+            Float::F16 => true,
+        };
+        let mut wide = vec![Lanes::default(); if widens { self.matrix.inputs } else { 0 }];
+        for index in panels {
+            let panel = self.matrix.panel(index);
+            if widens {
+                vectorized!(|simd| for (wide, stored) in wide.iter_mut().zip(panel) {
+                    *wide = W::widen_lanes(simd, stored);
+                });
+                self.pass_over::<f32>(index, bytemuck::cast_slice(&wide), tiles.clone());
+            } else {
+                self.pass_over(index, panel, tiles.clone());
+            }
         }
-        for panel in panels {
-            self.tile::<S, ROWS, 1>(simd, x, token, panel, y);
+    }
+
+    /// Meanwhile each tile fetches its share of the next panel.
+    fn pass_over<V: Stored>(&self, index: usize, panel: &[[V; PANEL]], tiles: Range<usize>) {
+        let next = self.matrix.panel((index + 1).min(self.matrix.bias.len() - 1));
+        for (part, tile) in tiles.clone().enumerate() {
+            let tokens = share(0..self.tokens, self.tiles, tile);
+            let ahead = Prefetch::share_of(next, part, tiles.len());
+            with_tile_rows!(tokens.len(), |ROWS| vectorized!(|simd| {
+                self.tile::<_, V, ROWS, 1>(simd, tokens.start, index, [panel], [ahead])
+            }));
         }
     }
 
     #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
+    fn tile<S: Simd, V: Stored, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
-        x: &[f32],
         token: usize,
-        panel: usize,
-        y: &Disjoint<f32>,
+        index: usize,
+        panels: [&[[V; PANEL]]; PANELS],
+        ahead: [Prefetch; PANELS],
     ) {
-        let mut sums = [std::array::from_fn(|p| self.bias[panel + p]); ROWS];
-        let rows = std::array::from_fn(|r| &x[(token + r) * self.inputs..]);
-        let panels = std::array::from_fn::<_, PANELS, _>(|p| self.panel(panel + p));
-        accumulate(simd, &mut sums, rows, panels);
+        let Panels { inputs, outputs, bias, .. } = self.matrix;
+        let mut sums = [std::array::from_fn(|p| bias[index + p]); ROWS];
+        let rows = std::array::from_fn(|r| &self.x[(token + r) * inputs..]);
+        accumulate(simd, &mut sums, rows, panels, ahead);
 
-        let width = (PANELS * PANEL).min(self.outputs - panel * PANEL);
+        let width = (PANELS * PANEL).min(outputs - index * PANEL);
         for (r, sums) in sums.into_iter().enumerate() {
-            let start = (token + r) * self.outputs + panel * PANEL;
+            let start = (token + r) * outputs + index * PANEL;
             // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
-            let y = unsafe { y.part(start..start + width) };
-            let sums: &[f32] = bytemuck::cast_slice(&sums);
-            // A copy of a known length is a few stores, not a call.
-            if width == sums.len() {
-                y.copy_from_slice(sums)
-            } else {
-                y.copy_from_slice(&sums[..width])
+            let y = unsafe { self.y.part(start..start + width) };
+            // Whole panels are a few stores, where a copy of any length would be a call.
+            let (whole, rest) = y.as_chunks_mut::<PANEL>();
+            let mut sums = sums.iter();
+            whole.iter_mut().zip(&mut sums).take(PANELS).for_each(|(y, sums)| *y = sums.0);
+            if let Some(last) = sums.next() {
+                rest.copy_from_slice(&last.0[..rest.len()]);
             }
         }
     }

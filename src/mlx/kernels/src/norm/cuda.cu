@@ -4,7 +4,8 @@ constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 constexpr int ROUNDS = (PACKS + THREADS - 1) / THREADS;
 using Packed = Pack<T, PACK>;
 
-__device__ void run(const T* x, const T* delta, const float* weight, T* sum, T* normed) {
+// To add nothing, pass one array as `delta` and `nothing`: a second kernel takes seconds to compile.
+__device__ void run(const T* x, const T* delta, const T* nothing, const float* weight, T* sum, T* normed) {
   const size_t row = size_t(blockIdx.x) * PACKS;
   Packed values[ROUNDS];
   Pack<float, PACK> weights[ROUNDS];
@@ -15,7 +16,7 @@ __device__ void run(const T* x, const T* delta, const float* weight, T* sum, T* 
     if (pack >= PACKS) break;
     weights[round] = reinterpret_cast<const Pack<float, PACK>*>(weight)[pack];
     Packed value = reinterpret_cast<const Packed*>(x)[row + pack];
-    if (ADDS) {
+    if (delta != nothing) {
       const Packed added = reinterpret_cast<const Packed*>(delta)[row + pack];
       for (int i = 0; i < PACK; i++) value.at[i] = T(float(value.at[i]) + float(added.at[i]));
       reinterpret_cast<Packed*>(sum)[row + pack] = value;

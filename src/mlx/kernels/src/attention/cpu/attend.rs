@@ -10,7 +10,8 @@ use slabserve_scheduler::BLOCK_TOKENS;
 use super::Layer;
 use crate::Row;
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Stored, accumulate, math, vectorized, with_tile_rows,
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized,
+    with_tile_rows,
 };
 
 const PIECE_QUERIES: usize = 8 * MAX_TILE_ROWS;
@@ -79,7 +80,9 @@ impl<W: Stored> Layer<W> {
         scores.resize(scores.len().max(ROWS * blocks.len()), Lanes::default());
         for (b, &block) in blocks.iter().enumerate() {
             let mut sums = [[Lanes::default()]; ROWS];
-            accumulate(simd, &mut sums, from_fn(|r| &*vectors[r]), [page(block).0]);
+            let (keys, next) = (page(block).0, page(blocks[(b + 1).min(blocks.len() - 1)]).0);
+            let ahead = Prefetch::share_of(next, 0, 1);
+            accumulate(simd, &mut sums, from_fn(|r| &*vectors[r]), [keys], [ahead]);
             for (r, [sum]) in sums.into_iter().enumerate() {
                 scores[r * blocks.len() + b] = sum;
             }
@@ -99,7 +102,10 @@ impl<W: Stored> Layer<W> {
             for (b, &block) in blocks.iter().enumerate() {
                 let filled = BLOCK_TOKENS.min(keys - b * BLOCK_TOKENS);
                 let weights = from_fn(|r| &scores[r * stride + b * BLOCK_TOKENS..]);
-                accumulate(simd, &mut sums, weights, [&page(block).1[column..column + filled]]);
+                let values = &page(block).1[column..column + filled];
+                let next = &page(blocks[(b + 2).min(blocks.len() - 1)]).1[column..][..BLOCK_TOKENS];
+                let ahead = Prefetch::share_of(next, 0, 1);
+                accumulate(simd, &mut sums, weights, [values], [ahead]);
             }
             for (r, [sum]) in sums.into_iter().enumerate() {
                 for (result, sum) in vectors[r][column..].iter_mut().zip(sum.0) {

@@ -17,12 +17,10 @@ use slabserve_scheduler::BLOCK_TOKENS;
 use super::slab::TICKET;
 use super::{Attention, AttentionSpec, Slab};
 use crate::Batch;
-use crate::cpu::{PANEL, Stored, Workers, node};
+use crate::cpu::{CACHE_LINE, PANEL, Stored, Workers, node};
 use crate::tensor::dims;
 
 const _: () = assert!(BLOCK_TOKENS == PANEL, "a block's keys make one panel");
-
-const CACHE_LINE: usize = 64;
 
 pub struct Paged<W>(Arc<Layer<W>>);
 
