@@ -5,8 +5,7 @@ mod generate;
 mod model;
 mod serve;
 
-use std::io::Write;
-use std::process::ExitCode;
+use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -35,45 +34,28 @@ enum Command {
     Check(check::Options),
 }
 
-/// How a command left the engine's thread.
-enum Ended {
-    Joined,
-    /// It may still be inside MLX, so the process must not run MLX's destructors.
-    Abandoned,
-}
-
-pub fn run() -> ExitCode {
+pub fn run() -> ! {
     let command = Arguments::parse().command;
     telemetry::init_logging();
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
-    let status = match runtime.block_on(command.run()) {
-        Ok(Ended::Joined) => {
-            runtime.shutdown_background();
-            return ExitCode::SUCCESS;
-        }
-        Ok(Ended::Abandoned) => 0,
-        Err(error) => {
-            _ = writeln!(std::io::stderr(), "error: {error:#}");
-            1
-        }
-    };
-    _ = std::io::stdout().flush();
-    slabserve_kernels::exit_at_once(status)
+    let result = runtime.block_on(command.run());
+    if let Err(error) = &result {
+        _ = writeln!(io::stderr(), "error: {error:#}");
+    }
+    _ = io::stdout().flush();
+    slabserve_kernels::exit_at_once(result.is_err().into())
 }
 
 impl Command {
-    async fn run(self) -> Result<Ended> {
+    async fn run(self) -> Result<()> {
         match self {
-            Self::Serve(options) => return serve::run(options).await,
-            Self::Generate(options) => generate::run(options).await?,
+            Self::Serve(options) => serve::run(options).await,
+            Self::Generate(options) => generate::run(options).await,
             Self::Download(source) => {
-                writeln!(std::io::stdout(), "{}", source.locate().await?.display())?
+                Ok(writeln!(io::stdout(), "{}", source.locate().await?.display())?)
             }
-            Self::Check(options) => std::thread::spawn(|| check::run(options))
-                .join()
-                .map_err(|_| anyhow::anyhow!("a check panicked"))??,
-            Self::Bench(options) => bench::run(options).await?,
+            Self::Bench(options) => bench::run(options).await,
+            Self::Check(options) => check::run(options),
         }
-        Ok(Ended::Joined)
     }
 }

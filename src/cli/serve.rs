@@ -3,7 +3,6 @@
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Ended;
 use super::model::ModelOptions;
 use crate::server::{ListenOptions, Server};
 use crate::telemetry;
@@ -17,7 +16,7 @@ pub struct Options {
     model: ModelOptions,
 }
 
-pub async fn run(options: Options) -> Result<Ended> {
+pub async fn run(options: Options) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || {
@@ -31,11 +30,10 @@ pub async fn run(options: Options) -> Result<Ended> {
     let server = Server::start(&options.listen).await?;
     let (service, engine) = tokio::select! {
         loaded = options.model.load() => loaded?,
-        () = told_to_stop() => return Ok(Ended::Abandoned),
+        () = told_to_stop() => return Ok(()),
     };
     tracing::info!("serving {}", service.model_name());
     server.open(service);
     server.run_until(told_to_stop()).await?;
-    engine.stop().await?;
-    Ok(Ended::Joined)
+    Ok(engine.stop().await?)
 }

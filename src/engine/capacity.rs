@@ -32,7 +32,8 @@ impl Capacity {
         };
         ensure!(
             weights < usable,
-            "the model is too large for the {backend}: its weights take {}, and {} of the {} there can be used",
+            "the model is too large for the {}: its weights take {}, and {} of the {} there can be used",
+            backend.device(),
             size(weights),
             size(usable),
             size(free),

@@ -6,7 +6,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use mlx_rs::{Array, ops, transforms};
-use slabserve_kernels::{self as kernels, Backend, Batch, Draw, Drawn, Sampled, Sampler, Slab};
+use slabserve_kernels::{
+    self as kernels, Backend, Batch, Draw, Drawn, Gather, Sampled, Sampler, Slab,
+};
 use slabserve_models::Model;
 use slabserve_scheduler::{Input, Plan, Row, SeqId, StateKind};
 
@@ -16,6 +18,7 @@ pub struct Runner {
     backend: Backend,
     model: Box<dyn Model>,
     sampler: Sampler,
+    gather: Gather,
     slabs: Vec<Slab>,
     buckets: Buckets,
 }
@@ -100,7 +103,8 @@ impl Runner {
             return Ok(known);
         };
         let all = ops::concatenate(&[&known, sampled.on_device()], 0)?;
-        Ok(all.take_axis(self.backend.upload(&sources)?, 0)?)
+        let tokens = self.gather.rows(&all.expand_dims(1)?, &self.backend.upload(&sources)?)?;
+        Ok(tokens.squeeze_axes(&[1])?)
     }
 
     fn logits(&self, plan: &Plan, batch: &Batch, hidden: Array) -> Result<Option<Array>> {
@@ -111,7 +115,7 @@ impl Runner {
             return Ok(None);
         }
         last.resize(self.buckets.pad(last.len()), 0);
-        let chosen = hidden.take_axis(self.backend.upload(&last)?, 0)?;
+        let chosen = self.gather.rows(&hidden, &self.backend.upload(&last)?)?;
         self.model.logits(&chosen).map(Some)
     }
 
@@ -124,6 +128,7 @@ impl Runner {
     ) -> Result<Self> {
         Ok(Self {
             sampler: backend.sampler(vocabulary)?,
+            gather: backend.gather()?,
             backend,
             model,
             slabs: Vec::new(),
@@ -156,7 +161,7 @@ impl Runner {
 }
 
 impl Drop for Runner {
-    /// The driver may unload while work is queued otherwise.
+    /// Queued work may still be using the slabs and the pinned buffers.
     fn drop(&mut self) {
         _ = self.backend.synchronize();
     }

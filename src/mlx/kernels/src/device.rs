@@ -87,8 +87,8 @@ pub(crate) fn gpu_property(name: &CStr) -> Result<usize> {
     found.then_some(value).with_context(|| format!("the GPU does not report its {name:?}"))
 }
 
-/// Ends the process without running MLX's destructors, which can crash or hang while another
-/// thread is still inside it.
+/// Ends the process without running destructors. MLX has detached threads that outlive ours, and
+/// they abort the process if they touch the CUDA driver while it unloads.
 pub fn exit_at_once(status: u8) -> ! {
     unsafe extern "C" {
         safe fn _exit(status: c_int) -> !;

@@ -13,6 +13,6 @@ __attribute__((constructor)) static void set_mlx_defaults() {
   // An f32 checkpoint is multiplied in f32.
   setenv("MLX_ENABLE_TF32", "0", false);
   // MLX keeps ten such batches in flight, and all of their activations with them.
-  setenv("MLX_MAX_OPS_PER_BUFFER", "24", false);
+  setenv("MLX_MAX_OPS_PER_BUFFER", "40", false);
 }
 #endif

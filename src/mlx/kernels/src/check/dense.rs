@@ -7,7 +7,9 @@ use super::Trial;
 use crate::{Origin, Tensor};
 
 pub fn check(trial: &mut Trial) -> Result<()> {
-    for (inputs, parts) in trial.cases([(64, [16, 48]), (37, [5, 30]), (700, [150, 21])], []) {
+    for (inputs, parts) in
+        trial.cases([(64, [16, 48]), (37, [5, 30]), (700, [150, 21])], [(14336, [100, 28])])
+    {
         matmul(trial, inputs, parts)?;
     }
     for width in trial.cases([42, 576], [14336]) {

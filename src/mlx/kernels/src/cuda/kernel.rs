@@ -19,6 +19,8 @@ pub struct Source<'a> {
     pub threads: usize,
     /// More `constexpr` values, as `NAME = value`.
     pub constants: &'a [String],
+    /// `run` also takes the second dimension of the first input, so one text serves all widths.
+    pub takes_width: bool,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
     /// Limits registers so that this many blocks fit a multiprocessor.
@@ -38,6 +40,7 @@ impl Default for Source<'_> {
             float: Float::F32,
             threads: 256,
             constants: &[],
+            takes_width: false,
             shared_bytes: 0,
             resident_blocks: 1,
         }
@@ -49,7 +52,8 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
     pub fn new(source: Source) -> Result<Self> {
         let inputs: Vec<_> = (0..IN).map(|index| format!("input{index}")).collect();
         let outputs: Vec<_> = (0..OUT).map(|index| format!("output{index}")).collect();
-        let (header, body) = source.text(&[&inputs[..], &outputs[..]].concat());
+        let width = Vec::from_iter(source.takes_width.then(|| "input0_shape[1]".to_owned()));
+        let (header, body) = source.text(&[&inputs[..], &outputs, &width].concat());
         let (name, header, body) =
             (CString::new(source.name)?, CString::new(header)?, CString::new(body)?);
         let (inputs, outputs) = (names(inputs)?, names(outputs)?);

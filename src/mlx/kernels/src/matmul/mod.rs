@@ -1,6 +1,7 @@
 //! A weight matrix, used as a projection or as an embedding table.
 
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -28,8 +29,8 @@ impl Backend {
             Kernels::Cpu(workers) => with_stored!(parts[0].float, |W| {
                 Box::new(cpu::Packed::<W>::load(parts, bias, workers.clone())?)
             }),
-            // On a GPU, MLX's own product is near the limit of the card.
-            _ => Box::new(portable::Dense::load(self, parts, bias)?),
+            Kernels::Cuda(_) => cuda::speed_up(self, portable::Dense::load(self, parts, bias)?)?,
+            Kernels::Portable => Box::new(portable::Dense::load(self, parts, bias)?),
         })
     }
 }

@@ -4,12 +4,13 @@ use mlx_rs::{Array, Dtype, ops, random};
 use super::Matrix;
 use crate::cpu::with_stored;
 use crate::tensor::dims;
-use crate::{Backend, Device, Origin, Tensor};
+use crate::{Backend, Device, Gather, Origin, Tensor};
 
 pub struct Dense {
-    weight: Array,
+    pub weight: Array,
     transposed: Array,
-    bias: Option<Array>,
+    pub bias: Option<Array>,
+    gather: Gather,
     activations: Dtype,
 }
 
@@ -29,7 +30,13 @@ impl Dense {
         drop(pieces);
         backend.release_cache()?;
         let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
-        Ok(Self { weight, transposed, bias, activations: backend.activations() })
+        Ok(Self {
+            weight,
+            transposed,
+            bias,
+            gather: backend.gather()?,
+            activations: backend.activations(),
+        })
     }
 }
 
@@ -61,6 +68,6 @@ impl Matrix for Dense {
     }
 
     fn rows(&self, ids: &Array) -> Result<Array> {
-        Ok(self.weight.take_axis(ids, 0)?.as_dtype(self.activations)?)
+        Ok(self.gather.rows(&self.weight, ids)?.as_dtype(self.activations)?)
     }
 }
