@@ -32,8 +32,13 @@ pub struct Stats {
     pub active_blocks: usize,
     pub cached_blocks: usize,
     pub free_blocks: usize,
+    pub active_slots: usize,
+    pub cached_slots: usize,
+    pub free_slots: usize,
     /// Since the start.
     pub preemptions: u64,
+    pub cache_hit_tokens: u64,
+    pub uncheckpointed_tokens: u64,
 }
 
 impl Scheduler {
@@ -148,7 +153,12 @@ impl Scheduler {
             active_blocks: self.pool.active(),
             cached_blocks: 0,
             free_blocks: self.pool.free(),
+            active_slots: 0,
+            cached_slots: 0,
+            free_slots: 0,
             preemptions: self.preemptions,
+            cache_hit_tokens: 0,
+            uncheckpointed_tokens: 0,
         }
     }
 
