@@ -2,12 +2,14 @@
 
 pub const SLAB_BLOCKS: &str = "slabserve_kv_slab_blocks";
 pub const SLAB_OCCUPANCY: &str = "slabserve_kv_slab_occupancy_ratio";
+pub const STATE_SLOTS: &str = "slabserve_state_slots";
 pub const RUNNING: &str = "slabserve_requests_running";
 pub const WAITING: &str = "slabserve_requests_waiting";
 
-pub const GAUGES: [(&str, &str); 4] = [
+pub const GAUGES: [(&str, &str); 5] = [
     (SLAB_BLOCKS, "Blocks of the KV pool, by state."),
     (SLAB_OCCUPANCY, "Active blocks as a share of the KV pool."),
+    (STATE_SLOTS, "Slots of recurrent state, by state."),
     (RUNNING, "Requests that the engine is stepping."),
     (WAITING, "Requests in the queue."),
 ];
@@ -17,13 +19,17 @@ pub const PROMPT_TOKENS: &str = "slabserve_prompt_tokens_total";
 pub const GENERATED_TOKENS: &str = "slabserve_generated_tokens_total";
 pub const PREEMPTIONS: &str = "slabserve_preemptions_total";
 pub const STEPS: &str = "slabserve_steps_total";
+pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
+pub const UNCHECKPOINTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
 
-pub const COUNTERS: [(&str, &str); 5] = [
+pub const COUNTERS: [(&str, &str); 7] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
     (PREEMPTIONS, "Times that a running request gave up its blocks."),
     (STEPS, "Forward passes."),
+    (CACHE_HIT_TOKENS, "Tokens taken from the prefix cache."),
+    (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),
 ];
 
 pub const FIRST_TOKEN_TIME: &str = "slabserve_time_to_first_token_seconds";

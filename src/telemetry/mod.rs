@@ -26,9 +26,14 @@ pub fn record_pool(stats: &Stats) {
     gauge!(catalog::SLAB_BLOCKS, "state" => "cached").set(cached as f64);
     gauge!(catalog::SLAB_BLOCKS, "state" => "free").set(free as f64);
     gauge!(catalog::SLAB_OCCUPANCY).set(active as f64 / (active + cached + free).max(1) as f64);
+    gauge!(catalog::STATE_SLOTS, "state" => "active").set(stats.active_slots as f64);
+    gauge!(catalog::STATE_SLOTS, "state" => "cached").set(stats.cached_slots as f64);
+    gauge!(catalog::STATE_SLOTS, "state" => "free").set(stats.free_slots as f64);
     gauge!(catalog::RUNNING).set(stats.running as f64);
     gauge!(catalog::WAITING).set(stats.waiting as f64);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
+    counter!(catalog::CACHE_HIT_TOKENS).absolute(stats.cache_hit_tokens);
+    counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.uncheckpointed_tokens);
 }
 
 pub fn record_step(tokens: usize) {

@@ -54,3 +54,17 @@ fn engine_readings_reach_the_page() {
     assert_eq!(scraper.sum(r#"slabserve_step_tokens_bucket{le="4"}"#), 1.0);
     assert_eq!(scraper.sum("slabserve_queue_seconds_sum"), 2.0);
 }
+
+#[test]
+fn slots_and_cache_totals_reach_the_page() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let slots = Stats { active_slots: 1, cached_slots: 2, free_slots: 3, ..Stats::default() };
+    record_pool(&Stats { cache_hit_tokens: 30, uncheckpointed_tokens: 7, ..slots });
+    record_pool(&Stats { cache_hit_tokens: 40, uncheckpointed_tokens: 7, ..slots });
+
+    let gauge = |state| scraper.sum(&format!(r#"slabserve_state_slots{{state="{state}"}}"#));
+    assert_eq!(["active", "cached", "free"].map(gauge), [1.0, 2.0, 3.0]);
+    assert_eq!(scraper.sum("slabserve_prefix_cache_hit_tokens_total"), 40.0);
+    assert_eq!(scraper.sum("slabserve_prefix_cache_uncheckpointed_tokens_total"), 7.0);
+}
