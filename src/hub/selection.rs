@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use slabserve_models::read_json;
 
 use super::listing::stays_inside;
 
@@ -53,8 +54,7 @@ fn indexed_shards(path: &Path) -> Result<Vec<String>> {
     if !path.exists() {
         return Ok(Vec::new());
     }
-    let read = || anyhow::Ok(serde_json::from_slice::<Index>(&std::fs::read(path)?)?);
-    let index = read().with_context(|| format!("cannot read {}", path.display()))?;
+    let index: Index = read_json(path)?;
     let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     for shard in &shards {
         ensure!(

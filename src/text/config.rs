@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use slabserve_models::read_json;
 
 use super::Tokenizer;
 use crate::request::{SamplingOptions, TokenId};
@@ -21,10 +22,10 @@ pub struct Configs {
 impl Configs {
     pub fn read(dir: &Path) -> Result<Self> {
         Ok(Self {
-            model: read_json(&dir.join("config.json"))?,
-            generation: read_json(&dir.join("generation_config.json"))?,
-            tokenizer: read_json(&dir.join("tokenizer_config.json"))?,
-            special_tokens_map: read_json(&dir.join("special_tokens_map.json"))?,
+            model: read_optional_json(&dir.join("config.json"))?,
+            generation: read_optional_json(&dir.join("generation_config.json"))?,
+            tokenizer: read_optional_json(&dir.join("tokenizer_config.json"))?,
+            special_tokens_map: read_optional_json(&dir.join("special_tokens_map.json"))?,
         })
     }
 
@@ -70,7 +71,7 @@ impl Configs {
         if let Some(source) = read_text(&dir.join("chat_template.jinja"))? {
             return Ok(source);
         }
-        [&read_json(&dir.join("chat_template.json"))?, &self.tokenizer]
+        [&read_optional_json(&dir.join("chat_template.json"))?, &self.tokenizer]
             .into_iter()
             .find_map(|config| default_template(&config["chat_template"]))
             .map(str::to_owned)
@@ -86,9 +87,8 @@ fn default_template(entry: &Value) -> Option<&str> {
     }
 }
 
-fn read_json(path: &Path) -> Result<Value> {
-    let Some(text) = read_text(path)? else { return Ok(Value::Null) };
-    serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", path.display()))
+fn read_optional_json(path: &Path) -> Result<Value> {
+    if matches!(path.try_exists(), Ok(false)) { Ok(Value::Null) } else { read_json(path) }
 }
 
 /// The file without its byte-order mark, or `None` if it does not exist.

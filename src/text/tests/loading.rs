@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::request::{Message, Role};
 use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};
@@ -50,6 +50,32 @@ fn byte_order_marks_and_crlf_are_read() {
         ("chat_template.jinja", "\u{feff}{% if true %}\r\na\r\nb{% endif %}\r\n"),
     ];
     assert_eq!(rendered(&files), "a\nb");
+}
+
+#[test]
+fn k6_a_model_with_infinity_in_its_config_loads() {
+    for limit in ["Infinity", "-Infinity", "NaN", r#"{"__float__": "Infinity"}"#] {
+        let config = format!(r#"{{"time_step_limit": [0.0, {limit}], "eos_token_id": 7}}"#);
+        assert_eq!(model(&[("config.json", &config)]).eos_tokens, [7, EOS]);
+    }
+}
+
+#[test]
+fn k6_pythons_floats_are_replaced_but_never_inside_strings() {
+    let read = |text: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        slabserve_models::read_json::<Value>(file.path()).unwrap()
+    };
+    let finite = json!([1e308, -1e308, null]);
+    assert_eq!(read("[Infinity, -Infinity, NaN]"), finite);
+    let tagged = ["Infinity", "-Infinity", "NaN"].map(|name| json!({"__float__": name}));
+    assert_eq!(read(&json!({"limits": tagged}).to_string())["limits"], finite);
+
+    for text in ["NaN", "é\" Infinity \"", "NaN\\", "\\\"NaN", "NaN\n", ""] {
+        let quoted = json!(text);
+        assert_eq!(read(&format!("[{quoted}, NaN, {quoted}]")), json!([text, null, text]));
+    }
 }
 
 #[test]

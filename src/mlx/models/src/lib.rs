@@ -17,6 +17,7 @@ use slabserve_scheduler::StateKind;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+pub use crate::config::read_json;
 use crate::weights::{Source, Weights};
 
 pub trait Model {
