@@ -85,7 +85,9 @@ fn describe(token: &TokenLogprobs) -> String {
 }
 
 fn summary(reason: FinishReason, usage: Usage, began: Instant, first_token: Instant) -> String {
-    let Usage { prompt_tokens, completion_tokens } = usage;
+    let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
+    let cached =
+        if cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
     let prompt_speed = prompt_tokens as f64 / (first_token - began).as_secs_f64();
     let reply_speed =
         completion_tokens.saturating_sub(1) as f64 / first_token.elapsed().as_secs_f64().max(1e-9);
@@ -94,7 +96,23 @@ fn summary(reason: FinishReason, usage: Usage, began: Instant, first_token: Inst
         FinishReason::Length => "length",
     };
     format!(
-        "prompt: {prompt_tokens} tokens, {prompt_speed:.1} tokens/s; \
+        "prompt: {prompt_tokens} tokens{cached}, {prompt_speed:.1} tokens/s; \
          reply: {completion_tokens} tokens, {reply_speed:.1} tokens/s; stop reason: {reason}"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_mentions_cached_tokens_only_if_there_are_any() {
+        for (cached_tokens, start) in
+            [(0, "prompt: 9 tokens, "), (8, "prompt: 9 tokens (8 cached), ")]
+        {
+            let usage = Usage { prompt_tokens: 9, cached_tokens, completion_tokens: 1 };
+            let line = summary(FinishReason::Stop, usage, Instant::now(), Instant::now());
+            assert!(line.starts_with(start), "{line}");
+        }
+    }
 }

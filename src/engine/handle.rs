@@ -101,7 +101,8 @@ impl Engine for EngineHandle {
             let events = stream::unfold(Some((received, claim)), |open| async {
                 let (mut received, claim) = open?;
                 let event = received.recv().await.unwrap_or_else(|| TokenEvent::Failed(stopped()));
-                let open = matches!(event, TokenEvent::Token(_)).then_some((received, claim));
+                let is_last = matches!(event, TokenEvent::Finished(_) | TokenEvent::Failed(_));
+                let open = (!is_last).then_some((received, claim));
                 Some((event, open))
             });
             Ok(events.boxed())

@@ -105,6 +105,7 @@ impl From<Usage> for proto::Usage {
             prompt_tokens: count(usage.prompt_tokens),
             completion_tokens: count(usage.completion_tokens),
             total_tokens: count(usage.total_tokens()),
+            cached_tokens: count(usage.cached_tokens),
         }
     }
 }

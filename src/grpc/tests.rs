@@ -21,13 +21,20 @@ fn chat(role: &str) -> GenerateRequest {
 
 #[tokio::test]
 async fn s1_a_stream_adds_up_to_the_whole_reply() {
-    let (_server, client) = serve(&ScriptedEngine::saying("🦊!")).await;
+    let engine = ScriptedEngine::saying("🦊!");
+    *engine.cached_tokens.lock().unwrap() = 16;
+    let (_server, client) = serve(&engine).await;
     let whole = client.inference().generate(chat("user")).await.unwrap().into_inner();
     assert_eq!((&*whole.text, &*whole.finish_reason), ("🦊!", "stop"));
     assert_eq!(whole.token_ids, [ids("🦊!"), vec![EOS]].concat());
     assert_eq!(
         whole.usage,
-        Some(Usage { prompt_tokens: 19, completion_tokens: 6, total_tokens: 25 })
+        Some(Usage {
+            prompt_tokens: 19,
+            completion_tokens: 6,
+            total_tokens: 25,
+            cached_tokens: 16
+        })
     );
 
     let chunks = client.inference().generate_stream(chat("user")).await.unwrap().into_inner();

@@ -24,11 +24,16 @@ pub struct Limits {
     pub max_sequence_tokens: usize,
 }
 
-/// Tokens, then exactly one `Finished` or `Failed`. The engine never waits for its reader.
+/// `Started`, tokens, then exactly one `Finished` or `Failed`. A request that fails in the queue
+/// never starts. The engine never waits for its reader.
 pub type TokenStream = BoxStream<'static, TokenEvent>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TokenEvent {
+    /// Says how many of the prompt's tokens came from the prefix cache.
+    Started {
+        cached_tokens: usize,
+    },
     /// A stop token is sent too, followed by `Finished(Stop)`.
     Token(Token),
     Finished(FinishReason),

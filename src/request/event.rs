@@ -50,6 +50,8 @@ pub struct Candidate {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub prompt_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
     pub completion_tokens: usize,
 }
 
@@ -63,6 +65,7 @@ impl std::iter::Sum for Usage {
     fn sum<I: Iterator<Item = Self>>(usages: I) -> Self {
         usages.fold(Self::default(), |sum, usage| Self {
             prompt_tokens: sum.prompt_tokens + usage.prompt_tokens,
+            cached_tokens: sum.cached_tokens + usage.cached_tokens,
             completion_tokens: sum.completion_tokens + usage.completion_tokens,
         })
     }

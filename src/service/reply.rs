@@ -61,6 +61,10 @@ impl Open {
     /// The events that the engine's next one causes, and the reply if it is still open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {
         let token = match self.pass.guard(self.tokens.next()).await {
+            Ok(Some(TokenEvent::Started { cached_tokens })) => {
+                self.transcriber.set_cached_tokens(cached_tokens);
+                return (Vec::new(), Some(self));
+            }
             Ok(Some(TokenEvent::Token(token))) => token,
             Ok(Some(TokenEvent::Finished(reason))) => return (self.finish(reason), None),
             Ok(Some(TokenEvent::Failed(failure))) | Err(failure) => {

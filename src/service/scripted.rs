@@ -23,6 +23,7 @@ pub const PADDING: TokenId = 299;
 pub struct ScriptedEngine {
     script: Vec<TokenId>,
     submissions: watch::Sender<Vec<Submission>>,
+    pub cached_tokens: Mutex<usize>,
     pub refusal: Mutex<Option<Failure>>,
     pub illness: Mutex<Option<Failure>>,
 }
@@ -94,6 +95,8 @@ impl Engine for ScriptedEngine {
             return ready(Err(refusal)).boxed();
         }
         let (events, receiver) = mpsc::unbounded_channel();
+        let cached_tokens = *self.cached_tokens.lock().unwrap();
+        events.send(TokenEvent::Started { cached_tokens }).unwrap();
         self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
         self.submissions.send_modify(|all| all.push(Submission { request, events }));
         ready(Ok(UnboundedReceiverStream::new(receiver).boxed())).boxed()

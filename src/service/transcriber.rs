@@ -23,8 +23,12 @@ impl Transcriber {
         stops: StopMatcher,
         prompt_tokens: usize,
     ) -> Self {
-        let usage = Usage { prompt_tokens, completion_tokens: 0 };
+        let usage = Usage { prompt_tokens, ..Usage::default() };
         Self { model, detokenizer, stops, decoded_chars: 0, usage }
+    }
+
+    pub fn set_cached_tokens(&mut self, count: usize) {
+        self.usage.cached_tokens = count;
     }
 
     pub fn push(&mut self, Token { id, logprobs }: Token) -> Output {

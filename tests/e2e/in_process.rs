@@ -32,7 +32,7 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
     let events = engine.submit(request).await.unwrap();
     let tokens = events.filter_map(async |event| match event {
         TokenEvent::Token(token) => Some(token),
-        TokenEvent::Finished(_) => None,
+        TokenEvent::Started { .. } | TokenEvent::Finished(_) => None,
         TokenEvent::Failed(failure) => panic!("{failure}"),
     });
     tokens.collect().await

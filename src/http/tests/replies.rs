@@ -30,8 +30,26 @@ async fn a_whole_chat_reply_has_openais_shape() {
     let message = json!({"role": "assistant", "content": "hi"});
     let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"});
     assert_eq!(reply["choices"], json!([choice]));
-    let usage = json!({"prompt_tokens": 19, "completion_tokens": 3, "total_tokens": 22});
+    let usage = json!({"prompt_tokens": 19, "completion_tokens": 3, "total_tokens": 22,
+                       "prompt_tokens_details": {"cached_tokens": 0}});
     assert_eq!(reply["usage"], usage);
+}
+
+#[tokio::test]
+async fn cached_tokens_add_up_over_prompts_whole_or_streamed() {
+    const CACHED: &str = "/usage/prompt_tokens_details/cached_tokens";
+    let engine = ScriptedEngine::saying("hi");
+    *engine.cached_tokens.lock().unwrap() = 2;
+    let (_server, client) = serve(&engine).await;
+    for max_tokens in [0, 9] {
+        let mut fields = json!({"prompt": ["abc", "abd"], "max_tokens": max_tokens});
+        let (_, reply) = status_and_json(client.post(COMPLETIONS, &fields).await).await;
+        assert_eq!(column(&[reply], CACHED), [4]);
+
+        fields["stream"] = true.into();
+        fields["stream_options"] = json!({"include_usage": true});
+        assert_eq!(column(&frames(client.post(COMPLETIONS, &fields).await).await, CACHED), [4]);
+    }
 }
 
 #[tokio::test]
@@ -52,7 +70,8 @@ async fn s4_usage_comes_last_and_only_when_asked_for() {
 
     let asked =
         streamed("a", COMPLETIONS, json!({"stream_options": {"include_usage": true}})).await;
-    let totals = json!({"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4});
+    let totals = json!({"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4,
+                       "prompt_tokens_details": {"cached_tokens": 0}});
     assert_eq!(json!(column(&asked, "/usage")), json!([null, null, null, totals]));
     assert_eq!(asked.last().unwrap()["choices"], json!([]));
 
