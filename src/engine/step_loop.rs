@@ -93,7 +93,7 @@ impl StepLoop {
         events: UnboundedSender<TokenEvent>,
         queued_at: Instant,
     ) -> Result<(), Failure> {
-        let Request { tenant, prompt, max_tokens, stop_tokens, sampling } = request;
+        let Request { tenant, prompt, max_tokens, stop_tokens, sampling, .. } = request;
         let submission = Submission { seq, tenant, prompt, max_tokens };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },

@@ -30,6 +30,7 @@ pub fn prompt_and_options(
         max_tokens: request.max_tokens.map(|limit| limit as usize),
         stop: request.stop,
         ignore_eos: request.ignore_eos,
+        cache_salt: request.cache_salt,
     };
     Ok((prompt, options))
 }

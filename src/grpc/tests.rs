@@ -64,6 +64,20 @@ async fn zero_differs_from_unset_and_stops_and_logprobs_work() {
 }
 
 #[tokio::test]
+async fn a_salt_means_the_same_as_on_http() {
+    let engine = ScriptedEngine::saying("");
+    let (_server, client) = serve(&engine).await;
+    let request = GenerateRequest { cache_salt: Some("team".into()), ..prompt("a") };
+    client.inference().generate(request).await.unwrap();
+    let scope = engine.latest().await.request.cache_scope;
+    assert_ne!(scope, [0; 32]);
+
+    let body = serde_json::json!({"prompt": "a", "cache_salt": "team"});
+    assert_eq!(client.post("/v1/completions", &body).await.status(), 200);
+    assert_eq!(engine.latest().await.request.cache_scope, scope);
+}
+
+#[tokio::test]
 async fn refusals_have_the_right_codes() {
     let engine = ScriptedEngine::saying("");
     *engine.refusal.lock().unwrap() = Some(Failure::QueueFull { limit: 1 });

@@ -14,6 +14,7 @@ struct Fields {
     n_predict: Option<i64>,
     stop: Option<TextOrList<Vec<String>>>,
     ignore_eos: Option<bool>,
+    cache_salt: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
 }
@@ -53,6 +54,7 @@ pub fn parse(
             Some(TextOrList::List(stops)) => stops,
         },
         ignore_eos: fields.ignore_eos.unwrap_or(false),
+        cache_salt: fields.cache_salt,
     };
     let streamed = fields.stream.unwrap_or(false);
     Ok((options, streamed.then(|| fields.stream_options.unwrap_or_default())))

@@ -21,6 +21,8 @@ pub use slabserve_scheduler::{TenantId, TokenId};
 #[derive(Clone, Debug)]
 pub struct Request {
     pub tenant: TenantId,
+    /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
+    pub cache_scope: [u8; 32],
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
     pub prompt: Vec<TokenId>,
     /// Zero computes the prompt and draws nothing.

@@ -54,4 +54,6 @@ pub struct ReplyOptions {
     /// The reply ends just before the first of these.
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    /// Requests share cached prompts only if this is equal.
+    pub cache_salt: Option<String>,
 }

@@ -3,6 +3,7 @@
 //! Checks a prompt and its options, submits them, and turns the tokens that come back into text
 //! events. Knows nothing of wire formats.
 
+mod cache_scope;
 mod gate;
 mod lifecycle;
 mod offload;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
+use cache_scope::cache_scope;
 pub use gate::Gate;
 use lifecycle::{Lifecycle, Pass};
 pub use offload::offload;
@@ -89,6 +91,7 @@ impl Service {
         self.health()?;
         let sampling = Sampling::resolve(options.sampling.or(self.settings.sampling))?;
         let stops = StopMatcher::new(&options.stop)?;
+        let cache_scope = cache_scope(options.cache_salt.as_deref())?;
         let is_chat = matches!(prompt, Prompt::Chat(_));
         let encoder = self.encoder();
         let prompt = offload(move || encoder.encode(prompt)).await?;
@@ -99,6 +102,7 @@ impl Service {
         let caps = [options.max_tokens, self.settings.max_tokens];
         let request = Request {
             tenant: TenantId::default(),
+            cache_scope,
             prompt,
             max_tokens: caps.into_iter().flatten().fold(room, usize::min),
             stop_tokens: if options.ignore_eos { Vec::new() } else { self.text.eos_tokens.clone() },

@@ -188,3 +188,19 @@ async fn c1_every_ending_is_counted_exactly_once() {
     assert_eq!(scraper.sum("slabserve_inter_token_seconds_count"), 2.0);
     assert_eq!(scraper.sum("slabserve_request_duration_seconds_count"), 3.0);
 }
+
+#[tokio::test]
+async fn the_cache_scope_is_the_hash_of_the_salt_or_zeros() {
+    let engine = ScriptedEngine::saying("");
+    let scope = async |salt: Option<&str>| {
+        let options = ReplyOptions { cache_salt: salt.map(Into::into), ..ReplyOptions::default() };
+        engine.service().generate(text("a"), &options).await?;
+        Ok::<_, Failure>(engine.latest().await.request.cache_scope)
+    };
+    assert_eq!(scope(None).await, Ok([0; 32]));
+    assert_eq!(scope(Some("abc")).await.unwrap()[..4], [0xba, 0x78, 0x16, 0xbf]);
+    assert_ne!(scope(Some("")).await.unwrap(), [0; 32]);
+    assert!(scope(Some(&"x".repeat(1024))).await.is_ok());
+    let refused = scope(Some(&"x".repeat(1025))).await.unwrap_err();
+    assert_eq!(refused.to_string(), "cache_salt: 1025 bytes, but the limit is 1024");
+}

@@ -28,7 +28,14 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
     let greedy =
         SamplingOptions { temperature: Some(0.0), n_probs: Some(TOP), ..Default::default() };
     let (tenant, sampling) = (TenantId::default(), Sampling::resolve(greedy).unwrap());
-    let request = Request { tenant, prompt, max_tokens, stop_tokens: Vec::new(), sampling };
+    let request = Request {
+        tenant,
+        cache_scope: [0; 32],
+        prompt,
+        max_tokens,
+        stop_tokens: Vec::new(),
+        sampling,
+    };
     let events = engine.submit(request).await.unwrap();
     let tokens = events.filter_map(async |event| match event {
         TokenEvent::Token(token) => Some(token),

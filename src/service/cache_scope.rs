@@ -1,0 +1,19 @@
+//! Which requests may share cached prompts.
+
+use sha2::{Digest, Sha256};
+
+use crate::request::Failure;
+
+const MAX_SALT_BYTES: usize = 1024;
+
+/// Requests without a salt share the scope of all zeros, to which no known salt hashes.
+pub fn cache_scope(salt: Option<&str>) -> Result<[u8; 32], Failure> {
+    match salt {
+        None => Ok([0; 32]),
+        Some(salt) if salt.len() > MAX_SALT_BYTES => {
+            let problem = format!("{} bytes, but the limit is {MAX_SALT_BYTES}", salt.len());
+            Err(Failure::invalid("cache_salt", problem))
+        }
+        Some(salt) => Ok(Sha256::digest(salt).into()),
+    }
+}
