@@ -25,6 +25,9 @@ pub struct Request {
     pub cache_scope: [u8; 32],
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
     pub prompt: Vec<TokenId>,
+    /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
+    /// state is worth saving. Ascending, above zero and below the whole length.
+    pub branch_points: Vec<usize>,
     /// Zero computes the prompt and draws nothing.
     pub max_tokens: usize,
     /// Drawing one of these ends the reply. Empty under `ignore_eos`.

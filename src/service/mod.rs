@@ -23,7 +23,7 @@ use cache_scope::cache_scope;
 pub use gate::Gate;
 use lifecycle::{Lifecycle, Pass};
 pub use offload::offload;
-use prompt::PromptEncoder;
+use prompt::{EncodedPrompt, PromptEncoder};
 pub use reply::Reply;
 use transcriber::Transcriber;
 
@@ -94,7 +94,8 @@ impl Service {
         let cache_scope = cache_scope(options.cache_salt.as_deref())?;
         let is_chat = matches!(prompt, Prompt::Chat(_));
         let encoder = self.encoder();
-        let prompt = offload(move || encoder.encode(prompt)).await?;
+        let EncodedPrompt { ids: prompt, branch_points } =
+            offload(move || encoder.encode(prompt)).await?;
 
         let detokenizer = self.detokenizer_after(if is_chat { &[] } else { &prompt });
         let transcriber = Transcriber::new(self.text.clone(), detokenizer, stops, prompt.len());
@@ -104,6 +105,7 @@ impl Service {
             tenant: TenantId::default(),
             cache_scope,
             prompt,
+            branch_points,
             max_tokens: caps.into_iter().flatten().fold(room, usize::min),
             stop_tokens: if options.ignore_eos { Vec::new() } else { self.text.eos_tokens.clone() },
             sampling,

@@ -1,10 +1,11 @@
 //! Prompts to token ids that the engine can trust. All of it may be slow, so callers offload it.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::request::{Failure, Limits, Message, Prompt, TokenId};
-use crate::text::{Detokenizer, EncodeError, ModelText, SpecialTokens};
+use crate::text::{Detokenizer, EncodeError, ModelText, RenderedChat, SpecialTokens};
 
 /// Rendering copies a chat several times, so one that is far too large is refused unrendered.
 /// Real text has about four bytes a token.
@@ -14,21 +15,31 @@ const ALWAYS_RENDERED_BYTES: usize = 1 << 20;
 /// Callers tokenise to learn whether a text fits, so this limit is above a small context.
 const ALWAYS_CONVERTED_TOKENS: usize = 1 << 17;
 
+/// Without a system prompt, chats share only a header, which is not worth a checkpoint.
+const MIN_OPENING_TOKENS: usize = 16;
+
+pub struct EncodedPrompt {
+    pub ids: Vec<TokenId>,
+    /// As in [`crate::request::Request::branch_points`].
+    pub branch_points: Vec<usize>,
+}
+
 pub struct PromptEncoder {
     pub text: Arc<ModelText>,
     pub limits: Limits,
 }
 
 impl PromptEncoder {
-    pub fn encode(&self, prompt: Prompt) -> Result<Vec<TokenId>, Failure> {
+    pub fn encode(&self, prompt: Prompt) -> Result<EncodedPrompt, Failure> {
         let field = prompt.field();
-        let ids = match prompt {
-            Prompt::Text(text) => self.encode_text(&text, SpecialTokens::Add),
-            Prompt::Tokens(ids) => Ok(ids),
-            // The template writes BOS itself.
-            Prompt::Chat(chat) => self.encode_text(&self.render(chat)?, SpecialTokens::AsWritten),
+        let unbranched = |ids| EncodedPrompt { ids, branch_points: Vec::new() };
+        let encoded = match prompt {
+            Prompt::Text(text) => self.encode_text(&text).map(unbranched),
+            Prompt::Tokens(ids) => Ok(unbranched(ids)),
+            Prompt::Chat(chat) => self.encode_chat(&self.render(chat)?),
         };
-        ids.and_then(|ids| self.check_prompt(&ids).map(|()| ids))
+        encoded
+            .and_then(|encoded| self.check_prompt(&encoded.ids).map(|()| encoded))
             .map_err(|problem| Failure::invalid(field, problem))
     }
 
@@ -55,7 +66,7 @@ impl PromptEncoder {
         Ok(whole + &text.finish())
     }
 
-    fn render(&self, chat: Vec<Message>) -> Result<String, Failure> {
+    fn render(&self, chat: Vec<Message>) -> Result<RenderedChat, Failure> {
         let invalid = |problem: &str| Failure::invalid("messages", problem);
         let template = self.text.chat_template.as_ref().map_err(|reason| invalid(reason))?;
         if chat.is_empty() {
@@ -68,11 +79,27 @@ impl PromptEncoder {
         template.render(chat)
     }
 
-    fn encode_text(&self, text: &str, special: SpecialTokens) -> Result<Vec<TokenId>, String> {
-        self.text.tokenizer.encode(text, special, self.max_prompt()).map_err(|error| match error {
+    fn encode_text(&self, text: &str) -> Result<Vec<TokenId>, String> {
+        let ids = self.text.tokenizer.encode(text, SpecialTokens::Add, self.max_prompt());
+        ids.map_err(|error| self.explain(error))
+    }
+
+    /// Adds no BOS, because the template writes it.
+    fn encode_chat(&self, chat: &RenderedChat) -> Result<EncodedPrompt, String> {
+        let marks = [chat.opening_bytes, chat.history_bytes];
+        let encoded = self.text.tokenizer.encode_marked(&chat.text, marks, self.max_prompt());
+        let (ids, [opening, history]) = encoded.map_err(|error| self.explain(error))?;
+        let opening = (opening >= MIN_OPENING_TOKENS).then_some(opening);
+        let inside = opening.into_iter().chain([history]).filter(|at| (1..ids.len()).contains(at));
+        let branch_points = Vec::from_iter(inside.collect::<BTreeSet<_>>());
+        Ok(EncodedPrompt { ids, branch_points })
+    }
+
+    fn explain(&self, error: EncodeError) -> String {
+        match error {
             EncodeError::TooLong { .. } => self.too_long(error),
             EncodeError::Unencodable(_) => error.to_string(),
-        })
+        }
     }
 
     fn check_prompt(&self, ids: &[TokenId]) -> Result<(), String> {

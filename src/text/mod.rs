@@ -19,7 +19,7 @@ use std::path::Path;
 use config::Configs;
 pub use detokenizer::{Detokenizer, Start};
 pub use stop::StopMatcher;
-pub use template::ChatTemplate;
+pub use template::{ChatTemplate, RenderedChat};
 pub use tokenizer::{EncodeError, SpecialTokens, Tokenizer};
 pub use vocabulary::Vocabulary;
 

@@ -15,6 +15,19 @@ const NAME: &str = "chat_template";
 /// Instructions for one rendering: far above real use, yet a runaway loop ends.
 const FUEL: u64 = 20_000_000;
 
+/// Stands in for a user's words. No real message starts with this private-use character.
+const OTHER_WORDS: &str = "\u{e000}";
+
+/// The prompt that asks for the assistant's next turn.
+#[derive(Debug)]
+pub struct RenderedChat {
+    pub text: String,
+    /// The bytes that another chat with the same system prompt would start with too.
+    pub opening_bytes: usize,
+    /// The bytes before the header of the reply, which the next turn may render differently.
+    pub history_bytes: usize,
+}
+
 pub struct ChatTemplate {
     environment: Environment<'static>,
     knows_developer_role: bool,
@@ -37,25 +50,48 @@ impl ChatTemplate {
         Ok(Self { environment, knows_developer_role })
     }
 
-    /// The prompt that asks for the assistant's next turn.
-    pub fn render(&self, mut messages: Vec<Message>) -> Result<String, Failure> {
+    /// Templates mark no boundaries, so those are found by rendering two variants of the chat and
+    /// seeing where each departs from it. A variant that the template refuses shares no bytes.
+    pub fn render(&self, mut messages: Vec<Message>) -> Result<RenderedChat, Failure> {
         for message in &mut messages {
             // Many templates skip a role that they do not know, without a word.
             if message.role == Role::Developer && !self.knows_developer_role {
                 message.role = Role::System;
             }
         }
+        let other_chat = Value::from(Serde(with_other_user(&messages)));
+        let chat = Value::from(Serde(messages));
+        let text = self.run(chat.clone(), true).map_err(|error| {
+            Failure::invalid("messages", format!("refused by the chat template: {error}"))
+        })?;
+        let shared_with =
+            |variant| self.run(variant, false).map_or("", |variant| common_prefix(&text, &variant));
+        // Whitespace before the user's words may join their first token, which varies.
+        let opening_bytes = shared_with(other_chat).trim_end().len();
+        let history_bytes = shared_with(chat).len();
+        Ok(RenderedChat { text, opening_bytes, history_bytes })
+    }
+
+    fn run(&self, messages: Value, add_generation_prompt: bool) -> Result<String, Error> {
         let variables = context! {
-            messages => Value::from(Serde(messages)),
-            add_generation_prompt => true,
+            messages,
+            add_generation_prompt,
             tools => (),
             documents => (),
         };
-        let rendered = self.environment.get_template(NAME).and_then(|chat| chat.render(variables));
-        rendered.map_err(|error| {
-            Failure::invalid("messages", format!("refused by the chat template: {error}"))
-        })
+        self.environment.get_template(NAME)?.render(variables)
     }
+}
+
+/// The system prompt alone would not do: templates refuse it, or fold it into the user's turn.
+fn with_other_user(messages: &[Message]) -> Vec<Message> {
+    let system = messages.iter().take_while(|it| matches!(it.role, Role::System | Role::Developer));
+    system.cloned().chain([Message::new(Role::User, OTHER_WORDS)]).collect()
+}
+
+fn common_prefix<'a>(text: &'a str, other: &str) -> &'a str {
+    let equal = text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    &text[..text.floor_char_boundary(equal)]
 }
 
 fn python_environment() -> Result<Environment<'static>, Error> {

@@ -65,6 +65,26 @@ impl Tokenizer {
         special: SpecialTokens,
         limit: usize,
     ) -> Result<Vec<TokenId>, EncodeError> {
+        self.refuse_if_far_too_long(text, limit)?;
+        self.encode_all(text, special)
+    }
+
+    /// Encodes `text` as written, and counts the tokens that lie wholly before each byte offset in
+    /// `marks`. `limit` is as in [`encode`](Self::encode).
+    pub fn encode_marked<const N: usize>(
+        &self,
+        text: &str,
+        marks: [usize; N],
+        limit: usize,
+    ) -> Result<(Vec<TokenId>, [usize; N]), EncodeError> {
+        self.refuse_if_far_too_long(text, limit)?;
+        let encoding = self.encoder.encode(text, false).map_err(unencodable)?;
+        let spans = encoding.get_offsets();
+        let counts = marks.map(|mark| spans.iter().take_while(|&&(_, end)| end <= mark).count());
+        Ok((encoding.get_ids().to_vec(), counts))
+    }
+
+    fn refuse_if_far_too_long(&self, text: &str, limit: usize) -> Result<(), EncodeError> {
         let mut unmeasured = text;
         let mut at_least = 0;
         while unmeasured.len() > WINDOW_BYTES && at_least + unmeasured.len() > limit {
@@ -76,13 +96,15 @@ impl Tokenizer {
             }
             unmeasured = rest;
         }
-        self.encode_all(text, special)
+        Ok(())
     }
 
     fn encode_all(&self, text: &str, special: SpecialTokens) -> Result<Vec<TokenId>, EncodeError> {
-        match self.encoder.encode_fast(text, special == SpecialTokens::Add) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(error) => Err(EncodeError::Unencodable(error.to_string())),
-        }
+        let encoding = self.encoder.encode_fast(text, special == SpecialTokens::Add);
+        Ok(encoding.map_err(unencodable)?.get_ids().to_vec())
     }
+}
+
+fn unencodable(error: tokenizers::Error) -> EncodeError {
+    EncodeError::Unencodable(error.to_string())
 }

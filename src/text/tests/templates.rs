@@ -3,7 +3,7 @@ use crate::text::ChatTemplate;
 
 fn render(source: &str, roles: &[Role]) -> Result<String, Failure> {
     let messages = roles.iter().map(|&role| Message::new(role, "hi")).collect();
-    ChatTemplate::compile(source, [].into()).unwrap().render(messages)
+    ChatTemplate::compile(source, [].into()).unwrap().render(messages).map(|chat| chat.text)
 }
 
 fn check(cases: &[(&str, &str)]) {

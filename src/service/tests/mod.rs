@@ -1,10 +1,12 @@
+mod branch_points;
+
 use futures_util::StreamExt;
 
 use super::scripted::ScriptedEngine;
 use super::*;
 use crate::request::{Completion, Event, FinishReason, Message, Role, TokenEvent};
 use crate::telemetry::tests::Scraper;
-use crate::text::fixtures::{BOS, EOS, ids, model, sentencepiece};
+use crate::text::fixtures::{BOS, EOS, byte_level, ids, model, sentencepiece};
 
 fn text(prompt: &str) -> Prompt {
     Prompt::Text(prompt.into())
