@@ -17,5 +17,6 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(["slabserve/v1/inference.proto"], ["proto"])?;
     let for_reflection = PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin");
     std::fs::write(for_reflection, descriptors.encode_to_vec())?;
-    Ok(tonic_prost_build::compile_fds(descriptors)?)
+    let generator = tonic_prost_build::configure().codec_path("crate::grpc::codec::BoundedCodec");
+    Ok(generator.compile_fds(descriptors)?)
 }

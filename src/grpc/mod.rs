@@ -1,5 +1,6 @@
 //! The gRPC dialect: `slabserve.v1.Inference`, with the standard health and reflection services.
 
+mod codec;
 mod convert;
 mod health;
 mod inference;

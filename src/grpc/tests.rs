@@ -103,6 +103,24 @@ async fn refusals_have_the_right_codes() {
 }
 
 #[tokio::test]
+async fn a_flood_of_empty_items_is_refused_undecoded() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let cases = [
+        (1_000_000, 0, "limit of 65536"),
+        (0, 1_000_000, "limit of 65536"),
+        (65_536, 1, "limit of 65536"),
+        (65_536, 0, "messages[0].role"),
+    ];
+    for (messages, stops, expected) in cases {
+        let (messages, stop) = (vec![Message::default(); messages], vec![String::new(); stops]);
+        let request = GenerateRequest { messages, stop, ..GenerateRequest::default() };
+        let status = client.inference().generate(request).await.unwrap_err();
+        assert_eq!(status.code(), Code::InvalidArgument);
+        assert!(status.message().contains(expected), "{status}");
+    }
+}
+
+#[tokio::test]
 async fn c1_a_cancelled_call_cancels_its_request() {
     for streamed in [false, true] {
         let engine = ScriptedEngine::stalling_after("a");
