@@ -30,6 +30,7 @@ pub fn prompt_and_options(
         max_tokens: request.max_tokens.map(|limit| limit as usize),
         stop: request.stop,
         ignore_eos: request.ignore_eos,
+        cache_salt: request.cache_salt,
     };
     Ok((prompt, options))
 }
@@ -105,6 +106,7 @@ impl From<Usage> for proto::Usage {
             prompt_tokens: count(usage.prompt_tokens),
             completion_tokens: count(usage.completion_tokens),
             total_tokens: count(usage.total_tokens()),
+            cached_tokens: count(usage.cached_tokens),
         }
     }
 }

@@ -21,13 +21,20 @@ fn chat(role: &str) -> GenerateRequest {
 
 #[tokio::test]
 async fn s1_a_stream_adds_up_to_the_whole_reply() {
-    let (_server, client) = serve(&ScriptedEngine::saying("🦊!")).await;
+    let engine = ScriptedEngine::saying("🦊!");
+    *engine.cached_tokens.lock().unwrap() = 16;
+    let (_server, client) = serve(&engine).await;
     let whole = client.inference().generate(chat("user")).await.unwrap().into_inner();
     assert_eq!((&*whole.text, &*whole.finish_reason), ("🦊!", "stop"));
     assert_eq!(whole.token_ids, [ids("🦊!"), vec![EOS]].concat());
     assert_eq!(
         whole.usage,
-        Some(Usage { prompt_tokens: 19, completion_tokens: 6, total_tokens: 25 })
+        Some(Usage {
+            prompt_tokens: 19,
+            completion_tokens: 6,
+            total_tokens: 25,
+            cached_tokens: 16
+        })
     );
 
     let chunks = client.inference().generate_stream(chat("user")).await.unwrap().into_inner();
@@ -57,6 +64,20 @@ async fn zero_differs_from_unset_and_stops_and_logprobs_work() {
 }
 
 #[tokio::test]
+async fn a_salt_means_the_same_as_on_http() {
+    let engine = ScriptedEngine::saying("");
+    let (_server, client) = serve(&engine).await;
+    let request = GenerateRequest { cache_salt: Some("team".into()), ..prompt("a") };
+    client.inference().generate(request).await.unwrap();
+    let scope = engine.latest().await.request.cache_scope;
+    assert_ne!(scope, [0; 32]);
+
+    let body = serde_json::json!({"prompt": "a", "cache_salt": "team"});
+    assert_eq!(client.post("/v1/completions", &body).await.status(), 200);
+    assert_eq!(engine.latest().await.request.cache_scope, scope);
+}
+
+#[tokio::test]
 async fn refusals_have_the_right_codes() {
     let engine = ScriptedEngine::saying("");
     *engine.refusal.lock().unwrap() = Some(Failure::QueueFull { limit: 1 });
@@ -78,6 +99,24 @@ async fn refusals_have_the_right_codes() {
     for (request, code, message) in cases {
         let status = client.inference().generate_stream(request).await.unwrap_err();
         assert!(status.code() == code && status.message().contains(message), "{status}");
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_empty_items_is_refused_undecoded() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let cases = [
+        (1_000_000, 0, "limit of 65536"),
+        (0, 1_000_000, "limit of 65536"),
+        (65_536, 1, "limit of 65536"),
+        (65_536, 0, "messages[0].role"),
+    ];
+    for (messages, stops, expected) in cases {
+        let (messages, stop) = (vec![Message::default(); messages], vec![String::new(); stops]);
+        let request = GenerateRequest { messages, stop, ..GenerateRequest::default() };
+        let status = client.inference().generate(request).await.unwrap_err();
+        assert_eq!(status.code(), Code::InvalidArgument);
+        assert!(status.message().contains(expected), "{status}");
     }
 }
 

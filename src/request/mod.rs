@@ -21,8 +21,13 @@ pub use slabserve_scheduler::{TenantId, TokenId};
 #[derive(Clone, Debug)]
 pub struct Request {
     pub tenant: TenantId,
+    /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
+    pub cache_scope: [u8; 32],
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
     pub prompt: Vec<TokenId>,
+    /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
+    /// state is worth saving. Ascending, above zero and below the whole length.
+    pub branch_points: Vec<usize>,
     /// Zero computes the prompt and draws nothing.
     pub max_tokens: usize,
     /// Drawing one of these ends the reply. Empty under `ignore_eos`.

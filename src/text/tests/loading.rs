@@ -1,11 +1,11 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::request::{Message, Role};
 use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};
 use crate::text::{EncodeError, SpecialTokens};
 
 fn rendered(files: &[(&str, &str)]) -> String {
-    model(files).chat_template.unwrap().render(vec![Message::new(Role::User, "hi")]).unwrap()
+    model(files).chat_template.unwrap().render(vec![Message::new(Role::User, "hi")]).unwrap().text
 }
 
 #[test]
@@ -50,6 +50,44 @@ fn byte_order_marks_and_crlf_are_read() {
         ("chat_template.jinja", "\u{feff}{% if true %}\r\na\r\nb{% endif %}\r\n"),
     ];
     assert_eq!(rendered(&files), "a\nb");
+}
+
+#[test]
+fn k6_a_model_with_infinity_in_its_config_loads() {
+    for limit in ["Infinity", "-Infinity", "NaN", r#"{"__float__": "Infinity"}"#] {
+        let config = format!(r#"{{"time_step_limit": [0.0, {limit}], "eos_token_id": 7}}"#);
+        assert_eq!(model(&[("config.json", &config)]).eos_tokens, [7, EOS]);
+    }
+}
+
+#[test]
+fn k6_pythons_floats_are_replaced_but_never_inside_strings() {
+    let read = |text: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        slabserve_models::read_json::<Value>(file.path()).unwrap()
+    };
+    let finite = json!([1e308, -1e308, null]);
+    assert_eq!(read("[Infinity, -Infinity, NaN]"), finite);
+    let tagged = ["Infinity", "-Infinity", "NaN"].map(|name| json!({"__float__": name}));
+    assert_eq!(read(&json!({"limits": tagged}).to_string())["limits"], finite);
+
+    for text in ["NaN", "é\" Infinity \"", "NaN\\", "\\\"NaN", "NaN\n", ""] {
+        let quoted = json!(text);
+        assert_eq!(read(&format!("[{quoted}, NaN, {quoted}]")), json!([text, null, text]));
+    }
+}
+
+#[test]
+fn a_repetition_penalty_that_is_not_applied_gets_one_warning() {
+    for (penalty, warnings) in [(json!(1.1), 1), (json!(1), 0), (Value::Null, 0)] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        let config = json!({"repetition_penalty": penalty}).to_string();
+        tracing::subscriber::with_default(logger, || model(&[("generation_config.json", &config)]));
+        let logged = std::fs::read_to_string(log).unwrap();
+        assert_eq!(logged.matches("repetition_penalty").count(), warnings, "{logged}");
+    }
 }
 
 #[test]
