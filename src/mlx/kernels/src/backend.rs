@@ -3,12 +3,12 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
+use anyhow::Result;
+use mlx_rs::{Array, Dtype, memory, ops, transforms};
 
 use crate::cpu::{Workers, node};
 use crate::cuda::{self, Receipt, Staging};
-use crate::device::is_cuda_library;
+use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
 use crate::{Device, Float};
 
@@ -103,18 +103,9 @@ impl Backend {
         Ok(Download::InPlace(words.clone()))
     }
 
-    /// Waits until the device has finished all work and let go of its buffers.
-    pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is alive for the call.
-        let status =
-            unsafe { mlx_sys::mlx_synchronize(Stream::thread_local_or_default().as_ptr()) };
-        ensure!(status == 0, "the device failed");
-        Ok(())
-    }
-
     /// Returns freed buffers to the system.
     pub fn release_cache(&self) -> Result<()> {
-        self.synchronize()?;
+        synchronize()?;
         Ok(memory::clear_cache()?)
     }
 

@@ -7,74 +7,102 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use slabserve_scheduler::BLOCK_TOKENS;
+use anyhow::{Context, Result, ensure};
+use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, StateKind};
 
+use crate::Slab;
+
+/// Kernels write in place on the strength of the checks made here.
 pub struct Batch {
-    rows: Arc<[Row]>,
-    tokens: usize,
-    blocks_needed: usize,
+    positions: Vec<u32>,
+    pools: Vec<Pool>,
+    recurrent: Arc<[RecurrentRow]>,
+    highest_slot: u32,
     tables: RefCell<Vec<Rc<dyn Any>>>,
 }
 
-/// One sequence's run of tokens.
+struct Pool {
+    rows: Arc<[PagedRow]>,
+    highest_block: u32,
+    /// The longest window that every row's table reaches back through.
+    reach: usize,
+}
+
+/// One sequence's run of tokens, as attention sees it.
 #[derive(Clone, Debug)]
-pub struct Row {
+pub(crate) struct PagedRow {
     /// Where the run lies in the flat array.
     pub offset: usize,
     /// Where it lies in its sequence.
     pub positions: Range<usize>,
-    /// The slab block of every `BLOCK_TOKENS` positions, from zero to the end of the run.
+    /// The blocks before this one have left the window.
+    pub first_block: usize,
     pub blocks: Vec<u32>,
+}
+
+/// The same run, as a recurrent layer sees it.
+#[derive(Clone, Debug)]
+pub(crate) struct RecurrentRow {
+    /// Where the run lies in the flat array.
+    pub tokens: Range<usize>,
+    /// The slot to start from, or else zeros.
+    pub from: Option<u32>,
+    pub to: u32,
 }
 
 impl Batch {
     /// The rows lie end to end; tokens after them, up to `tokens`, are padding.
-    /// Kernels write in place on the strength of these checks.
-    pub fn new(rows: Vec<Row>, tokens: usize) -> Result<Self> {
-        let mut written = HashSet::new();
-        let mut end = 0;
-        for row in &rows {
-            ensure!(row.offset == end && !row.positions.is_empty(), "rows must lie end to end");
-            ensure!(row.blocks.len() == row.positions.end.div_ceil(BLOCK_TOKENS), "a short table");
-            for &block in &row.blocks[row.positions.start / BLOCK_TOKENS..] {
-                ensure!(written.insert(block), "block {block} would be written twice");
+    pub fn new(rows: &[scheduler::Row], tokens: usize) -> Result<Self> {
+        let pool_count = rows.first().context("a batch needs a row")?.tables.len();
+        let (mut positions, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
+        for row in rows {
+            let (offset, run) = (positions.len(), row.start..row.start + row.input.token_count());
+            let is_like_first = row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
+            ensure!(!run.is_empty() && is_like_first, "a row is empty or lacks a table or a slot");
+            positions.extend(run.clone().map(|position| position as u32));
+            for (pool, table) in pools.iter_mut().zip(&row.tables) {
+                let blocks = table.blocks.iter().map(|block| block.0).collect();
+                pool.push(PagedRow { offset, positions: run.clone(), first_block: table.first, blocks });
             }
-            end += row.positions.len();
+            recurrent.extend(row.state.as_ref().map(|state| RecurrentRow {
+                tokens: offset..positions.len(),
+                from: state.from.map(|slot| slot.0),
+                to: state.to.0,
+            }));
         }
-        ensure!((1..=tokens).contains(&end), "{end} tokens do not make a batch of {tokens}");
-        let highest = rows.iter().flat_map(|row| &row.blocks).max().copied().unwrap_or(0);
-        let blocks_needed = highest as usize + 1;
-        Ok(Self { rows: rows.into(), tokens, blocks_needed, tables: RefCell::default() })
-    }
-
-    pub fn rows(&self) -> &Arc<[Row]> {
-        &self.rows
+        ensure!(positions.len() <= tokens, "{} tokens exceed a batch of {tokens}", positions.len());
+        positions.resize(tokens, 0);
+        Ok(Self {
+            positions,
+            pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,
+            highest_slot: check_slots(&recurrent)?,
+            recurrent: recurrent.into(),
+            tables: RefCell::default(),
+        })
     }
 
     /// With padding.
     pub fn tokens(&self) -> usize {
-        self.tokens
-    }
-
-    pub(crate) fn blocks_needed(&self) -> usize {
-        self.blocks_needed
+        self.positions.len()
     }
 
     /// The position of every token; zero for padding.
-    pub(crate) fn positions(&self) -> Vec<u32> {
-        let positions = self.rows.iter().flat_map(|row| row.positions.clone());
-        positions
-            .map(|position| position as u32)
-            .chain([0].into_iter().cycle())
-            .take(self.tokens)
-            .collect()
+    pub(crate) fn positions(&self) -> &[u32] {
+        &self.positions
     }
 
-    /// The slab slot of every token but padding.
-    pub(crate) fn slots(&self) -> Vec<u32> {
-        let rows = self.rows.iter();
-        rows.flat_map(|row| row.positions.clone().map(|position| row.slot(position))).collect()
+    pub(crate) fn paged_rows(&self, slab: &Slab, kind: StateKind) -> Result<&Arc<[PagedRow]>> {
+        let pool = self.pools.get(slab.pool).context("the batch has no block tables for a slab")?;
+        slab.ensure_holds([pool.highest_block])?;
+        let window = if let StateKind::WindowedKv { window } = kind { window } else { usize::MAX };
+        ensure!(window <= pool.reach, "a block table starts inside the window");
+        Ok(&pool.rows)
+    }
+
+    pub(crate) fn recurrent_rows(&self, slab: &Slab) -> Result<&Arc<[RecurrentRow]>> {
+        ensure!(!self.recurrent.is_empty(), "the batch has no state slots");
+        slab.ensure_holds([self.highest_slot])?;
+        Ok(&self.recurrent)
     }
 
     /// A kernel's index tables: built for the first layer that asks, and shared by all with its key.
@@ -94,15 +122,63 @@ impl Batch {
     }
 }
 
-impl Row {
+impl Pool {
+    fn new(rows: Vec<PagedRow>) -> Result<Self> {
+        let (mut written, mut reach) = (HashSet::new(), usize::MAX);
+        for row in &rows {
+            let touched = row.touched_blocks();
+            let covers = row.first_block <= touched.start && row.first_block + row.blocks.len() == touched.end;
+            ensure!(covers, "a block table does not cover its row");
+            for block in touched.map(|index| row.block(index)) {
+                ensure!(written.insert(block), "block {block} would be written twice");
+            }
+            if row.first_block > 0 {
+                reach = reach.min(row.positions.start + 1 - row.first_block * BLOCK_TOKENS);
+            }
+        }
+        let highest_block = rows.iter().flat_map(|row| &row.blocks).copied().max().unwrap_or(0);
+        Ok(Self { rows: rows.into(), highest_block, reach })
+    }
+}
+
+/// Returns the highest.
+fn check_slots(rows: &[RecurrentRow]) -> Result<u32> {
+    let written: HashSet<_> = rows.iter().map(|row| row.to).collect();
+    let only_read = || rows.iter().filter_map(|row| row.from.filter(|&from| from != row.to));
+    let apart = written.len() == rows.len() && !only_read().any(|slot| written.contains(&slot));
+    ensure!(apart, "a slot that one row writes is used by another");
+    Ok(only_read().chain(written).max().unwrap_or(0))
+}
+
+impl PagedRow {
+    /// The block that holds positions from `index * BLOCK_TOKENS` on.
+    pub fn block(&self, index: usize) -> u32 {
+        self.blocks[index - self.first_block]
+    }
+
+    /// The indices of the blocks that the run writes to.
+    pub fn touched_blocks(&self) -> Range<usize> {
+        self.positions.start / BLOCK_TOKENS..self.positions.end.div_ceil(BLOCK_TOKENS)
+    }
+
     /// Where a position of this sequence lies in the slab, counted in tokens.
-    pub(crate) fn slot(&self, position: usize) -> u32 {
-        self.blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS as u32
-            + (position % BLOCK_TOKENS) as u32
+    pub fn slot(&self, position: usize) -> u32 {
+        self.block(position / BLOCK_TOKENS) * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32
+    }
+
+    pub fn written_slots(&self) -> impl Iterator<Item = u32> {
+        self.positions.clone().map(|position| self.slot(position))
     }
 
     /// Where a position of this run lies in the flat array.
-    pub(crate) fn token(&self, position: usize) -> usize {
+    pub fn token(&self, position: usize) -> usize {
         self.offset + position - self.positions.start
+    }
+}
+
+impl RecurrentRow {
+    /// As `RecurrentRow` in `cuda/prelude.cuh`.
+    pub fn words(&self) -> [u32; 4] {
+        [self.tokens.start as u32, self.tokens.len() as u32, self.from.unwrap_or(u32::MAX), self.to]
     }
 }

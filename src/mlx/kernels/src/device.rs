@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use anyhow::{Context, Result, ensure};
-use mlx_rs::memory;
+use mlx_rs::{Stream, memory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
@@ -48,6 +48,14 @@ impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(if *self == Self::Cpu { "CPU" } else { "GPU" })
     }
+}
+
+/// Waits until the device has finished all work and let go of its buffers.
+pub fn synchronize() -> Result<()> {
+    // SAFETY: the stream is alive for the call.
+    let status = unsafe { mlx_sys::mlx_synchronize(Stream::thread_local_or_default().as_ptr()) };
+    ensure!(status == 0, "the device failed");
+    Ok(())
 }
 
 /// Bytes of the GPU that nobody is using.

@@ -39,6 +39,18 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// Some rows of a matrix. Any dimensions before the last count as one.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let width = self.shape[self.shape.len() - 1];
+        assert!(rows.end * width <= self.element_count(), "rows {rows:?} of {:?}", self.shape);
+        let mut origin = self.origin.clone();
+        match &mut origin {
+            Origin::File { offset, .. } => *offset += (rows.start * width * self.float.bytes()) as u64,
+            Origin::Random { seed, .. } => *seed = seed.wrapping_add(rows.start as u64),
+        }
+        Self { shape: vec![rows.len(), width], float: self.float, origin }
+    }
+
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         self.read(0..self.element_count())
     }

@@ -6,23 +6,16 @@
 mod cpu;
 mod cuda;
 mod portable;
-mod slab;
 
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
-pub use slab::Slab;
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use crate::backend::Kernels;
 use crate::cpu::with_stored;
-use crate::{Backend, Batch};
+use crate::{Backend, Batch, Slab, Stateful};
 
-pub trait Attention {
-    /// What one block of this layer's slab takes.
-    fn block_bytes(&self) -> usize;
-
-    fn new_slab(&self, blocks: usize) -> Result<Slab>;
-
+pub trait Attention: Stateful {
     /// `[tokens, (heads + 2 * kv_heads) * head_dim]`, queries then keys then values, to
     /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`].
     /// What padding tokens get is arbitrary.
@@ -72,7 +65,7 @@ impl Backend {
             Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Paged::new(self, spec)?),
             Kernels::Cpu(workers) => {
-                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(
+                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(self, 
                     spec,
                     workers.clone()
                 )))
@@ -102,6 +95,10 @@ impl AttentionSpec {
         BLOCK_TOKENS * 2 * self.kv_heads * self.head_dim
     }
 
+    fn kind(&self) -> StateKind {
+        self.window.map_or(StateKind::PagedKv, |window| StateKind::WindowedKv { window })
+    }
+
     /// Query heads that share a KV head.
     fn group(&self) -> usize {
         self.heads / self.kv_heads
@@ -111,4 +108,11 @@ impl AttentionSpec {
     fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
+}
+
+/// Each copy's source and target, once they are known to lie in `slab`.
+fn checked_pairs(copies: &[BlockCopy], slab: &Slab) -> Result<Vec<[u32; 2]>> {
+    let pairs: Vec<_> = copies.iter().map(|copy| [copy.from.0, copy.to.0]).collect();
+    slab.ensure_holds(pairs.iter().flatten().copied())?;
+    Ok(pairs)
 }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
 use mlx_rs::{Array, Dtype, fast, ops};
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, Slab};
+use super::{Attention, AttentionSpec, checked_pairs};
 use crate::tensor::dims;
-use crate::{Backend, Batch, Row};
+use crate::batch::PagedRow;
+use crate::{Backend, Batch, Slab, Stateful};
 
 /// Padded key counts are multiples of this, so that buffers of one step fit the next.
 const KEY_PADDING: usize = 64;
@@ -50,16 +51,16 @@ impl Gathered {
         Ok(Self { backend: backend.clone(), spec, sinks, head_norms })
     }
 
-    fn tables(&self, batch: &Batch) -> Result<Tables> {
+    fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
         // Size classes keep one long row from padding all the others to its length.
-        let mut classes = BTreeMap::<_, Vec<&Row>>::new();
-        for row in batch.rows().iter() {
+        let mut classes = BTreeMap::<_, Vec<&PagedRow>>::new();
+        for row in rows {
             let (queries, keys) = (row.positions.len(), self.keys_of(row).len());
             let class =
                 (queries.next_power_of_two().ilog2().div_ceil(2), keys.max(1024).ilog2() / 2);
             classes.entry(class).or_default().push(row);
         }
-        let (mut groups, mut results, mut next) = (vec![], vec![0; batch.tokens()], 0);
+        let (mut groups, mut results, mut next) = (vec![], vec![0; tokens], 0);
         for rows in classes.values() {
             let group = self.group(rows)?;
             for row in rows {
@@ -69,19 +70,19 @@ impl Gathered {
             }
             groups.push(group);
         }
-        let written_slots = self.backend.upload(&batch.slots())?;
+        let written_slots = self.backend.upload(&Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots)))?;
         Ok(Tables { written_slots, groups, results: self.backend.upload(&results)? })
     }
 
-    fn keys_of(&self, row: &Row) -> std::ops::Range<usize> {
+    fn keys_of(&self, row: &PagedRow) -> std::ops::Range<usize> {
         self.spec.first_visible(row.positions.start)..row.positions.end
     }
 
-    fn group(&self, rows: &[&Row]) -> Result<Group> {
+    fn group(&self, rows: &[&PagedRow]) -> Result<Group> {
         let queries = rows.iter().map(|row| row.positions.len()).max().unwrap_or(1);
         let keys = rows.iter().map(|row| self.keys_of(row).len()).max().unwrap_or(1);
         let keys = keys.next_multiple_of(KEY_PADDING);
-        let table = |width: usize, entry: &dyn Fn(&Row, usize) -> usize| -> Result<Array> {
+        let table = |width: usize, entry: &dyn Fn(&PagedRow, usize) -> usize| -> Result<Array> {
             let entries =
                 rows.iter().flat_map(|row| (0..width).map(|index| entry(row, index) as u32));
             Ok(self
@@ -90,8 +91,8 @@ impl Gathered {
                 .reshape(&dims([rows.len(), width]))?)
         };
         let query_at =
-            |row: &Row, index: usize| (row.positions.start + index).min(row.positions.end - 1);
-        let key_at = |row: &Row, index: usize| self.keys_of(row).start + index;
+            |row: &PagedRow, index: usize| (row.positions.start + index).min(row.positions.end - 1);
+        let key_at = |row: &PagedRow, index: usize| self.keys_of(row).start + index;
 
         let last = table(queries, &query_at)?.expand_dims_axes(&[1, 3])?;
         let first = table(queries, &|row, index| self.spec.first_visible(query_at(row, index)))?;
@@ -154,16 +155,30 @@ impl Gathered {
     }
 }
 
-impl Attention for Gathered {
-    fn block_bytes(&self) -> usize {
+impl Stateful for Gathered {
+    fn kind(&self) -> StateKind { self.spec.kind() }
+
+    fn unit_bytes(&self) -> usize {
         self.spec.block_elements() * self.backend.float().bytes()
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
         let shape = dims([blocks * BLOCK_TOKENS, 2 * self.spec.kv_heads, self.spec.head_dim]);
-        Slab::new(self.backend.allocate(&shape, self.backend.float().dtype())?, blocks)
+        self.backend.slab(blocks, &shape, self.backend.float().dtype())
     }
 
+    fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
+        let (pairs, size) = (checked_pairs(copies, slab)?, BLOCK_TOKENS as u32);
+        let slots = |side: usize| {
+            let slots = pairs.iter().flat_map(|pair| pair[side] * size..(pair[side] + 1) * size);
+            self.backend.upload(&Vec::from_iter(slots))
+        };
+        let copied = slab.storage.take_axis(slots(0)?, 0)?;
+        slab.replace_rows(&slots(1)?, &copied)
+    }
+}
+
+impl Attention for Gathered {
     fn apply(
         &self,
         qkv: &Array,
@@ -171,8 +186,8 @@ impl Attention for Gathered {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        slab.ensure_holds(batch)?;
-        let tables = batch.tables(self.spec.window, || self.tables(batch))?;
+        let rows = batch.paged_rows(slab, self.kind())?;
+        let tables = batch.tables((slab.pool, self.spec.window), || self.tables(rows, batch.tokens()))?;
         let [heads, kv_heads, head_dim] =
             dims([self.spec.heads, self.spec.kv_heads, self.spec.head_dim]);
         let qkv = qkv.reshape(&[qkv.dim(0), -1, head_dim])?;

@@ -166,6 +166,6 @@ mod tests {
         let [broken] =
             crate::cpu::node([&ids], [(&[1], Dtype::Float32)], |_, _| panic!("on purpose"))
                 .unwrap();
-        assert!(broken.eval().is_err() | backend.synchronize().is_err());
+        assert!(broken.eval().is_err() | crate::synchronize().is_err());
     }
 }

@@ -61,6 +61,51 @@ pub fn rms_norm(values: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a_panels, a_rest), (b_panels, b_rest)) = (a.as_chunks::<PANEL>(), b.as_chunks::<PANEL>());
+    let mut lanes = [0.0; PANEL];
+    for (a, b) in a_panels.iter().zip(b_panels) {
+        for lane in 0..PANEL {
+            lanes[lane] += a[lane] * b[lane];
+        }
+    }
+    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+/// `both` is the gates and then the values.
+#[inline(always)]
+pub fn swiglu(gated: &mut [f32], both: &[f32]) {
+    let (gates, values) = both.split_at(gated.len());
+    for ((gated, &gate), value) in gated.iter_mut().zip(gates).zip(values) {
+        *gated = silu(gate) * value;
+    }
+}
+
+/// The indices of the `count` highest values, highest first. Among ties, the lower comes first.
+pub fn highest(values: &[f32], count: usize) -> Vec<usize> {
+    let mut best: Vec<usize> = Vec::with_capacity(count + 1);
+    if count > 0 {
+        for (index, &value) in values.iter().enumerate() {
+            if best.len() < count || value > values[best[count - 1]] {
+                best.insert(best.partition_point(|&other| values[other] >= value), index);
+                best.truncate(count);
+            }
+        }
+    }
+    best
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,7 +12,7 @@ mod workers;
 pub use disjoint::Disjoint;
 pub use node::node;
 pub use panel::{
-    CACHE_LINE, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, with_features,
+    Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, aligned, with_features,
 };
 pub(crate) use panel::{vectorized, with_stored, with_tile_rows};
 pub use workers::Workers;

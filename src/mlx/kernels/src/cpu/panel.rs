@@ -9,7 +9,7 @@ use pulp::Simd;
 use crate::Float;
 
 pub const PANEL: usize = 16;
-pub const CACHE_LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 /// Six rows of sums take twelve of AVX2's sixteen registers.
 pub const MAX_TILE_ROWS: usize = 6;
@@ -108,6 +108,16 @@ impl Prefetch {
 pub struct Lanes(pub [f32; PANEL]);
 
 impl Lanes {
+    /// `self * scale + other * factor`.
+    #[inline(always)]
+    pub fn scale_and_add<S: Simd>(mut self, simd: S, scale: f32, factor: f32, other: &Self) -> Self {
+        for (own, &other) in self.vectors_mut::<S>().iter_mut().zip(other.vectors::<S>()) {
+            let added = simd.mul_f32s(other, simd.splat_f32s(factor));
+            *own = simd.mul_add_e_f32s(*own, simd.splat_f32s(scale), added);
+        }
+        self
+    }
+
     #[inline(always)]
     fn vectors<S: Simd>(&self) -> &[S::f32s] {
         bytemuck::cast_slice(std::slice::from_ref(self))
@@ -117,6 +127,13 @@ impl Lanes {
     fn vectors_mut<S: Simd>(&mut self) -> &mut [S::f32s] {
         bytemuck::cast_slice_mut(std::slice::from_mut(self))
     }
+}
+
+/// The whole panel rows in a slab, from its first cache line on. MLX aligns to 8 bytes only.
+pub fn aligned<W: Stored>(bytes: &mut [u8]) -> &mut [[W; PANEL]] {
+    let skipped = bytes.as_ptr().align_offset(CACHE_LINE);
+    let rows = (bytes.len() - skipped) / size_of::<[W; PANEL]>();
+    bytemuck::cast_slice_mut(&mut bytes[skipped..][..rows * size_of::<[W; PANEL]>()])
 }
 
 /// A type that weights, keys and values are kept in.

@@ -43,3 +43,14 @@ __device__ V block_reduce(V value, Combine combine) {
   __syncthreads();
   return warp_reduce(lane < THREADS / WARP ? of_warp[lane] : V(0), combine);
 }
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+__device__ inline float silu(float x) { return x * sigmoid(x); }
+
+// A run of tokens, and the state slots that it starts from and ends in.
+struct alignas(16) RecurrentRow {
+  unsigned first_token, tokens, from, to;
+
+  __device__ bool has_state() const { return from != 0xffffffff; }
+};

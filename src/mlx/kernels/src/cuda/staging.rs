@@ -14,8 +14,8 @@ use super::driver::Pinned;
 use super::{Kernel, Source};
 use crate::tensor::dims;
 
-/// Enough for four steps, so that a buffer is long idle when its turn comes again.
-const BUFFERS: usize = 32;
+/// Enough for several steps, so that a buffer is long idle when its turn comes again.
+const BUFFERS: usize = 64;
 const MIN_WORDS: usize = 1 << 16;
 const HEADER_WORDS: usize = 32;
 const THREADS: usize = 256;

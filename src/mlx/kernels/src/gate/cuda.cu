@@ -8,10 +8,7 @@ __device__ void run(const T* gate_and_up, T* gated) {
   for (int pack = blockIdx.y * THREADS + threadIdx.x; pack < PACKS; pack += gridDim.y * THREADS) {
     const Packed gate = both[pack], up = both[PACKS + pack];
     Packed result;
-    for (int i = 0; i < PACK; i++) {
-      const float x = float(gate.at[i]);
-      result.at[i] = T(__fdividef(x, 1 + __expf(-x)) * float(up.at[i]));
-    }
+    for (int i = 0; i < PACK; i++) result.at[i] = T(silu(float(gate.at[i])) * float(up.at[i]));
     reinterpret_cast<Packed*>(gated)[size_t(blockIdx.x) * PACKS + pack] = result;
   }
 }

@@ -1,11 +1,13 @@
-//! The gated activation of a feed-forward layer.
+//! Element-wise gates. This file has the activation of a feed-forward layer.
 
 mod cpu;
 mod cuda;
 mod portable;
+mod scale;
 
 use anyhow::Result;
 use mlx_rs::Array;
+pub use scale::Scale;
 
 use crate::Backend;
 use crate::backend::Kernels;

@@ -21,9 +21,7 @@ use crate::{Float, Tensor};
 /// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
 const PIECE_BYTES: usize = 256 << 10;
 
-pub struct Packed<W>(Arc<Panels<W>>);
-
-struct Panels<W> {
+pub struct Panels<W> {
     memory: MmapMut,
     inputs: usize,
     outputs: usize,
@@ -33,7 +31,7 @@ struct Panels<W> {
     stored: PhantomData<W>,
 }
 
-impl<W: Stored> Packed<W> {
+impl<W: Stored> Panels<W> {
     pub fn load(parts: &[Tensor], bias: Option<Vec<f32>>, workers: Arc<Workers>) -> Result<Self> {
         let inputs = parts[0].shape[1];
         let outputs: usize = parts.iter().map(|part| part.shape[0]).sum();
@@ -54,8 +52,7 @@ impl<W: Stored> Packed<W> {
         if let Some(bias) = bias {
             bytemuck::cast_slice_mut(&mut starts)[..outputs].copy_from_slice(&bias);
         }
-        let panels = Panels { memory, inputs, outputs, bias: starts, workers, stored: PhantomData };
-        Ok(Self(Arc::new(panels)))
+Ok(Self { memory, inputs, outputs, bias: starts, workers, stored: PhantomData })
     }
 }
 
@@ -77,9 +74,9 @@ fn pack<W: Stored>(parts: &[Tensor], first: usize, panel: &mut [[W; PANEL]]) -> 
     Ok(())
 }
 
-impl<W: Stored> Matrix for Packed<W> {
+impl<W: Stored> Matrix for Arc<Panels<W>> {
     fn apply(&self, x: &Array) -> Result<Array> {
-        let panels = self.0.clone();
+        let panels = self.clone();
         ensure!(x.shape()[1..] == dims([panels.inputs]), "cannot project {:?}", x.shape());
         let shape = [x.dim(0), panels.outputs as i32];
         let [y] = node([x], [(&shape, Dtype::Float32)], move |[x], [y]| {
@@ -89,7 +86,7 @@ impl<W: Stored> Matrix for Packed<W> {
     }
 
     fn rows(&self, ids: &Array) -> Result<Array> {
-        let panels = self.0.clone();
+        let panels = self.clone();
         let shape = [ids.dim(0), panels.inputs as i32];
         let [rows] = node([ids], [(&shape, Dtype::Float32)], move |[ids], [rows]| {
             let ids = ids.read::<u32>();
@@ -110,7 +107,7 @@ impl<W: Stored> Panels<W> {
         &bytemuck::cast_slice(&self.memory)[index * self.inputs..][..self.inputs]
     }
 
-    fn multiply(&self, x: &[f32], y: &mut [f32]) {
+    pub fn multiply(&self, x: &[f32], y: &mut [f32]) {
         let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
         let across = self.memory.len().div_ceil(PIECE_BYTES).next_multiple_of(self.workers.count());
         let across = across.min(panels);

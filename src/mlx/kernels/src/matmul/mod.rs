@@ -4,8 +4,12 @@ mod cpu;
 mod cuda;
 mod portable;
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
+pub(crate) use cpu::Panels;
 use mlx_rs::Array;
+pub(crate) use portable::stack;
 
 use crate::backend::Kernels;
 use crate::cpu::with_stored;
@@ -27,7 +31,7 @@ impl Backend {
         ensure!(!parts.is_empty() && parts.iter().all(same_inputs), "these matrices do not stack");
         Ok(match &self.kernels {
             Kernels::Cpu(workers) => with_stored!(parts[0].float, |W| {
-                Box::new(cpu::Packed::<W>::load(parts, bias, workers.clone())?)
+                Box::new(Arc::new(Panels::<W>::load(parts, bias, workers.clone())?))
             }),
             Kernels::Cuda(_) => cuda::speed_up(self, portable::Dense::load(self, parts, bias)?)?,
             Kernels::Portable => Box::new(portable::Dense::load(self, parts, bias)?),

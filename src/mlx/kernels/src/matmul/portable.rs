@@ -16,19 +16,9 @@ pub struct Dense {
 
 impl Dense {
     pub fn load(backend: &Backend, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Self> {
-        let mut pieces = Vec::new();
-        for part in parts {
-            // Joining halves copies even a lone part out of host memory into the device's own.
-            let (middle, rows) = (part.shape[0] / 2, part.shape[0]);
-            for rows in [0..middle, middle..rows] {
-                pieces.push(read(backend, part, rows)?.as_dtype(backend.float().dtype())?);
-            }
-        }
-        let weight = ops::concatenate(&pieces, 0)?;
-        let transposed = weight.transpose()?;
-        transposed.eval()?;
-        drop(pieces);
-        backend.release_cache()?;
+let weight = stack(backend, parts)?;
+let transposed = weight.transpose()?;
+transposed.eval()?;
         let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
         Ok(Self {
             weight,
@@ -38,6 +28,23 @@ impl Dense {
             activations: backend.activations(),
         })
     }
+}
+
+/// One evaluated matrix of all the parts' rows.
+pub fn stack(backend: &Backend, parts: &[Tensor]) -> Result<Array> {
+    let mut pieces = Vec::new();
+    for part in parts {
+        // Joining halves copies even a lone part out of host memory into the device's own.
+        let (middle, rows) = (part.shape[0] / 2, part.shape[0]);
+        for rows in [0..middle, middle..rows].into_iter().filter(|rows| !rows.is_empty()) {
+            pieces.push(read(backend, part, rows)?.as_dtype(backend.float().dtype())?);
+        }
+    }
+    let stacked = ops::concatenate(&pieces, 0)?;
+    stacked.eval()?;
+    drop(pieces);
+    backend.release_cache()?;
+    Ok(stacked)
 }
 
 fn read(backend: &Backend, tensor: &Tensor, rows: std::ops::Range<usize>) -> Result<Array> {

@@ -18,7 +18,7 @@ pub struct Rotary {
 impl Rope for Rotary {
     fn rotations(&self, batch: &Batch) -> Result<Array> {
         let Self { frequencies, gain, workers } = self.clone();
-        let (positions, count) = (batch.positions(), frequencies.len());
+        let (positions, count) = (batch.positions().to_vec(), frequencies.len());
         let shape = dims([batch.tokens(), 2, count]);
         let [rotations] = node([], [(&shape, Dtype::Float32)], move |[], [rotations]| {
             workers.fill_rows(rotations.write(), 2 * count, |token, rotation: &mut [f32]| {

@@ -22,7 +22,7 @@ impl Rotary {
 
 impl Rope for Rotary {
     fn rotations(&self, batch: &Batch) -> Result<Array> {
-        let positions = self.backend.upload(&batch.positions())?.reshape(&[-1, 1, 1])?;
+        let positions = self.backend.upload(batch.positions())?.reshape(&[-1, 1, 1])?;
         let angles = positions.multiply(&self.frequencies)?;
         Ok(ops::concatenate(&[angles.cos()?, angles.sin()?], 1)?.multiply(&self.gain)?)
     }

@@ -55,7 +55,7 @@ fn record(logits: &[f32], draw: &Draw) -> Vec<(usize, f32)> {
         token = pick(&weights, draw.uniform);
     }
     let token = token.or_else(|| logits.iter().position(|&logit| logit == highest));
-    let ids = token.into_iter().chain(likeliest(logits, draw.alternatives as usize));
+    let ids = token.into_iter().chain(math::highest(logits, draw.alternatives as usize));
     ids.map(|id| (id, logits[id] - highest - log_total)).collect()
 }
 
@@ -106,16 +106,3 @@ fn pick(weights: &[f32], uniform: f32) -> Option<usize> {
     Some(start + weights[start..].iter().position(passes)?)
 }
 
-/// Among ties, the lower id comes first.
-fn likeliest(logits: &[f32], count: usize) -> Vec<usize> {
-    let mut best: Vec<usize> = Vec::with_capacity(count + 1);
-    if count > 0 {
-        for (id, &logit) in logits.iter().enumerate() {
-            if best.len() < count || logit > logits[best[count - 1]] {
-                best.insert(best.partition_point(|&other| logits[other] >= logit), id);
-                best.truncate(count);
-            }
-        }
-    }
-    best
-}

@@ -8,7 +8,7 @@ use pulp::Simd;
 use slabserve_scheduler::BLOCK_TOKENS;
 
 use super::Layer;
-use crate::Row;
+use crate::batch::PagedRow;
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized,
     with_tile_rows,
@@ -22,14 +22,14 @@ thread_local! {
 
 /// Queries of one row and one KV head, numbered by position and then by head within the group.
 struct Queries<'a> {
-    row: &'a Row,
+    row: &'a PagedRow,
     kv_head: usize,
     numbers: Range<usize>,
 }
 
 impl<W: Stored> Layer<W> {
     /// Replaces each query in `heads` with its result.
-    pub(super) fn attend(&self, rows: &[Row], pages: &[[W; PANEL]], heads: &mut [f32]) {
+    pub(super) fn attend(&self, rows: &[PagedRow], pages: &[[W; PANEL]], heads: &mut [f32]) {
         let group = self.spec.group();
         let mut pieces = Vec::new();
         for row in rows {
@@ -73,7 +73,8 @@ impl<W: Stored> Layer<W> {
             unsafe { heads.part(start..start + head_dim) }
         });
         let first_block = spec.first_visible(position(0)) / BLOCK_TOKENS;
-        let blocks = &tile.row.blocks[first_block..=position(ROWS - 1) / BLOCK_TOKENS];
+        let count = position(ROWS - 1) / BLOCK_TOKENS + 1 - first_block;
+let blocks = &tile.row.blocks[first_block - tile.row.first_block..][..count];
         let first_key = first_block * BLOCK_TOKENS;
         let page = |block: u32| pages[self.page(block, tile.kv_head)].split_at(head_dim);
 

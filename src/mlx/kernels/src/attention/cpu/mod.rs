@@ -12,17 +12,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::slab::TICKET;
-use super::{Attention, AttentionSpec, Slab};
-use crate::Batch;
-use crate::cpu::{CACHE_LINE, PANEL, Stored, Workers, node};
+use super::{Attention, AttentionSpec, checked_pairs};
+use crate::slab::TICKET;
+use crate::{Backend, Batch, Slab, Stateful};
+use crate::cpu::{PANEL, Stored, Workers, aligned, node};
 use crate::tensor::dims;
 
 const _: () = assert!(BLOCK_TOKENS == PANEL, "a block's keys make one panel");
 
-pub struct Paged<W>(Arc<Layer<W>>);
+pub struct Paged<W> { backend: Backend, layer: Arc<Layer<W>> }
 
 /// A page is one KV head of one block: keys as `[head_dim][token]`, then values as
 /// `[head_dim / PANEL][token][PANEL]`.
@@ -33,8 +33,8 @@ struct Layer<W> {
 }
 
 impl<W: Stored> Paged<W> {
-    pub fn new(spec: AttentionSpec, workers: Arc<Workers>) -> Self {
-        Self(Arc::new(Layer { spec, workers, stored: PhantomData }))
+    pub fn new(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> Self {
+        Self { backend: backend.clone(), layer: Arc::new(Layer { spec, workers, stored: PhantomData }) }
     }
 }
 
@@ -51,18 +51,33 @@ impl<W> Layer<W> {
     }
 }
 
-impl<W: Stored> Attention for Paged<W> {
-    fn block_bytes(&self) -> usize {
-        self.0.spec.kv_heads * self.0.page_len() * size_of::<[W; PANEL]>()
+impl<W: Stored> Stateful for Paged<W> {
+    fn kind(&self) -> StateKind { self.layer.spec.kind() }
+
+    fn unit_bytes(&self) -> usize {
+        self.layer.spec.kv_heads * self.layer.page_len() * size_of::<[W; PANEL]>()
     }
 
-    /// Nothing is written, so the system commits a page only when a sequence reaches it.
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
-        let shape = dims([blocks + 1, self.block_bytes()]); // One more leaves room to align.
-        let [storage] = node([], [(&shape, Dtype::Uint8)], |[], [_]| ())?;
-        Slab::new(storage, blocks)
+        // One more leaves room to align.
+        self.backend.slab(blocks, &dims([blocks + 1, self.unit_bytes()]), Dtype::Uint8)
     }
 
+    fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
+        let (layer, pairs) = (self.layer.clone(), checked_pairs(copies, slab)?);
+        let [ticket] = node([&slab.storage, slab.ticket()], [TICKET], move |[storage, _], _| {
+            // SAFETY: this kernel holds the slab's ticket.
+            let pages = aligned::<W>(unsafe { storage.update() });
+            for [from, to] in pairs {
+                pages.copy_within(layer.page(from, 0).start..layer.page(from + 1, 0).start, layer.page(to, 0).start);
+            }
+        })?;
+        slab.ticket = Some(ticket);
+        Ok(())
+    }
+}
+
+impl<W: Stored> Attention for Paged<W> {
     fn apply(
         &self,
         qkv: &Array,
@@ -70,18 +85,16 @@ impl<W: Stored> Attention for Paged<W> {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        slab.ensure_holds(batch)?;
-        let (layer, rows, tokens) = (self.0.clone(), batch.rows().clone(), batch.tokens());
+        let rows = batch.paged_rows(slab, self.kind())?.clone();
+        let (layer, tokens) = (self.layer.clone(), batch.tokens());
         let shape = dims([tokens, layer.spec.heads * layer.spec.head_dim]);
-        let bytes = batch.blocks_needed() * self.block_bytes();
+        
         let [attended, ticket] = node(
             [qkv, rotations, &slab.storage, slab.ticket()],
             [(&shape, Dtype::Float32), TICKET],
             move |[qkv, rotations, storage, _], [attended, _]| {
                 // SAFETY: this kernel holds the slab's ticket.
-                let storage = unsafe { storage.update() };
-                let aligned = storage.as_ptr().align_offset(CACHE_LINE);
-                let pages = bytemuck::cast_slice_mut(&mut storage[aligned..][..bytes]);
+let pages = aligned(unsafe { storage.update() });
                 // Each query waits where its result will go.
                 let heads = attended.write();
                 layer.store(&rows, qkv.read(), rotations.read(), pages, heads);

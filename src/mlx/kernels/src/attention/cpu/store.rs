@@ -3,14 +3,14 @@
 use slabserve_scheduler::BLOCK_TOKENS;
 
 use super::Layer;
-use crate::Row;
+use crate::batch::PagedRow;
 use crate::cpu::{Disjoint, PANEL, Stored, math, vectorized};
 
 impl<W: Stored> Layer<W> {
     /// Leaves the scaled queries in `queries`, as `[tokens, heads, head_dim]`.
     pub(super) fn store(
         &self,
-        rows: &[Row],
+        rows: &[PagedRow],
         qkv: &[f32],
         rotations: &[f32],
         pages: &mut [[W; PANEL]],
@@ -19,9 +19,8 @@ impl<W: Stored> Layer<W> {
         let spec = &self.spec;
         let (query_width, kv_width) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let rotation_width = 2 * spec.frequencies;
-        let blocks_of = |row: &Row| row.positions.start / BLOCK_TOKENS..row.blocks.len();
         let pieces: Vec<_> =
-            rows.iter().flat_map(|row| blocks_of(row).map(move |block| (row, block))).collect();
+            rows.iter().flat_map(|row| row.touched_blocks().map(move |block| (row, block))).collect();
         let (pages, queries) = (Disjoint::new(pages), Disjoint::new(queries));
 
         self.workers.run(pieces.len(), |piece| {
@@ -55,7 +54,7 @@ impl<W: Stored> Layer<W> {
                     rotate(&mut key, rotation, 1.0);
                     let value = &kv[kv_width + kv_head * spec.head_dim..][..spec.head_dim];
                     // SAFETY: `Batch::new` has checked that one row writes each block.
-                    let page = unsafe { pages.part(self.page(row.blocks[block], kv_head)) };
+                    let page = unsafe { pages.part(self.page(row.block(block), kv_head)) };
                     write(page, position % BLOCK_TOKENS, &key, value);
                 }
             });

@@ -5,14 +5,15 @@ mod pieces;
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 use pieces::Grain;
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::slab::TICKET;
-use super::{Attention, AttentionSpec, Slab};
+use super::{Attention, AttentionSpec, checked_pairs};
 use crate::cuda::{Kernel, Source};
 use crate::device::gpu_property;
 use crate::tensor::dims;
-use crate::{Backend, Batch, Float};
+use crate::batch::PagedRow;
+use crate::slab::TICKET;
+use crate::{Backend, Batch, Float, Slab, Stateful};
 
 const STORE_WARPS: usize = 8;
 const PADDING_SLOT: u32 = u32::MAX;
@@ -22,6 +23,7 @@ pub struct Paged {
     spec: AttentionSpec,
     store: Kernel<6, 1>,
     attend: Kernel<4, 3>,
+    copy: Kernel<3, 1>,
     grain: Grain,
     /// The query's and then the key's.
     norm_weights: Array,
@@ -44,6 +46,9 @@ impl Paged {
 
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
         let store = Kernel::new(Source { name: "store", code, threads: 32 * STORE_WARPS, ..base })?;
+
+let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
+let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 
         let on_tensor_cores = float != Float::F32
             && spec.head_dim.is_multiple_of(16)
@@ -80,6 +85,7 @@ impl Paged {
             backend: backend.clone(),
             store,
             attend: Kernel::new(attend)?,
+            copy,
             grain,
             norm_weights: vector(
                 spec.head_norms.as_ref().map(|norms| [&norms.query[..], &norms.key].concat()),
@@ -89,10 +95,10 @@ impl Paged {
         })
     }
 
-    fn tables(&self, batch: &Batch) -> Result<Tables> {
-        let mut slots = batch.slots();
-        slots.resize(batch.tokens(), PADDING_SLOT);
-        let pieces = pieces::cut(batch.rows(), &self.spec, self.grain);
+    fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
+        let mut slots = Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots));
+        slots.resize(tokens, PADDING_SLOT);
+        let pieces = pieces::cut(rows, &self.spec, self.grain);
         Ok(Tables {
             slots: self.backend.upload(&slots)?,
             pieces: self.backend.upload(&pieces.words)?,
@@ -103,20 +109,27 @@ impl Paged {
     }
 }
 
-impl Attention for Paged {
-    fn block_bytes(&self) -> usize {
+impl Stateful for Paged {
+    fn kind(&self) -> StateKind { self.spec.kind() }
+
+    fn unit_bytes(&self) -> usize {
         self.spec.block_elements() * self.backend.float().bytes()
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
-        let storage = self
-            .backend
-            .allocate(&dims([blocks, self.spec.block_elements()]), self.backend.activations())?;
-        // A first ticket of another type would make MLX compile the kernel twice.
-        let ticket = self.backend.upload(&[0; 4])?;
-        Ok(Slab { ticket: Some(ticket), ..Slab::new(storage, blocks)? })
+        self.backend.slab(blocks, &dims([blocks, self.spec.block_elements()]), self.backend.activations())
     }
 
+    fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
+        let pairs = self.backend.upload(checked_pairs(copies, slab)?.as_flattened())?;
+        let blocks = [copies.len(), self.spec.kv_heads];
+        let [ticket] = self.copy.launch(blocks, [&slab.storage, &pairs, slab.ticket()], [TICKET])?;
+        slab.ticket = Some(ticket);
+        Ok(())
+    }
+}
+
+impl Attention for Paged {
     fn apply(
         &self,
         qkv: &Array,
@@ -126,7 +139,7 @@ impl Attention for Paged {
     ) -> Result<Array> {
         let AttentionSpec { heads, kv_heads, head_dim, frequencies, window, .. } = self.spec;
         let (tokens, all_heads) = (batch.tokens(), heads + 2 * kv_heads);
-        slab.ensure_holds(batch)?;
+        let rows = batch.paged_rows(slab, self.kind())?;
         ensure!(
             qkv.shape() == dims([tokens, all_heads * head_dim])
                 && rotations.shape() == dims([tokens, 2, frequencies]),
@@ -134,7 +147,7 @@ impl Attention for Paged {
             qkv.shape(),
             rotations.shape()
         );
-        let tables = batch.tables((heads, kv_heads, window, self.grain), || self.tables(batch))?;
+        let tables = batch.tables((slab.pool, heads, kv_heads, window, self.grain), || self.tables(rows, tokens))?;
         let vectors = (&dims([tokens, heads * head_dim])[..], qkv.dtype());
 
         // The queries stand for the ticket between the two kernels.

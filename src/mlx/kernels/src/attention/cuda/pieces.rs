@@ -6,7 +6,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use slabserve_scheduler::BLOCK_TOKENS;
 
-use crate::{AttentionSpec, Row};
+use crate::AttentionSpec;
+use crate::batch::PagedRow;
 
 /// About two for each block that a large card runs at once.
 const WANTED_BLOCKS: usize = 800;
@@ -28,7 +29,8 @@ struct Piece {
     first_query: u32,
     queries: u32,
     token_of_position_zero: i32,
-    blocks_at: u32,
+    /// Where the row's table would start if no block had left the window.
+    blocks_at: i32,
     first_key: u32,
     end_key: u32,
     /// Splits have the same queries; each leaves a partial result for each of them.
@@ -47,13 +49,13 @@ pub struct Pieces {
     pub partials: usize,
 }
 
-pub fn cut(rows: &[Row], spec: &AttentionSpec, grain: Grain) -> Pieces {
+pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, grain: Grain) -> Pieces {
     let group = spec.group();
     let keys_of = |queries: &Range<usize>| {
         let first = spec.first_visible(queries.start / group);
         first - first % BLOCK_TOKENS..(queries.end - 1) / group + 1
     };
-    let tiles_of = |row: &Row| {
+    let tiles_of = |row: &PagedRow| {
         let (start, end) = (row.positions.start * group, row.positions.end * group);
         (start..end).step_by(grain.queries).map(move |first| first..end.min(first + grain.queries))
     };
@@ -62,7 +64,7 @@ pub fn cut(rows: &[Row], spec: &AttentionSpec, grain: Grain) -> Pieces {
 
     let (mut pieces, mut tail, mut partials) = (Vec::new(), Vec::new(), 0);
     for row in rows {
-        let blocks_at = tail.len() as u32;
+        let blocks_at = tail.len() as i32 - row.first_block as i32;
         tail.extend(&row.blocks);
         for queries in tiles_of(row) {
             let keys = keys_of(&queries);
@@ -96,7 +98,7 @@ pub fn cut(rows: &[Row], spec: &AttentionSpec, grain: Grain) -> Pieces {
     pieces.sort_by_key(|piece| Reverse(piece.end_key - piece.first_key));
     let tail_at = (size_of_val(&pieces[..]) / size_of::<u32>()) as u32;
     for piece in &mut pieces {
-        piece.blocks_at += tail_at;
+        piece.blocks_at += tail_at as i32;
         piece.counters_at += tail_at;
     }
     Pieces {
@@ -124,13 +126,13 @@ mod tests {
             let window = rng.random_bool(0.3).then(|| rng.random_range(1..3000));
             let spec =
                 AttentionSpec { window, ..AttentionSpec::plain(group * kv_heads, kv_heads, 64) };
-            let mut rows: Vec<Row> = Vec::new();
+            let mut rows: Vec<PagedRow> = Vec::new();
             for id in 0..rng.random_range(1..6) {
                 let (start, count) =
                     (rng.random_range(0..20_000), [1, 3, 70][rng.random_range(0..3)]);
                 let offset = rows.iter().map(|row| row.positions.len()).sum();
                 let blocks = vec![id; usize::div_ceil(start + count, BLOCK_TOKENS)];
-                rows.push(Row { offset, positions: start..start + count, blocks });
+                rows.push(PagedRow { offset, positions: start..start + count, first_block: 0, blocks });
             }
 
             let Pieces { words, count, partials } =

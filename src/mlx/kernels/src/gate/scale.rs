@@ -1,0 +1,45 @@
+//! Multiplying by a constant or by a sigmoid.
+
+use anyhow::Result;
+use mlx_rs::{Array, Dtype, ops};
+
+use crate::Backend;
+use crate::backend::Kernels;
+use crate::cpu::{math, node, vectorized};
+
+/// MLX's own product is exact, so it is the only version.
+#[derive(Clone)]
+pub struct Scale(Option<Array>);
+
+impl Scale {
+    pub fn apply(&self, x: Array) -> Result<Array> {
+        let Some(factor) = &self.0 else { return Ok(x) };
+        Ok(x.multiply(factor)?.as_dtype(x.dtype())?)
+    }
+}
+
+impl Backend {
+    pub fn scale(&self, factor: f32) -> Result<Scale> {
+        // In f32, where a 16-bit factor would put the same error on every layer.
+        Ok(Scale((factor != 1.0).then(|| self.vector(&[factor], Dtype::Float32)).transpose()?))
+    }
+
+    /// `x * sigmoid(gates)`, with a gate for each element or one for each token.
+    pub fn sigmoid_gate(&self, x: &Array, gates: &Array) -> Result<Array> {
+        let Kernels::Cpu(workers) = &self.kernels else { return Ok(x.multiply(ops::sigmoid(gates)?)?) };
+        let (workers, width, gate_count) = (workers.clone(), x.dim(1) as usize, gates.dim(1) as usize);
+        let [y] = node([x, gates], [(x.shape(), Dtype::Float32)], move |[x, gates], [y]| {
+            let (x, gates) = (x.read::<f32>(), gates.read::<f32>());
+            workers.fill_rows(y.write(), width, |token, y: &mut [f32]| {
+                match &gates[token * gate_count..][..gate_count] {
+                    &[gate] => y.fill(gate),
+                    gates => y.copy_from_slice(gates),
+                }
+                vectorized!(|_simd| for (y, x) in y.iter_mut().zip(&x[token * width..]) {
+                    *y = x * math::sigmoid(*y);
+                });
+            });
+        })?;
+        Ok(y)
+    }
+}

@@ -1,0 +1,113 @@
+// One block for 32 columns of one head of one row. Eight lanes share a column, which stays in
+// their registers while the row's tokens pass, a chunk at a time, through shared memory.
+// A state is [value_dim][PADDED_KEYS].
+
+constexpr int LANES = 8, COLUMNS = THREADS / LANES, QUADS = PADDED_KEYS / 4 / LANES;
+constexpr int WARPS = THREADS / WARP, CHUNK = PADDED_KEYS <= 128 ? 32 : PADDED_KEYS <= 256 ? 16 : 8;
+constexpr int KEYS = KEY_HEADS * KEY_DIM, QKV_WIDTH = 2 * KEYS + HEADS * VALUE_DIM;
+constexpr int HEAD_BLOCKS = (VALUE_DIM + COLUMNS - 1) / COLUMNS;
+static_assert(COLUMNS == WARP);
+
+__device__ inline int first_column() { return blockIdx.x % HEAD_BLOCKS * COLUMNS; }
+
+struct Head {
+  float rate, step_bias, skip;
+};
+
+struct alignas(16) Token {
+  float q[PADDED_KEYS], k[PADDED_KEYS], v[COLUMNS];
+  float decay, gain, q_dot_k, unused;
+};
+
+// By one warp.
+__device__ inline void prepare(Token& token, const T* qkv, const T* controls_end, int head, Head constants) {
+  const int lane = threadIdx.x % WARP;
+  const T* query = qkv + head / (HEADS / KEY_HEADS) * KEY_DIM;
+  float q[PADDED_KEYS / WARP], k[PADDED_KEYS / WARP], qq = 0, kk = 0, qk = 0;
+#pragma unroll
+  for (int i = 0; i < PADDED_KEYS / WARP; i++) {
+    const int element = i * WARP + lane;
+    q[i] = element < KEY_DIM ? float(query[element]) : 0;
+    k[i] = element < KEY_DIM ? float(query[KEYS + element]) : 0;
+    qq += q[i] * q[i], kk += k[i] * k[i], qk += q[i] * k[i];
+  }
+  const float v = float(qkv[2 * KEYS + head * VALUE_DIM + min(first_column() + lane, VALUE_DIM - 1)]);
+  const float raw = float(controls_end[head - HEADS]) + constants.step_bias;
+  const float step = fminf(fmaxf(fmaxf(raw, 0) + log1pf(__expf(-fabsf(raw))), float(LEAST_STEP)), float(MOST_STEP));
+  const float gain = DELTA ? sigmoid(float(controls_end[head - 2 * HEADS])) : step;
+  const float q_scale = DELTA ? rsqrtf((warp_reduce(qq, Sum()) + float(LENGTH_EPS)) * KEY_DIM) : 1;
+  const float k_scale = DELTA ? rsqrtf(warp_reduce(kk, Sum()) + float(LENGTH_EPS)) : 1;
+#pragma unroll
+  for (int i = 0; i < PADDED_KEYS / WARP; i++) {
+    token.q[i * WARP + lane] = q[i] * q_scale;
+    token.k[i * WARP + lane] = k[i] * k_scale;
+  }
+  token.v[lane] = v;
+  token.decay = expf(-constants.rate * step);
+  token.gain = gain;
+  token.q_dot_k = warp_reduce(qk, Sum()) * q_scale * k_scale;
+}
+
+__device__ inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+__device__ void run(const T* controls, const T* qkv, const float* heads, const unsigned* rows, const float* slab,
+                    const unsigned* ticket, T* output, unsigned* next_ticket, int control_width) {
+  __shared__ Token tokens[CHUNK];
+  const RecurrentRow row = reinterpret_cast<const RecurrentRow*>(rows)[blockIdx.x / HEAD_BLOCKS / HEADS];
+  const int head = blockIdx.x / HEAD_BLOCKS % HEADS, lane = threadIdx.x % LANES;
+  const int column = first_column() + threadIdx.x / LANES;
+  const bool exists = column < VALUE_DIM;
+  const Head constants = reinterpret_cast<const Head*>(heads)[head];
+  const auto column_in = [&](unsigned slot) {
+    return reinterpret_cast<float4*>(const_cast<float*>(slab) + ((size_t(slot) * HEADS + head) * VALUE_DIM + column) * PADDED_KEYS) + lane;
+  };
+
+  float4 state[QUADS] = {};
+  if (exists && row.has_state()) {
+    for (int i = 0; i < QUADS; i++) state[i] = __ldcs(column_in(row.from) + i * LANES);
+  }
+
+  for (int first = 0; first < row.tokens; first += CHUNK) {
+    const int count = min(CHUNK, row.tokens - first);
+    __syncthreads();
+    if (count == CHUNK) {
+      // Without a branch, the loads of all of a warp's tokens are in flight together.
+#pragma unroll
+      for (int n = 0; n < CHUNK / WARPS; n++) {
+        const size_t token = row.first_token + first + n * WARPS + threadIdx.x / WARP;
+        prepare(tokens[n * WARPS + threadIdx.x / WARP], qkv + token * QKV_WIDTH, controls + (token + 1) * control_width, head, constants);
+      }
+    } else {
+      for (int n = threadIdx.x / WARP; n < count; n += WARPS) {
+        const size_t token = row.first_token + first + n;
+        prepare(tokens[n], qkv + token * QKV_WIDTH, controls + (token + 1) * control_width, head, constants);
+      }
+    }
+    __syncthreads();
+
+#pragma unroll 2
+    for (int n = 0; n < count; n++) {
+      const Token& token = tokens[n];
+      // Both products are of the old state, so their reductions overlap.
+      float4 k[QUADS];
+      float of_k = 0, of_q = 0;
+      for (int i = 0; i < QUADS; i++) {
+        k[i] = reinterpret_cast<const float4*>(token.k)[i * LANES + lane];
+        of_k += dot(state[i], k[i]);
+        of_q += dot(state[i], reinterpret_cast<const float4*>(token.q)[i * LANES + lane]);
+      }
+      const float v = token.v[threadIdx.x / LANES], decay = token.decay;
+      const float u = token.gain * (DELTA ? v - decay * warp_reduce<LANES>(of_k, Sum()) : v);
+      const float result = decay * warp_reduce<LANES>(of_q, Sum()) + token.q_dot_k * u + constants.skip * v;
+      for (int i = 0; i < QUADS; i++) {
+        state[i] = {decay * state[i].x + k[i].x * u, decay * state[i].y + k[i].y * u,
+                    decay * state[i].z + k[i].z * u, decay * state[i].w + k[i].w * u};
+      }
+      if (exists && lane == 0) output[(size_t(row.first_token + first + n) * HEADS + head) * VALUE_DIM + column] = T(result);
+    }
+  }
+
+  if (exists) {
+    for (int i = 0; i < QUADS; i++) __stcs(column_in(row.to) + i * LANES, state[i]);
+  }
+}

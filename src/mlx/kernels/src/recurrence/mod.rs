@@ -1,0 +1,135 @@
+//! The gated delta rule and Mamba-2's selective scan, which are one recurrence with two updates.
+//!
+//! Each head keeps a matrix `S`, `[key_dim, value_dim]`, in f32. For each token in turn:
+//!
+//! ```text
+//! step  = clamp(softplus(raw_step + step_bias))
+//! decay = exp(-rate * step)
+//! u     = beta * (v - decay * Sᵀk)    the delta rule, with q and k of unit length
+//!       = step * v                    the scan, whose C, B and x are q, k and v
+//! S     = decay * S + k uᵀ
+//! out   = Sᵀq + skip * v
+//! ```
+
+mod cpu;
+mod cuda;
+mod portable;
+
+use anyhow::{Result, ensure};
+use mlx_rs::{Array, Dtype};
+use slabserve_scheduler::StateKind;
+
+use crate::backend::Kernels;
+use crate::cpu::PANEL;
+use crate::tensor::dims;
+use crate::{Backend, Batch, Slab, Stateful};
+
+/// A CUDA thread keeps an eighth of a column in registers.
+const MAX_KEY_DIM: usize = 512;
+
+/// Added to a squared length before its root is taken.
+const LENGTH_EPS: f32 = 1e-6;
+
+#[derive(Clone, Debug)]
+pub struct RecurrenceSpec {
+    pub rule: Rule,
+    /// Each is shared by a run of `heads.len() / key_heads` heads.
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub heads: Vec<Head>,
+    pub step_limits: [f32; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// `q` is also divided by the root of `key_dim`.
+    GatedDelta,
+    SelectiveScan,
+}
+
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Head {
+    pub rate: f32,
+    pub step_bias: f32,
+    pub skip: f32,
+}
+
+pub struct Recurrence {
+    backend: Backend,
+    version: Box<dyn Version>,
+    spec: RecurrenceSpec,
+}
+
+trait Version {
+    /// Of one head's matrix, in this version's layout.
+    fn state_shape(&self) -> [usize; 2];
+
+    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array>;
+}
+
+impl Backend {
+    pub fn recurrence(&self, spec: RecurrenceSpec) -> Result<Recurrence> {
+        let (heads, key_heads) = (spec.heads.len(), spec.key_heads);
+        ensure!(heads.is_multiple_of(key_heads), "{heads} recurrent heads cannot share {key_heads} groups");
+        ensure!(spec.key_dim <= MAX_KEY_DIM, "a state size of {} is over {MAX_KEY_DIM}", spec.key_dim);
+        let [least, most] = spec.step_limits;
+        ensure!(least <= most && most.is_finite(), "the limits of the time step are out of order");
+        let version: Box<dyn Version> = match &self.kernels {
+            Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
+            Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
+            Kernels::Cpu(workers) => Box::new(cpu::Panels { spec: spec.clone().into(), workers: workers.clone() }),
+        };
+        Ok(Recurrence { backend: self.clone(), version, spec })
+    }
+}
+
+impl Recurrence {
+    /// `qkv` is all queries, all keys, then all values. `controls` may have any width: its last
+    /// columns are each head's raw step, after each head's raw beta if the rule has one.
+    /// Gives `[tokens, heads * value_dim]`. What padding tokens get is arbitrary.
+    pub fn apply(&self, qkv: &Array, controls: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+        let needed = self.spec.heads.len() * if self.spec.rule == Rule::GatedDelta { 2 } else { 1 };
+        let fits = qkv.shape() == dims([batch.tokens(), self.spec.qkv_width()])
+            && controls.dim(0) == qkv.dim(0)
+            && controls.dim(1) as usize >= needed;
+        ensure!(fits, "the recurrence cannot take {:?} and {:?}", qkv.shape(), controls.shape());
+        self.version.apply(controls, qkv, batch, slab)
+    }
+}
+
+impl Stateful for Recurrence {
+    fn kind(&self) -> StateKind {
+        StateKind::Recurrent
+    }
+
+    fn unit_bytes(&self) -> usize {
+        self.spec.heads.len() * self.version.state_shape().iter().product::<usize>() * size_of::<f32>()
+    }
+
+    fn new_slab(&self, slots: usize) -> Result<Slab> {
+        let [rows, columns] = self.version.state_shape();
+        // On a CPU, one more leaves room to align.
+        let room = slots + usize::from(matches!(self.backend.kernels, Kernels::Cpu(_)));
+        self.backend.slab(slots, &dims([room, self.spec.heads.len(), rows, columns]), Dtype::Float32)
+    }
+}
+
+impl RecurrenceSpec {
+    pub fn qkv_width(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.output_width()
+    }
+
+    pub fn output_width(&self) -> usize {
+        self.heads.len() * self.value_dim
+    }
+
+    fn group(&self) -> usize {
+        self.heads.len() / self.key_heads
+    }
+
+    fn value_panels(&self) -> usize {
+        self.value_dim.div_ceil(PANEL)
+    }
+}

@@ -1,0 +1,132 @@
+//! One round of MLX operations for each token of the longest row, over the rows that are that long.
+
+use std::cmp::Reverse;
+
+use anyhow::Result;
+use mlx_rs::ops::indexing::TryIndexOp;
+use mlx_rs::{Array, Dtype, fast, ops};
+
+use super::{Head, LENGTH_EPS, RecurrenceSpec, Rule, Version};
+use crate::batch::RecurrentRow;
+use crate::slots::Slots;
+use crate::tensor::dims;
+use crate::{Backend, Batch, Slab};
+
+pub struct Stepped {
+    backend: Backend,
+    spec: RecurrenceSpec,
+    /// Each is `[heads, 1, 1]`.
+    rate: Array,
+    step_bias: Array,
+    skip: Array,
+}
+
+/// Rows are taken longest first, so that those in a round are always the first few.
+struct Tables {
+    slots: Slots,
+    rows_in_round: Vec<i32>,
+    /// The tokens in the order of the rounds, and each token's place in that order.
+    order: Array,
+    places: Array,
+}
+
+/// Each is `[tokens, heads, 1, _]`, in the order of the rounds.
+struct Inputs {
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    /// Beta or the step.
+    gain: Array,
+}
+
+impl Stepped {
+    pub fn new(backend: &Backend, spec: RecurrenceSpec) -> Result<Self> {
+        let column = |field: fn(&Head) -> f32| -> Result<Array> {
+            let values: Vec<_> = spec.heads.iter().map(field).collect();
+            Ok(backend.vector(&values, Dtype::Float32)?.reshape(&[-1, 1, 1])?)
+        };
+        let (rate, step_bias, skip) = (column(|head| head.rate)?, column(|head| head.step_bias)?, column(|head| head.skip)?);
+        Ok(Self { backend: backend.clone(), spec, rate, step_bias, skip })
+    }
+
+    fn tables(&self, rows: &[RecurrentRow], tokens: usize) -> Result<Tables> {
+        let mut rows = rows.to_vec();
+        rows.sort_by_key(|row| Reverse(row.tokens.len()));
+        let (mut rows_in_round, mut order, mut places) = (vec![], vec![], vec![0; tokens]);
+        for round in 0..rows[0].tokens.len() {
+            let tokens: Vec<_> = rows.iter().map_while(|row| row.tokens.clone().nth(round)).collect();
+            rows_in_round.push(tokens.len() as i32);
+            for token in tokens {
+                places[token] = order.len() as u32;
+                order.push(token as u32);
+            }
+        }
+        let (order, places) = (self.backend.upload(&order)?, self.backend.upload(&places)?);
+        Ok(Tables { slots: Slots::new(&self.backend, &rows)?, rows_in_round, order, places })
+    }
+
+    fn inputs(&self, controls: &Array, qkv: &Array, order: &Array) -> Result<Inputs> {
+        let spec = &self.spec;
+        let [heads, keys, key_dim, group] = dims([spec.heads.len(), spec.key_heads * spec.key_dim, spec.key_dim, spec.group()]);
+        let columns = |array: &Array, range: std::ops::Range<i32>, width: i32| {
+            let chosen = array.try_index((.., range))?.take_axis(order, 0)?;
+            chosen.as_dtype(Dtype::Float32)?.reshape(&[order.dim(0), -1, 1, width])
+        };
+        let (mut q, mut k) = (columns(qkv, 0..keys, key_dim)?, columns(qkv, keys..2 * keys, key_dim)?);
+        let v = columns(qkv, 2 * keys..qkv.dim(1), spec.value_dim as i32)?;
+
+        let end = controls.dim(1);
+        let raw_step = columns(controls, end - heads..end, 1)?.add(&self.step_bias)?;
+        let step = ops::clip(ops::logaddexp(raw_step, Array::from_f32(0.0))?, (spec.step_limits[0], spec.step_limits[1]))?;
+        let decay = step.multiply(&self.rate)?.negative()?.exp()?;
+        let mut gain = step;
+        if spec.rule == Rule::GatedDelta {
+            // An RMS norm gives the root of `key_dim` as the length.
+            let size = key_dim as f32;
+            let scaled = |x: &Array, by: f32| fast::rms_norm(x, None, LENGTH_EPS / size)?.multiply(Array::from_f32(by));
+            (q, k) = (scaled(&q, size.recip())?, scaled(&k, size.sqrt().recip())?);
+            gain = ops::sigmoid(columns(controls, end - 2 * heads..end - heads, 1)?)?;
+        }
+        let for_each_head = |x| ops::repeat_axis::<f32>(x, group, 1);
+        Ok(Inputs { q: for_each_head(q)?, k: for_each_head(k)?, v, decay, gain })
+    }
+}
+
+impl Version for Stepped {
+    fn state_shape(&self) -> [usize; 2] {
+        [self.spec.key_dim, self.spec.value_dim]
+    }
+
+    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+        let rows = batch.recurrent_rows(slab)?;
+        let tables = batch.tables((), || self.tables(rows, batch.tokens()))?;
+        let inputs = self.inputs(controls, qkv, &tables.order)?;
+
+        let mut state = tables.slots.read(slab)?;
+        let (mut outputs, mut finished, mut at) = (vec![], vec![], 0);
+        for &count in &tables.rows_in_round {
+            if count < state.dim(0) {
+                finished.push(state.try_index(count..)?);
+                state = state.try_index(..count)?;
+            }
+            let now = |array: &Array| array.try_index(at..at + count);
+            let (k, mut update) = (now(&inputs.k)?, now(&inputs.v)?);
+            state = state.multiply(now(&inputs.decay)?)?;
+            if self.spec.rule == Rule::GatedDelta {
+                update = update.subtract(k.matmul(&state)?)?;
+            }
+            state = state.add(k.swap_axes(2, 3)?.multiply(update.multiply(now(&inputs.gain)?)?)?)?;
+            outputs.push(now(&inputs.q)?.matmul(&state)?);
+            at += count;
+        }
+        finished.push(state);
+        finished.reverse();
+
+        let output = ops::concatenate(&outputs, 0)?.add(inputs.v.multiply(&self.skip)?)?;
+        // Now, with the states: left for later, it would keep every round's state alive.
+        mlx_rs::transforms::eval([&output, &finished[0]])?;
+        tables.slots.write(slab, &ops::concatenate(&finished, 0)?)?;
+        Ok(output.reshape(&[at, -1])?.take_axis(&tables.places, 0)?.as_dtype(qkv.dtype())?)
+    }
+}

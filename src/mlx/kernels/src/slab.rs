@@ -1,0 +1,69 @@
+//! What one operation keeps for every sequence, allocated once.
+
+use anyhow::{Result, bail, ensure};
+use mlx_rs::ops::indexing::scatter_single;
+use mlx_rs::{Array, Dtype};
+use slabserve_scheduler::{BlockCopy, StateKind};
+
+use crate::Backend;
+use crate::backend::Kernels;
+
+/// A ticket holds nothing. It is too large for MLX's pool of scalars, which the host writes to.
+pub(crate) const TICKET: (&[i32], Dtype) = (&[4], Dtype::Uint32);
+
+/// An operation with a memory. Its slab is counted in units: blocks of KV, or slots of state.
+pub trait Stateful {
+    fn kind(&self) -> StateKind;
+
+    fn unit_bytes(&self) -> usize;
+
+    fn new_slab(&self, units: usize) -> Result<Slab>;
+
+    /// No source is also a target. Slots are never copied.
+    fn copy_blocks(&self, _copies: &[BlockCopy], _slab: &mut Slab) -> Result<()> {
+        bail!("only blocks of KV can be copied")
+    }
+}
+
+/// Its layout belongs to the operation that made it.
+pub struct Slab {
+    /// Which of a row's block tables points into it, if it holds KV.
+    pub pool: usize,
+    pub(crate) storage: Array,
+    /// MLX orders work by data and knows nothing of writes in place. So a kernel that makes them
+    /// takes this array and returns the next. Portable versions replace `storage` instead.
+    pub(crate) ticket: Option<Array>,
+    units: usize,
+}
+
+impl Backend {
+    pub(crate) fn slab(&self, units: usize, shape: &[i32], dtype: Dtype) -> Result<Slab> {
+        let storage = self.allocate(shape, dtype)?;
+        storage.eval()?;
+        // On CUDA, a first ticket of another type would compile each kernel a second time.
+        let ticket = matches!(self.kernels, Kernels::Cuda(_)).then(|| self.upload(&[0; 4]));
+        Ok(Slab { pool: 0, storage, ticket: ticket.transpose()?, units })
+    }
+}
+
+impl Slab {
+    /// Evaluating this completes everything done to the slab so far. Every step must evaluate it.
+    pub fn ticket(&self) -> &Array {
+        self.ticket.as_ref().unwrap_or(&self.storage)
+    }
+
+    /// For portable versions, when `rows` were computed from the slab itself. It waits for them,
+    /// because MLX would copy the whole slab to update it while a read is still queued.
+    pub(crate) fn replace_rows(&mut self, indices: &Array, rows: &Array) -> Result<()> {
+        rows.eval()?;
+        crate::synchronize()?;
+        self.storage = scatter_single(&self.storage, indices, rows.expand_dims(1)?, 0)?;
+        Ok(())
+    }
+
+    pub(crate) fn ensure_holds(&self, ids: impl IntoIterator<Item = u32>) -> Result<()> {
+        let (highest, units) = (ids.into_iter().max().unwrap_or(0), self.units);
+        ensure!((highest as usize) < units, "a slab of {units} has no unit {highest}");
+        Ok(())
+    }
+}
