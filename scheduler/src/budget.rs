@@ -18,12 +18,12 @@ pub fn divide<'a>(
     let mut decoding = Vec::new();
     let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
     for sequence in running {
-        let claim =
-            |wanted| Claim { seq: sequence.id, last_turn: sequence.last_turn, wanted, granted: 0 };
+        let (seq, last_turn) = (sequence.id, sequence.last_turn);
+        let claim = |left, wanted| Claim { seq, last_turn, left, wanted, granted: 0 };
         match sequence.demand() {
-            Demand::Decode => decoding.push(claim(1)),
-            Demand::Prefill(tokens) => {
-                prefilling.entry(sequence.tenant).or_default().push(claim(tokens));
+            Demand::Decode => decoding.push(claim(1, 1)),
+            Demand::Prefill { left, chunk } => {
+                prefilling.entry(sequence.tenant()).or_default().push(claim(left, chunk));
             }
             Demand::Nothing => {}
         }
@@ -44,6 +44,9 @@ pub fn divide<'a>(
 struct Claim {
     seq: SeqId,
     last_turn: u64,
+    /// Tokens until it samples.
+    left: usize,
+    /// Tokens that it can use in this step.
     wanted: usize,
     granted: usize,
 }
@@ -62,13 +65,13 @@ fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
 /// First come, first served, which starts replies soonest. The exception is a prompt so short
 /// that one part of the share finishes it before its turn would come. Returns the tokens granted.
 fn share_within_tenant(prompts: &mut [Claim], share: usize) -> usize {
-    let oldest_wants = prompts[0].wanted;
+    let oldest_left = prompts[0].left;
     let mut overtaking = 0;
     // The oldest yields nothing if it can finish now, and never its only token.
-    if 1 < share && share < oldest_wants {
+    if 1 < share && share < oldest_left {
         let mut short: Vec<_> =
-            prompts.iter_mut().filter(|claim| claim.wanted <= oldest_wants / PARTS).collect();
-        short.sort_by_key(|claim| claim.wanted);
+            prompts.iter_mut().filter(|claim| claim.left <= oldest_left / PARTS).collect();
+        short.sort_by_key(|claim| claim.left);
         overtaking = grant_in_order(short, share.div_ceil(PARTS));
     }
     overtaking + grant_in_order(prompts, share - overtaking)

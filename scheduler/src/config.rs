@@ -1,12 +1,15 @@
 //! The limits within which the scheduler works.
 
-use crate::StateKind;
+use crate::BLOCK_TOKENS;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Blocks in the KV pool.
-    pub blocks: usize,
-    /// Seats: the most sequences that hold blocks at once.
+    /// One for each distinct kind of attention layer. Empty if the model has none.
+    pub pools: Vec<PoolConfig>,
+    /// Live and cached together. `Some` exactly if the model has recurrent layers.
+    pub state_slots: Option<usize>,
+    pub prefix_cache: bool,
+    /// The most sequences that have a seat at once. There are never more than `state_slots`.
     pub max_running: usize,
     /// The token budget of one step. May be below `max_running`.
     pub step_tokens: usize,
@@ -14,38 +17,69 @@ pub struct Config {
     pub max_waiting: usize,
     /// The most tokens in a prompt and its reply together.
     pub max_sequence_tokens: usize,
-    /// What each layer of the model keeps. A windowed layer holds as many blocks as a paged one.
-    pub states: Vec<StateKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolConfig {
+    /// A query sees itself and the `window - 1` keys before it, or all of them if `None`.
+    pub window: Option<usize>,
+    pub blocks: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
     #[error("`{field}` must be at least 1")]
     Zero { field: &'static str },
-    #[error("the KV pool has {blocks} blocks, but the limit is {}", u32::MAX)]
+    #[error("a KV pool has {blocks} blocks, but the limit is {}", u32::MAX)]
     TooManyBlocks { blocks: usize },
-    #[error("the model has recurrent layers, but there is no pool of state slots for them")]
-    RecurrentState,
+    #[error("there are {slots} state slots, but the limit is {}", u32::MAX)]
+    TooManySlots { slots: usize },
+    #[error("the model has neither a KV pool nor state slots")]
+    NoState,
 }
 
 impl Config {
+    /// The most blocks in one sequence's table in a windowed pool: a chunk and the keys before it,
+    /// beginning at the very end of a block.
+    pub fn window_blocks(window: usize, step_tokens: usize) -> usize {
+        let keys = window.saturating_sub(1).saturating_add(step_tokens);
+        1 + keys.saturating_sub(1).div_ceil(BLOCK_TOKENS)
+    }
+
+    pub(crate) fn longest_table(&self, pool: &PoolConfig) -> usize {
+        pool.window.map_or(usize::MAX, |window| Self::window_blocks(window, self.step_tokens))
+    }
+
+    /// A pool that can hold the longest table sets no limit.
+    pub(crate) fn longest_sequence(&self) -> usize {
+        let limiting = self.pools.iter().filter(|pool| pool.blocks < self.longest_table(pool));
+        limiting.map(|pool| pool.blocks * BLOCK_TOKENS).fold(self.max_sequence_tokens, usize::min)
+    }
+
+    pub(crate) fn seats(&self) -> usize {
+        self.max_running.min(self.state_slots.unwrap_or(usize::MAX))
+    }
+
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let sizes = [
-            ("blocks", self.blocks),
-            ("max_running", self.max_running),
-            ("step_tokens", self.step_tokens),
-            ("max_sequence_tokens", self.max_sequence_tokens),
+            ("state_slots", self.state_slots),
+            ("max_running", Some(self.max_running)),
+            ("step_tokens", Some(self.step_tokens)),
+            ("max_sequence_tokens", Some(self.max_sequence_tokens)),
         ];
-        if let Some((field, _)) = sizes.into_iter().find(|&(_, size)| size == 0) {
+        let pool_sizes = (self.pools.iter())
+            .flat_map(|pool| [("blocks", Some(pool.blocks)), ("window", pool.window)]);
+        if let Some((field, _)) = pool_sizes.chain(sizes).find(|&(_, size)| size == Some(0)) {
             return Err(ConfigError::Zero { field });
         }
-        if u32::try_from(self.blocks).is_err() {
-            return Err(ConfigError::TooManyBlocks { blocks: self.blocks });
+        let is_too_many = |count: usize| u32::try_from(count).is_err();
+        if let Some(pool) = self.pools.iter().find(|pool| is_too_many(pool.blocks)) {
+            return Err(ConfigError::TooManyBlocks { blocks: pool.blocks });
         }
-        self.states.iter().try_for_each(|state| match state {
-            StateKind::WindowedKv { window: 0 } => Err(ConfigError::Zero { field: "window" }),
-            StateKind::PagedKv | StateKind::WindowedKv { .. } => Ok(()),
-            StateKind::Recurrent => Err(ConfigError::RecurrentState),
-        })
+        match self.state_slots {
+            Some(slots) if is_too_many(slots) => Err(ConfigError::TooManySlots { slots }),
+            None if self.pools.is_empty() => Err(ConfigError::NoState),
+            _ => Ok(()),
+        }
     }
 }

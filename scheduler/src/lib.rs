@@ -1,31 +1,42 @@
 //! Decides what each step computes. Knows nothing of tensors, I/O or time.
 //!
 //! [`Scheduler`] is a state machine with four verbs: `submit`, `cancel`, `plan` and `commit`. The
-//! same calls always give the same answers. Read `scheduler.rs` first.
+//! same calls always give the same answers. Read `scheduler/mod.rs` first, and `memory/mod.rs`
+//! for blocks, slots and the prefix cache.
 //!
 //! # Invariants
 //!
-//! - A sequence is either running, with a seat and blocks for all of its tokens, or waiting, with
-//!   neither.
-//! - Every accepted sequence fits the pool alone, and the oldest running one is never preempted,
-//!   so some sequence always advances.
+//! - A sequence is running, with a seat, a slot and blocks for all of its tokens (in a windowed
+//!   pool, for its next step); or following, with only a seat, while a running one computes its
+//!   prefix; or waiting, with nothing.
+//! - Every accepted sequence fits the pools alone, and the oldest running one is never preempted,
+//!   so some sequence always advances. The cache is evicted before anyone is preempted.
+//! - What the cache lists was computed from exactly the tokens of its key, for the same tenant and
+//!   [`CacheScope`], and is not overwritten while it is listed.
 //! - A sequence that is not cancelled reports each of its tokens once, and then one [`End`].
 //! - At most two plans are uncommitted, and they are executed and committed in order. That is why
-//!   a block may be freed while a plan still names it: its next owner writes in a later step.
+//!   a block or slot may be freed, or shared, while a plan still names it: its next user comes in a
+//!   later step.
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
-mod blocks;
 mod budget;
+mod checkpoints;
 mod config;
+mod memory;
 mod plan;
 mod queue;
 mod scheduler;
 mod sequence;
 mod state;
+mod stats;
 mod submission;
 
-pub use config::{Config, ConfigError};
-pub use plan::{BLOCK_TOKENS, BlockId, Input, Outcome, Plan, Row, SeqId, TenantId, TokenId};
-pub use scheduler::{Scheduler, Stats};
+pub use config::{Config, ConfigError, PoolConfig};
+pub use plan::{
+    BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId, SlotId,
+    StateMove, TenantId, TokenId,
+};
+pub use scheduler::Scheduler;
 pub use state::StateKind;
-pub use submission::{End, Progress, Refusal, Submission};
+pub use stats::Stats;
+pub use submission::{CacheScope, End, Progress, Refusal, Submission};

@@ -14,28 +14,62 @@ pub struct SeqId(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u32);
 
-/// The same block of every attention layer's slab.
+/// The same block of the slab of every layer in one pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId(pub u32);
 
+/// The same slot of every recurrent layer's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SlotId(pub u32);
+
 /// One step. Decode rows come first. Not `Clone`: a plan is committed exactly once.
+///
+/// A slot that one row writes is read and written by no other, and a block that one row writes is
+/// written by no other.
 #[derive(Debug)]
 #[must_use]
 pub struct Plan {
+    /// To run before the forward pass, all at once: no copy's source is another's target.
+    pub copies: Vec<BlockCopy>,
     pub rows: Vec<Row>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockCopy {
+    pub pool: usize,
+    pub from: BlockId,
+    pub to: BlockId,
 }
 
 /// One sequence's share of a step. Decode is a row of one token, a prefill chunk a longer one.
 #[derive(Debug)]
 pub struct Row {
     pub seq: SeqId,
-    /// The position of the row's first token: how many tokens the slab already holds.
+    /// The position of the row's first token: how many tokens are already computed.
     pub start: usize,
     pub input: Input,
-    /// Covers positions `0..start + input.token_count()`, and no more.
-    pub blocks: Vec<BlockId>,
     /// Whether the row reaches the end of its sequence, so that a token is drawn after it.
     pub samples: bool,
+    /// One for each pool.
+    pub tables: Vec<BlockTable>,
+    /// `Some` exactly if the model has recurrent layers.
+    pub state: Option<StateMove>,
+}
+
+/// Covers the first key that the row's first query sees, and on to the row's end but no further.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BlockTable {
+    /// The index of `blocks[0]` in the sequence. Earlier blocks have left the window.
+    pub first: usize,
+    pub blocks: Vec<BlockId>,
+}
+
+/// A row reads `from` and writes `to`. They differ only if `from` is kept as a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateMove {
+    /// `None` starts from zeros.
+    pub from: Option<SlotId>,
+    pub to: SlotId,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -29,6 +29,14 @@ struct Account {
     waiting: BTreeMap<Arrival, SeqId>,
 }
 
+/// What a sequence's prompt has cost its tenant.
+#[derive(Debug, Default)]
+pub struct Bill {
+    /// Set when it first starts running. After that the charge is final.
+    pub cached_tokens: Option<usize>,
+    charged: usize,
+}
+
 impl FairQueue {
     pub fn len(&self) -> usize {
         self.len
@@ -45,7 +53,7 @@ impl FairQueue {
 
     pub fn push(&mut self, sequence: &Sequence) {
         let floor = self.floor;
-        self.update(sequence.tenant, |account| {
+        self.update(sequence.tenant(), |account| {
             account.served = account.served.max(floor);
             account.waiting.insert(sequence.arrival, sequence.id);
         });
@@ -53,16 +61,24 @@ impl FairQueue {
     }
 
     pub fn remove(&mut self, sequence: &Sequence) {
-        self.update(sequence.tenant, |account| {
+        self.update(sequence.tenant(), |account| {
             account.waiting.remove(&sequence.arrival).expect("the sequence is waiting");
         });
         self.len -= 1;
     }
 
-    /// Charged whole at admission, so that seats which come free together go to tenants in turn.
-    pub fn charge_prompt(&mut self, tenant: TenantId, tokens: usize) {
-        self.floor = self.floor.max(self.served(tenant));
-        self.update(tenant, |account| account.served += tokens as u64);
+    /// Removes a sequence and charges for all of its prompt that it expects to compute, so that
+    /// seats which come free together go to tenants in turn. This replaces any earlier estimate.
+    pub fn admit(&mut self, sequence: &mut Sequence, skipped: usize) {
+        self.remove(sequence);
+        self.floor = self.floor.max(self.served(sequence.tenant()));
+        if sequence.bill.cached_tokens.is_none() {
+            let charge = sequence.prompt().len() - skipped;
+            let refund = std::mem::replace(&mut sequence.bill.charged, charge);
+            self.update(sequence.tenant(), |account| {
+                account.served = account.served - refund as u64 + charge as u64;
+            });
+        }
     }
 
     pub fn charge_generated_token(&mut self, tenant: TenantId) {

@@ -1,17 +1,24 @@
-//! One sequence's tokens and blocks, and how far the plans have got through them.
+//! One sequence's tokens and memory, and how far the plans have got through them.
 
-use crate::blocks::BlockPool;
-use crate::{
-    BLOCK_TOKENS, BlockId, End, Input, Outcome, Progress, Row, SeqId, Submission, TenantId, TokenId,
-};
+use std::ops::Range;
+
+use crate::checkpoints::Checkpoints;
+use crate::memory::{Family, Hit, Lease, Memory, Worth};
+use crate::queue::Bill;
+use crate::{End, Input, Outcome, Plan, Progress, Row, SeqId, Submission, TenantId, TokenId};
 
 #[derive(Debug)]
 pub struct Sequence {
     pub id: SeqId,
-    pub tenant: TenantId,
+    pub family: Family,
     pub arrival: Arrival,
     /// The step of its latest row or admission. When not all fit in a step, the earliest go first.
     pub last_turn: u64,
+    pub bill: Bill,
+    pub checkpoints: Checkpoints,
+    /// The blocks that it last failed to get, by pool. Until there are that many, its prompt is not
+    /// looked up again.
+    pub last_needs: Vec<usize>,
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
@@ -19,10 +26,9 @@ pub struct Sequence {
     max_len: usize,
     /// Tokens that uncommitted plans are drawing. They follow `tokens`, with values yet unknown.
     drawing: usize,
-    /// Positions that are in the slab once every plan so far has run.
+    /// Positions that are computed once every plan so far has run.
     planned: usize,
-    blocks: Vec<BlockId>,
-    was_admitted: bool,
+    lease: Lease,
 }
 
 /// A place in the order of submission. The lower, the older.
@@ -34,28 +40,58 @@ pub struct Arrival(pub u64);
 pub enum Demand {
     /// The newest token of the reply is the only one left to compute.
     Decode,
-    /// This many tokens are left of the prompt, or of what a preemption lost.
-    Prefill(usize),
+    /// Tokens are `left` of the prompt, or of what a preemption lost. One row may take `chunk`.
+    Prefill { left: usize, chunk: usize },
     /// Its last row is already planned.
     Nothing,
 }
 
 impl Sequence {
-    pub fn new(submission: Submission, arrival: Arrival, max_sequence_tokens: usize) -> Self {
-        let Submission { seq, tenant, prompt, max_tokens } = submission;
+    pub fn new(
+        submission: Submission,
+        arrival: Arrival,
+        max_sequence_tokens: usize,
+        checkpoints: Checkpoints,
+    ) -> Self {
+        let Submission { seq, tenant, scope, prompt, max_tokens, .. } = submission;
         Self {
             id: seq,
-            tenant,
+            family: Family { tenant, scope, first_token: prompt[0] },
             arrival,
             last_turn: 0,
+            bill: Bill::default(),
+            checkpoints,
+            last_needs: Vec::new(),
             prompt_len: prompt.len(),
             max_len: prompt.len().saturating_add(max_tokens).min(max_sequence_tokens),
             tokens: prompt,
             drawing: 0,
             planned: 0,
-            blocks: Vec::new(),
-            was_admitted: false,
+            lease: Lease::default(),
         }
+    }
+
+    pub fn tenant(&self) -> TenantId {
+        self.family.tenant
+    }
+
+    pub fn prompt(&self) -> &[TokenId] {
+        &self.tokens[..self.prompt_len]
+    }
+
+    /// All but its newest token, which has to be computed for its logits.
+    pub fn skippable(&self) -> &[TokenId] {
+        &self.tokens[..self.len() - 1]
+    }
+
+    /// The positions that are yet to be planned. The last token of a reply is never fed back.
+    pub fn ahead(&self) -> Range<usize> {
+        self.planned..self.len() - usize::from(self.is_drawing_last_token())
+    }
+
+    /// Whether it is running, and has yet to give the cache its tokens up to `position`.
+    pub fn will_publish(&self, position: usize) -> bool {
+        self.planned < position && self.lease.is_publishing()
     }
 
     /// The length once every plan so far is committed, if none of them stops the sequence.
@@ -73,35 +109,44 @@ impl Sequence {
         } else if self.planned >= self.prompt_len && self.planned + 1 == self.len() {
             Demand::Decode
         } else {
-            Demand::Prefill(self.tokens.len() - self.planned)
+            let end = self.checkpoints.next_cut(self.planned).unwrap_or(self.tokens.len());
+            Demand::Prefill { left: self.tokens.len() - self.planned, chunk: end - self.planned }
         }
     }
 
-    /// How many more blocks it needs to compute all of its tokens.
-    pub fn missing_blocks(&self) -> usize {
-        // The last token of a reply is never fed back, so it needs no place in the slab.
-        let positions = self.len() - usize::from(self.is_drawing_last_token());
-        positions.div_ceil(BLOCK_TOKENS) - self.blocks.len()
+    pub fn start_running(&mut self, memory: &mut Memory, hit: &Hit, step: u64) {
+        self.lease = Lease::new(memory, self.family, hit, self.ahead().end);
+        self.planned = hit.tokens;
+        self.last_turn = step;
+        self.last_needs.clear();
     }
 
-    pub fn take_missing_blocks(&mut self, pool: &mut BlockPool) {
-        pool.allocate(self.missing_blocks(), &mut self.blocks);
-    }
-
-    /// Gives up its blocks, and so all that was computed. Its tokens stay, even one in flight.
-    pub fn release_blocks(&mut self, pool: &mut BlockPool) {
-        pool.release(&mut self.blocks);
+    /// Leaves what it computed to the cache. Its tokens stay, even one in flight.
+    pub fn stop_running(&mut self, memory: &mut Memory) {
+        self.publish(memory, Some(Worth::Unproven));
+        std::mem::take(&mut self.lease).release(memory);
         self.planned = 0;
     }
 
-    /// Returns the prompt tokens to charge for: none when it resumes after a preemption.
-    pub fn mark_admitted(&mut self, step: u64) -> usize {
-        self.last_turn = step;
-        if std::mem::replace(&mut self.was_admitted, true) { 0 } else { self.prompt_len }
+    pub fn stop_publishing(&mut self, memory: &mut Memory) {
+        self.lease.stop_publishing(memory);
     }
 
-    /// Plans the next `count` tokens of its demand.
-    pub fn next_row(&mut self, count: usize, step: u64) -> Row {
+    pub fn is_outgrown(&self, memory: &Memory) -> bool {
+        self.lease.is_outgrown(memory, &self.ahead())
+    }
+
+    /// Returns whether it now has all the blocks that it needs.
+    pub fn try_grow(&mut self, memory: &mut Memory) -> bool {
+        self.lease.grow(memory, &self.ahead());
+        !self.is_outgrown(memory)
+    }
+
+    /// Plans the next `count` tokens of its demand, unless it has to wait a step for a slot.
+    pub fn add_row(&mut self, plan: &mut Plan, memory: &mut Memory, count: usize, step: u64) {
+        if !self.lease.claim_slot(memory) {
+            return;
+        }
         let (start, end) = (self.planned, self.planned + count);
         let input = if start == self.tokens.len() {
             Input::LastSampled
@@ -112,8 +157,26 @@ impl Sequence {
         self.planned = end;
         self.drawing += usize::from(samples);
         self.last_turn = step;
-        let blocks = self.blocks[..end.div_ceil(BLOCK_TOKENS)].to_vec();
-        Row { seq: self.id, start, input, blocks, samples }
+        let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(start));
+        plan.copies.extend(self.lease.copies());
+        plan.rows.push(Row { seq: self.id, start, input, samples, tables, state });
+    }
+
+    /// Follows [`Self::add_row`], once the plan has all of its rows.
+    pub fn settle(&mut self, row: &Row, memory: &mut Memory) {
+        self.lease.settle(memory, &self.ahead());
+        self.publish(memory, self.checkpoints.due_after(&(row.start..self.planned)));
+    }
+
+    fn publish(&mut self, memory: &mut Memory, checkpoint: Option<Worth>) {
+        // The last token that was fed may still be on the device, and then no key can name it.
+        let fed = &self.tokens[..self.planned.min(self.tokens.len())];
+        self.lease.publish_blocks(memory, fed);
+        if let Some(worth) = checkpoint
+            && fed.len() == self.planned
+        {
+            self.lease.publish_checkpoint(memory, fed, worth);
+        }
     }
 
     /// Takes in what came of one of its rows. Only a row that samples has an outcome.
@@ -121,8 +184,7 @@ impl Sequence {
         self.drawing -= usize::from(row.samples);
         let (token, end) = match outcome {
             Some(Outcome::Token(token)) => {
-                self.tokens.push(token);
-                (Some(token), (self.tokens.len() == self.max_len).then_some(End::Length))
+                (Some(token), (self.tokens.len() + 1 == self.max_len).then_some(End::Length))
             }
             Some(Outcome::Stop(token)) => (Some(token), Some(End::Stop)),
             Some(Outcome::Failed) => (None, Some(End::Failed)),
@@ -132,6 +194,9 @@ impl Sequence {
             }
             None => return None,
         };
-        Some(Progress { seq: self.id, token, end })
+        // A stop token too: a row that is already in flight has fed it to the model.
+        self.tokens.extend(token);
+        let cached_tokens = self.bill.cached_tokens.expect("a sequence with a row has started");
+        Some(Progress { seq: self.id, token, end, cached_tokens })
     }
 }

@@ -9,7 +9,15 @@ pub struct Submission {
     pub prompt: Vec<TokenId>,
     /// The longest reply, cut to the room that the prompt leaves. Zero only computes the prompt.
     pub max_tokens: usize,
+    pub scope: CacheScope,
+    /// Token counts after which a later prompt is expected to part from this one, such as the end
+    /// of the system prompt. In any order; those out of range are ignored.
+    pub branch_points: Vec<usize>,
 }
+
+/// A digest of all that must agree, besides tenant and tokens, for sequences to share the cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CacheScope(pub [u8; 32]);
 
 /// Why a submission was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +36,8 @@ pub struct Progress {
     pub seq: SeqId,
     pub token: Option<TokenId>,
     pub end: Option<End>,
+    /// Prompt tokens that it skipped when it first ran. The same in each of its reports.
+    pub cached_tokens: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

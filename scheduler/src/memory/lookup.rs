@@ -1,0 +1,97 @@
+//! Finds the furthest position from which a sequence can carry on.
+
+use super::tree::NodeId;
+use super::{Family, Memory, Reuse};
+use crate::{BLOCK_TOKENS, BlockId, TokenId};
+
+/// Holds nothing, so it is good only until memory next changes.
+#[derive(Debug, Default)]
+pub struct Hit {
+    /// How many tokens need no computing.
+    pub tokens: usize,
+    /// How many the cache has seen before: more than `tokens` if a checkpoint is missing.
+    pub seen: usize,
+    /// One for each block of `tokens`. The last may be short.
+    pub(super) nodes: Vec<NodeId>,
+}
+
+impl Memory {
+    pub fn look_up(&self, family: Family, tokens: &[TokenId]) -> Hit {
+        let Some(root) = self.tree.root(family) else { return Hit::default() };
+        let mut nodes = Vec::new();
+        let mut last = root;
+        for block in tokens.chunks_exact(BLOCK_TOKENS) {
+            match self.tree.child(last, block) {
+                Some(child) if self.has_paged_blocks(child) => last = child,
+                _ => break,
+            }
+            nodes.push(last);
+        }
+        let whole = nodes.len() * BLOCK_TOKENS;
+        if self.reuse == Reuse::AtBlocks {
+            return Hit { tokens: whole, seen: whole, nodes };
+        }
+
+        let closest = self.tree.closest_children(last, &tokens[whole..]);
+        let intact = closest.filter(|&(child, _)| self.has_paged_blocks(child));
+        let seen = whole + intact.map(|(_, common)| common).max().unwrap_or(0);
+        let position = self.back_up_to_checkpoint(root, &mut nodes, tokens);
+        Hit { tokens: position, seen: seen.max(position), nodes }
+    }
+
+    /// For each pool, how many available blocks a lease from `hit` to position `end` would use up.
+    pub fn needs(&self, hit: &Hit, end: usize) -> Vec<usize> {
+        let needs = self.pools.iter().enumerate().map(|(index, pool)| {
+            let table = pool.table_for(&(hit.tokens..end));
+            let whole = &hit.nodes[table.start..hit.tokens / BLOCK_TOKENS];
+            let held = self.listed(index, whole).filter(|&block| pool.blocks.is_held(block));
+            table.len() - held.count()
+        });
+        needs.collect()
+    }
+
+    pub(super) fn listed(&self, pool: usize, nodes: &[NodeId]) -> impl Iterator<Item = BlockId> {
+        nodes.iter().map(move |&node| self.tree[node].blocks[pool].expect("a hit has its blocks"))
+    }
+
+    /// Cuts a path of whole blocks back to its last checkpoint, and returns the position of that.
+    fn back_up_to_checkpoint(
+        &self,
+        root: NodeId,
+        nodes: &mut Vec<NodeId>,
+        tokens: &[TokenId],
+    ) -> usize {
+        loop {
+            let (last, whole) = (*nodes.last().unwrap_or(&root), nodes.len() * BLOCK_TOKENS);
+            for (short, len) in self.tree.short_children(last, &tokens[whole..]) {
+                nodes.push(short);
+                if self.can_resume(nodes, whole + len) {
+                    return whole + len;
+                }
+                nodes.pop();
+            }
+            if self.can_resume(nodes, whole) {
+                return whole;
+            }
+            nodes.pop();
+        }
+    }
+
+    /// Whether every layer has what a query at `position`, the end of `nodes`, needs.
+    fn can_resume(&self, nodes: &[NodeId], position: usize) -> bool {
+        let Some(&last) = nodes.last() else { return true };
+        let has_state = self.slots.is_none() || self.tree[last].checkpoint.is_some();
+        let mut windowed = self.pools.iter().enumerate().filter(|(_, pool)| pool.window.is_some());
+        has_state
+            && self.has_paged_blocks(last)
+            && windowed.all(|(index, pool)| {
+                let visible = &nodes[pool.first_visible(position)..];
+                visible.iter().all(|&node| self.tree[node].blocks[index].is_some())
+            })
+    }
+
+    fn has_paged_blocks(&self, node: NodeId) -> bool {
+        let mut blocks = self.pools.iter().zip(&self.tree[node].blocks);
+        blocks.all(|(pool, block)| pool.window.is_some() || block.is_some())
+    }
+}

@@ -1,0 +1,161 @@
+//! The device's memory as the scheduler sees it: pools of blocks and slots, and the prefix cache.
+//!
+//! The cache owns nothing. Its [`Tree`] only lists blocks and slots by the tokens that they stand
+//! for, and whoever needs one that nobody holds may take it. A sequence finds a [`Hit`], holds it
+//! and more in a [`Lease`], and publishes what it computes.
+
+mod lease;
+mod lookup;
+mod pool;
+mod publish;
+mod tree;
+
+use std::ops::Range;
+
+pub use lease::Lease;
+pub use lookup::Hit;
+use pool::Pool;
+pub use pool::Worth;
+use tree::Tree;
+pub use tree::{Family, common_prefix};
+
+use crate::{BLOCK_TOKENS, BlockId, Config, SlotId, Stats};
+
+#[derive(Debug)]
+pub struct Memory {
+    pools: Vec<KvPool>,
+    slots: Option<Pool<SlotId>>,
+    tree: Tree,
+    reuse: Reuse,
+}
+
+/// Where a sequence may take over from the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reuse {
+    Never,
+    /// Every layer keeps all of its keys, so any whole block will do.
+    AtBlocks,
+    /// A state cannot be rewound, nor a window moved back, so they must have been saved there.
+    AtCheckpoints,
+}
+
+#[derive(Debug)]
+struct KvPool {
+    blocks: Pool<BlockId>,
+    window: Option<usize>,
+    /// The most blocks in one sequence's table.
+    longest_table: usize,
+}
+
+impl Memory {
+    pub fn new(config: &Config) -> Self {
+        let pools = config.pools.iter().map(|pool| KvPool {
+            blocks: Pool::new(pool.blocks),
+            window: pool.window,
+            longest_table: config.longest_table(pool),
+        });
+        let has_windows = config.pools.iter().any(|pool| pool.window.is_some());
+        let reuse = match (config.prefix_cache, has_windows || config.state_slots.is_some()) {
+            (false, _) => Reuse::Never,
+            (true, false) => Reuse::AtBlocks,
+            (true, true) => Reuse::AtCheckpoints,
+        };
+        let (slots, tree) = (config.state_slots.map(Pool::new), Tree::new(config.pools.len()));
+        Self { pools: pools.collect(), slots, tree, reuse }
+    }
+
+    pub fn uses_checkpoints(&self) -> bool {
+        self.reuse == Reuse::AtCheckpoints
+    }
+
+    /// How much of a shared prefix of this length could be reused.
+    pub fn reusable(&self, shared: usize) -> usize {
+        match self.reuse {
+            Reuse::Never => 0,
+            Reuse::AtBlocks => shared - shared % BLOCK_TOKENS,
+            Reuse::AtCheckpoints => shared,
+        }
+    }
+
+    /// Whether each pool can give what is needed of it, and one more block to each of `growing`
+    /// sequences whose table may yet get longer.
+    pub fn has_room(&self, needs: &[usize], growing: usize) -> bool {
+        self.pools.iter().zip(needs).all(|(pool, need)| {
+            let longest = pool.longest_table.saturating_mul(growing);
+            let spare = growing.min(longest.saturating_sub(pool.blocks.active()));
+            need + spare <= pool.blocks.available()
+        })
+    }
+
+    /// Empties a family's cache. Its leases must have stopped publishing.
+    pub fn forget(&mut self, family: Family) {
+        for (id, node) in self.tree.uproot(family) {
+            for (pool, block) in self.pools.iter_mut().zip(node.blocks) {
+                if let Some(block) = block {
+                    pool.blocks.unlist(block, id);
+                }
+            }
+            if let Some(slot) = node.checkpoint {
+                self.slots().unlist(slot, id);
+            }
+        }
+    }
+
+    /// Fills in the counts of blocks and slots.
+    pub fn count(&self, stats: &mut Stats) {
+        for pool in &self.pools {
+            stats.active_blocks += pool.blocks.active();
+            stats.cached_blocks += pool.blocks.cached();
+            stats.free_blocks += pool.blocks.free();
+        }
+        if let Some(slots) = &self.slots {
+            stats.active_slots = slots.active();
+            stats.cached_slots = slots.cached();
+            stats.free_slots = slots.free();
+        }
+    }
+
+    /// Evicts if none is free. The caller has made sure that there is room.
+    fn take_block(&mut self, pool: usize) -> BlockId {
+        let (block, listed_in) = self.pools[pool].blocks.take().expect("the pool has room");
+        for node in listed_in {
+            self.tree[node].blocks[pool] = None;
+            self.tree.prune(node);
+        }
+        block
+    }
+
+    /// Evicts if none is free.
+    fn take_slot(&mut self) -> Option<SlotId> {
+        let (slot, listed_in) = self.slots().take()?;
+        for node in listed_in {
+            self.tree[node].checkpoint = None;
+            self.tree.prune(node);
+        }
+        Some(slot)
+    }
+
+    fn slots(&mut self) -> &mut Pool<SlotId> {
+        self.slots.as_mut().expect("the model has recurrent layers")
+    }
+}
+
+impl KvPool {
+    /// The index of the block with the first key that a query at `position` sees.
+    fn first_visible(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| position.saturating_sub(window - 1) / BLOCK_TOKENS)
+    }
+
+    /// The indices of the blocks to hold in order to compute `positions`. In a windowed pool they
+    /// last for a step at least, and then each that leaves the window makes room for the next.
+    fn table_for(&self, positions: &Range<usize>) -> Range<usize> {
+        let first = self.first_visible(positions.start);
+        first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(self.longest_table))
+    }
+
+    /// A window is part of a checkpoint, and is kept as one. Other blocks go strictly in the order
+    /// of their release, which is what takes leaves before their parents.
+    fn touch(&mut self, block: BlockId, worth: Worth) {
+        self.blocks.touch(block, if self.window.is_some() { worth } else { Worth::Unproven });
+    }
+}

@@ -1,0 +1,162 @@
+//! Who holds each block or slot, and which cached one goes next.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use super::tree::NodeId;
+use crate::{BlockId, SlotId};
+
+/// Proven entries are evicted last while there are at most this many for each other one. Without a
+/// limit, those that were useful once would keep every newcomer out for good.
+const PROVEN_FOR_EACH_UNPROVEN: usize = 2;
+
+/// An entry is active while a sequence holds it, cached while only the tree lists it, else free.
+#[derive(Debug)]
+pub struct Pool<Id> {
+    capacity: usize,
+    /// Those past the end have never been used, and cost nothing here or in the slab.
+    entries: Vec<Entry>,
+    /// A stack of the free entries that have been used. They go out before untouched ones.
+    recycled: Vec<Id>,
+    /// The cached entries, by the time of their release.
+    unproven: BTreeMap<u64, Id>,
+    proven: BTreeMap<u64, Id>,
+    releases: u64,
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    holders: usize,
+    /// A block has several if checkpoints lie within it.
+    listed_in: Vec<NodeId>,
+    released_at: u64,
+    is_proven: bool,
+}
+
+impl<Id: PoolId> Pool<Id> {
+    pub fn new(capacity: usize) -> Self {
+        let (entries, recycled, unproven, proven) = Default::default();
+        Self { capacity, entries, recycled, unproven, proven, releases: 0 }
+    }
+
+    pub fn active(&self) -> usize {
+        self.capacity - self.available()
+    }
+
+    pub fn cached(&self) -> usize {
+        self.unproven.len() + self.proven.len()
+    }
+
+    pub fn free(&self) -> usize {
+        self.capacity - self.entries.len() + self.recycled.len()
+    }
+
+    /// How many times [`Self::take`] can succeed.
+    pub fn available(&self) -> usize {
+        self.free() + self.cached()
+    }
+
+    pub fn is_held(&self, id: Id) -> bool {
+        self.entries[id.index()].holders > 0
+    }
+
+    /// Holds an entry that may be overwritten. Also returns the nodes that must forget it.
+    pub fn take(&mut self) -> Option<(Id, Vec<NodeId>)> {
+        let id = self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
+        let taken = Entry { holders: 1, ..Entry::default() };
+        Some((id, std::mem::replace(&mut self.entries[id.index()], taken).listed_in))
+    }
+
+    fn untouched(&mut self) -> Option<Id> {
+        (self.entries.len() < self.capacity).then(|| {
+            self.entries.push(Entry::default());
+            Id::at(self.entries.len() - 1)
+        })
+    }
+
+    fn evict(&mut self) -> Option<Id> {
+        let too_many_proven = self.proven.len() > PROVEN_FOR_EACH_UNPROVEN * self.unproven.len();
+        let queue = if too_many_proven { &mut self.proven } else { &mut self.unproven };
+        queue.pop_first().map(|(_, id)| id)
+    }
+
+    /// Adds a holder to an entry that is active or cached.
+    pub fn hold(&mut self, id: Id) {
+        let entry = &mut self.entries[id.index()];
+        if entry.holders == 0 {
+            let queue = if entry.is_proven { &mut self.proven } else { &mut self.unproven };
+            queue.remove(&entry.released_at).unwrap_or_else(|| panic!("{id:?} is free"));
+        }
+        entry.holders += 1;
+    }
+
+    pub fn release(&mut self, id: Id) {
+        let entry = &mut self.entries[id.index()];
+        assert!(entry.holders > 0, "{id:?} was released twice");
+        entry.holders -= 1;
+        if entry.holders > 0 {
+            return;
+        }
+        if entry.listed_in.is_empty() {
+            self.recycled.push(id);
+        } else {
+            self.releases += 1;
+            entry.released_at = self.releases;
+            let queue = if entry.is_proven { &mut self.proven } else { &mut self.unproven };
+            queue.insert(entry.released_at, id);
+        }
+    }
+
+    /// Keeps a held entry cached after its release.
+    pub fn list(&mut self, id: Id, node: NodeId) {
+        assert!(self.is_held(id), "{id:?} is not held");
+        self.entries[id.index()].listed_in.push(node);
+    }
+
+    /// Frees the entry, if that was its last listing and nobody holds it.
+    pub fn unlist(&mut self, id: Id, node: NodeId) {
+        self.hold(id);
+        self.entries[id.index()].listed_in.retain(|&other| other != node);
+        self.release(id);
+    }
+
+    /// Counts as a use of an active or cached entry. Once proven, it stays so.
+    pub fn touch(&mut self, id: Id, worth: Worth) {
+        self.hold(id);
+        self.entries[id.index()].is_proven |= worth == Worth::Proven;
+        self.release(id);
+    }
+}
+
+/// How likely a cached entry is to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Worth {
+    Unproven,
+    /// A second sequence has used it, or would have if it had been there.
+    Proven,
+}
+
+pub trait PoolId: Copy + Debug {
+    fn at(index: usize) -> Self;
+    fn index(self) -> usize;
+}
+
+impl PoolId for BlockId {
+    fn at(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl PoolId for SlotId {
+    fn at(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    fn index(self) -> usize {
+        self.0 as usize
+    }
+}

@@ -1,0 +1,203 @@
+//! The cache's index: a tree whose paths spell token prefixes, one block to an edge.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+
+use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId};
+
+/// A *short* node has less than a block of tokens. It marks a checkpoint, and is always a leaf.
+///
+/// A node lives while it lists something, has a child or is pinned.
+#[derive(Debug)]
+pub struct Tree {
+    /// Ordered, so that a node's children lie together, sorted by their tokens.
+    edges: BTreeMap<Edge, NodeId>,
+    nodes: Vec<Option<Node>>,
+    vacant: Vec<NodeId>,
+    pools: usize,
+}
+
+/// The sequences that could have a prefix in common. Each family has a root of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Family {
+    pub tenant: TenantId,
+    pub scope: CacheScope,
+    pub first_token: TokenId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeId(u32);
+
+#[derive(Debug)]
+pub struct Node {
+    /// For each pool, a block that begins with the keys and values of this node's tokens.
+    pub blocks: Vec<Option<BlockId>>,
+    /// The recurrent state after exactly the tokens from the root to the end of this node.
+    pub checkpoint: Option<SlotId>,
+    edge: Edge,
+    /// Its children, and the sequences that will add their next block below it.
+    pins: usize,
+    short_children: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Edge {
+    Root(Family),
+    /// Padded with zeros, so that the derived order is that of a dictionary.
+    Child {
+        parent: NodeId,
+        tokens: [TokenId; BLOCK_TOKENS],
+        len: u8,
+    },
+}
+
+impl Tree {
+    pub fn new(pools: usize) -> Self {
+        Self { edges: BTreeMap::new(), nodes: Vec::new(), vacant: Vec::new(), pools }
+    }
+
+    pub fn root(&self, family: Family) -> Option<NodeId> {
+        self.edges.get(&Edge::Root(family)).copied()
+    }
+
+    pub fn child(&self, parent: NodeId, tokens: &[TokenId]) -> Option<NodeId> {
+        self.edges.get(&Edge::child(parent, tokens)).copied()
+    }
+
+    /// The short children with which `tokens` begin, and their lengths, longest first.
+    pub fn short_children(
+        &self,
+        parent: NodeId,
+        tokens: &[TokenId],
+    ) -> impl Iterator<Item = (NodeId, usize)> {
+        let longest = if self[parent].short_children > 0 { BLOCK_TOKENS - 1 } else { 0 };
+        let lengths = (1..=longest.min(tokens.len())).rev();
+        lengths.filter_map(move |len| Some((self.child(parent, &tokens[..len])?, len)))
+    }
+
+    /// The children that sort on either side of `tokens`, and how many tokens each has in common
+    /// with them. No other child has more.
+    pub fn closest_children(
+        &self,
+        parent: NodeId,
+        tokens: &[TokenId],
+    ) -> impl Iterator<Item = (NodeId, usize)> {
+        let wanted = Edge::child(parent, &tokens[..tokens.len().min(BLOCK_TOKENS)]);
+        let sides = [self.edges.range(..wanted).next_back(), self.edges.range(wanted..).next()];
+        sides.into_iter().flatten().filter_map(move |(edge, &child)| {
+            Some((child, common_prefix(edge.tokens_below(parent)?, tokens)))
+        })
+    }
+
+    /// Finds or adds the root, and pins it.
+    pub fn pin_root(&mut self, family: Family) -> NodeId {
+        self.pin_edge(Edge::Root(family))
+    }
+
+    /// Finds or adds the child, and pins it.
+    pub fn pin_child(&mut self, parent: NodeId, tokens: &[TokenId]) -> NodeId {
+        self.pin_edge(Edge::child(parent, tokens))
+    }
+
+    fn pin_edge(&mut self, edge: Edge) -> NodeId {
+        let id = self.edges.get(&edge).copied().unwrap_or_else(|| self.add(edge));
+        self.pin(id);
+        id
+    }
+
+    fn add(&mut self, edge: Edge) -> NodeId {
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.nodes.push(None);
+            NodeId(self.nodes.len() as u32 - 1)
+        });
+        let blocks = vec![None; self.pools];
+        self.nodes[id.0 as usize] =
+            Some(Node { blocks, checkpoint: None, edge, pins: 0, short_children: 0 });
+        self.edges.insert(edge, id);
+        if let Edge::Child { parent, len, .. } = edge {
+            self[parent].pins += 1;
+            self[parent].short_children += usize::from(usize::from(len) < BLOCK_TOKENS);
+        }
+        id
+    }
+
+    pub fn pin(&mut self, id: NodeId) {
+        self[id].pins += 1;
+    }
+
+    pub fn unpin(&mut self, id: NodeId) {
+        self[id].pins -= 1;
+        self.prune(id);
+    }
+
+    /// Removes the node if it has no more use, and then its ancestors likewise.
+    pub fn prune(&mut self, mut id: NodeId) {
+        while self[id].is_unused() {
+            let Edge::Child { parent, len, .. } = self.remove(id).edge else { return };
+            self[parent].pins -= 1;
+            self[parent].short_children -= usize::from(usize::from(len) < BLOCK_TOKENS);
+            id = parent;
+        }
+    }
+
+    /// Takes out all of a family's nodes, pinned or not.
+    pub fn uproot(&mut self, family: Family) -> Vec<(NodeId, Node)> {
+        let (mut pending, mut removed) = (Vec::from_iter(self.root(family)), Vec::new());
+        while let Some(id) = pending.pop() {
+            let edges = self.edges.range(Edge::child(id, &[])..);
+            pending
+                .extend(edges.map_while(|(edge, &child)| edge.tokens_below(id).and(Some(child))));
+            removed.push((id, self.remove(id)));
+        }
+        removed
+    }
+
+    fn remove(&mut self, id: NodeId) -> Node {
+        let node = self.nodes[id.0 as usize].take().expect("the node is in the tree");
+        self.edges.remove(&node.edge);
+        self.vacant.push(id);
+        node
+    }
+}
+
+impl Node {
+    fn is_unused(&self) -> bool {
+        self.pins == 0 && self.checkpoint.is_none() && self.blocks.iter().all(Option::is_none)
+    }
+}
+
+impl Edge {
+    fn child(parent: NodeId, tokens: &[TokenId]) -> Self {
+        let mut padded = [0; BLOCK_TOKENS];
+        padded[..tokens.len()].copy_from_slice(tokens);
+        Self::Child { parent, tokens: padded, len: tokens.len() as u8 }
+    }
+
+    /// Its tokens, if it leads from `node` to a child.
+    fn tokens_below(&self, node: NodeId) -> Option<&[TokenId]> {
+        match self {
+            Self::Child { parent, tokens, len } if *parent == node => {
+                Some(&tokens[..usize::from(*len)])
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Index<NodeId> for Tree {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        self.nodes[id.0 as usize].as_ref().expect("the node is in the tree")
+    }
+}
+
+impl IndexMut<NodeId> for Tree {
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        self.nodes[id.0 as usize].as_mut().expect("the node is in the tree")
+    }
+}
+
+pub fn common_prefix(one: &[TokenId], other: &[TokenId]) -> usize {
+    one.iter().zip(other).take_while(|(one, other)| one == other).count()
+}

@@ -1,0 +1,184 @@
+//! The state machine: sequences move between waiting and running, and plans are cut from the latter.
+
+mod admission;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use admission::Follower;
+
+use crate::checkpoints::Checkpoints;
+use crate::memory::{Family, Memory};
+use crate::queue::FairQueue;
+use crate::sequence::{Arrival, Sequence};
+use crate::{
+    Config, ConfigError, Outcome, Plan, Progress, Refusal, SeqId, Stats, Submission, budget,
+};
+
+#[derive(Debug)]
+pub struct Scheduler {
+    config: Config,
+    /// Every live sequence. Never iterated, since its order differs from run to run.
+    sequences: HashMap<SeqId, Sequence>,
+    running: BTreeMap<Arrival, SeqId>,
+    following: BTreeMap<Arrival, Follower>,
+    waiting: FairQueue,
+    memory: Memory,
+    arrivals: u64,
+    planned_steps: u64,
+    /// For each uncommitted plan, the family of each row that samples. A row can fail after its
+    /// sequence has gone, and what that left in the cache must still be found.
+    uncommitted: VecDeque<Vec<Family>>,
+    /// Only the counters. The gauges are read when they are asked for.
+    totals: Stats,
+}
+
+impl Scheduler {
+    pub fn new(config: Config) -> Result<Self, ConfigError> {
+        config.validate()?;
+        Ok(Self {
+            sequences: HashMap::new(),
+            running: BTreeMap::new(),
+            following: BTreeMap::new(),
+            waiting: FairQueue::default(),
+            memory: Memory::new(&config),
+            arrivals: 0,
+            planned_steps: 0,
+            uncommitted: VecDeque::new(),
+            totals: Stats::default(),
+            config,
+        })
+    }
+
+    /// The most tokens in a prompt and its reply together.
+    pub fn max_sequence_tokens(&self) -> usize {
+        self.config.longest_sequence()
+    }
+
+    /// Starts a sequence at once if nobody waits and there is room, and queues it otherwise.
+    pub fn submit(&mut self, submission: Submission) -> Result<(), Refusal> {
+        let (seq, tokens) = (submission.seq, submission.prompt.len());
+        let limit = self.max_sequence_tokens();
+        if tokens == 0 {
+            return Err(Refusal::EmptyPrompt);
+        }
+        if tokens > limit {
+            return Err(Refusal::PromptTooLong { tokens, limit });
+        }
+
+        // Room may have come free since the last plan, and those who wait have the first claim.
+        self.admit_waiting();
+        let checkpoints = self.checkpoints_for(&submission);
+        let sequence = Sequence::new(submission, Arrival(self.arrivals), limit, checkpoints);
+        self.arrivals += 1;
+        self.waiting.push(&sequence);
+        let namesake = self.sequences.insert(seq, sequence);
+        assert!(namesake.is_none(), "{seq:?} was submitted twice");
+
+        let has_started = self.waiting.len() == 1 && self.try_admit(seq, 0);
+        if !has_started && self.waiting.len() > self.config.max_waiting {
+            self.cancel(seq);
+            return Err(Refusal::QueueFull { limit: self.config.max_waiting });
+        }
+        Ok(())
+    }
+
+    /// Forgets a sequence and leaves what it computed to the cache. Nothing more is reported for
+    /// it, even if it has a row in flight. An unknown sequence is ignored.
+    pub fn cancel(&mut self, seq: SeqId) {
+        let Some(mut sequence) = self.sequences.remove(&seq) else { return };
+        if self.running.remove(&sequence.arrival).is_some() {
+            sequence.stop_running(&mut self.memory);
+        } else if self.following.remove(&sequence.arrival).is_none() {
+            self.waiting.remove(&sequence);
+        }
+    }
+
+    /// The next step, or `None` if there is nothing to compute before another commit or submission.
+    /// The previous plan may still be uncommitted, but not the one before it.
+    pub fn plan(&mut self) -> Option<Plan> {
+        let step = self.planned_steps;
+        assert!(self.uncommitted.len() < 2, "two plans are already uncommitted");
+        self.grow_running();
+        self.admit_waiting();
+
+        let running = self.running.values().map(|seq| &self.sequences[seq]);
+        let grants = budget::divide(self.config.step_tokens, step, running);
+        if grants.is_empty() {
+            return None;
+        }
+
+        let mut plan = Plan { copies: Vec::new(), rows: Vec::with_capacity(grants.len()) };
+        for (seq, tokens) in grants {
+            live(&mut self.sequences, seq).add_row(&mut plan, &mut self.memory, tokens, step);
+        }
+        assert!(!plan.rows.is_empty(), "the first row always finds a slot");
+        let mut families = Vec::with_capacity(plan.rows.len());
+        for row in &plan.rows {
+            let sequence = live(&mut self.sequences, row.seq);
+            sequence.settle(row, &mut self.memory);
+            families.extend(row.samples.then_some(sequence.family));
+        }
+        self.uncommitted.push_back(families);
+        self.planned_steps += 1;
+        Some(plan)
+    }
+
+    /// Takes in the oldest uncommitted plan, with one outcome for each row that samples.
+    pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
+        let families = self.uncommitted.pop_front().expect("a plan is uncommitted");
+        assert_eq!(outcomes.len(), families.len(), "each row that samples has one outcome");
+        for (family, &outcome) in families.into_iter().zip(outcomes) {
+            if outcome == Outcome::Failed {
+                self.distrust(family);
+            }
+        }
+
+        let mut report = Vec::with_capacity(outcomes.len());
+        let mut outcomes = outcomes.iter().copied();
+        for row in &plan.rows {
+            let outcome = if row.samples { outcomes.next() } else { None };
+            // The sequence may have ended or been cancelled since this row was planned.
+            let Some(sequence) = self.sequences.get_mut(&row.seq) else { continue };
+            let Some(progress) = sequence.record(row, outcome) else { continue };
+            if progress.token.is_some() {
+                self.waiting.charge_generated_token(sequence.tenant());
+            }
+            if progress.end.is_some() {
+                self.cancel(row.seq);
+            }
+            report.push(progress);
+        }
+        report
+    }
+
+    pub fn stats(&self) -> Stats {
+        let running = self.running.len() + self.following.len();
+        let mut stats = Stats { running, waiting: self.waiting.len(), ..self.totals };
+        self.memory.count(&mut stats);
+        stats
+    }
+
+    fn checkpoints_for(&self, submission: &Submission) -> Checkpoints {
+        // The only slot would be overwritten by the very next row.
+        if !self.memory.uses_checkpoints() || self.config.state_slots == Some(1) {
+            return Checkpoints::default();
+        }
+        Checkpoints::new(submission.prompt.len(), &submission.branch_points)
+    }
+
+    /// A NaN shows only in the logits. It may have come from anything that the failed row read, and
+    /// have spread to whoever shared that, so nothing that its family has computed is reused.
+    fn distrust(&mut self, family: Family) {
+        for &seq in self.running.values() {
+            let sequence = live(&mut self.sequences, seq);
+            if sequence.family == family {
+                sequence.stop_publishing(&mut self.memory);
+            }
+        }
+        self.memory.forget(family);
+    }
+}
+
+fn live(sequences: &mut HashMap<SeqId, Sequence>, seq: SeqId) -> &mut Sequence {
+    sequences.get_mut(&seq).expect("running and waiting sequences are live")
+}

@@ -1,0 +1,21 @@
+//! What the scheduler tells the metrics.
+
+/// A snapshot. Blocks are summed over the pools, and the `u64` fields count from the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// All that have a seat, even if another sequence is still computing their prefix.
+    pub running: usize,
+    /// Preempted sequences included.
+    pub waiting: usize,
+    pub active_blocks: usize,
+    pub cached_blocks: usize,
+    pub free_blocks: usize,
+    pub active_slots: usize,
+    pub cached_slots: usize,
+    pub free_slots: usize,
+    pub preemptions: u64,
+    /// The sum of [`Progress::cached_tokens`](crate::Progress::cached_tokens) over all sequences.
+    pub cache_hit_tokens: u64,
+    /// Tokens of whole blocks that matched, but were computed again for want of a checkpoint.
+    pub uncheckpointed_tokens: u64,
+}
