@@ -1,57 +1,101 @@
-//! The scheduler's cost for each step of a full, backlogged server.
+//! The scheduler's cost for each step of a full, backlogged server whose cache is full too.
 //!
 //! Run with `cargo bench -p slabserve-scheduler`.
 
 use std::time::{Duration, Instant};
 
-use slabserve_scheduler::{Config, Outcome, Scheduler, SeqId, StateKind, Submission, TenantId};
+use slabserve_scheduler::{
+    CacheScope, Config, Outcome, PoolConfig, Scheduler, SeqId, Submission, TenantId,
+};
 
 const RUNNING: usize = 256;
 const STEPS: usize = 2_000;
+const SYSTEM_PROMPT_TOKENS: usize = 100;
 
 fn main() {
-    for (waiting, tenants) in [(10_000, 1), (10_000, 1_000), (100_000, 1_000)] {
-        let mut scheduler = backlogged(waiting, tenants);
-        let (mut planning, mut committing) = (Vec::new(), Vec::new());
-        for _ in 0..STEPS {
-            let start = Instant::now();
-            let plan = scheduler.plan().expect("the backlog outlasts the benchmark");
-            planning.push(start.elapsed());
-
-            let draws = plan.rows.iter().filter(|row| row.samples).count();
-            let outcomes = vec![Outcome::Token(0); draws];
-            let start = Instant::now();
-            scheduler.commit(plan, &outcomes);
-            committing.push(start.elapsed());
+    let cases = [
+        // waiting, tenants, blocks
+        (10_000, 1, 20_000),
+        (10_000, 1, 200_000),
+        (10_000, 1_000, 20_000),
+        (100_000, 1_000, 20_000),
+    ];
+    for (model, state_slots) in [("plain", None), ("hybrid", Some(2 * RUNNING))] {
+        for (waiting, tenants, blocks) in cases {
+            let config = Config {
+                pools: vec![PoolConfig { window: None, blocks }],
+                state_slots,
+                prefix_cache: true,
+                max_running: RUNNING,
+                step_tokens: 2_048,
+                max_waiting: waiting,
+                max_sequence_tokens: 4_096,
+            };
+            let (plan, commit) = measure(Server::new(config, tenants));
+            println!(
+                "{model}, {RUNNING} running, {waiting} waiting, {tenants} tenants, \
+                 {blocks} blocks: plan {plan:.0?}, commit {commit:.0?}"
+            );
         }
-        let (plan, commit) = (median(planning), median(committing));
-        println!(
-            "{RUNNING} running, {waiting} waiting, {tenants} tenants: \
-             plan {plan:.0?}, commit {commit:.0?}"
-        );
     }
 }
 
-fn backlogged(waiting: usize, tenants: usize) -> Scheduler {
-    let config = Config {
-        blocks: 100_000,
-        max_running: RUNNING,
-        step_tokens: 2_048,
-        max_waiting: waiting,
-        max_sequence_tokens: 4_096,
-        states: vec![StateKind::PagedKv],
-    };
-    let mut scheduler = Scheduler::new(config).expect("the config is valid");
-    for index in 0..RUNNING + waiting {
+/// The median times of `plan` and `commit`, once the cache has filled.
+fn measure(mut server: Server) -> (Duration, Duration) {
+    while server.scheduler.stats().free_blocks > RUNNING {
+        server.step();
+    }
+    let (planning, committing) = (0..STEPS).map(|_| server.step()).unzip();
+    (median(planning), median(committing))
+}
+
+struct Server {
+    scheduler: Scheduler,
+    tenants: usize,
+    clients: usize,
+    submitted: usize,
+}
+
+impl Server {
+    fn new(config: Config, tenants: usize) -> Self {
+        let clients = config.max_waiting;
+        let scheduler = Scheduler::new(config).expect("the config is valid");
+        Self { scheduler, tenants, clients, submitted: 0 }
+    }
+
+    fn step(&mut self) -> (Duration, Duration) {
+        let start = Instant::now();
+        let plan = self.scheduler.plan();
+        let planning = start.elapsed();
+
+        // Here, since a submission admits others too, and that belongs in the time of `plan`.
+        while self.scheduler.stats().waiting < self.clients {
+            self.submit();
+        }
+        let Some(plan) = plan else { return (planning, Duration::ZERO) };
+        let draws = plan.rows.iter().filter(|row| row.samples).count();
+        let outcomes = vec![Outcome::Token(0); draws];
+        let start = Instant::now();
+        self.scheduler.commit(plan, &outcomes);
+        (planning, start.elapsed())
+    }
+
+    /// All prompts begin alike, and then each is unique.
+    fn submit(&mut self) {
+        let index = self.submitted;
+        self.submitted += 1;
+        let mut prompt = vec![0; SYSTEM_PROMPT_TOKENS];
+        prompt.resize(128 + index * 37 % 768, index as u32);
         let submission = Submission {
             seq: SeqId(index as u64),
-            tenant: TenantId((index % tenants) as u32),
-            prompt: vec![0; 128 + index * 37 % 768],
+            tenant: TenantId((index % self.tenants) as u32),
+            scope: CacheScope::default(),
+            prompt,
             max_tokens: 64 + index * 11 % 128,
+            branch_points: vec![SYSTEM_PROMPT_TOKENS],
         };
-        scheduler.submit(submission).expect("the queue has room");
+        self.scheduler.submit(submission).expect("the queue has room");
     }
-    scheduler
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {

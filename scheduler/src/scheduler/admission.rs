@@ -117,6 +117,7 @@ impl Scheduler {
         live(&mut self.sequences, follower.leader).checkpoints.add_parting(follower.until);
         let sequence = live(&mut self.sequences, follower.seq);
         self.waiting.admit(sequence, follower.until);
+        sequence.last_needs.clear();
         self.following.insert(sequence.arrival, follower);
     }
 

@@ -1,101 +1,230 @@
-//! A stand-in for the model that depends on the block tables as the real one does.
+//! A stand-in for the device that knows what each key and state was computed from, and panics if a
+//! row reads one that is not exactly its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use slabserve_scheduler::{
-    BLOCK_TOKENS, End, Input, Outcome, Plan, Row, SeqId, Submission, TokenId,
+    BLOCK_TOKENS, BlockId, BlockTable, CacheScope, Config, Input, Outcome, Plan, Row, SeqId,
+    Submission, TenantId, TokenId,
 };
 
-/// Writes each input token into a slab, and draws from a hash of all that a row reads back. So a
-/// wrong table, a skipped position or a block with two owners changes the reply.
 pub struct Device {
-    slab: Vec<Cell>,
-    /// What the previous step drew. Older draws are gone, as on the real device.
-    last_sampled: BTreeMap<SeqId, TokenId>,
+    config: Config,
+    pools: Vec<BTreeMap<BlockId, [Option<Value>; BLOCK_TOKENS]>>,
+    slots: BTreeMap<u32, Value>,
+    sequences: BTreeMap<SeqId, Sequence>,
+    names: Names,
+    /// Who drew in the previous step. Older draws are gone, as on the real device.
+    last_sampled: BTreeSet<SeqId>,
+    failed: Sequences,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Cell {
-    seq: u64,
-    position: usize,
-    token: TokenId,
+/// A key, or a recurrent state.
+#[derive(Clone, Copy)]
+struct Value {
+    /// All that the model had consumed when it computed this.
+    prefix: Prefix,
+    /// Whose rows it depends on, directly or not.
+    sources: Sequences,
 }
 
-#[derive(Debug, Default, PartialEq)]
-pub struct Reply {
-    pub tokens: Vec<TokenId>,
-    pub end: Option<End>,
+/// Stands for exactly one tenant, scope and list of tokens. Not a hash: see [`Names`].
+type Prefix = usize;
+
+/// A bit for each sequence.
+type Sequences = u128;
+
+struct Sequence {
+    bit: Sequences,
+    tokens: Vec<TokenId>,
+    /// Of each length, from zero up.
+    prefixes: Vec<Prefix>,
+    failed_before_it: Sequences,
 }
 
 impl Device {
-    pub fn new(blocks: usize) -> Self {
-        Self { slab: vec![Cell::default(); blocks * BLOCK_TOKENS], last_sampled: BTreeMap::new() }
+    pub fn new(config: &Config) -> Self {
+        let (slots, sequences, names, last_sampled, failed) = Default::default();
+        let pools = vec![BTreeMap::new(); config.pools.len()];
+        Self { config: config.clone(), pools, slots, sequences, names, last_sampled, failed }
     }
 
-    pub fn run(&mut self, plan: &Plan) -> Vec<Outcome> {
-        plan.rows.iter().for_each(|row| self.write(row));
-        self.last_sampled.clear();
-        plan.rows.iter().filter(|row| row.samples).map(|row| self.sample(row)).collect()
-    }
-
-    fn write(&mut self, row: &Row) {
-        let tokens = match &row.input {
-            Input::Tokens(tokens) => tokens.as_slice(),
-            Input::LastSampled => &[self.last_sampled[&row.seq]],
+    pub fn expect(&mut self, request: &Submission) {
+        let mut sequence = Sequence {
+            bit: 1 << self.sequences.len(),
+            tokens: Vec::new(),
+            prefixes: vec![self.names.empty(request.tenant, request.scope)],
+            failed_before_it: self.failed,
         };
-        for (position, &token) in (row.start..).zip(tokens) {
-            self.slab[slot(row, position)] = Cell { seq: row.seq.0, position, token };
+        request.prompt.iter().for_each(|&token| sequence.push(token, &mut self.names));
+        self.sequences.insert(request.seq, sequence);
+    }
+
+    /// The scheduler has been told of this failure.
+    pub fn condemn(&mut self, seq: SeqId) {
+        self.failed |= self.sequences[&seq].bit;
+    }
+
+    /// `draw` is given all the tokens of each sequence that samples.
+    pub fn run(&mut self, plan: &Plan, draw: fn(SeqId, &[TokenId]) -> Outcome) -> Vec<Outcome> {
+        check_aliasing(plan);
+        for copy in &plan.copies {
+            let pool = &mut self.pools[copy.pool];
+            pool.insert(copy.to, pool[&copy.from]);
+        }
+        for row in &plan.rows {
+            self.check_shape(row);
+            let sources = self.read(row);
+            self.write(row, sources);
+        }
+        // Again, since real rows run at once: none may have overwritten what an earlier one reads.
+        plan.rows.iter().for_each(|row| _ = self.read_keys(row, end_of(row)));
+
+        let sampling = || plan.rows.iter().filter(|row| row.samples);
+        self.last_sampled = sampling().map(|row| row.seq).collect();
+        let outcomes = sampling().map(|row| {
+            let sequence = self.sequences.get_mut(&row.seq).unwrap();
+            assert_eq!(end_of(row), sequence.tokens.len(), "each position is drawn once");
+            let outcome = draw(row.seq, &sequence.tokens);
+            let token = match outcome {
+                Outcome::Token(token) | Outcome::Stop(token) => token,
+                Outcome::Failed => 0,
+            };
+            sequence.push(token, &mut self.names);
+            outcome
+        });
+        outcomes.collect()
+    }
+
+    fn check_shape(&self, row: &Row) {
+        let tokens = &self.sequences[&row.seq].tokens;
+        match &row.input {
+            Input::Tokens(input) => assert_eq!(input, &tokens[row.start..end_of(row)]),
+            Input::LastSampled => {
+                assert!(self.last_sampled.contains(&row.seq) && end_of(row) == tokens.len());
+            }
+        }
+        assert_eq!(row.tables.len(), self.config.pools.len());
+        for (table, pool) in row.tables.iter().zip(&self.config.pools) {
+            assert_eq!(table.first + table.blocks.len(), end_of(row).div_ceil(BLOCK_TOKENS));
+            assert!(table.blocks.iter().all(|block| (block.0 as usize) < pool.blocks));
+            if let Some(window) = pool.window {
+                let longest = Config::window_blocks(window, self.config.step_tokens);
+                assert!(table.blocks.len() <= longest);
+            }
+        }
+        assert_eq!(row.state.is_some(), self.config.state_slots.is_some());
+        assert!(row.state.is_none_or(|state| Some(state.to.0 as usize) < self.config.state_slots));
+    }
+
+    /// Returns whose work the row builds on.
+    fn read(&self, row: &Row) -> Sequences {
+        let sequence = &self.sequences[&row.seq];
+        let mut sources = sequence.bit | self.read_keys(row, row.start);
+        match row.state.map(|state| state.from) {
+            Some(Some(from)) => {
+                let state = self.slots[&from.0];
+                assert_eq!(state.prefix, sequence.prefixes[row.start], "wrong state for {row:?}");
+                sources |= state.sources;
+            }
+            Some(None) => assert_eq!(row.start, 0, "only the first token has no state"),
+            None => {}
+        }
+        assert_eq!(sources & sequence.failed_before_it, 0, "{row:?} reads a failure's output");
+        sources
+    }
+
+    fn read_keys(&self, row: &Row, end: usize) -> Sequences {
+        let prefixes = &self.sequences[&row.seq].prefixes;
+        let mut sources = 0;
+        for ((table, pool), config) in row.tables.iter().zip(&self.pools).zip(&self.config.pools) {
+            let first = config.window.map_or(0, |window| (row.start + 1).saturating_sub(window));
+            assert!(table.first * BLOCK_TOKENS <= first, "{row:?} lacks a visible key");
+            for base in (table.first * BLOCK_TOKENS..end).step_by(BLOCK_TOKENS) {
+                let block = &pool[&block_at(table, base)];
+                for position in first.max(base)..end.min(base + BLOCK_TOKENS) {
+                    let key = block[position - base].expect("the key has been written");
+                    assert!(key.prefix == prefixes[position + 1], "wrong key {position}: {row:?}");
+                    sources |= key.sources;
+                }
+            }
+        }
+        sources
+    }
+
+    fn write(&mut self, row: &Row, sources: Sequences) {
+        let prefixes = &self.sequences[&row.seq].prefixes;
+        for (table, pool) in row.tables.iter().zip(&mut self.pools) {
+            for position in row.start..end_of(row) {
+                let block = pool.entry(block_at(table, position)).or_default();
+                block[position % BLOCK_TOKENS] =
+                    Some(Value { prefix: prefixes[position + 1], sources });
+            }
+        }
+        if let Some(state) = row.state {
+            self.slots.insert(state.to.0, Value { prefix: prefixes[end_of(row)], sources });
+        }
+    }
+}
+
+fn check_aliasing(plan: &Plan) {
+    let mut targets = BTreeSet::new();
+    assert!(plan.copies.iter().all(|copy| targets.insert((copy.pool, copy.to))));
+    assert!(plan.copies.iter().all(|copy| !targets.contains(&(copy.pool, copy.from))));
+
+    let mut written = BTreeSet::new();
+    for row in &plan.rows {
+        for (pool, table) in row.tables.iter().enumerate() {
+            for &block in &table.blocks[row.start / BLOCK_TOKENS - table.first..] {
+                assert!(written.insert((pool, block)), "{block:?} has two writers");
+            }
         }
     }
 
-    fn sample(&mut self, row: &Row) -> Outcome {
-        let positions = 0..row.start + row.input.token_count();
-        let hash = positions.fold(0, |hash, position| mix(hash, self.slab[slot(row, position)]));
-        self.last_sampled.insert(row.seq, token_of(hash));
-        outcome_of(hash)
+    let moves = || plan.rows.iter().filter_map(|row| row.state);
+    for written in moves().map(|state| state.to) {
+        let users = moves().filter(|state| state.to == written || state.from == Some(written));
+        assert_eq!(users.count(), 1, "{written:?} is written while another row uses it");
     }
 }
 
-/// What a request gets with the device to itself, worked out with no scheduler and no slab.
-pub fn solo_reply(request: &Submission, max_sequence_tokens: usize) -> Reply {
-    let (seq, mut hash) = (request.seq.0, 0);
-    for (position, &token) in request.prompt.iter().enumerate() {
-        hash = mix(hash, Cell { seq, position, token });
+impl Sequence {
+    fn push(&mut self, token: TokenId, names: &mut Names) {
+        self.prefixes.push(names.extended(self.prefixes[self.tokens.len()], token));
+        self.tokens.push(token);
     }
-    let mut tokens = Vec::new();
-    for position in (request.prompt.len()..max_sequence_tokens).take(request.max_tokens) {
-        match outcome_of(hash) {
-            Outcome::Token(token) => {
-                tokens.push(token);
-                hash = mix(hash, Cell { seq, position, token });
-            }
-            Outcome::Stop(token) => {
-                tokens.push(token);
-                return Reply { tokens, end: Some(End::Stop) };
-            }
-            Outcome::Failed => return Reply { tokens, end: Some(End::Failed) },
+}
+
+/// Numbers prefixes in the order in which they turn up.
+#[derive(Default)]
+struct Names {
+    empty: BTreeMap<(TenantId, CacheScope), Prefix>,
+    extensions: Vec<Vec<(TokenId, Prefix)>>,
+}
+
+impl Names {
+    fn empty(&mut self, tenant: TenantId, scope: CacheScope) -> Prefix {
+        *self.empty.entry((tenant, scope)).or_insert_with(|| {
+            self.extensions.push(Vec::new());
+            self.extensions.len() - 1
+        })
+    }
+
+    fn extended(&mut self, prefix: Prefix, token: TokenId) -> Prefix {
+        if let Some(&(_, known)) = self.extensions[prefix].iter().find(|next| next.0 == token) {
+            return known;
         }
+        let new = self.extensions.len();
+        self.extensions.push(Vec::new());
+        self.extensions[prefix].push((token, new));
+        new
     }
-    Reply { tokens, end: Some(End::Length) }
 }
 
-fn slot(row: &Row, position: usize) -> usize {
-    row.blocks[position / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+fn block_at(table: &BlockTable, position: usize) -> BlockId {
+    table.blocks[position / BLOCK_TOKENS - table.first]
 }
 
-fn mix(hash: u64, cell: Cell) -> u64 {
-    let word = cell.seq << 48 | (cell.position as u64) << 32 | u64::from(cell.token);
-    (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
-}
-
-fn token_of(hash: u64) -> TokenId {
-    (hash >> 8) as TokenId
-}
-
-fn outcome_of(hash: u64) -> Outcome {
-    match hash % 199 {
-        0 => Outcome::Failed,
-        1..=5 => Outcome::Stop(token_of(hash)),
-        _ => Outcome::Token(token_of(hash)),
-    }
+pub fn end_of(row: &Row) -> usize {
+    row.start + row.input.token_count()
 }

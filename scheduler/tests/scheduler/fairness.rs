@@ -2,7 +2,7 @@
 
 use slabserve_scheduler::Config;
 
-use crate::script::{Script, roomy};
+use crate::script::{Script, roomy, with_blocks};
 
 fn submit_all(script: &mut Script, names: &str, prompt: usize, max_tokens: usize) {
     for name in names.chars() {
@@ -39,7 +39,7 @@ fn idle_time_earns_no_credit() {
 
 #[test]
 fn the_most_served_tenant_loses_its_newest_sequence() {
-    let mut script = Script::new(Config { blocks: 5, ..roomy() });
+    let mut script = Script::new(with_blocks(5));
     submit_all(&mut script, "A", 16, 9);
     submit_all(&mut script, "BC", 8, 9);
     submit_all(&mut script, "ab", 1, 9);
@@ -49,7 +49,7 @@ fn the_most_served_tenant_loses_its_newest_sequence() {
 
 #[test]
 fn the_oldest_sequence_is_spared_whoever_owns_it() {
-    let mut script = Script::new(Config { blocks: 4, ..roomy() });
+    let mut script = Script::new(with_blocks(4));
     submit_all(&mut script, "A", 48, 9);
     submit_all(&mut script, "a", 1, 9);
     assert_eq!(script.steps(2), ["A 0..48?, a 0?", "A 48?"]);

@@ -1,9 +1,12 @@
 //! The scheduler, driven through its public interface as the engine drives it.
 
+mod cache_pitfalls;
 mod device;
 mod fairness;
 mod overlap;
 mod pitfalls;
+mod reuse;
 mod script;
 mod simulation;
 mod traces;
+mod workload;

@@ -1,8 +1,8 @@
 //! Planning a step while the one before it is still on the device.
 
-use slabserve_scheduler::{Config, End, Outcome, Progress};
+use slabserve_scheduler::{End, Outcome, Progress};
 
-use crate::script::{Script, line, roomy, seq};
+use crate::script::{Script, line, roomy, seq, with_blocks};
 
 #[test]
 fn a_token_in_flight_feeds_the_next_row_unless_it_is_the_last() {
@@ -23,7 +23,7 @@ fn the_row_after_a_stop_is_dropped() {
     let (first, second) = (script.plan(), script.plan());
     assert_eq!(
         script.scheduler.commit(first, &[Outcome::Stop(7)]),
-        [Progress { seq: seq('A'), token: Some(7), end: Some(End::Stop) }]
+        [Progress { seq: seq('A'), token: Some(7), end: Some(End::Stop), cached_tokens: 0 }]
     );
     assert_eq!(script.scheduler.commit(second, &[Outcome::Token(8)]), []);
     assert!(script.finish().is_empty());
@@ -31,7 +31,7 @@ fn the_row_after_a_stop_is_dropped() {
 
 #[test]
 fn a_sequence_preempted_in_flight_keeps_the_token_being_drawn() {
-    let mut script = Script::new(Config { blocks: 2, ..roomy() });
+    let mut script = Script::new(with_blocks(2));
     script.submit('A', 16, 2);
     script.submit('B', 16, 2);
     let (first, second) = (script.plan(), script.plan());

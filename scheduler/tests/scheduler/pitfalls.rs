@@ -2,7 +2,7 @@
 
 use slabserve_scheduler::{Config, End, Refusal};
 
-use crate::script::{Script, roomy, seq};
+use crate::script::{Script, roomy, seq, with_blocks};
 
 #[test]
 fn c1_cancelling_at_any_stage_frees_everything_at_once() {
@@ -24,7 +24,7 @@ fn c1_cancelling_at_any_stage_frees_everything_at_once() {
 
 #[test]
 fn c2_a_prompt_larger_than_the_pool_is_refused_at_once() {
-    let mut script = Script::new(Config { blocks: 16, max_sequence_tokens: 1024, ..roomy() });
+    let mut script = Script::new(Config { max_sequence_tokens: 1024, ..with_blocks(16) });
     assert_eq!(script.scheduler.max_sequence_tokens(), 256);
     let refusal = Refusal::PromptTooLong { tokens: 300, limit: 256 };
     assert_eq!(script.submit_as(0, 'A', 300, 1), Err(refusal));
@@ -33,7 +33,7 @@ fn c2_a_prompt_larger_than_the_pool_is_refused_at_once() {
 
 #[test]
 fn c2_a_sequence_that_outgrows_the_pool_ends_with_length() {
-    let mut script = Script::new(Config { blocks: 16, max_sequence_tokens: 1024, ..roomy() });
+    let mut script = Script::new(Config { max_sequence_tokens: 1024, ..with_blocks(16) });
     script.submit('A', 200, 500);
     script.finish();
     assert_eq!(script.reply('A'), ((200..256).collect(), Some(End::Length)));
@@ -41,7 +41,7 @@ fn c2_a_sequence_that_outgrows_the_pool_ends_with_length() {
 
 #[test]
 fn c3_prompts_that_do_not_fit_together_run_in_turn() {
-    let mut script = Script::new(Config { blocks: 10, step_tokens: 64, ..roomy() });
+    let mut script = Script::new(Config { step_tokens: 64, ..with_blocks(10) });
     script.submit('A', 112, 2);
     script.submit('B', 112, 2);
     assert_eq!(
@@ -54,7 +54,7 @@ fn c3_prompts_that_do_not_fit_together_run_in_turn() {
 #[test]
 fn c3_a_crowd_on_a_small_pool_does_not_thrash() {
     for tenants in [1, 3] {
-        let mut script = Script::new(Config { blocks: 64, ..roomy() });
+        let mut script = Script::new(with_blocks(64));
         for (index, name) in (0..).zip('A'..='Z') {
             script.submit_as(index % tenants, name, 100, 100).unwrap();
         }
@@ -69,7 +69,7 @@ fn c3_a_crowd_on_a_small_pool_does_not_thrash() {
 
 #[test]
 fn c3_a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
-    let mut script = Script::new(Config { blocks: 4, max_running: 2, ..roomy() });
+    let mut script = Script::new(Config { max_running: 2, ..with_blocks(4) });
     script.submit('A', 15, 4);
     script.submit('B', 1, 1);
     // It would fit once B has gone, but A is about to need another block.
@@ -79,7 +79,7 @@ fn c3_a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
 
 #[test]
 fn c3_small_prompts_do_not_pass_a_large_one_that_waits_for_blocks() {
-    let mut script = Script::new(Config { blocks: 10, ..roomy() });
+    let mut script = Script::new(with_blocks(10));
     script.submit('A', 20, 2);
     script.submit('L', 150, 1);
     script.submit('S', 2, 1);

@@ -4,25 +4,71 @@
 //! marks an input that is still on the device.
 
 use slabserve_scheduler::{
-    Config, End, Input, Outcome, Plan, Progress, Refusal, Row, Scheduler, SeqId, StateKind,
-    Submission, TenantId,
+    CacheScope, Config, End, Input, Outcome, Plan, PoolConfig, Progress, Refusal, Scheduler, SeqId,
+    Submission, TenantId, TokenId,
 };
+
+use crate::device::{Device, end_of};
 
 pub struct Script {
     pub scheduler: Scheduler,
+    device: Device,
     /// All that was reported so far.
     pub progress: Vec<Progress>,
 }
 
-/// Limits that no test meets unless it lowers them.
+/// No cache, and limits that no test meets unless it lowers them.
 pub fn roomy() -> Config {
+    with_blocks(10_000)
+}
+
+pub fn with_blocks(blocks: usize) -> Config {
     Config {
-        blocks: 10_000,
+        pools: vec![PoolConfig { window: None, blocks }],
+        state_slots: None,
+        prefix_cache: false,
         max_running: 16,
         step_tokens: 512,
         max_waiting: 1_000,
         max_sequence_tokens: 100_000,
-        states: vec![StateKind::PagedKv, StateKind::WindowedKv { window: 24 }],
+    }
+}
+
+/// Each kind, with the cache on.
+pub fn every_model() -> [Config; 4] {
+    [plain(), windowed(), recurrent(), hybrid()]
+}
+
+pub fn plain() -> Config {
+    Config { prefix_cache: true, ..roomy() }
+}
+
+pub fn windowed() -> Config {
+    let pools = [None, Some(64)].map(|window| PoolConfig { window, blocks: 10_000 });
+    Config { pools: pools.to_vec(), ..plain() }
+}
+
+pub fn recurrent() -> Config {
+    Config { pools: Vec::new(), ..hybrid() }
+}
+
+pub fn hybrid() -> Config {
+    Config { state_slots: Some(64), ..plain() }
+}
+
+/// Texts on different topics have no token in common, with each other or with a reply.
+pub fn text(topic: u32, tokens: usize) -> Vec<TokenId> {
+    (topic << 16..).take(tokens).collect()
+}
+
+pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission {
+    Submission {
+        seq: seq(name),
+        tenant: TenantId(0),
+        scope: CacheScope::default(),
+        prompt: prompt.to_vec(),
+        max_tokens,
+        branch_points: Vec::new(),
     }
 }
 
@@ -32,7 +78,8 @@ pub fn seq(name: char) -> SeqId {
 
 impl Script {
     pub fn new(config: Config) -> Self {
-        Self { scheduler: Scheduler::new(config).unwrap(), progress: Vec::new() }
+        let device = Device::new(&config);
+        Self { scheduler: Scheduler::new(config).unwrap(), device, progress: Vec::new() }
     }
 
     pub fn submit(&mut self, name: char, prompt: usize, max_tokens: usize) {
@@ -46,12 +93,34 @@ impl Script {
         prompt: usize,
         max_tokens: usize,
     ) -> Result<(), Refusal> {
-        let (tenant, prompt) = (TenantId(tenant), vec![0; prompt]);
-        self.scheduler.submit(Submission { seq: seq(name), tenant, prompt, max_tokens })
+        let request = request(name, &vec![0; prompt], max_tokens);
+        self.try_send(Submission { tenant: TenantId(tenant), ..request })
+    }
+
+    pub fn send(&mut self, request: Submission) {
+        self.try_send(request).unwrap();
+    }
+
+    fn try_send(&mut self, request: Submission) -> Result<(), Refusal> {
+        self.device.expect(&request);
+        self.scheduler.submit(request)
+    }
+
+    /// Runs a request to its end, and returns how many of its tokens came from the cache.
+    pub fn ask(&mut self, name: char, prompt: &[TokenId], max_tokens: usize) -> usize {
+        self.send(request(name, prompt, max_tokens));
+        self.finish();
+        self.cached_tokens(name)
     }
 
     pub fn plan(&mut self) -> Plan {
-        self.scheduler.plan().expect("there is something to compute")
+        self.launch().expect("there is something to compute")
+    }
+
+    fn launch(&mut self) -> Option<Plan> {
+        let plan = self.scheduler.plan()?;
+        self.device.run(&plan, |_, tokens| Outcome::Token(tokens.len() as u32));
+        Some(plan)
     }
 
     /// Each row that samples draws the position that the new token will have.
@@ -64,7 +133,7 @@ impl Script {
     /// Runs at most `count` steps, each committed before the next is planned.
     pub fn steps(&mut self, count: usize) -> Vec<String> {
         let step = |_| {
-            let plan = self.scheduler.plan()?;
+            let plan = self.launch()?;
             let line = line(&plan);
             self.commit(plan);
             Some(line)
@@ -76,13 +145,20 @@ impl Script {
     pub fn finish(&mut self) -> Vec<String> {
         let lines = self.steps(100_000);
         let stats = self.scheduler.stats();
-        assert_eq!((stats.running, stats.waiting, stats.active_blocks), (0, 0, 0));
+        assert_eq!(
+            (stats.running, stats.waiting, stats.active_blocks, stats.active_slots),
+            (0, 0, 0, 0)
+        );
         lines
     }
 
     pub fn reply(&self, name: char) -> (Vec<u32>, Option<End>) {
         let own = || self.progress.iter().filter(|progress| progress.seq == seq(name));
         (own().filter_map(|progress| progress.token).collect(), own().find_map(|last| last.end))
+    }
+
+    pub fn cached_tokens(&self, name: char) -> usize {
+        self.progress.iter().rfind(|progress| progress.seq == seq(name)).unwrap().cached_tokens
     }
 
     /// The sequences that have ended, in the order in which they did.
@@ -106,8 +182,4 @@ pub fn line(plan: &Plan) -> String {
 
 fn name_of(seq: SeqId) -> char {
     char::from_u32(seq.0 as u32).unwrap()
-}
-
-fn end_of(row: &Row) -> usize {
-    row.start + row.input.token_count()
 }

@@ -1,8 +1,8 @@
 //! The everyday behaviour, step by step. `script.rs` explains the notation.
 
-use slabserve_scheduler::{Config, ConfigError, End, Refusal, Scheduler, StateKind};
+use slabserve_scheduler::{Config, ConfigError, End, PoolConfig, Refusal, Scheduler};
 
-use crate::script::{Script, roomy};
+use crate::script::{Script, roomy, with_blocks};
 
 #[test]
 fn decode_rows_come_first_and_prefill_fills_the_budget() {
@@ -42,7 +42,7 @@ fn a_budget_of_one_token_serves_both_decode_and_prefill() {
 
 #[test]
 fn a_preempted_sequence_resumes_ahead_of_those_that_never_ran() {
-    let mut script = Script::new(Config { blocks: 2, max_waiting: 1, ..roomy() });
+    let mut script = Script::new(Config { max_waiting: 1, ..with_blocks(2) });
     script.submit('A', 15, 3);
     script.submit('B', 15, 3);
     script.submit('C', 1, 1);
@@ -66,7 +66,7 @@ fn no_room_for_a_reply_computes_the_prompt_and_samples_nothing() {
 
 #[test]
 fn a_burst_that_fits_needs_no_queue() {
-    let mut script = Script::new(Config { blocks: 3, max_running: 3, max_waiting: 0, ..roomy() });
+    let mut script = Script::new(Config { max_running: 3, max_waiting: 0, ..with_blocks(3) });
     "ABC".chars().for_each(|name| script.submit(name, 16, 1));
     assert_eq!(script.submit_as(0, 'D', 1, 1), Err(Refusal::QueueFull { limit: 0 }));
     assert_eq!(script.finish(), ["A 0..16?, B 0..16?, C 0..16?"]);
@@ -85,12 +85,13 @@ fn a_seat_freed_since_the_last_plan_makes_room_in_the_queue() {
 
 #[test]
 fn used_blocks_are_handed_out_before_untouched_ones() {
-    let mut script = Script::new(Config { blocks: u32::MAX as usize, ..roomy() });
+    let mut script = Script::new(with_blocks(u32::MAX as usize));
     script.submit('A', 32, 1);
     script.submit('B', 8, 9);
     script.steps(1);
     script.submit('C', 48, 1);
-    let table: Vec<_> = script.plan().rows[1].blocks.iter().map(|block| block.0).collect();
+    let table: Vec<_> =
+        script.plan().rows[1].tables[0].blocks.iter().map(|block| block.0).collect();
     assert_eq!(table, [0, 1, 3]);
 }
 
@@ -98,13 +99,21 @@ fn used_blocks_are_handed_out_before_untouched_ones() {
 fn an_unusable_config_is_an_error() {
     let zero = |field| ConfigError::Zero { field };
     let cases = [
-        (Config { blocks: 0, ..roomy() }, zero("blocks")),
+        (with_blocks(0), zero("blocks")),
         (Config { max_running: 0, ..roomy() }, zero("max_running")),
         (Config { step_tokens: 0, ..roomy() }, zero("step_tokens")),
         (Config { max_sequence_tokens: 0, ..roomy() }, zero("max_sequence_tokens")),
-        (Config { states: vec![StateKind::WindowedKv { window: 0 }], ..roomy() }, zero("window")),
-        (Config { states: vec![StateKind::Recurrent], ..roomy() }, ConfigError::RecurrentState),
-        (Config { blocks: 1 << 32, ..roomy() }, ConfigError::TooManyBlocks { blocks: 1 << 32 }),
+        (
+            Config { pools: vec![PoolConfig { window: Some(0), blocks: 1 }], ..roomy() },
+            zero("window"),
+        ),
+        (Config { state_slots: Some(0), ..roomy() }, zero("state_slots")),
+        (Config { pools: vec![], ..roomy() }, ConfigError::NoState),
+        (
+            Config { state_slots: Some(1 << 32), ..roomy() },
+            ConfigError::TooManySlots { slots: 1 << 32 },
+        ),
+        (with_blocks(1 << 32), ConfigError::TooManyBlocks { blocks: 1 << 32 }),
     ];
     for (config, error) in cases {
         assert_eq!(Scheduler::new(config).unwrap_err(), error);

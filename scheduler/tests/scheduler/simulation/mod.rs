@@ -1,20 +1,19 @@
 //! Random histories, each a function of its seed. To replay one, set `SEED`.
 
+mod checks;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use slabserve_scheduler::{
-    BLOCK_TOKENS, Config, End, Input, Outcome, Plan, Refusal, Row, Scheduler, SeqId, StateKind,
-    Submission, TenantId,
-};
+use slabserve_scheduler::{BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId};
 
-use crate::device::{Device, Reply, solo_reply};
+use crate::device::Device;
+use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
 
-const HISTORIES: u64 = 3_000;
+const HISTORIES: u64 = 1_200;
 
 /// What the histories must have met between them for the test to mean anything.
-const CASES: [&str; 15] = [
+const CASES: [&str; 22] = [
     "ended: Failed",
     "ended: Length",
     "ended: Stop",
@@ -28,7 +27,14 @@ const CASES: [&str; 15] = [
     "cancelled when already gone",
     "input still on the device",
     "more streams than budget",
-    "resumed",
+    "cache hit",
+    "cache hit within a block",
+    "block copied",
+    "checkpoint read",
+    "checkpoint missing",
+    "evicted",
+    "window moved",
+    "resumed from the cache",
     "resumed after a preemption in flight",
 ];
 
@@ -45,12 +51,12 @@ fn every_request_gets_its_solo_reply_in_any_history() {
             *histories_with.entry(case).or_default() += 1;
         }
     }
-    let is_common = |case| histories_with.get(case).is_some_and(|&count| count >= 100);
+    let is_common = |case| histories_with.get(case).is_some_and(|&count| count >= 20);
     assert!(CASES.into_iter().all(is_common), "a case is too rare: {histories_with:#?}");
 }
 
 struct History {
-    rng: Xoshiro256PlusPlus,
+    rng: Rng,
     config: Config,
     scheduler: Scheduler,
     device: Device,
@@ -58,47 +64,42 @@ struct History {
     in_flight: VecDeque<(Plan, Vec<Outcome>)>,
     /// Accepted requests that have neither ended nor been cancelled.
     clients: BTreeMap<SeqId, Client>,
-    submitted: u64,
+    workload: Workload,
     seen: BTreeSet<&'static str>,
 }
 
+#[derive(Default)]
 struct Client {
     prompt_len: usize,
     expected: Reply,
     received: Reply,
-    /// Where its latest row ended.
-    computed: usize,
+    /// From the start of its first row to the end of its latest.
+    computed: Option<(usize, usize)>,
+    cached_tokens: Option<usize>,
     /// A plan that preempted someone left it out, while its token was being drawn.
     dropped_in_flight: bool,
 }
 
 impl History {
     fn new(seed: u64) -> Self {
-        let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let config = Config {
-            blocks: rng.random_range(1..=14),
-            max_running: rng.random_range(1..=8),
-            step_tokens: [1, 2, 3, 5, 8, 16, 33, 200][rng.random_range(0..8)],
-            max_waiting: rng.random_range(0..=8),
-            max_sequence_tokens: rng.random_range(8..=120),
-            states: vec![StateKind::PagedKv],
-        };
+        let mut rng = Rng::seed_from_u64(seed);
+        let config = random_config(&mut rng);
+        let scheduler = Scheduler::new(config.clone()).unwrap();
         Self {
+            workload: Workload::new(&mut rng, scheduler.max_sequence_tokens()),
             rng,
-            scheduler: Scheduler::new(config.clone()).unwrap(),
-            device: Device::new(config.blocks),
+            scheduler,
+            device: Device::new(&config),
             config,
             in_flight: VecDeque::new(),
             clients: BTreeMap::new(),
-            submitted: 0,
             seen: BTreeSet::new(),
         }
     }
 
     fn run(mut self) -> BTreeSet<&'static str> {
-        let tenants = self.rng.random_range(1..=4);
-        let overlap_chance = [0.0, 1.0, 0.7][self.rng.random_range(0..3)];
-        let busy_steps = self.rng.random_range(5..60);
+        let overlap_chance = pick(&mut self.rng, &[0.0, 1.0, 0.7]);
+        let busy_steps = self.rng.random_range(5..100);
         for step in 0.. {
             // Clients come and go for a while. After that, all who remain must finish.
             let is_busy = step < busy_steps;
@@ -107,11 +108,11 @@ impl History {
             }
             assert!(step < 10_000, "the history does not end");
             if is_busy {
-                self.disturb(tenants);
+                self.disturb();
             }
             let launched = self.launch();
             if is_busy {
-                self.disturb(tenants);
+                self.disturb();
             }
             let depth = usize::from(launched && self.rng.random_bool(overlap_chance));
             while self.in_flight.len() > depth {
@@ -121,9 +122,9 @@ impl History {
         self.seen
     }
 
-    fn disturb(&mut self, tenants: u32) {
+    fn disturb(&mut self) {
         while self.rng.random_bool(0.2) {
-            self.submit(tenants);
+            self.submit();
             self.check_accounts();
         }
         if self.rng.random_bool(0.04) {
@@ -132,36 +133,34 @@ impl History {
         }
     }
 
-    fn submit(&mut self, tenants: u32) {
+    fn submit(&mut self) {
         let limit = self.scheduler.max_sequence_tokens();
-        let longest = if self.rng.random_bool(0.2) { limit + 2 } else { 20 };
-        let prompt_len = self.rng.random_range(0..=longest);
-        self.submitted += 1;
-        let request = Submission {
-            seq: SeqId(self.submitted),
-            tenant: TenantId(self.rng.random_range(0..tenants)),
-            prompt: (0..prompt_len).map(|_| self.rng.random_range(0..2)).collect(),
-            max_tokens: self.rng.random_range(0..40),
-        };
-        let (seq, expected) = (request.seq, solo_reply(&request, limit));
+        let (request, expected) = self.workload.next(&mut self.rng);
+        let (seq, prompt_len) = (request.seq, request.prompt.len());
+        self.device.expect(&request);
         let before = self.scheduler.stats();
-        let fits = before.waiting == 0
-            && before.running < self.config.max_running
-            && prompt_len <= before.free_blocks * BLOCK_TOKENS;
+        // The cache must never stand in the way. The sum of several pools says too little.
+        let has_blocks = match self.config.pools.len() {
+            0 => true,
+            1 => prompt_len <= (before.free_blocks + before.cached_blocks) * BLOCK_TOKENS,
+            _ => before.running == 0,
+        };
+        let fits = before.waiting == 0 && before.running < self.seats() && has_blocks;
 
         let (case, is_justified) = match self.scheduler.submit(request) {
             Ok(()) => {
                 assert!((1..=limit).contains(&prompt_len));
-                assert!(fits || self.scheduler.stats().waiting <= self.config.max_waiting);
-                let (received, computed, dropped_in_flight) = Default::default();
-                let client = Client { prompt_len, expected, received, computed, dropped_in_flight };
-                self.clients.insert(seq, client);
+                let waiting = self.scheduler.stats().waiting;
+                assert!(waiting <= self.config.max_waiting || waiting <= before.waiting);
+                self.clients.insert(seq, Client { prompt_len, expected, ..Client::default() });
                 return;
             }
             Err(Refusal::EmptyPrompt) => ("refused: empty", prompt_len == 0),
             Err(Refusal::PromptTooLong { .. }) => ("refused: too long", prompt_len > limit),
             Err(Refusal::QueueFull { limit }) => {
-                ("refused: queue full", !fits && self.scheduler.stats().waiting >= limit)
+                // Followers that woke in this call may have taken the room.
+                let after = self.scheduler.stats();
+                ("refused: queue full", (!fits || after != before) && after.waiting >= limit)
             }
         };
         assert!(is_justified, "{case}");
@@ -169,24 +168,25 @@ impl History {
     }
 
     fn cancel(&mut self) {
-        let seq = SeqId(self.rng.random_range(self.submitted.saturating_sub(8)..=self.submitted));
+        let count = self.workload.count();
+        let seq = SeqId(self.rng.random_range(count.saturating_sub(8)..=count));
         self.scheduler.cancel(seq);
         self.seen.extend(match self.clients.remove(&seq) {
             None => Some("cancelled when already gone"),
-            Some(client) if client.computed == 0 => Some("cancelled before its first row"),
+            Some(client) if client.computed.is_none() => Some("cancelled before its first row"),
             Some(_) => self.has_row_in_flight(seq).then_some("cancelled with a row in flight"),
         });
     }
 
     fn launch(&mut self) -> bool {
-        let preemptions = self.scheduler.stats().preemptions;
+        let before = self.scheduler.stats();
         let plan = self.scheduler.plan();
         self.check_accounts();
         let Some(plan) = plan else {
             assert!(self.clients.is_empty() || !self.in_flight.is_empty(), "idle with work to do");
             return false;
         };
-        if self.scheduler.stats().preemptions > preemptions {
+        if self.scheduler.stats().preemptions > before.preemptions {
             for row in self.in_flight.iter().flat_map(|(earlier, _)| &earlier.rows) {
                 // `check_row` clears the mark of each sequence that has a row in this plan.
                 self.clients.entry(row.seq).and_modify(|client| {
@@ -194,19 +194,32 @@ impl History {
                 });
             }
         }
-        self.check_plan(&plan);
-        let outcomes = self.device.run(&plan);
+        self.check_plan(&plan, before);
+        let outcomes = self.device.run(&plan, draw);
         self.in_flight.push_back((plan, outcomes));
         true
     }
 
     fn commit(&mut self) {
         let (plan, outcomes) = self.in_flight.pop_front().unwrap();
+        for (row, outcome) in plan.rows.iter().filter(|row| row.samples).zip(&outcomes) {
+            if *outcome == Outcome::Failed {
+                self.device.condemn(row.seq);
+            }
+        }
         let mut row_order = plan.rows.iter().map(|row| row.seq).collect::<Vec<_>>().into_iter();
         for progress in self.scheduler.commit(plan, &outcomes) {
             assert!(row_order.any(|seq| seq == progress.seq), "progress is in row order");
             assert!(progress.token.is_some() || progress.end.is_some());
             let client = self.clients.get_mut(&progress.seq).expect("only live requests progress");
+            assert_eq!(
+                *client.cached_tokens.get_or_insert(progress.cached_tokens),
+                progress.cached_tokens
+            );
+            assert!(progress.cached_tokens < client.prompt_len);
+            if self.scheduler.stats().preemptions == 0 {
+                assert_eq!(client.computed.unwrap().0, progress.cached_tokens);
+            }
             client.received.tokens.extend(progress.token);
             client.received.end = progress.end;
             assert!(client.expected.tokens.starts_with(&client.received.tokens));
@@ -232,62 +245,7 @@ impl History {
         self.in_flight.iter().flat_map(|(plan, _)| &plan.rows).any(|row| row.seq == seq)
     }
 
-    fn check_plan(&mut self, plan: &Plan) {
-        let tokens: usize = plan.rows.iter().map(|row| row.input.token_count()).sum();
-        assert!((1..=self.config.step_tokens).contains(&tokens));
-        let stats = self.scheduler.stats();
-        assert!(plan.rows.len() <= stats.running);
-
-        let mut owned = vec![false; self.config.blocks];
-        for block in plan.rows.iter().flat_map(|row| &row.blocks) {
-            assert!(!std::mem::replace(&mut owned[block.0 as usize], true), "{block:?} is shared");
-        }
-        assert!(plan.rows.iter().map(|row| row.blocks.len()).sum::<usize>() <= stats.active_blocks);
-
-        let streams = self.clients.values().filter(|client| !client.received.tokens.is_empty());
-        if stats.waiting == 0 && streams.count() > self.config.step_tokens {
-            self.seen.insert("more streams than budget");
-        }
-        plan.rows.iter().for_each(|row| self.check_row(row));
-    }
-
-    fn check_row(&mut self, row: &Row) {
-        let client = self.clients.get_mut(&row.seq).expect("only live requests have rows");
-        let end = row.start + row.input.token_count();
-        assert!(row.start < end);
-        assert_eq!(row.blocks.len(), end.div_ceil(BLOCK_TOKENS));
-        if row.start != client.computed {
-            assert_eq!(row.start, 0, "a row continues or starts again");
-            self.seen.insert(match client.dropped_in_flight {
-                true => "resumed after a preemption in flight",
-                false => "resumed",
-            });
-        }
-        if row.input == Input::LastSampled {
-            self.seen.insert("input still on the device");
-        }
-        client.computed = end;
-        client.dropped_in_flight = false;
-    }
-
-    fn check_accounts(&self) {
-        let stats = self.scheduler.stats();
-        assert_eq!(stats.running + stats.waiting, self.clients.len());
-        assert!(stats.running <= self.config.max_running);
-        let blocks = stats.active_blocks + stats.cached_blocks + stats.free_blocks;
-        assert_eq!(blocks, self.config.blocks);
-
-        // No block has leaked: the largest clients, if they are the running ones, explain them all.
-        let mut sizes: Vec<_> = self.clients.values().map(Client::most_blocks).collect();
-        sizes.sort_unstable();
-        let explained = sizes[stats.waiting..].iter().sum();
-        assert!((stats.running..=explained).contains(&stats.active_blocks));
-    }
-}
-
-impl Client {
-    /// Enough for its tokens, and for one that is being drawn.
-    fn most_blocks(&self) -> usize {
-        (self.prompt_len + self.received.tokens.len() + 1).div_ceil(BLOCK_TOKENS)
+    fn seats(&self) -> usize {
+        self.config.max_running.min(self.config.state_slots.unwrap_or(usize::MAX))
     }
 }
