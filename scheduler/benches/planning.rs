@@ -68,7 +68,7 @@ impl Server {
         let plan = self.scheduler.plan();
         let planning = start.elapsed();
 
-        // Here, since a submission admits others too, and that belongs in the time of `plan`.
+        // Not after the commit: a submission would then do the admitting that is to be timed.
         while self.scheduler.stats().waiting < self.clients {
             self.submit();
         }

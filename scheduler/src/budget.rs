@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::TenantId;
 use crate::sequence::{Demand, Sequence};
-use crate::{SeqId, TenantId};
 
 /// Whoever goes first leaves one part in this many to those behind: decode rows to prefill, and a
 /// long prompt to short ones.
@@ -13,17 +13,16 @@ const PARTS: usize = 4;
 pub fn divide<'a>(
     budget: usize,
     step: u64,
-    running: impl Iterator<Item = &'a Sequence>,
-) -> Vec<(SeqId, usize)> {
+    running: impl Iterator<Item = &'a mut Sequence>,
+) -> Vec<(&'a mut Sequence, usize)> {
     let mut decoding = Vec::new();
     let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
     for sequence in running {
-        let (seq, last_turn) = (sequence.id, sequence.last_turn);
-        let claim = |left, wanted| Claim { seq, last_turn, left, wanted, granted: 0 };
+        let claim = |sequence, left, wanted| Claim { sequence, left, wanted, granted: 0 };
         match sequence.demand() {
-            Demand::Decode => decoding.push(claim(1, 1)),
+            Demand::Decode => decoding.push(claim(sequence, 1, 1)),
             Demand::Prefill { left, chunk } => {
-                prefilling.entry(sequence.tenant()).or_default().push(claim(left, chunk));
+                prefilling.entry(sequence.tenant()).or_default().push(claim(sequence, left, chunk));
             }
             Demand::Nothing => {}
         }
@@ -33,17 +32,16 @@ pub fn divide<'a>(
     // The rounding varies with the step, so that even a budget of one token is shared.
     let part = budget.saturating_add(step as usize % PARTS) / PARTS;
     let kept_for_prefill = part.min(tenants.iter().flatten().map(|claim| claim.wanted).sum());
-    decoding.sort_by_key(|claim| claim.last_turn);
+    decoding.sort_by_key(|claim| claim.sequence.last_turn);
     let decoded = grant_in_order(&mut decoding, budget - kept_for_prefill);
     share_among_tenants(&mut tenants, budget - decoded);
 
-    let claims = decoding.iter().chain(tenants.iter().flatten());
-    claims.filter(|claim| claim.granted > 0).map(|claim| (claim.seq, claim.granted)).collect()
+    let claims = decoding.into_iter().chain(tenants.into_iter().flatten());
+    claims.filter(|claim| claim.granted > 0).map(|claim| (claim.sequence, claim.granted)).collect()
 }
 
-struct Claim {
-    seq: SeqId,
-    last_turn: u64,
+struct Claim<'a> {
+    sequence: &'a mut Sequence,
     /// Tokens until it samples.
     left: usize,
     /// Tokens that it can use in this step.
@@ -54,7 +52,7 @@ struct Claim {
 /// Equal shares, and then what one tenant left unused to the others.
 fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     // With fewer tokens than tenants, the tenants take turns.
-    tenants.sort_by_key(|prompts| prompts[0].last_turn);
+    tenants.sort_by_key(|prompts| prompts[0].sequence.last_turn);
     let count = tenants.len();
     for (index, prompts) in tenants.iter_mut().enumerate() {
         budget -= share_within_tenant(prompts, budget.div_ceil(count - index));
@@ -78,7 +76,10 @@ fn share_within_tenant(prompts: &mut [Claim], share: usize) -> usize {
 }
 
 /// Meets each claim in full while the budget lasts. Returns the tokens granted.
-fn grant_in_order<'a>(claims: impl IntoIterator<Item = &'a mut Claim>, budget: usize) -> usize {
+fn grant_in_order<'a, 'b: 'a>(
+    claims: impl IntoIterator<Item = &'a mut Claim<'b>>,
+    budget: usize,
+) -> usize {
     let mut left = budget;
     for claim in claims {
         let more = left.min(claim.wanted - claim.granted);

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::TenantId;
 use crate::sequence::{Arrival, Sequence};
-use crate::{SeqId, TenantId};
 
 /// A generated token keeps a seat for a whole step, so it counts for more than a prompt token.
 const GENERATED_TOKEN_COST: u64 = 2;
@@ -26,7 +26,7 @@ pub struct FairQueue {
 struct Account {
     served: u64,
     /// A preempted sequence is older than any of its tenant's that never ran, so it sorts first.
-    waiting: BTreeMap<Arrival, SeqId>,
+    waiting: BTreeSet<Arrival>,
 }
 
 /// What a sequence's prompt has cost its tenant.
@@ -46,23 +46,23 @@ impl FairQueue {
         self.accounts[&tenant].served
     }
 
-    pub fn front(&self) -> Option<SeqId> {
+    pub fn front(&self) -> Option<Arrival> {
         let (_, tenant) = self.backlogged.first()?;
-        self.accounts[tenant].waiting.values().next().copied()
+        self.accounts[tenant].waiting.first().copied()
     }
 
     pub fn push(&mut self, sequence: &Sequence) {
         let floor = self.floor;
         self.update(sequence.tenant(), |account| {
             account.served = account.served.max(floor);
-            account.waiting.insert(sequence.arrival, sequence.id);
+            account.waiting.insert(sequence.arrival);
         });
         self.len += 1;
     }
 
     pub fn remove(&mut self, sequence: &Sequence) {
         self.update(sequence.tenant(), |account| {
-            account.waiting.remove(&sequence.arrival).expect("the sequence is waiting");
+            assert!(account.waiting.remove(&sequence.arrival), "the sequence is not waiting");
         });
         self.len -= 1;
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::checkpoints::Checkpoints;
 use crate::memory::{Family, Hit, Lease, Memory, Worth};
 use crate::queue::Bill;
-use crate::{End, Input, Outcome, Plan, Progress, Row, SeqId, Submission, TenantId, TokenId};
+use crate::{BlockCopy, End, Input, Outcome, Progress, Row, SeqId, Submission, TenantId, TokenId};
 
 #[derive(Debug)]
 pub struct Sequence {
@@ -32,7 +32,7 @@ pub struct Sequence {
 }
 
 /// A place in the order of submission. The lower, the older.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arrival(pub u64);
 
 /// What a running sequence wants from the next step.
@@ -143,9 +143,9 @@ impl Sequence {
     }
 
     /// Plans the next `count` tokens of its demand, unless it has to wait a step for a slot.
-    pub fn add_row(&mut self, plan: &mut Plan, memory: &mut Memory, count: usize, step: u64) {
+    pub fn next_row(&mut self, memory: &mut Memory, count: usize, step: u64) -> Option<Row> {
         if !self.lease.claim_slot(memory) {
-            return;
+            return None;
         }
         let (start, end) = (self.planned, self.planned + count);
         let input = if start == self.tokens.len() {
@@ -158,11 +158,15 @@ impl Sequence {
         self.drawing += usize::from(samples);
         self.last_turn = step;
         let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(start));
-        plan.copies.extend(self.lease.copies());
-        plan.rows.push(Row { seq: self.id, start, input, samples, tables, state });
+        Some(Row { seq: self.id, start, input, samples, tables, state })
     }
 
-    /// Follows [`Self::add_row`], once the plan has all of its rows.
+    /// What must be copied before its next row is run.
+    pub fn copies(&self) -> &[BlockCopy] {
+        self.lease.copies()
+    }
+
+    /// Follows [`Self::next_row`], once the plan has all of its rows.
     pub fn settle(&mut self, row: &Row, memory: &mut Memory) {
         self.lease.settle(memory, &self.ahead());
         self.publish(memory, self.checkpoints.due_after(&(row.start..self.planned)));

@@ -1,9 +1,9 @@
 //! Who gets a seat and memory, and who has to give them back.
 
-use super::{Scheduler, live};
+use super::Scheduler;
+use crate::BLOCK_TOKENS;
 use crate::memory::{Hit, common_prefix};
-use crate::sequence::Sequence;
-use crate::{BLOCK_TOKENS, SeqId};
+use crate::sequence::{Arrival, Sequence};
 
 /// Waiting for a leader, or cutting a chunk short, costs a step. It must save this many tokens.
 const WORTH_A_STEP: usize = BLOCK_TOKENS;
@@ -11,8 +11,7 @@ const WORTH_A_STEP: usize = BLOCK_TOKENS;
 /// A sequence that has a seat but no memory yet, because another is computing its prefix.
 #[derive(Clone, Copy, Debug)]
 pub struct Follower {
-    seq: SeqId,
-    leader: SeqId,
+    leader: Arrival,
     /// The position that the leader has to reach.
     until: usize,
 }
@@ -20,16 +19,15 @@ pub struct Follower {
 impl Scheduler {
     /// Gives each running sequence, oldest first, a place for its newest token.
     pub(super) fn grow_running(&mut self) {
-        let outgrown: Vec<_> = (self.running.iter())
-            .filter(|(_, seq)| self.sequences[seq].is_outgrown(&self.memory))
-            .map(|(&arrival, &seq)| (arrival, seq))
+        let outgrown: Vec<_> = (self.running.values())
+            .filter(|sequence| sequence.is_outgrown(&self.memory))
+            .map(|sequence| sequence.arrival)
             .collect();
-        for (arrival, seq) in outgrown {
+        for arrival in outgrown {
             // It may be preempted itself, for its own sake or for an older sequence's.
-            while self.running.contains_key(&arrival) {
-                if live(&mut self.sequences, seq).try_grow(&mut self.memory) {
-                    break;
-                }
+            while let Some(sequence) = self.running.get_mut(&arrival)
+                && !sequence.try_grow(&mut self.memory)
+            {
                 self.preempt_one();
             }
         }
@@ -38,14 +36,12 @@ impl Scheduler {
     /// Sends the newest sequence of the most-served tenant back to wait, sparing the oldest of all.
     fn preempt_one(&mut self) {
         let victim = (self.running.values().skip(1))
-            .map(|seq| &self.sequences[seq])
             .max_by_key(|sequence| (self.waiting.served(sequence.tenant()), sequence.arrival))
             .expect("a sequence that runs alone fits the pools")
-            .id;
-        let sequence = live(&mut self.sequences, victim);
+            .arrival;
+        let mut sequence = self.running.remove(&victim).expect("the victim is running");
         sequence.stop_running(&mut self.memory);
-        self.running.remove(&sequence.arrival);
-        self.waiting.push(sequence);
+        self.enqueue(sequence);
         self.totals.preemptions += 1;
     }
 
@@ -54,43 +50,43 @@ impl Scheduler {
         self.wake_followers();
         // Without a spare block for each running sequence, the next of them to grow would preempt
         // the newcomer, and its prefill would be computed for nothing.
-        while let Some(seq) = self.waiting.front()
-            && self.try_admit(seq, self.running.len())
+        while let Some(arrival) = self.waiting.front()
+            && self.try_admit(arrival, self.running.len())
         {}
     }
 
     /// Admits anew, ahead of the queue, those whose leader has got there or has stopped running.
     fn wake_followers(&mut self) {
         let woken: Vec<_> = (self.following)
-            .extract_if(.., |_, Follower { leader, until, .. }| {
-                !self.sequences.get(leader).is_some_and(|leader| leader.will_publish(*until))
+            .extract_if(.., |_, Follower { leader, until }| {
+                !self.running.get(leader).is_some_and(|leader| leader.will_publish(*until))
             })
             .collect();
-        for (_, Follower { seq, .. }) in woken {
-            self.waiting.push(&self.sequences[&seq]);
-            self.try_admit(seq, 0);
+        for (arrival, _) in woken {
+            self.waiting.push(&self.parked[&arrival]);
+            self.try_admit(arrival, 0);
         }
     }
 
     /// Seats a waiting sequence, if that leaves room for `growing` others to grow.
-    pub(super) fn try_admit(&mut self, seq: SeqId, growing: usize) -> bool {
-        let sequence = &self.sequences[&seq];
+    pub(super) fn try_admit(&mut self, arrival: Arrival, growing: usize) -> bool {
+        let sequence = &self.parked[&arrival];
         let has_seat = self.running.len() + self.following.len() < self.config.seats();
         if !has_seat || !self.memory.has_room(&sequence.last_needs, growing) {
             return false;
         }
         let hit = self.memory.look_up(sequence.family, sequence.skippable());
         if let Some(follower) = self.find_leader(sequence, &hit) {
-            self.follow(follower);
+            self.follow(arrival, follower);
             return true;
         }
         // For the whole prompt, so that two half-computed prompts never block each other.
         let needs = self.memory.needs(&hit, sequence.ahead().end);
         if !self.memory.has_room(&needs, growing) {
-            live(&mut self.sequences, seq).last_needs = needs;
+            self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs = needs);
             return false;
         }
-        self.start(seq, &hit);
+        self.start(arrival, &hit);
         true
     }
 
@@ -99,7 +95,7 @@ impl Scheduler {
     fn find_leader(&self, sequence: &Sequence, hit: &Hit) -> Option<Follower> {
         let least = hit.tokens + WORTH_A_STEP;
         let lacking = sequence.skippable().get(hit.tokens..least)?;
-        let older = self.running.range(..sequence.arrival).map(|(_, seq)| &self.sequences[seq]);
+        let older = self.running.range(..sequence.arrival).map(|(_, leader)| leader);
         older
             .filter(|leader| leader.will_publish(leader.prompt().len()))
             .filter(|leader| leader.prompt().get(hit.tokens..least) == Some(lacking))
@@ -107,23 +103,24 @@ impl Scheduler {
             .filter_map(|leader| {
                 let shared = common_prefix(leader.prompt(), sequence.skippable());
                 let until = self.memory.reusable(shared);
-                let follower = Follower { seq: sequence.id, leader: leader.id, until };
+                let follower = Follower { leader: leader.arrival, until };
                 (until >= least && leader.will_publish(until)).then_some(follower)
             })
             .max_by_key(|follower| follower.until)
     }
 
-    fn follow(&mut self, follower: Follower) {
-        live(&mut self.sequences, follower.leader).checkpoints.add_parting(follower.until);
-        let sequence = live(&mut self.sequences, follower.seq);
+    fn follow(&mut self, arrival: Arrival, follower: Follower) {
+        let leader = self.running.get_mut(&follower.leader).expect("a leader is running");
+        leader.checkpoints.add_parting(follower.until);
+        let sequence = self.parked.get_mut(&arrival).expect("a follower is parked");
         self.waiting.admit(sequence, follower.until);
         sequence.last_needs.clear();
-        self.following.insert(sequence.arrival, follower);
+        self.following.insert(arrival, follower);
     }
 
-    fn start(&mut self, seq: SeqId, hit: &Hit) {
-        let sequence = live(&mut self.sequences, seq);
-        self.waiting.admit(sequence, hit.tokens);
+    fn start(&mut self, arrival: Arrival, hit: &Hit) {
+        let mut sequence = self.unpark(arrival);
+        self.waiting.admit(&mut sequence, hit.tokens);
         // After a preemption it finds only its own traces, which are neither a hit nor a parting.
         if sequence.bill.cached_tokens.is_none() {
             sequence.bill.cached_tokens = Some(hit.tokens);
@@ -135,6 +132,6 @@ impl Scheduler {
             }
         }
         sequence.start_running(&mut self.memory, hit, self.planned_steps);
-        self.running.insert(sequence.arrival, seq);
+        self.running.insert(arrival, sequence);
     }
 }

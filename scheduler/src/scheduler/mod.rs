@@ -17,13 +17,15 @@ use crate::{
 #[derive(Debug)]
 pub struct Scheduler {
     config: Config,
-    /// Every live sequence. Never iterated, since its order differs from run to run.
-    sequences: HashMap<SeqId, Sequence>,
-    running: BTreeMap<Arrival, SeqId>,
+    /// Of every live sequence. The hash maps are never iterated: their order differs by the run.
+    arrivals: HashMap<SeqId, Arrival>,
+    running: BTreeMap<Arrival, Sequence>,
+    /// Those that hold no memory. Each is either in `following` or in `waiting`.
+    parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
     waiting: FairQueue,
     memory: Memory,
-    arrivals: u64,
+    submissions: u64,
     planned_steps: u64,
     /// For each uncommitted plan, the family of each row that samples. A row can fail after its
     /// sequence has gone, and what that left in the cache must still be found.
@@ -36,12 +38,13 @@ impl Scheduler {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         config.validate()?;
         Ok(Self {
-            sequences: HashMap::new(),
+            arrivals: HashMap::new(),
             running: BTreeMap::new(),
+            parked: HashMap::new(),
             following: BTreeMap::new(),
             waiting: FairQueue::default(),
             memory: Memory::new(&config),
-            arrivals: 0,
+            submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
             totals: Stats::default(),
@@ -68,13 +71,12 @@ impl Scheduler {
         // Room may have come free since the last plan, and those who wait have the first claim.
         self.admit_waiting();
         let checkpoints = self.checkpoints_for(&submission);
-        let sequence = Sequence::new(submission, Arrival(self.arrivals), limit, checkpoints);
-        self.arrivals += 1;
-        self.waiting.push(&sequence);
-        let namesake = self.sequences.insert(seq, sequence);
-        assert!(namesake.is_none(), "{seq:?} was submitted twice");
+        let arrival = Arrival(self.submissions);
+        self.submissions += 1;
+        assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
+        self.enqueue(Sequence::new(submission, arrival, limit, checkpoints));
 
-        let has_started = self.waiting.len() == 1 && self.try_admit(seq, 0);
+        let has_started = self.waiting.len() == 1 && self.try_admit(arrival, 0);
         if !has_started && self.waiting.len() > self.config.max_waiting {
             self.cancel(seq);
             return Err(Refusal::QueueFull { limit: self.config.max_waiting });
@@ -85,10 +87,12 @@ impl Scheduler {
     /// Forgets a sequence and leaves what it computed to the cache. Nothing more is reported for
     /// it, even if it has a row in flight. An unknown sequence is ignored.
     pub fn cancel(&mut self, seq: SeqId) {
-        let Some(mut sequence) = self.sequences.remove(&seq) else { return };
-        if self.running.remove(&sequence.arrival).is_some() {
-            sequence.stop_running(&mut self.memory);
-        } else if self.following.remove(&sequence.arrival).is_none() {
+        let Some(arrival) = self.arrivals.remove(&seq) else { return };
+        if let Some(mut sequence) = self.running.remove(&arrival) {
+            return sequence.stop_running(&mut self.memory);
+        }
+        let sequence = self.unpark(arrival);
+        if self.following.remove(&arrival).is_none() {
             self.waiting.remove(&sequence);
         }
     }
@@ -101,26 +105,25 @@ impl Scheduler {
         self.grow_running();
         self.admit_waiting();
 
-        let running = self.running.values().map(|seq| &self.sequences[seq]);
-        let grants = budget::divide(self.config.step_tokens, step, running);
-        if grants.is_empty() {
+        let grants = budget::divide(self.config.step_tokens, step, self.running.values_mut());
+        let (sequences, rows): (Vec<_>, Vec<_>) = (grants.into_iter())
+            .filter_map(|(sequence, tokens)| {
+                sequence.next_row(&mut self.memory, tokens, step).map(|row| (sequence, row))
+            })
+            .unzip();
+        if rows.is_empty() {
             return None;
         }
 
-        let mut plan = Plan { copies: Vec::new(), rows: Vec::with_capacity(grants.len()) };
-        for (seq, tokens) in grants {
-            live(&mut self.sequences, seq).add_row(&mut plan, &mut self.memory, tokens, step);
-        }
-        assert!(!plan.rows.is_empty(), "the first row always finds a slot");
-        let mut families = Vec::with_capacity(plan.rows.len());
-        for row in &plan.rows {
-            let sequence = live(&mut self.sequences, row.seq);
-            sequence.settle(row, &mut self.memory);
+        let (mut copies, mut families) = (Vec::new(), Vec::with_capacity(rows.len()));
+        for (sequence, row) in sequences.into_iter().zip(&rows) {
+            copies.extend(sequence.copies());
             families.extend(row.samples.then_some(sequence.family));
+            sequence.settle(row, &mut self.memory);
         }
         self.uncommitted.push_back(families);
         self.planned_steps += 1;
-        Some(plan)
+        Some(Plan { copies, rows })
     }
 
     /// Takes in the oldest uncommitted plan, with one outcome for each row that samples.
@@ -138,7 +141,9 @@ impl Scheduler {
         for row in &plan.rows {
             let outcome = if row.samples { outcomes.next() } else { None };
             // The sequence may have ended or been cancelled since this row was planned.
-            let Some(sequence) = self.sequences.get_mut(&row.seq) else { continue };
+            let Some(arrival) = self.arrivals.get(&row.seq) else { continue };
+            let sequence = self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival));
+            let sequence = sequence.expect("a live sequence is running or parked");
             let Some(progress) = sequence.record(row, outcome) else { continue };
             if progress.token.is_some() {
                 self.waiting.charge_generated_token(sequence.tenant());
@@ -169,16 +174,18 @@ impl Scheduler {
     /// A NaN shows only in the logits. It may have come from anything that the failed row read, and
     /// have spread to whoever shared that, so nothing that its family has computed is reused.
     fn distrust(&mut self, family: Family) {
-        for &seq in self.running.values() {
-            let sequence = live(&mut self.sequences, seq);
-            if sequence.family == family {
-                sequence.stop_publishing(&mut self.memory);
-            }
+        for sequence in self.running.values_mut().filter(|sequence| sequence.family == family) {
+            sequence.stop_publishing(&mut self.memory);
         }
         self.memory.forget(family);
     }
-}
 
-fn live(sequences: &mut HashMap<SeqId, Sequence>, seq: SeqId) -> &mut Sequence {
-    sequences.get_mut(&seq).expect("running and waiting sequences are live")
+    fn enqueue(&mut self, sequence: Sequence) {
+        self.waiting.push(&sequence);
+        self.parked.insert(sequence.arrival, sequence);
+    }
+
+    fn unpark(&mut self, arrival: Arrival) -> Sequence {
+        self.parked.remove(&arrival).expect("the sequence is parked")
+    }
 }
