@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::TenantId;
 use crate::sequence::{Demand, Sequence};
-use crate::{SeqId, TenantId};
 
 /// Whoever goes first leaves one part in this many to those behind: decode rows to prefill, and a
 /// long prompt to short ones.
@@ -13,17 +13,17 @@ const PARTS: usize = 4;
 pub fn divide<'a>(
     budget: usize,
     step: u64,
-    running: impl Iterator<Item = &'a Sequence>,
-) -> Vec<(SeqId, usize)> {
-    let mut decoding = Vec::new();
+    running: impl ExactSizeIterator<Item = &'a mut Sequence>,
+) -> Vec<(&'a mut Sequence, usize)> {
+    let count = running.len();
+    let mut decoding = Vec::with_capacity(count);
     let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
     for sequence in running {
-        let claim =
-            |wanted| Claim { seq: sequence.id, last_turn: sequence.last_turn, wanted, granted: 0 };
+        let claim = |sequence, left, wanted| Claim { sequence, left, wanted, granted: 0 };
         match sequence.demand() {
-            Demand::Decode => decoding.push(claim(1)),
-            Demand::Prefill(tokens) => {
-                prefilling.entry(sequence.tenant).or_default().push(claim(tokens));
+            Demand::Decode => decoding.push(claim(sequence, 1, 1)),
+            Demand::Prefill { left, chunk } => {
+                prefilling.entry(sequence.tenant()).or_default().push(claim(sequence, left, chunk));
             }
             Demand::Nothing => {}
         }
@@ -33,17 +33,22 @@ pub fn divide<'a>(
     // The rounding varies with the step, so that even a budget of one token is shared.
     let part = budget.saturating_add(step as usize % PARTS) / PARTS;
     let kept_for_prefill = part.min(tenants.iter().flatten().map(|claim| claim.wanted).sum());
-    decoding.sort_by_key(|claim| claim.last_turn);
+    decoding.sort_by_key(|claim| claim.sequence.last_turn);
     let decoded = grant_in_order(&mut decoding, budget - kept_for_prefill);
     share_among_tenants(&mut tenants, budget - decoded);
 
-    let claims = decoding.iter().chain(tenants.iter().flatten());
-    claims.filter(|claim| claim.granted > 0).map(|claim| (claim.seq, claim.granted)).collect()
+    let claims = decoding.into_iter().chain(tenants.into_iter().flatten());
+    let granted = claims.filter(|claim| claim.granted > 0);
+    let mut grants = Vec::with_capacity(count);
+    grants.extend(granted.map(|claim| (claim.sequence, claim.granted)));
+    grants
 }
 
-struct Claim {
-    seq: SeqId,
-    last_turn: u64,
+struct Claim<'a> {
+    sequence: &'a mut Sequence,
+    /// Tokens until it samples.
+    left: usize,
+    /// Tokens that it can use in this step.
     wanted: usize,
     granted: usize,
 }
@@ -51,7 +56,7 @@ struct Claim {
 /// Equal shares, and then what one tenant left unused to the others.
 fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     // With fewer tokens than tenants, the tenants take turns.
-    tenants.sort_by_key(|prompts| prompts[0].last_turn);
+    tenants.sort_by_key(|prompts| prompts[0].sequence.last_turn);
     let count = tenants.len();
     for (index, prompts) in tenants.iter_mut().enumerate() {
         budget -= share_within_tenant(prompts, budget.div_ceil(count - index));
@@ -62,20 +67,23 @@ fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
 /// First come, first served, which starts replies soonest. The exception is a prompt so short
 /// that one part of the share finishes it before its turn would come. Returns the tokens granted.
 fn share_within_tenant(prompts: &mut [Claim], share: usize) -> usize {
-    let oldest_wants = prompts[0].wanted;
+    let oldest_left = prompts[0].left;
     let mut overtaking = 0;
     // The oldest yields nothing if it can finish now, and never its only token.
-    if 1 < share && share < oldest_wants {
+    if 1 < share && share < oldest_left {
         let mut short: Vec<_> =
-            prompts.iter_mut().filter(|claim| claim.wanted <= oldest_wants / PARTS).collect();
-        short.sort_by_key(|claim| claim.wanted);
+            prompts.iter_mut().filter(|claim| claim.left <= oldest_left / PARTS).collect();
+        short.sort_by_key(|claim| claim.left);
         overtaking = grant_in_order(short, share.div_ceil(PARTS));
     }
     overtaking + grant_in_order(prompts, share - overtaking)
 }
 
 /// Meets each claim in full while the budget lasts. Returns the tokens granted.
-fn grant_in_order<'a>(claims: impl IntoIterator<Item = &'a mut Claim>, budget: usize) -> usize {
+fn grant_in_order<'a, 'b: 'a>(
+    claims: impl IntoIterator<Item = &'a mut Claim<'b>>,
+    budget: usize,
+) -> usize {
     let mut left = budget;
     for claim in claims {
         let more = left.min(claim.wanted - claim.granted);

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::TenantId;
 use crate::sequence::{Arrival, Sequence};
-use crate::{SeqId, TenantId};
 
 /// A generated token keeps a seat for a whole step, so it counts for more than a prompt token.
 const GENERATED_TOKEN_COST: u64 = 2;
@@ -26,7 +26,15 @@ pub struct FairQueue {
 struct Account {
     served: u64,
     /// A preempted sequence is older than any of its tenant's that never ran, so it sorts first.
-    waiting: BTreeMap<Arrival, SeqId>,
+    waiting: BTreeSet<Arrival>,
+}
+
+/// What a sequence's prompt has cost its tenant.
+#[derive(Debug, Default)]
+pub struct Bill {
+    /// Set when it first starts running. After that the charge is final.
+    pub cached_tokens: Option<usize>,
+    charged: usize,
 }
 
 impl FairQueue {
@@ -38,31 +46,39 @@ impl FairQueue {
         self.accounts[&tenant].served
     }
 
-    pub fn front(&self) -> Option<SeqId> {
+    pub fn front(&self) -> Option<Arrival> {
         let (_, tenant) = self.backlogged.first()?;
-        self.accounts[tenant].waiting.values().next().copied()
+        self.accounts[tenant].waiting.first().copied()
     }
 
     pub fn push(&mut self, sequence: &Sequence) {
         let floor = self.floor;
-        self.update(sequence.tenant, |account| {
+        self.update(sequence.tenant(), |account| {
             account.served = account.served.max(floor);
-            account.waiting.insert(sequence.arrival, sequence.id);
+            account.waiting.insert(sequence.arrival);
         });
         self.len += 1;
     }
 
     pub fn remove(&mut self, sequence: &Sequence) {
-        self.update(sequence.tenant, |account| {
-            account.waiting.remove(&sequence.arrival).expect("the sequence is waiting");
+        self.update(sequence.tenant(), |account| {
+            assert!(account.waiting.remove(&sequence.arrival), "the sequence is not waiting");
         });
         self.len -= 1;
     }
 
-    /// Charged whole at admission, so that seats which come free together go to tenants in turn.
-    pub fn charge_prompt(&mut self, tenant: TenantId, tokens: usize) {
-        self.floor = self.floor.max(self.served(tenant));
-        self.update(tenant, |account| account.served += tokens as u64);
+    /// Removes a sequence and charges for all of its prompt that it expects to compute, so that
+    /// seats which come free together go to tenants in turn. This replaces any earlier estimate.
+    pub fn admit(&mut self, sequence: &mut Sequence, skipped: usize) {
+        self.remove(sequence);
+        self.floor = self.floor.max(self.served(sequence.tenant()));
+        if sequence.bill.cached_tokens.is_none() {
+            let charge = sequence.prompt().len() - skipped;
+            let refund = std::mem::replace(&mut sequence.bill.charged, charge);
+            self.update(sequence.tenant(), |account| {
+                account.served = account.served - refund as u64 + charge as u64;
+            });
+        }
     }
 
     pub fn charge_generated_token(&mut self, tenant: TenantId) {
