@@ -1,4 +1,4 @@
-//! Whether the model fits the device, and how large a KV pool fits beside it.
+//! Whether the model fits the device, and how large the pools can be beside it.
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -7,12 +7,16 @@ use slabserve_scheduler::BLOCK_TOKENS;
 use sysinfo::System;
 
 use super::EngineOptions;
+use super::pools::{PoolSizes, Pools};
 
 /// Slots are counted in 32 bits.
 const MAX_POOL_TOKENS: usize = 1 << 30;
 
 /// The rest is for the driver, its libraries and fragmentation.
 const USABLE_GPU_PERCENT: usize = 92;
+
+/// One to run in, and three checkpoints.
+const SLOTS_A_SEQUENCE: usize = 4;
 
 pub struct Capacity {
     device: Device,
@@ -21,6 +25,13 @@ pub struct Capacity {
     usable: usize,
     cache_limit: usize,
     weights: usize,
+}
+
+pub struct Demand {
+    /// What MLX held at the height of the warm-up.
+    pub peak: usize,
+    pub parallel: usize,
+    pub context: usize,
 }
 
 impl Capacity {
@@ -47,50 +58,75 @@ impl Capacity {
         })
     }
 
-    /// Call it after the warm-up, whose peak it counts.
-    pub fn pool_blocks(
+    /// As many as the warm-up can safely use.
+    pub fn scratch_slots(&self, pools: &Pools) -> usize {
+        ((self.usable - self.weights) / 4 / pools.slot_bytes.max(1)).max(1)
+    }
+
+    pub fn pool_sizes(
         &self,
         options: &EngineOptions,
-        block_bytes: usize,
-        parallel: usize,
-        context: usize,
-    ) -> Result<usize> {
-        let taken =
-            mlx_rs::memory::peak_memory()?.max(self.weights).saturating_add(self.cache_limit);
+        pools: &Pools,
+        demand: Demand,
+    ) -> Result<PoolSizes> {
+        let taken = demand.peak.max(self.weights).saturating_add(self.cache_limit);
         let room = self.usable.saturating_sub(taken);
-        let asked = match (options.kv_tokens, options.kv_memory) {
-            (Some(tokens), _) => tokens.get().div_ceil(BLOCK_TOKENS),
-            (_, Some(bytes)) => usize::try_from(bytes.as_u64())? / block_bytes,
-            _ => {
-                // A host has other programs, and portable attention copies what it reads.
-                let share = if self.device == Device::Gpu && self.tuned { room } else { room / 2 };
-                let useful = parallel.saturating_mul(context.div_ceil(BLOCK_TOKENS));
-                ensure!(
-                    share >= block_bytes,
-                    "no memory is left for the KV pool: weights, activations and MLX's cache take {} of {}; \
-                     lower --batch-size or --mlx-cache-limit",
-                    size(taken),
-                    size(self.usable),
-                );
-                (share / block_bytes).min(useful).min(MAX_POOL_TOKENS / BLOCK_TOKENS)
-            }
+        // A host has other programs, and portable attention copies what it reads.
+        let share = if self.device == Device::Gpu && self.tuned { room } else { room / 2 };
+        let fitting = |bytes: usize, unit: usize| -> Result<usize> {
+            ensure!(
+                bytes >= unit,
+                "no memory is left for the pools: weights, activations and MLX's cache take {} of {}; \
+                 lower --batch-size, --mlx-cache-limit or --state-slots",
+                size(taken),
+                size(self.usable),
+            );
+            Ok(bytes / unit)
         };
-        ensure!(asked > 0, "--kv-memory must hold one block, which takes {}", size(block_bytes));
-        ensure!(
-            asked <= MAX_POOL_TOKENS / BLOCK_TOKENS,
-            "the KV pool can hold at most {MAX_POOL_TOKENS} tokens"
-        );
-        if asked * block_bytes > room {
+
+        let mut sizes = PoolSizes { blocks: 0, slots: 0 };
+        if pools.is_recurrent() {
+            let bytes = if pools.block_bytes > 0 { share / 2 } else { share };
+            let default = || {
+                fitting(bytes, pools.slot_bytes)
+                    .map(|slots| slots.min(SLOTS_A_SEQUENCE * demand.parallel))
+            };
+            sizes.slots = options.state_slots.map_or_else(default, Ok)?;
+        }
+        if pools.block_bytes > 0 {
+            let most = MAX_POOL_TOKENS / BLOCK_TOKENS;
+            sizes.blocks = match (options.kv_tokens, options.kv_memory) {
+                (Some(tokens), _) => tokens.get().div_ceil(BLOCK_TOKENS),
+                (_, Some(bytes)) => usize::try_from(bytes.as_u64())? / pools.block_bytes,
+                _ => {
+                    let useful =
+                        demand.parallel.saturating_mul(demand.context.div_ceil(BLOCK_TOKENS));
+                    fitting(share.saturating_sub(pools.bytes(sizes)), pools.block_bytes)?
+                        .min(useful)
+                        .min(most)
+                }
+            };
+            ensure!(
+                sizes.blocks > 0,
+                "--kv-memory must hold one block, which takes {}",
+                size(pools.block_bytes)
+            );
+            ensure!(sizes.blocks <= most, "the KV pool can hold at most {MAX_POOL_TOKENS} tokens");
+        }
+
+        if pools.bytes(sizes) > room {
+            let (wanted, room) = (size(pools.bytes(sizes)), size(room));
             let problem = format!(
-                "the KV pool takes {}, but only {} is left after the weights and activations",
-                size(asked * block_bytes),
-                size(room)
+                "the pools take {wanted}, but only {room} is left after the weights and activations"
             );
             // On a host, a page costs nothing until it is used.
-            ensure!(self.device == Device::Cpu, "{problem}: lower --kv-tokens or --kv-memory");
-            tracing::warn!("{problem}; the process may be killed when it fills");
+            ensure!(
+                self.device == Device::Cpu,
+                "{problem}: lower --kv-tokens, --kv-memory or --state-slots"
+            );
+            tracing::warn!("{problem}; the process may be killed when they fill");
         }
-        Ok(asked)
+        Ok(sizes)
     }
 }
 

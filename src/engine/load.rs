@@ -10,7 +10,7 @@ use slabserve_models::Blueprint;
 use slabserve_scheduler::{BLOCK_TOKENS, Config, Scheduler};
 
 use super::buckets::Buckets;
-use super::capacity::Capacity;
+use super::capacity::{Capacity, Demand};
 use super::options::{EngineOptions, Kernels};
 use super::runner::Runner;
 use super::step_loop::StepLoop;
@@ -21,7 +21,6 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let open =
         if options.random_weights { Blueprint::with_random_weights } else { Blueprint::open };
     let blueprint = open(dir)?;
-    let sizes = blueprint.sizes();
     let backend = Backend::open(Settings {
         device: options.hardware.device(),
         tuned: options.kernels == Kernels::Tuned,
@@ -36,38 +35,43 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let parallel = options.parallel.unwrap_or(parallel);
     let step_tokens = options.batch_size.unwrap_or(step_tokens);
     let cache_limit = usize::try_from(options.mlx_cache_limit.unwrap_or(cache_limit).as_u64())?;
-    let context = if options.ctx_size == 0 { sizes.context } else { options.ctx_size };
-    if context > sizes.context {
-        tracing::warn!("--ctx-size is {context}, but the model was made for {}", sizes.context);
-    }
 
-    let capacity = Capacity::measure(&backend, blueprint.weight_bytes(), cache_limit)?;
+    let weight_bytes = blueprint.weight_bytes(&backend)?;
+    let capacity = Capacity::measure(&backend, weight_bytes, cache_limit)?;
     mlx_rs::memory::set_cache_limit(cache_limit)?;
-    let buckets = Buckets::new(backend.device(), step_tokens);
+    let model = blueprint.load(&backend)?;
+    let context = if options.ctx_size == 0 { model.context } else { options.ctx_size };
+    if context > model.context {
+        tracing::warn!("--ctx-size is {context}, but the model was made for {}", model.context);
+    }
+    let vocabulary = model.vocabulary_size();
     let mut runner =
-        Runner::new(backend.clone(), blueprint.load(&backend)?, sizes.vocabulary, buckets)?;
+        Runner::new(backend.clone(), model, Buckets::new(backend.device(), step_tokens))?;
     let loaded = Instant::now();
-    warm_up(&mut runner, parallel)?;
 
-    let blocks = capacity.pool_blocks(options, runner.block_bytes(), parallel, context)?;
-    runner.allocate(blocks)?;
+    let warm_rows = parallel.min(capacity.scratch_slots(runner.pools()));
+    let peak = warm_up(&mut runner, warm_rows)?;
+    let sizes = capacity.pool_sizes(options, runner.pools(), Demand { peak, parallel, context })?;
+    runner.allocate(sizes)?;
     let scheduler = Scheduler::new(Config {
-        blocks,
+        pools: runner.pools().configs(sizes.blocks),
+        state_slots: runner.pools().is_recurrent().then_some(sizes.slots),
+        prefix_cache: !options.no_prefix_cache,
         max_running: parallel,
         step_tokens,
         max_waiting: options.max_queue,
         max_sequence_tokens: context,
-        states: runner.state_kinds(),
     })?;
     tracing::info!(
-        "loaded {} of {:?} weights on the {} in {:.1?}, warmed up in {:.1?}; the KV pool holds {} tokens in {}",
-        ByteSize(blueprint.weight_bytes() as u64),
+        "loaded {} of {:?} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
+         {} tokens of KV and {} state slots take {}",
+        ByteSize(weight_bytes as u64),
         blueprint.float(),
-        backend,
         loaded - began,
         loaded.elapsed(),
-        blocks * BLOCK_TOKENS,
-        ByteSize((blocks * runner.block_bytes()) as u64),
+        sizes.blocks * BLOCK_TOKENS,
+        sizes.slots,
+        ByteSize(runner.pools().bytes(sizes) as u64),
     );
-    Ok(StepLoop::new(scheduler, runner, sizes.vocabulary))
+    Ok(StepLoop::new(scheduler, runner, vocabulary))
 }

@@ -6,6 +6,7 @@ mod capacity;
 mod handle;
 mod load;
 mod options;
+mod pools;
 mod pulse;
 mod runner;
 mod sequence;

@@ -7,6 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::Device;
 
 const MAX_THREADS: u64 = 1024;
+const MAX_SLOTS: u64 = 1 << 20;
 const MAX_STEP_TOKENS: u64 = 1 << 16;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -38,6 +39,14 @@ pub struct EngineOptions {
     /// Size of the KV pool in bytes, such as 4GiB
     #[arg(long, value_name = "SIZE")]
     pub kv_memory: Option<ByteSize>,
+
+    /// Recurrent-state slots, live and cached together [default: four for each sequence, if they fit]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_SLOTS))]
+    pub state_slots: Option<usize>,
+
+    /// Never reuse what an earlier request computed
+    #[arg(long)]
+    pub no_prefix_cache: bool,
 
     /// Most requests that may wait; one more is refused
     #[arg(long, value_name = "N", default_value_t = 1024)]

@@ -6,17 +6,17 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use mlx_rs::{Array, ops, transforms};
-use slabserve_kernels::{
-    self as kernels, Backend, Batch, Draw, Drawn, Gather, Sampled, Sampler, Slab,
-};
+use slabserve_kernels::{Backend, Batch, Draw, Drawn, Gather, Sampled, Sampler, Slab};
 use slabserve_models::Model;
-use slabserve_scheduler::{Input, Plan, Row, SeqId, StateKind};
+use slabserve_scheduler::{Input, Plan, Row, SeqId};
 
 use super::buckets::Buckets;
+use super::pools::{PoolSizes, Pools};
 
 pub struct Runner {
     backend: Backend,
-    model: Box<dyn Model>,
+    model: Model,
+    pools: Pools,
     sampler: Sampler,
     gather: Gather,
     slabs: Vec<Slab>,
@@ -40,10 +40,11 @@ pub struct InFlight {
 
 impl Runner {
     pub fn launch(&mut self, plan: Plan, previous: Option<&InFlight>) -> Result<Launched> {
-        let batch = self.batch(&plan)?;
+        self.copy_blocks(&plan)?;
+        let batch = Batch::new(&plan.rows, self.buckets.pad(token_count(&plan)))?;
         let tokens = self.tokens(&plan, batch.tokens(), previous)?;
         let hidden = self.model.forward(&tokens, &batch, &mut self.slabs)?;
-        let logits = self.logits(&plan, &batch, hidden)?;
+        let logits = self.logits(&plan, hidden)?;
         let tickets: Vec<_> = self.slabs.iter().map(|slab| slab.ticket().clone()).collect();
         transforms::async_eval(logits.iter().chain(&tickets))?;
         Ok(Launched { plan, logits, tickets })
@@ -62,7 +63,7 @@ impl Runner {
         transforms::eval(&step.tickets)?;
         if !self.overlaps() {
             // MLX updates a portable slab in place only if nothing else still holds it.
-            self.backend.synchronize()?;
+            slabserve_kernels::synchronize()?;
         }
         Ok((step.plan, drawn))
     }
@@ -72,15 +73,19 @@ impl Runner {
         self.backend.runs_ahead()
     }
 
-    fn batch(&self, plan: &Plan) -> Result<Batch> {
-        let mut offset = 0;
-        let rows = plan.rows.iter().map(|row| {
-            let count = row.input.token_count();
-            offset += count;
-            let blocks = row.blocks.iter().map(|block| block.0).collect();
-            kernels::Row { offset: offset - count, positions: row.start..row.start + count, blocks }
-        });
-        Batch::new(rows.collect(), self.buckets.pad(offset))
+    fn copy_blocks(&mut self, plan: &Plan) -> Result<()> {
+        if plan.copies.is_empty() {
+            return Ok(());
+        }
+        for (state, slab) in self.model.states().into_iter().zip(&mut self.slabs) {
+            let copies = Vec::from_iter(
+                plan.copies.iter().copied().filter(|copy| Some(copy.pool) == slab.pool),
+            );
+            if !copies.is_empty() {
+                state.copy_blocks(&copies, slab)?;
+            }
+        }
+        Ok(())
     }
 
     /// The step's ids, of which some may be draws that are still on the device.
@@ -107,10 +112,12 @@ impl Runner {
         Ok(tokens.squeeze_axes(&[1])?)
     }
 
-    fn logits(&self, plan: &Plan, batch: &Batch, hidden: Array) -> Result<Option<Array>> {
-        let rows = plan.rows.iter().zip(batch.rows().iter()).filter(|(row, _)| row.samples);
-        let mut last: Vec<_> =
-            rows.map(|(_, row)| (row.offset + row.positions.len() - 1) as u32).collect();
+    fn logits(&self, plan: &Plan, hidden: Array) -> Result<Option<Array>> {
+        let (mut last, mut end) = (Vec::new(), 0);
+        for row in &plan.rows {
+            end += row.input.token_count() as u32;
+            last.extend(row.samples.then_some(end - 1));
+        }
         if last.is_empty() {
             return Ok(None);
         }
@@ -119,40 +126,30 @@ impl Runner {
         self.model.logits(&chosen).map(Some)
     }
 
-    /// It has no pool until [`Self::allocate`].
-    pub fn new(
-        backend: Backend,
-        model: Box<dyn Model>,
-        vocabulary: usize,
-        buckets: Buckets,
-    ) -> Result<Self> {
+    /// It has no slabs until [`Self::allocate`].
+    pub fn new(backend: Backend, model: Model, buckets: Buckets) -> Result<Self> {
+        let (sampler, gather) = (backend.sampler(model.vocabulary_size())?, backend.gather()?);
         Ok(Self {
-            sampler: backend.sampler(vocabulary)?,
-            gather: backend.gather()?,
+            pools: Pools::of(&model.states()),
             backend,
             model,
+            sampler,
+            gather,
             slabs: Vec::new(),
             buckets,
         })
     }
 
-    /// Replaces the pool with an empty one.
-    pub fn allocate(&mut self, blocks: usize) -> Result<()> {
+    /// Replaces the slabs with empty ones.
+    pub fn allocate(&mut self, sizes: PoolSizes) -> Result<()> {
         self.slabs.clear();
         self.backend.release_cache()?;
-        let states = self.model.states();
-        let slabs = states.iter().map(|state| state.attention.new_slab(blocks));
-        self.slabs = slabs.collect::<Result<_>>().context("cannot allocate the KV pool")?;
+        self.slabs = self.pools.allocate(&self.model.states(), sizes)?;
         Ok(())
     }
 
-    /// Over all layers.
-    pub fn block_bytes(&self) -> usize {
-        self.model.states().iter().map(|state| state.attention.block_bytes()).sum()
-    }
-
-    pub fn state_kinds(&self) -> Vec<StateKind> {
-        self.model.states().iter().map(|state| state.kind).collect()
+    pub fn pools(&self) -> &Pools {
+        &self.pools
     }
 
     pub fn step_sizes(&self) -> &[usize] {
@@ -163,7 +160,7 @@ impl Runner {
 impl Drop for Runner {
     /// Queued work may still be using the slabs and the pinned buffers.
     fn drop(&mut self) {
-        _ = self.backend.synchronize();
+        _ = slabserve_kernels::synchronize();
     }
 }
 
@@ -178,4 +175,8 @@ impl InFlight {
 
 pub fn sampling_rows(plan: &Plan) -> impl Iterator<Item = &Row> {
     plan.rows.iter().filter(|row| row.samples)
+}
+
+pub fn token_count(plan: &Plan) -> usize {
+    plan.rows.iter().map(|row| row.input.token_count()).sum()
 }

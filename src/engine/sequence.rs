@@ -26,6 +26,7 @@ pub struct Sequence {
     pub events: UnboundedSender<TokenEvent>,
     /// Until its first step.
     pub queued_at: Option<Instant>,
+    pub started: bool,
 }
 
 impl Sequence {
@@ -51,6 +52,13 @@ impl Sequence {
     pub fn outcome(&self, drawn: &Drawn) -> Outcome {
         let token = drawn.token;
         if self.stop_tokens.contains(&token) { Outcome::Stop(token) } else { Outcome::Token(token) }
+    }
+
+    /// Only the first call sends.
+    pub fn send_start(&mut self, cached_tokens: usize) {
+        if !std::mem::replace(&mut self.started, true) {
+            self.send(TokenEvent::Started { cached_tokens });
+        }
     }
 
     pub fn send_token(&self, drawn: Drawn) {

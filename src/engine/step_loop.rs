@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use anyhow::Result;
-use slabserve_scheduler::{Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
+use slabserve_scheduler::{CacheScope, Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::handle::{Command, Link};
-use super::runner::{InFlight, Runner, sampling_rows};
+use super::runner::{InFlight, Runner, sampling_rows, token_count};
 use super::sequence::{Sequence, UNWATCHED};
 use crate::request::{Failure, Limits, Request, TokenEvent};
 use crate::telemetry;
@@ -76,8 +76,10 @@ impl StepLoop {
         // Before any client hears of its end, so that it never sees its own blocks still counted.
         telemetry::record_pool(&self.scheduler.stats());
         for progress in progress {
+            let sequence = self.sequences.get_mut(&progress.seq).expect("a live sequence");
+            sequence.send_start(progress.cached_tokens);
             if let Some(drawn) = progress.token.and(draws.remove(&progress.seq)) {
-                self.sequences[&progress.seq].send_token(drawn);
+                sequence.send_token(drawn);
             }
             if let Some(end) = progress.end {
                 self.sequences.remove(&progress.seq).expect("a live sequence").send_end(end);
@@ -93,13 +95,29 @@ impl StepLoop {
         events: UnboundedSender<TokenEvent>,
         queued_at: Instant,
     ) -> Result<(), Failure> {
-        let Request { tenant, prompt, max_tokens, stop_tokens, sampling, .. } = request;
-        let submission = Submission { seq, tenant, prompt, max_tokens };
+        let Request {
+            tenant,
+            prompt,
+            max_tokens,
+            stop_tokens,
+            sampling,
+            cache_scope,
+            branch_points,
+        } = request;
+        let submission = Submission {
+            seq,
+            tenant,
+            prompt,
+            max_tokens,
+            scope: CacheScope(cache_scope),
+            branch_points,
+        };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },
             other => Failure::invalid("prompt", other.to_string()),
         })?;
-        let sequence = Sequence { sampling, stop_tokens, events, queued_at: Some(queued_at) };
+        let sequence =
+            Sequence { sampling, stop_tokens, events, queued_at: Some(queued_at), started: false };
         self.sequences.insert(seq, sequence);
         Ok(())
     }
@@ -110,7 +128,7 @@ impl StepLoop {
     }
 
     fn record(&mut self, plan: &Plan) {
-        telemetry::record_step(plan.rows.iter().map(|row| row.input.token_count()).sum());
+        telemetry::record_step(token_count(plan));
         for row in &plan.rows {
             self.sequences.get_mut(&row.seq).expect("a live sequence").note_scheduled();
         }

@@ -1,20 +1,27 @@
 //! Runs every step size once, so that no request waits for a kernel to compile and so that the
-//! peak of the activations is known before the pool is sized.
+//! peak of the activations is known before the pools are sized.
 
 use anyhow::Result;
-use slabserve_scheduler::{BLOCK_TOKENS, BlockId, Input, Plan, Row, SeqId};
+use slabserve_scheduler::{
+    BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove,
+};
 
+use super::pools::{PoolSizes, Pools};
 use super::runner::{InFlight, Runner};
 use super::sequence::UNWATCHED;
 
-pub fn warm_up(runner: &mut Runner, parallel: usize) -> Result<()> {
+/// Returns the most memory that was in use, apart from the scratch pools.
+pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
     let sizes: Vec<_> = [1].iter().chain(runner.step_sizes()).copied().collect();
     let largest = sizes[sizes.len() - 1];
-    runner.allocate(largest.min(parallel) + largest.div_ceil(BLOCK_TOKENS))?;
+    let rows = largest.min(most_rows);
+    let scratch = PoolSizes { blocks: 1 + rows + largest.div_ceil(BLOCK_TOKENS), slots: rows };
+    runner.allocate(scratch)?;
+    mlx_rs::memory::reset_peak_memory()?;
 
     let mut in_flight: Option<InFlight> = None;
     for tokens in sizes {
-        let plan = plan(tokens, tokens.min(parallel), in_flight.is_some());
+        let plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
         let launched = runner.launch(plan, in_flight.as_ref())?;
         in_flight.take().map(|step| runner.read(step)).transpose()?;
         in_flight = Some(runner.sample(launched, |_| UNWATCHED)?);
@@ -23,21 +30,27 @@ pub fn warm_up(runner: &mut Runner, parallel: usize) -> Result<()> {
         }
     }
     in_flight.map(|step| runner.read(step)).transpose()?;
-    Ok(())
+    Ok(mlx_rs::memory::peak_memory()?.saturating_sub(runner.pools().bytes(scratch)))
 }
 
 /// Rows of one token, and a last row with the rest. Each starts a sequence.
-fn plan(tokens: usize, rows: usize, follows: bool) -> Plan {
+fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
     let row = |index: usize| {
         let count = if index + 1 < rows { 1 } else { tokens - index };
         let from_device = follows && index == 0 && count == 1;
+        let blocks = (index as u32..).map(BlockId).take(count.div_ceil(BLOCK_TOKENS)).collect();
         Row {
             seq: SeqId(index as u64),
             start: 0,
             input: if from_device { Input::LastSampled } else { Input::Tokens(vec![0; count]) },
-            blocks: (index as u32..).map(BlockId).take(count.div_ceil(BLOCK_TOKENS)).collect(),
             samples: true,
+            tables: vec![BlockTable { first: 0, blocks }; pools.count()],
+            state: pools
+                .is_recurrent()
+                .then_some(StateMove { from: None, to: SlotId(index as u32) }),
         }
     };
-    Plan { rows: (0..rows).map(row).collect() }
+    let copied_pools = if pools.needs_checkpoints() { pools.count() } else { 0 };
+    let copies = (0..copied_pools).map(|pool| BlockCopy { pool, from: BlockId(0), to: BlockId(1) });
+    Plan { copies: copies.collect(), rows: (0..rows).map(row).collect() }
 }

@@ -57,12 +57,18 @@ impl Batch {
         let (mut positions, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
         for row in rows {
             let (offset, run) = (positions.len(), row.start..row.start + row.input.token_count());
-            let is_like_first = row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
+            let is_like_first =
+                row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
             ensure!(!run.is_empty() && is_like_first, "a row is empty or lacks a table or a slot");
             positions.extend(run.clone().map(|position| position as u32));
             for (pool, table) in pools.iter_mut().zip(&row.tables) {
                 let blocks = table.blocks.iter().map(|block| block.0).collect();
-                pool.push(PagedRow { offset, positions: run.clone(), first_block: table.first, blocks });
+                pool.push(PagedRow {
+                    offset,
+                    positions: run.clone(),
+                    first_block: table.first,
+                    blocks,
+                });
             }
             recurrent.extend(row.state.as_ref().map(|state| RecurrentRow {
                 tokens: offset..positions.len(),
@@ -92,7 +98,10 @@ impl Batch {
     }
 
     pub(crate) fn paged_rows(&self, slab: &Slab, kind: StateKind) -> Result<&Arc<[PagedRow]>> {
-        let pool = self.pools.get(slab.pool).context("the batch has no block tables for a slab")?;
+        let pool = slab
+            .pool
+            .and_then(|pool| self.pools.get(pool))
+            .context("the batch has no block tables for a slab")?;
         slab.ensure_holds([pool.highest_block])?;
         let window = if let StateKind::WindowedKv { window } = kind { window } else { usize::MAX };
         ensure!(window <= pool.reach, "a block table starts inside the window");
@@ -127,7 +136,8 @@ impl Pool {
         let (mut written, mut reach) = (HashSet::new(), usize::MAX);
         for row in &rows {
             let touched = row.touched_blocks();
-            let covers = row.first_block <= touched.start && row.first_block + row.blocks.len() == touched.end;
+            let covers = row.first_block <= touched.start
+                && row.first_block + row.blocks.len() == touched.end;
             ensure!(covers, "a block table does not cover its row");
             for block in touched.map(|index| row.block(index)) {
                 ensure!(written.insert(block), "block {block} would be written twice");

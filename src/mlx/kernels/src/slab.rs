@@ -28,7 +28,7 @@ pub trait Stateful {
 /// Its layout belongs to the operation that made it.
 pub struct Slab {
     /// Which of a row's block tables points into it, if it holds KV.
-    pub pool: usize,
+    pub pool: Option<usize>,
     pub(crate) storage: Array,
     /// MLX orders work by data and knows nothing of writes in place. So a kernel that makes them
     /// takes this array and returns the next. Portable versions replace `storage` instead.
@@ -42,7 +42,7 @@ impl Backend {
         storage.eval()?;
         // On CUDA, a first ticket of another type would compile each kernel a second time.
         let ticket = matches!(self.kernels, Kernels::Cuda(_)).then(|| self.upload(&[0; 4]));
-        Ok(Slab { pool: 0, storage, ticket: ticket.transpose()?, units })
+        Ok(Slab { pool: None, storage, ticket: ticket.transpose()?, units })
     }
 }
 

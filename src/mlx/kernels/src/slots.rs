@@ -14,7 +14,9 @@ pub struct Slots {
 
 impl Slots {
     pub fn new(backend: &Backend, rows: &[RecurrentRow]) -> Result<Self> {
-        let column = |entry: fn(&RecurrentRow) -> u32| backend.upload(&Vec::from_iter(rows.iter().map(entry)));
+        let column = |entry: fn(&RecurrentRow) -> u32| {
+            backend.upload(&Vec::from_iter(rows.iter().map(entry)))
+        };
         Ok(Self {
             from: column(|row| row.from.unwrap_or(row.to))?,
             has_state: column(|row| row.from.is_some().into())?,
@@ -31,6 +33,6 @@ impl Slots {
     }
 
     pub fn write(&self, slab: &mut Slab, states: &Array) -> Result<()> {
-slab.replace_rows(&self.to, states)
+        slab.replace_rows(&self.to, states)
     }
 }

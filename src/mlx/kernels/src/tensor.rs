@@ -45,7 +45,9 @@ impl Tensor {
         assert!(rows.end * width <= self.element_count(), "rows {rows:?} of {:?}", self.shape);
         let mut origin = self.origin.clone();
         match &mut origin {
-            Origin::File { offset, .. } => *offset += (rows.start * width * self.float.bytes()) as u64,
+            Origin::File { offset, .. } => {
+                *offset += (rows.start * width * self.float.bytes()) as u64
+            }
             Origin::Random { seed, .. } => *seed = seed.wrapping_add(rows.start as u64),
         }
         Self { shape: vec![rows.len(), width], float: self.float, origin }

@@ -68,6 +68,10 @@ impl Checkpoint {
         self.float
     }
 
+    pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|entry| &entry.info.shape[..])
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let Entry { info, file, data_start } = self
             .tensors

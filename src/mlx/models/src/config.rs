@@ -28,13 +28,51 @@ impl Config {
         serde_path_to_error::deserialize(&self.0).context("config.json is not valid")
     }
 
+    /// A multimodal config's `text_config`, with the outer fields where it is silent.
+    pub fn of_text_model(&self) -> Self {
+        let mut merged = self.0.clone();
+        for (key, value) in self.0["text_config"].as_object().into_iter().flatten() {
+            merged[key] = value.clone();
+        }
+        // A tie stated at either level holds.
+        if self.0["tie_word_embeddings"] == true {
+            merged["tie_word_embeddings"] = true.into();
+        }
+        Self(merged)
+    }
+
+    /// With `value` for `key` if that is absent or null.
+    pub fn or(&self, key: &str, value: f64) -> Self {
+        let mut filled = self.0.clone();
+        if filled[key].is_null() {
+            filled[key] = value.into();
+        }
+        Self(filled)
+    }
+
     /// The type that the config claims for its weights.
     pub fn float(&self) -> Float {
-        match self.0["dtype"].as_str().or(self.0["torch_dtype"].as_str()) {
+        let Self(config) = self.of_text_model();
+        match config["dtype"].as_str().or(config["torch_dtype"].as_str()) {
             Some("float32") => Float::F32,
             Some("float16") => Float::F16,
             _ => Float::Bf16,
         }
+    }
+}
+
+/// What a norm adds before taking a root.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f32")]
+pub struct Epsilon(pub f32);
+
+impl TryFrom<f32> for Epsilon {
+    type Error = String;
+
+    fn try_from(eps: f32) -> Result<Self, String> {
+        (eps.is_finite() && eps >= 0.0)
+            .then_some(Self(eps))
+            .ok_or(format!("must be 0 or more, not {eps}"))
     }
 }
 

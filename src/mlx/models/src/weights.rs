@@ -1,9 +1,11 @@
 //! Turns names in a checkpoint into operations on the backend.
 
+use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anyhow::Result;
-use slabserve_kernels::{Backend, Float, Matrix, Norm, Origin, Tensor};
+use anyhow::{Result, bail};
+use mlx_rs::Array;
+use slabserve_kernels::{Backend, Expert, Experts, Float, Matrix, Norm, Origin, Routing, Tensor};
 
 use crate::checkpoint::Checkpoint;
 
@@ -13,10 +15,15 @@ pub enum Source {
 }
 
 /// The tensors under one dotted path.
+#[derive(Clone)]
 pub struct Weights<'a> {
     pub backend: &'a Backend,
+    /// Added to the weight of each norm. Some families store that less one.
+    pub norm_offset: f32,
     source: &'a Source,
     prefix: String,
+    /// In a rehearsal nothing is read, and this counts the parameters of the matrices.
+    rehearsal: Option<&'a Cell<usize>>,
 }
 
 impl Source {
@@ -29,41 +36,33 @@ impl Source {
 }
 
 impl<'a> Weights<'a> {
-    pub fn new(source: &'a Source, backend: &'a Backend) -> Self {
-        Self { backend, source, prefix: String::new() }
+    pub fn new(
+        source: &'a Source,
+        backend: &'a Backend,
+        rehearsal: Option<&'a Cell<usize>>,
+    ) -> Self {
+        Self { backend, norm_offset: 0.0, source, prefix: String::new(), rehearsal }
     }
 
     pub fn at(&self, name: impl std::fmt::Display) -> Self {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
-    /// One matrix for all the named projections of the same input, each given with its outputs.
-    pub fn linear(
-        &self,
-        parts: &[(&str, usize)],
-        inputs: usize,
-        biased: bool,
-    ) -> Result<Box<dyn Matrix>> {
-        let (mut matrices, mut bias) = (vec![], vec![]);
-        for &(name, outputs) in parts {
-            matrices.push(self.at(name).tensor("weight", &[outputs, inputs], 0.0)?);
-            if biased {
-                bias.extend(self.at(name).tensor("bias", &[outputs], 0.0)?.to_f32()?);
-            }
-        }
-        self.backend.matrix(&matrices, biased.then_some(bias))
+    pub fn without_norm_offset(&self) -> Self {
+        Self { norm_offset: 0.0, ..self.clone() }
     }
 
-    pub fn rms_norm(&self, name: &str, size: usize, eps: f32) -> Result<Box<dyn Norm>> {
-        self.backend.rms_norm(self.norm_weight(name, size)?, eps)
+    /// For telling apart the layouts that a checkpoint may have. Random weights have no tensor.
+    pub fn shape_of(&self, name: &str) -> Option<&'a [usize]> {
+        let Source::Stored(checkpoint) = self.source else { return None };
+        checkpoint.shape_of(&format!("{}{name}", self.prefix))
     }
 
-    pub fn norm_weight(&self, name: &str, size: usize) -> Result<Vec<f32>> {
-        self.at(name).tensor("weight", &[size], 1.0)?.to_f32()
+    pub fn has(&self, name: &str) -> bool {
+        self.shape_of(name).is_some()
     }
 
-    /// `mean` is that of a random stand-in.
-    fn tensor(&self, name: &str, shape: &[usize], mean: f32) -> Result<Tensor> {
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = format!("{}{name}", self.prefix);
         match *self.source {
             Source::Stored(ref checkpoint) => checkpoint.tensor(&name, shape),
@@ -72,9 +71,126 @@ impl<'a> Weights<'a> {
                 name.hash(&mut hasher);
                 // Small enough that activations keep their size from layer to layer.
                 let spread = (shape[shape.len() - 1] as f32).sqrt().recip();
-                let origin = Origin::Random { seed: hasher.finish(), mean, spread };
+                let origin = Origin::Random { seed: hasher.finish(), mean: 0.0, spread };
                 Ok(Tensor { shape: shape.to_vec(), float, origin })
             }
         }
+    }
+
+    /// A small tensor, flat.
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.tensor(name, shape)?;
+        if self.rehearsal.is_some() {
+            Ok(vec![0.0; tensor.element_count()])
+        } else {
+            tensor.to_f32()
+        }
+    }
+
+    /// The weight and perhaps the bias of the linear layer at `name`.
+    pub fn projection(
+        &self,
+        name: &str,
+        [outputs, inputs]: [usize; 2],
+        biased: bool,
+    ) -> Result<Projection> {
+        let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
+        Ok(Projection { weight: self.at(name).tensor("weight", &[outputs, inputs])?, bias })
+    }
+
+    pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Box<dyn Matrix>> {
+        self.fuse(&[self.projection(name, shape, biased)?])
+    }
+
+    /// One matrix for several projections of the same input. All have a bias, or none has.
+    pub fn fuse(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
+        let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
+        if self.rehearses(&weights) {
+            return Ok(Box::new(Unloaded));
+        }
+        let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();
+        self.backend.matrix(&weights, biases.map(|biases| biases.concat()))
+    }
+
+    pub fn experts(&self, experts: &[Expert], routing: Routing) -> Result<Box<dyn Experts>> {
+        if self
+            .rehearses(experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]))
+        {
+            return Ok(Box::new(Unloaded));
+        }
+        self.backend.experts(experts, routing)
+    }
+
+    pub fn rms_norm(&self, name: &str, size: usize, eps: f32) -> Result<Box<dyn Norm>> {
+        let weight = self.norm_weight(name, size)?;
+        if self.rehearsal.is_some() {
+            Ok(Box::new(Unloaded))
+        } else {
+            self.backend.rms_norm(weight, eps)
+        }
+    }
+
+    pub fn norm_weight(&self, name: &str, size: usize) -> Result<Vec<f32>> {
+        let mut weight = self.at(name).values("weight", &[size])?;
+        let offset = if let Source::Random(_) = self.source { 1.0 } else { self.norm_offset };
+        if self.rehearsal.is_none() {
+            weight.iter_mut().for_each(|element| *element += offset);
+        }
+        Ok(weight)
+    }
+
+    /// Counts `tensors` if this is a rehearsal.
+    fn rehearses<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>) -> bool {
+        let counts = tensors.into_iter().map(Tensor::element_count);
+        self.rehearsal
+            .map(|total| total.update(|total| counts.fold(total, usize::saturating_add)))
+            .is_some()
+    }
+}
+
+#[derive(Clone)]
+pub struct Projection {
+    pub weight: Tensor,
+    pub bias: Option<Vec<f32>>,
+}
+
+impl Projection {
+    /// `count` of its outputs, from `first` on.
+    pub fn outputs(&self, first: usize, count: usize) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
+        Self { weight: self.weight.rows(first..first + count), bias }
+    }
+}
+
+/// What a rehearsal makes. Its model is dropped without being run.
+struct Unloaded;
+
+fn unloaded<T>() -> Result<T> {
+    bail!("the weights were not loaded")
+}
+
+impl Matrix for Unloaded {
+    fn apply(&self, _: &Array) -> Result<Array> {
+        unloaded()
+    }
+
+    fn rows(&self, _: &Array) -> Result<Array> {
+        unloaded()
+    }
+}
+
+impl Norm for Unloaded {
+    fn apply(&self, _: &Array) -> Result<Array> {
+        unloaded()
+    }
+
+    fn add_and_apply(&self, _: &Array, _: &Array) -> Result<[Array; 2]> {
+        unloaded()
+    }
+}
+
+impl Experts for Unloaded {
+    fn apply(&self, _: &Array, _: &Array) -> Result<Array> {
+        unloaded()
     }
 }

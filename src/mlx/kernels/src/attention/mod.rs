@@ -60,12 +60,17 @@ impl Backend {
             heads > 0 && head_dim > 0 && heads.is_multiple_of(kv_heads),
             "{heads} query heads of size {head_dim} cannot share {kv_heads} KV heads"
         );
+        ensure!(
+            2 * spec.frequencies <= head_dim,
+            "heads of size {head_dim} are too small to rotate"
+        );
         ensure!(spec.window != Some(0), "a sliding window must hold at least one token");
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Paged::new(self, spec)?),
             Kernels::Cpu(workers) => {
-                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(self, 
+                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(
+                    self,
                     spec,
                     workers.clone()
                 )))
@@ -105,7 +110,7 @@ impl AttentionSpec {
     }
 
     /// The first key that the query at `position` sees.
-    fn first_visible(&self, position: usize) -> usize {
+    pub(crate) fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 }

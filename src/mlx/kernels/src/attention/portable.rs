@@ -8,8 +8,8 @@ use mlx_rs::{Array, Dtype, fast, ops};
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, checked_pairs};
-use crate::tensor::dims;
 use crate::batch::PagedRow;
+use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
 
 /// Padded key counts are multiples of this, so that buffers of one step fit the next.
@@ -70,7 +70,8 @@ impl Gathered {
             }
             groups.push(group);
         }
-        let written_slots = self.backend.upload(&Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots)))?;
+        let written_slots =
+            self.backend.upload(&Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots)))?;
         Ok(Tables { written_slots, groups, results: self.backend.upload(&results)? })
     }
 
@@ -156,7 +157,9 @@ impl Gathered {
 }
 
 impl Stateful for Gathered {
-    fn kind(&self) -> StateKind { self.spec.kind() }
+    fn kind(&self) -> StateKind {
+        self.spec.kind()
+    }
 
     fn unit_bytes(&self) -> usize {
         self.spec.block_elements() * self.backend.float().bytes()
@@ -187,7 +190,8 @@ impl Attention for Gathered {
         slab: &mut Slab,
     ) -> Result<Array> {
         let rows = batch.paged_rows(slab, self.kind())?;
-        let tables = batch.tables((slab.pool, self.spec.window), || self.tables(rows, batch.tokens()))?;
+        let tables =
+            batch.tables((slab.pool, self.spec.window), || self.tables(rows, batch.tokens()))?;
         let [heads, kv_heads, head_dim] =
             dims([self.spec.heads, self.spec.kv_heads, self.spec.head_dim]);
         let qkv = qkv.reshape(&[qkv.dim(0), -1, head_dim])?;

@@ -1,14 +1,16 @@
 //! Several sequences grow through scattered blocks that were first filled with NaN.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use mlx_rs::Array;
 use mlx_rs::ops::indexing::TryIndexOp;
 use rand::RngExt;
 use rand::seq::SliceRandom;
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
 
-use super::{Matrix, Trial};
-use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, Row};
+use super::{Matrix, Trial, row};
+use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms};
 
 struct Case {
     spec: AttentionSpec,
@@ -19,8 +21,16 @@ struct Case {
 }
 
 struct Step {
-    rows: Vec<Row>,
+    /// Sources and targets.
+    copies: Vec<[u32; 2]>,
+    runs: Vec<Run>,
     qkv: Matrix,
+}
+
+#[derive(Clone, Default)]
+struct Run {
+    positions: Range<usize>,
+    blocks: Vec<u32>,
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
@@ -69,7 +79,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
 fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
     const STEPS: usize = 8;
     let width = (case.spec.heads + 2 * case.spec.kv_heads) * case.spec.head_dim;
-    let mut sequences = vec![Row { offset: 0, positions: 0..0, blocks: vec![] }; 5];
+    let mut sequences = vec![Run::default(); 5];
     let mut plans = Vec::new();
     for step in 0..STEPS {
         let chunk = case.length / 5;
@@ -83,48 +93,65 @@ fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
     let length_of = |index: usize| plans.iter().map(|counts| counts[index]).sum::<usize>();
     let blocks: usize =
         (0..sequences.len()).map(|index| length_of(index).div_ceil(BLOCK_TOKENS)).sum();
+    let blocks = blocks + STEPS;
     let mut free: Vec<_> = (0..blocks as u32).collect();
     free.shuffle(&mut trial.rng);
 
-    let fill = |(index, &block)| Row {
-        offset: index * BLOCK_TOKENS,
-        positions: 0..BLOCK_TOKENS,
-        blocks: vec![block],
-    };
+    let fill = |&block| Run { positions: 0..BLOCK_TOKENS, blocks: vec![block] };
     let poison = Matrix { values: vec![f32::NAN; blocks * BLOCK_TOKENS * width], width };
-    let mut steps = vec![Step { rows: free.iter().enumerate().map(fill).collect(), qkv: poison }];
+    let mut steps =
+        vec![Step { copies: vec![], runs: free.iter().map(fill).collect(), qkv: poison }];
     for counts in plans {
-        let (mut rows, mut offset) = (Vec::new(), 0);
-        for (row, count) in sequences.iter_mut().zip(counts).filter(|&(_, count)| count > 0) {
-            (row.offset, row.positions) = (offset, row.positions.end..row.positions.end + count);
-            let wanted = row.positions.end.div_ceil(BLOCK_TOKENS) - row.blocks.len();
-            row.blocks.extend(free.drain(..wanted));
-            rows.push(row.clone());
-            offset += count;
+        // One sequence goes on in a copy of its last block.
+        let moved = sequences[trial.rng.random_range(0..5)].blocks.last_mut();
+        let copies = moved
+            .map(|block| [std::mem::replace(block, free.remove(0)), *block])
+            .into_iter()
+            .collect();
+        let mut runs = Vec::new();
+        for (run, &count) in sequences.iter_mut().zip(&counts).filter(|&(_, &count)| count > 0) {
+            run.positions = run.positions.end..run.positions.end + count;
+            run.blocks
+                .extend(free.drain(..run.positions.end.div_ceil(BLOCK_TOKENS) - run.blocks.len()));
+            runs.push(run.clone());
         }
-        let padding = trial.rng.random_range(0..4);
-        steps.push(Step { rows, qkv: trial.matrix(offset + padding, width, 2.0) });
+        let tokens = counts.iter().sum::<usize>() + trial.rng.random_range(0..4);
+        steps.push(Step { copies, runs, qkv: trial.matrix(tokens, width, 2.0) });
     }
     (steps, blocks)
 }
 
 fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result<Vec<Array>> {
     let skipped = if backend.is_tuned() { case.skipped_blocks } else { 0 };
+    let id = |block: u32| BlockId(block + skipped as u32);
     let attention = backend.attention(case.spec.clone())?;
     let frequencies = (0..case.spec.frequencies).map(|index| 0.7f32.powi(index as i32));
     let rope = backend.rope(frequencies.collect(), 1.1)?;
     let mut slabs = [attention.new_slab(skipped + blocks)?, attention.new_slab(skipped + blocks)?];
+    slabs.iter_mut().for_each(|slab| slab.pool = Some(0));
 
     let mut results = Vec::new();
-    for Step { rows, qkv } in steps {
-        let mut rows = rows.clone();
-        rows.iter_mut().flat_map(|row| &mut row.blocks).for_each(|block| *block += skipped as u32);
-        let real: usize = rows.iter().map(|row| row.positions.len()).sum();
+    for Step { copies, runs, qkv } in steps {
+        let copies = Vec::from_iter(copies.iter().map(|&[from, to]| BlockCopy {
+            pool: 0,
+            from: id(from),
+            to: id(to),
+        }));
+        let paged = |Run { positions, blocks }: &Run| {
+            let first = case.spec.first_visible(positions.start) / BLOCK_TOKENS;
+            let table =
+                BlockTable { first, blocks: blocks[first..].iter().copied().map(id).collect() };
+            Row { tables: vec![table], ..row(positions.clone()) }
+        };
+        let real: usize = runs.iter().map(|run| run.positions.len()).sum();
         let qkv = qkv.on(backend)?;
-        let batch = Batch::new(rows, qkv.dim(0) as usize)?;
+        let batch = Batch::new(&Vec::from_iter(runs.iter().map(paged)), qkv.dim(0) as usize)?;
         let rotations = rope.rotations(&batch)?;
         // As two layers would, so that the second uses tables that the first has used.
         for slab in &mut slabs {
+            if !copies.is_empty() {
+                attention.copy_blocks(&copies, slab)?;
+            }
             let attended = attention.apply(&qkv, &rotations, &batch, slab)?;
             mlx_rs::transforms::eval([&attended, slab.ticket()])?;
             results.push(attended.try_index(..real as i32)?);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rand::RngExt;
 
 use super::Trial;
-use crate::{Origin, Tensor};
+use crate::{Expert, GatedNormSpec, Origin, Routing, Tensor};
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     for (inputs, parts) in
@@ -16,15 +16,15 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         norm(trial, width)?;
         gate(trial, width)?;
     }
+    gated_norm(trial, 12, false)?;
+    gated_norm(trial, 300, true)?;
+    experts(trial, Routing { chosen: 3, renormalises: true })?;
+    experts(trial, Routing { chosen: 2, renormalises: false })?;
     Ok(())
 }
 
 fn matmul(trial: &mut Trial, inputs: usize, outputs: [usize; 2]) -> Result<()> {
-    let parts = outputs.map(|rows| Tensor {
-        shape: vec![rows, inputs],
-        float: trial.tuned.float(),
-        origin: Origin::Random { seed: trial.rng.random(), mean: 0.0, spread: 0.2 },
-    });
+    let parts = outputs.map(|rows| weight(trial, rows, inputs));
     let rows = outputs[0] + outputs[1];
     let bias = (inputs % 2 == 1).then(|| trial.vector(rows, 1.0));
     let xs = [1, 2, 3, 4, 5, 6, 7, 16, 131].map(|tokens| trial.matrix(tokens, inputs, 1.0));
@@ -50,7 +50,53 @@ fn gate(trial: &mut Trial, width: usize) -> Result<()> {
     let tokens = trial.rng.random_range(1..40);
     let mut both = trial.matrix(tokens, 2 * width, 6.0);
     both.values[0] = -200.0;
+    let narrow = trial.matrix(tokens, 1, 6.0);
     trial.compare(format!("gate {width}"), |backend| {
-        Ok(vec![backend.swiglu(width)?.apply(&both.on(backend)?)?])
+        let both = both.on(backend)?;
+        let (gated, one_each) = (backend.swiglu(width)?.apply(&both)?, narrow.on(backend)?);
+        Ok(vec![
+            gated,
+            backend.sigmoid_gate(&both, &both)?,
+            backend.sigmoid_gate(&both, &one_each)?,
+        ])
     })
+}
+
+fn gated_norm(trial: &mut Trial, group: usize, gates_first: bool) -> Result<()> {
+    let (width, tokens) = (9 * group, trial.rng.random_range(1..40));
+    let spec = GatedNormSpec {
+        weight: trial.vector(width, 2.0),
+        group,
+        eps: 1e-6,
+        first_gate_column: 5,
+        gates_first,
+    };
+    let [x, projected] = [width, width + 7].map(|width| trial.matrix(tokens, width, 3.0));
+    trial.compare(format!("gated norm, groups of {group}"), |backend| {
+        Ok(vec![backend.gated_norm(spec.clone())?.apply(&x.on(backend)?, &projected.on(backend)?)?])
+    })
+}
+
+fn experts(trial: &mut Trial, routing: Routing) -> Result<()> {
+    let (count, hidden, width) = (7, 40, 42);
+    let expert = |_| Expert {
+        gate: weight(trial, width, hidden),
+        up: weight(trial, width, hidden),
+        down: weight(trial, hidden, width),
+    };
+    let experts: Vec<_> = (0..count).map(expert).collect();
+    let inputs = [1, 5, 50]
+        .map(|tokens| (trial.matrix(tokens, hidden, 2.0), trial.matrix(tokens, count, 3.0)));
+    trial.compare(format!("experts, {} of {count}", routing.chosen), |backend| {
+        let mixture = backend.experts(&experts, routing)?;
+        inputs
+            .iter()
+            .map(|(x, logits)| mixture.apply(&x.on(backend)?, &logits.on(backend)?))
+            .collect()
+    })
+}
+
+fn weight(trial: &mut Trial, outputs: usize, inputs: usize) -> Tensor {
+    let origin = Origin::Random { seed: trial.rng.random(), mean: 0.0, spread: 0.2 };
+    Tensor { shape: vec![outputs, inputs], float: trial.tuned.float(), origin }
 }

@@ -5,12 +5,14 @@
 
 mod attention;
 mod dense;
+mod recurrent;
 mod sampler;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
+use slabserve_scheduler::{Input, Row, SeqId};
 
 use crate::cpu::{Stored, with_stored};
 use crate::tensor::dims;
@@ -51,6 +53,7 @@ pub fn run(
         };
         dense::check(&mut trial)?;
         attention::check(&mut trial)?;
+        recurrent::check(&mut trial)?;
         sampler::check(&mut trial)?;
     }
     Ok(())
@@ -133,6 +136,19 @@ impl Matrix {
     }
 }
 
+/// A row at these positions that keeps nothing yet.
+fn row(positions: std::ops::Range<usize>) -> Row {
+    let input = Input::Tokens(vec![0; positions.len()]);
+    Row {
+        seq: SeqId(0),
+        start: positions.start,
+        input,
+        samples: false,
+        tables: vec![],
+        state: None,
+    }
+}
+
 fn distance(got: &[f32], want: &[f32]) -> f32 {
     let differences = got.iter().zip(want).map(|(got, want)| (got - want).abs());
     if got.len() != want.len() || differences.clone().any(f32::is_nan) {
@@ -151,7 +167,7 @@ mod tests {
         for (seed, threads) in [(1, 1), (2, 3)] {
             let mut findings = Vec::new();
             run(Device::best(), threads, seed, &mut |finding| findings.push(finding)).unwrap();
-            assert!(findings.len() >= 45);
+            assert!(findings.len() >= 75);
             findings.retain(|finding| !finding.passes());
             assert!(findings.is_empty(), "seed {seed}: {findings:#?}");
         }

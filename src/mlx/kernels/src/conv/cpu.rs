@@ -28,10 +28,17 @@ impl Version for Rows {
             move |[input, storage, _], [output, _]| {
                 // SAFETY: this kernel holds the slab's ticket.
                 let states = Disjoint::new(bytemuck::cast_slice_mut(unsafe { storage.update() }));
-                let job = Job { spec: &spec, input: input.read(), columns, states, output: Disjoint::new(output.write()) };
+                let job = Job {
+                    spec: &spec,
+                    input: input.read(),
+                    columns,
+                    states,
+                    output: Disjoint::new(output.write()),
+                };
                 let across = spec.channels.div_ceil(PIECE_CHANNELS);
                 workers.run(rows.len() * across, |piece| {
-                    vectorized!(|_simd| job.convolve(&rows[piece / across], piece % across * PIECE_CHANNELS));
+                    vectorized!(|_simd| job
+                        .convolve(&rows[piece / across], piece % across * PIECE_CHANNELS));
                 });
             },
         )?;
@@ -66,7 +73,9 @@ impl Job<'_> {
             }
         }
         for (n, token) in row.tokens.clone().enumerate() {
-            let part = |index: usize| &self.input[token * self.columns + index * channels + first..][..width];
+            let part = |index: usize| {
+                &self.input[token * self.columns + index * channels + first..][..width]
+            };
             let newest = &mut ring[(n + taps - 1) % taps * width..][..width];
             newest.copy_from_slice(part(0));
             if form == ConvForm::Gated {
@@ -78,7 +87,9 @@ impl Job<'_> {
             output.copy_from_slice(&self.spec.bias[line(0)]);
             for tap in 0..taps {
                 let inputs = &ring[(n + tap) % taps * width..][..width];
-                for ((y, x), weight) in output.iter_mut().zip(inputs).zip(&self.spec.weights[line(tap)]) {
+                for ((y, x), weight) in
+                    output.iter_mut().zip(inputs).zip(&self.spec.weights[line(tap)])
+                {
                     *y += x * weight;
                 }
             }

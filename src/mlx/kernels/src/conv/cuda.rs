@@ -37,7 +37,10 @@ impl Tiles {
             takes_width: true,
             ..Source::default()
         })?;
-        let (weights, bias) = (backend.vector(&spec.weights, Dtype::Float32)?, backend.vector(&spec.bias, Dtype::Float32)?);
+        let (weights, bias) = (
+            backend.vector(&spec.weights, Dtype::Float32)?,
+            backend.vector(&spec.bias, Dtype::Float32)?,
+        );
         Ok(Self { backend: backend.clone(), kernel, weights, bias })
     }
 

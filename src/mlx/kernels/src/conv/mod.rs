@@ -48,13 +48,18 @@ trait Version {
 impl Backend {
     pub fn conv(&self, spec: ConvSpec) -> Result<Conv> {
         let (channels, taps) = (spec.channels, spec.taps());
-        ensure!((2..=MAX_TAPS).contains(&taps), "a convolution needs 2 to {MAX_TAPS} taps, not {taps}");
+        ensure!(
+            (2..=MAX_TAPS).contains(&taps),
+            "a convolution needs 2 to {MAX_TAPS} taps, not {taps}"
+        );
         ensure!(spec.bias.len() == channels, "a convolution needs a bias for each channel");
         let columns = channels * if spec.form == ConvForm::Gated { 3 } else { 1 };
         let version: Box<dyn Version> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Windows::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Tiles::new(self, &spec)?),
-            Kernels::Cpu(workers) => Box::new(cpu::Rows { spec: spec.into(), workers: workers.clone() }),
+            Kernels::Cpu(workers) => {
+                Box::new(cpu::Rows { spec: spec.into(), workers: workers.clone() })
+            }
         };
         Ok(Conv { backend: self.clone(), version, state: [taps - 1, channels], columns })
     }

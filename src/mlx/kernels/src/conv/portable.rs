@@ -26,7 +26,9 @@ struct Tables {
 
 impl Windows {
     pub fn new(backend: &Backend, spec: ConvSpec) -> Result<Self> {
-        let weights = backend.vector(&spec.weights, Dtype::Float32)?.reshape(&dims([spec.taps(), spec.channels]))?;
+        let weights = backend
+            .vector(&spec.weights, Dtype::Float32)?
+            .reshape(&dims([spec.taps(), spec.channels]))?;
         let bias = backend.vector(&spec.bias, Dtype::Float32)?;
         Ok(Self { backend: backend.clone(), weights, bias, form: spec.form })
     }
@@ -54,13 +56,16 @@ impl Version for Windows {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
         let (rows, channels) = (batch.recurrent_rows(slab)?, self.bias.dim(0));
         let tables = batch.tables(self.weights.dim(0), || self.tables(rows, batch.tokens()))?;
-        let part = |n: i32| input.try_index((.., n * channels..(n + 1) * channels))?.as_dtype(Dtype::Float32);
+        let part = |n: i32| {
+            input.try_index((.., n * channels..(n + 1) * channels))?.as_dtype(Dtype::Float32)
+        };
         let x = match self.form {
             ConvForm::Silu => part(0)?,
             ConvForm::Gated => part(0)?.multiply(part(2)?)?,
         };
 
-        let history = ops::concatenate(&[tables.slots.read(slab)?.reshape(&[-1, channels])?, x], 0)?;
+        let history =
+            ops::concatenate(&[tables.slots.read(slab)?.reshape(&[-1, channels])?, x], 0)?;
         tables.slots.write(slab, &history.take_axis(&tables.kept, 0)?)?;
         let products = history.take_axis(&tables.windows, 0)?.multiply(&self.weights)?;
         let y = products.sum_axis(1, false)?.add(&self.bias)?;

@@ -20,7 +20,10 @@ impl<'a, T> Disjoint<'a, T> {
     /// # Safety
     /// No [`Self::part`] that overlaps `range` may be alive.
     #[inline(always)]
-    pub unsafe fn read(&self, range: Range<usize>) -> &[T] where T: Sync {
+    pub unsafe fn read(&self, range: Range<usize>) -> &[T]
+    where
+        T: Sync,
+    {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range lies in the borrowed buffer, and nobody is writing to it.
         unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }

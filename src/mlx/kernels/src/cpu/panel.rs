@@ -110,7 +110,13 @@ pub struct Lanes(pub [f32; PANEL]);
 impl Lanes {
     /// `self * scale + other * factor`.
     #[inline(always)]
-    pub fn scale_and_add<S: Simd>(mut self, simd: S, scale: f32, factor: f32, other: &Self) -> Self {
+    pub fn scale_and_add<S: Simd>(
+        mut self,
+        simd: S,
+        scale: f32,
+        factor: f32,
+        other: &Self,
+    ) -> Self {
         for (own, &other) in self.vectors_mut::<S>().iter_mut().zip(other.vectors::<S>()) {
             let added = simd.mul_f32s(other, simd.splat_f32s(factor));
             *own = simd.mul_add_e_f32s(*own, simd.splat_f32s(scale), added);

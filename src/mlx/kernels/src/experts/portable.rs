@@ -21,12 +21,20 @@ impl Gathered {
     pub fn load(backend: &Backend, experts: &[Expert], routing: Routing) -> Result<Self> {
         let stacked = |parts: Vec<Tensor>| -> Result<Array> {
             let shape = [experts.len() as i32, -1, parts[0].shape[1] as i32];
-            let weights = stack(backend, &parts)?.as_dtype(backend.activations())?.reshape(&shape)?.swap_axes(1, 2)?;
+            let weights = stack(backend, &parts)?
+                .as_dtype(backend.activations())?
+                .reshape(&shape)?
+                .swap_axes(1, 2)?;
             weights.eval()?;
             Ok(weights)
         };
         Ok(Self {
-            gate_up: stacked(experts.iter().flat_map(|expert| [expert.gate.clone(), expert.up.clone()]).collect())?,
+            gate_up: stacked(
+                experts
+                    .iter()
+                    .flat_map(|expert| [expert.gate.clone(), expert.up.clone()])
+                    .collect(),
+            )?,
             down: stacked(experts.iter().map(|expert| expert.down.clone()).collect())?,
             activation: backend.swiglu(experts[0].gate.shape[0])?,
             routing,
@@ -35,7 +43,9 @@ impl Gathered {
 
     /// Row `i` of `x` through expert `ids[i]`.
     fn run(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
-        let product = |x: &Array, weights| ops::gather_mm(x.expand_dims(1)?, weights, None, ids, sorted)?.squeeze_axes(&[1]);
+        let product = |x: &Array, weights| {
+            ops::gather_mm(x.expand_dims(1)?, weights, None, ids, sorted)?.squeeze_axes(&[1])
+        };
         Ok(product(&self.activation.apply(&product(x, &self.gate_up)?)?, &self.down)?)
     }
 }
@@ -51,7 +61,8 @@ impl Experts for Gathered {
             ops::softmax_axis(&logits, 1, true)?.take_along_axis(&chosen, 1)?
         };
 
-        let (ids, copies) = (chosen.flatten(None, None)?, ops::repeat_axis::<f32>(x.clone(), count, 0)?);
+        let (ids, copies) =
+            (chosen.flatten(None, None)?, ops::repeat_axis::<f32>(x.clone(), count, 0)?);
         let outputs = if ids.size() < SORT_FROM {
             self.run(&copies, &ids, false)?
         } else {

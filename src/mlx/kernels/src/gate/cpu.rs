@@ -15,7 +15,7 @@ impl Gate for SwiGlu {
         let [gated] = node([gate_and_up], [(&shape, Dtype::Float32)], move |[both], [gated]| {
             let (both, width) = (both.read::<f32>(), shape[1] as usize);
             workers.fill_rows(gated.write(), width, |token, gated: &mut [f32]| {
-vectorized!(|_simd| math::swiglu(gated, &both[token * 2 * width..][..2 * width]));
+                vectorized!(|_simd| math::swiglu(gated, &both[token * 2 * width..][..2 * width]));
             });
         })?;
         Ok(gated)

@@ -12,6 +12,8 @@ use crate::cpu::{math, node, vectorized};
 pub struct Scale(Option<Array>);
 
 impl Scale {
+    pub const NONE: Self = Self(None);
+
     pub fn apply(&self, x: Array) -> Result<Array> {
         let Some(factor) = &self.0 else { return Ok(x) };
         Ok(x.multiply(factor)?.as_dtype(x.dtype())?)
@@ -26,8 +28,11 @@ impl Backend {
 
     /// `x * sigmoid(gates)`, with a gate for each element or one for each token.
     pub fn sigmoid_gate(&self, x: &Array, gates: &Array) -> Result<Array> {
-        let Kernels::Cpu(workers) = &self.kernels else { return Ok(x.multiply(ops::sigmoid(gates)?)?) };
-        let (workers, width, gate_count) = (workers.clone(), x.dim(1) as usize, gates.dim(1) as usize);
+        let Kernels::Cpu(workers) = &self.kernels else {
+            return Ok(x.multiply(ops::sigmoid(gates)?)?);
+        };
+        let (workers, width, gate_count) =
+            (workers.clone(), x.dim(1) as usize, gates.dim(1) as usize);
         let [y] = node([x, gates], [(x.shape(), Dtype::Float32)], move |[x, gates], [y]| {
             let (x, gates) = (x.read::<f32>(), gates.read::<f32>());
             workers.fill_rows(y.write(), width, |token, y: &mut [f32]| {

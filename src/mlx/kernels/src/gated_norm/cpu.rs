@@ -15,24 +15,27 @@ pub struct Grouped {
 impl GatedNorm for Grouped {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
         let (Self { spec, workers }, columns) = (self.clone(), projected.dim(1) as usize);
-        let [y] = node([x, projected], [(x.shape(), Dtype::Float32)], move |[x, projected], [y]| {
-            let (x, projected, width) = (x.read(), projected.read(), spec.weight.len());
-            workers.fill_rows(y.write(), width, |token, y| {
-                let gates = &projected[token * columns + spec.first_gate_column..][..width];
-                y.copy_from_slice(&x[token * width..][..width]);
-                vectorized!(|_simd| {
-                    if spec.gates_first {
-                        gate(y, gates);
-                    }
-                    for (group, weight) in y.chunks_mut(spec.group).zip(spec.weight.chunks(spec.group)) {
-                        math::rms_norm(group, weight, spec.eps);
-                    }
-                    if !spec.gates_first {
-                        gate(y, gates);
-                    }
+        let [y] =
+            node([x, projected], [(x.shape(), Dtype::Float32)], move |[x, projected], [y]| {
+                let (x, projected, width) = (x.read(), projected.read(), spec.weight.len());
+                workers.fill_rows(y.write(), width, |token, y| {
+                    let gates = &projected[token * columns + spec.first_gate_column..][..width];
+                    y.copy_from_slice(&x[token * width..][..width]);
+                    vectorized!(|_simd| {
+                        if spec.gates_first {
+                            gate(y, gates);
+                        }
+                        for (group, weight) in
+                            y.chunks_mut(spec.group).zip(spec.weight.chunks(spec.group))
+                        {
+                            math::rms_norm(group, weight, spec.eps);
+                        }
+                        if !spec.gates_first {
+                            gate(y, gates);
+                        }
+                    });
                 });
-            });
-        })?;
+            })?;
         Ok(y)
     }
 }

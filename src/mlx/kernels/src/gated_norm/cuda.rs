@@ -44,9 +44,12 @@ impl Grouped {
 
 impl GatedNorm for Grouped {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
-        let fits = x.shape() == [projected.dim(0), self.weight.dim(0)] && projected.dim(1) as usize >= self.columns_needed;
+        let fits = x.shape() == [projected.dim(0), self.weight.dim(0)]
+            && projected.dim(1) as usize >= self.columns_needed;
         ensure!(fits, "cannot gate {:?} with {:?}", x.shape(), projected.shape());
         let blocks = [x.dim(0) as usize, self.blocks_a_token];
-        self.kernel.launch(blocks, [projected, x, &self.weight], [(x.shape(), x.dtype())]).map(|[y]| y)
+        self.kernel
+            .launch(blocks, [projected, x, &self.weight], [(x.shape(), x.dtype())])
+            .map(|[y]| y)
     }
 }

@@ -28,11 +28,16 @@ pub struct GatedNormSpec {
 
 impl Backend {
     pub fn gated_norm(&self, spec: GatedNormSpec) -> Result<Box<dyn GatedNorm>> {
-        ensure!(spec.weight.len().is_multiple_of(spec.group), "a norm's groups do not divide its width");
+        ensure!(
+            spec.weight.len().is_multiple_of(spec.group),
+            "a norm's groups do not divide its width"
+        );
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::Grouped::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Grouped::new(self, spec)?),
-            Kernels::Cpu(workers) => Box::new(cpu::Grouped { spec: spec.into(), workers: workers.clone() }),
+            Kernels::Cpu(workers) => {
+                Box::new(cpu::Grouped { spec: spec.into(), workers: workers.clone() })
+            }
         })
     }
 }

@@ -26,7 +26,11 @@ impl GatedNorm for Grouped {
             fast::rms_norm(groups, None, self.spec.eps)?.reshape(x.shape())?.multiply(&self.weight)
         };
         let wide = x.as_dtype(Dtype::Float32)?;
-        let y = if self.spec.gates_first { norm(wide.multiply(gate)?)? } else { norm(wide)?.multiply(gate)? };
+        let y = if self.spec.gates_first {
+            norm(wide.multiply(gate)?)?
+        } else {
+            norm(wide)?.multiply(gate)?
+        };
         Ok(y.as_dtype(x.dtype())?)
     }
 }

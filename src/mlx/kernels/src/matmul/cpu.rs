@@ -52,7 +52,7 @@ impl<W: Stored> Panels<W> {
         if let Some(bias) = bias {
             bytemuck::cast_slice_mut(&mut starts)[..outputs].copy_from_slice(&bias);
         }
-Ok(Self { memory, inputs, outputs, bias: starts, workers, stored: PhantomData })
+        Ok(Self { memory, inputs, outputs, bias: starts, workers, stored: PhantomData })
     }
 }
 

@@ -16,9 +16,9 @@ pub struct Dense {
 
 impl Dense {
     pub fn load(backend: &Backend, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Self> {
-let weight = stack(backend, parts)?;
-let transposed = weight.transpose()?;
-transposed.eval()?;
+        let weight = stack(backend, parts)?;
+        let transposed = weight.transpose()?;
+        transposed.eval()?;
         let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
         Ok(Self {
             weight,

@@ -9,7 +9,9 @@ use pulp::Simd;
 
 use super::{LENGTH_EPS, RecurrenceSpec, Rule, Version};
 use crate::batch::RecurrentRow;
-use crate::cpu::{Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, vectorized};
+use crate::cpu::{
+    Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, vectorized,
+};
 use crate::slab::TICKET;
 use crate::tensor::dims;
 use crate::{Batch, Slab};
@@ -25,9 +27,16 @@ impl Version for Panels {
         [self.spec.value_panels() * self.spec.key_dim, PANEL]
     }
 
-    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+    fn apply(
+        &self,
+        controls: &Array,
+        qkv: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array> {
         let (Self { spec, workers }, rows) = (self.clone(), batch.recurrent_rows(slab)?.clone());
-        let (shape, control_width) = (dims([batch.tokens(), spec.output_width()]), controls.dim(1) as usize);
+        let (shape, control_width) =
+            (dims([batch.tokens(), spec.output_width()]), controls.dim(1) as usize);
         let [output, ticket] = node(
             [controls, qkv, &slab.storage, slab.ticket()],
             [(&shape, Dtype::Float32), TICKET],
@@ -43,7 +52,11 @@ impl Version for Panels {
                 };
                 let heads = spec.heads.len();
                 workers.run(rows.len() * heads, |piece| {
-                    vectorized!(|simd| job.scan(simd, &rows[rows.len() - 1 - piece / heads], piece % heads));
+                    vectorized!(|simd| job.scan(
+                        simd,
+                        &rows[rows.len() - 1 - piece / heads],
+                        piece % heads
+                    ));
                 });
             },
         )?;
@@ -87,7 +100,9 @@ impl Job<'_> {
 
         for panel in 0..spec.value_panels() {
             let place = |slot: u32| {
-                let start = ((slot as usize * spec.heads.len() + head) * spec.value_panels() + panel) * spec.key_dim;
+                let start = ((slot as usize * spec.heads.len() + head) * spec.value_panels()
+                    + panel)
+                    * spec.key_dim;
                 start..start + spec.key_dim
             };
             // SAFETY: `Batch::new` has checked that this row alone uses the slot.
@@ -103,13 +118,21 @@ impl Job<'_> {
             for (index, token) in row.tokens.clone().zip(&tokens) {
                 // Both products are of the old state, so that it is read once and written once.
                 let mut sums = [[Lanes::default()]; 2];
-                accumulate(simd, &mut sums, [token.k, token.q], [state], [Prefetch::ahead_in(state)]);
+                accumulate(
+                    simd,
+                    &mut sums,
+                    [token.k, token.q],
+                    [state],
+                    [Prefetch::ahead_in(state)],
+                );
                 let [[of_k], [of_q]] = sums;
                 let (mut v, mut update, mut output) = ([0.0; PANEL], [0.0; PANEL], [0.0; PANEL]);
                 v[..columns.len()].copy_from_slice(&token.v[columns.clone()]);
                 for c in 0..PANEL {
                     let u = token.gain * (v[c] - recalls * token.decay * token.k_scale * of_k.0[c]);
-                    output[c] = token.decay * token.q_scale * of_q.0[c] + token.q_dot_k * u + spec.heads[head].skip * v[c];
+                    output[c] = token.decay * token.q_scale * of_q.0[c]
+                        + token.q_dot_k * u
+                        + spec.heads[head].skip * v[c];
                     update[c] = token.k_scale * u;
                 }
                 for (line, k) in state.iter_mut().zip(token.k) {
@@ -117,19 +140,26 @@ impl Job<'_> {
                 }
                 let start = index * spec.output_width() + head * spec.value_dim + columns.start;
                 // SAFETY: each pair of a token and a head is in one piece.
-                unsafe { self.output.part(start..start + columns.len()) }.copy_from_slice(&output[..columns.len()]);
+                unsafe { self.output.part(start..start + columns.len()) }
+                    .copy_from_slice(&output[..columns.len()]);
             }
         }
     }
 
     #[inline(always)]
     fn token(&self, token: usize, head: usize) -> Token<'_> {
-        let RecurrenceSpec { key_heads, key_dim, value_dim, step_limits: [least, most], .. } = *self.spec;
+        let RecurrenceSpec { key_heads, key_dim, value_dim, step_limits: [least, most], .. } =
+            *self.spec;
         let (qkv, heads) = (&self.qkv[token * self.spec.qkv_width()..], self.spec.heads.len());
         let key_head = head / self.spec.group();
-        let (q, k) = (&qkv[key_head * key_dim..][..key_dim], &qkv[(key_heads + key_head) * key_dim..][..key_dim]);
+        let (q, k) = (
+            &qkv[key_head * key_dim..][..key_dim],
+            &qkv[(key_heads + key_head) * key_dim..][..key_dim],
+        );
         let v = &qkv[2 * key_heads * key_dim + head * value_dim..][..value_dim];
-        let control = |from_end: usize| self.controls[(token + 1) * self.control_width - from_end * heads + head];
+        let control = |from_end: usize| {
+            self.controls[(token + 1) * self.control_width - from_end * heads + head]
+        };
 
         let raw_step = control(1) + self.spec.heads[head].step_bias;
         let step = (raw_step.max(0.0) + math::exp(-raw_step.abs()).ln_1p()).clamp(least, most);
@@ -139,7 +169,8 @@ impl Job<'_> {
             k_scale = (math::dot(k, k) + LENGTH_EPS).sqrt().recip();
             gain = math::sigmoid(control(2));
         }
-        let (q_dot_k, decay) = (math::dot(q, k) * q_scale * k_scale, math::exp(-self.spec.heads[head].rate * step));
+        let (q_dot_k, decay) =
+            (math::dot(q, k) * q_scale * k_scale, math::exp(-self.spec.heads[head].rate * step));
         Token { q, k, v, q_scale, k_scale, q_dot_k, decay, gain }
     }
 }

@@ -52,7 +52,13 @@ impl Version for Columns {
         [self.spec.value_dim, padded_keys(&self.spec)]
     }
 
-    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+    fn apply(
+        &self,
+        controls: &Array,
+        qkv: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array> {
         let rows = batch.recurrent_rows(slab)?;
         let words = || Vec::from_iter(rows.iter().rev().flat_map(RecurrentRow::words));
         let Table(table) = &*batch.tables((), || self.backend.upload(&words()).map(Table))?;

@@ -66,20 +66,30 @@ trait Version {
     /// Of one head's matrix, in this version's layout.
     fn state_shape(&self) -> [usize; 2];
 
-    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array>;
+    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab)
+    -> Result<Array>;
 }
 
 impl Backend {
     pub fn recurrence(&self, spec: RecurrenceSpec) -> Result<Recurrence> {
         let (heads, key_heads) = (spec.heads.len(), spec.key_heads);
-        ensure!(heads.is_multiple_of(key_heads), "{heads} recurrent heads cannot share {key_heads} groups");
-        ensure!(spec.key_dim <= MAX_KEY_DIM, "a state size of {} is over {MAX_KEY_DIM}", spec.key_dim);
+        ensure!(
+            heads.is_multiple_of(key_heads),
+            "{heads} recurrent heads cannot share {key_heads} groups"
+        );
+        ensure!(
+            spec.key_dim <= MAX_KEY_DIM,
+            "a state size of {} is over {MAX_KEY_DIM}",
+            spec.key_dim
+        );
         let [least, most] = spec.step_limits;
         ensure!(least <= most && most.is_finite(), "the limits of the time step are out of order");
         let version: Box<dyn Version> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
-            Kernels::Cpu(workers) => Box::new(cpu::Panels { spec: spec.clone().into(), workers: workers.clone() }),
+            Kernels::Cpu(workers) => {
+                Box::new(cpu::Panels { spec: spec.clone().into(), workers: workers.clone() })
+            }
         };
         Ok(Recurrence { backend: self.clone(), version, spec })
     }
@@ -89,7 +99,13 @@ impl Recurrence {
     /// `qkv` is all queries, all keys, then all values. `controls` may have any width: its last
     /// columns are each head's raw step, after each head's raw beta if the rule has one.
     /// Gives `[tokens, heads * value_dim]`. What padding tokens get is arbitrary.
-    pub fn apply(&self, qkv: &Array, controls: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+    pub fn apply(
+        &self,
+        qkv: &Array,
+        controls: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array> {
         let needed = self.spec.heads.len() * if self.spec.rule == Rule::GatedDelta { 2 } else { 1 };
         let fits = qkv.shape() == dims([batch.tokens(), self.spec.qkv_width()])
             && controls.dim(0) == qkv.dim(0)
@@ -105,14 +121,20 @@ impl Stateful for Recurrence {
     }
 
     fn unit_bytes(&self) -> usize {
-        self.spec.heads.len() * self.version.state_shape().iter().product::<usize>() * size_of::<f32>()
+        self.spec.heads.len()
+            * self.version.state_shape().iter().product::<usize>()
+            * size_of::<f32>()
     }
 
     fn new_slab(&self, slots: usize) -> Result<Slab> {
         let [rows, columns] = self.version.state_shape();
         // On a CPU, one more leaves room to align.
         let room = slots + usize::from(matches!(self.backend.kernels, Kernels::Cpu(_)));
-        self.backend.slab(slots, &dims([room, self.spec.heads.len(), rows, columns]), Dtype::Float32)
+        self.backend.slab(
+            slots,
+            &dims([room, self.spec.heads.len(), rows, columns]),
+            Dtype::Float32,
+        )
     }
 }
 

@@ -46,7 +46,8 @@ impl Stepped {
             let values: Vec<_> = spec.heads.iter().map(field).collect();
             Ok(backend.vector(&values, Dtype::Float32)?.reshape(&[-1, 1, 1])?)
         };
-        let (rate, step_bias, skip) = (column(|head| head.rate)?, column(|head| head.step_bias)?, column(|head| head.skip)?);
+        let (rate, step_bias, skip) =
+            (column(|head| head.rate)?, column(|head| head.step_bias)?, column(|head| head.skip)?);
         Ok(Self { backend: backend.clone(), spec, rate, step_bias, skip })
     }
 
@@ -55,7 +56,8 @@ impl Stepped {
         rows.sort_by_key(|row| Reverse(row.tokens.len()));
         let (mut rows_in_round, mut order, mut places) = (vec![], vec![], vec![0; tokens]);
         for round in 0..rows[0].tokens.len() {
-            let tokens: Vec<_> = rows.iter().map_while(|row| row.tokens.clone().nth(round)).collect();
+            let tokens: Vec<_> =
+                rows.iter().map_while(|row| row.tokens.clone().nth(round)).collect();
             rows_in_round.push(tokens.len() as i32);
             for token in tokens {
                 places[token] = order.len() as u32;
@@ -68,23 +70,30 @@ impl Stepped {
 
     fn inputs(&self, controls: &Array, qkv: &Array, order: &Array) -> Result<Inputs> {
         let spec = &self.spec;
-        let [heads, keys, key_dim, group] = dims([spec.heads.len(), spec.key_heads * spec.key_dim, spec.key_dim, spec.group()]);
+        let [heads, keys, key_dim, group] =
+            dims([spec.heads.len(), spec.key_heads * spec.key_dim, spec.key_dim, spec.group()]);
         let columns = |array: &Array, range: std::ops::Range<i32>, width: i32| {
             let chosen = array.try_index((.., range))?.take_axis(order, 0)?;
             chosen.as_dtype(Dtype::Float32)?.reshape(&[order.dim(0), -1, 1, width])
         };
-        let (mut q, mut k) = (columns(qkv, 0..keys, key_dim)?, columns(qkv, keys..2 * keys, key_dim)?);
+        let (mut q, mut k) =
+            (columns(qkv, 0..keys, key_dim)?, columns(qkv, keys..2 * keys, key_dim)?);
         let v = columns(qkv, 2 * keys..qkv.dim(1), spec.value_dim as i32)?;
 
         let end = controls.dim(1);
         let raw_step = columns(controls, end - heads..end, 1)?.add(&self.step_bias)?;
-        let step = ops::clip(ops::logaddexp(raw_step, Array::from_f32(0.0))?, (spec.step_limits[0], spec.step_limits[1]))?;
+        let step = ops::clip(
+            ops::logaddexp(raw_step, Array::from_f32(0.0))?,
+            (spec.step_limits[0], spec.step_limits[1]),
+        )?;
         let decay = step.multiply(&self.rate)?.negative()?.exp()?;
         let mut gain = step;
         if spec.rule == Rule::GatedDelta {
             // An RMS norm gives the root of `key_dim` as the length.
             let size = key_dim as f32;
-            let scaled = |x: &Array, by: f32| fast::rms_norm(x, None, LENGTH_EPS / size)?.multiply(Array::from_f32(by));
+            let scaled = |x: &Array, by: f32| {
+                fast::rms_norm(x, None, LENGTH_EPS / size)?.multiply(Array::from_f32(by))
+            };
             (q, k) = (scaled(&q, size.recip())?, scaled(&k, size.sqrt().recip())?);
             gain = ops::sigmoid(columns(controls, end - 2 * heads..end - heads, 1)?)?;
         }
@@ -98,7 +107,13 @@ impl Version for Stepped {
         [self.spec.key_dim, self.spec.value_dim]
     }
 
-    fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
+    fn apply(
+        &self,
+        controls: &Array,
+        qkv: &Array,
+        batch: &Batch,
+        slab: &mut Slab,
+    ) -> Result<Array> {
         let rows = batch.recurrent_rows(slab)?;
         let tables = batch.tables((), || self.tables(rows, batch.tokens()))?;
         let inputs = self.inputs(controls, qkv, &tables.order)?;
@@ -116,7 +131,8 @@ impl Version for Stepped {
             if self.spec.rule == Rule::GatedDelta {
                 update = update.subtract(k.matmul(&state)?)?;
             }
-            state = state.add(k.swap_axes(2, 3)?.multiply(update.multiply(now(&inputs.gain)?)?)?)?;
+            state =
+                state.add(k.swap_axes(2, 3)?.multiply(update.multiply(now(&inputs.gain)?)?)?)?;
             outputs.push(now(&inputs.q)?.matmul(&state)?);
             at += count;
         }

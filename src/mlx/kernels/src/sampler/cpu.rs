@@ -105,4 +105,3 @@ fn pick(weights: &[f32], uniform: f32) -> Option<usize> {
     let start = sums.iter().position(&mut passes)? * RUN;
     Some(start + weights[start..].iter().position(passes)?)
 }
-

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 
-use super::llama::{Defaults, Layout};
-use crate::Architecture;
+use super::llama::Llama;
+use crate::Model;
 use crate::config::Config;
 use crate::layers::sliding_windows;
+use crate::weights::Weights;
 
-pub fn mistral(config: &Config) -> Result<Box<dyn Architecture>> {
-    let mut layout = Layout::read(config, &Defaults { context: 131_072, head_dim: None })?;
-    layout.windows = sliding_windows(config, layout.windows.len(), 0)?;
-    Ok(Box::new(layout))
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let mut llama = Llama::read(config, 131_072, None)?;
+    llama.windows = sliding_windows(config, llama.outline.layers, 0)?;
+    llama.build(config, weights)
 }

@@ -1,32 +1,42 @@
 //! The registry: one line for each `model_type`.
 
+mod granite;
+mod lfm2;
 mod llama;
+mod mamba2;
 mod mistral;
+mod outline;
 mod qwen;
+mod qwen3_5;
 
 use anyhow::{Context, Result};
 
-use crate::Architecture;
+use crate::Model;
 use crate::config::Config;
+use crate::weights::Weights;
 
-type Recognise = fn(&Config) -> Result<Box<dyn Architecture>>;
+pub type Family = fn(&Config, &Weights) -> Result<Model>;
 
-const FAMILIES: &[(&str, Recognise)] = &[
-    ("llama", llama::llama),
-    ("mistral", mistral::mistral),
-    ("qwen2", qwen::qwen2),
-    ("qwen3", qwen::qwen3),
+const FAMILIES: &[(&str, Family)] = &[
+    ("granitemoehybrid", granite::load),
+    ("lfm2", lfm2::load),
+    ("llama", llama::load),
+    ("mamba2", mamba2::load),
+    ("mistral", mistral::load),
+    ("qwen2", qwen::load_qwen2),
+    ("qwen3", qwen::load_qwen3),
+    ("qwen3_5", qwen3_5::load),
+    ("qwen3_5_moe", qwen3_5::load),
+    ("qwen3_5_moe_text", qwen3_5::load),
+    ("qwen3_5_text", qwen3_5::load),
+    ("qwen3_next", qwen3_5::load),
 ];
 
-pub fn recognise(config: &Config) -> Result<Box<dyn Architecture>> {
+pub fn recognise(config: &Config) -> Result<Family> {
     let model_type = config.0["model_type"].as_str().context("config.json has no model_type")?;
-    let (_, recognise) =
-        FAMILIES.iter().find(|(name, _)| *name == model_type).with_context(|| {
-            let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
-            format!(
-                "the architecture {model_type:?} is not supported; these are: {}",
-                known.join(", ")
-            )
-        })?;
-    recognise(config)
+    let (_, family) = FAMILIES.iter().find(|(name, _)| *name == model_type).with_context(|| {
+        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
+        format!("the architecture {model_type:?} is not supported; these are: {}", known.join(", "))
+    })?;
+    Ok(*family)
 }

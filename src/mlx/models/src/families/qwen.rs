@@ -3,23 +3,24 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::llama::{Defaults, Layout};
-use crate::Architecture;
+use super::llama::Llama;
+use crate::Model;
 use crate::config::Config;
 use crate::layers::sliding_windows;
+use crate::weights::Weights;
 
 /// Queries, keys and values have biases.
-pub fn qwen2(config: &Config) -> Result<Box<dyn Architecture>> {
-    let mut layout = layout(config, None)?;
-    (layout.attention.qkv_bias, layout.attention.o_bias) = (true, false);
-    Ok(Box::new(layout))
+pub fn load_qwen2(config: &Config, weights: &Weights) -> Result<Model> {
+    let mut llama = read(config, None)?;
+    (llama.attention.qkv_bias, llama.attention.o_bias) = (true, false);
+    llama.build(config, weights)
 }
 
 /// Each query and key head is normalised.
-pub fn qwen3(config: &Config) -> Result<Box<dyn Architecture>> {
-    let mut layout = layout(config, Some(128))?;
-    layout.attention.head_norm_eps = Some(layout.eps);
-    Ok(Box::new(layout))
+pub fn load_qwen3(config: &Config, weights: &Weights) -> Result<Model> {
+    let mut llama = read(config, Some(128))?;
+    llama.attention.head_norms = Some((["q_norm", "k_norm"], llama.outline.eps));
+    llama.build(config, weights)
 }
 
 #[derive(Deserialize)]
@@ -29,12 +30,12 @@ struct Fields {
     max_window_layers: Option<usize>,
 }
 
-fn layout(config: &Config, head_dim: Option<usize>) -> Result<Layout> {
-    let mut layout = Layout::read(config, &Defaults { context: 32_768, head_dim })?;
+fn read(config: &Config, usual_head_dim: Option<usize>) -> Result<Llama> {
+    let mut llama = Llama::read(config, 32_768, usual_head_dim)?;
     let fields: Fields = config.parse()?;
     if fields.use_sliding_window == Some(true) {
-        let first = fields.max_window_layers.unwrap_or(28);
-        layout.windows = sliding_windows(config, layout.windows.len(), first)?;
+        llama.windows =
+            sliding_windows(config, llama.outline.layers, fields.max_window_layers.unwrap_or(28))?;
     }
-    Ok(layout)
+    Ok(llama)
 }

@@ -1,72 +1,124 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mlx_rs::Array;
-use slabserve_kernels::{Attention, AttentionSpec, Batch, HeadNorms, Matrix, Slab};
-use slabserve_scheduler::StateKind;
+use serde::Deserialize;
+use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Matrix, Stateful};
 
-use crate::LayerState;
+use crate::config::{Config, Size};
+use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
 /// Grouped-query attention with rotary positions.
 pub struct SelfAttention {
     qkv_proj: Box<dyn Matrix>,
     attention: Box<dyn Attention>,
+    gate_proj: Option<Box<dyn Matrix>>,
     o_proj: Box<dyn Matrix>,
-    window: Option<usize>,
+    backend: Backend,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl Layer for SelfAttention {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let (qkv, slab) = (self.qkv_proj.apply(x)?, step.next_slab()?);
+        let mut attended = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
+        if let Some(gate_proj) = &self.gate_proj {
+            attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x)?)?;
+        }
+        self.o_proj.apply(&attended)
+    }
+
+    fn states(&self) -> Vec<&dyn Stateful> {
+        vec![&*self.attention]
+    }
+}
+
+/// Llama's attention, until a family changes a field.
+#[derive(Clone)]
 pub struct AttentionConfig {
     pub hidden: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
+    pub spec: AttentionSpec,
     pub qkv_bias: bool,
     pub o_bias: bool,
-    /// Set if query and key heads are normalised.
-    pub head_norm_eps: Option<f32>,
+    pub o_name: &'static str,
+    /// The names and the epsilon of the norms of query and key heads.
+    pub head_norms: Option<([&'static str; 2], f32)>,
+    /// `q_proj` follows each head with a gate for that head's output.
+    pub gated: bool,
 }
 
-impl SelfAttention {
-    /// `[tokens, hidden]` in and out.
-    pub fn forward(
-        &self,
-        x: &Array,
-        rotations: &Array,
-        batch: &Batch,
-        slab: &mut Slab,
-    ) -> Result<Array> {
-        let qkv = self.qkv_proj.apply(x)?;
-        self.o_proj.apply(&self.attention.apply(&qkv, rotations, batch, slab)?)
-    }
+#[derive(Deserialize)]
+struct Fields {
+    hidden_size: Size,
+    num_attention_heads: Size,
+    num_key_value_heads: Option<Size>,
+    head_dim: Option<Size>,
+    attention_bias: Option<bool>,
+}
 
-    pub fn state(&self) -> LayerState<'_> {
-        let kind =
-            self.window.map_or(StateKind::PagedKv, |window| StateKind::WindowedKv { window });
-        LayerState { kind, attention: &*self.attention }
-    }
-
-    pub fn load(weights: &Weights, config: AttentionConfig, window: Option<usize>) -> Result<Self> {
-        let AttentionConfig { hidden, heads, kv_heads, head_dim, .. } = config;
-        let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
-        let head_norms = config.head_norm_eps.map(|eps| -> Result<_> {
-            let query = weights.norm_weight("q_norm", head_dim)?;
-            Ok(HeadNorms { query, key: weights.norm_weight("k_norm", head_dim)?, eps })
-        });
-        let head_norms = head_norms.transpose()?;
-        let spec =
-            AttentionSpec { window, head_norms, ..AttentionSpec::plain(heads, kv_heads, head_dim) };
-        let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+impl AttentionConfig {
+    /// Without a `head_dim` in the config or a usual one, the heads share the hidden size.
+    pub fn read(config: &Config, usual_head_dim: Option<usize>) -> Result<Self> {
+        let fields: Fields = config.parse()?;
+        let (hidden, heads) = (fields.hidden_size.0, fields.num_attention_heads.0);
+        let head_dim =
+            fields.head_dim.map(|size| size.0).or(usual_head_dim).unwrap_or(hidden / heads);
+        ensure!(head_dim > 0, "hidden_size {hidden} is less than num_attention_heads {heads}");
+        let kv_heads = fields.num_key_value_heads.map_or(heads, |size| size.0);
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}"
+        );
+        let (spec, biased) =
+            (AttentionSpec::plain(heads, kv_heads, head_dim), fields.attention_bias == Some(true));
         Ok(Self {
-            attention: weights.backend.attention(spec)?,
-            qkv_proj: weights.linear(&qkv, hidden, config.qkv_bias)?,
-            o_proj: weights.linear(&[("o_proj", hidden)], queries, config.o_bias)?,
-            window,
+            hidden,
+            spec,
+            qkv_bias: biased,
+            o_bias: biased,
+            o_name: "o_proj",
+            head_norms: None,
+            gated: false,
         })
     }
 }
 
-impl AttentionConfig {
-    pub fn parameters(&self) -> usize {
-        2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
+impl SelfAttention {
+    pub fn load(
+        weights: &Weights,
+        config: &AttentionConfig,
+        window: Option<usize>,
+    ) -> Result<Box<dyn Layer>> {
+        let AttentionSpec { heads, kv_heads, head_dim, .. } = config.spec;
+        let project = |name, heads| {
+            weights.projection(name, [heads * head_dim, config.hidden], config.qkv_bias)
+        };
+        let (mut qkv, gates) = if config.gated {
+            let both = project("q_proj", 2 * heads)?;
+            let half = |head, half| both.outputs((2 * head + half) * head_dim, head_dim);
+            (0..heads).map(|head| (half(head, 0), half(head, 1))).unzip()
+        } else {
+            (vec![project("q_proj", heads)?], vec![])
+        };
+        qkv.extend([project("k_proj", kv_heads)?, project("v_proj", kv_heads)?]);
+
+        let head_norms = config.head_norms.map(|([query, key], eps)| -> Result<_> {
+            Ok(HeadNorms {
+                query: weights.norm_weight(query, head_dim)?,
+                key: weights.norm_weight(key, head_dim)?,
+                eps,
+            })
+        });
+        let spec =
+            AttentionSpec { window, head_norms: head_norms.transpose()?, ..config.spec.clone() };
+        Ok(Box::new(Self {
+            qkv_proj: weights.fuse(&qkv)?,
+            attention: weights.backend.attention(spec)?,
+            gate_proj: config.gated.then(|| weights.fuse(&gates)).transpose()?,
+            o_proj: weights.linear(
+                config.o_name,
+                [config.hidden, heads * head_dim],
+                config.o_bias,
+            )?,
+            backend: weights.backend.clone(),
+        }))
     }
 }

@@ -2,7 +2,8 @@ use anyhow::Result;
 use mlx_rs::Array;
 use slabserve_kernels::{Gate, Matrix};
 
-use crate::weights::Weights;
+use crate::model::{Layer, Step};
+use crate::weights::{Projection, Weights};
 
 /// `down(silu(gate(x)) * up(x))`.
 pub struct GatedMlp {
@@ -11,21 +12,39 @@ pub struct GatedMlp {
     down_proj: Box<dyn Matrix>,
 }
 
-impl GatedMlp {
-    /// `[tokens, hidden]` in and out.
-    pub fn forward(&self, x: &Array) -> Result<Array> {
+impl Layer for GatedMlp {
+    fn forward(&self, x: &Array, _: &mut Step) -> Result<Array> {
         self.down_proj.apply(&self.activation.apply(&self.gate_up_proj.apply(x)?)?)
     }
+}
 
-    pub fn load(weights: &Weights, hidden: usize, width: usize, biased: bool) -> Result<Self> {
-        Ok(Self {
-            gate_up_proj: weights.linear(
-                &[("gate_proj", width), ("up_proj", width)],
-                hidden,
-                biased,
-            )?,
-            activation: weights.backend.swiglu(width)?,
-            down_proj: weights.linear(&[("down_proj", hidden)], width, biased)?,
-        })
+impl GatedMlp {
+    pub const USUAL_NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
+    pub fn load(
+        weights: &Weights,
+        names: [&str; 3],
+        hidden: usize,
+        width: usize,
+        biased: bool,
+    ) -> Result<Box<dyn Layer>> {
+        let widen = |name| weights.projection(name, [width, hidden], biased);
+        Self::new(
+            weights,
+            &[widen(names[0])?, widen(names[1])?],
+            weights.projection(names[2], [hidden, width], biased)?,
+        )
+    }
+
+    pub fn new(
+        weights: &Weights,
+        gate_and_up: &[Projection],
+        down: Projection,
+    ) -> Result<Box<dyn Layer>> {
+        Ok(Box::new(Self {
+            gate_up_proj: weights.fuse(gate_and_up)?,
+            activation: weights.backend.swiglu(down.weight.shape[1])?,
+            down_proj: weights.fuse(&[down])?,
+        }))
     }
 }

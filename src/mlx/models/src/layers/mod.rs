@@ -1,15 +1,22 @@
 //! The parts that families share. Fields carry the names that checkpoints use.
 
 mod attention;
+mod conv;
+mod delta_net;
+mod kinds;
+mod mamba;
+mod mixture;
 mod mlp;
-mod residual;
+mod recurrent;
 mod rotary;
 mod vocabulary;
-mod window;
 
 pub use attention::{AttentionConfig, SelfAttention};
+pub use conv::{ShortConv, is_raw_conv};
+pub use delta_net::load_delta_net;
+pub use kinds::{LayerKind, layers_of_kind, sliding_windows};
+pub use mamba::{MambaConfig, load_mamba};
+pub use mixture::{Mixture, MixtureConfig};
 pub use mlp::GatedMlp;
-pub use residual::Residual;
 pub use rotary::Rotary;
 pub use vocabulary::Vocabulary;
-pub use window::sliding_windows;

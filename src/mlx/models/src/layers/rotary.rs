@@ -23,6 +23,7 @@ struct Spellings {
     rope_theta: Option<f64>,
     rope_scaling: Option<Parameters>,
     rope_parameters: Option<Parameters>,
+    partial_rotary_factor: Option<f64>,
     original_max_position_embeddings: Option<f64>,
 }
 
@@ -33,6 +34,7 @@ struct Parameters {
     older_type: Option<String>,
     rope_theta: Option<f64>,
     factor: Option<f64>,
+    partial_rotary_factor: Option<f64>,
     original_max_position_embeddings: Option<f64>,
     low_freq_factor: Option<f64>,
     high_freq_factor: Option<f64>,
@@ -47,6 +49,29 @@ struct Parameters {
 }
 
 impl Rotary {
+    /// For a model without positions: one pair, which never turns.
+    pub fn none() -> Self {
+        Self { frequencies: vec![0.0], gain: 1.0 }
+    }
+
+    /// Rotates only the share of each head that the config gives, or else the usual share.
+    pub fn read_partial(
+        config: &Config,
+        head_dim: usize,
+        usual: f64,
+        context: usize,
+    ) -> Result<Self> {
+        let spellings: Spellings = config.parse()?;
+        let inner = spellings.rope_parameters.and_then(|rope| rope.partial_rotary_factor);
+        let share = inner.or(spellings.partial_rotary_factor).unwrap_or(usual);
+        let rotated = (head_dim as f64 * share) as usize;
+        ensure!(
+            (2..=head_dim).contains(&rotated),
+            "partial_rotary_factor {share} does not fit heads of {head_dim}"
+        );
+        Self::read(config, rotated, context)
+    }
+
     pub fn read(config: &Config, head_dim: usize, context: usize) -> Result<Self> {
         ensure!(
             head_dim.is_multiple_of(2),

@@ -1,28 +1,40 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::Matrix;
+use slabserve_kernels::{Matrix, Scale};
 
 use crate::weights::Weights;
 
 /// Ids to vectors at one end of a model, and vectors to logits at the other.
 pub struct Vocabulary {
-    embed_tokens: Box<dyn Matrix>,
+    pub size: usize,
+    pub embedding_scale: Scale,
+    pub logit_scale: Scale,
+    embedding: Box<dyn Matrix>,
     /// Absent if tied to the embedding, even where the checkpoint has a spare one.
-    lm_head: Option<Box<dyn Matrix>>,
+    head: Option<Box<dyn Matrix>>,
 }
 
 impl Vocabulary {
     pub fn embed(&self, tokens: &Array) -> Result<Array> {
-        self.embed_tokens.rows(tokens)
+        self.embedding_scale.apply(self.embedding.rows(tokens)?)
     }
 
     pub fn logits(&self, hidden: &Array) -> Result<Array> {
-        self.lm_head.as_ref().unwrap_or(&self.embed_tokens).apply(hidden)
+        self.logit_scale.apply(self.head.as_ref().unwrap_or(&self.embedding).apply(hidden)?)
     }
 
-    pub fn load(weights: &Weights, size: usize, hidden: usize, tied: bool) -> Result<Self> {
-        let table = |name| weights.linear(&[(name, size)], hidden, false);
-        let lm_head = (!tied).then(|| table("lm_head")).transpose()?;
-        Ok(Self { embed_tokens: table("model.embed_tokens")?, lm_head })
+    pub fn load(
+        weights: &Weights,
+        [embedding, head]: [&str; 2],
+        shape: [usize; 2],
+        tied: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            size: shape[0],
+            embedding_scale: Scale::NONE,
+            logit_scale: Scale::NONE,
+            embedding: weights.linear(embedding, shape, false)?,
+            head: (!tied).then(|| weights.linear(head, shape, false)).transpose()?,
+        })
     }
 }

@@ -74,7 +74,7 @@ impl<W: Stored> Layer<W> {
         });
         let first_block = spec.first_visible(position(0)) / BLOCK_TOKENS;
         let count = position(ROWS - 1) / BLOCK_TOKENS + 1 - first_block;
-let blocks = &tile.row.blocks[first_block - tile.row.first_block..][..count];
+        let blocks = &tile.row.blocks[first_block - tile.row.first_block..][..count];
         let first_key = first_block * BLOCK_TOKENS;
         let page = |block: u32| pages[self.page(block, tile.kv_head)].split_at(head_dim);
 

@@ -15,14 +15,17 @@ use mlx_rs::{Array, Dtype};
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, checked_pairs};
-use crate::slab::TICKET;
-use crate::{Backend, Batch, Slab, Stateful};
 use crate::cpu::{PANEL, Stored, Workers, aligned, node};
+use crate::slab::TICKET;
 use crate::tensor::dims;
+use crate::{Backend, Batch, Slab, Stateful};
 
 const _: () = assert!(BLOCK_TOKENS == PANEL, "a block's keys make one panel");
 
-pub struct Paged<W> { backend: Backend, layer: Arc<Layer<W>> }
+pub struct Paged<W> {
+    backend: Backend,
+    layer: Arc<Layer<W>>,
+}
 
 /// A page is one KV head of one block: keys as `[head_dim][token]`, then values as
 /// `[head_dim / PANEL][token][PANEL]`.
@@ -34,7 +37,10 @@ struct Layer<W> {
 
 impl<W: Stored> Paged<W> {
     pub fn new(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> Self {
-        Self { backend: backend.clone(), layer: Arc::new(Layer { spec, workers, stored: PhantomData }) }
+        Self {
+            backend: backend.clone(),
+            layer: Arc::new(Layer { spec, workers, stored: PhantomData }),
+        }
     }
 }
 
@@ -52,7 +58,9 @@ impl<W> Layer<W> {
 }
 
 impl<W: Stored> Stateful for Paged<W> {
-    fn kind(&self) -> StateKind { self.layer.spec.kind() }
+    fn kind(&self) -> StateKind {
+        self.layer.spec.kind()
+    }
 
     fn unit_bytes(&self) -> usize {
         self.layer.spec.kv_heads * self.layer.page_len() * size_of::<[W; PANEL]>()
@@ -69,7 +77,10 @@ impl<W: Stored> Stateful for Paged<W> {
             // SAFETY: this kernel holds the slab's ticket.
             let pages = aligned::<W>(unsafe { storage.update() });
             for [from, to] in pairs {
-                pages.copy_within(layer.page(from, 0).start..layer.page(from + 1, 0).start, layer.page(to, 0).start);
+                pages.copy_within(
+                    layer.page(from, 0).start..layer.page(from + 1, 0).start,
+                    layer.page(to, 0).start,
+                );
             }
         })?;
         slab.ticket = Some(ticket);
@@ -88,13 +99,13 @@ impl<W: Stored> Attention for Paged<W> {
         let rows = batch.paged_rows(slab, self.kind())?.clone();
         let (layer, tokens) = (self.layer.clone(), batch.tokens());
         let shape = dims([tokens, layer.spec.heads * layer.spec.head_dim]);
-        
+
         let [attended, ticket] = node(
             [qkv, rotations, &slab.storage, slab.ticket()],
             [(&shape, Dtype::Float32), TICKET],
             move |[qkv, rotations, storage, _], [attended, _]| {
                 // SAFETY: this kernel holds the slab's ticket.
-let pages = aligned(unsafe { storage.update() });
+                let pages = aligned(unsafe { storage.update() });
                 // Each query waits where its result will go.
                 let heads = attended.write();
                 layer.store(&rows, qkv.read(), rotations.read(), pages, heads);

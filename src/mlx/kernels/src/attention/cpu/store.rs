@@ -19,8 +19,10 @@ impl<W: Stored> Layer<W> {
         let spec = &self.spec;
         let (query_width, kv_width) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
         let rotation_width = 2 * spec.frequencies;
-        let pieces: Vec<_> =
-            rows.iter().flat_map(|row| row.touched_blocks().map(move |block| (row, block))).collect();
+        let pieces: Vec<_> = rows
+            .iter()
+            .flat_map(|row| row.touched_blocks().map(move |block| (row, block)))
+            .collect();
         let (pages, queries) = (Disjoint::new(pages), Disjoint::new(queries));
 
         self.workers.run(pieces.len(), |piece| {

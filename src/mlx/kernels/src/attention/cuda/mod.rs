@@ -8,11 +8,11 @@ use pieces::Grain;
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, checked_pairs};
+use crate::batch::PagedRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::gpu_property;
-use crate::tensor::dims;
-use crate::batch::PagedRow;
 use crate::slab::TICKET;
+use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab, Stateful};
 
 const STORE_WARPS: usize = 8;
@@ -47,8 +47,8 @@ impl Paged {
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
         let store = Kernel::new(Source { name: "store", code, threads: 32 * STORE_WARPS, ..base })?;
 
-let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
-let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
+        let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
+        let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 
         let on_tensor_cores = float != Float::F32
             && spec.head_dim.is_multiple_of(16)
@@ -110,20 +110,27 @@ let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 }
 
 impl Stateful for Paged {
-    fn kind(&self) -> StateKind { self.spec.kind() }
+    fn kind(&self) -> StateKind {
+        self.spec.kind()
+    }
 
     fn unit_bytes(&self) -> usize {
         self.spec.block_elements() * self.backend.float().bytes()
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
-        self.backend.slab(blocks, &dims([blocks, self.spec.block_elements()]), self.backend.activations())
+        self.backend.slab(
+            blocks,
+            &dims([blocks, self.spec.block_elements()]),
+            self.backend.activations(),
+        )
     }
 
     fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
         let pairs = self.backend.upload(checked_pairs(copies, slab)?.as_flattened())?;
         let blocks = [copies.len(), self.spec.kv_heads];
-        let [ticket] = self.copy.launch(blocks, [&slab.storage, &pairs, slab.ticket()], [TICKET])?;
+        let [ticket] =
+            self.copy.launch(blocks, [&slab.storage, &pairs, slab.ticket()], [TICKET])?;
         slab.ticket = Some(ticket);
         Ok(())
     }
@@ -147,7 +154,9 @@ impl Attention for Paged {
             qkv.shape(),
             rotations.shape()
         );
-        let tables = batch.tables((slab.pool, heads, kv_heads, window, self.grain), || self.tables(rows, tokens))?;
+        let tables = batch.tables((slab.pool, heads, kv_heads, window, self.grain), || {
+            self.tables(rows, tokens)
+        })?;
         let vectors = (&dims([tokens, heads * head_dim])[..], qkv.dtype());
 
         // The queries stand for the ticket between the two kernels.

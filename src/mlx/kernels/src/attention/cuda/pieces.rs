@@ -132,7 +132,12 @@ mod tests {
                     (rng.random_range(0..20_000), [1, 3, 70][rng.random_range(0..3)]);
                 let offset = rows.iter().map(|row| row.positions.len()).sum();
                 let blocks = vec![id; usize::div_ceil(start + count, BLOCK_TOKENS)];
-                rows.push(PagedRow { offset, positions: start..start + count, first_block: 0, blocks });
+                rows.push(PagedRow {
+                    offset,
+                    positions: start..start + count,
+                    first_block: 0,
+                    blocks,
+                });
             }
 
             let Pieces { words, count, partials } =

@@ -1,0 +1,132 @@
+//! Granite 4: Mamba-2 in most layers and attention in the others, each followed by a shared MLP
+//! and perhaps experts. Four constants scale the embedding, the scores, the branches and the logits.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use slabserve_kernels::Routing;
+
+use super::outline::Outline;
+use crate::Model;
+use crate::config::{Config, Size};
+use crate::layers::{
+    AttentionConfig, GatedMlp, LayerKind, MambaConfig, Mixture, MixtureConfig, Rotary,
+    SelfAttention, layers_of_kind, load_mamba,
+};
+use crate::model::Layer;
+use crate::weights::Weights;
+
+#[derive(Deserialize)]
+struct Fields {
+    position_embedding_type: Option<String>,
+    embedding_multiplier: Option<f32>,
+    attention_multiplier: Option<f32>,
+    residual_multiplier: Option<f32>,
+    logits_scaling: Option<f32>,
+}
+
+#[derive(Deserialize)]
+struct MambaFields {
+    mamba_n_heads: Option<Size>,
+    mamba_expand: Option<f64>,
+    mamba_n_groups: Option<Size>,
+    mamba_d_state: Option<Size>,
+    mamba_d_conv: Option<Size>,
+    mamba_conv_bias: Option<bool>,
+    mamba_proj_bias: Option<bool>,
+    time_step_limit: Option<[f64; 2]>,
+}
+
+#[derive(Deserialize)]
+struct MlpFields {
+    num_local_experts: Option<u16>,
+    num_experts_per_tok: Option<usize>,
+    intermediate_size: Size,
+    shared_intermediate_size: Option<Size>,
+}
+
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let (outline, fields): (_, Fields) = (Outline::read(config, 2048)?, config.parse()?);
+    let recurrent = layers_of_kind(config, outline.layers, LayerKind::Recurrent, |_| true)?;
+    let mamba = mamba_config(config.parse()?, &outline);
+
+    let mut attention = AttentionConfig::read(config, None)?;
+    let rotary = match fields.position_embedding_type.as_deref() {
+        Some("rope") => Rotary::read(config, attention.spec.head_dim, outline.context)?,
+        _ => Rotary::none(),
+    };
+    attention.spec.frequencies = rotary.frequencies.len();
+    let factors = [
+        fields.embedding_multiplier,
+        fields.attention_multiplier,
+        fields.residual_multiplier,
+        fields.logits_scaling,
+    ];
+    let factors = factors.map(|factor| factor.unwrap_or(1.0));
+    ensure!(
+        factors.iter().all(|factor| factor.is_normal()),
+        "config.json's multipliers must not be zero"
+    );
+    let [embedding, scores, branches, logits] = factors;
+    attention.spec.scale = scores;
+
+    let mut model = outline.build(weights, rotary, |index| {
+        let block = weights.at("model.layers").at(index);
+        let mixer = if recurrent[index] {
+            load_mamba(&block.at("mamba"), &mamba)?
+        } else {
+            SelfAttention::load(&block.at("self_attn"), &attention, None)?
+        };
+        outline.block(&block, mixer, load_mlp(&block, config.parse()?, outline.hidden)?)
+    })?;
+    model.vocabulary.embedding_scale = weights.backend.scale(embedding)?;
+    model.branch_scale = weights.backend.scale(branches)?;
+    model.vocabulary.logit_scale = weights.backend.scale(logits.recip())?;
+    Ok(model)
+}
+
+fn mamba_config(fields: MambaFields, outline: &Outline) -> MambaConfig {
+    let heads = fields.mamba_n_heads.map_or(128, |size| size.0);
+    MambaConfig {
+        hidden: outline.hidden,
+        heads,
+        head_dim: (fields.mamba_expand.unwrap_or(2.0) * outline.hidden as f64) as u32 as usize
+            / heads,
+        groups: fields.mamba_n_groups.map_or(1, |size| size.0),
+        state_size: fields.mamba_d_state.map_or(256, |size| size.0),
+        taps: fields.mamba_d_conv.map_or(4, |size| size.0),
+        conv_bias: fields.mamba_conv_bias != Some(false),
+        projection_bias: fields.mamba_proj_bias == Some(true),
+        step_limits: fields.time_step_limit,
+        eps: outline.eps,
+    }
+}
+
+fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn Layer>> {
+    let width = fields.shared_intermediate_size.map_or(1024, |size| size.0);
+    // MLX's converter gives it the usual names if there are no experts.
+    let shared_expert = if block.has("mlp.up_proj.weight") {
+        GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, hidden, width, false)?
+    } else {
+        let gate_and_up =
+            block.projection("shared_mlp.input_linear", [2 * width, hidden], false)?;
+        GatedMlp::new(
+            block,
+            &[gate_and_up],
+            block.projection("shared_mlp.output_linear", [hidden, width], false)?,
+        )?
+    };
+    let experts = usize::from(fields.num_local_experts.unwrap_or(8));
+    if experts == 0 {
+        return Ok(shared_expert);
+    }
+    let routing = Routing { chosen: fields.num_experts_per_tok.unwrap_or(2), renormalises: true };
+    let config = MixtureConfig { hidden, experts, width: fields.intermediate_size.0, routing };
+    let weights = block.at("block_sparse_moe");
+    Ok(Box::new(Mixture {
+        router: weights.linear("router.layer", [experts, hidden], false)?,
+        experts: config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?,
+        shared_expert,
+        shared_expert_gate: None,
+        backend: block.backend.clone(),
+    }))
+}

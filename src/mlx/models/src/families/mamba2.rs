@@ -1,0 +1,54 @@
+//! Mamba-2 (arXiv 2405.21060): one recurrent mixer in each layer, and no attention or MLP.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::outline::Outline;
+use crate::Model;
+use crate::config::{Config, Epsilon, Size};
+use crate::layers::{MambaConfig, Rotary, load_mamba};
+use crate::weights::Weights;
+
+/// It has no limit of its own.
+const CONTEXT: usize = 1 << 20;
+
+#[derive(Deserialize)]
+struct Fields {
+    num_heads: Option<Size>,
+    head_dim: Option<Size>,
+    n_groups: Option<Size>,
+    state_size: Option<Size>,
+    conv_kernel: Option<Size>,
+    use_conv_bias: Option<bool>,
+    use_bias: Option<bool>,
+    time_step_limit: Option<[f64; 2]>,
+    layer_norm_epsilon: Option<Epsilon>,
+}
+
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let (mut outline, fields): (_, Fields) = (Outline::read(config, CONTEXT)?, config.parse()?);
+    outline.eps = fields.layer_norm_epsilon.map_or(1e-5, |eps| eps.0);
+    let embedding = if weights.has("backbone.embedding.weight") {
+        "backbone.embedding"
+    } else {
+        "backbone.embeddings"
+    };
+    outline.names = [embedding, "backbone.norm_f", "lm_head"].map(String::from);
+
+    let mamba = MambaConfig {
+        hidden: outline.hidden,
+        heads: fields.num_heads.map_or(128, |size| size.0),
+        head_dim: fields.head_dim.map_or(64, |size| size.0),
+        groups: fields.n_groups.map_or(8, |size| size.0),
+        state_size: fields.state_size.map_or(128, |size| size.0),
+        taps: fields.conv_kernel.map_or(4, |size| size.0),
+        conv_bias: fields.use_conv_bias != Some(false),
+        projection_bias: fields.use_bias == Some(true),
+        step_limits: fields.time_step_limit,
+        eps: outline.eps,
+    };
+    outline.build(weights, Rotary::none(), |index| {
+        let block = weights.at("backbone.layers").at(index);
+        Ok([outline.branch(&block, "norm", load_mamba(&block.at("mixer"), &mamba)?)?])
+    })
+}

@@ -1,0 +1,105 @@
+//! The fields that nearly every config has, and the model around a family's branches.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use slabserve_kernels::Scale;
+
+use crate::Model;
+use crate::config::{Config, Epsilon, Size};
+use crate::layers::{Rotary, Vocabulary};
+use crate::model::{Branch, Layer};
+use crate::weights::Weights;
+
+const MAX_LAYERS: usize = 1024;
+
+/// Llama's names and defaults, until a family changes a field.
+pub struct Outline {
+    pub hidden: usize,
+    pub layers: usize,
+    pub eps: f32,
+    pub context: usize,
+    pub tied: bool,
+    /// The embedding, the last norm and the head.
+    pub names: [String; 3],
+    vocabulary: usize,
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    vocab_size: Size,
+    hidden_size: Size,
+    num_hidden_layers: Size,
+    max_position_embeddings: Option<NonZeroUsize>,
+    rms_norm_eps: Option<Epsilon>,
+    hidden_act: Option<String>,
+    tie_word_embeddings: Option<bool>,
+}
+
+impl Outline {
+    pub fn read(config: &Config, usual_context: usize) -> Result<Self> {
+        let fields: Fields = config.parse()?;
+        let activation = fields.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(
+            matches!(activation, "silu" | "swish"),
+            "hidden_act {activation:?} is not supported"
+        );
+        let layers = fields.num_hidden_layers.0;
+        ensure!(
+            layers <= MAX_LAYERS,
+            "num_hidden_layers is {layers}, but the limit is {MAX_LAYERS}"
+        );
+        Ok(Self {
+            hidden: fields.hidden_size.0,
+            layers,
+            eps: fields.rms_norm_eps.map_or(1e-6, |eps| eps.0),
+            context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
+            tied: fields.tie_word_embeddings == Some(true),
+            names: ["model.embed_tokens", "model.norm", "lm_head"].map(String::from),
+            vocabulary: fields.vocab_size.0,
+        })
+    }
+
+    /// `layer` behind the norm of this name.
+    pub fn branch(&self, block: &Weights, norm: &str, layer: Box<dyn Layer>) -> Result<Branch> {
+        Ok(Branch { norm: block.rms_norm(norm, self.hidden, self.eps)?, layer })
+    }
+
+    /// A token mixer and then an MLP, behind norms with the usual names.
+    pub fn block(
+        &self,
+        block: &Weights,
+        mixer: Box<dyn Layer>,
+        mlp: Box<dyn Layer>,
+    ) -> Result<[Branch; 2]> {
+        Ok([
+            self.branch(block, "input_layernorm", mixer)?,
+            self.branch(block, "post_attention_layernorm", mlp)?,
+        ])
+    }
+
+    /// `block` loads the branches of the layer with this index.
+    pub fn build<const BRANCHES: usize>(
+        &self,
+        weights: &Weights,
+        rotary: Rotary,
+        block: impl Fn(usize) -> Result<[Branch; BRANCHES]>,
+    ) -> Result<Model> {
+        let [embedding, norm, head] = &self.names;
+        let blocks = (0..self.layers).map(block).collect::<Result<Vec<_>>>()?;
+        Ok(Model {
+            vocabulary: Vocabulary::load(
+                weights,
+                [embedding, head],
+                [self.vocabulary, self.hidden],
+                self.tied,
+            )?,
+            rope: weights.backend.rope(rotary.frequencies, rotary.gain)?,
+            branches: blocks.into_iter().flatten().collect(),
+            branch_scale: Scale::NONE,
+            norm: weights.rms_norm(norm, self.hidden, self.eps)?,
+            context: self.context,
+        })
+    }
+}

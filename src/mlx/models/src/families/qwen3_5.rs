@@ -1,0 +1,113 @@
+//! Qwen3.5 and Qwen3-Next: Gated DeltaNet in most layers and gated attention in the others, each
+//! followed by an MLP or a mixture of experts. A vision tower in the checkpoint is not loaded.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use slabserve_kernels::Routing;
+
+use super::outline::Outline;
+use crate::Model;
+use crate::config::{Config, Size};
+use crate::layers::{
+    AttentionConfig, GatedMlp, LayerKind, Mixture, MixtureConfig, Rotary, SelfAttention,
+    is_raw_conv, layers_of_kind, load_delta_net,
+};
+use crate::model::Layer;
+use crate::weights::Weights;
+
+#[derive(Deserialize)]
+struct Fields {
+    full_attention_interval: Option<Size>,
+    intermediate_size: Option<Size>,
+    num_experts: Option<usize>,
+    decoder_sparse_step: Option<Size>,
+    mlp_only_layers: Option<Vec<usize>>,
+}
+
+#[derive(Deserialize)]
+struct ExpertFields {
+    num_experts: Size,
+    num_experts_per_tok: usize,
+    moe_intermediate_size: Size,
+    shared_expert_intermediate_size: Size,
+    norm_topk_prob: Option<bool>,
+}
+
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let config = &config.of_text_model();
+    let (mut outline, fields): (_, Fields) = (Outline::read(config, 32_768)?, config.parse()?);
+    let (body, head) =
+        [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head")]
+            .into_iter()
+            .find(|(body, _)| weights.at(body).has("embed_tokens.weight"))
+            .unwrap_or(("model", "lm_head"));
+    outline.names = [format!("{body}.embed_tokens"), format!("{body}.norm"), head.into()];
+
+    let interval = fields.full_attention_interval.map_or(4, |size| size.0);
+    let recurrent = layers_of_kind(config, outline.layers, LayerKind::Recurrent, |index| {
+        !(index + 1).is_multiple_of(interval)
+    })?;
+    // The converter that transposes convolutions also adds the one that norms are stored without.
+    let mut weights = weights.clone();
+    let is_raw =
+        |index| is_raw_conv(&weights.at(body).at("layers").at(index).at("linear_attn.conv1d"));
+    weights.norm_offset = if (0..outline.layers).all(is_raw) { 1.0 } else { 0.0 };
+
+    let mut attention = AttentionConfig::read(config, Some(256))?;
+    let rotary = Rotary::read_partial(config, attention.spec.head_dim, 0.25, outline.context)?;
+    attention.spec.frequencies = rotary.frequencies.len();
+    attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
+    attention.gated = true;
+
+    outline.build(&weights, rotary, |index| {
+        let block = weights.at(body).at("layers").at(index);
+        let mixer = if recurrent[index] {
+            load_delta_net(&block.at("linear_attn"), &config.parse()?, outline.eps)?
+        } else {
+            SelfAttention::load(&block.at("self_attn"), &attention, None)?
+        };
+        let mlp = if fields.has_experts(index) {
+            load_mixture(&block.at("mlp"), config.parse()?, outline.hidden)?
+        } else {
+            let Size(width) =
+                fields.intermediate_size.context("config.json has no intermediate_size")?;
+            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?
+        };
+        outline.block(&block, mixer, mlp)
+    })
+}
+
+impl Fields {
+    fn has_experts(&self, layer: usize) -> bool {
+        self.num_experts.is_some_and(|count| count > 0)
+            && (layer + 1).is_multiple_of(self.decoder_sparse_step.map_or(1, |size| size.0))
+            && !self.mlp_only_layers.iter().flatten().any(|&dense| dense == layer)
+    }
+}
+
+fn load_mixture(weights: &Weights, fields: ExpertFields, hidden: usize) -> Result<Box<dyn Layer>> {
+    let routing = Routing {
+        chosen: fields.num_experts_per_tok,
+        renormalises: fields.norm_topk_prob != Some(false),
+    };
+    let config = MixtureConfig {
+        hidden,
+        experts: fields.num_experts.0,
+        width: fields.moe_intermediate_size.0,
+        routing,
+    };
+    let shared_width = fields.shared_expert_intermediate_size.0;
+    Ok(Box::new(Mixture {
+        router: weights.linear("gate", [config.experts, hidden], false)?,
+        experts: config.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
+        shared_expert: GatedMlp::load(
+            &weights.at("shared_expert"),
+            GatedMlp::USUAL_NAMES,
+            hidden,
+            shared_width,
+            false,
+        )?,
+        shared_expert_gate: Some(weights.linear("shared_expert_gate", [1, hidden], false)?),
+        backend: weights.backend.clone(),
+    }))
+}

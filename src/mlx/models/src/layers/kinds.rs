@@ -1,0 +1,64 @@
+//! Which layers are of which kind.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use crate::config::Config;
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+pub enum LayerKind {
+    #[serde(rename = "full_attention", alias = "attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention", alias = "mamba", alias = "conv")]
+    Recurrent,
+}
+
+#[derive(Deserialize)]
+struct Lists {
+    layer_types: Option<Vec<LayerKind>>,
+    layers_block_type: Option<Vec<LayerKind>>,
+}
+
+/// For a family whose layers are full attention or `kind`: which are `kind`. If the config has no
+/// list, `usually` says.
+pub fn layers_of_kind(
+    config: &Config,
+    layers: usize,
+    kind: LayerKind,
+    usually: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let lists: Lists = config.parse()?;
+    let Some(listed) = lists.layer_types.or(lists.layers_block_type) else {
+        return Ok((0..layers).map(usually).collect());
+    };
+    ensure!(
+        listed.len() == layers,
+        "config.json lists {} layer_types for {layers} layers",
+        listed.len()
+    );
+    let known = listed.iter().all(|&each| each == kind || each == LayerKind::Full);
+    ensure!(known, "config.json's layer_types has a kind of layer that this family lacks");
+    Ok(listed.into_iter().map(|each| each == kind).collect())
+}
+
+#[derive(Deserialize)]
+struct Window {
+    /// Null is no window, but absent is the usual one.
+    #[serde(default = "usual_window")]
+    sliding_window: Option<NonZeroUsize>,
+}
+
+fn usual_window() -> Option<NonZeroUsize> {
+    NonZeroUsize::new(4096)
+}
+
+/// The window of each layer. Unless the config lists them, those from `first` on slide.
+pub fn sliding_windows(config: &Config, layers: usize, first: usize) -> Result<Vec<Option<usize>>> {
+    let window = config.parse::<Window>()?.sliding_window.map(NonZeroUsize::get);
+    let slides = layers_of_kind(config, layers, LayerKind::Sliding, |layer| layer >= first)?;
+    Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}

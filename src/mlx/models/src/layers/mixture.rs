@@ -1,0 +1,78 @@
+use anyhow::{Result, ensure};
+use mlx_rs::Array;
+use slabserve_kernels::{Backend, Expert, Experts, Matrix, Routing};
+
+use super::GatedMlp;
+use crate::model::{Layer, Step};
+use crate::weights::Weights;
+
+/// A few routed experts for each token, and one that all tokens share.
+pub struct Mixture {
+    pub router: Box<dyn Matrix>,
+    pub experts: Box<dyn Experts>,
+    pub shared_expert: Box<dyn Layer>,
+    pub shared_expert_gate: Option<Box<dyn Matrix>>,
+    pub backend: Backend,
+}
+
+impl Layer for Mixture {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let mut shared = self.shared_expert.forward(x, step)?;
+        if let Some(gate) = &self.shared_expert_gate {
+            shared = self.backend.sigmoid_gate(&shared, &gate.apply(x)?)?;
+        }
+        Ok(self.experts.apply(x, &self.router.apply(x)?)?.add(shared)?)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct MixtureConfig {
+    pub hidden: usize,
+    pub experts: usize,
+    pub width: usize,
+    pub routing: Routing,
+}
+
+impl MixtureConfig {
+    /// A checkpoint has its experts one by one, stacked by MLX's converter, or stacked with gate
+    /// and up fused, under `fused_names`.
+    pub fn load_experts(
+        &self,
+        weights: &Weights,
+        fused_names: [&str; 2],
+    ) -> Result<Box<dyn Experts>> {
+        let Self { hidden, experts: count, width, routing } = *self;
+        let chosen = routing.chosen;
+        ensure!(
+            (1..=count).contains(&chosen),
+            "num_experts_per_tok must be 1 to {count}, not {chosen}"
+        );
+        let [gate, up, down] = GatedMlp::USUAL_NAMES;
+        let expert = |id: usize| {
+            let of_stack = |name: &str, rows, inputs| -> Result<_> {
+                Ok(weights.tensor(name, &[count, rows, inputs])?.rows(id * rows..(id + 1) * rows))
+            };
+            if weights.has(fused_names[0]) {
+                let both = of_stack(fused_names[0], 2 * width, hidden)?;
+                let down = of_stack(fused_names[1], hidden, width)?;
+                return Ok(Expert {
+                    gate: both.rows(0..width),
+                    up: both.rows(width..2 * width),
+                    down,
+                });
+            }
+            let part = |name: &str, rows, inputs| {
+                if weights.has("switch_mlp.up_proj.weight") {
+                    return of_stack(&format!("switch_mlp.{name}.weight"), rows, inputs);
+                }
+                weights.tensor(&format!("experts.{id}.{name}.weight"), &[rows, inputs])
+            };
+            Ok(Expert {
+                gate: part(gate, width, hidden)?,
+                up: part(up, width, hidden)?,
+                down: part(down, hidden, width)?,
+            })
+        };
+        weights.experts(&(0..count).map(expert).collect::<Result<Vec<_>>>()?, routing)
+    }
+}

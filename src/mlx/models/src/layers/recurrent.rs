@@ -1,0 +1,39 @@
+use anyhow::Result;
+use mlx_rs::Array;
+use slabserve_kernels::{Conv, GatedNorm, Head, Matrix, Recurrence, Stateful};
+
+use crate::model::{Layer, Step};
+use crate::weights::Weights;
+
+/// The outline that Gated DeltaNet and Mamba-2 share.
+pub struct RecurrentMixer {
+    /// Its outputs are the queries, keys and values, then the gates, then each head's controls.
+    pub in_proj: Box<dyn Matrix>,
+    pub conv1d: Conv,
+    pub recurrence: Recurrence,
+    pub norm: Box<dyn GatedNorm>,
+    pub out_proj: Box<dyn Matrix>,
+}
+
+impl Layer for RecurrentMixer {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let projected = self.in_proj.apply(x)?;
+        let qkv = self.conv1d.apply(&projected, step.batch, step.next_slab()?)?;
+        let recalled = self.recurrence.apply(&qkv, &projected, step.batch, step.next_slab()?)?;
+        self.out_proj.apply(&self.norm.apply(&recalled, &projected)?)
+    }
+
+    fn states(&self) -> Vec<&dyn Stateful> {
+        vec![&self.conv1d, &self.recurrence]
+    }
+}
+
+/// `skips` has one for each head.
+pub fn load_heads(weights: &Weights, skips: Vec<f32>) -> Result<Vec<Head>> {
+    let (log_rates, biases) =
+        (weights.values("A_log", &[skips.len()])?, weights.values("dt_bias", &[skips.len()])?);
+    let heads = log_rates.into_iter().zip(biases).zip(skips);
+    Ok(heads
+        .map(|((log_rate, step_bias), skip)| Head { rate: log_rate.exp(), step_bias, skip })
+        .collect())
+}

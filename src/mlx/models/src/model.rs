@@ -1,0 +1,79 @@
+//! What every family is: an embedding, a stack of pre-norm residual branches, and a head.
+
+use std::slice::IterMut;
+
+use anyhow::{Context, Result};
+use mlx_rs::Array;
+use slabserve_kernels::{Batch, Norm, Rope, Scale, Slab, Stateful};
+
+use crate::layers::Vocabulary;
+
+pub struct Model {
+    pub(crate) vocabulary: Vocabulary,
+    pub(crate) rope: Box<dyn Rope>,
+    pub(crate) branches: Vec<Branch>,
+    /// Multiplies what each branch adds.
+    pub(crate) branch_scale: Scale,
+    pub(crate) norm: Box<dyn Norm>,
+    /// The longest sequence that the model was made for.
+    pub context: usize,
+}
+
+/// `x += layer(norm(x))`.
+pub struct Branch {
+    pub norm: Box<dyn Norm>,
+    pub layer: Box<dyn Layer>,
+}
+
+pub trait Layer {
+    /// `[tokens, hidden]` in and out. It takes one slab from `step` for each of its states.
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array>;
+
+    /// Any number, of any kinds.
+    fn states(&self) -> Vec<&dyn Stateful> {
+        Vec::new()
+    }
+}
+
+pub struct Step<'a> {
+    pub batch: &'a Batch,
+    pub rotations: Array,
+    slabs: IterMut<'a, Slab>,
+}
+
+impl Model {
+    /// `[tokens]` of ids to `[tokens, hidden]`. `slabs` go with [`Self::states`].
+    pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
+        let mut step =
+            Step { batch, rotations: self.rope.rotations(batch)?, slabs: slabs.iter_mut() };
+        let mut stream = self.vocabulary.embed(tokens)?;
+        let mut normed = self.branches[0].norm.apply(&stream)?;
+        // Each addition shares a kernel with the norm that follows it.
+        let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
+        for (branch, next_norm) in self.branches.iter().zip(next_norms) {
+            let delta = self.branch_scale.apply(branch.layer.forward(&normed, &mut step)?)?;
+            [stream, normed] = next_norm.add_and_apply(&stream, &delta)?;
+        }
+        Ok(normed)
+    }
+
+    /// Some rows of `forward`'s result to `[rows, vocabulary]`.
+    pub fn logits(&self, hidden: &Array) -> Result<Array> {
+        self.vocabulary.logits(hidden)
+    }
+
+    /// All that the layers keep for a sequence.
+    pub fn states(&self) -> Vec<&dyn Stateful> {
+        self.branches.iter().flat_map(|branch| branch.layer.states()).collect()
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        self.vocabulary.size
+    }
+}
+
+impl<'a> Step<'a> {
+    pub fn next_slab(&mut self) -> Result<&'a mut Slab> {
+        self.slabs.next().context("a layer has no slab")
+    }
+}
