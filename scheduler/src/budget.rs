@@ -13,9 +13,10 @@ const PARTS: usize = 4;
 pub fn divide<'a>(
     budget: usize,
     step: u64,
-    running: impl Iterator<Item = &'a mut Sequence>,
+    running: impl ExactSizeIterator<Item = &'a mut Sequence>,
 ) -> Vec<(&'a mut Sequence, usize)> {
-    let mut decoding = Vec::new();
+    let count = running.len();
+    let mut decoding = Vec::with_capacity(count);
     let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
     for sequence in running {
         let claim = |sequence, left, wanted| Claim { sequence, left, wanted, granted: 0 };
@@ -37,7 +38,10 @@ pub fn divide<'a>(
     share_among_tenants(&mut tenants, budget - decoded);
 
     let claims = decoding.into_iter().chain(tenants.into_iter().flatten());
-    claims.filter(|claim| claim.granted > 0).map(|claim| (claim.sequence, claim.granted)).collect()
+    let granted = claims.filter(|claim| claim.granted > 0);
+    let mut grants = Vec::with_capacity(count);
+    grants.extend(granted.map(|claim| (claim.sequence, claim.granted)));
+    grants
 }
 
 struct Claim<'a> {

@@ -51,7 +51,7 @@ impl Memory {
     }
 
     pub(super) fn listed(&self, pool: usize, nodes: &[NodeId]) -> impl Iterator<Item = BlockId> {
-        nodes.iter().map(move |&node| self.tree[node].blocks[pool].expect("a hit has its blocks"))
+        nodes.iter().map(move |&node| self.tree.blocks(node)[pool].expect("a hit has its blocks"))
     }
 
     /// Cuts a path of whole blocks back to its last checkpoint, and returns the position of that.
@@ -86,12 +86,12 @@ impl Memory {
             && self.has_paged_blocks(last)
             && windowed.all(|(index, pool)| {
                 let visible = &nodes[pool.first_visible(position)..];
-                visible.iter().all(|&node| self.tree[node].blocks[index].is_some())
+                visible.iter().all(|&node| self.tree.blocks(node)[index].is_some())
             })
     }
 
     fn has_paged_blocks(&self, node: NodeId) -> bool {
-        let mut blocks = self.pools.iter().zip(&self.tree[node].blocks);
+        let mut blocks = self.pools.iter().zip(self.tree.blocks(node));
         blocks.all(|(pool, block)| pool.window.is_some() || block.is_some())
     }
 }

@@ -89,16 +89,18 @@ impl Memory {
 
     /// Empties a family's cache. Its leases must have stopped publishing.
     pub fn forget(&mut self, family: Family) {
-        for (id, node) in self.tree.uproot(family) {
-            for (pool, block) in self.pools.iter_mut().zip(node.blocks) {
-                if let Some(block) = block {
-                    pool.blocks.unlist(block, id);
+        for node in self.tree.pin_all(family) {
+            for (pool, block) in self.pools.iter_mut().zip(self.tree.blocks_mut(node)) {
+                if let Some(block) = block.take() {
+                    pool.blocks.unlist(block, node);
                 }
             }
-            if let Some(slot) = node.checkpoint {
-                self.slots().unlist(slot, id);
+            if let Some(slot) = self.tree[node].checkpoint.take() {
+                self.slots().unlist(slot, node);
             }
+            self.tree.unpin(node);
         }
+        assert!(self.tree.root(family).is_none(), "a lease is still publishing");
     }
 
     /// Fills in the counts of blocks and slots.
@@ -117,22 +119,19 @@ impl Memory {
 
     /// Evicts if none is free. The caller has made sure that there is room.
     fn take_block(&mut self, pool: usize) -> BlockId {
-        let (block, listed_in) = self.pools[pool].blocks.take().expect("the pool has room");
-        for node in listed_in {
-            self.tree[node].blocks[pool] = None;
+        let block = self.pools[pool].blocks.take(|node| {
+            self.tree.blocks_mut(node)[pool] = None;
             self.tree.prune(node);
-        }
-        block
+        });
+        block.expect("the pool has room")
     }
 
     /// Evicts if none is free.
     fn take_slot(&mut self) -> Option<SlotId> {
-        let (slot, listed_in) = self.slots().take()?;
-        for node in listed_in {
+        self.slots.as_mut()?.take(|node| {
             self.tree[node].checkpoint = None;
             self.tree.prune(node);
-        }
-        Some(slot)
+        })
     }
 
     fn slots(&mut self) -> &mut Pool<SlotId> {

@@ -60,11 +60,13 @@ impl<Id: PoolId> Pool<Id> {
         self.entries[id.index()].holders > 0
     }
 
-    /// Holds an entry that may be overwritten. Also returns the nodes that must forget it.
-    pub fn take(&mut self) -> Option<(Id, Vec<NodeId>)> {
+    /// Holds an entry that may be overwritten, and tells each node that lists it to `forget` it.
+    pub fn take(&mut self, forget: impl FnMut(NodeId)) -> Option<Id> {
         let id = self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
-        let taken = Entry { holders: 1, ..Entry::default() };
-        Some((id, std::mem::replace(&mut self.entries[id.index()], taken).listed_in))
+        let entry = &mut self.entries[id.index()];
+        entry.listed_in.drain(..).for_each(forget);
+        (entry.holders, entry.is_proven) = (1, false);
+        Some(id)
     }
 
     fn untouched(&mut self) -> Option<Id> {

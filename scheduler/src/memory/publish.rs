@@ -107,7 +107,7 @@ impl Lease {
 impl Memory {
     /// Returns the node's block, which is `own` unless it had one.
     fn list_block(&mut self, pool: usize, node: NodeId, own: BlockId) -> BlockId {
-        *self.tree[node].blocks[pool].get_or_insert_with(|| {
+        *self.tree.blocks_mut(node)[pool].get_or_insert_with(|| {
             self.pools[pool].blocks.list(own, node);
             own
         })

@@ -14,6 +14,8 @@ pub struct Tree {
     edges: BTreeMap<Edge, NodeId>,
     nodes: Vec<Option<Node>>,
     vacant: Vec<NodeId>,
+    /// `pools` of them for each node. Not in the nodes, to spare each an allocation.
+    blocks: Vec<Option<BlockId>>,
     pools: usize,
 }
 
@@ -30,8 +32,6 @@ pub struct NodeId(u32);
 
 #[derive(Debug)]
 pub struct Node {
-    /// For each pool, a block that begins with the keys and values of this node's tokens.
-    pub blocks: Vec<Option<BlockId>>,
     /// The recurrent state after exactly the tokens from the root to the end of this node.
     pub checkpoint: Option<SlotId>,
     edge: Edge,
@@ -53,7 +53,22 @@ enum Edge {
 
 impl Tree {
     pub fn new(pools: usize) -> Self {
-        Self { edges: BTreeMap::new(), nodes: Vec::new(), vacant: Vec::new(), pools }
+        Self {
+            edges: BTreeMap::new(),
+            nodes: Vec::new(),
+            vacant: Vec::new(),
+            blocks: Vec::new(),
+            pools,
+        }
+    }
+
+    /// For each pool, a block that begins with the keys and values of the node's tokens.
+    pub fn blocks(&self, id: NodeId) -> &[Option<BlockId>] {
+        &self.blocks[id.0 as usize * self.pools..][..self.pools]
+    }
+
+    pub fn blocks_mut(&mut self, id: NodeId) -> &mut [Option<BlockId>] {
+        &mut self.blocks[id.0 as usize * self.pools..][..self.pools]
     }
 
     pub fn root(&self, family: Family) -> Option<NodeId> {
@@ -108,11 +123,11 @@ impl Tree {
     fn add(&mut self, edge: Edge) -> NodeId {
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.nodes.push(None);
+            self.blocks.resize(self.nodes.len() * self.pools, None);
             NodeId(self.nodes.len() as u32 - 1)
         });
-        let blocks = vec![None; self.pools];
         self.nodes[id.0 as usize] =
-            Some(Node { blocks, checkpoint: None, edge, pins: 0, short_children: 0 });
+            Some(Node { checkpoint: None, edge, pins: 0, short_children: 0 });
         self.edges.insert(edge, id);
         if let Edge::Child { parent, len, .. } = edge {
             self[parent].pins += 1;
@@ -132,7 +147,7 @@ impl Tree {
 
     /// Removes the node if it has no more use, and then its ancestors likewise.
     pub fn prune(&mut self, mut id: NodeId) {
-        while self[id].is_unused() {
+        while self.is_unused(id) {
             let Edge::Child { parent, len, .. } = self.remove(id).edge else { return };
             self[parent].pins -= 1;
             self[parent].short_children -= usize::from(usize::from(len) < BLOCK_TOKENS);
@@ -140,16 +155,22 @@ impl Tree {
         }
     }
 
-    /// Takes out all of a family's nodes, pinned or not.
-    pub fn uproot(&mut self, family: Family) -> Vec<(NodeId, Node)> {
-        let (mut pending, mut removed) = (Vec::from_iter(self.root(family)), Vec::new());
+    fn is_unused(&self, id: NodeId) -> bool {
+        let Node { pins, checkpoint, .. } = self[id];
+        pins == 0 && checkpoint.is_none() && self.blocks(id).iter().all(Option::is_none)
+    }
+
+    /// Pins each of a family's nodes, so that they can be emptied one by one.
+    pub fn pin_all(&mut self, family: Family) -> Vec<NodeId> {
+        let (mut pending, mut pinned) = (Vec::from_iter(self.root(family)), Vec::new());
         while let Some(id) = pending.pop() {
             let edges = self.edges.range(Edge::child(id, &[])..);
             pending
                 .extend(edges.map_while(|(edge, &child)| edge.tokens_below(id).and(Some(child))));
-            removed.push((id, self.remove(id)));
+            self.pin(id);
+            pinned.push(id);
         }
-        removed
+        pinned
     }
 
     fn remove(&mut self, id: NodeId) -> Node {
@@ -157,12 +178,6 @@ impl Tree {
         self.edges.remove(&node.edge);
         self.vacant.push(id);
         node
-    }
-}
-
-impl Node {
-    fn is_unused(&self) -> bool {
-        self.pins == 0 && self.checkpoint.is_none() && self.blocks.iter().all(Option::is_none)
     }
 }
 

@@ -105,18 +105,21 @@ impl Scheduler {
         self.grow_running();
         self.admit_waiting();
 
-        let grants = budget::divide(self.config.step_tokens, step, self.running.values_mut());
-        let (sequences, rows): (Vec<_>, Vec<_>) = (grants.into_iter())
-            .filter_map(|(sequence, tokens)| {
-                sequence.next_row(&mut self.memory, tokens, step).map(|row| (sequence, row))
-            })
-            .unzip();
+        let mut grants = budget::divide(self.config.step_tokens, step, self.running.values_mut());
+        let mut rows = Vec::with_capacity(grants.len());
+        grants.retain_mut(|(sequence, tokens)| {
+            let Some(row) = sequence.next_row(&mut self.memory, *tokens, step) else {
+                return false;
+            };
+            rows.push(row);
+            true
+        });
         if rows.is_empty() {
             return None;
         }
 
         let (mut copies, mut families) = (Vec::new(), Vec::with_capacity(rows.len()));
-        for (sequence, row) in sequences.into_iter().zip(&rows) {
+        for ((sequence, _), row) in grants.into_iter().zip(&rows) {
             copies.extend(sequence.copies());
             families.extend(row.samples.then_some(sequence.family));
             sequence.settle(row, &mut self.memory);
