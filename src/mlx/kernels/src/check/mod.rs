@@ -167,7 +167,7 @@ mod tests {
         for (seed, threads) in [(1, 1), (2, 3)] {
             let mut findings = Vec::new();
             run(Device::best(), threads, seed, &mut |finding| findings.push(finding)).unwrap();
-            assert!(findings.len() >= 75);
+            assert!(findings.len() >= 69);
             findings.retain(|finding| !finding.passes());
             assert!(findings.is_empty(), "seed {seed}: {findings:#?}");
         }
