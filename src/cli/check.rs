@@ -1,6 +1,7 @@
 //! `slabserve check`: tests the kernels on a machine that has no Rust.
 
 use anyhow::{Result, ensure};
+use slabserve_kernels::Float;
 use slabserve_kernels::check::{self, Finding};
 
 use crate::engine::DeviceOptions;
@@ -10,14 +11,31 @@ pub struct Options {
     #[command(flatten)]
     hardware: DeviceOptions,
 
+    /// Check only the kernels for checkpoints of this type
+    #[arg(long, value_enum)]
+    dtype: Option<Dtype>,
+
     /// Picks the random cases
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 }
 
-pub fn run(Options { hardware, seed }: Options) -> Result<()> {
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Dtype {
+    Bf16,
+    F16,
+    F32,
+}
+
+pub fn run(Options { hardware, dtype, seed }: Options) -> Result<()> {
+    let floats: &[Float] = match dtype {
+        None => &Float::ALL,
+        Some(Dtype::Bf16) => &[Float::Bf16],
+        Some(Dtype::F16) => &[Float::F16],
+        Some(Dtype::F32) => &[Float::F32],
+    };
     let (device, mut cases, mut failures) = (hardware.device(), 0, 0);
-    check::run(device, hardware.threads(), seed, &mut |finding| {
+    check::run(device, hardware.threads(), floats, seed, &mut |finding| {
         let verdict = if finding.passes() { "ok" } else { "MISMATCH" };
         cases += 1;
         failures += usize::from(!finding.passes());

@@ -1,6 +1,6 @@
 """Checks the tiny checkpoints against transformers on a GPU. Needs numpy.
 
-usage: answers.py SLABSERVE
+usage: answers.py SLABSERVE [FAMILY...]
 
 In f32 both kernel versions must be within 2e-3. In bf16 the weights themselves are rounded, so the
 tuned version may be off by twice what the portable version is.
@@ -72,14 +72,15 @@ def worst_error(binary: str, family: Path, dtype: str, kernels: str) -> float:
 
 
 def main() -> None:
-    families = sorted((FIXTURES / "models").iterdir())
+    families = sorted(found.parent for found in FIXTURES.glob("*/*/reference.json"))
+    families = [family for family in families if family.name in (sys.argv[2:] or [family.name])]
     runs = [
         (f, d, k)
         for f in families
         for d in ("f32", "bf16")
         for k in ("tuned", "portable")
     ]
-    with ThreadPoolExecutor(10) as servers:
+    with ThreadPoolExecutor(12) as servers:
         results = servers.map(lambda run: worst_error(sys.argv[1], *run), runs)
         errors = dict(zip(runs, results, strict=True))
     failures = 0
@@ -89,7 +90,7 @@ def main() -> None:
         )
         failures += not error <= tolerance
         print(
-            f"{family.name:13} {dtype:4} {kernels:8} error {error:.1e}, at most {tolerance:.1e}"
+            f"{family.name:14} {dtype:4} {kernels:8} error {error:.1e}, at most {tolerance:.1e}"
         )
     sys.exit(f"{failures} runs are too far off" if failures else 0)
 

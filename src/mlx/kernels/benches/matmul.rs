@@ -11,7 +11,7 @@ const MATRICES: usize = 100;
 
 fn main() -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
-    for float in [Float::Bf16, Float::F16, Float::F32] {
+    for float in Float::ALL {
         let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads, float })?;
         let origin = Origin::Random { seed: 1, mean: 0.0, spread: 0.056 };
         let matrix = |shape: &[usize; 2]| {

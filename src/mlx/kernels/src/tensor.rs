@@ -86,6 +86,8 @@ impl Tensor {
 }
 
 impl Float {
+    pub const ALL: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
+
     pub fn bytes(self) -> usize {
         with_stored!(self, |W| size_of::<W>())
     }

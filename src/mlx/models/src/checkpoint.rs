@@ -170,8 +170,7 @@ fn commonest_float(tensors: &HashMap<String, Entry>) -> Result<Float> {
             .filter(|info| float_of(info.dtype) == Some(float));
         infos.map(|info| info.shape.iter().product::<usize>()).sum()
     };
-    let floats =
-        [Float::F32, Float::Bf16, Float::F16].into_iter().filter(|&float| elements(float) > 0);
+    let floats = Float::ALL.into_iter().filter(|&float| elements(float) > 0);
     floats
         .max_by_key(|&float| elements(float))
         .context("the checkpoint has no f32, bf16 or f16 tensor")

@@ -1,10 +1,12 @@
 //! The kernels that treat each token alone.
 
 use anyhow::Result;
+use mlx_rs::Array;
 use rand::RngExt;
 
-use super::Trial;
-use crate::{Expert, GatedNormSpec, Origin, Routing, Tensor};
+use super::{Matrix, Trial};
+use crate::cpu::math;
+use crate::{Backend, Expert, GatedNormSpec, Origin, Routing, Tensor};
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     for (inputs, parts) in
@@ -87,13 +89,43 @@ fn experts(trial: &mut Trial, routing: Routing) -> Result<()> {
     let experts: Vec<_> = (0..count).map(expert).collect();
     let inputs = [1, 5, 50]
         .map(|tokens| (trial.matrix(tokens, hidden, 2.0), trial.matrix(tokens, count, 3.0)));
-    trial.compare(format!("experts, {} of {count}", routing.chosen), |backend| {
+    // On a GPU both versions are the same code, so the reference must be other code.
+    let reference = inputs
+        .iter()
+        .map(|(x, logits)| every_expert(&trial.reference, &experts, routing, x, logits));
+    let reference = reference.collect::<Result<_>>()?;
+    trial.compare_with(format!("experts, {} of {count}", routing.chosen), reference, |backend| {
         let mixture = backend.experts(&experts, routing)?;
         inputs
             .iter()
             .map(|(x, logits)| mixture.apply(&x.on(backend)?, &logits.on(backend)?))
             .collect()
     })
+}
+
+/// Runs all tokens through all experts, with a share of zero for those not chosen.
+fn every_expert(
+    backend: &Backend,
+    experts: &[Expert],
+    routing: Routing,
+    x: &Matrix,
+    logits: &Matrix,
+) -> Result<Array> {
+    let share = |logits: &[f32], id: usize| {
+        let chosen = math::highest(logits, routing.chosen);
+        let counted = (0..logits.len()).filter(|id| !routing.renormalises || chosen.contains(id));
+        let total: f32 = counted.map(|id| logits[id].exp()).sum();
+        if chosen.contains(&id) { logits[id].exp() / total } else { 0.0 }
+    };
+    let mut sum = Array::from_f32(0.0);
+    for (id, Expert { gate, up, down }) in experts.iter().cloned().enumerate() {
+        let activation = backend.swiglu(down.shape[1])?;
+        let both = backend.matrix(&[gate, up], None)?.apply(&x.on(backend)?)?;
+        let output = backend.matrix(&[down], None)?.apply(&activation.apply(&both)?)?;
+        let values = logits.values.chunks(logits.width).map(|logits| share(logits, id)).collect();
+        sum = sum.add(output.multiply(Matrix { values, width: 1 }.on(backend)?)?)?;
+    }
+    Ok(sum)
 }
 
 fn weight(trial: &mut Trial, outputs: usize, inputs: usize) -> Tensor {

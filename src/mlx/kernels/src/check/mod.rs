@@ -39,10 +39,11 @@ impl Finding {
 pub fn run(
     device: Device,
     threads: usize,
+    floats: &[Float],
     seed: u64,
     report: &mut dyn FnMut(Finding),
 ) -> Result<()> {
-    for float in [Float::Bf16, Float::F16, Float::F32] {
+    for &float in floats {
         let open = |tuned, float| Backend::open(Settings { device, tuned, threads, float });
         let mut trial = Trial {
             tuned: open(true, float)?,
@@ -99,23 +100,25 @@ impl Trial<'_> {
         case: String,
         compute: impl Fn(&Backend) -> Result<Vec<Array>>,
     ) -> Result<()> {
-        let values = |backend: &Backend| -> Result<Vec<f32>> {
-            let mut values = Vec::new();
-            for array in compute(backend)? {
-                values.extend(array.as_dtype(Dtype::Float32)?.contiguous()?.try_as_slice::<f32>()?);
-            }
-            Ok(values)
-        };
-        let reference = values(&self.reference)?;
+        self.compare_with(case, compute(&self.reference)?, compute)
+    }
+
+    fn compare_with(
+        &mut self,
+        case: String,
+        reference: Vec<Array>,
+        compute: impl Fn(&Backend) -> Result<Vec<Array>>,
+    ) -> Result<()> {
+        let reference = values(reference)?;
         let rounding = match self.tuned.activations() {
             Dtype::Bfloat16 => half::bf16::EPSILON.to_f32() / 2.0,
             Dtype::Float16 => half::f16::EPSILON.to_f32() / 2.0,
             _ => F32_TOLERANCE,
         };
-        let portable = distance(&values(&self.portable)?, &reference);
+        let portable = distance(&values(compute(&self.portable)?)?, &reference);
         // A portable version that is wrong must not excuse a tuned one.
         let tolerance = if portable < 0.05 { rounding.max(2.0 * portable) } else { f32::NAN };
-        let error = distance(&values(&self.tuned)?, &reference);
+        let error = distance(&values(compute(&self.tuned)?)?, &reference);
         self.record(case, error, tolerance);
         Ok(())
     }
@@ -149,6 +152,14 @@ fn row(positions: std::ops::Range<usize>) -> Row {
     }
 }
 
+fn values(arrays: Vec<Array>) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    for array in arrays {
+        values.extend(array.as_dtype(Dtype::Float32)?.contiguous()?.try_as_slice::<f32>()?);
+    }
+    Ok(values)
+}
+
 fn distance(got: &[f32], want: &[f32]) -> f32 {
     let differences = got.iter().zip(want).map(|(got, want)| (got - want).abs());
     if got.len() != want.len() || differences.clone().any(f32::is_nan) {
@@ -166,7 +177,8 @@ mod tests {
     fn tuned_kernels_agree_with_portable_ones() {
         for (seed, threads) in [(1, 1), (2, 3)] {
             let mut findings = Vec::new();
-            run(Device::best(), threads, seed, &mut |finding| findings.push(finding)).unwrap();
+            run(Device::best(), threads, &Float::ALL, seed, &mut |finding| findings.push(finding))
+                .unwrap();
             assert!(findings.len() >= 69);
             findings.retain(|finding| !finding.passes());
             assert!(findings.is_empty(), "seed {seed}: {findings:#?}");

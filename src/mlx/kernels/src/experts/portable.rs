@@ -43,8 +43,10 @@ impl Gathered {
 
     /// Row `i` of `x` through expert `ids[i]`.
     fn run(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
+        // Not `expand_dims`: MLX's grouped product takes that axis's stride, 1, for the row length.
         let product = |x: &Array, weights| {
-            ops::gather_mm(x.expand_dims(1)?, weights, None, ids, sorted)?.squeeze_axes(&[1])
+            ops::gather_mm(x.reshape(&[x.dim(0), 1, -1])?, weights, None, ids, sorted)?
+                .squeeze_axes(&[1])
         };
         Ok(product(&self.activation.apply(&product(x, &self.gate_up)?)?, &self.down)?)
     }
