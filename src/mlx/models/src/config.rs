@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use slabserve_kernels::Float;
+use slabserve_kernels::{Float, MAX_KEY_DIM, MAX_TAPS};
 
 pub struct Config(pub Value);
 
@@ -79,17 +79,41 @@ impl TryFrom<f32> for Epsilon {
 /// A size or count: at least one, and small enough that products of a few cannot overflow.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "usize")]
-pub struct Size(pub usize);
+pub struct Size<const LEAST: usize = 1, const MOST: usize = { 1 << 20 }>(pub usize);
 
-impl TryFrom<usize> for Size {
+/// Of a convolution.
+pub type Taps = Size<2, MAX_TAPS>;
+
+/// The length of a recurrent head's keys.
+pub type StateSize = Size<1, MAX_KEY_DIM>;
+
+impl<const LEAST: usize, const MOST: usize> TryFrom<usize> for Size<LEAST, MOST> {
     type Error = String;
 
     fn try_from(size: usize) -> Result<Self, String> {
-        const LIMIT: usize = 1 << 20;
-        (1..=LIMIT)
+        (LEAST..=MOST)
             .contains(&size)
             .then_some(Self(size))
-            .ok_or(format!("{size} is not in 1 to {LIMIT}"))
+            .ok_or(format!("{size} is not in {LEAST} to {MOST}"))
+    }
+}
+
+/// A [`Size`] that is worked out from fields, which `formula` names.
+pub fn derived_size(size: usize, formula: &str) -> Result<usize> {
+    <Size>::try_from(size).map(|size| size.0).map_err(|problem| anyhow!("{formula}: {problem}"))
+}
+
+/// The least and the most that Mamba's time step may be.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "[f64; 2]")]
+pub struct StepLimits(pub [f32; 2]);
+
+impl TryFrom<[f64; 2]> for StepLimits {
+    type Error = String;
+
+    fn try_from(limits: [f64; 2]) -> Result<Self, String> {
+        let [least, most] = limits.map(|limit| (limit as f32).clamp(f32::MIN, f32::MAX));
+        (least <= most).then_some(Self([least, most])).ok_or(format!("{least} is above {most}"))
     }
 }
 

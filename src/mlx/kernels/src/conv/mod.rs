@@ -13,7 +13,7 @@ use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
 
 /// The CUDA version reads a row's state only for its first tile of tokens.
-const MAX_TAPS: usize = 16;
+pub const MAX_TAPS: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct ConvSpec {

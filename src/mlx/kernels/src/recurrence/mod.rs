@@ -25,7 +25,7 @@ use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
 
 /// A CUDA thread keeps an eighth of a column in registers.
-const MAX_KEY_DIM: usize = 512;
+pub const MAX_KEY_DIM: usize = 512;
 
 /// Added to a squared length before its root is taken.
 const LENGTH_EPS: f32 = 1e-6;

@@ -1,13 +1,13 @@
 //! Granite 4: Mamba-2 in most layers and attention in the others, each followed by a shared MLP
 //! and perhaps experts. Four constants scale the embedding, the scores, the branches and the logits.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use slabserve_kernels::Routing;
 
 use super::outline::Outline;
 use crate::Model;
-use crate::config::{Config, Size};
+use crate::config::{Config, Size, StateSize, StepLimits, Taps, derived_size};
 use crate::layers::{
     AttentionConfig, GatedMlp, LayerKind, MambaConfig, Mixture, MixtureConfig, Rotary,
     SelfAttention, layers_of_kind, load_mamba,
@@ -18,10 +18,22 @@ use crate::weights::Weights;
 #[derive(Deserialize)]
 struct Fields {
     position_embedding_type: Option<String>,
-    embedding_multiplier: Option<f32>,
-    attention_multiplier: Option<f32>,
-    residual_multiplier: Option<f32>,
-    logits_scaling: Option<f32>,
+    embedding_multiplier: Option<Factor>,
+    attention_multiplier: Option<Factor>,
+    residual_multiplier: Option<Factor>,
+    logits_scaling: Option<Factor>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "f32")]
+struct Factor(f32);
+
+impl TryFrom<f32> for Factor {
+    type Error = String;
+
+    fn try_from(factor: f32) -> Result<Self, String> {
+        factor.is_normal().then_some(Self(factor)).ok_or(format!("cannot scale by {factor}"))
+    }
 }
 
 #[derive(Deserialize)]
@@ -29,11 +41,11 @@ struct MambaFields {
     mamba_n_heads: Option<Size>,
     mamba_expand: Option<f64>,
     mamba_n_groups: Option<Size>,
-    mamba_d_state: Option<Size>,
-    mamba_d_conv: Option<Size>,
+    mamba_d_state: Option<StateSize>,
+    mamba_d_conv: Option<Taps>,
     mamba_conv_bias: Option<bool>,
     mamba_proj_bias: Option<bool>,
-    time_step_limit: Option<[f64; 2]>,
+    time_step_limit: Option<StepLimits>,
 }
 
 #[derive(Deserialize)]
@@ -47,12 +59,13 @@ struct MlpFields {
 pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let (outline, fields): (_, Fields) = (Outline::read(config, 2048)?, config.parse()?);
     let recurrent = layers_of_kind(config, outline.layers, LayerKind::Recurrent, |_| true)?;
-    let mamba = mamba_config(config.parse()?, &outline);
+    let mamba = mamba_config(config.parse()?, &outline)?;
 
     let mut attention = AttentionConfig::read(config, None)?;
     let rotary = match fields.position_embedding_type.as_deref() {
         Some("rope") => Rotary::read(config, attention.spec.head_dim, outline.context)?,
-        _ => Rotary::none(),
+        Some("nope") | None => Rotary::none(),
+        Some(other) => bail!("position_embedding_type {other:?} is not supported"),
     };
     attention.spec.frequencies = rotary.frequencies.len();
     let factors = [
@@ -61,12 +74,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         fields.residual_multiplier,
         fields.logits_scaling,
     ];
-    let factors = factors.map(|factor| factor.unwrap_or(1.0));
-    ensure!(
-        factors.iter().all(|factor| factor.is_normal()),
-        "config.json's multipliers must not be zero"
-    );
-    let [embedding, scores, branches, logits] = factors;
+    let [embedding, scores, branches, logits] = factors.map(|factor| factor.map_or(1.0, |it| it.0));
     attention.spec.scale = scores;
 
     let mut model = outline.build(weights, rotary, |index| {
@@ -84,13 +92,18 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     Ok(model)
 }
 
-fn mamba_config(fields: MambaFields, outline: &Outline) -> MambaConfig {
+fn mamba_config(fields: MambaFields, outline: &Outline) -> Result<MambaConfig> {
     let heads = fields.mamba_n_heads.map_or(128, |size| size.0);
-    MambaConfig {
+    let expanded = fields.mamba_expand.unwrap_or(2.0) * outline.hidden as f64;
+    let width = derived_size(expanded as usize, "mamba_expand times hidden_size")?;
+    ensure!(
+        width.is_multiple_of(heads),
+        "mamba_expand times hidden_size is {width}, which is not a multiple of mamba_n_heads {heads}"
+    );
+    Ok(MambaConfig {
         hidden: outline.hidden,
         heads,
-        head_dim: (fields.mamba_expand.unwrap_or(2.0) * outline.hidden as f64) as u32 as usize
-            / heads,
+        head_dim: width / heads,
         groups: fields.mamba_n_groups.map_or(1, |size| size.0),
         state_size: fields.mamba_d_state.map_or(256, |size| size.0),
         taps: fields.mamba_d_conv.map_or(4, |size| size.0),
@@ -98,7 +111,8 @@ fn mamba_config(fields: MambaFields, outline: &Outline) -> MambaConfig {
         projection_bias: fields.mamba_proj_bias == Some(true),
         step_limits: fields.time_step_limit,
         eps: outline.eps,
-    }
+        field_names: ["mamba_n_heads", "mamba_d_head", "mamba_n_groups"],
+    })
 }
 
 fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn Layer>> {

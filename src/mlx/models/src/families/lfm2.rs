@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::outline::Outline;
 use crate::Model;
-use crate::config::{Config, Epsilon, Size};
+use crate::config::{Config, Epsilon, Size, Taps, derived_size};
 use crate::layers::{
     AttentionConfig, GatedMlp, LayerKind, Rotary, SelfAttention, ShortConv, layers_of_kind,
 };
@@ -18,7 +18,7 @@ struct Fields {
     tie_word_embeddings: Option<bool>,
     full_attn_idxs: Option<Vec<usize>>,
     #[serde(rename = "conv_L_cache")]
-    taps: Option<Size>,
+    taps: Option<Taps>,
     conv_bias: Option<bool>,
     block_ff_dim: Option<Size>,
     intermediate_size: Option<Size>,
@@ -88,9 +88,7 @@ impl Fields {
             (2 * stated / 3, self.block_multiple_of.map_or(256, |size| size.0));
         let scaled =
             |factor: f64| ((factor * shrunk as f64) as u32 as usize).next_multiple_of(multiple);
-        let width = Size::try_from(self.block_ffn_dim_multiplier.map_or(shrunk, scaled));
-        width
-            .map(|size| size.0)
-            .map_err(|problem| anyhow::anyhow!("the adjusted block_ff_dim {problem}"))
+        let width = self.block_ffn_dim_multiplier.map_or(shrunk, scaled);
+        derived_size(width, "two thirds of block_ff_dim, times block_ffn_dim_multiplier")
     }
 }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::outline::Outline;
 use crate::Model;
-use crate::config::{Config, Epsilon, Size};
+use crate::config::{Config, Epsilon, Size, StateSize, StepLimits, Taps};
 use crate::layers::{MambaConfig, Rotary, load_mamba};
 use crate::weights::Weights;
 
@@ -17,11 +17,11 @@ struct Fields {
     num_heads: Option<Size>,
     head_dim: Option<Size>,
     n_groups: Option<Size>,
-    state_size: Option<Size>,
-    conv_kernel: Option<Size>,
+    state_size: Option<StateSize>,
+    conv_kernel: Option<Taps>,
     use_conv_bias: Option<bool>,
     use_bias: Option<bool>,
-    time_step_limit: Option<[f64; 2]>,
+    time_step_limit: Option<StepLimits>,
     layer_norm_epsilon: Option<Epsilon>,
 }
 
@@ -46,6 +46,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         projection_bias: fields.use_bias == Some(true),
         step_limits: fields.time_step_limit,
         eps: outline.eps,
+        field_names: ["num_heads", "head_dim", "n_groups"],
     };
     outline.build(weights, Rotary::none(), |index| {
         let block = weights.at("backbone.layers").at(index);

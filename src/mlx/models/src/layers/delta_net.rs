@@ -6,7 +6,7 @@ use slabserve_kernels::{ConvForm, GatedNormSpec, RecurrenceSpec, Rule};
 
 use super::conv::load_conv;
 use super::recurrent::{RecurrentMixer, load_heads};
-use crate::config::Size;
+use crate::config::{Size, StateSize, Taps, derived_size};
 use crate::model::Layer;
 use crate::weights::{Projection, Weights};
 
@@ -15,9 +15,9 @@ pub struct DeltaNetConfig {
     hidden_size: Size,
     linear_num_key_heads: Size,
     linear_num_value_heads: Size,
-    linear_key_head_dim: Size,
+    linear_key_head_dim: StateSize,
     linear_value_head_dim: Size,
-    linear_conv_kernel_dim: Size,
+    linear_conv_kernel_dim: Taps,
 }
 
 pub fn load_delta_net(
@@ -30,11 +30,14 @@ pub fn load_delta_net(
         heads.is_multiple_of(key_heads),
         "linear_num_value_heads {heads} is not a multiple of linear_num_key_heads {key_heads}"
     );
+    let (key_dim, value_dim) = (config.linear_key_head_dim.0, config.linear_value_head_dim.0);
+    derived_size(key_heads * key_dim, "linear_num_key_heads times linear_key_head_dim")?;
+    derived_size(heads * value_dim, "linear_num_value_heads times linear_value_head_dim")?;
     let spec = RecurrenceSpec {
         rule: Rule::GatedDelta,
         key_heads,
-        key_dim: config.linear_key_head_dim.0,
-        value_dim: config.linear_value_head_dim.0,
+        key_dim,
+        value_dim,
         heads: load_heads(weights, vec![0.0; heads])?,
         step_limits: [0.0, f32::MAX],
     };

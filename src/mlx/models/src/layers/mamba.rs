@@ -5,6 +5,7 @@ use slabserve_kernels::{ConvForm, GatedNormSpec, RecurrenceSpec, Rule};
 
 use super::conv::load_conv;
 use super::recurrent::{RecurrentMixer, load_heads};
+use crate::config::{StepLimits, derived_size};
 use crate::model::Layer;
 use crate::weights::Weights;
 
@@ -17,26 +18,28 @@ pub struct MambaConfig {
     pub taps: usize,
     pub conv_bias: bool,
     pub projection_bias: bool,
-    pub step_limits: Option<[f64; 2]>,
+    pub step_limits: Option<StepLimits>,
     pub eps: f32,
+    /// What the family's config calls `heads`, `head_dim` and `groups`.
+    pub field_names: [&'static str; 3],
 }
 
 pub fn load_mamba(weights: &Weights, config: &MambaConfig) -> Result<Box<dyn Layer>> {
     let MambaConfig { hidden, heads, head_dim, groups, state_size, .. } = *config;
+    let [heads_name, head_dim_name, groups_name] = config.field_names;
     ensure!(
-        head_dim > 0 && heads.is_multiple_of(groups),
-        "config.json's {heads} Mamba heads do not divide into its {groups} groups"
+        heads.is_multiple_of(groups),
+        "{heads_name} {heads} is not a multiple of {groups_name} {groups}"
     );
-    let (values, keys) = (heads * head_dim, groups * state_size);
+    let values = derived_size(heads * head_dim, &format!("{heads_name} times {head_dim_name}"))?;
+    let keys = derived_size(groups * state_size, &format!("{groups_name} times the state's size"))?;
     let spec = RecurrenceSpec {
         rule: Rule::SelectiveScan,
         key_heads: groups,
         key_dim: state_size,
         value_dim: head_dim,
         heads: load_heads(weights, weights.values("D", &[heads])?)?,
-        step_limits: config
-            .step_limits
-            .map_or([0.0, f32::MAX], |limits| limits.map(|limit| (limit as f32).min(f32::MAX))),
+        step_limits: config.step_limits.map_or([0.0, f32::MAX], |limits| limits.0),
     };
 
     // The checkpoint has z, x, B, C, dt, of which the convolution takes x, B, C.

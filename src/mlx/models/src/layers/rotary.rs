@@ -66,7 +66,7 @@ impl Rotary {
         let share = inner.or(spellings.partial_rotary_factor).unwrap_or(usual);
         let rotated = (head_dim as f64 * share) as usize;
         ensure!(
-            (2..=head_dim).contains(&rotated),
+            (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
             "partial_rotary_factor {share} does not fit heads of {head_dim}"
         );
         Self::read(config, rotated, context)
