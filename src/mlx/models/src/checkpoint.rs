@@ -72,6 +72,10 @@ impl Checkpoint {
         self.tensors.get(name).map(|entry| &entry.info.shape[..])
     }
 
+    pub fn has_prefix(&self, prefix: &str) -> bool {
+        self.tensors.keys().any(|name| name.starts_with(prefix))
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let Entry { info, file, data_start } = self
             .tensors

@@ -62,6 +62,13 @@ impl<'a> Weights<'a> {
         self.shape_of(name).is_some()
     }
 
+    /// Whether any tensor is under `path`. If a layout hung on one tensor, a checkpoint that lacks
+    /// just that one would be said to lack a tensor of another layout.
+    pub fn has_under(&self, path: &str) -> bool {
+        let Source::Stored(checkpoint) = self.source else { return false };
+        checkpoint.has_prefix(&self.at(path).prefix)
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = format!("{}{name}", self.prefix);
         match *self.source {

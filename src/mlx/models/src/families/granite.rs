@@ -118,7 +118,7 @@ fn mamba_config(fields: MambaFields, outline: &Outline) -> Result<MambaConfig> {
 fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn Layer>> {
     let width = fields.shared_intermediate_size.map_or(1024, |size| size.0);
     // MLX's converter gives it the usual names if there are no experts.
-    let shared_expert = if block.has("mlp.up_proj.weight") {
+    let shared_expert = if block.has_under("mlp") {
         GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, hidden, width, false)?
     } else {
         let gate_and_up =

@@ -39,7 +39,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let (body, head) =
         [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head")]
             .into_iter()
-            .find(|(body, _)| weights.at(body).has("embed_tokens.weight"))
+            .find(|(body, _)| weights.has_under(body))
             .unwrap_or(("model", "lm_head"));
     outline.names = [format!("{body}.embed_tokens"), format!("{body}.norm"), head.into()];
 

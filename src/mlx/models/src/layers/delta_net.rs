@@ -64,7 +64,7 @@ pub fn load_delta_net(
 fn projections(weights: &Weights, spec: &RecurrenceSpec, hidden: usize) -> Result<Vec<Projection>> {
     let (heads, values) = (spec.heads.len(), spec.output_width());
     let project = |name, outputs| weights.projection(name, [outputs, hidden], false);
-    if !weights.has("in_proj_qkvz.weight") {
+    if !(weights.has_under("in_proj_qkvz") || weights.has_under("in_proj_ba")) {
         let parts = [
             ("in_proj_qkv", spec.qkv_width()),
             ("in_proj_z", values),

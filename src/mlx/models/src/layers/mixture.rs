@@ -48,11 +48,13 @@ impl MixtureConfig {
             "num_experts_per_tok must be 1 to {count}, not {chosen}"
         );
         let [gate, up, down] = GatedMlp::USUAL_NAMES;
+        let is_fused = fused_names.iter().any(|name| weights.has(name));
+        let is_stacked = weights.has_under("switch_mlp");
         let expert = |id: usize| {
             let of_stack = |name: &str, rows, inputs| -> Result<_> {
                 Ok(weights.tensor(name, &[count, rows, inputs])?.rows(id * rows..(id + 1) * rows))
             };
-            if weights.has(fused_names[0]) {
+            if is_fused {
                 let both = of_stack(fused_names[0], 2 * width, hidden)?;
                 let down = of_stack(fused_names[1], hidden, width)?;
                 return Ok(Expert {
@@ -62,7 +64,7 @@ impl MixtureConfig {
                 });
             }
             let part = |name: &str, rows, inputs| {
-                if weights.has("switch_mlp.up_proj.weight") {
+                if is_stacked {
                     return of_stack(&format!("switch_mlp.{name}.weight"), rows, inputs);
                 }
                 weights.tensor(&format!("experts.{id}.{name}.weight"), &[rows, inputs])
