@@ -25,7 +25,7 @@ async fn check_every_family(kernels: &str) {
         let (model, cases) = (Folder::tiny(family), reference::tiny(family));
         let requests = reference::requests(&cases);
         for batch_size in [1, 7, 256] {
-            let flags = format!("--kernels {kernels} --batch-size {batch_size}");
+            let flags = format!("--kernels {kernels} --batch-size {batch_size} --no-prefix-cache");
             let daemon = Daemon::serve(&model, &flags).await;
             let alone = reference::worst_error(&cases, &daemon.one_by_one(&requests).await);
             let batched = reference::worst_error(&cases, &daemon.all_at_once(&requests).await);
@@ -50,7 +50,9 @@ async fn f16_weights_match_the_same_values_in_f32() {
 }
 
 async fn check_narrow_type(dtype: Dtype, round: fn(f32) -> f32, tolerance: f32) {
-    for family in ["llama", "llama-biased", "qwen3"] {
+    // No mixture of experts, where rounding may change which are chosen.
+    for family in ["llama", "llama-biased", "qwen3", "granite4-dense", "lfm2", "mamba2", "qwen3_5"]
+    {
         let stored_as = |dtype| {
             Folder::tiny(family).with_tensors(|tensors| {
                 for tensor in tensors.values_mut() {

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::harness::{Daemon, Ended, Folder, Process, WEIGHTS, assert_mentions};
+use crate::harness::{Daemon, Ended, Folder, Process, WEIGHTS, assert_mentions, eventually};
 
 const SHARD: &str = "model-00002-of-00003.safetensors";
 const TENSOR: &str = "model.layers.1.self_attn.k_proj.weight";
@@ -14,6 +14,12 @@ fn llama() -> Folder {
 
 async fn assert_refused(model: Folder, flags: &str, mentions: &[&str]) {
     let mut process = Process::spawn(Daemon::command(flags).arg(model.as_ref()));
+    eventually(async || {
+        let log = process.log();
+        assert!(!log.contains("INFO serving "), "{mentions:?}: it was not refused");
+        process.has_closed_its_log().then_some(()).ok_or(log)
+    })
+    .await;
     assert_mentions(&process.logged("error: ").await, mentions);
     let Ended { code, stdout, stderr } = process.ended().await;
     assert_eq!((code, &*stdout), (Some(1), ""));
@@ -75,6 +81,80 @@ async fn k3_a_config_that_cannot_be_honoured_is_named() {
     ];
     for (fields, mentions) in cases {
         assert_refused(llama().with_config(fields), "", mentions).await;
+    }
+}
+
+/// Random weights fit any config, so there no tensor's shape can catch the fault.
+#[tokio::test]
+async fn a_bad_field_of_a_hybrid_is_named() {
+    let cases = [
+        ("qwen3_5", "linear_num_key_heads", json!([0, 3])),
+        ("qwen3_5", "linear_num_value_heads", json!([0, 3, 1 << 20])),
+        ("qwen3_5", "linear_key_head_dim", json!([0, null, 1 << 12])),
+        ("qwen3_5", "linear_value_head_dim", json!([0, 1 << 20])),
+        ("qwen3_5", "linear_conv_kernel_dim", json!([0, 1, 1 << 20])),
+        ("qwen3_5", "num_key_value_heads", json!([3])),
+        ("qwen3_5", "layer_types", json!([["full_attention"], vec!["sliding_attention"; 4]])),
+        ("qwen3_5_moe", "num_experts_per_tok", json!([0, 6])),
+        ("qwen3_5_moe", "moe_intermediate_size", json!([0])),
+        ("qwen3_next", "full_attention_interval", json!([0])),
+        ("qwen3_next", "decoder_sparse_step", json!([0])),
+        ("qwen3_next", "partial_rotary_factor", json!([0, 2, 0.2])),
+        ("lfm2", "conv_L_cache", json!([0, 1, 99])),
+        ("lfm2", "block_multiple_of", json!([0])),
+        ("lfm2", "block_ffn_dim_multiplier", json!([0, -1, 1e30])),
+        ("lfm2", "full_attn_idxs", json!([[-1]])),
+        ("lfm2", "layer_types", json!([[], vec!["telepathy"; 4]])),
+        ("mamba2", "num_heads", json!([0, 5, 1 << 20])),
+        ("mamba2", "n_groups", json!([0, 4])),
+        ("mamba2", "head_dim", json!([0, 1 << 20])),
+        ("mamba2", "state_size", json!([0, 1 << 12])),
+        ("mamba2", "conv_kernel", json!([0, 1, 99])),
+        ("mamba2", "time_step_limit", json!([[2, 1], [0]])),
+        ("granite4", "mamba_n_heads", json!([0, 5, 128])),
+        ("granite4", "mamba_n_groups", json!([0, 3])),
+        ("granite4", "mamba_expand", json!([0, -1, 1e30])),
+        ("granite4", "mamba_d_state", json!([0, 1 << 12])),
+        ("granite4", "mamba_d_conv", json!([0, 1, 99])),
+        ("granite4", "num_experts_per_tok", json!([0, 7])),
+        ("granite4", "logits_scaling", json!([0])),
+        ("granite4", "residual_multiplier", json!([0, 1e300])),
+        ("granite4", "position_embedding_type", json!(["alibi"])),
+        ("granite4", "layer_types", json!([["mamba"]])),
+    ];
+    for (family, field, values) in cases {
+        for value in values.as_array().unwrap() {
+            let model = Folder::tiny(family).with_config(json!({field: value}));
+            assert_refused(model, "--random-weights", &[field]).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_missing_tensor_of_a_hybrid_is_named() {
+    let raw = [
+        ("qwen3_next", "model.layers.0.mlp.experts.4.up_proj.weight"),
+        ("qwen3_next", "model.layers.0.linear_attn.in_proj_qkvz.weight"),
+        ("qwen3_next", "model.layers.0.linear_attn.in_proj_ba.weight"),
+        ("qwen3_5", "model.language_model.embed_tokens.weight"),
+        ("qwen3_5", "model.language_model.layers.1.linear_attn.conv1d.weight"),
+        ("qwen3_5_moe", "model.language_model.layers.0.mlp.experts.down_proj"),
+        ("qwen3_5_moe", "model.language_model.layers.0.mlp.experts.gate_up_proj"),
+        ("granite4", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("granite4", "model.layers.0.block_sparse_moe.output_linear.weight"),
+        ("lfm2", "model.layers.0.conv.conv.bias"),
+        ("mamba2", "backbone.layers.2.mixer.A_log"),
+    ];
+    let converted = [
+        ("qwen3_next", "model.layers.0.mlp.switch_mlp.up_proj.weight"),
+        ("qwen3_next", "model.layers.0.mlp.switch_mlp.down_proj.weight"),
+        ("granite4-dense", "model.layers.0.mlp.up_proj.weight"),
+    ];
+    let raw = raw.map(|(family, name)| (Folder::tiny(family), name));
+    let converted = converted.map(|(family, name)| (Folder::converted(family), name));
+    for (model, name) in raw.into_iter().chain(converted) {
+        let model = model.with_tensors(|all| _ = all.remove(name).unwrap());
+        assert_refused(model, "", &[name]).await;
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tokio::task::JoinHandle;
 
-use crate::harness::{Daemon, Folder, Metrics, ROOM_FOR_ENDLESS, endless, greedy, prompt};
+use crate::harness::{Daemon, Folder, ROOM_FOR_ENDLESS, endless, greedy, prompt};
 
 #[derive(Clone, Copy, Debug)]
 enum Call {
@@ -45,16 +45,17 @@ async fn leave(client: JoinHandle<()>) {
 
 #[tokio::test]
 async fn c1_leaving_while_decoding_frees_everything() {
-    let model = Folder::tiny("llama");
-    let daemon = Daemon::serve(&model, ROOM_FOR_ENDLESS).await;
-    let spare_blocks = |now: &Metrics| now.blocks("free") + now.blocks("cached");
-    for (index, call) in CALLS.into_iter().enumerate() {
-        let before = daemon.metrics().await;
-        let client = call.start(&daemon, prompt(40, 0));
-        daemon.await_metrics(|now| now.generated() > before.generated() + 20).await;
-        leave(client).await;
-        daemon.await_metrics(|now| now.is_idle() && now.ended("cancelled") == index + 1).await;
-        daemon.await_metrics(|now| spare_blocks(now) == spare_blocks(&before)).await;
+    for family in ["llama", "qwen3_5"] {
+        let model = Folder::tiny(family);
+        let daemon = Daemon::serve(&model, ROOM_FOR_ENDLESS).await;
+        for (index, call) in CALLS.into_iter().enumerate() {
+            let before = daemon.metrics().await;
+            let client = call.start(&daemon, prompt(40, 0));
+            daemon.await_metrics(|now| now.generated() > before.generated() + 20).await;
+            leave(client).await;
+            daemon.await_metrics(|now| now.is_idle() && now.ended("cancelled") == index + 1).await;
+            daemon.await_metrics(|now| now.spare() == before.spare()).await;
+        }
     }
 }
 

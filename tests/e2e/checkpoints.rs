@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Daemon, FAMILIES, Folder, KERNELS, Tensor, WEIGHTS, assert_identical, assert_mentions, greedy,
-    prompt,
+    Daemon, FAMILIES, Folder, HYBRIDS, KERNELS, Tensor, WEIGHTS, assert_identical, assert_mentions,
+    greedy, prompt,
 };
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -86,6 +86,39 @@ async fn k3_the_older_rope_spellings_change_nothing() {
 }
 
 #[tokio::test]
+async fn k5_raw_and_converted_hybrids_are_the_same_model() {
+    for family in HYBRIDS {
+        assert_same_model(family, Folder::converted(family), "converted for MLX").await;
+    }
+}
+
+#[tokio::test]
+async fn k5_a_draft_head_does_not_tell_raw_from_converted() {
+    const DRAFT_HEAD: &str = "mtp.fc.weight";
+    for family in ["qwen3_5", "qwen3_5_moe", "qwen3_next"] {
+        let mut draft_head = None;
+        let raw = Folder::tiny(family).with_tensors(|all| draft_head = all.remove(DRAFT_HEAD));
+        assert_same_model(family, raw, "raw, without a draft head").await;
+        let converted = Folder::converted(family)
+            .with_tensors(|all| _ = all.insert(DRAFT_HEAD.into(), draft_head.unwrap()));
+        assert_same_model(family, converted, "converted, with a draft head").await;
+    }
+}
+
+#[tokio::test]
+async fn k6_every_spelling_of_infinity_means_no_limit() {
+    // The fixture has it bare.
+    for spelling in [r#"{"__float__": "Infinity"}"#, "1e30"] {
+        let model = Folder::tiny("mamba2").with_bytes("config.json", |bytes| {
+            let text = str::from_utf8(bytes).unwrap();
+            assert_mentions(text, &["Infinity"]);
+            *bytes = text.replace("Infinity", spelling).into();
+        });
+        assert_same_model("mamba2", model, spelling).await;
+    }
+}
+
+#[tokio::test]
 async fn files_saved_by_a_windows_editor_load() {
     let extra = json!({"_comment": "é", "task_specific_params": {"nested": [1, null]}});
     let mut model = Folder::tiny("llama").with_config(extra).sharded();
@@ -101,9 +134,11 @@ async fn files_saved_by_a_windows_editor_load() {
 
 #[tokio::test]
 async fn random_weights_need_only_a_config_and_a_tokenizer() {
-    for dtype in ["float32", "bfloat16", "float16"] {
-        let model = Folder::tiny("qwen3").with_config(json!({"dtype": dtype}));
-        let model = model.without(WEIGHTS).without("generation_config.json");
+    let plain = ["float32", "bfloat16", "float16"]
+        .map(|dtype| (Folder::tiny("qwen3").without("generation_config.json"), dtype));
+    let hybrids = HYBRIDS.map(|family| (Folder::tiny(family), "bfloat16"));
+    for (model, dtype) in plain.into_iter().chain(hybrids) {
+        let model = model.with_config(json!({"dtype": dtype})).without(WEIGHTS);
         for kernels in KERNELS {
             let flags = format!("--random-weights --kernels {kernels}");
             let reply = Daemon::serve(&model, &flags).await.generate(&greedy(vec![5], 8)).await;

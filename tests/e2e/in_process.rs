@@ -124,3 +124,28 @@ async fn m4_a_step_updates_the_slab_in_place() {
         engine.stop().await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn m4_steps_and_checkpoints_update_the_recurrent_slabs_in_place() {
+    let _alone = MLX.lock().await;
+    for family in ["lfm2", "mamba2", "qwen3_5"] {
+        // With one layer there are two slabs at most, and neither is under a quarter of the whole.
+        let one_layer = json!({"num_hidden_layers": 1, "layer_types": ["linear_attention"], "full_attn_idxs": null});
+        let model = Folder::tiny(family).with_config(one_layer);
+        for kernels in KERNELS {
+            let flags = format!("--kernels {kernels} --batch-size 16 --state-slots 60000");
+            let engine = start(&model, &flags).await;
+            generate(&engine, prompt(1, 0), 2).await;
+            let at_rest = active_memory().unwrap();
+            assert!(at_rest > 16 << 20, "{family}, {kernels}: the slabs are not counted");
+            reset_peak_memory().unwrap();
+            for _cold_and_then_cached in 0..2 {
+                let long = generate(&engine, prompt(100, 0), 20);
+                tokio::join!(long, generate(&engine, prompt(3, 1), 10));
+            }
+            let peak = peak_memory().unwrap();
+            assert!(peak < at_rest + at_rest / 8, "{family}, {kernels}: {at_rest} rose to {peak}");
+            engine.stop().await.unwrap();
+        }
+    }
+}

@@ -5,21 +5,9 @@ use slabserve::grpc::proto::GenerateRequest;
 use tonic::Code;
 
 use crate::harness::{
-    Daemon, Folder, KERNELS, ROOM_FOR_ENDLESS, VOCABULARY, assert_identical, assert_mentions,
-    endless, events, greedy, prompt, take,
+    Daemon, Folder, HYBRIDS, KERNELS, POISON, ROOM_FOR_ENDLESS, assert_identical, assert_mentions,
+    cached, endless, events, every_kind_of_state, greedy, prompt, take,
 };
-
-/// In no ordinary prompt.
-const POISON: u32 = VOCABULARY - 1;
-
-/// The family's head must not be tied to its embedding.
-fn poisoned(family: &str) -> Folder {
-    Folder::tiny(family).with_tensors(|tensors| {
-        tensors.get_mut("model.embed_tokens.weight").unwrap().row(POISON).fill(f32::NAN);
-        // With a logit of zero it is never the greedy choice.
-        tensors.get_mut("lm_head.weight").unwrap().row(POISON).fill(0.0);
-    })
-}
 
 async fn assert_fails(daemon: &Daemon, request: &GenerateRequest) {
     let status = daemon.try_generate(request).await.unwrap_err();
@@ -29,8 +17,10 @@ async fn assert_fails(daemon: &Daemon, request: &GenerateRequest) {
 
 #[tokio::test]
 async fn c8_nan_does_not_reach_other_rows_of_a_step() {
-    let model = poisoned("mistral");
-    for kernels in KERNELS {
+    let hybrids = HYBRIDS.map(|family| (family, "tuned"));
+    for (family, kernels) in KERNELS.map(|kernels| ("mistral", kernels)).into_iter().chain(hybrids)
+    {
+        let (model, what) = (Folder::poisoned(family), format!("{family} with {kernels} kernels"));
         let flags = format!("{ROOM_FOR_ENDLESS} --kernels {kernels}");
         let (daemon, clean) =
             tokio::join!(Daemon::serve(&model, &flags), Daemon::serve(&model, &flags));
@@ -50,7 +40,7 @@ async fn c8_nan_does_not_reach_other_rows_of_a_step() {
             replies.push(take(&mut stream, tokens).await);
         }
         for (reply, prompt) in replies.iter().zip(prompts) {
-            assert_identical(reply, &clean.generate(&greedy(prompt, tokens)).await, kernels);
+            assert_identical(reply, &clean.generate(&greedy(prompt, tokens)).await, &what);
         }
     }
 }
@@ -59,14 +49,16 @@ async fn c8_nan_does_not_reach_other_rows_of_a_step() {
 async fn c8_nan_does_not_reach_later_users_of_the_blocks() {
     let requests = [1, 3, 17, 40].map(|length| greedy(prompt(length, 0), 30));
     for family in ["llama", "mistral"] {
-        let model = poisoned(family);
+        let model = Folder::poisoned(family);
         for kernels in KERNELS {
             let daemon =
                 Daemon::serve(&model, &format!("--kv-tokens 128 --kernels {kernels}")).await;
             for (request, clean) in requests.iter().zip(daemon.one_by_one(&requests).await) {
                 assert_fails(&daemon, &greedy(vec![POISON; 127], 1)).await;
                 let what = format!("{family} with {kernels} kernels");
-                assert_identical(&daemon.generate(request).await, &clean, &what);
+                let reply = daemon.generate(request).await;
+                assert_eq!(cached(&reply), 0, "{what}");
+                assert_identical(&reply, &clean, &what);
             }
             let metrics = daemon.metrics().await;
             assert!(metrics.is_idle() && metrics.ended("failed") == requests.len());
@@ -75,8 +67,43 @@ async fn c8_nan_does_not_reach_later_users_of_the_blocks() {
 }
 
 #[tokio::test]
+async fn c8_h3_a_slot_keeps_nothing_of_its_last_user() {
+    let requests = [1, 17].map(|length| greedy(prompt(length, 0), 8));
+    for family in HYBRIDS {
+        let model = Folder::poisoned(family);
+        for kernels in KERNELS {
+            let what = format!("{family} with {kernels} kernels");
+            let flags = format!("--kernels {kernels} --state-slots 1");
+            for request in &requests {
+                let daemon = Daemon::serve(&model, &flags).await;
+                let in_new_slot = daemon.generate(request).await;
+                daemon.generate(&greedy(prompt(40, 1), 3)).await;
+                assert_identical(&daemon.generate(request).await, &in_new_slot, &what);
+                assert_fails(&daemon, &greedy(vec![POISON; 20], 1)).await;
+                assert_identical(&daemon.generate(request).await, &in_new_slot, &what);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn c8_what_a_failed_request_computed_is_not_cached() {
+    let tainted = greedy([prompt(20, 0), vec![POISON], prompt(40, 1)].concat(), 1);
+    for family in every_kind_of_state() {
+        let model = Folder::poisoned(family);
+        let daemon = Daemon::serve(&model, "--batch-size 16").await;
+        assert_fails(&daemon, &tainted).await;
+        assert_fails(&daemon, &tainted).await;
+        let metrics = daemon.metrics().await;
+        assert!(metrics.is_idle(), "{family}");
+        let kept = [metrics.hit_tokens(), metrics.blocks("cached"), metrics.slots("cached")];
+        assert_eq!(kept, [0; 3], "{family}");
+    }
+}
+
+#[tokio::test]
 async fn s8_a_failure_in_the_engine_never_looks_like_a_clean_end() {
-    let model = poisoned("llama");
+    let model = Folder::poisoned("llama");
     let daemon = Daemon::serve(&model, "").await;
     let whole = daemon.post("/v1/completions", &json!({"prompt": [POISON]})).await;
     assert_eq!(whole.status(), 500);

@@ -9,7 +9,7 @@ use crate::harness::{Ask, Daemon, Folder, KNOWN_IDS, collect, events, greedy, pr
 #[tokio::test]
 async fn s1_s4_s5_s6_streams_add_up_to_the_whole_reply() {
     let model = Folder::tiny("llama");
-    let daemon = Daemon::serve(&model, "--seed 3 --temp 3").await;
+    let daemon = Daemon::serve(&model, "--seed 3 --temp 3 --no-prefix-cache").await;
     let mut chat = json!({
         "messages": [{"role": "user", "content": "🦊語"}], "max_tokens": 300, "ignore_eos": true,
     });

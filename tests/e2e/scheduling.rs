@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::harness::{
-    Daemon, Folder, ROOM_FOR_ENDLESS, assert_identical, assert_mentions, collect, endless, greedy,
-    prompt, take,
+    Ask, Daemon, Folder, ROOM_FOR_ENDLESS, assert_identical, assert_mentions, collect, endless,
+    greedy, prompt, take,
 };
 
 #[tokio::test]
@@ -24,7 +24,7 @@ async fn c2_what_can_never_fit_is_refused_and_what_outgrows_the_pool_ends() {
 #[tokio::test]
 async fn c3_requests_that_each_need_most_of_the_pool_run_in_turn() {
     let model = Folder::tiny("llama");
-    let daemon = Daemon::serve(&model, "--kv-tokens 256 --batch-size 16").await;
+    let daemon = Daemon::serve(&model, "--kv-tokens 256 --batch-size 16 --no-prefix-cache").await;
     // Long prompts cannot start together. Long replies can, and then collide.
     for (prompt_tokens, reply_tokens) in [(180, 20), (10, 190)] {
         let requests = [0, 1, 2].map(|index| greedy(prompt(prompt_tokens, index), reply_tokens));
@@ -82,7 +82,11 @@ async fn s10_a_client_that_never_reads_holds_up_nobody() {
             now.steps() > at_step + 1000
         })
         .await;
-    assert_identical(&daemon.generate(&request).await, &alone, "beside a full connection");
+    assert_identical(
+        &daemon.generate(&request.salted("anew")).await,
+        &alone,
+        "beside a full connection",
+    );
 }
 
 #[tokio::test]
@@ -92,5 +96,9 @@ async fn s10_a_client_that_reads_late_loses_no_token() {
     let request = greedy(prompt(3, 0), 2000);
     let late = daemon.stream(&request).await;
     daemon.await_metrics(|now| now.steps() > 0 && now.is_idle()).await;
-    assert_identical(&collect(late).await, &daemon.generate(&request).await, "read late");
+    assert_identical(
+        &collect(late).await,
+        &daemon.generate(&request.salted("anew")).await,
+        "read late",
+    );
 }

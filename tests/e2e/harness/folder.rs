@@ -9,12 +9,18 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use slabserve::hub::DEFAULT_MODEL;
+use slabserve_models::read_json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::{Process, slabserve};
+use super::{HYBRIDS, Process, VOCABULARY, slabserve};
 
 pub const WEIGHTS: &str = "model.safetensors";
+
+const CONVERTED_WEIGHTS: &str = "mlx.safetensors";
+
+/// In no ordinary prompt.
+pub const POISON: u32 = VOCABULARY - 1;
 
 pub struct Folder(TempDir);
 
@@ -32,6 +38,10 @@ pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
 }
 
+pub fn family_folder(family: &str) -> PathBuf {
+    fixtures().join(if HYBRIDS.contains(&family) { "hybrids" } else { "models" }).join(family)
+}
+
 /// What `download` prints. The first run fetches 270 MB into the usual cache.
 pub async fn smollm2_folder() -> &'static Path {
     static FOLDER: OnceCell<PathBuf> = OnceCell::const_new();
@@ -45,12 +55,29 @@ pub async fn smollm2_folder() -> &'static Path {
 impl Folder {
     pub fn tiny(family: &str) -> Self {
         let folder = Self(TempDir::new().unwrap());
-        for source in [fixtures().join("tokenizer"), fixtures().join("models").join(family)] {
-            for file in fs::read_dir(source).unwrap().map(Result::unwrap) {
+        for source in [fixtures().join("tokenizer"), family_folder(family)] {
+            let files = fs::read_dir(source).unwrap().map(Result::unwrap);
+            for file in files.filter(|file| file.file_name() != CONVERTED_WEIGHTS) {
                 fs::copy(file.path(), folder.0.path().join(file.file_name())).unwrap();
             }
         }
         folder
+    }
+
+    /// A hybrid as MLX's converter writes it.
+    pub fn converted(family: &str) -> Self {
+        let folder = Self::tiny(family);
+        fs::copy(family_folder(family).join(CONVERTED_WEIGHTS), folder.file(WEIGHTS)).unwrap();
+        folder
+    }
+
+    /// Its activations turn to NaN at [`POISON`].
+    pub fn poisoned(family: &str) -> Self {
+        Self::tiny(family).with_own_head(|embedding, head| {
+            embedding.row(POISON).fill(f32::NAN);
+            // With a logit of zero it is never the greedy choice.
+            head.row(POISON).fill(0.0);
+        })
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
@@ -70,17 +97,35 @@ impl Folder {
     }
 
     pub fn with_json(self, name: &str, edit: impl FnOnce(&mut Value)) -> Self {
-        self.with_bytes(name, |bytes| {
-            let mut json = serde_json::from_slice(bytes).unwrap();
-            edit(&mut json);
-            *bytes = serde_json::to_vec_pretty(&json).unwrap();
+        // Mamba's config is not strict JSON.
+        let mut json = read_json(&self.file(name)).unwrap();
+        edit(&mut json);
+        self.with_bytes(name, |bytes| *bytes = serde_json::to_vec_pretty(&json).unwrap())
+    }
+
+    /// Sets these fields of `config.json`, and of its `text_config` if it has one.
+    pub fn with_config(self, fields: Value) -> Self {
+        let Value::Object(fields) = fields else { panic!("{fields} is not an object") };
+        self.with_json("config.json", |config| {
+            if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+                text_config.extend(fields.clone());
+            }
+            config.as_object_mut().unwrap().extend(fields);
         })
     }
 
-    /// Sets these fields of `config.json`.
-    pub fn with_config(self, fields: Value) -> Self {
-        let Value::Object(fields) = fields else { panic!("{fields} is not an object") };
-        self.with_json("config.json", |config| config.as_object_mut().unwrap().extend(fields))
+    /// Unties the head if it is tied. `edit` gets the embedding and the head.
+    pub fn with_own_head(self, edit: impl FnOnce(&mut Tensor, &mut Tensor)) -> Self {
+        const HEAD: &str = "lm_head.weight";
+        self.with_config(json!({"tie_word_embeddings": false})).with_tensors(|tensors| {
+            let head = tensors.remove(HEAD);
+            let names = ["embed_tokens.weight", "embeddings.weight"];
+            let is_embedding = |name: &str| names.iter().any(|end| name.ends_with(end));
+            let (_, embedding) = tensors.iter_mut().find(|(name, _)| is_embedding(name)).unwrap();
+            let mut head = head.unwrap_or_else(|| embedding.clone());
+            edit(embedding, &mut head);
+            tensors.insert(HEAD.into(), head);
+        })
     }
 
     pub fn with_tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {

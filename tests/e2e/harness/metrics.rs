@@ -45,13 +45,34 @@ impl Metrics {
         self.count(&format!(r#"kv_slab_blocks{{state="{state}"}}"#))
     }
 
+    pub fn slots(&self, state: &str) -> usize {
+        self.count(&format!(r#"state_slots{{state="{state}"}}"#))
+    }
+
+    /// The blocks and the slots that no request holds.
+    pub fn spare(&self) -> [usize; 2] {
+        [Self::blocks, Self::slots].map(|count| count(self, "free") + count(self, "cached"))
+    }
+
+    pub fn computed_tokens(&self) -> usize {
+        self.count("step_tokens_sum")
+    }
+
+    pub fn hit_tokens(&self) -> usize {
+        self.count("prefix_cache_hit_tokens_total")
+    }
+
+    pub fn uncheckpointed_tokens(&self) -> usize {
+        self.count("prefix_cache_uncheckpointed_tokens_total")
+    }
+
     pub fn ended(&self, outcome: &str) -> usize {
         self.count(&format!(r#"requests_total{{tenant="default",outcome="{outcome}"}}"#))
     }
 
     /// Whether no request holds anything.
     pub fn is_idle(&self) -> bool {
-        [self.running(), self.waiting(), self.blocks("active")] == [0; 3]
+        [self.running(), self.waiting(), self.blocks("active"), self.slots("active")] == [0; 4]
             && self.value("kv_slab_occupancy_ratio") == 0.0
     }
 }

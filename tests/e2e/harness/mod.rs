@@ -1,5 +1,6 @@
 //! Starts the binary, talks to it, and makes model folders for it.
 
+mod crowd;
 mod daemon;
 mod folder;
 mod metrics;
@@ -9,13 +10,15 @@ mod requests;
 
 use std::time::{Duration, Instant};
 
+pub use crowd::Crowd;
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
-pub use folder::{Folder, Tensor, WEIGHTS, smollm2_folder};
-pub use metrics::Metrics;
+pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
 pub use process::{Ended, Process, slabserve};
-pub use requests::{Ask, Reply, assert_identical, collect, endless, greedy, prompt, take};
+pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greedy, prompt, take};
 
 pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
+pub const HYBRIDS: [&str; 7] =
+    ["granite4", "granite4-dense", "lfm2", "mamba2", "qwen3_5", "qwen3_5_moe", "qwen3_next"];
 pub const KERNELS: [&str; 2] = ["tuned", "portable"];
 
 /// The tiny models have this many logits, and their tokenizer knows fewer ids.
@@ -25,6 +28,15 @@ pub const KNOWN_IDS: u32 = 300;
 /// Only turns a hang into a failure, so it is far beyond what a loaded machine needs.
 const PATIENCE: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Who meets whom depends on timing, so a test may have to go again until it has shown what it is
+/// about. Every round is checked, and one is nearly always enough.
+pub const MAX_ROUNDS: usize = 20;
+
+/// Every hybrid, and models with a window in no layer, in all layers and in one of two.
+pub fn every_kind_of_state() -> impl Iterator<Item = &'static str> {
+    ["llama", "mistral", "qwen2"].into_iter().chain(HYBRIDS)
+}
 
 /// Polls until `probe` gives a value. Its last error explains a failure.
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {

@@ -59,6 +59,10 @@ impl Process {
         self.stderr.text()
     }
 
+    pub fn has_closed_its_log(&self) -> bool {
+        self.stderr.is_closed()
+    }
+
     pub fn terminate(&self) {
         let kill = format!("kill -TERM {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());

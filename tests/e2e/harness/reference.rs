@@ -1,9 +1,11 @@
 //! The answers that transformers gave in float32.
 
+use std::path::Path;
+
 use serde::Deserialize;
 use slabserve::grpc::proto::{GenerateRequest, TokenLogprobs};
 
-use super::folder::fixtures;
+use super::folder::{family_folder, fixtures};
 use super::{Reply, greedy};
 
 /// For the tiny f32 checkpoints. One skipped norm weight moves a logprob by about 2.
@@ -23,19 +25,19 @@ pub struct Case {
 }
 
 pub fn tiny(family: &str) -> Vec<Case> {
-    read(&format!("models/{family}/reference.json"))
+    read(&family_folder(family).join("reference.json"))
 }
 
 pub fn smollm2() -> Vec<Case> {
-    read("smollm2.json")
+    read(&fixtures().join("smollm2.json"))
 }
 
-fn read(file: &str) -> Vec<Case> {
+fn read(file: &Path) -> Vec<Case> {
     #[derive(Deserialize)]
     struct File {
         cases: Vec<Case>,
     }
-    let json = std::fs::read(fixtures().join(file)).unwrap();
+    let json = std::fs::read(file).unwrap();
     serde_json::from_slice::<File>(&json).unwrap().cases
 }
 

@@ -34,6 +34,9 @@ pub fn endless(prompt_ids: Vec<u32>) -> GenerateRequest {
 pub trait Ask {
     /// Replaces the sampling, apart from the logprobs. `options` has HTTP's names.
     fn sampled(self, options: serde_json::Value) -> Self;
+
+    /// With a salt that is new, nothing comes from the cache.
+    fn salted(&self, salt: impl ToString) -> Self;
 }
 
 impl Ask for GenerateRequest {
@@ -49,6 +52,15 @@ impl Ask for GenerateRequest {
         };
         Self { sampling: Some(sampling), ..self }
     }
+
+    fn salted(&self, salt: impl ToString) -> Self {
+        Self { cache_salt: Some(salt.to_string()), ..self.clone() }
+    }
+}
+
+/// The prompt tokens that came from the cache.
+pub fn cached(reply: &Reply) -> usize {
+    reply.usage.unwrap().cached_tokens as usize
 }
 
 /// The next `count` messages, or all that are left, joined.
