@@ -5,14 +5,19 @@
 
 mod accuracy;
 mod bad_checkpoints;
+mod cache_bits;
+mod cache_reuse;
 mod cancellation;
+mod chat_turns;
 mod checkpoints;
 mod command_line;
 mod company;
 mod harness;
+mod hybrid_accuracy;
 mod in_process;
 mod isolation;
 mod operations;
+mod pools;
 mod refusals;
 mod replies;
 mod sampling;
