@@ -159,7 +159,10 @@ mod tests {
                 }
                 split_pieces += usize::from(piece.splits > 1);
             }
-            assert_eq!(seen.len(), rows.iter().map(|row| row.positions.len() * group).sum());
+            assert_eq!(
+                seen.len(),
+                rows.iter().map(|row| row.positions.len() * group).sum::<usize>()
+            );
             for ((row, number), mut runs) in seen {
                 runs.sort_unstable();
                 let (first, end) = (runs[0].0 as usize, runs[runs.len() - 1].1 as usize);
