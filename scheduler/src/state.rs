@@ -10,3 +10,9 @@ pub enum StateKind {
     /// Tensors of a fixed size that cannot be cut back to an earlier position.
     Recurrent,
 }
+
+impl StateKind {
+    pub fn window(self) -> Option<usize> {
+        if let Self::WindowedKv { window } = self { Some(window) } else { None }
+    }
+}

@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use slabserve_kernels::{Backend, Device, free_gpu_memory};
 use slabserve_scheduler::BLOCK_TOKENS;
-use sysinfo::System;
+use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 
 use super::EngineOptions;
 use super::pools::{PoolSizes, Pools};
 
-/// Slots are counted in 32 bits.
+/// Kernels count tokens in 32 bits.
 const MAX_POOL_TOKENS: usize = 1 << 30;
+const MAX_BLOCKS: usize = MAX_POOL_TOKENS / BLOCK_TOKENS;
 
 /// The rest is for the driver, its libraries and fragmentation.
 const USABLE_GPU_PERCENT: usize = 92;
@@ -73,45 +74,32 @@ impl Capacity {
         let room = self.usable.saturating_sub(taken);
         // A host has other programs, and portable attention copies what it reads.
         let share = if self.device == Device::Gpu && self.tuned { room } else { room / 2 };
-        let fitting = |bytes: usize, unit: usize| -> Result<usize> {
+
+        // What was asked for comes first; the defaults share what that leaves.
+        let asked_blocks = asked_blocks(options, pools)?;
+        let asked_slots = if pools.is_recurrent() { options.state_slots } else { Some(0) };
+        let mut sizes =
+            PoolSizes { blocks: asked_blocks.unwrap_or(0), slots: asked_slots.unwrap_or(0) };
+        if asked_slots.is_none() {
+            let bytes = if asked_blocks.is_none() {
+                share / 2
+            } else {
+                share.saturating_sub(pools.bytes(sizes))
+            };
+            sizes.slots = (bytes / pools.slot_bytes).clamp(1, SLOTS_A_SEQUENCE * demand.parallel);
+        }
+        if asked_blocks.is_none() {
+            let useful = demand.parallel.saturating_mul(demand.context.div_ceil(BLOCK_TOKENS));
+            sizes.blocks = (share.saturating_sub(pools.bytes(sizes)) / pools.block_bytes)
+                .min(useful)
+                .min(MAX_BLOCKS);
             ensure!(
-                bytes >= unit,
-                "no memory is left for the pools: weights, activations and MLX's cache take {} of {}; \
+                sizes.blocks > 0,
+                "no memory is left for the KV pool: weights, activations and MLX's cache take {} of {}; \
                  lower --batch-size, --mlx-cache-limit or --state-slots",
                 size(taken),
                 size(self.usable),
             );
-            Ok(bytes / unit)
-        };
-
-        let mut sizes = PoolSizes { blocks: 0, slots: 0 };
-        if pools.is_recurrent() {
-            let bytes = if pools.block_bytes > 0 { share / 2 } else { share };
-            let default = || {
-                fitting(bytes, pools.slot_bytes)
-                    .map(|slots| slots.min(SLOTS_A_SEQUENCE * demand.parallel))
-            };
-            sizes.slots = options.state_slots.map_or_else(default, Ok)?;
-        }
-        if pools.block_bytes > 0 {
-            let most = MAX_POOL_TOKENS / BLOCK_TOKENS;
-            sizes.blocks = match (options.kv_tokens, options.kv_memory) {
-                (Some(tokens), _) => tokens.get().div_ceil(BLOCK_TOKENS),
-                (_, Some(bytes)) => usize::try_from(bytes.as_u64())? / pools.block_bytes,
-                _ => {
-                    let useful =
-                        demand.parallel.saturating_mul(demand.context.div_ceil(BLOCK_TOKENS));
-                    fitting(share.saturating_sub(pools.bytes(sizes)), pools.block_bytes)?
-                        .min(useful)
-                        .min(most)
-                }
-            };
-            ensure!(
-                sizes.blocks > 0,
-                "--kv-memory must hold one block, which takes {}",
-                size(pools.block_bytes)
-            );
-            ensure!(sizes.blocks <= most, "the KV pool can hold at most {MAX_POOL_TOKENS} tokens");
         }
 
         if pools.bytes(sizes) > room {
@@ -130,12 +118,28 @@ impl Capacity {
     }
 }
 
+fn asked_blocks(options: &EngineOptions, pools: &Pools) -> Result<Option<usize>> {
+    let blocks = match (options.kv_tokens, options.kv_memory) {
+        _ if pools.block_bytes == 0 => return Ok(Some(0)),
+        (Some(tokens), _) => tokens.get().div_ceil(BLOCK_TOKENS),
+        (_, Some(bytes)) => usize::try_from(bytes.as_u64())? / pools.block_bytes,
+        _ => return Ok(None),
+    };
+    ensure!(blocks > 0, "--kv-memory must hold one block, which takes {}", size(pools.block_bytes));
+    ensure!(blocks <= MAX_BLOCKS, "the KV pool can hold at most {MAX_POOL_TOKENS} tokens");
+    Ok(Some(blocks))
+}
+
 /// All the memory of the machine or its cgroup, and the part that other programs leave.
 fn host_memory() -> Result<(usize, usize)> {
     let mut system = System::new()?;
     system.refresh_memory();
     let (mut total, mut available) = (system.total_memory(), system.available_memory());
-    if let Some(cgroup) = system.cgroup_limits() {
+    // The system's own figure is that of the root cgroup: a container's, but not a service's.
+    let pid = Pid::from_u32(std::process::id());
+    _ = system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
+    let own = system.process(pid).and_then(Process::cgroup_limits);
+    for cgroup in own.into_iter().chain(system.cgroup_limits()) {
         // Its own figure for free memory counts cached files as used.
         total = total.min(cgroup.total_memory);
         available = available.min(total.saturating_sub(cgroup.rss));

@@ -1,12 +1,14 @@
 //! Groups what a model's layers keep into the pools that the scheduler counts.
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use slabserve_kernels::{Slab, Stateful};
 use slabserve_scheduler::{PoolConfig, StateKind};
 
 /// Attention layers with the same window share a pool of blocks. All recurrent state shares slots.
 pub struct Pools {
-    windows: Vec<Option<usize>>,
+    /// Of each pool of blocks.
+    kinds: Vec<StateKind>,
     /// One block of every pool. Zero if the model has no attention.
     pub block_bytes: usize,
     /// Zero if the model has no recurrent layer.
@@ -22,16 +24,15 @@ pub struct PoolSizes {
 
 impl Pools {
     pub fn of(states: &[&dyn Stateful]) -> Self {
-        let mut pools = Self { windows: Vec::new(), block_bytes: 0, slot_bytes: 0 };
+        let mut pools = Self { kinds: Vec::new(), block_bytes: 0, slot_bytes: 0 };
         for state in states {
-            match window_of(state.kind()) {
-                None => pools.slot_bytes += state.unit_bytes(),
-                Some(window) => {
-                    pools.block_bytes += state.unit_bytes();
-                    if !pools.windows.contains(&window) {
-                        pools.windows.push(window);
-                    }
-                }
+            if state.kind() == StateKind::Recurrent {
+                pools.slot_bytes += state.unit_bytes();
+                continue;
+            }
+            pools.block_bytes += state.unit_bytes();
+            if !pools.kinds.contains(&state.kind()) {
+                pools.kinds.push(state.kind());
             }
         }
         pools
@@ -39,16 +40,20 @@ impl Pools {
 
     pub fn allocate(&self, states: &[&dyn Stateful], sizes: PoolSizes) -> Result<Vec<Slab>> {
         let slab = |state: &&dyn Stateful| {
-            let Some(window) = window_of(state.kind()) else { return state.new_slab(sizes.slots) };
-            let mut slab = state.new_slab(sizes.blocks)?;
-            slab.pool = self.windows.iter().position(|&other| other == window);
+            let pool = self.kinds.iter().position(|&kind| kind == state.kind());
+            let mut slab =
+                state.new_slab(if pool.is_some() { sizes.blocks } else { sizes.slots })?;
+            slab.pool = pool;
             Ok(slab)
         };
-        states.iter().map(slab).collect::<Result<_>>().context("cannot allocate the pools")
+        states.iter().map(slab).collect::<Result<_>>().with_context(|| {
+            let size = ByteSize(self.bytes(sizes) as u64);
+            format!("cannot allocate {size} for the pools; lower --kv-tokens, --kv-memory or --state-slots")
+        })
     }
 
     pub fn count(&self) -> usize {
-        self.windows.len()
+        self.kinds.len()
     }
 
     pub fn is_recurrent(&self) -> bool {
@@ -57,7 +62,7 @@ impl Pools {
 
     /// Such a model can resume only at a checkpoint, which may lie inside a block.
     pub fn needs_checkpoints(&self) -> bool {
-        self.is_recurrent() || self.windows.iter().any(Option::is_some)
+        self.is_recurrent() || self.kinds.iter().any(|&kind| kind != StateKind::PagedKv)
     }
 
     pub fn bytes(&self, sizes: PoolSizes) -> usize {
@@ -68,15 +73,6 @@ impl Pools {
     }
 
     pub fn configs(&self, blocks: usize) -> Vec<PoolConfig> {
-        self.windows.iter().map(|&window| PoolConfig { window, blocks }).collect()
-    }
-}
-
-/// `None` if the state is not KV.
-fn window_of(kind: StateKind) -> Option<Option<usize>> {
-    match kind {
-        StateKind::PagedKv => Some(None),
-        StateKind::WindowedKv { window } => Some(Some(window)),
-        StateKind::Recurrent => None,
+        self.kinds.iter().map(|kind| PoolConfig { window: kind.window(), blocks }).collect()
     }
 }

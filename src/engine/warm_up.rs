@@ -1,14 +1,18 @@
-//! Runs every step size once, so that no request waits for a kernel to compile and so that the
-//! peak of the activations is known before the pools are sized.
+//! Runs each of a GPU's step sizes once, so that no request waits for a kernel to compile and so that
+//! the peak of the activations is known before the pools are sized. A CPU runs one token.
 
 use anyhow::Result;
+use slabserve_kernels::Draw;
 use slabserve_scheduler::{
     BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove,
 };
 
 use super::pools::{PoolSizes, Pools};
 use super::runner::{InFlight, Runner};
-use super::sequence::UNWATCHED;
+
+/// Takes every path of the sampler.
+const DRAW: Draw =
+    Draw { temperature: 1.0, top_k: 40, top_p: 0.9, min_p: 0.0, uniform: 0.5, alternatives: 1 };
 
 /// Returns the most memory that was in use, apart from the scratch pools.
 pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
@@ -24,7 +28,7 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
         let plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
         let launched = runner.launch(plan, in_flight.as_ref())?;
         in_flight.take().map(|step| runner.read(step)).transpose()?;
-        in_flight = Some(runner.sample(launched, |_| UNWATCHED)?);
+        in_flight = Some(runner.sample(launched, |_| DRAW)?);
         if !runner.overlaps() {
             in_flight.take().map(|step| runner.read(step)).transpose()?;
         }

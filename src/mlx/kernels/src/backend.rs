@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
-use mlx_rs::{Array, Dtype, memory, ops, transforms};
+use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Workers, node};
 use crate::cuda::{self, Receipt, Staging};
@@ -119,12 +119,15 @@ impl Backend {
         Ok(vector)
     }
 
-    /// An array with arbitrary contents. On a CPU it takes memory only where it is later written.
+    /// An array with arbitrary contents. In the host's memory, which Metal shares, it takes room
+    /// only where it is later written.
     pub(crate) fn allocate(&self, shape: &[i32], dtype: Dtype) -> Result<Array> {
-        match self.device {
-            Device::Cpu => node([], [(shape, dtype)], |[], [_]| ()).map(|[untouched]| untouched),
-            Device::Gpu => Ok(ops::zeros_dtype(shape, dtype)?),
+        if self.device == Device::Gpu && is_cuda_library() {
+            return Ok(ops::zeros_dtype(shape, dtype)?);
         }
+        let [untouched] =
+            mlx_rs::with_stream(&Stream::cpu(), || node([], [(shape, dtype)], |[], [_]| ()))?;
+        Ok(untouched)
     }
 }
 

@@ -103,8 +103,10 @@ impl Batch {
             .and_then(|pool| self.pools.get(pool))
             .context("the batch has no block tables for a slab")?;
         slab.ensure_holds([pool.highest_block])?;
-        let window = if let StateKind::WindowedKv { window } = kind { window } else { usize::MAX };
-        ensure!(window <= pool.reach, "a block table starts inside the window");
+        ensure!(
+            kind.window().unwrap_or(usize::MAX) <= pool.reach,
+            "a block table starts inside the window"
+        );
         Ok(&pool.rows)
     }
 

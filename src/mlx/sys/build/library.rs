@@ -54,6 +54,7 @@ fn wheel_for_target(arch: &str) -> Result<(&'static str, Vec<String>)> {
     let cuda = cfg!(feature = "cuda");
     match (os.as_str(), arch) {
         ("linux", "x86_64" | "aarch64") => {
+            ensure_glibc()?;
             let glibc = ["2_35", "2_28", "2_27", "2_18", "2_17", "2_12"];
             let tags = glibc.map(|version| format!("manylinux_{version}_{arch}"));
             Ok((if cuda { "cuda" } else { "cpu" }, tags.into()))
@@ -64,6 +65,21 @@ fn wheel_for_target(arch: &str) -> Result<(&'static str, Vec<String>)> {
              slabserve runs on Linux (CPU or `cuda`) and on Apple silicon"
         ),
     }
+}
+
+/// pip is told the platform, so it does not check this itself.
+fn ensure_glibc() -> Result<()> {
+    const NEED: &str =
+        "the prebuilt MLX needs glibc 2.35 or later, as in Debian 12 or Ubuntu 22.04";
+    ensure!(env::var("CARGO_CFG_TARGET_ENV")? == "gnu", NEED);
+    let Ok(output) = Command::new("getconf").arg("GNU_LIBC_VERSION").output() else {
+        return Ok(());
+    };
+    let found = String::from_utf8_lossy(&output.stdout);
+    let version: Vec<u32> =
+        found.trim().split([' ', '.']).filter_map(|part| part.parse().ok()).collect();
+    ensure!(version.is_empty() || version[..] >= [2, 35][..], "{NEED}; this is {}", found.trim());
+    Ok(())
 }
 
 fn install(flavour: &str, platforms: &[String], dir: &Path) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
-use mlx_rs::{Array, Dtype, fast, ops};
+use mlx_rs::{Array, Dtype, fast, ops, transforms};
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, checked_pairs};
@@ -14,6 +14,10 @@ use crate::{Backend, Batch, Slab, Stateful};
 
 /// Padded key counts are multiples of this, so that buffers of one step fit the next.
 const KEY_PADDING: usize = 64;
+
+/// The most keys that are copied out of the slab at once, unless one row has more. The pool sets no
+/// such bound, because every row gets its own copy of a prefix that they share.
+const MAX_GATHERED_KEYS: usize = 1 << 17;
 
 /// The slab is `[slots, 2 * kv_heads, head_dim]`, keys first.
 pub struct Gathered {
@@ -61,7 +65,10 @@ impl Gathered {
             classes.entry(class).or_default().push(row);
         }
         let (mut groups, mut results, mut next) = (vec![], vec![0; tokens], 0);
-        for rows in classes.values() {
+        let within_bound = classes
+            .values()
+            .flat_map(|rows| rows.chunks((MAX_GATHERED_KEYS / self.most_keys(rows)).max(1)));
+        for rows in within_bound {
             let group = self.group(rows)?;
             for row in rows {
                 let places = results[row.offset..][..row.positions.len()].iter_mut();
@@ -79,10 +86,17 @@ impl Gathered {
         self.spec.first_visible(row.positions.start)..row.positions.end
     }
 
+    fn most_keys(&self, rows: &[&PagedRow]) -> usize {
+        rows.iter()
+            .map(|row| self.keys_of(row).len())
+            .max()
+            .unwrap_or(1)
+            .next_multiple_of(KEY_PADDING)
+    }
+
     fn group(&self, rows: &[&PagedRow]) -> Result<Group> {
         let queries = rows.iter().map(|row| row.positions.len()).max().unwrap_or(1);
-        let keys = rows.iter().map(|row| self.keys_of(row).len()).max().unwrap_or(1);
-        let keys = keys.next_multiple_of(KEY_PADDING);
+        let keys = self.most_keys(rows);
         let table = |width: usize, entry: &dyn Fn(&PagedRow, usize) -> usize| -> Result<Array> {
             let entries =
                 rows.iter().flat_map(|row| (0..width).map(|index| entry(row, index) as u32));
@@ -207,8 +221,15 @@ impl Attention for Gathered {
         let stored = stored.as_dtype(slab.storage.dtype())?.expand_dims(1)?;
         slab.storage = scatter_single(&slab.storage, &tables.written_slots, stored, 0)?;
 
-        let attend = |group| self.attend(&parts[0], &slab.storage, group);
-        let attended = tables.groups.iter().map(attend).collect::<Result<Vec<_>>>()?;
+        let (mut attended, mut gathered) = (Vec::new(), 0);
+        for group in &tables.groups {
+            gathered += group.slots.size();
+            if gathered > MAX_GATHERED_KEYS {
+                transforms::eval(&attended)?;
+                gathered = group.slots.size();
+            }
+            attended.push(self.attend(&parts[0], &slab.storage, group)?);
+        }
         Ok(ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
     }
 }

@@ -15,4 +15,8 @@ pub use panel::{
     Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, aligned, with_features,
 };
 pub(crate) use panel::{vectorized, with_stored, with_tile_rows};
+#[cfg(target_arch = "aarch64")]
+pub use pulp::aarch64::Neon as Vectors;
+#[cfg(target_arch = "x86_64")]
+pub use pulp::x86::V3 as Vectors;
 pub use workers::Workers;

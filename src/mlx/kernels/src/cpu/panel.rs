@@ -248,24 +248,17 @@ pub fn with_features<S: Simd, Output>(simd: S, body: impl FnOnce() -> Output) ->
     simd.vectorize(body)
 }
 
-/// Runs the body compiled for the best instruction set that this processor has.
+/// Runs the body compiled for AVX2 and FMA, or for NEON, if this processor has them.
 /// Only what is inlined into the body gains from it.
 macro_rules! vectorized {
     (|$simd:ident| $body:expr) => {
-        match pulp::Arch::new() {
-            #[cfg(target_arch = "x86_64")]
-            pulp::Arch::V3($simd) => $crate::cpu::with_features(
+        match $crate::cpu::Vectors::try_new() {
+            Some($simd) => $crate::cpu::with_features(
                 $simd,
                 #[inline(always)]
                 || $body,
             ),
-            #[cfg(target_arch = "aarch64")]
-            pulp::Arch::Neon($simd) => $crate::cpu::with_features(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            _ => {
+            None => {
                 let $simd = pulp::Scalar;
                 $body
             }

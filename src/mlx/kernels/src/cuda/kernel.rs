@@ -11,7 +11,7 @@ use crate::tensor::dims;
 
 /// `code` defines `run`, which takes a pointer for each of `IN` inputs and then `OUT` outputs.
 pub struct Source<'a> {
-    pub name: &'a str,
+    pub name: &'static str,
     pub code: &'a str,
     /// Known to `code` as `T`.
     pub float: Float,
@@ -29,6 +29,7 @@ pub struct Source<'a> {
 
 pub struct Kernel<const IN: usize, const OUT: usize> {
     handle: sys::mlx_fast_cuda_kernel,
+    name: &'static str,
     threads: usize,
 }
 
@@ -68,7 +69,7 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
             handle
         };
         ensure!(!handle.ctx.is_null(), "MLX refused the CUDA kernel {}", source.name);
-        Ok(Self { handle, threads: source.threads })
+        Ok(Self { handle, name: source.name, threads: source.threads })
     }
 
     /// Returns lazy arrays, which a grid of `blocks` fills when they are evaluated.
@@ -111,7 +112,7 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
             sys::mlx_fast_cuda_kernel_config_free(config);
             status
         };
-        ensure!(status == 0, "MLX refused to launch a CUDA kernel");
+        ensure!(status == 0, "MLX refused to launch the CUDA kernel {}", self.name);
         // SAFETY: on success each is a new handle that we own.
         Ok(made.map(|array| unsafe { Array::from_ptr(array) }))
     }

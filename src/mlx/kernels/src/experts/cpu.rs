@@ -10,14 +10,14 @@ use super::{Expert, Experts, Routing};
 use crate::cpu::{Stored, Workers, math, node, vectorized};
 use crate::matmul::Panels;
 
-pub struct Grouped<W> {
+pub struct ByExpert<W> {
     /// The gate and up projections, then the down projection.
     experts: Arc<[[Panels<W>; 2]]>,
     routing: Routing,
     width: usize,
 }
 
-impl<W: Stored> Grouped<W> {
+impl<W: Stored> ByExpert<W> {
     pub fn load(experts: &[Expert], routing: Routing, workers: &Arc<Workers>) -> Result<Self> {
         let pack = |parts: &[_]| Panels::load(parts, None, workers.clone());
         let load = |Expert { gate, up, down }| Ok([pack(&[gate, up])?, pack(&[down])?]);
@@ -30,7 +30,7 @@ impl<W: Stored> Grouped<W> {
     }
 }
 
-impl<W: Stored> Experts for Grouped<W> {
+impl<W: Stored> Experts for ByExpert<W> {
     fn apply(&self, x: &Array, logits: &Array) -> Result<Array> {
         let (experts, routing, width, hidden) =
             (self.experts.clone(), self.routing, self.width, x.dim(1) as usize);

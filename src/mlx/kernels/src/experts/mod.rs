@@ -36,10 +36,10 @@ impl Backend {
         ensure!((1..=count).contains(&chosen), "a token cannot use {chosen} of {count} experts");
         Ok(match &self.kernels {
             Kernels::Cpu(workers) => with_stored!(experts[0].gate.float, |W| {
-                Box::new(cpu::Grouped::<W>::load(experts, routing, workers)?)
+                Box::new(cpu::ByExpert::<W>::load(experts, routing, workers)?)
             }),
             // On a GPU, MLX has a grouped product for tokens that are sorted by expert.
-            _ => Box::new(portable::Gathered::load(self, experts, routing)?),
+            _ => Box::new(portable::Stacked::load(self, experts, routing)?),
         })
     }
 }

@@ -9,7 +9,10 @@ use crate::{Backend, Gate, Tensor};
 /// From this many pairs of a token and an expert on, sorting them by expert pays.
 const SORT_FROM: usize = 64;
 
-pub struct Gathered {
+/// On CUDA, MLX's product for sorted pairs finds each expert by a 32-bit offset.
+const MAX_SORTED_BYTES: usize = 1 << 31;
+
+pub struct Stacked {
     /// `[experts, inputs, outputs]`.
     gate_up: Array,
     down: Array,
@@ -17,14 +20,11 @@ pub struct Gathered {
     routing: Routing,
 }
 
-impl Gathered {
+impl Stacked {
     pub fn load(backend: &Backend, experts: &[Expert], routing: Routing) -> Result<Self> {
         let stacked = |parts: Vec<Tensor>| -> Result<Array> {
             let shape = [experts.len() as i32, -1, parts[0].shape[1] as i32];
-            let weights = stack(backend, &parts)?
-                .as_dtype(backend.activations())?
-                .reshape(&shape)?
-                .swap_axes(1, 2)?;
+            let weights = stack(backend, &parts)?.reshape(&shape)?.swap_axes(1, 2)?;
             weights.eval()?;
             Ok(weights)
         };
@@ -52,7 +52,7 @@ impl Gathered {
     }
 }
 
-impl Experts for Gathered {
+impl Experts for Stacked {
     fn apply(&self, x: &Array, logits: &Array) -> Result<Array> {
         let (logits, count) = (logits.as_dtype(Dtype::Float32)?, self.routing.chosen as i32);
         // A sort, unlike a partition, settles ties by id.
@@ -65,7 +65,7 @@ impl Experts for Gathered {
 
         let (ids, copies) =
             (chosen.flatten(None, None)?, ops::repeat_axis::<f32>(x.clone(), count, 0)?);
-        let outputs = if ids.size() < SORT_FROM {
+        let outputs = if ids.size() < SORT_FROM || self.gate_up.nbytes() > MAX_SORTED_BYTES {
             self.run(&copies, &ids, false)?
         } else {
             let order = ops::argsort(&ids)?;

@@ -1,4 +1,4 @@
-//! Element-wise gates. This file has the activation of a feed-forward layer.
+//! Element-wise products: the activation of a feed-forward layer here, the others in `scale.rs`.
 
 mod cpu;
 mod cuda;

@@ -17,12 +17,12 @@ use crate::tensor::dims;
 use crate::{Batch, Slab};
 
 #[derive(Clone)]
-pub struct Panels {
+pub struct ByPanel {
     pub spec: Arc<RecurrenceSpec>,
     pub workers: Arc<Workers>,
 }
 
-impl Version for Panels {
+impl Version for ByPanel {
     fn state_shape(&self) -> [usize; 2] {
         [self.spec.value_panels() * self.spec.key_dim, PANEL]
     }

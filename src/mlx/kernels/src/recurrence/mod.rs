@@ -88,7 +88,7 @@ impl Backend {
             Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
             Kernels::Cpu(workers) => {
-                Box::new(cpu::Panels { spec: spec.clone().into(), workers: workers.clone() })
+                Box::new(cpu::ByPanel { spec: spec.clone().into(), workers: workers.clone() })
             }
         };
         Ok(Recurrence { backend: self.clone(), version, spec })

@@ -9,13 +9,13 @@ use crate::cpu::{Workers, node};
 use crate::tensor::dims;
 
 #[derive(Clone)]
-pub struct Rotary {
+pub struct Angles {
     pub frequencies: Arc<[f32]>,
     pub gain: f32,
     pub workers: Arc<Workers>,
 }
 
-impl Rope for Rotary {
+impl Rope for Angles {
     fn rotations(&self, batch: &Batch) -> Result<Array> {
         let Self { frequencies, gain, workers } = self.clone();
         let (positions, count) = (batch.positions().to_vec(), frequencies.len());

@@ -18,12 +18,12 @@ impl Backend {
     /// `frequencies` are in radians a position. Cosines and sines are multiplied by `gain`.
     pub fn rope(&self, frequencies: Vec<f32>, gain: f32) -> Result<Box<dyn Rope>> {
         Ok(match &self.kernels {
-            Kernels::Cpu(workers) => Box::new(cpu::Rotary {
+            Kernels::Cpu(workers) => Box::new(cpu::Angles {
                 frequencies: frequencies.into(),
                 gain,
                 workers: workers.clone(),
             }),
-            _ => Box::new(portable::Rotary::new(self, &frequencies, gain)?),
+            _ => Box::new(portable::Angles::new(self, &frequencies, gain)?),
         })
     }
 }

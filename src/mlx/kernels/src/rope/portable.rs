@@ -4,13 +4,13 @@ use mlx_rs::{Array, Dtype, ops};
 use super::Rope;
 use crate::{Backend, Batch};
 
-pub struct Rotary {
+pub struct Angles {
     backend: Backend,
     frequencies: Array,
     gain: Array,
 }
 
-impl Rotary {
+impl Angles {
     pub fn new(backend: &Backend, frequencies: &[f32], gain: f32) -> Result<Self> {
         Ok(Self {
             backend: backend.clone(),
@@ -20,7 +20,7 @@ impl Rotary {
     }
 }
 
-impl Rope for Rotary {
+impl Rope for Angles {
     fn rotations(&self, batch: &Batch) -> Result<Array> {
         let positions = self.backend.upload(batch.positions())?.reshape(&[-1, 1, 1])?;
         let angles = positions.multiply(&self.frequencies)?;

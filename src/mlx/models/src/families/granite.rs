@@ -123,7 +123,7 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     } else {
         let gate_and_up =
             block.projection("shared_mlp.input_linear", [2 * width, hidden], false)?;
-        GatedMlp::new(
+        GatedMlp::of_parts(
             block,
             &[gate_and_up],
             block.projection("shared_mlp.output_linear", [hidden, width], false)?,

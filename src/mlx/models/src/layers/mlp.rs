@@ -29,14 +29,14 @@ impl GatedMlp {
         biased: bool,
     ) -> Result<Box<dyn Layer>> {
         let widen = |name| weights.projection(name, [width, hidden], biased);
-        Self::new(
+        Self::of_parts(
             weights,
             &[widen(names[0])?, widen(names[1])?],
             weights.projection(names[2], [hidden, width], biased)?,
         )
     }
 
-    pub fn new(
+    pub fn of_parts(
         weights: &Weights,
         gate_and_up: &[Projection],
         down: Projection,

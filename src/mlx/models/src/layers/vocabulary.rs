@@ -29,6 +29,14 @@ impl Vocabulary {
         shape: [usize; 2],
         tied: bool,
     ) -> Result<Self> {
+        if tied && weights.at(head).shape_of("weight") == Some(&shape) {
+            let first_row = |name| weights.at(name).tensor("weight", &shape)?.rows(0..1).to_f32();
+            if first_row(head)? != first_row(embedding)? {
+                tracing::warn!(
+                    "{head} differs from the embedding, but config.json ties them, so it is not used; to use it, set tie_word_embeddings to false"
+                );
+            }
+        }
         Ok(Self {
             size: shape[0],
             embedding_scale: Scale::NONE,
