@@ -48,8 +48,7 @@ pub async fn generate<R: Route>(
         Ok((prompts, options::parse(&body, logprobs)?))
     })
     .await?;
-    let submissions = prompts.into_iter().map(|prompt| service.generate(prompt, &options));
-    let replies = try_join_all(submissions).await?;
+    let replies = service.generate_all(prompts, &options).await?;
 
     let header = Header {
         id: format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>()),

@@ -3,6 +3,7 @@
 //! Checks a prompt and its options, submits them, and turns the tokens that come back into text
 //! events. Knows nothing of wire formats.
 
+mod admission;
 mod cache_scope;
 mod gate;
 mod lifecycle;
@@ -18,10 +19,12 @@ mod transcriber;
 use std::sync::Arc;
 
 use anyhow::Context;
+use futures_util::future::try_join_all;
 
+use admission::submit_together;
 use cache_scope::cache_scope;
 pub use gate::Gate;
-use lifecycle::{Lifecycle, Pass};
+use lifecycle::Lifecycle;
 pub use offload::offload;
 use prompt::{EncodedPrompt, PromptEncoder};
 pub use reply::Reply;
@@ -68,27 +71,55 @@ impl Service {
 
     /// Resolves once the request is queued or refused. Dropping the future or the reply cancels it.
     pub async fn generate(&self, prompt: Prompt, options: &ReplyOptions) -> Result<Reply, Failure> {
-        let mut meter = RequestMeter::start(DEFAULT_TENANT);
-        let mut pass = self.lifecycle.admit(self.engine.clone());
-        match self.submit(prompt, options, &mut pass).await {
-            Ok((tokens, transcriber)) => {
-                meter.accepted(transcriber.usage().prompt_tokens);
-                Ok(Reply::new(tokens, transcriber, pass, meter))
+        Ok(self.generate_all(vec![prompt], options).await?.remove(0))
+    }
+
+    /// A reply for each prompt, or one refusal for them all. The replies must be read concurrently,
+    /// because a prompt that found the queue full joins it only while its reply is being read.
+    pub async fn generate_all(
+        &self,
+        prompts: Vec<Prompt>,
+        options: &ReplyOptions,
+    ) -> Result<Vec<Reply>, Failure> {
+        let meters: Vec<_> = prompts.iter().map(|_| RequestMeter::start(DEFAULT_TENANT)).collect();
+        let admit = || self.lifecycle.admit(self.engine.clone());
+        // Held until every reply has its own, so that a drain never sees a gap.
+        let mut pass = admit();
+        match pass.guard(self.submit(prompts, options)).await.flatten() {
+            Ok(accepted) => {
+                let replies =
+                    accepted.into_iter().zip(meters).map(|((tokens, transcriber), mut meter)| {
+                        meter.accepted(transcriber.usage().prompt_tokens);
+                        Reply::new(tokens, transcriber, admit(), meter)
+                    });
+                Ok(replies.collect())
             }
             Err(failure) => {
-                meter.failed(&failure);
+                meters.into_iter().for_each(|meter| meter.failed(&failure));
                 Err(failure)
             }
         }
     }
 
+    /// Checks every prompt before the engine sees any.
     async fn submit(
+        &self,
+        prompts: Vec<Prompt>,
+        options: &ReplyOptions,
+    ) -> Result<Vec<(TokenStream, Transcriber)>, Failure> {
+        self.health()?;
+        let prepared =
+            try_join_all(prompts.into_iter().map(|prompt| self.prepare(prompt, options)));
+        let (requests, transcribers): (_, Vec<_>) = prepared.await?.into_iter().unzip();
+        let streams = submit_together(&self.engine, requests).await?;
+        Ok(streams.into_iter().zip(transcribers).collect())
+    }
+
+    async fn prepare(
         &self,
         prompt: Prompt,
         options: &ReplyOptions,
-        pass: &mut Pass,
-    ) -> Result<(TokenStream, Transcriber), Failure> {
-        self.health()?;
+    ) -> Result<(Request, Transcriber), Failure> {
         let sampling = Sampling::resolve(options.sampling.or(self.settings.sampling))?;
         let stops = StopMatcher::new(&options.stop)?;
         let cache_scope = cache_scope(options.cache_salt.as_deref())?;
@@ -110,7 +141,7 @@ impl Service {
             stop_tokens: if options.ignore_eos { Vec::new() } else { self.text.eos_tokens.clone() },
             sampling,
         };
-        Ok((pass.guard(self.engine.submit(request)).await??, transcriber))
+        Ok((request, transcriber))
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {

@@ -25,6 +25,8 @@ pub struct ScriptedEngine {
     submissions: watch::Sender<Vec<Submission>>,
     pub cached_tokens: Mutex<usize>,
     pub refusal: Mutex<Option<Failure>>,
+    /// The most replies that may be open at once.
+    pub places: Mutex<Option<usize>>,
     pub illness: Mutex<Option<Failure>>,
 }
 
@@ -93,6 +95,10 @@ impl Engine for ScriptedEngine {
     fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
         if let Some(refusal) = self.refusal.lock().unwrap().clone() {
             return ready(Err(refusal)).boxed();
+        }
+        let open = self.submissions.borrow().iter().filter(|it| !it.events.is_closed()).count();
+        if let Some(limit) = self.places.lock().unwrap().filter(|&places| open >= places) {
+            return ready(Err(Failure::QueueFull { limit })).boxed();
         }
         let (events, receiver) = mpsc::unbounded_channel();
         let cached_tokens = *self.cached_tokens.lock().unwrap();

@@ -166,3 +166,18 @@ async fn completions_report_logprobs_in_the_older_shape() {
         json!({"a": logprobs["token_logprobs"][2], "": -9999.0})
     );
 }
+
+#[tokio::test]
+async fn a_list_longer_than_the_queue_is_served_whole_or_streamed() {
+    let engine = ScriptedEngine::saying("hi");
+    *engine.places.lock().unwrap() = Some(2);
+    let (_server, client) = serve(&engine).await;
+    let mut fields = json!({"prompt": vec!["a"; 256]});
+    let (_, reply) = status_and_json(client.post(COMPLETIONS, &fields).await).await;
+    assert_eq!(column(reply["choices"].as_array().unwrap(), "/text"), vec!["hi"; 256]);
+
+    fields["stream"] = true.into();
+    let chunks = frames(client.post(COMPLETIONS, &fields).await).await;
+    let reasons = column(&chunks, "/choices/0/finish_reason");
+    assert_eq!(reasons.iter().filter(|&reason| reason == "stop").count(), 256);
+}

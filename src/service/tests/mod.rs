@@ -206,3 +206,21 @@ async fn the_cache_scope_is_the_hash_of_the_salt_or_zeros() {
     let refused = scope(Some(&"x".repeat(1025))).await.unwrap_err();
     assert_eq!(refused.to_string(), "cache_salt: 1025 bytes, but the limit is 1024");
 }
+
+#[tokio::test]
+async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let engine = ScriptedEngine::saying("");
+    let (service, options) = (engine.service(), ReplyOptions::default());
+    let one_bad = vec![text("a"), Prompt::Tokens(vec![]), text("b")];
+    assert!(service.generate_all(one_bad, &options).await.is_err());
+
+    *engine.places.lock().unwrap() = Some(0);
+    let refused = service.generate_all(vec![text("a"); 2], &options).await;
+    assert_eq!(refused.err(), Some(Failure::QueueFull { limit: 0 }));
+
+    for (outcome, count) in [("invalid", 3.0), ("rejected", 2.0), ("cancelled", 0.0)] {
+        assert_eq!(scraper.sum(&format!(r#"outcome="{outcome}""#)), count, "{outcome}");
+    }
+}
