@@ -1,7 +1,5 @@
 //! Between the generated messages and the daemon's own types.
 
-use serde::Deserialize;
-use serde::de::value::{Error as NameError, StrDeserializer};
 use tonic::Status;
 
 use super::proto;
@@ -36,9 +34,7 @@ pub fn prompt_and_options(
 }
 
 fn message((index, message): (usize, proto::Message)) -> Result<Message, Failure> {
-    let role = Role::deserialize(StrDeserializer::<NameError>::new(&message.role))
-        .map_err(|error| Failure::invalid(format!("messages[{index}].role"), error.to_string()))?;
-    Ok(Message::new(role, message.content))
+    Ok(Message::new(Role::of_message(index, &message.role)?, message.content))
 }
 
 impl From<proto::Sampling> for SamplingOptions {

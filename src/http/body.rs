@@ -8,10 +8,12 @@ use axum::http::StatusCode;
 use axum::http::header::EXPECT;
 use futures_util::StreamExt;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_path_to_error::Segment;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::request::Failure;
+use crate::request::{Failure, in_plain_words};
 
 /// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
 const MAX_VALUES: usize = 1 << 20;
@@ -34,11 +36,17 @@ impl JsonBody {
         let text = self.0.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.0);
         let mut json = serde_json::Deserializer::from_slice(text);
         let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-            let at_top = error.path().iter().next().is_none();
-            let field = if at_top { "body".into() } else { error.path().to_string() };
+            let path = error.path();
+            let is_named =
+                path.iter().len() > 0 && !path.iter().any(|it| matches!(it, Segment::Unknown));
+            let field = if is_named { path.to_string() } else { "body".into() };
+            // Serde also calls some faults of one value syntax errors, such as the number `1e999`.
+            let is_json = || serde_json::from_slice::<IgnoredAny>(text).is_ok();
             match error.into_inner() {
-                error if at_top && !error.is_data() || error.is_eof() => malformed(error),
-                error => Failure::invalid(field, error.to_string()),
+                error if error.is_data() || is_named && is_json() => {
+                    Failure::invalid(field, in_plain_words(&error))
+                }
+                error => malformed(error),
             }
         })?;
         json.end().map_err(malformed)?;

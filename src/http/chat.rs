@@ -7,7 +7,9 @@ use super::body::{JsonBody, check_value_count};
 use super::options::logprob_count;
 use super::respond::Route;
 use super::text_or_list::TextOrList;
-use crate::request::{Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs};
+use crate::request::{
+    Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs, optional_whole,
+};
 
 /// Where a tool call keeps its arguments.
 const ARGUMENTS: &str = "/function/arguments";
@@ -54,13 +56,14 @@ impl Route for Chat {
 struct Fields {
     messages: Option<Vec<WireMessage>>,
     logprobs: Option<bool>,
+    #[serde(default, deserialize_with = "optional_whole")]
     top_logprobs: Option<usize>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message with a role and content")]
 struct WireMessage {
-    role: Role,
+    role: String,
     content: Option<TextOrList<Vec<Part>>>,
     name: Option<String>,
     reasoning_content: Option<String>,
@@ -76,6 +79,7 @@ struct Part {
 
 impl WireMessage {
     fn convert(self, index: usize) -> Result<Message, Failure> {
+        let role = Role::of_message(index, &self.role)?;
         let content = match self.content {
             None => String::new(),
             Some(TextOrList::Text(text)) => text,
@@ -90,7 +94,7 @@ impl WireMessage {
         ];
         // Templates test whether a key is present, so unset ones are left out.
         let details = details.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
-        Ok(Message { role: self.role, content, details: details.collect() })
+        Ok(Message { role, content, details: details.collect() })
     }
 }
 

@@ -7,7 +7,9 @@ use super::body::JsonBody;
 use super::options::logprob_count;
 use super::respond::Route;
 use super::text_or_list::TextOrList;
-use crate::request::{Candidate, Failure, Output, Prompt, TokenId, TokenLogprobs};
+use crate::request::{
+    Candidate, Failure, Output, Prompt, TokenId, TokenLogprobs, Whole, optional_whole,
+};
 
 const MAX_PROMPTS: usize = 256;
 
@@ -24,10 +26,10 @@ impl Route for Completions {
         let Fields { prompt, logprobs } = body.parse()?;
         let prompts = match prompt.ok_or_else(|| Failure::invalid("prompt", "is required"))? {
             TextOrList::Text(text) => vec![Prompt::Text(text)],
-            TextOrList::List(List::Tokens(ids)) => vec![Prompt::Tokens(ids)],
+            TextOrList::List(List::Tokens(ids)) => vec![token_prompt(ids)],
             TextOrList::List(List::Texts(texts)) => texts.into_iter().map(Prompt::Text).collect(),
             TextOrList::List(List::TokenLists(lists)) => {
-                lists.into_iter().map(Prompt::Tokens).collect()
+                lists.into_iter().map(token_prompt).collect()
             }
         };
         if prompts.len() > MAX_PROMPTS {
@@ -53,15 +55,20 @@ impl Route for Completions {
 #[derive(Deserialize)]
 struct Fields {
     prompt: Option<TextOrList<List>>,
+    #[serde(default, deserialize_with = "optional_whole")]
     logprobs: Option<usize>,
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a list of token ids (0 or more), strings or id lists")]
+#[serde(untagged, expecting = "must be a list of token ids (0 or more), strings or id lists")]
 enum List {
-    Tokens(Vec<TokenId>),
+    Tokens(Vec<Whole<TokenId>>),
     Texts(Vec<String>),
-    TokenLists(Vec<Vec<TokenId>>),
+    TokenLists(Vec<Vec<Whole<TokenId>>>),
+}
+
+fn token_prompt(ids: Vec<Whole<TokenId>>) -> Prompt {
+    Prompt::Tokens(ids.into_iter().map(|Whole(id)| id).collect())
 }
 
 #[derive(Serialize)]

@@ -4,13 +4,16 @@ use serde::Deserialize;
 
 use super::body::JsonBody;
 use super::text_or_list::TextOrList;
-use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions};
+use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions, optional_whole};
 
 #[derive(Deserialize)]
 struct Fields {
     // Three fields, not aliases of one, because clients send several of them together.
+    #[serde(default, deserialize_with = "optional_whole")]
     max_completion_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
     max_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
     n_predict: Option<i64>,
     stop: Option<TextOrList<Vec<String>>>,
     ignore_eos: Option<bool>,

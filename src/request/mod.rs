@@ -3,6 +3,7 @@
 mod engine;
 mod event;
 mod failure;
+mod json;
 mod options;
 mod prompt;
 mod sampling;
@@ -12,6 +13,7 @@ mod tests;
 pub use engine::{Engine, Limits, Logprobs, Token, TokenEvent, TokenStream};
 pub use event::{Candidate, Completion, Event, Output, TokenLogprobs, Usage};
 pub use failure::Failure;
+pub use json::{Whole, in_plain_words, optional_whole};
 pub use options::{ReplyOptions, SamplingOptions};
 pub use prompt::{Message, Prompt, Role};
 pub use sampling::Sampling;

@@ -1,5 +1,7 @@
 //! What a caller may ask for, before any check or default.
 
+use super::optional_whole;
+
 /// The one definition behind the flags, the HTTP fields and the gRPC message.
 ///
 /// Layer several with [`or`](Self::or), then settle them with [`super::Sampling::resolve`].
@@ -12,6 +14,7 @@ pub struct SamplingOptions {
 
     /// Draw from the K likeliest tokens; 0 is off
     #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    #[serde(default, deserialize_with = "optional_whole")]
     pub top_k: Option<i64>,
 
     /// Draw from the fewest tokens whose probabilities add up to P; 1 is off
@@ -24,10 +27,12 @@ pub struct SamplingOptions {
 
     /// Makes the draws repeatable; -1 is a new random seed for each request
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[serde(default, deserialize_with = "optional_whole")]
     pub seed: Option<i64>,
 
     /// Report the logprob of each token, and of the N likeliest at its position
     #[arg(long, value_name = "N")]
+    #[serde(default, deserialize_with = "optional_whole")]
     pub n_probs: Option<usize>,
 }
 

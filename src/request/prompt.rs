@@ -1,8 +1,8 @@
 //! What the model is asked to continue.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::TokenId;
+use super::{Failure, TokenId};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -40,7 +40,7 @@ impl Message {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     System,
@@ -48,4 +48,21 @@ pub enum Role {
     User,
     Assistant,
     Tool,
+}
+
+impl Role {
+    /// Reads the role of the message at `index`.
+    pub fn of_message(index: usize, name: &str) -> Result<Self, Failure> {
+        match name {
+            "system" => Ok(Self::System),
+            "developer" => Ok(Self::Developer),
+            "user" => Ok(Self::User),
+            "assistant" => Ok(Self::Assistant),
+            "tool" => Ok(Self::Tool),
+            _ => Err(Failure::invalid(
+                format!("messages[{index}].role"),
+                format!("must be system, developer, user, assistant or tool, not {name:?}"),
+            )),
+        }
+    }
 }

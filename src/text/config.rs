@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
 use serde_json::Value;
 use slabserve_models::read_json;
 
 use super::Tokenizer;
-use crate::request::{SamplingOptions, TokenId};
+use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};
 
 /// A file that is absent is `null` here, and so is every key looked up in it.
 pub struct Configs {
@@ -49,7 +50,7 @@ impl Configs {
             .into_iter()
             .flat_map(|config| [&config["eos_token_id"], &config["text_config"]["eos_token_id"]])
             .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
-            .filter_map(|id| id.as_u64()?.try_into().ok())
+            .filter_map(|id| Whole::deserialize(id).ok().map(|Whole(id)| id))
             .chain(self.special_tokens().get("eos_token").and_then(|eos| tokenizer.id_of(eos)))
             .collect();
         ids.sort_unstable();
@@ -58,8 +59,10 @@ impl Configs {
     }
 
     pub fn sampling(&self) -> Result<SamplingOptions> {
-        let options: Option<SamplingOptions> =
-            serde_path_to_error::deserialize(&self.generation).context("generation_config.json")?;
+        let options: Option<SamplingOptions> = serde_path_to_error::deserialize(&self.generation)
+            .map_err(|error| {
+            anyhow!("generation_config.json: {}: {}", error.path(), in_plain_words(error.inner()))
+        })?;
         let mut options = options.unwrap_or_default();
         if self.generation["do_sample"] == false {
             options.temperature = Some(0.0);

@@ -134,3 +134,56 @@ async fn bodies_need_no_content_type_but_must_be_one_json_object() {
         assert_eq!((status, &json["error"]["param"]), (400, &json!("body")), "{json}");
     }
 }
+
+#[tokio::test]
+async fn a_syntax_error_at_any_depth_blames_the_body() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    for text in [r#"{"prompt":"a",}"#, r#"{"prompt":["a",]}"#, r#"{"prompt":'a'}"#, "{prompt:1}"] {
+        let response = client.request(Method::POST, COMPLETIONS).body(text).send().await.unwrap();
+        let error = &status_and_json(response).await.1["error"];
+        assert_eq!(error["param"], "body");
+        assert!(
+            error["message"].as_str().unwrap().starts_with("body: not valid JSON: "),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn integers_may_be_whole_floats() {
+    let engine = ScriptedEngine::saying("");
+    let (_server, client) = serve(&engine).await;
+    let fields =
+        json!({"prompt": [5.0, 9], "top_k": 40.0, "max_tokens": 2.0, "seed": 7.0, "logprobs": 1.0});
+    assert_eq!(client.post(COMPLETIONS, &fields).await.status(), 200);
+    let request = engine.latest().await.request;
+    assert_eq!((request.prompt, request.max_tokens), (vec![5, 9], 2));
+    let sampling = request.sampling;
+    assert_eq!((sampling.top_k(), sampling.seed(), sampling.logprobs()), (Some(40), 7, Some(1)));
+
+    let fields = json!({"max_completion_tokens": 1.0, "n_predict": -1.0, "top_logprobs": 1.0, "n_probs": 1.0});
+    assert_eq!(client.post(CHAT, &body(fields)).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_wrong_type_is_described_in_plain_words() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let cases = [
+        (json!({"max_tokens": 2.5}), "max_tokens: must be a whole number, not 2.5"),
+        (json!({"top_logprobs": -1}), "top_logprobs: must be 0 or more"),
+        (json!({"seed": 1e30}), "seed: is out of range"),
+        (json!({"top_p": "high"}), r#"top_p: must be a number, not "high""#),
+        (json!({"stream": 1}), "stream: must be true or false, not 1"),
+        (json!({"stream_options": []}), "stream_options: must be an object, not a list"),
+        (json!({"messages": {}}), "messages: must be a list, not an object"),
+        (json!({"messages": [{"role": 5}]}), "messages[0].role: must be a string, not 5"),
+        (
+            json!({"messages": [{"role": "user", "content": [true]}]}),
+            "messages[0].content[0]: must be an object, not true",
+        ),
+    ];
+    for (fields, message) in cases {
+        let (_, json) = status_and_json(client.post(CHAT, &body(fields)).await).await;
+        assert_eq!(json["error"]["message"], message);
+    }
+}

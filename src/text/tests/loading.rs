@@ -107,3 +107,11 @@ fn a_huge_text_is_refused_from_its_start_and_a_long_one_that_fits_is_exact() {
     let text = "</s>".repeat(20_000);
     assert_eq!(tokenizer.encode(&text, SpecialTokens::AsWritten, 20_000), Ok(vec![EOS; 20_000]));
 }
+
+#[test]
+fn integers_in_the_generation_config_may_be_whole_floats() {
+    let model = model(&[("generation_config.json", r#"{"top_k": 40.0, "eos_token_id": 7.0}"#)]);
+    assert_eq!((model.sampling.top_k, model.eos_tokens), (Some(40), vec![7, EOS]));
+    let error = try_model(&[("generation_config.json", r#"{"top_k": 0.5}"#)]).err().unwrap();
+    assert_eq!(error.to_string(), "generation_config.json: top_k: must be a whole number, not 0.5");
+}
