@@ -67,6 +67,7 @@ struct WireMessage {
     content: Option<TextOrList<Vec<Part>>>,
     name: Option<String>,
     reasoning_content: Option<String>,
+    thinking: Option<String>,
     tool_call_id: Option<String>,
     tool_calls: Option<Vec<Value>>,
 }
@@ -81,7 +82,11 @@ impl WireMessage {
     fn convert(self, index: usize) -> Result<Message, Failure> {
         let role = Role::of_message(index, &self.role)?;
         let content = match self.content {
-            None => String::new(),
+            // A turn that only calls tools has no words.
+            None if role == Role::Assistant => String::new(),
+            None => {
+                return Err(Failure::invalid(format!("messages[{index}].content"), "is required"));
+            }
             Some(TextOrList::Text(text)) => text,
             Some(TextOrList::List(parts)) => join_parts(parts, index)?,
         };
@@ -89,6 +94,7 @@ impl WireMessage {
         let details = [
             ("name", self.name.map(Value::from)),
             ("reasoning_content", self.reasoning_content.map(Value::from)),
+            ("thinking", self.thinking.map(Value::from)),
             ("tool_call_id", self.tool_call_id.map(Value::from)),
             ("tool_calls", calls.map(|calls| calls.into_iter().map(decode_arguments).collect())),
         ];

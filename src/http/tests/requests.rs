@@ -27,7 +27,7 @@ async fn r1_every_text_part_reaches_the_prompt() {
 }
 
 #[tokio::test]
-async fn r2_null_or_absent_content_is_empty() {
+async fn r2_an_assistants_null_or_absent_content_is_empty() {
     let calls = json!([{"function": {"name": "f", "arguments": r#"{"z":1,"a":2}"#}}]);
     let messages = json!([
         {"role": "assistant", "content": null, "refusal": null, "tool_calls": calls},
@@ -87,6 +87,8 @@ async fn a_bad_or_unsupported_field_is_named() {
             json!({"messages": [{"role": "user", "content": image}]}),
             "messages[0].content[0].type",
         ),
+        (CHAT, json!({"messages": [{"role": "user"}]}), "messages[0].content"),
+        (CHAT, json!({"messages": [{"role": "tool", "content": null}]}), "messages[0].content"),
         (CHAT, json!({"n": 2}), "n"),
         (CHAT, json!({"tools": [{"type": "function"}]}), "tools"),
         (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
@@ -186,4 +188,10 @@ async fn a_wrong_type_is_described_in_plain_words() {
         let (_, json) = status_and_json(client.post(CHAT, &body(fields)).await).await;
         assert_eq!(json["error"]["message"], message);
     }
+}
+
+#[tokio::test]
+async fn an_assistants_thinking_reaches_the_template() {
+    let messages = json!([{"role": "assistant", "content": "a", "thinking": "hmm"}]);
+    assert_eq!(rendered("{{ messages[0].thinking }}", messages).await, "hmm");
 }
