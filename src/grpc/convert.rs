@@ -25,6 +25,7 @@ pub fn prompt_and_options(
     };
     let options = ReplyOptions {
         sampling: request.sampling.unwrap_or_default().into(),
+        without_logprobs: false,
         max_tokens: request.max_tokens.map(|limit| limit as usize),
         stop: request.stop,
         ignore_eos: request.ignore_eos,

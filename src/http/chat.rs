@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::body::{JsonBody, check_value_count};
-use super::options::logprob_count;
+use super::options::{LogprobsWish, logprob_count};
 use super::respond::Route;
 use super::text_or_list::TextOrList;
 use crate::request::{
@@ -23,7 +23,7 @@ impl Route for Chat {
 
     type Content = Content;
 
-    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, LogprobsWish), Failure> {
         let Fields { messages, logprobs, top_logprobs } = body.parse()?;
         let messages = messages.ok_or_else(|| Failure::invalid("messages", "is required"))?;
         let calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
@@ -31,7 +31,11 @@ impl Route for Chat {
         check_value_count("messages", arguments.map(str::as_bytes))?;
         let messages = messages.into_iter().enumerate().map(|(at, message)| message.convert(at));
         let alternatives = logprob_count("top_logprobs", top_logprobs.unwrap_or(0))?;
-        let logprobs = logprobs.unwrap_or(alternatives > 0).then_some(alternatives);
+        let logprobs = match logprobs.or(top_logprobs.map(|count| count > 0)) {
+            None => LogprobsWish::Unstated,
+            Some(false) => LogprobsWish::Declined,
+            Some(true) => LogprobsWish::Alternatives(alternatives),
+        };
         Ok((vec![Prompt::Chat(messages.collect::<Result<_, _>>()?)], logprobs))
     }
 

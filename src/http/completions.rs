@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::body::JsonBody;
-use super::options::logprob_count;
+use super::options::{LogprobsWish, logprob_count};
 use super::respond::Route;
 use super::text_or_list::TextOrList;
 use crate::request::{
@@ -22,7 +22,7 @@ impl Route for Completions {
 
     type Content = Content;
 
-    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, LogprobsWish), Failure> {
         let Fields { prompt, logprobs } = body.parse()?;
         let prompts = match prompt.ok_or_else(|| Failure::invalid("prompt", "is required"))? {
             TextOrList::Text(text) => vec![Prompt::Text(text)],
@@ -36,7 +36,8 @@ impl Route for Completions {
             let problem = format!("{} prompts, but the limit is {MAX_PROMPTS}", prompts.len());
             return Err(Failure::invalid("prompt", problem));
         }
-        Ok((prompts, logprobs.map(|count| logprob_count("logprobs", count)).transpose()?))
+        let alternatives = logprobs.map(|count| logprob_count("logprobs", count)).transpose()?;
+        Ok((prompts, alternatives.map_or(LogprobsWish::Unstated, LogprobsWish::Alternatives)))
     }
 
     fn whole(output: Output) -> Content {
@@ -92,16 +93,16 @@ impl Logprobs {
         (!tokens.is_empty()).then(|| Self {
             tokens: tokens.iter().map(|token| spelling(&token.chosen)).collect(),
             token_logprobs: tokens.iter().map(|token| token.chosen.logprob.into()).collect(),
-            top_logprobs: tokens.iter().map(|token| by_spelling(&token.top)).collect(),
+            top_logprobs: tokens.iter().map(top_by_spelling).collect(),
             text_offset: tokens.iter().map(|token| token.text_offset).collect(),
         })
     }
 }
 
-/// Where two tokens are spelt alike, the likelier one is kept.
-fn by_spelling(candidates: &[Candidate]) -> Map<String, Value> {
+/// Includes the chosen token, as OpenAI does. Where two are spelt alike, the likelier one is kept.
+fn top_by_spelling(token: &TokenLogprobs) -> Map<String, Value> {
     let mut map = Map::new();
-    for candidate in candidates {
+    for candidate in token.top.iter().chain([&token.chosen]) {
         map.entry(spelling(candidate)).or_insert(f64::from(candidate.logprob).into());
     }
     map

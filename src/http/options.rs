@@ -38,18 +38,30 @@ impl StreamOptions {
     }
 }
 
-/// The options of the reply, and those of its stream if it is to be streamed. `logprobs` is what
-/// the route's own fields ask for.
+/// What a route's own fields say about logprobs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LogprobsWish {
+    Unstated,
+    Declined,
+    Alternatives(usize),
+}
+
+/// The options of the reply, and those of its stream if it is to be streamed.
 pub fn parse(
     body: &JsonBody,
-    logprobs: Option<usize>,
+    logprobs: LogprobsWish,
 ) -> Result<(ReplyOptions, Option<StreamOptions>), Failure> {
     let fields: Fields = body.parse()?;
     let mut sampling: SamplingOptions = body.parse()?;
     // llama-server's clients send `n_probs: 0` for "none".
-    sampling.n_probs = logprobs.or(sampling.n_probs.filter(|&count| count > 0));
+    let declined = logprobs == LogprobsWish::Declined || sampling.n_probs == Some(0);
+    sampling.n_probs = match logprobs {
+        LogprobsWish::Alternatives(count) => Some(count),
+        _ => sampling.n_probs.filter(|&count| count > 0),
+    };
     let options = ReplyOptions {
         sampling,
+        without_logprobs: declined && sampling.n_probs.is_none(),
         max_tokens: fields.max_tokens()?,
         stop: match fields.stop {
             None => Vec::new(),

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::body::JsonBody;
 use super::error::ApiError;
-use super::options::{self, StreamOptions};
+use super::options::{self, LogprobsWish, StreamOptions};
 use super::unsupported::refuse_unsupported;
 use crate::request::{Event, Failure, FinishReason, Output, Prompt, Usage};
 use crate::service::{Gate, Reply, offload};
@@ -24,8 +24,7 @@ pub trait Route: 'static {
     /// A choice, apart from its index and finish reason.
     type Content: Serialize;
 
-    /// The prompts, and how many alternatives to report if logprobs are wanted.
-    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure>;
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, LogprobsWish), Failure>;
 
     fn whole(output: Output) -> Self::Content;
 

@@ -54,6 +54,8 @@ impl SamplingOptions {
 #[derive(Clone, Debug, Default)]
 pub struct ReplyOptions {
     pub sampling: SamplingOptions,
+    /// Reports none even if the server does by default.
+    pub without_logprobs: bool,
     /// Unset, the reply may run to the server's cap or the end of the context.
     pub max_tokens: Option<usize>,
     /// The reply ends just before the first of these.

@@ -120,7 +120,11 @@ impl Service {
         prompt: Prompt,
         options: &ReplyOptions,
     ) -> Result<(Request, Transcriber), Failure> {
-        let sampling = Sampling::resolve(options.sampling.or(self.settings.sampling))?;
+        let mut sampling = options.sampling.or(self.settings.sampling);
+        if options.without_logprobs {
+            sampling.n_probs = None;
+        }
+        let sampling = Sampling::resolve(sampling)?;
         let stops = StopMatcher::new(&options.stop)?;
         let cache_scope = cache_scope(options.cache_salt.as_deref())?;
         let is_chat = matches!(prompt, Prompt::Chat(_));

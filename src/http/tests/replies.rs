@@ -181,3 +181,10 @@ async fn a_list_longer_than_the_queue_is_served_whole_or_streamed() {
     let reasons = column(&chunks, "/choices/0/finish_reason");
     assert_eq!(reasons.iter().filter(|&reason| reason == "stop").count(), 256);
 }
+
+#[tokio::test]
+async fn the_older_shape_lists_the_chosen_token_even_outside_the_top() {
+    let reply = whole("a", COMPLETIONS, json!({"logprobs": 0})).await;
+    let logprobs = &reply["choices"][0]["logprobs"];
+    assert_eq!(logprobs["top_logprobs"][0], json!({"a": logprobs["token_logprobs"][0]}));
+}

@@ -1,6 +1,7 @@
 use reqwest::Method;
 
 use super::*;
+use crate::request::SamplingOptions;
 use crate::server::harness::{listen, options, serve, status_and_json};
 use crate::service::Settings;
 use crate::service::scripted::ScriptedEngine;
@@ -194,4 +195,25 @@ async fn a_wrong_type_is_described_in_plain_words() {
 async fn an_assistants_thinking_reaches_the_template() {
     let messages = json!([{"role": "assistant", "content": "a", "thinking": "hmm"}]);
     assert_eq!(rendered("{{ messages[0].thinking }}", messages).await, "hmm");
+}
+
+#[tokio::test]
+async fn a_request_outranks_the_flag_for_logprobs() {
+    let engine = ScriptedEngine::saying("");
+    let (server, client) = listen(&options()).await;
+    let sampling = SamplingOptions { n_probs: Some(2), ..SamplingOptions::default() };
+    server.open(engine.service_with(&[], Settings { sampling, ..Settings::default() }));
+    let cases = [
+        (CHAT, json!({}), Some(2)),
+        (CHAT, json!({"logprobs": false}), None),
+        (CHAT, json!({"top_logprobs": 0}), None),
+        (CHAT, json!({"logprobs": true, "n_probs": 0}), Some(0)),
+        (CHAT, json!({"logprobs": false, "n_probs": 1}), Some(1)),
+        (COMPLETIONS, json!({"n_probs": 0}), None),
+        (COMPLETIONS, json!({"logprobs": 0}), Some(0)),
+    ];
+    for (path, fields, expected) in cases {
+        assert_eq!(client.post(path, &body(fields.clone())).await.status(), 200);
+        assert_eq!(engine.latest().await.request.sampling.logprobs(), expected, "{fields}");
+    }
 }
