@@ -25,6 +25,7 @@ pub fn router(gate: Gate, max_body: usize) -> Router {
         .route("/v1/chat/completions", post(respond::generate::<chat::Chat>))
         .route("/v1/completions", post(respond::generate::<completions::Completions>))
         .route("/v1/models", get(status::models))
+        .route("/v1/models/{*id}", get(status::model))
         .route("/health", get(status::health))
         .route("/v1/health", get(status::health))
         .route("/metrics", get(status::metrics))

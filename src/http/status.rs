@@ -1,7 +1,9 @@
 //! The routes that report on the server. None of them waits for the engine.
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
@@ -18,15 +20,30 @@ pub async fn health(State(gate): State<Gate>) -> Result<Json<Value>, ApiError> {
 }
 
 pub async fn models(State(shared): State<Shared>) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"object": "list", "data": [describe_model(&shared)?]})))
+}
+
+pub async fn model(
+    State(shared): State<Shared>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let served = shared.gate.service()?.model_name();
+    if !id.is_ok_and(|Path(id)| id == served) {
+        let message = format!("there is no such model: this server has only {served}");
+        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+    }
+    Ok(Json(describe_model(&shared)?))
+}
+
+fn describe_model(shared: &Shared) -> Result<Value, ApiError> {
     let service = shared.gate.service()?;
-    let model = json!({
+    Ok(json!({
         "id": service.model_name(),
         "object": "model",
         "created": shared.started,
         "owned_by": "slabserve",
         "max_model_len": service.limits().max_sequence_tokens,
-    });
-    Ok(Json(json!({"object": "list", "data": [model]})))
+    }))
 }
 
 pub async fn metrics() -> impl IntoResponse {

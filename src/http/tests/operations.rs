@@ -7,6 +7,7 @@ use super::*;
 use crate::request::Failure;
 use crate::server::Server;
 use crate::server::harness::{MAX_BODY, listen, options, serve, status_and_json};
+use crate::service::Settings;
 use crate::service::scripted::ScriptedEngine;
 
 async fn raw_post(server: &Server, declared_length: usize, body: &str) -> TcpStream {
@@ -88,5 +89,22 @@ async fn wrong_paths_and_methods_get_json_errors() {
     for (path, expected) in [("/nowhere", 404), (CHAT, 405)] {
         let (status, json) = status_and_json(client.get(path).await).await;
         assert_eq!((status, &json["error"]["code"]), (expected, &json!(expected)));
+    }
+}
+
+#[tokio::test]
+async fn the_model_is_found_by_its_id_however_slashes_are_written() {
+    for name in ["acme/tiny", "/models/tiny"] {
+        let (server, client) = listen(&options()).await;
+        let settings = Settings { model_name: name.into(), ..Settings::default() };
+        server.open(ScriptedEngine::saying("").service_with(&[], settings));
+        let get = async |path: &str| status_and_json(client.get(path).await).await;
+        let listed = get("/v1/models").await.1["data"][0].take();
+        for id in [name, &name.replace('/', "%2F")] {
+            assert_eq!(get(&format!("/v1/models/{id}")).await, (200, listed.clone()));
+        }
+        for id in ["tiny", "%FF"] {
+            assert_eq!(get(&format!("/v1/models/{id}")).await.1["error"]["code"], 404);
+        }
     }
 }
