@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use axum::serve::ListenerExt;
 use bytesize::ByteSize;
+use futures_util::{Stream, StreamExt};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -82,11 +83,11 @@ impl Server {
         self.gate.open(service);
     }
 
-    /// Serves until `shutdown`, then refuses new work, lets open replies finish until the drain
-    /// deadline, and ends the rest with an error.
-    pub async fn run_until(mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
+    /// Serves until the first of `signals`, then refuses new work, lets open replies finish until
+    /// the drain deadline or the second signal, and ends the rest with an error.
+    pub async fn run_until(mut self, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
         tokio::select! {
-            () = shutdown => {}
+            _ = signals.next() => {}
             Some(ended) = self.listeners.join_next() => {
                 ended??;
                 bail!("a listener stopped unexpectedly");
@@ -95,7 +96,13 @@ impl Server {
         // The ports stay open meanwhile, so that a balancer sees "unavailable", not a refusal.
         if let Ok(service) = self.gate.service() {
             tracing::info!("shutting down: open requests have {:?} to finish", self.drain_time);
-            service.drain(sleep(self.drain_time)).await;
+            let deadline = async {
+                tokio::select! {
+                    () = sleep(self.drain_time) => {}
+                    Some(()) = signals.next() => tracing::info!("told again: ending open requests"),
+                }
+            };
+            service.drain(deadline).await;
         }
         self.stop_listening.cancel();
         if timeout(FLUSH_TIME, self.listeners.join_all()).await.is_err() {

@@ -1,6 +1,7 @@
 //! `slabserve serve`.
 
 use anyhow::Result;
+use futures_util::{Stream, StreamExt, stream};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::model::ModelOptions;
@@ -17,23 +18,22 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut told_to_stop = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let mut stop_signals =
+        stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?);
 
     telemetry::install();
     let server = Server::start(&options.listen).await?;
     let (service, engine) = tokio::select! {
         loaded = options.model.load() => loaded?,
-        () = told_to_stop() => return Ok(()),
+        _ = stop_signals.next() => return Ok(()),
     };
     tracing::info!("serving {}", service.model_name());
     server.open(service);
-    server.run_until(told_to_stop()).await?;
+    server.run_until(stop_signals).await?;
     Ok(engine.stop().await?)
+}
+
+fn arrivals(kind: SignalKind) -> Result<impl Stream<Item = ()>> {
+    let mut listener = signal(kind)?;
+    Ok(stream::poll_fn(move |context| listener.poll_recv(context)))
 }

@@ -1,5 +1,4 @@
-use std::future::ready;
-
+use futures_util::stream;
 use serde_json::json;
 use tonic::Code;
 
@@ -24,7 +23,7 @@ async fn o3_draining_refuses_new_work_and_lets_open_streams_finish() {
     let body = json!({"prompt": "a", "stream": true});
     let open = client.post("/v1/completions", &body).await;
 
-    let stopped = tokio::spawn(server.run_until(ready(())));
+    let stopped = tokio::spawn(server.run_until(stream::iter([()])));
     while client.get("/health").await.status() != 503 {}
     assert_eq!(client.post("/v1/completions", &body).await.status(), 503);
 
@@ -41,7 +40,16 @@ async fn o3_the_drain_deadline_ends_streams_with_an_error() {
     let request = GenerateRequest { prompt_ids: vec![1], ..GenerateRequest::default() };
     let mut grpc = client.inference().generate_stream(request).await.unwrap().into_inner();
 
-    server.run_until(ready(())).await.unwrap();
+    server.run_until(stream::iter([()])).await.unwrap();
     assert_eq!(frames(http).await.last().unwrap()["error"]["code"], 503);
     assert_eq!(grpc.message().await.unwrap_err().code(), Code::Unavailable);
+}
+
+#[tokio::test]
+async fn a_second_signal_ends_the_drain_at_once() {
+    let (server, client) = serve(&ScriptedEngine::stalling_after("")).await;
+    let open = client.post("/v1/completions", &json!({"prompt": "a", "stream": true})).await;
+    let stopped = timeout(Duration::from_secs(30), server.run_until(stream::iter([(), ()])));
+    stopped.await.unwrap().unwrap();
+    assert_eq!(frames(open).await.last().unwrap()["error"]["code"], 503);
 }
