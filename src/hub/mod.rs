@@ -15,10 +15,10 @@ mod source;
 mod tests;
 mod transfer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use tracing::{debug, warn};
+use anyhow::{Context, Result, bail, ensure};
+use tracing::{debug, info, warn};
 
 use cache::RepoCache;
 use download::download;
@@ -46,7 +46,7 @@ pub struct HubOptions {
 /// The folder of `model`, which is a folder itself or a hub id.
 pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
     match Source::identify(model, options.models_dir.as_deref())? {
-        Source::Folder(folder) => Ok(folder),
+        Source::Folder(folder) => check_folder(model, &folder, options).map(|()| folder),
         Source::Hub(repo) => {
             let settings = Settings::new(options, |name| std::env::var(name).ok())?;
             locate_on_hub(&repo, &settings).await
@@ -54,10 +54,27 @@ pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
     }
 }
 
+fn check_folder(model: &str, folder: &Path, options: &HubOptions) -> Result<()> {
+    let shown = folder.display();
+    ensure!(
+        options.revision.is_none(),
+        "--revision applies only to hub models, but {model} is the folder {shown}"
+    );
+    ensure!(folder.join("config.json").is_file(), "{shown} holds no model: it has no config.json");
+    if folder != Path::new(model) {
+        info!("using the folder {shown} for {model}");
+    }
+    Ok(())
+}
+
 async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
     let cache = RepoCache::new(&settings.cache_dir, repo);
-    let mut shortfall =
-        format!("{repo} ({}) is not in {}", settings.revision, settings.cache_dir.display());
+    // A mistyped relative path looks like a hub id.
+    let mut shortfall = format!(
+        "there is no folder `{repo}`; the hub model {repo} ({}) is not in {}",
+        settings.revision,
+        settings.cache_dir.display()
+    );
 
     if let Some(snapshot) = cache.snapshot_of(&settings.revision) {
         let mut gaps = snapshot.gaps()?;

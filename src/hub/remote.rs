@@ -93,8 +93,8 @@ impl<'a> Remote<'a> {
                 anyhow!(self.access_advice())
             }
             HFError::RevisionNotFound { revision, .. } => anyhow!(
-                "{} has no model {id} at revision {revision}, and there is no such folder. Check \
-                 the spelling and --revision; a private model needs HF_TOKEN",
+                "{} has no model {id} at revision {revision}. Check the spelling and \
+                 --revision; a private model needs HF_TOKEN",
                 settings.endpoint
             ),
             HFError::Request { source, .. } if source.is_connect() => {

@@ -1,4 +1,4 @@
-//! Tells a folder from a hub id, so that a mistyped path is never sent to the hub.
+//! Tells a folder from a hub id. Only what has the form `org/name` is sent to the hub.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -16,6 +16,7 @@ fn settings(options: &HubOptions, environment: &[(&str, &str)]) -> Settings {
 #[tokio::test]
 async fn a_folder_is_used_as_it_is() {
     let folder = TempDir::new().unwrap();
+    write(&folder.path().join("config.json"), b"{}");
     let model = folder.path().to_str().unwrap().to_owned();
     // Spawned, because callers need the future to be `Send`.
     let found = tokio::spawn(async move { locate(&model, &HubOptions::default()).await });
@@ -102,4 +103,39 @@ fn a_revision_cannot_leave_the_cache() {
         offline: false,
     };
     assert!(Settings::new(&options, |_| None).is_err());
+}
+
+#[tokio::test]
+async fn a_folder_without_a_config_is_refused() {
+    let folder = TempDir::new().unwrap();
+    let model = folder.path().to_str().unwrap();
+    let error = locate(model, &HubOptions::default()).await.unwrap_err();
+    assert_mentions(&error.to_string(), &[model, "config.json"]);
+}
+
+#[tokio::test]
+async fn a_folder_has_no_revisions() {
+    let dir = TempDir::new().unwrap();
+    let folder = dir.path().join("tiny");
+    write(&folder.join("config.json"), b"{}");
+    let folder = folder.to_str().unwrap();
+    let options = HubOptions {
+        models_dir: Some(dir.path().into()),
+        revision: Some("v2".into()),
+        offline: true,
+    };
+    for model in [folder, REPO] {
+        let error = locate(model, &options).await.unwrap_err();
+        assert_mentions(&error.to_string(), &["--revision", folder]);
+    }
+}
+
+#[tokio::test]
+async fn an_id_that_cannot_be_fetched_may_be_a_mistyped_folder() {
+    let mut scene = Scene::single_file().await;
+    for offline in [false, true] {
+        scene.settings.offline = offline;
+        let found = locate_on_hub(&RepoId::parse("models/lama").unwrap(), &scene.settings).await;
+        assert_mentions(&format!("{:#}", found.unwrap_err()), &["no folder `models/lama`"]);
+    }
 }
