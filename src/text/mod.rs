@@ -7,6 +7,7 @@ mod detokenizer;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod stop;
+mod string_methods;
 mod template;
 #[cfg(test)]
 mod tests;

@@ -5,14 +5,20 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
-pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<usize>>("indent")?;
+/// The positional arguments are in the order of transformers' filter.
+pub fn tojson(
+    value: &minijinja::Value,
+    ensure_ascii: Option<minijinja::Value>,
+    indent: Option<usize>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let indent = indent.or(options.get("indent")?);
     let (comma, colon) = match options.get::<Option<Serde<(String, String)>>>("separators")? {
         Some(Serde(separators)) => separators,
         None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
-    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let ensure_ascii = ensure_ascii.or(options.get("ensure_ascii")?).is_some_and(|it| it.is_true());
     options.assert_all_used()?;
 
     let mut value = serde_json::to_value(value)
@@ -44,6 +50,9 @@ impl Layout {
                 });
                 format!("{{{}}}", self.join(entries, depth))
             }
+            Value::Number(number) if number.is_f64() => {
+                python_float(number.as_f64().expect("it is a float"))
+            }
             flat => flat.to_string(),
         }
     }
@@ -56,6 +65,14 @@ impl Layout {
     fn new_line(&self, depth: usize) -> String {
         self.indent.map_or_else(String::new, |width| format!("\n{}", " ".repeat(width * depth)))
     }
+}
+
+/// Rust's `Debug` turns to exponents where Python does, but neither signs nor pads them.
+fn python_float(number: f64) -> String {
+    let spelt = format!("{number:?}");
+    let Some((digits, exponent)) = spelt.split_once('e') else { return spelt };
+    let (sign, size) = exponent.strip_prefix('-').map_or(('+', exponent), |size| ('-', size));
+    format!("{digits}e{sign}{size:0>2}")
 }
 
 fn escape_non_ascii(json: &str) -> String {

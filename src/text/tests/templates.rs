@@ -38,6 +38,8 @@ fn t3_tojson_is_pythons() {
     let cases = [
         ("", r#"{"z": "é<🦊", "a": [1.0, {}]}"#),
         ("ensure_ascii=true", r#"{"z": "\u00e9<\ud83e\udd8a", "a": [1.0, {}]}"#),
+        ("true", r#"{"z": "\u00e9<\ud83e\udd8a", "a": [1.0, {}]}"#),
+        ("false, sort_keys=true", r#"{"a": [1.0, {}], "z": "é<🦊"}"#),
         ("sort_keys=true, separators=(',', ':')", r#"{"a":[1.0,{}],"z":"é<🦊"}"#),
         ("indent=1", "{\n \"z\": \"é<🦊\",\n \"a\": [\n  1.0,\n  {}\n ]\n}"),
     ];
@@ -62,4 +64,33 @@ fn r3_a_refusal_carries_the_templates_message() {
         "{% if messages[1].role == 'system' %}{{ raise_exception('too late') }}{% endif %}";
     let failure = render(source, &[Role::User, Role::System]).unwrap_err();
     assert!(matches!(failure, Failure::Invalid { problem, .. } if problem.contains("too late")));
+}
+
+#[test]
+fn t3_tojson_spells_floats_as_python_does() {
+    let floats = "[1e-05, -1.5e-07, 0.0001, 1000000000000000.0, 1e+16, 1e+100, 0.0, 3]";
+    check(&[(&format!("{{{{ {floats} | tojson }}}}"), floats)]);
+}
+
+#[test]
+fn t2_pythons_string_methods() {
+    let cases = [
+        ("'a.b.c'.rsplit('.', 1)", r#"["a.b", "c"]"#),
+        ("'a..b'.rsplit('.')", r#"["a", "", "b"]"#),
+        ("' a  b '.rsplit()", r#"["a", "b"]"#),
+        ("' a b  c '.rsplit(maxsplit=1)", r#"[" a b", "c"]"#),
+        ("'a.b.c'.partition('.')", r#"["a", ".", "b.c"]"#),
+        ("'a.b.c'.rpartition('.')", r#"["a.b", ".", "c"]"#),
+        ("'a'.partition('.')", r#"["a", "", ""]"#),
+        ("'a'.rpartition('.')", r#"["", "", "a"]"#),
+        ("'aab'.removeprefix('a').removeprefix('b')", r#""ab""#),
+        ("'abb'.removesuffix('b').removesuffix('a')", r#""ab""#),
+        ("'éab'.index('b')", "2"),
+    ];
+    for (call, expected) in cases {
+        check(&[(&format!("{{{{ {call} | tojson }}}}"), expected)]);
+    }
+    for source in ["{{ 'a'.index('b') }}", "{{ 'a'.partition('') }}"] {
+        assert!(render(source, &[Role::User]).is_err(), "{source}");
+    }
 }
