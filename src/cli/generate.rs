@@ -48,6 +48,9 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn print_reply(service: &Service, prompt: Prompt, options: &ReplyOptions) -> Result<()> {
+    if let (Prompt::Chat(_), Some(problem)) = (&prompt, service.chat_problem()) {
+        bail!("{problem}. Pass --raw to continue the text as it is");
+    }
     let began = Instant::now();
     let mut reply = service.generate(prompt, options).await?;
     let (mut first_token, mut logprobs) = (None, Vec::new());
@@ -104,6 +107,17 @@ fn summary(reason: FinishReason, usage: Usage, began: Instant, first_token: Inst
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::service::Settings;
+    use crate::service::scripted::ScriptedEngine;
+
+    #[tokio::test]
+    async fn a_model_without_a_template_suggests_raw() {
+        let files = [("tokenizer_config.json", "{}")];
+        let service = ScriptedEngine::saying("").service_with(&files, Settings::default());
+        let chat = Prompt::Chat(vec![Message::new(Role::User, "a")]);
+        let error = print_reply(&service, chat, &ReplyOptions::default()).await.unwrap_err();
+        assert!(error.to_string().contains("no chat template. Pass --raw"), "{error}");
+    }
 
     #[test]
     fn the_summary_mentions_cached_tokens_only_if_there_are_any() {

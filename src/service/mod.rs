@@ -163,6 +163,11 @@ impl Service {
         &self.settings.model_name
     }
 
+    /// Why chats are refused, if they are.
+    pub fn chat_problem(&self) -> Option<&str> {
+        self.text.chat_template.as_ref().err().map(String::as_str)
+    }
+
     pub fn limits(&self) -> Limits {
         self.engine.limits()
     }

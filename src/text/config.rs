@@ -76,12 +76,17 @@ impl Configs {
     }
 
     pub fn chat_template(&self, dir: &Path) -> Result<String> {
-        if let Some(source) = read_text(&dir.join("chat_template.jinja"))? {
+        let is_written = |source: &str| !source.trim().is_empty();
+        if let Some(source) = read_text(&dir.join("chat_template.jinja"))?
+            && is_written(&source)
+        {
             return Ok(source);
         }
         [&read_optional_json(&dir.join("chat_template.json"))?, &self.tokenizer]
             .into_iter()
-            .find_map(|config| default_template(&config["chat_template"]))
+            .find_map(|config| {
+                default_template(&config["chat_template"]).filter(|it| is_written(it))
+            })
             .map(str::to_owned)
             .context("this model has no chat template")
     }

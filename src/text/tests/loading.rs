@@ -115,3 +115,11 @@ fn integers_in_the_generation_config_may_be_whole_floats() {
     let error = try_model(&[("generation_config.json", r#"{"top_k": 0.5}"#)]).err().unwrap();
     assert_eq!(error.to_string(), "generation_config.json: top_k: must be a whole number, not 0.5");
 }
+
+#[test]
+fn t5_an_empty_template_is_no_template() {
+    let empty = ("chat_template.jinja", "\n");
+    assert_eq!(rendered(&[empty]), "<s>[user]hi[assistant]");
+    let model = model(&[empty, ("tokenizer_config.json", r#"{"chat_template": ""}"#)]);
+    assert_eq!(model.chat_template.err().unwrap(), "this model has no chat template");
+}
