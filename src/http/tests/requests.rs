@@ -164,7 +164,8 @@ async fn integers_may_be_whole_floats() {
     let sampling = request.sampling;
     assert_eq!((sampling.top_k(), sampling.seed(), sampling.logprobs()), (Some(40), 7, Some(1)));
 
-    let fields = json!({"max_completion_tokens": 1.0, "n_predict": -1.0, "top_logprobs": 1.0, "n_probs": 1.0});
+    let fields = json!({"max_completion_tokens": 1.0, "n_predict": -1.0,
+                        "top_logprobs": 1.0, "n_probs": 1.0});
     assert_eq!(client.post(CHAT, &body(fields)).await.status(), 200);
 }
 
