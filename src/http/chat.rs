@@ -4,10 +4,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::body::{JsonBody, check_value_count};
-use super::options::logprob_count;
+use super::options::{LogprobsWish, logprob_count};
 use super::respond::Route;
 use super::text_or_list::TextOrList;
-use crate::request::{Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs};
+use crate::request::{
+    Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs, optional_whole,
+};
 
 /// Where a tool call keeps its arguments.
 const ARGUMENTS: &str = "/function/arguments";
@@ -21,7 +23,7 @@ impl Route for Chat {
 
     type Content = Content;
 
-    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, Option<usize>), Failure> {
+    fn parse(body: &JsonBody) -> Result<(Vec<Prompt>, LogprobsWish), Failure> {
         let Fields { messages, logprobs, top_logprobs } = body.parse()?;
         let messages = messages.ok_or_else(|| Failure::invalid("messages", "is required"))?;
         let calls = messages.iter().flat_map(|message| message.tool_calls.iter().flatten());
@@ -29,7 +31,11 @@ impl Route for Chat {
         check_value_count("messages", arguments.map(str::as_bytes))?;
         let messages = messages.into_iter().enumerate().map(|(at, message)| message.convert(at));
         let alternatives = logprob_count("top_logprobs", top_logprobs.unwrap_or(0))?;
-        let logprobs = logprobs.unwrap_or(alternatives > 0).then_some(alternatives);
+        let logprobs = match logprobs.or(top_logprobs.map(|count| count > 0)) {
+            None => LogprobsWish::Unstated,
+            Some(false) => LogprobsWish::Declined,
+            Some(true) => LogprobsWish::Alternatives(alternatives),
+        };
         Ok((vec![Prompt::Chat(messages.collect::<Result<_, _>>()?)], logprobs))
     }
 
@@ -54,16 +60,18 @@ impl Route for Chat {
 struct Fields {
     messages: Option<Vec<WireMessage>>,
     logprobs: Option<bool>,
+    #[serde(default, deserialize_with = "optional_whole")]
     top_logprobs: Option<usize>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "a message with a role and content")]
 struct WireMessage {
-    role: Role,
+    role: String,
     content: Option<TextOrList<Vec<Part>>>,
     name: Option<String>,
     reasoning_content: Option<String>,
+    thinking: Option<String>,
     tool_call_id: Option<String>,
     tool_calls: Option<Vec<Value>>,
 }
@@ -76,8 +84,13 @@ struct Part {
 
 impl WireMessage {
     fn convert(self, index: usize) -> Result<Message, Failure> {
+        let role = Role::of_message(index, &self.role)?;
         let content = match self.content {
-            None => String::new(),
+            // A turn that only calls tools has no words.
+            None if role == Role::Assistant => String::new(),
+            None => {
+                return Err(Failure::invalid(format!("messages[{index}].content"), "is required"));
+            }
             Some(TextOrList::Text(text)) => text,
             Some(TextOrList::List(parts)) => join_parts(parts, index)?,
         };
@@ -85,12 +98,13 @@ impl WireMessage {
         let details = [
             ("name", self.name.map(Value::from)),
             ("reasoning_content", self.reasoning_content.map(Value::from)),
+            ("thinking", self.thinking.map(Value::from)),
             ("tool_call_id", self.tool_call_id.map(Value::from)),
             ("tool_calls", calls.map(|calls| calls.into_iter().map(decode_arguments).collect())),
         ];
         // Templates test whether a key is present, so unset ones are left out.
         let details = details.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
-        Ok(Message { role: self.role, content, details: details.collect() })
+        Ok(Message { role, content, details: details.collect() })
     }
 }
 

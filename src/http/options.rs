@@ -4,13 +4,16 @@ use serde::Deserialize;
 
 use super::body::JsonBody;
 use super::text_or_list::TextOrList;
-use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions};
+use crate::request::{Failure, ReplyOptions, Sampling, SamplingOptions, optional_whole};
 
 #[derive(Deserialize)]
 struct Fields {
     // Three fields, not aliases of one, because clients send several of them together.
+    #[serde(default, deserialize_with = "optional_whole")]
     max_completion_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
     max_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
     n_predict: Option<i64>,
     stop: Option<TextOrList<Vec<String>>>,
     ignore_eos: Option<bool>,
@@ -35,18 +38,30 @@ impl StreamOptions {
     }
 }
 
-/// The options of the reply, and those of its stream if it is to be streamed. `logprobs` is what
-/// the route's own fields ask for.
+/// What a route's own fields say about logprobs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LogprobsWish {
+    Unstated,
+    Declined,
+    Alternatives(usize),
+}
+
+/// The options of the reply, and those of its stream if it is to be streamed.
 pub fn parse(
     body: &JsonBody,
-    logprobs: Option<usize>,
+    logprobs: LogprobsWish,
 ) -> Result<(ReplyOptions, Option<StreamOptions>), Failure> {
     let fields: Fields = body.parse()?;
     let mut sampling: SamplingOptions = body.parse()?;
     // llama-server's clients send `n_probs: 0` for "none".
-    sampling.n_probs = logprobs.or(sampling.n_probs.filter(|&count| count > 0));
+    let declined = logprobs == LogprobsWish::Declined || sampling.n_probs == Some(0);
+    sampling.n_probs = match logprobs {
+        LogprobsWish::Alternatives(count) => Some(count),
+        _ => sampling.n_probs.filter(|&count| count > 0),
+    };
     let options = ReplyOptions {
         sampling,
+        without_logprobs: declined && sampling.n_probs.is_none(),
         max_tokens: fields.max_tokens()?,
         stop: match fields.stop {
             None => Vec::new(),

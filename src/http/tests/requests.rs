@@ -1,6 +1,7 @@
 use reqwest::Method;
 
 use super::*;
+use crate::request::SamplingOptions;
 use crate::server::harness::{listen, options, serve, status_and_json};
 use crate::service::Settings;
 use crate::service::scripted::ScriptedEngine;
@@ -27,7 +28,7 @@ async fn r1_every_text_part_reaches_the_prompt() {
 }
 
 #[tokio::test]
-async fn r2_null_or_absent_content_is_empty() {
+async fn r2_an_assistants_null_or_absent_content_is_empty() {
     let calls = json!([{"function": {"name": "f", "arguments": r#"{"z":1,"a":2}"#}}]);
     let messages = json!([
         {"role": "assistant", "content": null, "refusal": null, "tool_calls": calls},
@@ -87,6 +88,8 @@ async fn a_bad_or_unsupported_field_is_named() {
             json!({"messages": [{"role": "user", "content": image}]}),
             "messages[0].content[0].type",
         ),
+        (CHAT, json!({"messages": [{"role": "user"}]}), "messages[0].content"),
+        (CHAT, json!({"messages": [{"role": "tool", "content": null}]}), "messages[0].content"),
         (CHAT, json!({"n": 2}), "n"),
         (CHAT, json!({"tools": [{"type": "function"}]}), "tools"),
         (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
@@ -132,5 +135,86 @@ async fn bodies_need_no_content_type_but_must_be_one_json_object() {
     for text in ["", "nope", "[]", r#"{"prompt": "a"#, r#"{"prompt": "a"} x"#, &too_many_values] {
         let (status, json) = send(text).await;
         assert_eq!((status, &json["error"]["param"]), (400, &json!("body")), "{json}");
+    }
+}
+
+#[tokio::test]
+async fn a_syntax_error_at_any_depth_blames_the_body() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    for text in [r#"{"prompt":"a",}"#, r#"{"prompt":["a",]}"#, r#"{"prompt":'a'}"#, "{prompt:1}"] {
+        let response = client.request(Method::POST, COMPLETIONS).body(text).send().await.unwrap();
+        let error = &status_and_json(response).await.1["error"];
+        assert_eq!(error["param"], "body");
+        assert!(
+            error["message"].as_str().unwrap().starts_with("body: not valid JSON: "),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn integers_may_be_whole_floats() {
+    let engine = ScriptedEngine::saying("");
+    let (_server, client) = serve(&engine).await;
+    let fields =
+        json!({"prompt": [5.0, 9], "top_k": 40.0, "max_tokens": 2.0, "seed": 7.0, "logprobs": 1.0});
+    assert_eq!(client.post(COMPLETIONS, &fields).await.status(), 200);
+    let request = engine.latest().await.request;
+    assert_eq!((request.prompt, request.max_tokens), (vec![5, 9], 2));
+    let sampling = request.sampling;
+    assert_eq!((sampling.top_k(), sampling.seed(), sampling.logprobs()), (Some(40), 7, Some(1)));
+
+    let fields = json!({"max_completion_tokens": 1.0, "n_predict": -1.0,
+                        "top_logprobs": 1.0, "n_probs": 1.0});
+    assert_eq!(client.post(CHAT, &body(fields)).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_wrong_type_is_described_in_plain_words() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let cases = [
+        (json!({"max_tokens": 2.5}), "max_tokens: must be a whole number, not 2.5"),
+        (json!({"top_logprobs": -1}), "top_logprobs: must be 0 or more"),
+        (json!({"seed": 1e30}), "seed: is out of range"),
+        (json!({"top_p": "high"}), r#"top_p: must be a number, not "high""#),
+        (json!({"stream": 1}), "stream: must be true or false, not 1"),
+        (json!({"stream_options": []}), "stream_options: must be an object, not a list"),
+        (json!({"messages": {}}), "messages: must be a list, not an object"),
+        (json!({"messages": [{"role": 5}]}), "messages[0].role: must be a string, not 5"),
+        (
+            json!({"messages": [{"role": "user", "content": [true]}]}),
+            "messages[0].content[0]: must be an object, not true",
+        ),
+    ];
+    for (fields, message) in cases {
+        let (_, json) = status_and_json(client.post(CHAT, &body(fields)).await).await;
+        assert_eq!(json["error"]["message"], message);
+    }
+}
+
+#[tokio::test]
+async fn an_assistants_thinking_reaches_the_template() {
+    let messages = json!([{"role": "assistant", "content": "a", "thinking": "hmm"}]);
+    assert_eq!(rendered("{{ messages[0].thinking }}", messages).await, "hmm");
+}
+
+#[tokio::test]
+async fn a_request_outranks_the_flag_for_logprobs() {
+    let engine = ScriptedEngine::saying("");
+    let (server, client) = listen(&options()).await;
+    let sampling = SamplingOptions { n_probs: Some(2), ..SamplingOptions::default() };
+    server.open(engine.service_with(&[], Settings { sampling, ..Settings::default() }));
+    let cases = [
+        (CHAT, json!({}), Some(2)),
+        (CHAT, json!({"logprobs": false}), None),
+        (CHAT, json!({"top_logprobs": 0}), None),
+        (CHAT, json!({"logprobs": true, "n_probs": 0}), Some(0)),
+        (CHAT, json!({"logprobs": false, "n_probs": 1}), Some(1)),
+        (COMPLETIONS, json!({"n_probs": 0}), None),
+        (COMPLETIONS, json!({"logprobs": 0}), Some(0)),
+    ];
+    for (path, fields, expected) in cases {
+        assert_eq!(client.post(path, &body(fields.clone())).await.status(), 200);
+        assert_eq!(engine.latest().await.request.sampling.logprobs(), expected, "{fields}");
     }
 }
