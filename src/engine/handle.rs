@@ -32,15 +32,17 @@ pub struct Link {
 }
 
 pub enum Command {
-    Submit {
-        seq: SeqId,
-        request: Request,
-        events: UnboundedSender<TokenEvent>,
-        queued_at: Instant,
-        verdict: oneshot::Sender<Result<(), Failure>>,
-    },
+    /// With the way to say whether it was accepted.
+    Submit(Box<Arrival>, oneshot::Sender<Result<(), Failure>>),
     Cancel(SeqId),
     Stop,
+}
+
+pub struct Arrival {
+    pub seq: SeqId,
+    pub request: Request,
+    pub events: UnboundedSender<TokenEvent>,
+    pub at: Instant,
 }
 
 impl EngineHandle {
@@ -89,13 +91,8 @@ impl Engine for EngineHandle {
             let (events, received) = unbounded_channel();
             let (verdict, judged) = oneshot::channel();
             let claim = Claim { seq, commands: self.commands.clone() };
-            _ = self.commands.send(Command::Submit {
-                seq,
-                request,
-                events,
-                queued_at: Instant::now(),
-                verdict,
-            });
+            let arrival = Box::new(Arrival { seq, request, events, at: Instant::now() });
+            _ = self.commands.send(Command::Submit(arrival, verdict));
             judged.await.map_err(|_| stopped())??;
 
             let events = stream::unfold(Some((received, claim)), |open| async {

@@ -1,16 +1,14 @@
 //! The one loop. A lone request is a batch of one.
 
 use std::collections::HashMap;
-use std::time::Instant;
 
 use anyhow::Result;
 use slabserve_scheduler::{CacheScope, Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
-use tokio::sync::mpsc::UnboundedSender;
 
-use super::handle::{Command, Link};
+use super::handle::{Arrival, Command, Link};
 use super::runner::{InFlight, Runner, sampling_rows, token_count};
 use super::sequence::{Sequence, UNWATCHED};
-use crate::request::{Failure, Limits, Request, TokenEvent};
+use crate::request::{Failure, Limits, Request};
 use crate::telemetry;
 
 pub struct StepLoop {
@@ -28,9 +26,7 @@ impl StepLoop {
             let idle = self.sequences.is_empty() && self.in_flight.is_none();
             for command in link.commands(idle) {
                 match command {
-                    Command::Submit { seq, request, events, queued_at, verdict } => {
-                        _ = verdict.send(self.submit(seq, request, events, queued_at));
-                    }
+                    Command::Submit(arrival, verdict) => _ = verdict.send(self.submit(*arrival)),
                     Command::Cancel(seq) => self.cancel(seq),
                     Command::Stop => return Ok(()),
                 }
@@ -88,13 +84,7 @@ impl StepLoop {
         Ok(())
     }
 
-    fn submit(
-        &mut self,
-        seq: SeqId,
-        request: Request,
-        events: UnboundedSender<TokenEvent>,
-        queued_at: Instant,
-    ) -> Result<(), Failure> {
+    fn submit(&mut self, Arrival { seq, request, events, at }: Arrival) -> Result<(), Failure> {
         let Request {
             tenant,
             prompt,
@@ -117,7 +107,7 @@ impl StepLoop {
             other => Failure::invalid("prompt", other.to_string()),
         })?;
         let sequence =
-            Sequence { sampling, stop_tokens, events, queued_at: Some(queued_at), started: false };
+            Sequence { sampling, stop_tokens, events, queued_at: Some(at), started: false };
         self.sequences.insert(seq, sequence);
         Ok(())
     }

@@ -57,7 +57,8 @@ async fn check_breakdown(
         let mut submissions = std::iter::repeat_with(|| link.commands(true)).flatten();
         let mut open = Vec::new();
         for command in submissions.by_ref().take(2) {
-            let Command::Submit { events, verdict, .. } = command else { bail!("not a request") };
+            let Command::Submit(arrival, verdict) = command else { bail!("not a request") };
+            let events = arrival.events;
             if open.is_empty() {
                 events.send(TokenEvent::Token(Token { id: b'a'.into(), logprobs: None }))?;
             }

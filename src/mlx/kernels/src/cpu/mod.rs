@@ -4,19 +4,17 @@
 //! the thread count. That makes a request's logits bit-identical in any company.
 
 mod disjoint;
+mod dispatch;
 pub mod math;
 mod node;
 mod panel;
+mod stored;
 mod workers;
 
 pub use disjoint::Disjoint;
+pub use dispatch::{Vectors, with_features};
+pub(crate) use dispatch::{vectorized, with_stored, with_tile_rows};
 pub use node::node;
-pub use panel::{
-    Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, aligned, with_features,
-};
-pub(crate) use panel::{vectorized, with_stored, with_tile_rows};
-#[cfg(target_arch = "aarch64")]
-pub use pulp::aarch64::Neon as Vectors;
-#[cfg(target_arch = "x86_64")]
-pub use pulp::x86::V3 as Vectors;
+pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned};
+pub use stored::Stored;
 pub use workers::Workers;
