@@ -28,9 +28,7 @@ def round_to_bf16(path: Path) -> None:
     header = json.loads(raw[8 : 8 + length])
     header.pop("__metadata__", None)
     for entry in header.values():
-        entry.update(
-            dtype="BF16", data_offsets=[offset // 2 for offset in entry["data_offsets"]]
-        )
+        entry.update(dtype="BF16", data_offsets=[offset // 2 for offset in entry["data_offsets"]])
     bits = np.frombuffer(raw, np.uint32, offset=8 + length)
     halves = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
     text = json.dumps(header).encode()
@@ -45,9 +43,7 @@ def error_of(daemon: Daemon, case: dict[str, Any], start: int) -> float:
     )
     reply = daemon.complete(prompt=prompt, max_tokens=len(wanted), logprobs=1)
     errors = []
-    for got, top in zip(
-        reply["choices"][0]["logprobs"]["token_logprobs"], wanted, strict=True
-    ):
+    for got, top in zip(reply["choices"][0]["logprobs"]["token_logprobs"], wanted, strict=True):
         errors.append(abs(got - top[0][1]))
         # A near tie may have gone the other way, and the rest would be another text.
         if top[0][1] - top[1][1] < 10 * max(errors):
@@ -65,33 +61,22 @@ def worst_error(binary: str, family: Path, dtype: str, kernels: str) -> float:
             round_to_bf16(model / "model.safetensors")
         flags = ["--kernels", kernels, "--kv-tokens", "1024", "--batch-size", "64"]
         with serve(binary, model, *flags) as daemon, ThreadPoolExecutor(16) as clients:
-            jobs = [
-                (case, start) for case in cases for start in range(len(case["tokens"]))
-            ]
+            jobs = [(case, start) for case in cases for start in range(len(case["tokens"]))]
             return max(clients.map(lambda job: error_of(daemon, *job), jobs))
 
 
 def main() -> None:
     families = sorted(found.parent for found in FIXTURES.glob("*/*/reference.json"))
     families = [family for family in families if family.name in (sys.argv[2:] or [family.name])]
-    runs = [
-        (f, d, k)
-        for f in families
-        for d in ("f32", "bf16")
-        for k in ("tuned", "portable")
-    ]
+    runs = [(f, d, k) for f in families for d in ("f32", "bf16") for k in ("tuned", "portable")]
     with ThreadPoolExecutor(12) as servers:
         results = servers.map(lambda run: worst_error(sys.argv[1], *run), runs)
         errors = dict(zip(runs, results, strict=True))
     failures = 0
     for (family, dtype, kernels), error in errors.items():
-        tolerance = (
-            F32_TOLERANCE if dtype == "f32" else 2 * errors[family, dtype, "portable"]
-        )
+        tolerance = F32_TOLERANCE if dtype == "f32" else 2 * errors[family, dtype, "portable"]
         failures += not error <= tolerance
-        print(
-            f"{family.name:14} {dtype:4} {kernels:8} error {error:.1e}, at most {tolerance:.1e}"
-        )
+        print(f"{family.name:14} {dtype:4} {kernels:8} error {error:.1e}, at most {tolerance:.1e}")
     sys.exit(f"{failures} runs are too far off" if failures else 0)
 
 

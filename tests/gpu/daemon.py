@@ -39,9 +39,7 @@ class Daemon:
     def metric(self, name: str) -> float:
         with urllib.request.urlopen(f"{self.url}/metrics", timeout=10) as reply:
             lines = reply.read().decode().splitlines()
-        return next(
-            float(line.split()[-1]) for line in lines if line.startswith(f"{name} ")
-        )
+        return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
 
 
 @contextmanager
@@ -56,13 +54,9 @@ def serve(binary: str, model: Path, *flags: str) -> Iterator[Daemon]:
                 if process.poll() is not None:
                     raise RuntimeError(Path(log.name).read_text())
                 time.sleep(0.1)
-            yield Daemon(
-                "http://" + re.findall(r"HTTP listening on (\S+)", text)[0], process
-            )
+            yield Daemon("http://" + re.findall(r"HTTP listening on (\S+)", text)[0], process)
             process.terminate()
             if (status := process.wait(60)) != 0:
-                raise RuntimeError(
-                    f"SIGTERM gave status {status}: {Path(log.name).read_text()}"
-                )
+                raise RuntimeError(f"SIGTERM gave status {status}: {Path(log.name).read_text()}")
         finally:
             process.kill()
