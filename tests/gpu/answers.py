@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from daemon import Daemon, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
