@@ -39,7 +39,7 @@ pub async fn run(options: Options) -> Result<()> {
     let prompt = if raw {
         Prompt::Text(prompt)
     } else {
-        Prompt::Chat(vec![Message::new(Role::User, prompt)])
+        Prompt::Chat(vec![Message::new(Role::User, prompt)].into())
     };
     let (service, engine) = model.load().await?;
     print_reply(&service, prompt, &ReplyOptions { stop, ignore_eos, ..ReplyOptions::default() })
@@ -64,7 +64,7 @@ async fn print_reply(service: &Service, prompt: Prompt, options: &ReplyOptions) 
                     written => written?,
                 }
             }
-            Event::Finished(reason, usage) => {
+            Event::Finished(crate::request::Ending { reason, usage, .. }) => {
                 // The reply is all that goes to stdout, so the line is ended on stderr.
                 let mut stderr = io::stderr();
                 if io::stdout().is_terminal() {
@@ -94,10 +94,7 @@ fn summary(reason: FinishReason, usage: Usage, began: Instant, first_token: Inst
     let prompt_speed = prompt_tokens as f64 / (first_token - began).as_secs_f64();
     let reply_speed =
         completion_tokens.saturating_sub(1) as f64 / first_token.elapsed().as_secs_f64().max(1e-9);
-    let reason = match reason {
-        FinishReason::Stop => "stop",
-        FinishReason::Length => "length",
-    };
+    let reason = reason.as_str();
     format!(
         "prompt: {prompt_tokens} tokens{cached}, {prompt_speed:.1} tokens/s; \
          reply: {completion_tokens} tokens, {reply_speed:.1} tokens/s; stop reason: {reason}"
@@ -114,7 +111,7 @@ mod tests {
     async fn a_model_without_a_template_suggests_raw() {
         let files = [("tokenizer_config.json", "{}")];
         let service = ScriptedEngine::saying("").service_with(&files, Settings::default());
-        let chat = Prompt::Chat(vec![Message::new(Role::User, "a")]);
+        let chat = Prompt::Chat(vec![Message::new(Role::User, "a")].into());
         let error = print_reply(&service, chat, &ReplyOptions::default()).await.unwrap_err();
         assert!(error.to_string().contains("no chat template. Pass --raw"), "{error}");
     }

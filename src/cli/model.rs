@@ -56,7 +56,7 @@ impl Source {
 impl ModelOptions {
     pub async fn load(self) -> Result<(Service, Arc<EngineHandle>)> {
         // A mistake in a flag should not cost a download.
-        Sampling::resolve(self.sampling).context("bad sampling flag")?;
+        Sampling::resolve(&self.sampling).context("bad sampling flag")?;
         let dir = self.source.locate().await?;
         let text_dir = dir.clone();
         let text = async { tokio::task::spawn_blocking(move || ModelText::load(&text_dir)).await? };

@@ -40,12 +40,12 @@ impl Sequence {
     pub fn draw(&self, position: usize) -> Draw {
         let sampling = &self.sampling;
         Draw {
-            temperature: sampling.temperature(),
-            top_k: sampling.top_k().and_then(|k| k.try_into().ok()).unwrap_or(u32::MAX),
-            top_p: sampling.top_p(),
-            min_p: sampling.min_p(),
-            uniform: uniform(sampling.seed(), position),
-            alternatives: sampling.logprobs().unwrap_or(0) as u32,
+            temperature: sampling.temperature,
+            top_k: sampling.filters.top_k.and_then(|k| k.try_into().ok()).unwrap_or(u32::MAX),
+            top_p: sampling.filters.top_p,
+            min_p: sampling.filters.min_p,
+            uniform: uniform(sampling.seed, position),
+            alternatives: sampling.logprobs.unwrap_or(0) as u32,
         }
     }
 
@@ -57,13 +57,13 @@ impl Sequence {
     /// Only the first call sends.
     pub fn send_start(&mut self, cached_tokens: usize) {
         if !std::mem::replace(&mut self.started, true) {
-            self.send(TokenEvent::Started { cached_tokens });
+            self.send(TokenEvent::Started { cached_tokens, scores: Vec::new() });
         }
     }
 
     pub fn send_token(&self, drawn: Drawn) {
         let Drawn { token: id, logprob: chosen, alternatives: top } = drawn;
-        let logprobs = self.sampling.logprobs().map(|_| Logprobs { chosen, top });
+        let logprobs = self.sampling.logprobs.map(|_| Logprobs { chosen, top });
         self.send(TokenEvent::Token(Token { id, logprobs }));
     }
 

@@ -93,6 +93,7 @@ impl StepLoop {
             sampling,
             cache_scope,
             branch_points,
+            ..
         } = request;
         let submission = Submission {
             seq,
@@ -133,6 +134,7 @@ impl StepLoop {
         Limits {
             vocab_size: self.vocab_size,
             max_sequence_tokens: self.scheduler.max_sequence_tokens(),
+            parallel: self.scheduler.seats(),
         }
     }
 }

@@ -15,9 +15,9 @@ pub fn prompt_and_options(
     let prompt = match (prompt, prompt_ids.is_empty(), messages.is_empty()) {
         (Some(text), true, true) => Prompt::Text(text),
         (None, false, true) => Prompt::Tokens(prompt_ids),
-        (None, true, false) => {
-            Prompt::Chat(messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?)
-        }
+        (None, true, false) => Prompt::Chat(
+            messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?.into(),
+        ),
         _ => {
             let problem = "set exactly one of prompt, prompt_ids and messages";
             return Err(Failure::invalid("prompt", problem));
@@ -25,11 +25,11 @@ pub fn prompt_and_options(
     };
     let options = ReplyOptions {
         sampling: request.sampling.unwrap_or_default().into(),
-        without_logprobs: false,
         max_tokens: request.max_tokens.map(|limit| limit as usize),
         stop: request.stop,
         ignore_eos: request.ignore_eos,
         cache_salt: request.cache_salt,
+        ..ReplyOptions::default()
     };
     Ok((prompt, options))
 }
@@ -42,7 +42,15 @@ impl From<proto::Sampling> for SamplingOptions {
     /// Names every field on both sides, so that one added to either alone does not compile.
     fn from(sampling: proto::Sampling) -> Self {
         let proto::Sampling { temperature, top_k, top_p, min_p, seed, n_probs } = sampling;
-        Self { temperature, top_k, top_p, min_p, seed, n_probs: n_probs.map(|n| n as usize) }
+        Self {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            n_probs: n_probs.map(|n| n as usize),
+            ..Self::default()
+        }
     }
 }
 
@@ -64,22 +72,21 @@ impl TryFrom<Event> for proto::GenerateResponse {
     fn try_from(event: Event) -> Result<Self, Status> {
         match event {
             Event::Output(output, _) => Ok(output.into()),
-            Event::Finished(reason, usage) => {
-                Ok(Completion { output: Output::default(), reason, usage }.into())
-            }
+            Event::Finished(ending) => Ok(Completion { output: Output::default(), ending }.into()),
             Event::Failed(failure) => Err(failure.into()),
         }
     }
 }
 
 impl From<Completion> for proto::GenerateResponse {
-    fn from(Completion { output, reason, usage }: Completion) -> Self {
+    fn from(Completion { output, ending }: Completion) -> Self {
+        let crate::request::Ending { reason, usage, .. } = ending;
         Self { finish_reason: reason.as_str().into(), usage: Some(usage.into()), ..output.into() }
     }
 }
 
 impl From<Output> for proto::GenerateResponse {
-    fn from(Output { text, token_ids, logprobs }: Output) -> Self {
+    fn from(Output { text, token_ids, logprobs, .. }: Output) -> Self {
         let logprobs = logprobs.into_iter().map(Into::into).collect();
         Self { text, token_ids, logprobs, ..Self::default() }
     }

@@ -60,7 +60,7 @@ async fn zero_differs_from_unset_and_stops_and_logprobs_work() {
         Candidate { token_id: 97, token: b"a".into(), logprob: -0.1 }
     );
     let settled = engine.latest().await.request.sampling;
-    assert_eq!((settled.temperature(), settled.seed(), settled.top_p()), (0.0, 0, 1.0));
+    assert_eq!((settled.temperature, settled.seed, settled.filters.top_p), (0.0, 0, 1.0));
 }
 
 #[tokio::test]

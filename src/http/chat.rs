@@ -1,14 +1,14 @@
 //! `POST /v1/chat/completions`.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::body::{JsonBody, check_value_count};
 use super::options::{LogprobsWish, logprob_count};
 use super::respond::Route;
 use super::text_or_list::TextOrList;
 use crate::request::{
-    Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs, optional_whole,
+    Candidate, Failure, Message, Output, Prompt, Role, TokenLogprobs, ToolCall, optional_whole,
 };
 
 /// Where a tool call keeps its arguments.
@@ -36,7 +36,7 @@ impl Route for Chat {
             Some(false) => LogprobsWish::Declined,
             Some(true) => LogprobsWish::Alternatives(alternatives),
         };
-        Ok((vec![Prompt::Chat(messages.collect::<Result<_, _>>()?)], logprobs))
+        Ok((vec![Prompt::Chat(messages.collect::<Result<Vec<_>, _>>()?.into())], logprobs))
     }
 
     fn whole(output: Output) -> Content {
@@ -94,17 +94,14 @@ impl WireMessage {
             Some(TextOrList::Text(text)) => text,
             Some(TextOrList::List(parts)) => join_parts(parts, index)?,
         };
-        let calls = self.tool_calls.filter(|calls| !calls.is_empty());
-        let details = [
-            ("name", self.name.map(Value::from)),
-            ("reasoning_content", self.reasoning_content.map(Value::from)),
-            ("thinking", self.thinking.map(Value::from)),
-            ("tool_call_id", self.tool_call_id.map(Value::from)),
-            ("tool_calls", calls.map(|calls| calls.into_iter().map(decode_arguments).collect())),
-        ];
-        // Templates test whether a key is present, so unset ones are left out.
-        let details = details.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
-        Ok(Message { role, content, details: details.collect() })
+        Ok(Message {
+            role,
+            content,
+            name: self.name,
+            reasoning: self.reasoning_content.or(self.thinking),
+            tool_calls: self.tool_calls.into_iter().flatten().map(past_call).collect(),
+            tool_call_id: self.tool_call_id,
+        })
     }
 }
 
@@ -120,16 +117,14 @@ fn join_parts(parts: Vec<Part>, message: usize) -> Result<String, Failure> {
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-/// The wire carries a past call's arguments as JSON text, and templates expect an object.
-fn decode_arguments(mut call: Value) -> Value {
-    if let Some(arguments) = call.pointer_mut(ARGUMENTS)
-        && let Some(text) = arguments.as_str()
-        && let Ok(object) =
-            serde_json::from_str::<Map<_, _>>(if text.is_empty() { "{}" } else { text })
-    {
-        *arguments = object.into();
+fn past_call(call: Value) -> ToolCall {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let function = &call["function"];
+    ToolCall {
+        id: text(&call["id"]),
+        name: text(&function["name"]),
+        arguments: text(&function["arguments"]),
     }
-    call
 }
 
 #[derive(Serialize)]

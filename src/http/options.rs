@@ -60,8 +60,8 @@ pub fn parse(
         _ => sampling.n_probs.filter(|&count| count > 0),
     };
     let options = ReplyOptions {
-        sampling,
         without_logprobs: declined && sampling.n_probs.is_none(),
+        sampling,
         max_tokens: fields.max_tokens()?,
         stop: match fields.stop {
             None => Vec::new(),
@@ -70,6 +70,7 @@ pub fn parse(
         },
         ignore_eos: fields.ignore_eos.unwrap_or(false),
         cache_salt: fields.cache_salt,
+        ..ReplyOptions::default()
     };
     let streamed = fields.stream.unwrap_or(false);
     Ok((options, streamed.then(|| fields.stream_options.unwrap_or_default())))

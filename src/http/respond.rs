@@ -63,10 +63,10 @@ pub async fn generate<R: Route>(
 
 async fn whole<R: Route>(header: Header, replies: Vec<Reply>) -> Result<Response, ApiError> {
     let completions = try_join_all(replies.into_iter().map(Reply::complete)).await?;
-    let usage: Usage = completions.iter().map(|done| done.usage).sum();
+    let usage: Usage = completions.iter().map(|done| done.ending.usage).sum();
     let choices = completions.into_iter().enumerate();
     let choices: Vec<_> = choices
-        .map(|(index, done)| Choice::new(index, R::whole(done.output), Some(done.reason)))
+        .map(|(index, done)| Choice::new(index, R::whole(done.output), Some(done.ending.reason)))
         .collect();
     let usage = Some(Some(usage.into()));
     Ok(Json(Envelope { header: &header, choices: &choices, usage }).into_response())
@@ -89,7 +89,7 @@ fn frames<R: Route>(
         };
         let frames = match event {
             Event::Output(output, usage) => chunker.choice::<R>(index, output, None, usage),
-            Event::Finished(reason, usage) => {
+            Event::Finished(crate::request::Ending { reason, usage, .. }) => {
                 chunker.choice::<R>(index, Output::default(), Some(reason), usage)
             }
             // No `[DONE]` follows, so that no client takes the reply for complete.

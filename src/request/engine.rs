@@ -22,6 +22,8 @@ pub struct Limits {
     pub vocab_size: usize,
     /// Prompt and reply together: the lesser of `--ctx-size` and the pool.
     pub max_sequence_tokens: usize,
+    /// The most sequences that run at once.
+    pub parallel: usize,
 }
 
 /// `Started`, tokens, then exactly one `Finished` or `Failed`. A request that fails in the queue
@@ -30,9 +32,11 @@ pub type TokenStream = BoxStream<'static, TokenEvent>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TokenEvent {
-    /// Says how many of the prompt's tokens came from the prefix cache.
     Started {
+        /// How many of the prompt's tokens came from the prefix cache.
         cached_tokens: usize,
+        /// For each token of the prompt but the first, under [`Request::scores_prompt`].
+        scores: Vec<Logprobs>,
     },
     /// A stop token is sent too, followed by `Finished(Stop)`.
     Token(Token),

@@ -1,5 +1,6 @@
 //! The words that every part of the daemon shares.
 
+mod chat;
 mod engine;
 mod event;
 mod failure;
@@ -7,20 +8,25 @@ mod json;
 mod options;
 mod prompt;
 mod sampling;
+mod steering;
 #[cfg(test)]
 mod tests;
 
+pub use chat::{Chat, ChatEnding, Message, Role, Tool, ToolCall, ToolChoice};
 pub use engine::{Engine, Limits, Logprobs, Token, TokenEvent, TokenStream};
-pub use event::{Candidate, Completion, Event, Output, TokenLogprobs, Usage};
+pub use event::{
+    CallDelta, Candidate, Completion, Echo, Ending, Event, Output, Timings, TokenLogprobs, Usage,
+};
 pub use failure::Failure;
 pub use json::{Whole, in_plain_words, optional_whole};
-pub use options::{ReplyOptions, SamplingOptions};
-pub use prompt::{Message, Prompt, Role};
-pub use sampling::Sampling;
+pub use options::{Format, ReplyOptions};
+pub use prompt::{Piece, Prompt};
+pub use sampling::{Biases, Dry, Filters, Mirostat, Penalties, Pieces, Sampling, SamplingOptions};
 pub use slabserve_scheduler::{TenantId, TokenId};
+pub use steering::{Breakers, Grammar, GrammarState, Steering};
 
 /// One validated generation, whichever entrance it came by.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Request {
     pub tenant: TenantId,
     /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
@@ -30,19 +36,26 @@ pub struct Request {
     /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
     /// state is worth saving. Ascending, above zero and below the whole length.
     pub branch_points: Vec<usize>,
+    /// Report the logprobs of the prompt's own tokens. None of it is then taken from the cache.
+    pub scores_prompt: bool,
     /// Zero computes the prompt and draws nothing.
     pub max_tokens: usize,
-    /// Drawing one of these ends the reply. Empty under `ignore_eos`.
+    /// Drawing one of these ends the reply.
     pub stop_tokens: Vec<TokenId>,
     pub sampling: Sampling,
+    /// Which of `sampling.choices` this is. Each has its own draws.
+    pub choice: usize,
+    pub steering: Steering,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// A stop token or a stop string.
+    /// A stop token, a stop string or the end of a grammar.
     Stop,
     /// `max_tokens`, the context or the pool.
     Length,
+    /// As `Stop`, after one or more complete tool calls.
+    ToolCalls,
 }
 
 impl FinishReason {
@@ -50,6 +63,7 @@ impl FinishReason {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
         }
     }
 }

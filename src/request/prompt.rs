@@ -1,8 +1,9 @@
 //! What the model is asked to continue.
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::{Failure, TokenId};
+use super::{Chat, TokenId};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -10,59 +11,25 @@ pub enum Prompt {
     Text(String),
     /// Used exactly as given.
     Tokens(Vec<TokenId>),
+    /// Gets the tokenizer's special tokens only if it starts with text.
+    Mixed(Vec<Piece>),
     /// Rendered by the model's chat template.
-    Chat(Vec<Message>),
+    Chat(Chat),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a string or a token id")]
+pub enum Piece {
+    Token(TokenId),
+    Text(String),
 }
 
 impl Prompt {
     /// The field to name when the prompt is refused.
     pub fn field(&self) -> &'static str {
         match self {
-            Self::Text(_) | Self::Tokens(_) => "prompt",
+            Self::Text(_) | Self::Tokens(_) | Self::Mixed(_) => "prompt",
             Self::Chat(_) => "messages",
-        }
-    }
-}
-
-/// One turn, serialised in the shape that chat templates expect.
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    /// Keys that only some templates read, such as `name` and `tool_calls`.
-    #[serde(flatten)]
-    pub details: serde_json::Map<String, serde_json::Value>,
-}
-
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), details: serde_json::Map::new() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    System,
-    Developer,
-    User,
-    Assistant,
-    Tool,
-}
-
-impl Role {
-    /// Reads the role of the message at `index`.
-    pub fn of_message(index: usize, name: &str) -> Result<Self, Failure> {
-        match name {
-            "system" => Ok(Self::System),
-            "developer" => Ok(Self::Developer),
-            "user" => Ok(Self::User),
-            "assistant" => Ok(Self::Assistant),
-            "tool" => Ok(Self::Tool),
-            _ => Err(Failure::invalid(
-                format!("messages[{index}].role"),
-                format!("must be system, developer, user, assistant or tool, not {name:?}"),
-            )),
         }
     }
 }

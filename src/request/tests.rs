@@ -4,35 +4,38 @@ use serde_json::{Value, json};
 use super::*;
 
 fn resolve(options: Value) -> Result<Sampling, Failure> {
-    Sampling::resolve(serde_json::from_value(options).unwrap())
+    Sampling::resolve(&serde_json::from_value(options).unwrap())
 }
 
 #[test]
 fn unset_options_are_neutral() {
     let sampling = resolve(json!({"top_p": null})).unwrap();
-    assert_eq!((sampling.temperature(), sampling.top_p(), sampling.min_p()), (1.0, 1.0, 0.0));
-    assert_eq!((sampling.top_k(), sampling.logprobs()), (None, None));
+    assert_eq!(
+        (sampling.temperature, sampling.filters.top_p, sampling.filters.min_p),
+        (1.0, 1.0, 0.0)
+    );
+    assert_eq!((sampling.filters.top_k, sampling.logprobs), (None, None));
 }
 
 #[test]
 fn r10_off_values_are_neither_greedy_nor_errors() {
     for (top_k, settled) in [(0, None), (-1, None), (1, Some(1)), (9_999_999, Some(9_999_999))] {
         let sampling = resolve(json!({"top_k": top_k})).unwrap();
-        assert_eq!((sampling.top_k(), sampling.temperature()), (settled, 1.0));
+        assert_eq!((sampling.filters.top_k, sampling.temperature), (settled, 1.0));
     }
-    assert_eq!(resolve(json!({"top_p": 0})).unwrap().top_p(), 0.0);
+    assert_eq!(resolve(json!({"top_p": 0})).unwrap().filters.top_p, 0.0);
 }
 
 #[test]
 fn r11_tiny_and_negative_temperatures_are_greedy() {
     for (temperature, settled) in [(3e-6, 0.0), (-1.0, 0.0), (0.01, 0.01)] {
-        assert_eq!(resolve(json!({"temperature": temperature})).unwrap().temperature(), settled);
+        assert_eq!(resolve(json!({"temperature": temperature})).unwrap().temperature, settled);
     }
 }
 
 #[test]
 fn r12_zero_is_a_seed_and_minus_one_is_random() {
-    let seed = |seed: Value| resolve(json!({"seed": seed})).unwrap().seed();
+    let seed = |seed: Value| resolve(json!({"seed": seed})).unwrap().seed;
     assert_eq!(seed(json!(0)), 0);
     assert_eq!(seed(json!(-2)), seed(json!(-2)));
     for random in [json!(-1), json!(4_294_967_295_u32), Value::Null] {

@@ -3,15 +3,19 @@
 //! Checks a prompt and its options, submits them, and turns the tokens that come back into text
 //! events. Knows nothing of wire formats.
 
+mod activity;
 mod admission;
 mod cache_scope;
 mod gate;
 mod lifecycle;
 mod offload;
+mod prepare;
 mod prompt;
 mod reply;
 #[cfg(test)]
 pub(crate) mod scripted;
+mod spelling;
+mod steering;
 #[cfg(test)]
 mod tests;
 mod transcriber;
@@ -19,29 +23,30 @@ mod transcriber;
 use std::sync::Arc;
 
 use anyhow::Context;
-use futures_util::future::try_join_all;
 
+pub use activity::Activity;
+use activity::Board;
 use admission::submit_together;
-use cache_scope::cache_scope;
 pub use gate::Gate;
 use lifecycle::Lifecycle;
 pub use offload::offload;
-use prompt::{EncodedPrompt, PromptEncoder};
+use prepare::prepare;
+use prompt::PromptEncoder;
+use reply::Accepted;
 pub use reply::Reply;
-use transcriber::Transcriber;
 
 use crate::request::{
-    Engine, Failure, Limits, Prompt, ReplyOptions, Request, Sampling, SamplingOptions, TenantId,
-    TokenId, TokenStream,
+    Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
 };
 use crate::telemetry::{DEFAULT_TENANT, RequestMeter};
-use crate::text::{Detokenizer, ModelText, Start, StopMatcher};
+use crate::text::ModelText;
 
 pub struct Service {
     text: Arc<ModelText>,
     engine: Arc<dyn Engine>,
     settings: Settings,
     lifecycle: Lifecycle,
+    board: Board,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -60,39 +65,48 @@ impl Service {
         engine: Arc<dyn Engine>,
         mut settings: Settings,
     ) -> anyhow::Result<Self> {
-        Sampling::resolve(settings.sampling).context("bad sampling flag")?;
-        settings.sampling = settings.sampling.or(text.sampling);
-        Sampling::resolve(settings.sampling).context("bad value in generation_config.json")?;
+        let text = Arc::new(text);
+        let encoder = PromptEncoder { text: text.clone(), limits: engine.limits() };
+        let check = |options: &_| steering::steering(&encoder, &Sampling::resolve(options)?);
+        check(&settings.sampling).context("bad sampling flag")?;
+        settings.sampling = settings.sampling.or(text.sampling.clone());
+        check(&settings.sampling).context("bad value in generation_config.json")?;
         if let Err(reason) = &text.chat_template {
             tracing::warn!("only raw prompts will work: {reason}");
         }
-        Ok(Self { text: Arc::new(text), engine, settings, lifecycle: Lifecycle::default() })
+        let (lifecycle, board) = Default::default();
+        Ok(Self { text, engine, settings, lifecycle, board })
     }
 
-    /// Resolves once the request is queued or refused. Dropping the future or the reply cancels it.
+    /// For a dialect that has room for one reply: more choices are refused, and `--n` is not applied.
     pub async fn generate(&self, prompt: Prompt, options: &ReplyOptions) -> Result<Reply, Failure> {
-        Ok(self.generate_all(vec![prompt], options).await?.remove(0))
+        let mut options = options.clone();
+        if options.sampling.n.replace(1).is_some_and(|choices| choices != 1) {
+            return Err(Failure::invalid("n", "must be 1 here"));
+        }
+        Ok(self.generate_all(vec![prompt], &options).await?.remove(0))
     }
 
-    /// A reply for each prompt, or one refusal for them all. The replies must be read concurrently,
-    /// because a prompt that found the queue full joins it only while its reply is being read.
+    /// A reply for each choice of the first prompt, then of the next; or one refusal for them all.
+    /// Resolves once they are queued. Dropping the future or a reply cancels it.
+    ///
+    /// The replies must be read concurrently, because one that found the queue full joins it only
+    /// while it is being read.
     pub async fn generate_all(
         &self,
         prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Reply>, Failure> {
-        let meters: Vec<_> = prompts.iter().map(|_| RequestMeter::start(DEFAULT_TENANT)).collect();
+        let start_meter = || RequestMeter::start(DEFAULT_TENANT);
+        let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         let admit = || self.lifecycle.admit(self.engine.clone());
         // Held until every reply has its own, so that a drain never sees a gap.
         let mut pass = admit();
         match pass.guard(self.submit(prompts, options)).await.flatten() {
             Ok(accepted) => {
-                let replies =
-                    accepted.into_iter().zip(meters).map(|((tokens, transcriber), mut meter)| {
-                        meter.accepted(transcriber.usage().prompt_tokens);
-                        Reply::new(tokens, transcriber, admit(), meter)
-                    });
-                Ok(replies.collect())
+                meters.resize_with(accepted.len(), start_meter);
+                let replies = accepted.into_iter().zip(meters);
+                Ok(replies.map(|(accepted, meter)| Reply::new(accepted, admit(), meter)).collect())
             }
             Err(failure) => {
                 meters.into_iter().for_each(|meter| meter.failed(&failure));
@@ -106,46 +120,34 @@ impl Service {
         &self,
         prompts: Vec<Prompt>,
         options: &ReplyOptions,
-    ) -> Result<Vec<(TokenStream, Transcriber)>, Failure> {
+    ) -> Result<Vec<Accepted>, Failure> {
         self.health()?;
-        let prepared =
-            try_join_all(prompts.into_iter().map(|prompt| self.prepare(prompt, options)));
-        let (requests, transcribers): (_, Vec<_>) = prepared.await?.into_iter().unzip();
+        let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
+        let prepared = offload(move || prepare(&encoder, prompts, &options)).await?;
+        let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
+        let listings: Vec<_> =
+            requests.iter().map(|it| self.board.list(it.prompt.len(), it.max_tokens)).collect();
         let streams = submit_together(&self.engine, requests).await?;
-        Ok(streams.into_iter().zip(transcribers).collect())
+        let parts = streams.into_iter().zip(transcribers).zip(listings);
+        Ok(parts
+            .map(|((tokens, transcriber), listing)| Accepted { tokens, transcriber, listing })
+            .collect())
     }
 
-    async fn prepare(
-        &self,
-        prompt: Prompt,
-        options: &ReplyOptions,
-    ) -> Result<(Request, Transcriber), Failure> {
-        let mut sampling = options.sampling.or(self.settings.sampling);
+    /// Adds the server's and the model's sampling defaults, and the server's cap on length.
+    pub fn with_defaults(&self, mut options: ReplyOptions) -> ReplyOptions {
+        options.sampling = options.sampling.or(self.settings.sampling.clone());
         if options.without_logprobs {
-            sampling.n_probs = None;
+            options.sampling.n_probs = None;
         }
-        let sampling = Sampling::resolve(sampling)?;
-        let stops = StopMatcher::new(&options.stop)?;
-        let cache_scope = cache_scope(options.cache_salt.as_deref())?;
-        let is_chat = matches!(prompt, Prompt::Chat(_));
-        let encoder = self.encoder();
-        let EncodedPrompt { ids: prompt, branch_points } =
-            offload(move || encoder.encode(prompt)).await?;
+        options.max_tokens = options.max_tokens.into_iter().chain(self.settings.max_tokens).min();
+        options
+    }
 
-        let detokenizer = self.detokenizer_after(if is_chat { &[] } else { &prompt });
-        let transcriber = Transcriber::new(self.text.clone(), detokenizer, stops, prompt.len());
-        let room = self.limits().max_sequence_tokens - prompt.len();
-        let caps = [options.max_tokens, self.settings.max_tokens];
-        let request = Request {
-            tenant: TenantId::default(),
-            cache_scope,
-            prompt,
-            branch_points,
-            max_tokens: caps.into_iter().flatten().fold(room, usize::min),
-            stop_tokens: if options.ignore_eos { Vec::new() } else { self.text.eos_tokens.clone() },
-            sampling,
-        };
-        Ok((request, transcriber))
+    /// The text that a chat becomes.
+    pub async fn render(&self, chat: Chat) -> Result<String, Failure> {
+        let encoder = self.encoder();
+        offload(move || Ok(encoder.render(chat)?.text)).await
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {
@@ -155,8 +157,17 @@ impl Service {
 
     /// Spells out special tokens too, so that it undoes [`tokenize`](Self::tokenize).
     pub async fn detokenize(&self, ids: Vec<TokenId>) -> Result<String, Failure> {
-        let (encoder, detokenizer) = (self.encoder(), self.detokenizer_after(&[]));
-        offload(move || encoder.detokenize(&ids, detokenizer)).await
+        let encoder = self.encoder();
+        offload(move || encoder.detokenize(&ids)).await
+    }
+
+    /// The replies that are running or waiting, oldest first.
+    pub fn activity(&self) -> Vec<Activity> {
+        self.board.oldest_first()
+    }
+
+    pub fn text(&self) -> &ModelText {
+        &self.text
     }
 
     pub fn model_name(&self) -> &str {
@@ -185,11 +196,5 @@ impl Service {
 
     fn encoder(&self) -> PromptEncoder {
         PromptEncoder { text: self.text.clone(), limits: self.limits() }
-    }
-
-    fn detokenizer_after(&self, earlier: &[TokenId]) -> Detokenizer {
-        let vocabulary = self.text.tokenizer.vocabulary();
-        let has_text = earlier.iter().any(|&id| !vocabulary.is_special(id));
-        Detokenizer::new(vocabulary, if has_text { Start::MidText } else { Start::NewText })
     }
 }

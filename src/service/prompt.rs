@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::request::{Failure, Limits, Message, Prompt, TokenId};
-use crate::text::{Detokenizer, EncodeError, ModelText, RenderedChat, SpecialTokens};
+use crate::request::{Chat, Failure, Limits, Piece, Prompt, TokenId};
+use crate::text::{Detokenizer, EncodeError, ModelText, RenderedChat, SpecialTokens, Start};
 
 /// Rendering copies a chat several times, so one that is far too large is refused unrendered.
 /// Real text has about four bytes a token.
@@ -34,8 +34,9 @@ impl PromptEncoder {
         let field = prompt.field();
         let unbranched = |ids| EncodedPrompt { ids, branch_points: Vec::new() };
         let encoded = match prompt {
-            Prompt::Text(text) => self.encode_text(&text).map(unbranched),
+            Prompt::Text(text) => self.encode_text(&text, SpecialTokens::Add).map(unbranched),
             Prompt::Tokens(ids) => Ok(unbranched(ids)),
+            Prompt::Mixed(pieces) => self.encode_mixed(pieces).map(unbranched),
             Prompt::Chat(chat) => self.encode_chat(&self.render(chat)?),
         };
         encoded
@@ -54,7 +55,7 @@ impl PromptEncoder {
         })
     }
 
-    pub fn detokenize(&self, ids: &[TokenId], mut text: Detokenizer) -> Result<String, Failure> {
+    pub fn detokenize(&self, ids: &[TokenId]) -> Result<String, Failure> {
         let limit = self.conversion_limit();
         if ids.len() > limit {
             let problem = format!("{} tokens, but the limit is {limit}", ids.len());
@@ -62,11 +63,13 @@ impl PromptEncoder {
         }
         self.check_ids(ids).map_err(|problem| Failure::invalid("token_ids", problem))?;
         let vocabulary = self.text.tokenizer.vocabulary();
+        let mut text = Detokenizer::new(vocabulary, Start::NewText);
         let whole: String = ids.iter().map(|&id| text.push(vocabulary.bytes(id))).collect();
         Ok(whole + &text.finish())
     }
 
-    fn render(&self, chat: Vec<Message>) -> Result<RenderedChat, Failure> {
+    pub fn render(&self, chat: Chat) -> Result<RenderedChat, Failure> {
+        let chat = chat.messages;
         let invalid = |problem: &str| Failure::invalid("messages", problem);
         let template = self.text.chat_template.as_ref().map_err(|reason| invalid(reason))?;
         if chat.is_empty() {
@@ -79,9 +82,24 @@ impl PromptEncoder {
         template.render(chat)
     }
 
-    fn encode_text(&self, text: &str) -> Result<Vec<TokenId>, String> {
-        let ids = self.text.tokenizer.encode(text, SpecialTokens::Add, self.max_prompt());
+    fn encode_text(&self, text: &str, special: SpecialTokens) -> Result<Vec<TokenId>, String> {
+        let ids = self.text.tokenizer.encode(text, special, self.max_prompt());
         ids.map_err(|error| self.explain(error))
+    }
+
+    fn encode_mixed(&self, pieces: Vec<Piece>) -> Result<Vec<TokenId>, String> {
+        let mut ids = Vec::new();
+        for (at, piece) in pieces.into_iter().enumerate() {
+            let special = if at == 0 { SpecialTokens::Add } else { SpecialTokens::AsWritten };
+            match piece {
+                Piece::Token(id) => ids.push(id),
+                Piece::Text(text) => ids.extend(self.encode_text(&text, special)?),
+            }
+            if ids.len() > self.max_prompt() {
+                return Err(self.too_long(format_args!("at least {} tokens", ids.len())));
+            }
+        }
+        Ok(ids)
     }
 
     /// Adds no BOS, because the template writes it.
@@ -112,7 +130,7 @@ impl PromptEncoder {
         }
     }
 
-    fn check_ids(&self, ids: &[TokenId]) -> Result<(), String> {
+    pub fn check_ids(&self, ids: &[TokenId]) -> Result<(), String> {
         let size = self.limits.vocab_size;
         match ids.iter().find(|&&id| id as usize >= size) {
             Some(id) => Err(format!("token id {id} is outside the vocabulary of {size} tokens")),

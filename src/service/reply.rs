@@ -2,27 +2,35 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
 
+use super::activity::Listing;
 use super::lifecycle::Pass;
 use super::transcriber::Transcriber;
-use crate::request::{Completion, Event, Failure, FinishReason, Output, TokenEvent, TokenStream};
+use crate::request::{
+    Completion, Ending, Event, Failure, FinishReason, Output, Timings, TokenEvent, TokenStream,
+};
 use crate::telemetry::RequestMeter;
 
-/// One [`Event::Output`] for each token, one more if text was held back, then the last event.
-/// Dropping it cancels the request.
+/// An [`Event::Output`] for the echo if there is one, for each token, and for any text that was
+/// held back; then the last event. Dropping it cancels the request.
 pub struct Reply(BoxStream<'static, Event>);
 
+pub(super) struct Accepted {
+    pub tokens: TokenStream,
+    pub transcriber: Transcriber,
+    pub listing: Listing,
+}
+
 impl Reply {
-    pub(super) fn new(
-        tokens: TokenStream,
-        transcriber: Transcriber,
-        pass: Pass,
-        meter: RequestMeter,
-    ) -> Self {
-        let open = Open { tokens, transcriber, pass, meter };
+    pub(super) fn new(accepted: Accepted, pass: Pass, mut meter: RequestMeter) -> Self {
+        let Accepted { tokens, transcriber, listing } = accepted;
+        meter.accepted(transcriber.usage().prompt_tokens);
+        let (accepted_at, started_at) = (Instant::now(), Instant::now());
+        let open = Open { tokens, transcriber, pass, meter, listing, accepted_at, started_at };
         let batches = stream::unfold(Some(open), |open| async { Some(open?.advance().await) });
         Self(batches.flat_map(stream::iter).boxed())
     }
@@ -33,7 +41,7 @@ impl Reply {
         loop {
             match self.next().await.expect("a reply ends with Finished or Failed") {
                 Event::Output(next, _) => output.append(next),
-                Event::Finished(reason, usage) => return Ok(Completion { output, reason, usage }),
+                Event::Finished(ending) => return Ok(Completion { output, ending }),
                 Event::Failed(failure) => return Err(failure),
             }
         }
@@ -55,15 +63,20 @@ struct Open {
     transcriber: Transcriber,
     pass: Pass,
     meter: RequestMeter,
+    listing: Listing,
+    accepted_at: Instant,
+    started_at: Instant,
 }
 
 impl Open {
     /// The events that the engine's next one causes, and the reply if it is still open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {
         let token = match self.pass.guard(self.tokens.next()).await {
-            Ok(Some(TokenEvent::Started { cached_tokens })) => {
-                self.transcriber.set_cached_tokens(cached_tokens);
-                return (Vec::new(), Some(self));
+            Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {
+                self.started_at = Instant::now();
+                let echo = self.transcriber.start(cached_tokens, scores);
+                let echo = echo.map(|echo| Event::Output(echo, self.transcriber.usage()));
+                return (Vec::from_iter(echo), Some(self));
             }
             Ok(Some(TokenEvent::Token(token))) => token,
             Ok(Some(TokenEvent::Finished(reason))) => return (self.finish(reason), None),
@@ -75,9 +88,10 @@ impl Open {
             }
         };
         self.meter.token();
+        self.listing.count_token();
         let mut events =
             vec![Event::Output(self.transcriber.push(token), self.transcriber.usage())];
-        if self.transcriber.met_stop_string() {
+        if self.transcriber.stop_string().is_some() {
             events.extend(self.finish(FinishReason::Stop));
             return (events, None);
         }
@@ -86,11 +100,15 @@ impl Open {
 
     fn finish(mut self, reason: FinishReason) -> Vec<Event> {
         self.meter.completed();
-        let (text, usage) = (self.transcriber.finish(), self.transcriber.usage());
-        let reason = if self.transcriber.met_stop_string() { FinishReason::Stop } else { reason };
-        let held = (!text.is_empty()).then(|| Output { text, ..Output::default() });
-        let held = held.map(|output| Event::Output(output, usage));
-        held.into_iter().chain([Event::Finished(reason, usage)]).collect()
+        let ((held, reason), usage) = (self.transcriber.finish(reason), self.transcriber.usage());
+        let held = (held != Output::default()).then_some(Event::Output(held, usage));
+        let stop_string = self.transcriber.stop_string().map(str::to_owned);
+        let timings = Timings {
+            prompt: self.started_at - self.accepted_at,
+            reply: self.started_at.elapsed(),
+        };
+        let ending = Ending { reason, stop_string, usage, timings };
+        held.into_iter().chain([Event::Finished(ending)]).collect()
     }
 
     fn fail(self, failure: Failure) -> Vec<Event> {

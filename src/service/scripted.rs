@@ -14,7 +14,7 @@ use crate::request::{
 };
 use crate::text::fixtures::{self, EOS};
 
-pub const LIMITS: Limits = Limits { vocab_size: 300, max_sequence_tokens: 128 };
+pub const LIMITS: Limits = Limits { vocab_size: 300, max_sequence_tokens: 128, parallel: 4 };
 
 /// Inside the logits but not the tokenizer. It is every position's second-likeliest token.
 pub const PADDING: TokenId = 299;
@@ -70,11 +70,7 @@ impl ScriptedEngine {
     fn play(&self, request: &Request) -> Vec<TokenEvent> {
         let mut events = Vec::new();
         for &id in self.script.iter().take(request.max_tokens) {
-            let logprobs = request.sampling.logprobs().map(|count| Logprobs {
-                chosen: -0.1,
-                top: [(id, -0.1), (PADDING, f32::NEG_INFINITY)].into_iter().take(count).collect(),
-            });
-            events.push(TokenEvent::Token(Token { id, logprobs }));
+            events.push(TokenEvent::Token(Token { id, logprobs: logprobs(request, id) }));
             if request.stop_tokens.contains(&id) {
                 events.push(TokenEvent::Finished(FinishReason::Stop));
                 return events;
@@ -85,6 +81,13 @@ impl ScriptedEngine {
         }
         events
     }
+}
+
+fn logprobs(request: &Request, id: TokenId) -> Option<Logprobs> {
+    request.sampling.logprobs.map(|count| Logprobs {
+        chosen: -0.1,
+        top: [(id, -0.1), (PADDING, f32::NEG_INFINITY)].into_iter().take(count).collect(),
+    })
 }
 
 impl Engine for ScriptedEngine {
@@ -102,7 +105,9 @@ impl Engine for ScriptedEngine {
         }
         let (events, receiver) = mpsc::unbounded_channel();
         let cached_tokens = *self.cached_tokens.lock().unwrap();
-        events.send(TokenEvent::Started { cached_tokens }).unwrap();
+        let scored = request.prompt[1..].iter().filter(|_| request.scores_prompt);
+        let scores = scored.filter_map(|&id| logprobs(&request, id)).collect();
+        events.send(TokenEvent::Started { cached_tokens, scores }).unwrap();
         self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
         self.submissions.send_modify(|all| all.push(Submission { request, events }));
         ready(Ok(UnboundedReceiverStream::new(receiver).boxed())).boxed()

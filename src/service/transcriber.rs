@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use crate::request::{Candidate, Logprobs, Output, Token, TokenId, TokenLogprobs, Usage};
-use crate::text::{Detokenizer, ModelText, StopMatcher};
-
-/// What OpenAI reports for an impossible token.
-const LOWEST_LOGPROB: f32 = -9999.0;
+use super::spelling::{echo, spell_out};
+use crate::request::{
+    Failure, FinishReason, Logprobs, Output, ReplyOptions, Request, Token, TokenId, Usage,
+};
+use crate::text::{Detokenizer, ModelText, Start, StopMatcher};
 
 pub struct Transcriber {
     model: Arc<ModelText>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
+    stop_tokens: Vec<TokenId>,
+    min_tokens: usize,
+    /// The prompt, until it has been echoed.
+    to_echo: Option<Vec<TokenId>>,
     decoded_chars: usize,
     usage: Usage,
 }
@@ -19,51 +23,64 @@ pub struct Transcriber {
 impl Transcriber {
     pub fn new(
         model: Arc<ModelText>,
-        detokenizer: Detokenizer,
-        stops: StopMatcher,
-        prompt_tokens: usize,
-    ) -> Self {
-        let usage = Usage { prompt_tokens, ..Usage::default() };
-        Self { model, detokenizer, stops, decoded_chars: 0, usage }
+        request: &Request,
+        options: &ReplyOptions,
+        is_chat: bool,
+    ) -> Result<Self, Failure> {
+        let vocabulary = model.tokenizer.vocabulary();
+        let continues = !is_chat && request.prompt.iter().any(|&id| !vocabulary.is_special(id));
+        let start = if continues { Start::MidText } else { Start::NewText };
+        let prompt_tokens = if request.choice == 0 { request.prompt.len() } else { 0 };
+        Ok(Self {
+            detokenizer: Detokenizer::new(vocabulary, start),
+            stops: StopMatcher::new(&options.stop)?,
+            stop_tokens: [&model.eos_tokens[..], &options.stop_token_ids].concat(),
+            min_tokens: request.sampling.min_tokens,
+            to_echo: options.echo.then(|| request.prompt.clone()),
+            decoded_chars: 0,
+            usage: Usage { prompt_tokens, ..Usage::default() },
+            model,
+        })
     }
 
-    pub fn set_cached_tokens(&mut self, count: usize) {
-        self.usage.cached_tokens = count;
+    /// Gives the echo, if one was asked for.
+    pub fn start(&mut self, cached_tokens: usize, scores: Vec<Logprobs>) -> Option<Output> {
+        self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
+        let echo = echo(self.model.tokenizer.vocabulary(), self.to_echo.take()?, scores);
+        self.decoded_chars = echo.text.chars().count();
+        Some(Output { echo: Some(echo.into()), ..Output::default() })
     }
 
     pub fn push(&mut self, Token { id, logprobs }: Token) -> Output {
-        let logprobs = Vec::from_iter(logprobs.map(|logprobs| self.spell_out(id, logprobs)));
         let vocabulary = self.model.tokenizer.vocabulary();
-        let hidden = vocabulary.is_special(id) || self.model.eos_tokens.contains(&id);
+        let logprobs = logprobs.map(|it| spell_out(vocabulary, id, it, self.decoded_chars));
+        let hidden = vocabulary.is_special(id) || self.stop_tokens.contains(&id);
         let decoded = self.detokenizer.push(if hidden { &[] } else { vocabulary.bytes(id) });
         self.decoded_chars += decoded.chars().count();
         self.usage.completion_tokens += 1;
-        Output { text: self.stops.push(&decoded), token_ids: vec![id], logprobs }
+        let may_stop = self.usage.completion_tokens > self.min_tokens;
+        let text = if may_stop { self.stops.push(&decoded) } else { decoded };
+        Output {
+            text,
+            token_ids: vec![id],
+            logprobs: Vec::from_iter(logprobs),
+            ..Output::default()
+        }
     }
 
-    /// The text that was still held back when the tokens ended.
-    pub fn finish(&mut self) -> String {
-        self.stops.push(&self.detokenizer.finish()) + &self.stops.finish()
+    /// What was still held back when the tokens ended for `reason`, and the reason to report.
+    pub fn finish(&mut self, reason: FinishReason) -> (Output, FinishReason) {
+        let text = self.stops.push(&self.detokenizer.finish()) + &self.stops.finish();
+        let reason = if self.stop_string().is_some() { FinishReason::Stop } else { reason };
+        (Output { text, ..Output::default() }, reason)
     }
 
-    pub fn met_stop_string(&self) -> bool {
-        self.stops.stopped()
+    /// The one that ended the text, if any has.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.matched()
     }
 
     pub fn usage(&self) -> Usage {
         self.usage
-    }
-
-    fn spell_out(&self, id: TokenId, logprobs: Logprobs) -> TokenLogprobs {
-        let candidate = |(id, logprob): (TokenId, f32)| Candidate {
-            id,
-            bytes: self.model.tokenizer.vocabulary().bytes(id).to_vec(),
-            logprob: logprob.max(LOWEST_LOGPROB),
-        };
-        TokenLogprobs {
-            chosen: candidate((id, logprobs.chosen)),
-            top: logprobs.top.into_iter().map(candidate).collect(),
-            text_offset: self.decoded_chars,
-        }
     }
 }

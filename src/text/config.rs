@@ -67,11 +67,6 @@ impl Configs {
         if self.generation["do_sample"] == false {
             options.temperature = Some(0.0);
         }
-        if let Some(penalty) =
-            self.generation["repetition_penalty"].as_f64().filter(|&it| it != 1.0)
-        {
-            tracing::warn!("repetition_penalty {penalty} in generation_config.json is not applied");
-        }
         Ok(options)
     }
 

@@ -11,7 +11,8 @@ pub struct StopMatcher {
     stops: Vec<String>,
     /// The end of the text so far, for as long as it may be the start of a stop string.
     held: String,
-    stopped: bool,
+    /// An index into `stops`.
+    matched: Option<usize>,
 }
 
 impl StopMatcher {
@@ -26,17 +27,17 @@ impl StopMatcher {
             return Err(Failure::invalid("stop", problem));
         }
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Ok(Self { stops, held: String::new(), stopped: false })
+        Ok(Self { stops, held: String::new(), matched: None })
     }
 
     /// The text that is now certain to precede any stop string.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.matched.is_some() {
             return String::new();
         }
         self.held.push_str(text);
-        if let Some(start) = self.first_match() {
-            self.stopped = true;
+        if let Some((_, start, index)) = self.first_match() {
+            self.matched = Some(index);
             self.held.truncate(start);
             return self.finish();
         }
@@ -49,13 +50,16 @@ impl StopMatcher {
         std::mem::take(&mut self.held)
     }
 
-    pub fn stopped(&self) -> bool {
-        self.stopped
+    pub fn matched(&self) -> Option<&str> {
+        self.matched.map(|index| &*self.stops[index])
     }
 
-    fn first_match(&self) -> Option<usize> {
-        let end_and_start = |stop: &String| self.held.find(stop).map(|at| (at + stop.len(), at));
-        self.stops.iter().filter_map(end_and_start).min().map(|(_, start)| start)
+    /// Its end, its start and which string it is.
+    fn first_match(&self) -> Option<(usize, usize, usize)> {
+        let find = |(index, stop): (usize, &String)| {
+            self.held.find(stop).map(|start| (start + stop.len(), start, index))
+        };
+        self.stops.iter().enumerate().filter_map(find).min()
     }
 
     fn first_partial_match(&self) -> usize {

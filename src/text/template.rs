@@ -60,8 +60,8 @@ impl ChatTemplate {
                 message.role = Role::System;
             }
         }
-        let other_chat = Value::from(Serde(with_other_user(&messages)));
-        let chat = Value::from(Serde(messages));
+        let other_chat = Value::from(Serde(turns(&with_other_user(&messages))));
+        let chat = Value::from(Serde(turns(&messages)));
         let text = self.run(chat.clone(), true).map_err(|error| {
             Failure::invalid("messages", format!("refused by the chat template: {error}"))
         })?;
@@ -82,6 +82,31 @@ impl ChatTemplate {
         };
         self.environment.get_template(NAME)?.render(variables)
     }
+}
+
+/// Templates test whether a key is present, so unset ones are left out.
+fn turns(messages: &[Message]) -> Vec<serde_json::Value> {
+    use serde_json::{Value, json};
+    let turn = |message: &Message| {
+        let calls = message.tool_calls.iter().map(|call| {
+            let text = if call.arguments.is_empty() { "{}" } else { &call.arguments };
+            let arguments = serde_json::from_str(text).map_or_else(|_| text.into(), Value::Object);
+            let function = json!({"name": call.name, "arguments": arguments});
+            json!({"id": call.id, "type": "function", "function": function})
+        });
+        let mut turn = json!({
+            "role": message.role,
+            "content": message.content,
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "thinking": message.reasoning,
+            "tool_call_id": message.tool_call_id,
+            "tool_calls": (!message.tool_calls.is_empty()).then(|| Vec::from_iter(calls)),
+        });
+        turn.as_object_mut().expect("it is an object").retain(|_, value| !value.is_null());
+        turn
+    };
+    messages.iter().map(turn).collect()
 }
 
 /// The system prompt alone would not do: templates refuse it, or fold it into the user's turn.

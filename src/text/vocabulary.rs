@@ -13,6 +13,8 @@ pub struct Vocabulary {
     /// Indexed by id.
     tokens: Vec<Box<[u8]>>,
     special: HashSet<TokenId>,
+    /// What the tokenizer puts before a text.
+    bos: Option<TokenId>,
     pads_first_word: bool,
 }
 
@@ -48,7 +50,9 @@ impl Vocabulary {
             Some(id) => !tokenizer.decode(&[id as TokenId], false)?.starts_with(' '),
             None => false,
         };
-        Ok(Self { tokens, special, pads_first_word })
+        let bos = tokenizer.encode_fast("a", true)?.get_ids().first().copied();
+        let bos = bos.filter(|id| special.contains(id));
+        Ok(Self { tokens, special, bos, pads_first_word })
     }
 
     /// Empty for an id that the tokenizer lacks: many models pad their logits beyond it.
@@ -58,6 +62,10 @@ impl Vocabulary {
 
     pub fn is_special(&self, id: TokenId) -> bool {
         self.special.contains(&id)
+    }
+
+    pub fn is_bos(&self, id: TokenId) -> bool {
+        self.bos == Some(id)
     }
 
     /// SentencePiece puts a space before the first word of a text, which decoding must remove.

@@ -27,7 +27,7 @@ async fn start(model: &Folder, flags: &str) -> EngineHandle {
 async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) -> Vec<Token> {
     let greedy =
         SamplingOptions { temperature: Some(0.0), n_probs: Some(TOP), ..Default::default() };
-    let (tenant, sampling) = (TenantId::default(), Sampling::resolve(greedy).unwrap());
+    let (tenant, sampling) = (TenantId::default(), Sampling::resolve(&greedy).unwrap());
     let request = Request {
         tenant,
         cache_scope: [0; 32],
@@ -36,6 +36,9 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
         max_tokens,
         stop_tokens: Vec::new(),
         sampling,
+        scores_prompt: false,
+        choice: 0,
+        steering: Default::default(),
     };
     let events = engine.submit(request).await.unwrap();
     let tokens = events.filter_map(async |event| match event {

@@ -57,6 +57,11 @@ impl Scheduler {
         self.config.longest_sequence()
     }
 
+    /// The most sequences that run at once.
+    pub fn seats(&self) -> usize {
+        self.config.seats()
+    }
+
     /// Starts a sequence at once if nobody waits and there is room, and queues it otherwise.
     pub fn submit(&mut self, submission: Submission) -> Result<(), Refusal> {
         let (seq, tokens) = (submission.seq, submission.prompt.len());

@@ -162,7 +162,7 @@ async fn integers_may_be_whole_floats() {
     let request = engine.latest().await.request;
     assert_eq!((request.prompt, request.max_tokens), (vec![5, 9], 2));
     let sampling = request.sampling;
-    assert_eq!((sampling.top_k(), sampling.seed(), sampling.logprobs()), (Some(40), 7, Some(1)));
+    assert_eq!((sampling.filters.top_k, sampling.seed, sampling.logprobs), (Some(40), 7, Some(1)));
 
     let fields = json!({"max_completion_tokens": 1.0, "n_predict": -1.0,
                         "top_logprobs": 1.0, "n_probs": 1.0});
@@ -215,6 +215,6 @@ async fn a_request_outranks_the_flag_for_logprobs() {
     ];
     for (path, fields, expected) in cases {
         assert_eq!(client.post(path, &body(fields.clone())).await.status(), 200);
-        assert_eq!(engine.latest().await.request.sampling.logprobs(), expected, "{fields}");
+        assert_eq!(engine.latest().await.request.sampling.logprobs, expected, "{fields}");
     }
 }

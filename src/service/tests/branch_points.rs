@@ -13,8 +13,8 @@ const REASONING: &str = "\
 async fn submit(files: &[(&str, &str)], turns: &[(Role, &str)]) -> (Service, Request) {
     let engine = ScriptedEngine::saying("");
     let service = engine.service_with(files, Settings::default());
-    let chat = turns.iter().map(|&(role, content)| Message::new(role, content)).collect();
-    complete(&service, Prompt::Chat(chat), ReplyOptions::default()).await;
+    let chat: Vec<_> = turns.iter().map(|&(role, content)| Message::new(role, content)).collect();
+    complete(&service, Prompt::Chat(chat.into()), ReplyOptions::default()).await;
     (service, engine.latest().await.request)
 }
 
@@ -45,7 +45,9 @@ async fn h2_a_turn_that_rewrites_the_reply_still_passes_through_the_branch_point
             [("chat_template.jinja", REASONING), ("tokenizer.json", &tokenizer.to_string())];
         let (_, first) = submit(&files, &turns[..2]).await;
         let (_, second) = submit(&files, &turns).await;
-        let &[opening, history] = &first.branch_points[..] else { panic!("{first:?}") };
+        let &[opening, history] = &first.branch_points[..] else {
+            panic!("{:?}", first.branch_points)
+        };
         assert!(!second.prompt.starts_with(&first.prompt));
         assert!(second.prompt.starts_with(&first.prompt[..history]));
         assert_eq!(first.prompt[history - 1..=history], [EOS, BOS]);

@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 
 use super::scripted::ScriptedEngine;
 use super::*;
-use crate::request::{Completion, Event, FinishReason, Message, Role, TokenEvent};
+use crate::request::{Completion, Event, FinishReason, Message, Request, Role, TokenEvent};
 use crate::telemetry::tests::Scraper;
 use crate::text::fixtures::{BOS, EOS, byte_level, ids, model, sentencepiece};
 
@@ -13,7 +13,7 @@ fn text(prompt: &str) -> Prompt {
 }
 
 fn chat(content: &str) -> Prompt {
-    Prompt::Chat(vec![Message::new(Role::User, content)])
+    Prompt::Chat(vec![Message::new(Role::User, content)].into())
 }
 
 fn stopping_at(stop: &str) -> ReplyOptions {
@@ -62,11 +62,11 @@ async fn t6_a_stop_token_is_counted_but_never_shown() {
     let files = [("generation_config.json", r#"{"eos_token_id": [40]}"#)];
     let service = ScriptedEngine::saying("a(b").service_with(&files, Settings::default());
     let stopped = complete(&service, text("a"), ReplyOptions::default()).await;
-    assert_eq!((&*stopped.output.text, stopped.usage.completion_tokens), ("a", 2));
+    assert_eq!((&*stopped.output.text, stopped.ending.usage.completion_tokens), ("a", 2));
 
     let options = ReplyOptions { ignore_eos: true, max_tokens: Some(4), ..ReplyOptions::default() };
     let ignored = complete(&service, text("a"), options).await;
-    assert_eq!((&*ignored.output.text, ignored.reason), ("ab", FinishReason::Length));
+    assert_eq!((&*ignored.output.text, ignored.ending.reason), ("ab", FinishReason::Length));
     assert_eq!(ignored.output.token_ids, [97, 40, 98, EOS]);
 }
 
@@ -74,8 +74,8 @@ async fn t6_a_stop_token_is_counted_but_never_shown() {
 async fn s2_a_stop_string_ends_the_reply_and_frees_the_engine() {
     let engine = ScriptedEngine::stalling_after("ok END! more");
     let done = complete(&engine.service(), text("a"), stopping_at("END!")).await;
-    assert_eq!((&*done.output.text, done.reason), ("ok ", FinishReason::Stop));
-    assert_eq!(done.usage.completion_tokens, 7);
+    assert_eq!((&*done.output.text, done.ending.reason), ("ok ", FinishReason::Stop));
+    assert_eq!(done.ending.usage.completion_tokens, 7);
     assert!(engine.latest().await.events.is_closed());
 }
 
@@ -107,7 +107,10 @@ async fn r4_the_context_and_the_servers_cap_always_hold() {
     {
         let options = ReplyOptions { max_tokens, ..ReplyOptions::default() };
         let done = complete(&service, Prompt::Tokens(vec![1; prompt_tokens]), options).await;
-        assert_eq!((done.usage.completion_tokens, done.reason), (expected, FinishReason::Length));
+        assert_eq!(
+            (done.ending.usage.completion_tokens, done.ending.reason),
+            (expected, FinishReason::Length)
+        );
     }
 }
 
@@ -123,8 +126,8 @@ async fn r10_a_value_comes_from_the_request_the_flag_then_the_model() {
     let sampling = SamplingOptions { min_p: Some(0.1), ..Default::default() };
     complete(&service, text("a"), ReplyOptions { sampling, ..ReplyOptions::default() }).await;
     let settled = engine.latest().await.request.sampling;
-    assert_eq!((settled.min_p(), settled.top_p()), (0.1, 0.2));
-    assert_eq!((settled.temperature(), settled.top_k()), (0.0, None));
+    assert_eq!((settled.filters.min_p, settled.filters.top_p), (0.1, 0.2));
+    assert_eq!((settled.temperature, settled.filters.top_k), (0.0, None));
 }
 
 #[tokio::test]
@@ -132,7 +135,7 @@ async fn bad_prompts_name_the_field_the_size_and_the_limit() {
     let service = ScriptedEngine::saying("").service();
     let cases = [
         (Prompt::Tokens(vec![]), "prompt: must not be empty"),
-        (Prompt::Chat(vec![]), "messages: must not be empty"),
+        (Prompt::Chat(Chat::default()), "messages: must not be empty"),
         (Prompt::Tokens(vec![300]), "prompt: token id 300 is outside the vocabulary of 300"),
         (
             Prompt::Tokens(vec![1; 128]),

@@ -79,15 +79,9 @@ fn k6_pythons_floats_are_replaced_but_never_inside_strings() {
 }
 
 #[test]
-fn a_repetition_penalty_that_is_not_applied_gets_one_warning() {
-    for (penalty, warnings) in [(json!(1.1), 1), (json!(1), 0), (Value::Null, 0)] {
-        let log = tempfile::NamedTempFile::new().unwrap();
-        let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
-        let config = json!({"repetition_penalty": penalty}).to_string();
-        tracing::subscriber::with_default(logger, || model(&[("generation_config.json", &config)]));
-        let logged = std::fs::read_to_string(log).unwrap();
-        assert_eq!(logged.matches("repetition_penalty").count(), warnings, "{logged}");
-    }
+fn a_repetition_penalty_in_the_generation_config_is_a_default() {
+    let config = r#"{"repetition_penalty": 1.1}"#;
+    assert_eq!(model(&[("generation_config.json", config)]).sampling.repetition_penalty, Some(1.1));
 }
 
 #[test]

@@ -8,7 +8,7 @@ fn run(stops: &[impl ToString], pieces: &[impl AsRef<str>]) -> (Vec<String>, boo
     let mut matcher = StopMatcher::new(&stops).unwrap();
     let mut released: Vec<_> = pieces.iter().map(|piece| matcher.push(piece.as_ref())).collect();
     released.push(matcher.finish());
-    (released, matcher.stopped())
+    (released, matcher.matched().is_some())
 }
 
 #[test]

@@ -1,0 +1,115 @@
+//! A conversation, whichever dialect it came in.
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::Failure;
+
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// The reply may make only one call.
+    pub single_call: bool,
+    /// More variables for the template, such as `enable_thinking`.
+    pub template_variables: Map<String, Value>,
+    pub ending: ChatEnding,
+}
+
+/// Where the rendered prompt ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ChatEnding {
+    /// After the header of a new reply.
+    #[default]
+    ReplyHeader,
+    /// After the last message and its closing marker.
+    LastTurn,
+    /// Inside the last message, so that the reply continues it.
+    LastWords,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    pub name: Option<String>,
+    pub reasoning: Option<String>,
+    /// Of an assistant's turn.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's turn answers.
+    pub tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON schema. Unset, the tool takes no arguments.
+    pub parameters: Option<Value>,
+    /// A call that the model chooses to make must match `parameters` too.
+    pub strict: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text.
+    pub arguments: String,
+}
+
+impl From<Vec<Message>> for Chat {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self {
+            role,
+            content: content.into(),
+            name: None,
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+        }
+    }
+}
+
+impl Role {
+    /// Reads the role of the message at `index`.
+    pub fn of_message(index: usize, name: &str) -> Result<Self, Failure> {
+        match name {
+            "system" => Ok(Self::System),
+            "developer" => Ok(Self::Developer),
+            "user" => Ok(Self::User),
+            "assistant" => Ok(Self::Assistant),
+            "tool" => Ok(Self::Tool),
+            _ => Err(Failure::invalid(
+                format!("messages[{index}].role"),
+                format!("must be system, developer, user, assistant or tool, not {name:?}"),
+            )),
+        }
+    }
+}

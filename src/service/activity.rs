@@ -1,0 +1,53 @@
+//! The replies that are open now, as counts alone: nothing here reveals a prompt.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Activity {
+    /// Grows with each reply.
+    pub id: u64,
+    pub prompt_tokens: usize,
+    pub max_tokens: usize,
+    pub completion_tokens: usize,
+}
+
+#[derive(Default)]
+pub struct Board {
+    open: Arc<DashMap<u64, Activity>>,
+    next_id: AtomicU64,
+}
+
+/// Takes its reply off the board when dropped.
+pub struct Listing {
+    open: Arc<DashMap<u64, Activity>>,
+    id: u64,
+}
+
+impl Board {
+    pub fn list(&self, prompt_tokens: usize, max_tokens: usize) -> Listing {
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        self.open.insert(id, Activity { id, prompt_tokens, max_tokens, completion_tokens: 0 });
+        Listing { open: self.open.clone(), id }
+    }
+
+    pub fn oldest_first(&self) -> Vec<Activity> {
+        let mut all: Vec<_> = self.open.iter().map(|entry| *entry).collect();
+        all.sort_unstable_by_key(|activity| activity.id);
+        all
+    }
+}
+
+impl Listing {
+    pub fn count_token(&self) {
+        self.open.entry(self.id).and_modify(|activity| activity.completion_tokens += 1);
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.open.remove(&self.id);
+    }
+}
