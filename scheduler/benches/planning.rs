@@ -93,6 +93,7 @@ impl Server {
             prompt,
             max_tokens: 64 + index * 11 % 128,
             branch_points: vec![SYSTEM_PROMPT_TOKENS],
+            computes_whole_prompt: false,
         };
         self.scheduler.submit(submission).expect("the queue has room");
     }

@@ -22,6 +22,7 @@ pub struct Sequence {
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
+    computes_whole_prompt: bool,
     /// The length at which it ends.
     max_len: usize,
     /// Tokens that uncommitted plans are drawing. They follow `tokens`, with values yet unknown.
@@ -53,7 +54,8 @@ impl Sequence {
         max_sequence_tokens: usize,
         checkpoints: Checkpoints,
     ) -> Self {
-        let Submission { seq, tenant, scope, prompt, max_tokens, .. } = submission;
+        let Submission { seq, tenant, scope, prompt, max_tokens, computes_whole_prompt, .. } =
+            submission;
         Self {
             id: seq,
             family: Family { tenant, scope, first_token: prompt[0] },
@@ -63,6 +65,7 @@ impl Sequence {
             checkpoints,
             last_needs: Vec::new(),
             prompt_len: prompt.len(),
+            computes_whole_prompt,
             max_len: prompt.len().saturating_add(max_tokens).min(max_sequence_tokens),
             tokens: prompt,
             drawing: 0,
@@ -79,9 +82,10 @@ impl Sequence {
         &self.tokens[..self.prompt_len]
     }
 
-    /// All but its newest token, which has to be computed for its logits.
+    /// At most all but its newest token, which has to be computed for its logits.
     pub fn skippable(&self) -> &[TokenId] {
-        &self.tokens[..self.len() - 1]
+        let needs_all = self.computes_whole_prompt && self.len() == self.prompt_len;
+        if needs_all { &[] } else { &self.tokens[..self.len() - 1] }
     }
 
     /// The positions that are yet to be planned. The last token of a reply is never fed back.

@@ -13,6 +13,8 @@ pub struct Submission {
     /// Token counts after which a later prompt is expected to part from this one, such as the end
     /// of the system prompt. In any order; those out of range are ignored.
     pub branch_points: Vec<usize>,
+    /// Every position of the prompt must be in some row, so none is taken from the cache.
+    pub computes_whole_prompt: bool,
 }
 
 /// A digest of all that must agree, besides tenant and tokens, for sequences to share the cache.

@@ -15,6 +15,10 @@ pub struct Options {
     #[arg(long, value_enum)]
     dtype: Option<Dtype>,
 
+    /// Check only this group of kernels
+    #[arg(long, value_name = "GROUP", value_parser = check::groups())]
+    only: Option<String>,
+
     /// Picks the random cases
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -27,7 +31,7 @@ enum Dtype {
     F32,
 }
 
-pub fn run(Options { hardware, dtype, seed }: Options) -> Result<()> {
+pub fn run(Options { hardware, dtype, only, seed }: Options) -> Result<()> {
     let floats: &[Float] = match dtype {
         None => &Float::ALL,
         Some(Dtype::Bf16) => &[Float::Bf16],
@@ -35,7 +39,7 @@ pub fn run(Options { hardware, dtype, seed }: Options) -> Result<()> {
         Some(Dtype::F32) => &[Float::F32],
     };
     let (device, mut cases, mut failures) = (hardware.device(), 0, 0);
-    check::run(device, hardware.threads(), floats, seed, &mut |finding| {
+    check::run(device, hardware.threads(), floats, only.as_deref(), seed, &mut |finding| {
         let verdict = if finding.passes() { "ok" } else { "MISMATCH" };
         cases += 1;
         failures += usize::from(!finding.passes());

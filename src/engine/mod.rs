@@ -3,6 +3,7 @@
 
 mod buckets;
 mod capacity;
+mod chooser;
 mod handle;
 mod load;
 mod options;

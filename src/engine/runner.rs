@@ -26,6 +26,7 @@ pub struct Runner {
 /// A forward pass that has been started.
 pub struct Launched {
     pub plan: Plan,
+    hidden: Array,
     /// A row for each row of the plan that samples, then padding.
     logits: Option<Array>,
     tickets: Vec<Array>,
@@ -33,7 +34,8 @@ pub struct Launched {
 
 /// A step whose draws have been started too.
 pub struct InFlight {
-    plan: Plan,
+    pub plan: Plan,
+    hidden: Array,
     sampled: Option<Sampled>,
     tickets: Vec<Array>,
 }
@@ -44,22 +46,40 @@ impl Runner {
         let batch = Batch::new(&plan.rows, self.buckets.pad(token_count(&plan)))?;
         let tokens = self.tokens(&plan, batch.tokens(), previous)?;
         let hidden = self.model.forward(&tokens, &batch, &mut self.slabs)?;
-        let logits = self.logits(&plan, hidden)?;
+        let logits = self.logits(&hidden, sampling_tokens(&plan))?;
         let tickets: Vec<_> = self.slabs.iter().map(|slab| slab.ticket().clone()).collect();
         transforms::async_eval(logits.iter().chain(&tickets))?;
-        Ok(Launched { plan, logits, tickets })
+        Ok(Launched { plan, hidden, logits, tickets })
     }
 
-    pub fn sample(&self, launched: Launched, draw_for: impl Fn(&Row) -> Draw) -> Result<InFlight> {
-        let Launched { plan, logits, tickets } = launched;
+    pub fn sample(
+        &self,
+        launched: Launched,
+        draw_for: impl FnMut(&Row) -> Draw,
+    ) -> Result<InFlight> {
+        let Launched { plan, hidden, logits, tickets } = launched;
         let draws = sampling_rows(&plan).map(draw_for).collect();
         let sampled = logits.map(|logits| self.sampler.launch(&logits, draws)).transpose()?;
-        Ok(InFlight { plan, sampled, tickets })
+        Ok(InFlight { plan, hidden, sampled, tickets })
+    }
+
+    /// Waits for the step, and makes more draws: each from the token at its offset past `first`.
+    pub fn score(
+        &self,
+        step: &InFlight,
+        first: usize,
+        draws: &[(usize, Draw)],
+    ) -> Result<Vec<Option<Drawn>>> {
+        let (tokens, draws) =
+            draws.iter().map(|(at, it)| ((first + at) as u32, it.clone())).unzip();
+        let logits = self.logits(&step.hidden, tokens)?.context("there is nothing to score")?;
+        self.sampler.launch(&logits, draws)?.read()
     }
 
     /// Waits for the step. Gives a result for each row that samples: `None` if its logits were NaN.
     pub fn read(&self, step: InFlight) -> Result<(Plan, Vec<Option<Drawn>>)> {
         let drawn = step.sampled.map(Sampled::read).transpose()?.unwrap_or_default();
+        drop(step.hidden);
         transforms::eval(&step.tickets)?;
         if !self.overlaps() {
             // MLX updates a portable slab in place only if nothing else still holds it.
@@ -112,17 +132,12 @@ impl Runner {
         Ok(tokens.squeeze_axes(&[1])?)
     }
 
-    fn logits(&self, plan: &Plan, hidden: Array) -> Result<Option<Array>> {
-        let (mut last, mut end) = (Vec::new(), 0);
-        for row in &plan.rows {
-            end += row.input.token_count() as u32;
-            last.extend(row.samples.then_some(end - 1));
-        }
-        if last.is_empty() {
+    fn logits(&self, hidden: &Array, mut tokens: Vec<u32>) -> Result<Option<Array>> {
+        if tokens.is_empty() {
             return Ok(None);
         }
-        last.resize(self.buckets.pad(last.len()), 0);
-        let chosen = self.gather.rows(&hidden, &self.backend.upload(&last)?)?;
+        tokens.resize(self.buckets.pad(tokens.len()), 0);
+        let chosen = self.gather.rows(hidden, &self.backend.upload(&tokens)?)?;
         self.model.logits(&chosen).map(Some)
     }
 
@@ -175,6 +190,16 @@ impl InFlight {
 
 pub fn sampling_rows(plan: &Plan) -> impl Iterator<Item = &Row> {
     plan.rows.iter().filter(|row| row.samples)
+}
+
+/// Where in the step each row that samples has its last token.
+fn sampling_tokens(plan: &Plan) -> Vec<u32> {
+    let (mut last, mut end) = (Vec::new(), 0);
+    for row in &plan.rows {
+        end += row.input.token_count() as u32;
+        last.extend(row.samples.then_some(end - 1));
+    }
+    last
 }
 
 pub fn token_count(plan: &Plan) -> usize {

@@ -1,80 +1,106 @@
-//! What the engine keeps for a request. The scheduler has its tokens and blocks.
+//! What the engine keeps for a request. The scheduler has its blocks.
 
 use std::time::Instant;
 
-use slabserve_kernels::{Draw, Drawn};
-use slabserve_scheduler::{End, Outcome};
+use slabserve_kernels::{Draw, Drawn, Rules};
+use slabserve_scheduler::{End, Outcome, Row};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::request::{Failure, FinishReason, Logprobs, Sampling, Token, TokenEvent, TokenId};
+use super::chooser::Chooser;
+use crate::request::{Failure, FinishReason, Logprobs, Request, Token, TokenEvent};
 use crate::telemetry;
 
-/// For a row whose token nobody will read.
-pub const UNWATCHED: Draw = Draw {
-    temperature: 0.0,
-    top_k: u32::MAX,
-    top_p: 1.0,
-    min_p: 0.0,
-    uniform: 0.0,
-    alternatives: 0,
-};
-
 pub struct Sequence {
-    pub sampling: Sampling,
-    pub stop_tokens: Vec<TokenId>,
+    chooser: Chooser,
     /// Never full, so a slow reader delays nobody. `max_tokens` bounds what it can hold.
-    pub events: UnboundedSender<TokenEvent>,
+    events: UnboundedSender<TokenEvent>,
     /// Until its first step.
-    pub queued_at: Option<Instant>,
-    pub started: bool,
+    queued_at: Option<Instant>,
+    /// The logprobs of the prompt so far, if they are wanted and not yet sent.
+    scores: Option<Vec<Logprobs>>,
+    started: bool,
+    /// It ends the sequence at its next draw.
+    failure: Option<Failure>,
 }
 
 impl Sequence {
+    pub fn new(request: Request, events: UnboundedSender<TokenEvent>, at: Instant) -> Self {
+        let scores = request.scores_prompt.then(Vec::new);
+        let chooser = Chooser::new(request);
+        Self { chooser, events, queued_at: Some(at), scores, started: false, failure: None }
+    }
+
     pub fn note_scheduled(&mut self) {
         if let Some(queued_at) = self.queued_at.take() {
             telemetry::record_queue_time(queued_at.elapsed());
         }
     }
 
-    /// For the token at `position`. It depends on nothing but this request.
-    pub fn draw(&self, position: usize) -> Draw {
-        let sampling = &self.sampling;
-        Draw {
-            temperature: sampling.temperature,
-            top_k: sampling.filters.top_k.and_then(|k| k.try_into().ok()).unwrap_or(u32::MAX),
-            top_p: sampling.filters.top_p,
-            min_p: sampling.filters.min_p,
-            uniform: uniform(sampling.seed, position),
-            alternatives: sampling.logprobs.unwrap_or(0) as u32,
+    pub fn draw(&mut self) -> Draw {
+        self.chooser.draw().unwrap_or_else(|failure| {
+            self.failure = Some(failure);
+            Draw::default()
+        })
+    }
+
+    pub fn accept(&mut self, drawn: &Drawn) -> Outcome {
+        match self.failure.take().map_or_else(|| self.chooser.accept(drawn), Err) {
+            Ok(false) => Outcome::Token(drawn.token),
+            Ok(true) => Outcome::Stop(drawn.token),
+            Err(failure) => {
+                self.failure = Some(failure);
+                Outcome::Stop(drawn.token)
+            }
         }
     }
 
-    pub fn outcome(&self, drawn: &Drawn) -> Outcome {
-        let token = drawn.token;
-        if self.stop_tokens.contains(&token) { Outcome::Stop(token) } else { Outcome::Token(token) }
+    /// The draws that would score the prompt from `row`'s tokens, by offset in the row. After a
+    /// preemption a row may cover tokens that are scored already.
+    pub fn unscored(&self, row: &Row) -> Vec<(usize, Draw)> {
+        let Some(scores) = self.scores.as_ref().filter(|_| self.failure.is_none()) else {
+            return Vec::new();
+        };
+        let alternatives = self.chooser.logprobs().unwrap_or(0);
+        let next_tokens = self.chooser.prompt()[1..].iter().enumerate();
+        let wanted = next_tokens.take(row.start + row.input.token_count()).skip(scores.len());
+        let draw = |given| Draw {
+            rules: Rules { given, alternatives, ..Rules::default() },
+            ..Draw::default()
+        };
+        wanted.map(|(position, &next)| (position - row.start, draw(next))).collect()
+    }
+
+    pub fn add_scores(&mut self, scored: Vec<Option<Drawn>>) {
+        match scored.into_iter().map(|drawn| drawn.map(logprobs)).collect::<Option<Vec<_>>>() {
+            Some(scores) => self.scores.get_or_insert_default().extend(scores),
+            None => self.failure = Some(not_finite()),
+        }
     }
 
     /// Only the first call sends.
     pub fn send_start(&mut self, cached_tokens: usize) {
-        if !std::mem::replace(&mut self.started, true) {
-            self.send(TokenEvent::Started { cached_tokens, scores: Vec::new() });
+        if !std::mem::replace(&mut self.started, true) && self.failure.is_none() {
+            let scores = self.scores.take().unwrap_or_default();
+            self.send(TokenEvent::Started { cached_tokens, scores });
         }
     }
 
     pub fn send_token(&self, drawn: Drawn) {
-        let Drawn { token: id, logprob: chosen, alternatives: top } = drawn;
-        let logprobs = self.sampling.logprobs.map(|_| Logprobs { chosen, top });
-        self.send(TokenEvent::Token(Token { id, logprobs }));
+        if self.failure.is_none() {
+            let id = drawn.token;
+            let logprobs = self.chooser.logprobs().map(|_| logprobs(drawn));
+            self.send(TokenEvent::Token(Token { id, logprobs }));
+        }
     }
 
-    pub fn send_end(self, end: End) {
-        self.send(match end {
-            End::Stop => TokenEvent::Finished(FinishReason::Stop),
-            End::Length => TokenEvent::Finished(FinishReason::Length),
-            End::Failed => TokenEvent::Failed(Failure::Internal(
-                "the model gave NaN or infinite logits".into(),
-            )),
-        });
+    pub fn send_end(mut self, end: End) {
+        let event = match (self.failure.take(), end) {
+            (Some(failure), _) => TokenEvent::Failed(failure),
+            (None, End::Failed) => TokenEvent::Failed(not_finite()),
+            (None, End::Stop) => TokenEvent::Finished(FinishReason::Stop),
+            (None, End::Length) => TokenEvent::Finished(FinishReason::Length),
+        };
+        self.send(event);
     }
 
     /// If the reader has gone, its cancellation is on the way.
@@ -83,27 +109,10 @@ impl Sequence {
     }
 }
 
-/// Output `position` of SplitMix64, written out so that no upgrade can change a seeded reply.
-fn uniform(seed: u64, position: usize) -> f32 {
-    let mix = |mut z: u64| {
-        z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
-    };
-    let state = mix(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    (mix(state) >> (u64::BITS - f32::MANTISSA_DIGITS)) as f32 / (1 << f32::MANTISSA_DIGITS) as f32
+fn logprobs(drawn: Drawn) -> Logprobs {
+    Logprobs { chosen: drawn.logprob, top: drawn.alternatives }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::uniform;
-
-    #[test]
-    fn b3_draws_are_uniform_along_positions_and_across_seeds() {
-        for draw in [|n| uniform(0, n), |n| uniform(n as u64, 7)] as [fn(usize) -> f32; 2] {
-            let mut bins = [0; 10];
-            (0..100_000).for_each(|n| bins[(draw(n) * 10.0) as usize] += 1);
-            assert!(bins.iter().all(|count| (9_600..10_400).contains(count)), "{bins:?}");
-        }
-    }
+fn not_finite() -> Failure {
+    Failure::Internal("the model gave NaN or infinite logits".into())
 }

@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use slabserve_kernels::Draw;
 use slabserve_scheduler::{CacheScope, Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
 
 use super::handle::{Arrival, Command, Link};
 use super::runner::{InFlight, Runner, sampling_rows, token_count};
-use super::sequence::{Sequence, UNWATCHED};
-use crate::request::{Failure, Limits, Request};
+use super::sequence::Sequence;
+use crate::request::{Failure, Limits};
 use crate::telemetry;
+
+/// Bounds the logits that scoring a prompt holds.
+const SCORED_AT_ONCE: usize = 64;
 
 pub struct StepLoop {
     scheduler: Scheduler,
@@ -44,10 +48,8 @@ impl StepLoop {
             plan.map(|plan| self.runner.launch(plan, self.in_flight.as_ref())).transpose()?;
         self.finish_in_flight()?;
 
-        let draw = |row: &Row| {
-            let position = row.start + row.input.token_count();
-            self.sequences.get(&row.seq).map_or(UNWATCHED, |sequence| sequence.draw(position))
-        };
+        let draw =
+            |row: &Row| self.sequences.get_mut(&row.seq).map_or_else(Draw::default, Sequence::draw);
         self.in_flight = launched.map(|launched| self.runner.sample(launched, draw)).transpose()?;
         if !self.runner.overlaps() {
             self.finish_in_flight()?;
@@ -57,11 +59,12 @@ impl StepLoop {
 
     fn finish_in_flight(&mut self) -> Result<()> {
         let Some(step) = self.in_flight.take() else { return Ok(()) };
+        self.score_prompts(&step)?;
         let (plan, results) = self.runner.read(step)?;
         let (mut outcomes, mut draws) = (Vec::new(), HashMap::new());
         for (row, drawn) in sampling_rows(&plan).zip(results) {
-            outcomes.push(match (&drawn, self.sequences.get(&row.seq)) {
-                (Some(drawn), Some(sequence)) => sequence.outcome(drawn),
+            outcomes.push(match (&drawn, self.sequences.get_mut(&row.seq)) {
+                (Some(drawn), Some(sequence)) => sequence.accept(drawn),
                 (Some(drawn), None) => Outcome::Token(drawn.token),
                 (None, _) => Outcome::Failed,
             });
@@ -84,32 +87,34 @@ impl StepLoop {
         Ok(())
     }
 
+    fn score_prompts(&mut self, step: &InFlight) -> Result<()> {
+        let mut first_token = 0;
+        for row in &step.plan.rows {
+            if let Some(sequence) = self.sequences.get_mut(&row.seq) {
+                for draws in sequence.unscored(row).chunks(SCORED_AT_ONCE) {
+                    sequence.add_scores(self.runner.score(step, first_token, draws)?);
+                }
+            }
+            first_token += row.input.token_count();
+        }
+        Ok(())
+    }
+
     fn submit(&mut self, Arrival { seq, request, events, at }: Arrival) -> Result<(), Failure> {
-        let Request {
-            tenant,
-            prompt,
-            max_tokens,
-            stop_tokens,
-            sampling,
-            cache_scope,
-            branch_points,
-            ..
-        } = request;
         let submission = Submission {
             seq,
-            tenant,
-            prompt,
-            max_tokens,
-            scope: CacheScope(cache_scope),
-            branch_points,
+            tenant: request.tenant,
+            prompt: request.prompt.clone(),
+            max_tokens: request.max_tokens,
+            scope: CacheScope(request.cache_scope),
+            branch_points: request.branch_points.clone(),
+            computes_whole_prompt: request.scores_prompt,
         };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },
             other => Failure::invalid("prompt", other.to_string()),
         })?;
-        let sequence =
-            Sequence { sampling, stop_tokens, events, queued_at: Some(at), started: false };
-        self.sequences.insert(seq, sequence);
+        self.sequences.insert(seq, Sequence::new(request, events, at));
         Ok(())
     }
 

@@ -2,17 +2,13 @@
 //! the peak of the activations is known before the pools are sized. A CPU runs one token.
 
 use anyhow::Result;
-use slabserve_kernels::Draw;
+use slabserve_kernels::{Draw, Edit, Rules};
 use slabserve_scheduler::{
     BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove,
 };
 
 use super::pools::{PoolSizes, Pools};
 use super::runner::{InFlight, Runner};
-
-/// Takes every path of the sampler.
-const DRAW: Draw =
-    Draw { temperature: 1.0, top_k: 40, top_p: 0.9, min_p: 0.0, uniform: 0.5, alternatives: 1 };
 
 /// Returns the most memory that was in use, apart from the scratch pools.
 pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
@@ -28,13 +24,31 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
         let plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
         let launched = runner.launch(plan, in_flight.as_ref())?;
         in_flight.take().map(|step| runner.read(step)).transpose()?;
-        in_flight = Some(runner.sample(launched, |_| DRAW)?);
+        in_flight = Some(runner.sample(launched, demanding_draw)?);
         if !runner.overlaps() {
             in_flight.take().map(|step| runner.read(step)).transpose()?;
         }
     }
     in_flight.map(|step| runner.read(step)).transpose()?;
     Ok(mlx_rs::memory::peak_memory()?.saturating_sub(runner.pools().bytes(scratch)))
+}
+
+/// Takes every path of the sampler.
+fn demanding_draw(row: &Row) -> Draw {
+    let rules = Rules {
+        top_n_sigma: 2.0,
+        top_k: 40,
+        typical_p: 0.9,
+        top_p: 0.9,
+        min_p: 0.1,
+        xtc_threshold: 0.1,
+        temperature: 1.0,
+        mirostat: 1 + row.seq.0 as u32 % 2,
+        alternatives: 1,
+        ..Rules::default()
+    };
+    let edits = vec![Edit { token: 0, bias: 1.0, repeat: 1.0, penalty: 0.0 }];
+    Draw { edits, allowed: Some(vec![u32::MAX]), rules }
 }
 
 /// Rows of one token, and a last row with the rest. Each starts a sequence.

@@ -98,6 +98,17 @@ fn the_least_recently_used_prompt_goes_first_and_from_its_end() {
 }
 
 #[test]
+fn r8_a_prompt_that_must_be_computed_whole_takes_nothing_from_the_cache() {
+    for config in every_model() {
+        let mut script = Script::new(config);
+        script.ask('A', &text(1, 100), 1);
+        script.send(Submission { computes_whole_prompt: true, ..request('B', &text(1, 100), 1) });
+        assert!(script.finish()[0].starts_with("B 0.."));
+        assert_eq!(script.scheduler.stats().cache_hit_tokens, 0);
+    }
+}
+
+#[test]
 fn nothing_is_shared_across_tenants_or_scopes_or_with_the_cache_off() {
     for config in every_model() {
         let mut script = Script::new(config.clone());

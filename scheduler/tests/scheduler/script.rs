@@ -69,6 +69,7 @@ pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission 
         prompt: prompt.to_vec(),
         max_tokens,
         branch_points: Vec::new(),
+        computes_whole_prompt: false,
     }
 }
 

@@ -37,6 +37,6 @@ pub use matmul::Matrix;
 pub use norm::Norm;
 pub use recurrence::{Head, MAX_KEY_DIM, Recurrence, RecurrenceSpec, Rule};
 pub use rope::Rope;
-pub use sampler::{Draw, Drawn, Sampled, Sampler};
+pub use sampler::{Draw, Drawn, Edit, Rules, Sampled, Sampler};
 pub use slab::{Slab, Stateful};
 pub use tensor::{Float, Origin, Tensor};

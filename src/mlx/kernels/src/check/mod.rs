@@ -36,10 +36,25 @@ impl Finding {
     }
 }
 
+type Check = fn(&mut Trial) -> Result<()>;
+
+const CHECKS: [(&str, Check); 4] = [
+    ("dense", dense::check),
+    ("attention", attention::check),
+    ("recurrent", recurrent::check),
+    ("sampler", sampler::check),
+];
+
+/// The names by which [`run`] may be limited to some of the kernels.
+pub fn groups() -> [&'static str; 4] {
+    CHECKS.map(|(group, _)| group)
+}
+
 pub fn run(
     device: Device,
     threads: usize,
     floats: &[Float],
+    only: Option<&str>,
     seed: u64,
     report: &mut dyn FnMut(Finding),
 ) -> Result<()> {
@@ -52,10 +67,9 @@ pub fn run(
             rng: SmallRng::seed_from_u64(seed),
             report,
         };
-        dense::check(&mut trial)?;
-        attention::check(&mut trial)?;
-        recurrent::check(&mut trial)?;
-        sampler::check(&mut trial)?;
+        for (_, check) in CHECKS.iter().filter(|(group, _)| only.is_none_or(|it| it == *group)) {
+            check(&mut trial)?;
+        }
     }
     Ok(())
 }
@@ -172,13 +186,15 @@ fn distance(got: &[f32], want: &[f32]) -> f32 {
 mod tests {
     use super::*;
 
-    /// Includes pitfalls C8 (blocks full of NaN), B8 (the edges of top-p) and R11 (tiny temperatures).
+    /// Includes pitfalls C8 (blocks full of NaN), and R11 (tiny temperatures).
     #[test]
     fn tuned_kernels_agree_with_portable_ones() {
         for (seed, threads) in [(1, 1), (2, 3)] {
             let mut findings = Vec::new();
-            run(Device::best(), threads, &Float::ALL, seed, &mut |finding| findings.push(finding))
-                .unwrap();
+            run(Device::best(), threads, &Float::ALL, None, seed, &mut |finding| {
+                findings.push(finding)
+            })
+            .unwrap();
             assert!(findings.len() >= 69);
             findings.retain(|finding| !finding.passes());
             assert!(findings.is_empty(), "seed {seed}: {findings:#?}");

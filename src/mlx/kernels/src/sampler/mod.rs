@@ -1,52 +1,31 @@
 //! Draws one token for each row of logits, every row under its own settings.
 //!
-//! Each filter is a floor on the logit, so tokens that tie stay or go together. The draw walks the
+//! Each filter narrows a band of logits, so tokens that tie stay or go together. The draw walks the
 //! kept tokens in the order of their ids. A kernel has no random state: the caller supplies it.
 
 mod cpu;
 mod cuda;
+mod draw;
 mod portable;
 
 use anyhow::{Result, ensure};
-use bytemuck::{Pod, Zeroable};
+pub use draw::{Draw, Drawn, Edit, Rules};
 use mlx_rs::Array;
 
 use crate::Backend;
 use crate::backend::Kernels;
 
-/// One row's settings.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Draw {
-    /// Applied after the filters. Zero is greedy.
-    pub temperature: f32,
-    /// At least one. The size of the vocabulary or more is off.
-    pub top_k: u32,
-    /// Keeps the token that crosses this share of what `top_k` left. One is off.
-    pub top_p: f32,
-    /// Zero is off.
-    pub min_p: f32,
-    /// In `0..1`.
-    pub uniform: f32,
-    /// How many of the likeliest tokens to report.
-    pub alternatives: u32,
-}
+/// A record is pairs of u32 words: the token and its surprise, then the token again and each
+/// alternative with their logprobs. A row whose logits are unusable has token zero and a NaN
+/// logprob; one with no token left has a NaN surprise.
+const RECORD_HEAD: usize = 4;
 
-/// Logprobs are those of the raw logits.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Drawn {
-    pub token: u32,
-    pub logprob: f32,
-    pub alternatives: Vec<(u32, f32)>,
-}
-
-/// A record is u32 words: the token, its logprob's bits, then an id and a logprob for each
-/// alternative. A row whose logits are unusable has token zero and a NaN logprob.
-const RECORD_HEAD: usize = 2;
+/// Mirostat 1 fits Zipf's law to this many of the likeliest tokens.
+const ZIPF_TOKENS: usize = 100;
 
 trait Version {
     /// `[draws, width]` records. Rows of `logits` past the draws are padding.
-    fn records(&self, logits: &Array, draws: &[Draw], width: usize) -> Result<Array>;
+    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array>;
 }
 
 pub struct Sampler {
@@ -84,16 +63,13 @@ impl Sampler {
         let vocabulary = self.vocabulary;
         ensure!(logits.dim(1) as u32 == vocabulary, "the logits are not {vocabulary} wide");
         for draw in &mut draws {
-            draw.top_k = draw.top_k.clamp(1, vocabulary);
-            draw.alternatives = draw.alternatives.min(vocabulary);
-            // These ask for one token, even among ties.
-            if draw.top_k == 1 || draw.top_p <= 0.0 {
-                draw.temperature = 0.0;
-            }
+            ensure!(draw.edits.iter().all(|edit| edit.token < vocabulary), "an edit has no token");
+            draw.settle(vocabulary);
         }
-        let alternatives: Vec<_> = draws.iter().map(|draw| draw.alternatives as usize).collect();
+        let alternatives: Vec<_> =
+            draws.iter().map(|draw| draw.rules.alternatives as usize).collect();
         let width = RECORD_HEAD + 2 * alternatives.iter().max().unwrap_or(&0);
-        let records = self.version.records(logits, &draws, width)?.flatten(None, None)?;
+        let records = self.version.records(logits, draws, width)?.flatten(None, None)?;
         Ok(Sampled { download: self.backend.download(&records)?, records, width, alternatives })
     }
 }
@@ -114,8 +90,9 @@ impl Sampled {
         let parse = |(record, count): (&[u32], usize)| {
             let pairs = record[RECORD_HEAD..].chunks(2).take(count);
             let alternatives = pairs.map(|pair| (pair[0], f32::from_bits(pair[1]))).collect();
-            let logprob = f32::from_bits(record[1]);
-            (!logprob.is_nan()).then_some(Drawn { token: record[0], logprob, alternatives })
+            let number = |word| Some(f32::from_bits(word)).filter(|number| !number.is_nan());
+            let (surprise, logprob) = (number(record[1]), number(record[3])?);
+            Some(Drawn { token: record[0], logprob, surprise, alternatives })
         };
         Ok(words.chunks(self.width).zip(self.alternatives).map(parse).collect())
     }

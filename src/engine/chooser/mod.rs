@@ -1,0 +1,125 @@
+//! The host's half of the sampler: turns one sequence's options and history into its next draw.
+//!
+//! It sees each token once, whatever the cache and preemption do, and nothing of other sequences.
+
+mod dry;
+mod penalties;
+mod random;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use dry::Repeats;
+use penalties::Counts;
+use random::{Purpose, Random};
+use slabserve_kernels::{Draw, Drawn, Edit, Rules};
+
+use crate::request::{Failure, GrammarState, Request, Sampling, Steering, TokenId};
+
+pub struct Chooser {
+    sampling: Sampling,
+    steering: Steering,
+    stop_tokens: Vec<TokenId>,
+    /// The prompt, then the reply.
+    history: Vec<TokenId>,
+    prompt_len: usize,
+    counts: Counts,
+    repeats: Repeats,
+    grammar: Option<Box<dyn GrammarState>>,
+    /// Mirostat's running bound on surprise.
+    mu: f32,
+    random: Random,
+}
+
+/// Edits by token, so that each token has at most one.
+#[derive(Default)]
+struct Edits(BTreeMap<TokenId, Edit>);
+
+impl Chooser {
+    pub fn new(request: Request) -> Self {
+        let Request { prompt, sampling, steering, stop_tokens, choice, .. } = request;
+        Self {
+            counts: Counts::new(sampling.penalties, &prompt),
+            repeats: Repeats::new(&sampling.dry, steering.breakers.clone(), &prompt),
+            grammar: steering.grammar.as_ref().map(|grammar| grammar.start()),
+            mu: 2.0 * sampling.mirostat.tau,
+            random: Random::new(sampling.seed, choice),
+            prompt_len: prompt.len(),
+            history: prompt,
+            sampling,
+            steering,
+            stop_tokens,
+        }
+    }
+
+    pub fn draw(&mut self) -> Result<Draw, Failure> {
+        let allowed = self.grammar.as_mut().map(|it| it.allowed()).transpose()?.flatten();
+        Ok(Draw { edits: self.edits(), allowed, rules: self.rules() })
+    }
+
+    /// Takes in the result of the last draw, and says whether it ends the reply.
+    pub fn accept(&mut self, drawn: &Drawn) -> Result<bool, Failure> {
+        let surprise = drawn.surprise.ok_or_else(|| {
+            Failure::invalid("logit_bias", "with min_tokens and the format, it leaves no token")
+        })?;
+        let mirostat = self.sampling.mirostat;
+        self.mu -= mirostat.eta * (surprise - mirostat.tau);
+        self.history.push(drawn.token);
+        self.counts.push(&self.history);
+        self.repeats.push(&self.history);
+        if self.stop_tokens.contains(&drawn.token) {
+            return Ok(true);
+        }
+        self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.advance(drawn.token))
+    }
+
+    pub fn prompt(&self) -> &[TokenId] {
+        &self.history[..self.prompt_len]
+    }
+
+    /// How many alternatives to report, if logprobs are wanted.
+    pub fn logprobs(&self) -> Option<u32> {
+        self.sampling.logprobs.map(|count| count as u32)
+    }
+
+    fn edits(&self) -> Vec<Edit> {
+        let mut edits = Edits(self.counts.edits().map(|edit| (edit.token, edit)).collect());
+        for &(token, bias) in self.steering.biases.iter() {
+            edits.of(token).bias = bias;
+        }
+        for (token, penalty) in self.repeats.penalties(&self.history) {
+            edits.of(token).penalty += penalty;
+        }
+        if self.history.len() - self.prompt_len < self.sampling.min_tokens {
+            self.stop_tokens.iter().for_each(|&token| edits.of(token).bias = f32::NEG_INFINITY);
+        }
+        edits.0.into_values().collect()
+    }
+
+    fn rules(&self) -> Rules {
+        let Sampling { filters, temperature, mirostat, .. } = self.sampling;
+        let (off, position) = (Rules::default(), self.history.len());
+        let uses_xtc = self.random.uniform(Purpose::Xtc, position) < filters.xtc_probability;
+        Rules {
+            top_n_sigma: filters.top_n_sigma.unwrap_or(off.top_n_sigma),
+            top_k: filters.top_k.and_then(|k| k.try_into().ok()).unwrap_or(off.top_k),
+            typical_p: filters.typical_p,
+            top_p: filters.top_p,
+            min_p: filters.min_p,
+            xtc_threshold: if uses_xtc { filters.xtc_threshold } else { off.xtc_threshold },
+            temperature,
+            mirostat: mirostat.version as u32,
+            mirostat_mu: self.mu,
+            uniform: self.random.uniform(Purpose::Token, position),
+            alternatives: self.logprobs().unwrap_or(0),
+            given: off.given,
+        }
+    }
+}
+
+impl Edits {
+    fn of(&mut self, token: TokenId) -> &mut Edit {
+        self.0.entry(token).or_insert(Edit { token, bias: 0.0, repeat: 1.0, penalty: 0.0 })
+    }
+}

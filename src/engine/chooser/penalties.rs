@@ -1,0 +1,75 @@
+//! The repetition, frequency and presence penalties, from counts that slide with the history.
+
+use std::collections::BTreeMap;
+
+use slabserve_kernels::Edit;
+
+use crate::request::{Penalties, TokenId};
+
+pub struct Counts {
+    penalties: Penalties,
+    /// For the repetition penalty, and for the other two. A penalty that is off has an empty one.
+    windows: [Window; 2],
+    /// How often each token is in each window. None is in neither.
+    counts: BTreeMap<TokenId, [u32; 2]>,
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    /// Nothing before this position is ever counted.
+    from: usize,
+    length: usize,
+}
+
+impl Counts {
+    pub fn new(penalties: Penalties, prompt: &[TokenId]) -> Self {
+        let Penalties { repeat, frequency, presence, counts_prompt, .. } = penalties;
+        let repeat_length = if repeat == 1.0 { 0 } else { penalties.repeat_window };
+        let is_counting = frequency != 0.0 || presence != 0.0;
+        let windows = [
+            Window { from: 0, length: repeat_length },
+            Window {
+                from: if counts_prompt { 0 } else { prompt.len() },
+                length: if is_counting { penalties.count_window } else { 0 },
+            },
+        ];
+        let mut counts = BTreeMap::<_, [u32; 2]>::new();
+        for (which, window) in windows.into_iter().enumerate() {
+            let inside = &prompt[window.start(prompt.len())..];
+            inside.iter().for_each(|&token| counts.entry(token).or_default()[which] += 1);
+        }
+        Self { penalties, windows, counts }
+    }
+
+    /// Moves the windows on to the last token of `history`.
+    pub fn push(&mut self, history: &[TokenId]) {
+        let newest = history.len() - 1;
+        for (which, window) in self.windows.into_iter().enumerate().filter(|(_, it)| it.length > 0)
+        {
+            self.counts.entry(history[newest]).or_default()[which] += 1;
+            for token in &history[window.start(newest)..window.start(history.len())] {
+                let counts = self.counts.get_mut(token).expect("it was counted when it entered");
+                counts[which] -= 1;
+                if *counts == [0, 0] {
+                    self.counts.remove(token);
+                }
+            }
+        }
+    }
+
+    pub fn edits(&self) -> impl Iterator<Item = Edit> {
+        let Penalties { repeat, frequency, presence, .. } = self.penalties;
+        self.counts.iter().map(move |(&token, &[repeats, count])| Edit {
+            token,
+            bias: 0.0,
+            repeat: if repeats > 0 { repeat } else { 1.0 },
+            penalty: if count > 0 { count as f32 * frequency + presence } else { 0.0 },
+        })
+    }
+}
+
+impl Window {
+    fn start(self, end: usize) -> usize {
+        end.saturating_sub(self.length).max(self.from)
+    }
+}

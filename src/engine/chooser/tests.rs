@@ -1,0 +1,174 @@
+use std::sync::Arc;
+
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::request::{Breakers, SamplingOptions, TenantId};
+
+const BREAKER: TokenId = 0;
+const STOP: TokenId = 9;
+
+impl Breakers for TokenId {
+    fn end(&self, tokens: &[TokenId]) -> bool {
+        tokens.last() == Some(self)
+    }
+}
+
+fn options(options: Value) -> SamplingOptions {
+    serde_json::from_value(options).unwrap()
+}
+
+fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
+    Chooser::new(Request {
+        tenant: TenantId::default(),
+        cache_scope: [0; 32],
+        prompt: prompt.to_vec(),
+        branch_points: Vec::new(),
+        scores_prompt: false,
+        max_tokens: usize::MAX,
+        stop_tokens: vec![STOP],
+        sampling: Sampling::resolve(options).unwrap(),
+        choice: 0,
+        steering: Steering { breakers: Some(Arc::new(BREAKER)), ..Steering::default() },
+    })
+}
+
+fn drawn(token: TokenId, surprise: f32) -> Drawn {
+    Drawn { token, logprob: 0.0, surprise: Some(surprise), alternatives: Vec::new() }
+}
+
+/// What becomes of a logit of 2 for each of ten tokens.
+fn logits(chooser: &mut Chooser) -> [f32; 10] {
+    let mut logits = [2.0; 10];
+    for edit in chooser.draw().unwrap().edits {
+        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    }
+    logits
+}
+
+/// The same from the definitions, by counting and comparing afresh.
+fn plain_logit(sampling: &Sampling, history: &[TokenId], prompt_len: usize, token: TokenId) -> f32 {
+    let (penalties, dry) = (sampling.penalties, &sampling.dry);
+    let last = |tokens: &[TokenId], window| tokens[tokens.len().saturating_sub(window)..].to_vec();
+    let counted = if penalties.counts_prompt { history } else { &history[prompt_len..] };
+    let count = last(counted, penalties.count_window).iter().filter(|&&it| it == token).count();
+    let mut logit = 2.0;
+    if last(history, penalties.repeat_window).contains(&token) {
+        logit /= penalties.repeat;
+    }
+    logit -= count as f32 * penalties.frequency + f32::from(count > 0) * penalties.presence;
+
+    let recent = last(history, dry.window);
+    let runs = (1..recent.len()).filter(|&at| recent[at] == token && token != BREAKER).map(|at| {
+        let pairs = recent[..at].iter().rev().zip(recent.iter().rev());
+        pairs.take_while(|&(a, b)| a == b && *a != BREAKER).count()
+    });
+    let excess = runs.max().and_then(|run| run.checked_sub(dry.allowed_length));
+    logit - excess.map_or(0.0, |excess| dry.multiplier * dry.base.powi(excess as i32))
+}
+
+#[test]
+fn b6_b7_penalties_agree_with_their_definitions_on_random_histories() {
+    for seed in 0..300 {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut one_of = |values: Value| values.as_array().unwrap().choose(&mut rng).cloned();
+        let mut options = options(json!({
+            "repeat_penalty": one_of(json!([null, 1.3])),
+            "repetition_penalty": one_of(json!([null, 0.7])),
+            "repeat_last_n": one_of(json!([null, -1, 0, 1, 7])),
+            "frequency_penalty": one_of(json!([0, 0.25])),
+            "presence_penalty": one_of(json!([0, -0.5])),
+            "dry_multiplier": one_of(json!([0, 0.8, 0.8])),
+            "dry_base": one_of(json!([1, 1.125])),
+            "dry_allowed_length": one_of(json!([0, 1, 2, 4])),
+            "dry_penalty_last_n": one_of(json!([null, -1, 0, 9])),
+        }));
+        options.penalties_count_prompt = rng.random();
+        let (tokens, prompt_len) = (rng.random_range(0..2)..4, rng.random_range(1..80));
+        let history: Vec<_> = (0..100).map(|_| rng.random_range(tokens.clone())).collect();
+        let mut chooser = chooser(&options, &history[..prompt_len]);
+        for end in prompt_len..history.len() {
+            for (got, token) in logits(&mut chooser).into_iter().zip(0..5) {
+                let want = plain_logit(&chooser.sampling, &history[..end], prompt_len, token);
+                assert!((got - want).abs() < 1e-4, "seed {seed}: {got} for {want} at {end}");
+            }
+            assert_eq!(chooser.accept(&drawn(history[end], 0.0)), Ok(false));
+        }
+    }
+}
+
+#[test]
+fn b6_dry_grows_with_the_run_stops_at_a_breaker_and_stays_finite() {
+    let dry = options(json!({"dry_multiplier": 1, "dry_penalty_last_n": -1}));
+    let logit_of_4 = |prompt: &[TokenId]| logits(&mut chooser(&dry, prompt))[4];
+    assert_eq!(logit_of_4(&[3, 4, 3]), 2.0);
+    assert_eq!(logit_of_4(&[2, 3, 4, 2, 3]), 1.0);
+    assert_eq!(logit_of_4(&[1, 2, 3, 4, 1, 2, 3]), 0.25);
+    assert_eq!(logit_of_4(&[1, BREAKER, 3, 4, 1, BREAKER, 3]), 2.0);
+    // A quadratic scan would not get through this.
+    assert_eq!(logit_of_4(&vec![4; 1_000_000]), -1e9);
+}
+
+#[test]
+fn b7_a_word_only_in_the_prompt_counts_for_repetition_alone() {
+    let far = [[1].as_slice(), &[2; 64]].concat();
+    let first_two = |options: &_| logits(&mut chooser(options, &far))[1..3].to_vec();
+    let mut counting = options(json!({"presence_penalty": 1, "frequency_penalty": 0.5}));
+    assert_eq!(first_two(&counting), [2.0, 2.0]);
+    counting.penalties_count_prompt = true;
+    assert_eq!(first_two(&counting), [2.0, -31.0]);
+    assert_eq!(first_two(&options(json!({"repetition_penalty": 2}))), [1.0, 1.0]);
+    assert_eq!(first_two(&options(json!({"repeat_penalty": 2}))), [2.0, 1.0]);
+}
+
+#[test]
+fn stop_tokens_are_banned_until_min_tokens() {
+    let mut chooser = chooser(&options(json!({"min_tokens": 2})), &[1]);
+    for expected in [f32::NEG_INFINITY, f32::NEG_INFINITY, 2.0] {
+        assert_eq!(logits(&mut chooser)[STOP as usize], expected);
+        chooser.accept(&drawn(1, 0.0)).unwrap();
+    }
+    assert_eq!(chooser.accept(&drawn(STOP, 0.0)), Ok(true));
+}
+
+#[test]
+fn mirostat_starts_at_twice_its_target_and_learns_from_each_surprise() {
+    let mirostat = options(json!({"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5}));
+    let mut chooser = chooser(&mirostat, &[1]);
+    for (mu, surprise) in [(6.0, 5.0), (5.0, 0.0), (6.5, 0.0)] {
+        assert_eq!(chooser.draw().unwrap().rules.mirostat_mu, mu);
+        chooser.accept(&drawn(1, surprise)).unwrap();
+    }
+}
+
+#[test]
+fn b4_xtc_tosses_its_own_coin_at_each_position() {
+    let mut chooser = chooser(&options(json!({"xtc_probability": 0.3, "seed": 1})), &[1]);
+    let mut uniforms_with_xtc = Vec::new();
+    for _ in 0..10_000 {
+        let rules = chooser.draw().unwrap().rules;
+        uniforms_with_xtc.extend((rules.xtc_threshold == 0.1).then_some(rules.uniform));
+        chooser.accept(&drawn(1, 0.0)).unwrap();
+    }
+    assert!((2850..3150).contains(&uniforms_with_xtc.len()));
+    assert!((1400..1600).contains(&uniforms_with_xtc.iter().filter(|&&it| it < 0.5).count()));
+}
+
+#[test]
+fn b3_r6_draws_are_uniform_along_positions_and_across_seeds_and_choices() {
+    let uniform = |seed: usize, choice, position| {
+        Random::new(seed as u64, choice).uniform(Purpose::Token, position)
+    };
+    for varied in 0..3 {
+        let mut bins = [0; 10];
+        for n in 0..100_000 {
+            let mut key = [0, 0, 7];
+            key[varied] = n;
+            bins[(uniform(key[0], key[1], key[2]) * 10.0) as usize] += 1;
+        }
+        assert!(bins.iter().all(|count| (9_600..10_400).contains(count)), "{bins:?}");
+    }
+}

@@ -1,0 +1,60 @@
+use anyhow::Result;
+use bytemuck::{bytes_of, cast_slice};
+use mlx_rs::{Array, Dtype};
+
+use super::{Draw, Rules, Version, ZIPF_TOKENS};
+use crate::Backend;
+use crate::cuda::{Kernel, Source};
+use crate::tensor::dims;
+
+/// A row's entry in the table: these words, then its rules.
+const ENTRY_HEAD: usize = 4;
+const ENTRY_WORDS: usize = ENTRY_HEAD + size_of::<Rules>() / size_of::<u32>();
+
+pub struct Bisecting {
+    backend: Backend,
+    kernel: Kernel<2, 2>,
+}
+
+impl Bisecting {
+    pub fn new(backend: &Backend, vocabulary: usize) -> Result<Self> {
+        let kernel = Kernel::new(Source {
+            name: "sample",
+            code: concat!(include_str!("row.cuh"), include_str!("sample.cu")),
+            float: backend.float(),
+            threads: 1024,
+            constants: &[
+                format!("VOCABULARY = {vocabulary}"),
+                format!("ZIPF_TOKENS = {ZIPF_TOKENS}"),
+            ],
+            ..Source::default()
+        })?;
+        Ok(Self { backend: backend.clone(), kernel })
+    }
+}
+
+impl Version for Bisecting {
+    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array> {
+        let table = self.backend.upload(&table(&draws, width))?;
+        let scratch = if draws.iter().all(Draw::is_plain) { 4 } else { logits.size() };
+        let shapes = [dims([draws.len() * width]), dims([scratch])];
+        let outputs = [(&shapes[0][..], Dtype::Uint32), (&shapes[1][..], Dtype::Float32)];
+        self.kernel.launch([draws.len(), 1], [logits, &table], outputs).map(|[records, _]| records)
+    }
+}
+
+/// The width of a record, an entry for each row, then the edits and masks that those point to.
+fn table(draws: &[Draw], width: usize) -> Vec<u32> {
+    let mut table = vec![0; 1 + draws.len() * ENTRY_WORDS];
+    table[0] = width as u32;
+    for (row, draw) in draws.iter().enumerate() {
+        let edits_at = table.len() as u32;
+        table.extend_from_slice(cast_slice(&draw.edits));
+        let mask_at = if draw.allowed.is_some() { table.len() as u32 } else { 0 };
+        table.extend(draw.allowed.iter().flatten());
+        let (head, rules) = table[1 + row * ENTRY_WORDS..][..ENTRY_WORDS].split_at_mut(ENTRY_HEAD);
+        head.copy_from_slice(&[draw.is_plain().into(), edits_at, draw.edits.len() as u32, mask_at]);
+        rules.copy_from_slice(cast_slice(bytes_of(&draw.rules)));
+    }
+    table
+}

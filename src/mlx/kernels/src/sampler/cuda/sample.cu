@@ -1,0 +1,152 @@
+// The structs are those of `draw.rs`, and an entry is as `table` writes it.
+
+struct Edit {
+  unsigned token;
+  float bias, repeat, penalty;
+};
+
+struct Rules {
+  float top_n_sigma;
+  unsigned top_k;
+  float typical_p, top_p, min_p, xtc_threshold, temperature;
+  unsigned mirostat;
+  float mirostat_mu, uniform;
+  unsigned alternatives, given;
+};
+
+struct Entry {
+  unsigned is_plain, edits_at, edits, mask_at;
+  Rules rules;
+};
+
+__device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, float* adjusted) {
+  const unsigned* mask = table + entry.mask_at;
+  const auto allows = [&](unsigned id) { return entry.mask_at == 0 || mask[id / 32] >> id % 32 & 1; };
+#pragma unroll 8
+  for (unsigned id = threadIdx.x; id < VOCABULARY; id += THREADS) {
+    adjusted[id] = allows(id) ? float(raw.logits[id]) : -infinity();
+  }
+  __syncthreads();
+  for (unsigned index = threadIdx.x; index < entry.edits; index += THREADS) {
+    const Edit edit = reinterpret_cast<const Edit*>(table + entry.edits_at)[index];
+    const float biased = adjusted[edit.token] + edit.bias;
+    adjusted[edit.token] = (biased > 0 ? biased / edit.repeat : biased * edit.repeat) - edit.penalty;
+  }
+  __syncthreads();
+}
+
+__device__ void filter(Band& band, const Rules& rules) {
+  const auto weight = [&](float logit) { return band.weight(logit); };
+  if (rules.top_n_sigma > 0) {
+    const float count = band.sum([](float) { return 1.0f; });
+    const float mean = band.sum([](float logit) { return logit; }) / count;
+    const float variance = band.sum([=](float logit) { return (logit - mean) * (logit - mean); }) / count;
+    band.floor = fmaxf(band.floor, band.ceiling - rules.top_n_sigma * sqrtf(variance));
+  }
+  if (rules.top_k < VOCABULARY) band.floor = band.kth_highest(rules.top_k);
+  if (rules.typical_p < 1) {
+    const float total = band.sum(weight), top = band.ceiling;
+    const float expected = band.sum([&](float logit) { return weight(logit) * (logit - top); }) / total;
+    const auto nearness = [=](float logit) { return -fabsf(logit - top - expected); };
+    const float least = band.key_reaching(rules.typical_p * total, 0, nearness, weight);
+    const Extent kept = band.extent([=](float logit) { return nearness(logit) >= least; });
+    band.floor = kept.least, band.ceiling = kept.most;
+  }
+  if (rules.top_p < 1) {
+    const float target = rules.top_p * band.sum(weight);
+    band.floor = band.key_reaching(target, band.ceiling, [](float logit) { return logit; }, weight);
+  }
+  band.floor = fmaxf(band.floor, band.ceiling + logf(rules.min_p));
+  if (rules.xtc_threshold <= 0.5f) {
+    const float least = band.ceiling + logf(rules.xtc_threshold * band.sum(weight));
+    band.ceiling = fminf(band.ceiling, band.extent([=](float logit) { return logit >= least; }).least);
+  }
+}
+
+// The exponent of Zipf's law that best fits the likeliest tokens.
+__device__ float zipf_exponent(const Band& band, float sharpness) {
+  __shared__ float found[ZIPF_TOKENS], sorted[ZIPF_TOKENS];
+  __shared__ unsigned above;
+  const int count = fminf(band.sum([](float) { return 1.0f; }), ZIPF_TOKENS), own = threadIdx.x;
+  const float last = band.kth_highest(count);
+  if (own == 0) above = 0;
+  if (own < count) found[own] = last;
+  __syncthreads();
+  band.row.each([&](unsigned, float logit) {
+    if (logit > last && band.holds(logit)) found[atomicAdd(&above, 1u)] = logit;
+  });
+  __syncthreads();
+  if (own < count) {
+    int place = 0;
+    for (int other = 0; other < count; other++) {
+      place += found[other] > found[own] || (found[other] == found[own] && other < own);
+    }
+    sorted[place] = found[own];
+  }
+  __syncthreads();
+  const float step = own + 1 < count ? log1pf(1.0f / (own + 1)) : 0.0f;
+  const float fall = own + 1 < count ? (sorted[own] - sorted[own + 1]) * sharpness : 0.0f;
+  return block_reduce(step * fall, Sum()) / block_reduce(step * step, Sum());
+}
+
+__device__ void mirostat(Band& band, const Rules& rules, float sharpness) {
+  if (rules.mirostat == 1) {
+    const float exponent = zipf_exponent(band, sharpness), excess = exponent - 1;
+    const float k = powf(excess * exp2f(rules.mirostat_mu) / (1 - powf(VOCABULARY, -excess)), 1 / exponent);
+    band.floor = band.kth_highest(floorf(fmaxf(k, 1)));
+  } else if (rules.mirostat == 2) {
+    const float total = band.sum([&](float logit) { return band.weight(logit, sharpness); });
+    const float depth = (logf(total) - rules.mirostat_mu * logf(2)) * rules.temperature;
+    band.floor = fmaxf(band.floor, band.ceiling + fminf(depth, 0));
+  }
+}
+
+// Leaves `token` as it is, and gives NaN, if there is nothing to draw.
+__device__ float draw(const float* adjusted, const Rules& rules, unsigned& token) {
+  Band band = {{adjusted}, -3e38f, 3e38f};
+  band.ceiling = band.extent([](float) { return true; }).most;
+  if (band.ceiling < band.floor) return __int_as_float(0x7fc00000);
+  filter(band, rules);
+  if (rules.temperature == 0) {
+    token = band.first_at_ceiling();
+    return 0;
+  }
+  float sharpness = 1 / rules.temperature, total;
+  mirostat(band, rules, sharpness);
+  token = band.pick(rules.uniform, sharpness, total);
+  return (logf(total) - (adjusted[token] - band.ceiling) * sharpness) / logf(2);
+}
+
+__device__ void run(const T* all_logits, const unsigned* table, unsigned* records, float* scratch) {
+  const Row<T> raw = {all_logits + size_t(blockIdx.x) * VOCABULARY};
+  const Entry entry = reinterpret_cast<const Entry*>(table + 1)[blockIdx.x];
+  uint2* record = reinterpret_cast<uint2*>(records + blockIdx.x * table[0]);
+
+  Ranked best = raw.best_under(~Ranked(0));
+  unsigned token = min(~unsigned(best), VOCABULARY - 1u);
+  const float highest = float(raw.logits[token]);
+  float total = 0, surprise = 0;
+  raw.each([&](unsigned, float logit) { total += __expf(logit - highest); });
+  const float log_total = logf(block_reduce(total, Sum()));
+
+  if (isnan(log_total)) {
+    token = 0;
+  } else if (entry.rules.given < VOCABULARY) {
+    token = entry.rules.given;
+  } else if (!entry.is_plain) {
+    float* adjusted = scratch + size_t(blockIdx.x) * VOCABULARY;
+    adjust(raw, entry, table, adjusted);
+    surprise = draw(adjusted, entry.rules, token);
+  }
+
+  const auto report = [&](int place, unsigned id, float value) {
+    if (threadIdx.x == 0) record[place] = {id, __float_as_uint(value)};
+  };
+  const auto logprob = [&](unsigned id) { return float(raw.logits[id]) - highest - log_total; };
+  report(0, token, surprise);
+  report(1, token, logprob(token));
+  for (int place = 0; place < entry.rules.alternatives && !isnan(log_total); place++) {
+    if (place > 0) best = raw.best_under(best);
+    report(2 + place, ~unsigned(best), logprob(~unsigned(best)));
+  }
+}
