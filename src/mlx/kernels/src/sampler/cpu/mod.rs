@@ -75,9 +75,8 @@ fn choose(mut logits: Vec<f32>, rules: &Rules) -> Option<(usize, f32)> {
     } else {
         (highest + rules.min_p.ln(), highest)
     };
-    let best = first_at(&logits, ceiling);
     if rules.temperature == 0.0 {
-        return Some((best, 0.0));
+        return Some((first_at(&logits, ceiling), 0.0));
     }
     let sharpness = rules.temperature.recip();
     for logit in &mut logits {
@@ -90,7 +89,8 @@ fn choose(mut logits: Vec<f32>, rules: &Rules) -> Option<(usize, f32)> {
         sums.push(math::sum(run));
     }
     let total: f64 = sums.iter().map(|&sum| f64::from(sum)).sum();
-    let token = pick(&weights, &sums, f64::from(rules.uniform) * total).unwrap_or(best);
+    let last = || weights.iter().rposition(|&weight| weight > 0.0);
+    let token = pick(&weights, &sums, f64::from(rules.uniform) * total).or_else(last)?;
     Some((token, (total / f64::from(weights[token])).log2() as f32))
 }
 

@@ -24,7 +24,7 @@ struct Row {
 
   template <class Visit>
   __device__ void visit(int first, int end, int stride, Visit visit) const {
-#pragma unroll 4
+#pragma unroll 2
     for (int pack = first; pack < end; pack += stride) {
       const auto loaded = reinterpret_cast<const Pack<Element, PACK>*>(logits)[pack];
 #pragma unroll
@@ -76,11 +76,20 @@ struct Band {
     return {block_reduce(least, Min()), block_reduce(most, Max())};
   }
 
+  // What several filters ask is kept out of line, which halves the time to compile.
+  __device__ __noinline__ Extent whole() const { return extent([](float) { return true; }); }
+
+  __device__ __noinline__ float count() const { return sum([](float) { return 1.0f; }); }
+
+  __device__ __noinline__ float mass(float sharpness = 1) const {
+    return sum([&](float logit) { return weight(logit, sharpness); });
+  }
+
   // The highest key, of at most `most`, at or above which the tokens weigh `target`; or else the
   // lowest. Each halving moves a bound onto a real key, so ties cost no passes.
   template <class Key, class Weigh>
   __device__ float key_reaching(float target, float most, Key key, Weigh weigh) const {
-    const Extent all = extent([](float) { return true; });
+    const Extent all = whole();
     float least = fminf(key(all.least), key(all.most));
     while (least < most) {
       const float half = least + (most - least) / 2, middle = half > least ? half : most;
@@ -102,7 +111,7 @@ struct Band {
     return least;
   }
 
-  __device__ float kth_highest(float k) const {
+  __device__ __noinline__ float kth_highest(float k) const {
     return key_reaching(k, ceiling, [](float logit) { return logit; }, [](float) { return 1.0f; });
   }
 

@@ -38,14 +38,14 @@ __device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, fl
 __device__ void filter(Band& band, const Rules& rules) {
   const auto weight = [&](float logit) { return band.weight(logit); };
   if (rules.top_n_sigma > 0) {
-    const float count = band.sum([](float) { return 1.0f; });
+    const float count = band.count();
     const float mean = band.sum([](float logit) { return logit; }) / count;
     const float variance = band.sum([=](float logit) { return (logit - mean) * (logit - mean); }) / count;
     band.floor = fmaxf(band.floor, band.ceiling - rules.top_n_sigma * sqrtf(variance));
   }
   if (rules.top_k < VOCABULARY) band.floor = band.kth_highest(rules.top_k);
   if (rules.typical_p < 1) {
-    const float total = band.sum(weight), top = band.ceiling;
+    const float total = band.mass(), top = band.ceiling;
     const float expected = band.sum([&](float logit) { return weight(logit) * (logit - top); }) / total;
     const auto nearness = [=](float logit) { return -fabsf(logit - top - expected); };
     const float least = band.key_reaching(rules.typical_p * total, 0, nearness, weight);
@@ -53,12 +53,12 @@ __device__ void filter(Band& band, const Rules& rules) {
     band.floor = kept.least, band.ceiling = kept.most;
   }
   if (rules.top_p < 1) {
-    const float target = rules.top_p * band.sum(weight);
+    const float target = rules.top_p * band.mass();
     band.floor = band.key_reaching(target, band.ceiling, [](float logit) { return logit; }, weight);
   }
   band.floor = fmaxf(band.floor, band.ceiling + logf(rules.min_p));
   if (rules.xtc_threshold <= 0.5f) {
-    const float least = band.ceiling + logf(rules.xtc_threshold * band.sum(weight));
+    const float least = band.ceiling + logf(rules.xtc_threshold * band.mass());
     band.ceiling = fminf(band.ceiling, band.extent([=](float logit) { return logit >= least; }).least);
   }
 }
@@ -67,7 +67,7 @@ __device__ void filter(Band& band, const Rules& rules) {
 __device__ float zipf_exponent(const Band& band, float sharpness) {
   __shared__ float found[ZIPF_TOKENS], sorted[ZIPF_TOKENS];
   __shared__ unsigned above;
-  const int count = fminf(band.sum([](float) { return 1.0f; }), ZIPF_TOKENS), own = threadIdx.x;
+  const int count = fminf(band.count(), ZIPF_TOKENS), own = threadIdx.x;
   const float last = band.kth_highest(count);
   if (own == 0) above = 0;
   if (own < count) found[own] = last;
@@ -95,7 +95,7 @@ __device__ void mirostat(Band& band, const Rules& rules, float sharpness) {
     const float k = powf(excess * exp2f(rules.mirostat_mu) / (1 - powf(VOCABULARY, -excess)), 1 / exponent);
     band.floor = band.kth_highest(floorf(fmaxf(k, 1)));
   } else if (rules.mirostat == 2) {
-    const float total = band.sum([&](float logit) { return band.weight(logit, sharpness); });
+    const float total = band.mass(sharpness);
     const float depth = (logf(total) - rules.mirostat_mu * logf(2)) * rules.temperature;
     band.floor = fmaxf(band.floor, band.ceiling + fminf(depth, 0));
   }
@@ -104,7 +104,7 @@ __device__ void mirostat(Band& band, const Rules& rules, float sharpness) {
 // Leaves `token` as it is, and gives NaN, if there is nothing to draw.
 __device__ float draw(const float* adjusted, const Rules& rules, unsigned& token) {
   Band band = {{adjusted}, -3e38f, 3e38f};
-  band.ceiling = band.extent([](float) { return true; }).most;
+  band.ceiling = band.whole().most;
   if (band.ceiling < band.floor) return __int_as_float(0x7fc00000);
   filter(band, rules);
   if (rules.temperature == 0) {
