@@ -121,6 +121,7 @@ impl Server {
 
     fn serve_grpc(&mut self, port: TcpListener, max_body: usize) -> Result<()> {
         let serving = tonic::transport::Server::builder()
+            .layer(grpc::note_deadlines())
             .add_routes(grpc::routes(self.gate.clone(), max_body)?)
             .serve_with_incoming_shutdown(
                 TcpIncoming::from(port).with_nodelay(Some(true)),

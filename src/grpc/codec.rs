@@ -1,13 +1,14 @@
 //! prost's codec, with a limit on a request's lists.
 //!
-//! An empty message takes two bytes on the wire and 48 once decoded, so bytes alone are no bound.
+//! An empty message takes two bytes on the wire and over a hundred once decoded, so bytes alone
+//! are no bound.
 
 use std::any::TypeId;
 use std::marker::PhantomData;
 
 use prost::Message;
 use prost::bytes::Buf;
-use prost::encoding::{DecodeContext, decode_key, skip_field};
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
@@ -17,8 +18,8 @@ use crate::request::Failure;
 
 const MAX_ITEMS: usize = 1 << 16;
 
-/// The tags of `messages` and `stop` in `GenerateRequest`.
-const LIST_TAGS: [u32; 2] = [3, 7];
+/// A path of tags from `GenerateRequest` to each list of strings or messages.
+pub const LISTS: [&[u32]; 7] = [&[3], &[3, 5], &[6, 9], &[6, 19, 1], &[7], &[15, 1], &[17]];
 
 #[derive(Default)]
 pub struct BoundedCodec<Sent, Received>(PhantomData<(Sent, Received)>);
@@ -50,23 +51,32 @@ impl<Received: Message + Default + 'static> Decoder for BoundedDecoder<Received>
 
     fn decode(&mut self, wire: &mut DecodeBuf<'_>) -> Result<Option<Received>, Status> {
         // tonic takes one codec for every message, and holds each message in one chunk.
-        if TypeId::of::<Received>() == TypeId::of::<GenerateRequest>() {
-            check_list_items(wire.chunk())?;
+        if TypeId::of::<Received>() == TypeId::of::<GenerateRequest>()
+            && LISTS.iter().map(|path| count_items(wire.chunk(), path)).sum::<usize>() > MAX_ITEMS
+        {
+            let problem = format!("its lists have more items than the limit of {MAX_ITEMS}");
+            return Err(Failure::invalid("request", problem).into());
         }
         self.0.decode(wire)
     }
 }
 
-/// Stops at a malformed field, which decoding then reports.
-fn check_list_items(mut wire: &[u8]) -> Result<(), Failure> {
-    let tags = std::iter::from_fn(|| {
+fn count_items(message: &[u8], path: &[u32]) -> usize {
+    let Some((&wanted, deeper)) = path.split_first() else { return 1 };
+    let items = fields(message).filter(|&(tag, _)| tag == wanted);
+    items.map(|(_, inner)| count_items(inner, deeper)).sum()
+}
+
+/// Each field's tag, and its bytes if it has a length. Stops at a malformed field, which decoding
+/// then reports.
+fn fields(mut wire: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+    std::iter::from_fn(move || {
         let (tag, wire_type) = decode_key(&mut wire).ok()?;
-        skip_field(wire_type, tag, &mut wire, DecodeContext::default()).ok()?;
-        Some(tag)
-    });
-    if tags.filter(|tag| LIST_TAGS.contains(tag)).nth(MAX_ITEMS).is_some() {
-        let problem = format!("more items than the limit of {MAX_ITEMS}");
-        return Err(Failure::invalid("messages and stop", problem));
-    }
-    Ok(())
+        if wire_type != WireType::LengthDelimited {
+            skip_field(wire_type, tag, &mut wire, DecodeContext::default()).ok()?;
+            return Some((tag, &[][..]));
+        }
+        let length = decode_varint(&mut wire).ok()?.try_into().ok()?;
+        Some((tag, wire.split_off(..length)?))
+    })
 }

@@ -1,12 +1,15 @@
 //! The methods of `slabserve.v1.Inference`.
 
 use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
+use futures_util::future::try_join_all;
+use futures_util::stream::{BoxStream, select_all};
 use tonic::{Request, Response, Status};
 
-use super::convert::{count, prompt_and_options};
+use super::deadline::{Deadline, until_the_end};
 use super::proto::{self, inference_server};
-use crate::request::Prompt;
+use super::replies::{chunk, count, whole};
+use super::requests::{field_names, prompt_and_options};
+use crate::request::{Failure, Prompt};
 use crate::service::{Gate, Reply};
 
 pub struct Inference(pub Gate);
@@ -17,8 +20,8 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::GenerateResponse>, Status> {
-        let completion = self.start(request.into_inner()).await?.complete().await?;
-        Ok(Response::new(completion.into()))
+        let replies = self.start(request.into_inner()).await?;
+        Ok(Response::new(whole(try_join_all(replies.into_iter().map(Reply::complete)).await?)))
     }
 
     type GenerateStreamStream = BoxStream<'static, Result<proto::GenerateResponse, Status>>;
@@ -27,8 +30,24 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
-        let reply = self.start(request.into_inner()).await?;
-        Ok(Response::new(reply.map(proto::GenerateResponse::try_from).boxed()))
+        let deadline = request.extensions().get::<Deadline>().copied();
+        let replies = self.start(request.into_inner()).await?.into_iter().enumerate();
+        let chunks = select_all(replies.map(|(index, it)| it.map(move |it| chunk(index, it))));
+        Ok(Response::new(match deadline {
+            Some(deadline) => until_the_end(deadline, chunks).boxed(),
+            None => chunks.boxed(),
+        }))
+    }
+
+    async fn apply_template(
+        &self,
+        request: Request<proto::GenerateRequest>,
+    ) -> Result<Response<proto::ApplyTemplateResponse>, Status> {
+        let service = self.0.service()?;
+        let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner())? else {
+            return Err(Failure::invalid("messages", "must be set").into());
+        };
+        Ok(Response::new(proto::ApplyTemplateResponse { prompt: service.render(chat).await? }))
     }
 
     async fn tokenize(
@@ -62,11 +81,12 @@ impl inference_server::Inference for Inference {
 }
 
 impl Inference {
-    async fn start(&self, request: proto::GenerateRequest) -> Result<Reply, Status> {
+    async fn start(&self, request: proto::GenerateRequest) -> Result<Vec<Reply>, Failure> {
         let service = self.0.service()?;
+        let names = field_names(&request);
         let (prompt, options) = prompt_and_options(request)?;
-        let field = if matches!(prompt, Prompt::Tokens(_)) { "prompt_ids" } else { "prompt" };
-        let reply = service.generate(prompt, &options).await;
-        Ok(reply.map_err(|failure| failure.rename_field("prompt", field))?)
+        service.generate_all(vec![prompt], &options).await.map_err(|failure| {
+            names.iter().fold(failure, |failure, (ours, theirs)| failure.rename_field(ours, theirs))
+        })
     }
 }

@@ -1,9 +1,12 @@
 //! The gRPC dialect: `slabserve.v1.Inference`, with the standard health and reflection services.
 
 mod codec;
-mod convert;
+mod deadline;
 mod health;
 mod inference;
+mod replies;
+mod requests;
+mod sampling;
 #[cfg(test)]
 mod tests;
 
@@ -14,13 +17,14 @@ pub mod proto {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
-use axum::middleware::map_response;
+use axum::middleware::{from_fn, map_response};
 use axum::response::Response;
 use tonic::service::Routes;
 use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 
 use crate::service::Gate;
+pub use deadline::note_deadlines;
 use proto::inference_server::InferenceServer;
 
 pub fn routes(gate: Gate, max_body: usize) -> anyhow::Result<Routes> {
@@ -34,7 +38,8 @@ pub fn routes(gate: Gate, max_body: usize) -> anyhow::Result<Routes> {
         .add_service(HealthServer::new(health::Health(gate)))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(routes.into_axum_router().layer(map_response(standardise_too_large)).into())
+    let router = routes.into_axum_router().layer(from_fn(deadline::until_the_response));
+    Ok(router.layer(map_response(standardise_too_large)).into())
 }
 
 /// tonic refuses an oversized message with OUT_OF_RANGE, a code that nothing else here uses.

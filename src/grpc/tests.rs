@@ -15,7 +15,7 @@ fn prompt(text: &str) -> GenerateRequest {
 }
 
 fn chat(role: &str) -> GenerateRequest {
-    let messages = vec![Message { role: role.into(), content: "a".into() }];
+    let messages = vec![Message { role: role.into(), content: "a".into(), ..Message::default() }];
     GenerateRequest { messages, ..GenerateRequest::default() }
 }
 

@@ -110,7 +110,7 @@ impl Chat {
 }
 
 fn message(role: &str, content: &str) -> Message {
-    Message { role: role.into(), content: content.into() }
+    Message { role: role.into(), content: content.into(), ..Message::default() }
 }
 
 /// Random weights draw broken characters, whose text gives other tokens when it is sent back.

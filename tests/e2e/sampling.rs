@@ -40,7 +40,8 @@ async fn b5_every_entrance_gives_the_same_text_for_a_seed() {
     assert!(!printed.is_empty());
 
     let daemon = Daemon::serve(&model, "").await;
-    let messages = vec![Message { role: "user".into(), content: "Hi".into() }];
+    let messages =
+        vec![Message { role: "user".into(), content: "Hi".into(), ..Message::default() }];
     let by_grpc = GenerateRequest { messages, ..greedy(vec![], 40) }.sampled(options.clone());
     assert_eq!(daemon.generate(&by_grpc).await.text, printed);
 

@@ -63,8 +63,9 @@ impl Daemon {
         InferenceClient::new(self.channel.clone())
     }
 
+    /// Without the timings, so that two replies can be compared whole.
     pub async fn try_generate(&self, request: &GenerateRequest) -> Result<Reply, Status> {
-        Ok(self.grpc().generate(request.clone()).await?.into_inner())
+        Ok(Reply { timings: None, ..self.grpc().generate(request.clone()).await?.into_inner() })
     }
 
     pub async fn generate(&self, request: &GenerateRequest) -> Reply {

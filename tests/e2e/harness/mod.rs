@@ -7,6 +7,7 @@ mod metrics;
 mod process;
 pub mod reference;
 mod requests;
+mod sampling;
 
 use std::time::{Duration, Instant};
 

@@ -5,6 +5,7 @@ use slabserve::grpc::proto::{GenerateRequest, GenerateResponse, Sampling};
 use tonic::Streaming;
 
 use super::KNOWN_IDS;
+use super::sampling::sampling;
 
 pub type Reply = GenerateResponse;
 
@@ -32,7 +33,7 @@ pub fn endless(prompt_ids: Vec<u32>) -> GenerateRequest {
 }
 
 pub trait Ask {
-    /// Replaces the sampling, apart from the logprobs. `options` has HTTP's names.
+    /// Replaces the sampling, but keeps the logprobs. `options` has HTTP's names.
     fn sampled(self, options: serde_json::Value) -> Self;
 
     /// With a salt that is new, nothing comes from the cache.
@@ -41,15 +42,8 @@ pub trait Ask {
 
 impl Ask for GenerateRequest {
     fn sampled(self, options: serde_json::Value) -> Self {
-        let float = |name| options[name].as_f64().map(|value| value as f32);
-        let sampling = Sampling {
-            temperature: float("temperature"),
-            top_k: options["top_k"].as_i64(),
-            top_p: float("top_p"),
-            min_p: float("min_p"),
-            seed: options["seed"].as_i64(),
-            n_probs: self.sampling.and_then(|sampling| sampling.n_probs),
-        };
+        let mut sampling = sampling(serde_json::from_value(options).unwrap());
+        sampling.n_probs = sampling.n_probs.or(self.sampling.as_ref().and_then(|old| old.n_probs));
         Self { sampling: Some(sampling), ..self }
     }
 
@@ -67,9 +61,12 @@ pub fn cached(reply: &Reply) -> usize {
 pub async fn take(stream: &mut Streaming<Reply>, count: usize) -> Reply {
     let join = async |mut whole: Reply, next: Reply| {
         whole.text += &next.text;
+        whole.reasoning += &next.reasoning;
+        whole.echo = whole.echo.or(next.echo);
         whole.token_ids.extend(next.token_ids);
         whole.logprobs.extend(next.logprobs);
-        Ok(Reply { finish_reason: next.finish_reason, usage: next.usage, ..whole })
+        let Reply { finish_reason, stop_string, usage, .. } = next;
+        Ok(Reply { finish_reason, stop_string, usage, ..whole })
     };
     stream.take(count).try_fold(Reply::default(), join).await.unwrap()
 }
