@@ -32,22 +32,35 @@ pub struct ModelText {
     /// Or why there is none. Such a model can still complete raw prompts.
     pub chat_template: Result<ChatTemplate, String>,
     pub eos_tokens: Vec<TokenId>,
+    /// How the tokenizer's configuration spells its `bos_token`.
+    pub bos_text: Option<String>,
+    /// Likewise its `eos_token`, which is one of `eos_tokens`.
+    pub eos_text: Option<String>,
     /// From `generation_config.json`.
     pub sampling: SamplingOptions,
 }
 
 impl ModelText {
     pub fn load(dir: &Path) -> anyhow::Result<Self> {
+        Self::load_with_template(dir, None)
+    }
+
+    /// `template` is Jinja source that replaces the model's own. Unlike that, it must compile.
+    pub fn load_with_template(dir: &Path, template: Option<&str>) -> anyhow::Result<Self> {
         let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"))?;
         let configs = Configs::read(dir)?;
-        let chat_template = configs
-            .chat_template(dir)
-            .and_then(|source| ChatTemplate::compile(&source, configs.special_tokens()))
-            .map_err(|error| format!("{error:#}"));
+        let special_tokens = configs.special_tokens();
+        let compile = |source: &str| ChatTemplate::compile(source, special_tokens.clone());
+        let chat_template = match template {
+            Some(source) => Ok(compile(source)?),
+            None => configs.chat_template(dir).and_then(|source| compile(&source)),
+        };
         Ok(Self {
             eos_tokens: configs.eos_tokens(&tokenizer),
             sampling: configs.sampling()?,
-            chat_template,
+            bos_text: special_tokens.get("bos_token").cloned(),
+            eos_text: special_tokens.get("eos_token").cloned(),
+            chat_template: chat_template.map_err(|error| format!("{error:#}")),
             tokenizer,
         })
     }

@@ -31,6 +31,7 @@ pub struct RenderedChat {
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    source: String,
     knows_developer_role: bool,
 }
 
@@ -42,13 +43,17 @@ impl ChatTemplate {
             environment.add_global(name, token);
         }
         // Python's Jinja reads every line ending as "\n".
-        let source = without_generation_tags(&source.replace("\r\n", "\n"));
+        let runnable = without_generation_tags(&source.replace("\r\n", "\n"));
         let knows_developer_role =
             source.contains("'developer'") || source.contains("\"developer\"");
         environment
-            .add_template_owned(NAME, source)
-            .context("this model's chat template does not compile")?;
-        Ok(Self { environment, knows_developer_role })
+            .add_template_owned(NAME, runnable)
+            .context("the chat template does not compile")?;
+        Ok(Self { environment, source: source.to_owned(), knows_developer_role })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// Templates mark no boundaries, so those are found by rendering two variants of the chat and
