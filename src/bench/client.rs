@@ -1,5 +1,6 @@
 //! Sends one streamed completion, times its chunks and checks that it is whole.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -18,8 +19,9 @@ pub struct Client {
     http: reqwest::Client,
     url: String,
     timeout: Duration,
-    /// The model and `--extra`.
-    overrides: Map<String, Value>,
+    /// The model with each entry of `--extra`.
+    overrides: Vec<Map<String, Value>>,
+    sent: AtomicUsize,
 }
 
 pub struct Reply {
@@ -52,11 +54,14 @@ impl Client {
             None => first_model(&http, &options.url).await?,
         };
         let model = model.map(|model| ("model".to_owned(), model.into()));
+        let with_model =
+            |extra: &Map<_, _>| model.clone().into_iter().chain(extra.clone()).collect();
         Ok(Self {
             http,
             url: format!("{}/completions", options.url),
             timeout: options.timeout,
-            overrides: model.into_iter().chain(options.extra.clone()).collect(),
+            overrides: options.extra.iter().map(with_model).collect(),
+            sent: 0.into(),
         })
     }
 
@@ -70,7 +75,8 @@ impl Client {
             "stream": true,
             "stream_options": { "include_usage": true },
         });
-        for (field, value) in &self.overrides {
+        let turn = self.sent.fetch_add(1, Ordering::Relaxed) % self.overrides.len();
+        for (field, value) in &self.overrides[turn] {
             body[field] = value.clone();
         }
 

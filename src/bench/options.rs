@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
@@ -51,9 +52,10 @@ pub struct BenchOptions {
     #[arg(long, value_name = "LOW:HIGH", default_value = "1000:30000", value_parser = span)]
     pub token_ids: RangeInclusive<u32>,
 
-    /// A JSON object whose fields are added to every request, or replace its own
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = json_object)]
-    pub extra: Map<String, Value>,
+    /// A JSON object whose fields are added to every request, or replace its own. Requests take
+    /// turns through a list of them
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = json_objects)]
+    pub extra: Arc<[Map<String, Value>]>,
 
     /// Fixes lengths and arrivals. The ids are new in every run, so that no cache can help
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -106,6 +108,11 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     positive_number(text).map(Duration::from_secs_f64)
 }
 
-fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
-    serde_json::from_str(text)
+fn json_objects(text: &str) -> Result<Arc<[Map<String, Value>]>, String> {
+    let one = serde_json::from_str(text).map(|object| vec![object]);
+    let objects = if text.trim_start().starts_with('[') { serde_json::from_str(text) } else { one };
+    match objects.map_err(|error| error.to_string())? {
+        objects if objects.is_empty() => Err("the list is empty".into()),
+        objects => Ok(objects.into()),
+    }
 }

@@ -45,7 +45,14 @@ fn r12_zero_is_a_seed_and_minus_one_is_random() {
 
 #[test]
 fn values_out_of_range_name_their_field() {
-    let cases = json!({"temperature": 1e60, "top_p": 1.5, "min_p": -0.1, "n_probs": 21});
+    let cases = json!({
+        "temperature": 1e60, "top_p": 1.5, "min_p": -0.1, "n_probs": 21, "n": 0, "mirostat": 3,
+        "typical_p": 2, "xtc_probability": 2, "xtc_threshold": -1, "top_n_sigma": 1e60,
+        "repeat_penalty": 0, "repetition_penalty": -1, "repeat_last_n": -2, "dry_base": -1,
+        "presence_penalty": 1e60, "frequency_penalty": -1e60, "dry_multiplier": -1,
+        "dry_penalty_last_n": -2, "dry_sequence_breakers": vec!["a"; 257], "mirostat_tau": -1,
+        "mirostat_eta": -1, "logit_bias": {"1": 1e60},
+    });
     for (field, value) in cases.as_object().unwrap() {
         let failure = resolve(json!({field: value})).unwrap_err();
         assert!(failure.to_string().starts_with(field), "{failure}");
@@ -61,4 +68,41 @@ fn flags_take_negative_numbers() {
     }
     let flags = Flags::parse_from("x --seed -1 --top-k -1 --temp 0.5".split(' ')).sampling;
     assert_eq!((flags.seed, flags.top_k, flags.temperature), (Some(-1), Some(-1), Some(0.5)));
+}
+
+#[test]
+fn biases_and_breakers_have_several_forms_as_fields_and_as_flags() {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        sampling: SamplingOptions,
+    }
+    let flags =
+        |line: &str| Sampling::resolve(&Flags::parse_from(line.split(' ')).sampling).unwrap();
+    let biases = [(Piece::Token(5), 1.5), (Piece::Token(7), f32::NEG_INFINITY)];
+    for sampling in [
+        resolve(json!({"logit_bias": {"5": 1.5, "7": false}})).unwrap(),
+        resolve(json!({"logit_bias": [[5, 1.5], [7, -1e30]]})).unwrap(),
+        flags("x -l 5+1.5 --logit-bias 7-inf"),
+        flags("x --logit-bias [[5,1.5],[7,false]]"),
+    ] {
+        assert_eq!(*sampling.logit_bias, biases);
+    }
+
+    let text = |text: &str| Piece::Text(text.into());
+    for (line, breakers) in [
+        (r#"x --dry-sequence-breaker \n --dry-sequence-breaker ""#, vec![text("\n"), text("\"")]),
+        (r#"x --dry-sequence-breakers ["5",5]"#, vec![text("5"), Piece::Token(5)]),
+        ("x --dry-sequence-breaker none", vec![]),
+    ] {
+        assert_eq!(flags(line).dry.breakers, breakers);
+    }
+}
+
+#[test]
+fn either_spelling_of_the_repetition_penalty_outranks_both_defaults() {
+    let options = |json| serde_json::from_value::<SamplingOptions>(json).unwrap();
+    let layered =
+        options(json!({"repeat_penalty": 1})).or(options(json!({"repetition_penalty": 2})));
+    assert_eq!(Sampling::resolve(&layered).unwrap().penalties.repeat, 1.0);
 }

@@ -24,5 +24,6 @@ mod refusals;
 mod replies;
 mod sampling;
 mod scheduling;
+mod scoring;
 mod structured;
 mod terminal;

@@ -79,6 +79,14 @@ async fn a_failed_request_is_counted_with_its_cause_and_the_rest_go_on() {
 }
 
 #[tokio::test]
+async fn requests_take_turns_through_a_list_of_extra_fields() {
+    let server = MockServer::start(1).await;
+    bench(&server.url, r#"--clients 1 --requests 3 --extra [{"top_k":1},{"top_k":2}]"#).await;
+    let bodies = server.bodies.lock().unwrap();
+    assert_eq!(Vec::from_iter(bodies.iter().map(|body| &body["top_k"])), [1, 2, 1]);
+}
+
+#[tokio::test]
 async fn a_whole_stream_needs_no_done_marker() {
     let server = MockServer::start(1).await;
     assert_eq!(bench(&server.url, r#"--requests 2 --extra {"fault":"no-done"}"#).await.failed, 0);

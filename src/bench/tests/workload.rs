@@ -56,6 +56,7 @@ fn senseless_flags_are_refused() {
         "--reply 0:3",
         "--token-ids a:b",
         "--extra [1]",
+        "--extra []",
         "--url localhost:8080",
     ] {
         assert!(try_options(flags).is_err(), "{flags}");

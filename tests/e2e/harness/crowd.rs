@@ -28,6 +28,9 @@ impl Crowd {
                 json!({"seed": index, "temperature": 1.5, "top_k": 4}),
                 json!({"seed": index, "temperature": 0.7, "top_p": 0.8}),
                 json!({"seed": index, "min_p": 0.1}),
+                json!({"seed": index, "mirostat": 2, "repetition_penalty": 1.4}),
+                json!({"seed": index, "xtc_probability": 0.5, "frequency_penalty": 0.4}),
+                json!({"temperature": 0, "dry_multiplier": 3, "dry_allowed_length": 1}),
             ];
             let prompt = prompt(prompt_lengths[index % prompt_lengths.len()], index);
             let tokens = shortest_reply + shortest_reply * (index * 7 % MEMBERS) / MEMBERS;
