@@ -41,7 +41,17 @@ impl Route for Completions {
     }
 
     fn whole(output: Output) -> Content {
-        Content { text: output.text, logprobs: Logprobs::of(&output.logprobs) }
+        let Some(echo) = output.echo else {
+            return Content { text: output.text, logprobs: Logprobs::of(&output.logprobs) };
+        };
+        let mut logprobs = Logprobs::of(&[echo.logprobs, output.logprobs].concat());
+        if let Some(logprobs) = &mut logprobs {
+            logprobs.tokens.insert(0, String::from_utf8_lossy(&echo.first_token).into());
+            logprobs.token_logprobs.insert(0, None);
+            logprobs.top_logprobs.insert(0, None);
+            logprobs.text_offset.insert(0, 0);
+        }
+        Content { text: echo.text + &output.text, logprobs }
     }
 
     fn opening() -> Option<Content> {
@@ -83,8 +93,8 @@ pub struct Content {
 struct Logprobs {
     tokens: Vec<String>,
     /// As wide as the numbers in the maps, because evaluation suites compare the two exactly.
-    token_logprobs: Vec<f64>,
-    top_logprobs: Vec<Map<String, Value>>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Map<String, Value>>>,
     text_offset: Vec<usize>,
 }
 
@@ -92,8 +102,8 @@ impl Logprobs {
     fn of(tokens: &[TokenLogprobs]) -> Option<Self> {
         (!tokens.is_empty()).then(|| Self {
             tokens: tokens.iter().map(|token| spelling(&token.chosen)).collect(),
-            token_logprobs: tokens.iter().map(|token| token.chosen.logprob.into()).collect(),
-            top_logprobs: tokens.iter().map(top_by_spelling).collect(),
+            token_logprobs: tokens.iter().map(|it| Some(it.chosen.logprob.into())).collect(),
+            top_logprobs: tokens.iter().map(top_by_spelling).map(Some).collect(),
             text_offset: tokens.iter().map(|token| token.text_offset).collect(),
         })
     }

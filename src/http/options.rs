@@ -16,6 +16,10 @@ struct Fields {
     #[serde(default, deserialize_with = "optional_whole")]
     n_predict: Option<i64>,
     stop: Option<TextOrList<Vec<String>>>,
+    stop_token_ids: Option<Vec<u32>>,
+    #[serde(default, deserialize_with = "optional_whole")]
+    n_cmpl: Option<usize>,
+    echo: Option<bool>,
     ignore_eos: Option<bool>,
     cache_salt: Option<String>,
     stream: Option<bool>,
@@ -53,6 +57,7 @@ pub fn parse(
 ) -> Result<(ReplyOptions, Option<StreamOptions>), Failure> {
     let fields: Fields = body.parse()?;
     let mut sampling: SamplingOptions = body.parse()?;
+    sampling.n = sampling.n.or(fields.n_cmpl);
     // llama-server's clients send `n_probs: 0` for "none".
     let declined = logprobs == LogprobsWish::Declined || sampling.n_probs == Some(0);
     sampling.n_probs = match logprobs {
@@ -68,6 +73,8 @@ pub fn parse(
             Some(TextOrList::Text(stop)) => vec![stop],
             Some(TextOrList::List(stops)) => stops,
         },
+        stop_token_ids: fields.stop_token_ids.unwrap_or_default(),
+        echo: fields.echo.unwrap_or(false),
         ignore_eos: fields.ignore_eos.unwrap_or(false),
         cache_salt: fields.cache_salt,
         ..ReplyOptions::default()

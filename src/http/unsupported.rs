@@ -11,19 +11,13 @@ use crate::request::Failure;
 
 /// Fields, and their harmless values as JSON. `null` is always harmless.
 const UNSUPPORTED: &[(&[&str], &[&str])] = &[
-    (&["n", "n_cmpl", "best_of"], &["1"]),
-    (&["echo", "use_beam_search", "include_stop_str_in_output"], &["false"]),
+    (&["best_of"], &["1"]),
+    (&["use_beam_search", "include_stop_str_in_output"], &["false"]),
     (&["suffix"], &[r#""""#]),
-    (&["min_tokens"], &["0"]),
-    (&["stop_token_ids", "bad_words", "lora"], &["[]"]),
+    (&["bad_words", "lora"], &["[]"]),
     (&["prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"], &[]),
     (&["skip_special_tokens"], &["true"]),
-    // Samplers.
-    (&["frequency_penalty", "presence_penalty"], &["0"]),
-    (&["repetition_penalty", "repeat_penalty", "typical_p"], &["1"]),
-    (&["dry_multiplier", "xtc_probability", "mirostat", "dynatemp_range"], &["0"]),
-    (&["top_n_sigma"], &["-1", "0"]),
-    (&["logit_bias"], &["{}", "[]"]),
+    (&["dynatemp_range"], &["0"]),
     // Tools and structured output.
     (&["tools", "functions"], &["[]"]),
     (&["tool_choice", "function_call"], &[r#""none""#, r#""auto""#]),
