@@ -14,6 +14,7 @@ use serde_path_to_error::Segment;
 use super::Shared;
 use super::error::ApiError;
 use crate::request::{Failure, in_plain_words};
+use crate::service::offload;
 
 /// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
 const MAX_VALUES: usize = 1 << 20;
@@ -24,9 +25,16 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub struct JsonBody(Vec<u8>);
 
 impl JsonBody {
-    /// Refuses a body that would take too much memory to [`parse`](Self::parse).
-    pub fn check_value_count(&self) -> Result<(), Failure> {
-        check_value_count("body", [self.0.as_slice()])
+    /// Runs `reader` off the async threads, unless parsing would take too much memory.
+    pub async fn read<T: Send + 'static>(
+        self,
+        reader: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        offload(move || {
+            check_value_count("body", [self.0.as_slice()])?;
+            reader(&self)
+        })
+        .await
     }
 
     /// Reads the fields that `T` knows and skips the rest. Several types each take a pass, because
@@ -34,6 +42,10 @@ impl JsonBody {
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
         let malformed = |error| Failure::invalid("body", format!("not valid JSON: {error}"));
         let text = self.0.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.0);
+        // Serde would read a list as the fields of a struct, in order.
+        if text.trim_ascii_start().starts_with(b"[") {
+            return Err(Failure::invalid("body", "must be an object, not a list"));
+        }
         let mut json = serde_json::Deserializer::from_slice(text);
         let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
             let path = error.path();

@@ -1,19 +1,20 @@
-//! Errors in OpenAI's shape, as a response or as a frame of a stream.
+//! Why a request failed, and OpenAI's shape for that, which llama-server shares.
 
 use axum::Json;
 use axum::http::header::RETRY_AFTER;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::request::Failure;
 
 const RETRY_AFTER_SECONDS: u16 = 1;
 
 pub struct ApiError {
-    status: StatusCode,
-    message: String,
-    param: Option<String>,
+    pub status: StatusCode,
+    pub message: String,
+    pub param: Option<String>,
 }
 
 impl ApiError {
@@ -25,20 +26,12 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    pub fn to_json(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::NOT_FOUND => "not_found_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
-            StatusCode::INTERNAL_SERVER_ERROR => "server_error",
-            _ => "invalid_request_error",
-        };
-        let mut error =
-            json!({"code": self.status.as_u16(), "message": self.message, "type": kind});
-        if let Some(param) = &self.param {
-            error["param"] = param.as_str().into();
+    pub fn into_response_as<Body: Serialize + From<Self>>(self) -> Response {
+        let mut response = (self.status, Json(Body::from(self))).into_response();
+        if response.status() == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS.into());
         }
-        json!({"error": error})
+        response
     }
 }
 
@@ -57,11 +50,36 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.to_json())).into_response();
-        if self.status == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS.into());
-        }
-        response
+        self.into_response_as::<ErrorBody>()
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct ErrorDetail {
+    /// The HTTP status
+    code: u16,
+    pub message: String,
+    pub r#type: &'static str,
+    /// The field at fault
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub param: Option<String>,
+}
+
+impl From<ApiError> for ErrorBody {
+    fn from(ApiError { status, message, param }: ApiError) -> Self {
+        let r#type = match status {
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            StatusCode::INTERNAL_SERVER_ERROR => "server_error",
+            _ => "invalid_request_error",
+        };
+        Self { error: ErrorDetail { code: status.as_u16(), message, r#type, param } }
     }
 }
 

@@ -1,34 +1,40 @@
-//! The HTTP dialect: OpenAI's routes, health and metrics. Wire types in, events out.
+//! The HTTP dialects: OpenAI's, Anthropic's and llama-server's. Wire types in, events out.
 //!
-//! `chat.rs` and `completions.rs` each describe one route; `respond.rs` runs both.
+//! Start at `routes.rs`, which lists every route. Each one that generates is a [`dialect::Dialect`],
+//! and `respond.rs` runs them all. No dialect goes through another; `fields/` reads what they share.
 
+mod anthropic;
+mod blocks;
 mod body;
-mod chat;
-mod completions;
+mod dialect;
 mod error;
-mod options;
+mod fields;
+mod job;
+mod llama_server;
+mod logprobs;
+mod openai;
+mod openapi;
 mod respond;
+mod routes;
+mod sse;
 mod status;
 #[cfg(test)]
 mod tests;
-mod text_or_list;
-mod unsupported;
+mod timings;
 
 use axum::Router;
 use axum::extract::FromRef;
-use axum::routing::{get, post};
 
 use crate::service::Gate;
 
 pub fn router(gate: Gate, max_body: usize) -> Router {
-    Router::new()
-        .route("/v1/chat/completions", post(respond::generate::<chat::Chat>))
-        .route("/v1/completions", post(respond::generate::<completions::Completions>))
-        .route("/v1/models", get(status::models))
-        .route("/v1/models/{*id}", get(status::model))
-        .route("/health", get(status::health))
-        .route("/v1/health", get(status::health))
-        .route("/metrics", get(status::metrics))
+    let mut router = Router::new();
+    for route in routes::all() {
+        for path in route.paths {
+            router = router.route(path, route.handler.clone());
+        }
+    }
+    router
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::method_not_allowed)
         .with_state(Shared { gate, max_body, started: unix_time() })
@@ -49,4 +55,8 @@ impl FromRef<Shared> for Gate {
 
 fn unix_time() -> i64 {
     jiff::Timestamp::now().as_second()
+}
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", rand::random::<u128>())
 }

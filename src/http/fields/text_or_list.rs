@@ -1,13 +1,16 @@
-//! The shape of several OpenAI fields: a string, or a list.
+//! The shape of several fields: a string, or a list.
 //!
 //! `#[serde(untagged)]` would copy a large prompt twice and lose the path to a bad list item.
 
 use std::fmt;
 use std::marker::PhantomData;
 
+use schemars::JsonSchema;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
 pub enum TextOrList<L> {
     Text(String),
     List(L),

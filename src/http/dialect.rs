@@ -1,0 +1,44 @@
+//! All that differs between the routes that generate.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::body::JsonBody;
+use super::error::{ApiError, ErrorBody};
+use super::job::Job;
+use super::openapi::Describe;
+use super::sse::{self, Frame};
+use crate::request::{Completion, Ending, Failure, Output, Usage};
+use crate::service::Service;
+
+/// A value is the state of one answer, from [`read`](Self::read) until it has been sent.
+pub trait Dialect: Sized + Send + 'static {
+    /// The types that `read` parses, beside those that [`Job::read`] does.
+    const FIELDS: &[Describe];
+    /// Whether an answer has room for more than one reply.
+    const HAS_CHOICES: bool;
+
+    type Whole: Serialize + JsonSchema;
+    /// The data of a streamed event.
+    type Chunk: JsonSchema;
+    type Error: Serialize + JsonSchema + From<ApiError>;
+
+    fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure>;
+
+    /// The answer, if it is not streamed.
+    fn whole(self, replies: Vec<Completion>) -> Self::Whole;
+
+    fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame>;
+
+    fn finished(&mut self, index: usize, ending: Ending) -> Vec<Frame>;
+
+    /// What follows once every reply has finished.
+    fn closing(self) -> Vec<Frame> {
+        Vec::new()
+    }
+
+    /// Ends the stream in place of `closing`, so that no client takes the answer for complete.
+    fn failed(self, error: ApiError) -> Vec<Frame> {
+        vec![sse::data(&ErrorBody::from(error))]
+    }
+}

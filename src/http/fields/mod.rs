@@ -1,0 +1,45 @@
+//! Request fields that several dialects take, and the means to read the rest.
+
+mod format;
+mod reply;
+mod samplers;
+mod template;
+mod text;
+mod text_or_list;
+pub mod unsupported;
+
+pub use format::{FormatFields, ResponseFormat};
+pub use reply::ReplyFields;
+pub use samplers::{SAMPLER_ORDER, SamplerFields};
+pub use template::{TemplateFields, set_reasoning_effort};
+pub use text::{Text, append_line};
+pub use text_or_list::TextOrList;
+
+use crate::request::Failure;
+
+pub fn required<T>(field: &str, value: Option<T>) -> Result<T, Failure> {
+    value.ok_or_else(|| Failure::invalid(field, "is required"))
+}
+
+/// Converts the items of the list `field`. A refusal gets its item's path in front of its own.
+pub fn each<T, U>(
+    field: &str,
+    items: impl IntoIterator<Item = T>,
+    mut convert: impl FnMut(T) -> Result<U, Failure>,
+) -> Result<Vec<U>, Failure> {
+    let located = |(at, item)| convert(item).map_err(|it| inside(&format!("{field}[{at}]"), it));
+    items.into_iter().enumerate().map(located).collect()
+}
+
+pub fn inside(parent: &str, failure: Failure) -> Failure {
+    match failure {
+        Failure::Invalid { field, problem } => {
+            Failure::invalid(format!("{parent}.{field}"), problem)
+        }
+        other => other,
+    }
+}
+
+pub fn not_one_of(field: &str, allowed: &str, found: &str) -> Failure {
+    Failure::invalid(field, format!("must be {allowed}, not {found:?}"))
+}

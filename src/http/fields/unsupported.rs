@@ -1,0 +1,88 @@
+//! Fields that other servers honour and that would change the answer. Ignoring one would be a
+//! silent lie, so each is refused unless its value asks for nothing.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::http::body::JsonBody;
+use crate::request::Failure;
+
+/// Fields, and their harmless values as JSON. `null` is always harmless. A dot looks one level in.
+pub type Unsupported = &'static [(&'static [&'static str], &'static [&'static str])];
+
+pub const EVERYWHERE: Unsupported = &[
+    // Sampling.
+    (&["best_of"], &["1"]),
+    (&["use_beam_search"], &["false"]),
+    (&["dynatemp_range", "n_indent"], &["0"]),
+    (&["min_keep"], &["0", "1"]),
+    (&["bad_words", "logits_processors", "lora"], &["[]"]),
+    (&["allowed_token_ids"], &[]),
+    (&["t_max_predict_ms"], &["-1", "0"]),
+    (&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"], &["-1"]),
+    // Grammars.
+    (&["grammar_lazy"], &["false"]),
+    (&["guided_whitespace_pattern", "structural_tag"], &[]),
+    (&["structured_outputs.whitespace_pattern", "structured_outputs.structural_tag"], &[]),
+    (&["structured_outputs.disable_any_whitespace"], &["false"]),
+    (&["structured_outputs.disable_additional_properties"], &["false"]),
+    // The prompt.
+    (&["suffix"], &[r#""""#]),
+    (&["truncate_prompt_tokens", "prompt_embeds"], &[]),
+    // What the reply holds.
+    (&["include_stop_str_in_output", "post_sampling_probs"], &["false"]),
+    (&["return_tokens_as_token_ids"], &["false"]),
+    (&["skip_special_tokens", "include_reasoning"], &["true"]),
+    (&["prompt_logprobs", "audio"], &[]),
+    (&["response_fields"], &["[]"]),
+    (&["modalities"], &[r#"["text"]"#]),
+];
+
+pub const IN_CHATS: Unsupported = &[
+    (&["echo", "add_special_tokens"], &["false"]),
+    (&["chat_template", "web_search_options"], &[]),
+    (&["functions", "documents"], &["[]"]),
+    (&["function_call"], &[r#""none""#, r#""auto""#]),
+    (&["verbosity"], &[r#""medium""#]),
+    (&["reasoning_format"], &[r#""auto""#, r#""deepseek""#]),
+];
+
+pub const IN_RAW_PROMPTS: Unsupported = &[
+    (&["add_special_tokens"], &["true"]),
+    (&["tools"], &["[]"]),
+    (&["tool_choice"], &[r#""none""#, r#""auto""#]),
+];
+
+type Object<'a> = HashMap<String, &'a RawValue>;
+
+pub fn refuse(body: &JsonBody, unsupported: Unsupported) -> Result<(), Failure> {
+    let given: Object = body.parse()?;
+    for &(fields, harmless) in unsupported {
+        for &field in fields {
+            if find(&given, field).is_some_and(|value| !is_harmless(value, harmless)) {
+                let allowed = harmless.first().unwrap_or(&"null");
+                let problem = format!("not supported: leave it out or set it to {allowed}");
+                return Err(Failure::invalid(field, problem));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn find<'a>(object: &Object<'a>, field: &str) -> Option<&'a RawValue> {
+    match field.split_once('.') {
+        None => object.get(field).copied(),
+        Some((outer, inner)) => find(&serde_json::from_str(object.get(outer)?.get()).ok()?, inner),
+    }
+}
+
+fn is_harmless(value: &RawValue, harmless: &[&str]) -> bool {
+    match serde_json::from_str(value.get()) {
+        Ok(Value::Null) => true,
+        Ok(Value::Number(number)) => harmless.iter().any(|it| it.parse().ok() == number.as_f64()),
+        Ok(other) => harmless.iter().any(|it| it.parse::<Value>().is_ok_and(|it| it == other)),
+        Err(_) => false,
+    }
+}

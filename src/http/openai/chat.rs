@@ -1,0 +1,149 @@
+//! `POST /v1/chat/completions`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::choices::{StreamFields, Style};
+use super::conversation::{ConversationFields, read_chat};
+use crate::http::body::JsonBody;
+use crate::http::fields::TemplateFields;
+use crate::http::job::Job;
+use crate::http::logprobs::{Position, positions};
+use crate::http::openapi::{Describe, describe};
+use crate::request::{CallDelta, Failure, Output, Prompt, TokenLogprobs, optional_whole};
+use crate::service::Service;
+
+const ROLE: &str = "assistant";
+
+pub struct ChatCompletion;
+
+#[derive(Deserialize, JsonSchema)]
+struct LogprobsFields {
+    logprobs: Option<bool>,
+    #[serde(default, deserialize_with = "optional_whole")]
+    top_logprobs: Option<usize>,
+}
+
+impl Style for ChatCompletion {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const FIELDS: &[Describe] = &[
+        describe::<ConversationFields>,
+        describe::<TemplateFields>,
+        describe::<LogprobsFields>,
+        describe::<StreamFields>,
+    ];
+
+    type Whole = ChatReply;
+    type Delta = ChatDelta;
+
+    fn read(body: &JsonBody, _: &Service) -> Result<(Job, Self), Failure> {
+        let mut job = Job::read(body, vec![Prompt::Chat(read_chat(body)?)])?;
+        let LogprobsFields { logprobs, top_logprobs } = body.parse()?;
+        match logprobs.or(top_logprobs.map(|count| count > 0)) {
+            Some(true) => job.report_logprobs("top_logprobs", top_logprobs.unwrap_or(0))?,
+            Some(false) => job.options.without_logprobs = job.options.sampling.n_probs.is_none(),
+            None => {}
+        }
+        Ok((job, Self))
+    }
+
+    fn whole(&self, output: Output) -> ChatReply {
+let Output { reasoning, text, calls, logprobs, .. } = output;
+        let content = (!text.is_empty() || calls.is_empty()).then_some(text);
+        let turn = Turn { role: Some(ROLE), content: Some(content), ..Turn::of(reasoning, calls) };
+        let unindexed = turn.tool_calls.into_iter().map(|call| NewCall { index: None, ..call });
+        let message = Turn { tool_calls: unindexed.collect(), ..turn };
+        ChatReply { message, logprobs: ChatLogprobs::of(logprobs) }
+    }
+
+    fn opening() -> Option<ChatDelta> {
+        let content = Some(Some(String::new()));
+        let delta = Turn { role: Some(ROLE), content, ..Turn::default() };
+        Some(ChatDelta { delta, logprobs: None })
+    }
+
+    fn delta(&self, output: Output) -> ChatDelta {
+let Output { reasoning, text, calls, token_ids, logprobs, .. } = output;
+        let is_held_back = !token_ids.is_empty() && reasoning.is_empty() && calls.is_empty();
+        let content = (is_held_back || !text.is_empty()).then_some(Some(text));
+        let delta = Turn { content, ..Turn::of(reasoning, calls) };
+        ChatDelta { delta, logprobs: ChatLogprobs::of(logprobs) }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ChatReply {
+    message: Turn,
+    logprobs: Option<ChatLogprobs>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ChatDelta {
+    delta: Turn,
+    logprobs: Option<ChatLogprobs>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct Turn {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Null in a whole reply that only calls tools
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<String>>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<NewCall>,
+}
+
+impl Turn {
+    fn of(reasoning_content: String, calls: Vec<CallDelta>) -> Self {
+        let tool_calls = calls.into_iter().map(NewCall::from).collect();
+        Self { reasoning_content, tool_calls, ..Self::default() }
+    }
+}
+
+/// In a stream, only a call's first delta has its id, type and name
+#[derive(Serialize, JsonSchema)]
+struct NewCall {
+    /// Only in a stream
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: NewFunctionCall,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct NewFunctionCall {
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    name: String,
+    /// JSON text
+    arguments: String,
+}
+
+impl From<CallDelta> for NewCall {
+    fn from(CallDelta { index, call }: CallDelta) -> Self {
+        Self {
+            index: Some(index),
+            r#type: (!call.id.is_empty()).then_some("function"),
+            id: call.id,
+            function: NewFunctionCall { name: call.name, arguments: call.arguments },
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ChatLogprobs {
+    content: Vec<Position>,
+}
+
+impl ChatLogprobs {
+    fn of(tokens: Vec<TokenLogprobs>) -> Option<Self> {
+        positions(tokens).map(|content| Self { content })
+    }
+}

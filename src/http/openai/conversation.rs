@@ -1,0 +1,85 @@
+//! The messages and tools of a chat completion.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::tools::{Arguments, ChatTool, WireToolChoice};
+use crate::http::body::JsonBody;
+use crate::http::fields::unsupported::{self, refuse};
+use crate::http::fields::{TemplateFields, Text, each, inside, required};
+use crate::http::openapi::{Describe, describe};
+use crate::request::{Chat, Failure, Message, Role, ToolCall};
+
+pub const CHAT_FIELDS: &[Describe] = &[describe::<ConversationFields>, describe::<TemplateFields>];
+
+pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
+    refuse(body, unsupported::IN_CHATS)?;
+    let ConversationFields { messages, tools, tool_choice } = body.parse()?;
+    let messages = required("messages", messages)?.into_iter().enumerate();
+    let messages = messages.map(|(at, message)| message.convert(at)).collect::<Result<_, _>>()?;
+    Ok(Chat {
+        tools: each("tools", tools.unwrap_or_default(), ChatTool::convert)?,
+        tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
+        ..body.parse::<TemplateFields>()?.chat("messages", messages)?
+    })
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ConversationFields {
+    #[schemars(required)]
+    messages: Option<Vec<ChatMessage>>,
+    tools: Option<Vec<ChatTool>>,
+    tool_choice: Option<WireToolChoice>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a message with a role and content")]
+struct ChatMessage {
+    /// system, developer, user, assistant or tool
+    role: String,
+    content: Option<Text>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    thinking: Option<String>,
+    tool_call_id: Option<String>,
+    tool_calls: Option<Vec<PastCall>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct PastCall {
+    id: Option<String>,
+    function: PastFunctionCall,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct PastFunctionCall {
+    name: String,
+    arguments: Option<Arguments>,
+}
+
+impl ChatMessage {
+    fn convert(self, index: usize) -> Result<Message, Failure> {
+        let role = Role::of_message(index, &self.role)?;
+        let content = match self.content {
+            // A turn that only calls tools has no words.
+            None if role == Role::Assistant => Ok(String::new()),
+            content => required("content", content).and_then(|text| text.join("content")),
+        };
+        Ok(Message {
+            role,
+            content: content.map_err(|failure| inside(&format!("messages[{index}]"), failure))?,
+            name: self.name,
+            reasoning: self.reasoning_content.or(self.reasoning).or(self.thinking),
+            tool_calls: self.tool_calls.into_iter().flatten().map(ToolCall::from).collect(),
+            tool_call_id: self.tool_call_id,
+        })
+    }
+}
+
+impl From<PastCall> for ToolCall {
+    fn from(PastCall { id, function }: PastCall) -> Self {
+        let arguments = Arguments::text(function.arguments);
+        Self { id: id.unwrap_or_default(), name: function.name, arguments }
+    }
+}

@@ -1,0 +1,14 @@
+//! OpenAI's dialect: chat completions, text completions and responses.
+
+mod chat;
+mod choices;
+mod completions;
+mod conversation;
+mod responses;
+mod tools;
+
+pub use chat::ChatCompletion;
+pub use choices::Choices;
+pub use completions::TextCompletion;
+pub use conversation::{CHAT_FIELDS, read_chat};
+pub use responses::Responses;

@@ -1,0 +1,112 @@
+//! `POST /v1/responses`, without state: each request carries its whole conversation.
+
+mod events;
+mod input;
+mod output;
+mod request;
+
+use events::{Numbered, ResponseEvent};
+use output::{OutputItem, Response, Status};
+use request::{ResponseFields, read_job};
+
+use crate::http::blocks::{Blocks, Change};
+use crate::http::body::JsonBody;
+use crate::http::dialect::Dialect;
+use crate::http::error::{ApiError, ErrorBody};
+use crate::http::fields::TemplateFields;
+use crate::http::job::Job;
+use crate::http::openapi::{Describe, describe};
+use crate::http::sse::{self, Frame};
+use crate::request::{Completion, Ending, Failure, Output, Usage};
+use crate::service::Service;
+
+pub struct Responses {
+    /// Holds the items that have closed.
+    response: Response,
+    blocks: Blocks,
+    events_sent: usize,
+}
+
+impl Dialect for Responses {
+    const FIELDS: &[Describe] = &[describe::<ResponseFields>, describe::<TemplateFields>];
+    const HAS_CHOICES: bool = false;
+
+    type Whole = Response;
+    type Chunk = Numbered;
+    type Error = ErrorBody;
+
+    fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
+        let job = read_job(body)?;
+        let response = Response::new(service.model_name(), body.parse()?);
+        Ok((job, Self { response, blocks: Blocks::default(), events_sent: 0 }))
+    }
+
+    /// Takes the same steps as a stream, and keeps only the result.
+    fn whole(mut self, mut replies: Vec<Completion>) -> Response {
+        let Completion { output, ending } = replies.remove(0);
+        self.push(output);
+        self.finish(&ending);
+        self.response
+    }
+
+    fn output(&mut self, _: usize, output: Output, _: Usage) -> Vec<Frame> {
+        self.send(|this| this.push(output))
+    }
+
+    fn finished(&mut self, _: usize, ending: Ending) -> Vec<Frame> {
+        self.send(|this| {
+            let mut events = this.finish(&ending);
+            // Even at the length limit: after `response.incomplete`, OpenAI's SDK has no result.
+            events.push(ResponseEvent::Completed { response: this.response.clone().into() });
+            events
+        })
+    }
+
+    fn failed(mut self, error: ApiError) -> Vec<Frame> {
+        let ErrorBody { error } = error.into();
+        self.send(|this| {
+            this.response.fail(&error);
+            let response = this.response.clone().into();
+            vec![ResponseEvent::error(error), ResponseEvent::Failed { response }]
+        })
+    }
+}
+
+impl Responses {
+    fn push(&mut self, output: Output) -> Vec<ResponseEvent> {
+        let changes = self.blocks.push(output).into_iter();
+        changes.flat_map(|change| self.apply(change, Status::Completed)).collect()
+    }
+
+    fn finish(&mut self, ending: &Ending) -> Vec<ResponseEvent> {
+        let status = self.response.finish(ending);
+        self.blocks.close().map_or_else(Vec::new, |change| self.apply(change, status))
+    }
+
+    fn apply(&mut self, change: Change, closes_as: Status) -> Vec<ResponseEvent> {
+        match change {
+            Change::Opened(block) => events::opened(self.response.item_id(&block), block),
+            Change::Grew(block) => vec![events::grew(self.response.item_id(&block), block)],
+            Change::Closed(block) => {
+                let id = self.response.item_id(&block);
+                let item = OutputItem::new(id.clone(), &block, closes_as);
+                self.response.output.push(item.clone());
+                events::closed(id, block, item)
+            }
+        }
+    }
+
+    /// The opening waits for the first token, because load tools time the first event.
+    fn send(&mut self, step: impl FnOnce(&mut Self) -> Vec<ResponseEvent>) -> Vec<Frame> {
+        let mut events = Vec::new();
+        if self.events_sent == 0 {
+            events.push(ResponseEvent::Created { response: self.response.clone().into() });
+            events.push(ResponseEvent::InProgress { response: self.response.clone().into() });
+        }
+        events.extend(step(self));
+        let first = self.events_sent;
+        self.events_sent += events.len();
+        let numbered = |(event, sequence_number)| sse::named(&Numbered { event, sequence_number });
+        events.into_iter().zip(first..).map(numbered).collect()
+    }
+}
