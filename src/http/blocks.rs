@@ -38,7 +38,9 @@ impl Blocks {
     pub fn of_whole(output: Output) -> Vec<Block> {
         let mut blocks = Self::default();
         let changes = blocks.push(output).into_iter().chain(blocks.close());
-        changes.filter_map(|it| if let Change::Closed(block) = it { Some(block) } else { None }).collect()
+        changes
+            .filter_map(|it| if let Change::Closed(block) = it { Some(block) } else { None })
+            .collect()
     }
 
     pub fn push(&mut self, output: Output) -> Vec<Change> {

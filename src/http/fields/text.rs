@@ -39,7 +39,7 @@ impl TextPart {
 }
 
 pub fn append_line(text: &mut String, line: &str) {
-    if !text.is_empty() {
+    if !text.is_empty() && !line.is_empty() {
         text.push('\n');
     }
     text.push_str(line);

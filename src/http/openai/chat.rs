@@ -50,7 +50,7 @@ impl Style for ChatCompletion {
     }
 
     fn whole(&self, output: Output) -> ChatReply {
-let Output { reasoning, text, calls, logprobs, .. } = output;
+        let Output { reasoning, text, calls, logprobs, .. } = output;
         let content = (!text.is_empty() || calls.is_empty()).then_some(text);
         let turn = Turn { role: Some(ROLE), content: Some(content), ..Turn::of(reasoning, calls) };
         let unindexed = turn.tool_calls.into_iter().map(|call| NewCall { index: None, ..call });
@@ -65,7 +65,7 @@ let Output { reasoning, text, calls, logprobs, .. } = output;
     }
 
     fn delta(&self, output: Output) -> ChatDelta {
-let Output { reasoning, text, calls, token_ids, logprobs, .. } = output;
+        let Output { reasoning, text, calls, token_ids, logprobs, .. } = output;
         let is_held_back = !token_ids.is_empty() && reasoning.is_empty() && calls.is_empty();
         let content = (is_held_back || !text.is_empty()).then_some(Some(text));
         let delta = Turn { content, ..Turn::of(reasoning, calls) };

@@ -27,9 +27,7 @@ pub fn conversation(items: Vec<InputItem>) -> Result<Vec<Message>, Failure> {
     for next in each("input", items, InputItem::convert)? {
         match turns.last_mut().filter(|turn| continues(turn, &next)) {
             Some(turn) => {
-                if !next.content.is_empty() {
-                    append_line(&mut turn.content, &next.content);
-                }
+                append_line(&mut turn.content, &next.content);
                 turn.tool_calls.extend(next.tool_calls);
             }
             None => turns.push(next),

@@ -1,0 +1,94 @@
+//! Anthropic's dialect: `POST /v1/messages` and `/v1/messages/count_tokens`.
+
+mod conversation;
+mod error;
+mod reply;
+mod request;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+pub use error::MessagesError;
+use reply::{MessageEvent, MessageReply, Stop};
+pub use request::CHAT_FIELDS;
+use request::{read_chat, read_job};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::blocks::Blocks;
+use super::body::JsonBody;
+use super::dialect::Dialect;
+use super::error::ApiError;
+use super::job::Job;
+use super::openapi::Describe;
+use super::sse::{self, Frame};
+use crate::request::{Completion, Ending, Failure, Output, Usage};
+use crate::service::{Gate, Service};
+
+pub struct Messages {
+    model: String,
+    has_started: bool,
+    blocks: Blocks,
+}
+
+impl Dialect for Messages {
+    const FIELDS: &[Describe] = request::JOB_FIELDS;
+    const HAS_CHOICES: bool = false;
+
+    type Whole = MessageReply;
+    type Chunk = MessageEvent;
+    type Error = MessagesError;
+
+    fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
+        let model = service.model_name().to_owned();
+        Ok((read_job(body)?, Self { model, has_started: false, blocks: Blocks::default() }))
+    }
+
+    fn whole(self, mut replies: Vec<Completion>) -> MessageReply {
+        let Completion { output, ending } = replies.remove(0);
+        MessageReply::new(self.model, Blocks::of_whole(output), Stop::of(&ending), ending.usage)
+    }
+
+    fn output(&mut self, _: usize, output: Output, usage: Usage) -> Vec<Frame> {
+        let changes = self.blocks.push(output);
+        self.send(usage, changes.into_iter().map(MessageEvent::from))
+    }
+
+    fn finished(&mut self, _: usize, ending: Ending) -> Vec<Frame> {
+        let closed = self.blocks.close().map(MessageEvent::from);
+        let totals =
+            MessageEvent::MessageDelta { delta: Stop::of(&ending), usage: ending.usage.into() };
+        self.send(ending.usage, closed.into_iter().chain([totals, MessageEvent::MessageStop]))
+    }
+
+    fn failed(self, error: ApiError) -> Vec<Frame> {
+        vec![sse::named(&MessagesError::from(error))]
+    }
+}
+
+impl Messages {
+    /// The start waits for the first token, because only then is the cache's share known.
+    fn send(&mut self, usage: Usage, events: impl Iterator<Item = MessageEvent>) -> Vec<Frame> {
+        let start = (!self.has_started).then(|| MessageEvent::MessageStart {
+            message: MessageReply::new(self.model.clone(), Vec::new(), Stop::default(), usage),
+        });
+        self.has_started = true;
+        start.into_iter().chain(events).map(|event| sse::named(&event)).collect()
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct TokenCount {
+    input_tokens: usize,
+}
+
+pub async fn count_tokens(State(gate): State<Gate>, body: Result<JsonBody, ApiError>) -> Response {
+    let counted = async {
+        let service = gate.service()?;
+        let prompt = service.render(body?.read(read_chat).await?).await?;
+        let tokens = service.tokenize(prompt, false).await;
+        let tokens = tokens.map_err(|failure| failure.rename_field("text", "messages"))?;
+        Ok(Json(TokenCount { input_tokens: tokens.len() }).into_response())
+    };
+    counted.await.unwrap_or_else(ApiError::into_response_as::<MessagesError>)
+}

@@ -1,0 +1,161 @@
+//! The fields of a request for a message.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::conversation::{InputMessage, conversation};
+use crate::http::body::JsonBody;
+use crate::http::fields::unsupported::{self, Unsupported, refuse};
+use crate::http::fields::{
+    ResponseFormat, TemplateFields, Text, each, not_one_of, required, set_reasoning_effort,
+};
+use crate::http::job::Job;
+use crate::http::openapi::{Describe, describe};
+use crate::request::{
+    Chat, ChatEnding, Failure, Message, Prompt, Role, Tool, ToolChoice, optional_whole,
+};
+
+pub const CHAT_FIELDS: &[Describe] = &[describe::<MessagesFields>, describe::<TemplateFields>];
+pub const JOB_FIELDS: &[Describe] =
+    &[describe::<MessagesFields>, describe::<TemplateFields>, describe::<OutputFields>];
+
+const KEEP_ALL_THINKING: &str = r#"[{"type":"clear_thinking_20251015","keep":"all"}]"#;
+const UNSUPPORTED: Unsupported = &[
+    (&["container"], &[]),
+    (&["mcp_servers"], &["[]"]),
+    (&["context_management.edits"], &["[]", KEEP_ALL_THINKING]),
+];
+
+#[derive(Deserialize, JsonSchema)]
+struct MessagesFields {
+    system: Option<Text>,
+    /// If the last is the assistant's, the reply continues it
+    #[schemars(required)]
+    messages: Option<Vec<InputMessage>>,
+    tools: Option<Vec<CustomTool>>,
+    tool_choice: Option<MessagesToolChoice>,
+    thinking: Option<Thinking>,
+    output_config: Option<Effort>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct CustomTool {
+    r#type: Option<String>,
+    name: Option<String>,
+    description: Option<String>,
+    input_schema: Option<Value>,
+    strict: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct MessagesToolChoice {
+    /// auto, any, tool or none
+    r#type: String,
+    name: Option<String>,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Thinking {
+    /// enabled, adaptive or disabled
+    r#type: String,
+    /// A target that the template may pass on, not a limit
+    #[serde(default, deserialize_with = "optional_whole")]
+    budget_tokens: Option<usize>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Effort {
+    effort: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct OutputFields {
+    stop_sequences: Option<Vec<String>>,
+    output_config: Option<OutputConfig>,
+    /// The older name of `output_config.format`
+    output_format: Option<ResponseFormat>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct OutputConfig {
+    format: Option<ResponseFormat>,
+}
+
+pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
+    let mut job = Job::read(body, vec![Prompt::Chat(read_chat(body)?)])?;
+    let OutputFields { stop_sequences, output_config, output_format } = body.parse()?;
+    if let Some(stops) = stop_sequences {
+        job.options.stop.extend(stops);
+        job.names.rename("stop", "stop_sequences");
+    }
+    job.options.without_logprobs = true;
+    job.require_format_in("output_config.format", output_config.and_then(|it| it.format))?;
+    job.require_format_in("output_format", output_format)?;
+    Ok(job)
+}
+
+pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
+    refuse(body, UNSUPPORTED)?;
+    refuse(body, unsupported::IN_CHATS)?;
+    let MessagesFields { system, messages, tools, tool_choice, thinking, output_config } =
+        body.parse()?;
+    let system = system.map(|text| text.join("system")).transpose()?.filter(|it| !it.is_empty());
+    let mut turns = Vec::from_iter(system.map(|text| Message::new(Role::System, text)));
+    turns.extend(conversation(required("messages", messages)?)?);
+
+    let mut chat = body.parse::<TemplateFields>()?.chat("messages", turns)?;
+    let last = chat.messages.last();
+    if last.is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()) {
+        chat.ending = ChatEnding::LastWords;
+    }
+    chat.tools = each("tools", tools.unwrap_or_default(), CustomTool::convert)?;
+    tool_choice.map_or(Ok(()), |choice| choice.apply(&mut chat))?;
+    thinking.map_or(Ok(()), |thinking| thinking.apply(&mut chat))?;
+    set_reasoning_effort(&mut chat, output_config.and_then(|config| config.effort));
+    Ok(chat)
+}
+
+impl CustomTool {
+    /// Any other type is a tool that Anthropic's models know without being told.
+    fn convert(self) -> Result<Tool, Failure> {
+        let Self { r#type, name, description, input_schema, strict } = self;
+        if let Some(other) = r#type.filter(|it| it != "custom") {
+            return Err(not_one_of("type", "custom", &other));
+        }
+        let name = required("name", name)?;
+        Ok(Tool { name, description, parameters: input_schema, strict: strict == Some(true) })
+    }
+}
+
+impl MessagesToolChoice {
+    fn apply(self, chat: &mut Chat) -> Result<(), Failure> {
+        chat.single_call |= self.disable_parallel_tool_use == Some(true);
+        chat.tool_choice = match self.r#type.as_str() {
+            "auto" => ToolChoice::Auto,
+            "none" => ToolChoice::None,
+            "any" => ToolChoice::Required,
+            "tool" => ToolChoice::Named(required("tool_choice.name", self.name)?),
+            other => return Err(not_one_of("tool_choice.type", "auto, any, tool or none", other)),
+        };
+        Ok(())
+    }
+}
+
+impl Thinking {
+    fn apply(self, chat: &mut Chat) -> Result<(), Failure> {
+        let is_enabled = match self.r#type.as_str() {
+            "enabled" | "adaptive" => true,
+            "disabled" => false,
+            other => {
+                return Err(not_one_of("thinking.type", "enabled, adaptive or disabled", other));
+            }
+        };
+        chat.template_variables.entry("enable_thinking").or_insert(is_enabled.into());
+        if let Some(budget) = self.budget_tokens {
+            chat.template_variables.entry("thinking_budget").or_insert(budget.into());
+        }
+        Ok(())
+    }
+}

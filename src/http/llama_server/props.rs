@@ -1,0 +1,61 @@
+//! `GET /props`.
+
+use axum::Json;
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::settings::GenerationSettings;
+use crate::http::error::ApiError;
+use crate::request::ReplyOptions;
+use crate::service::Gate;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Props {
+    default_generation_settings: Defaults,
+    total_slots: usize,
+    model_alias: String,
+    /// The same as `model_alias`
+    model_path: String,
+    /// Empty if the model has none that works
+    chat_template: String,
+    bos_token: String,
+    eos_token: String,
+    modalities: Modalities,
+    endpoint_slots: bool,
+    endpoint_metrics: bool,
+    is_sleeping: bool,
+    build_info: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Defaults {
+    n_ctx: usize,
+    params: GenerationSettings,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Modalities {
+    vision: bool,
+    audio: bool,
+}
+
+pub async fn props(State(gate): State<Gate>) -> Result<Json<Props>, ApiError> {
+    let service = gate.service()?;
+    let (text, limits) = (service.text(), service.limits());
+    let params = GenerationSettings::of(ReplyOptions::default(), service)?;
+    Ok(Json(Props {
+        default_generation_settings: Defaults { n_ctx: limits.max_sequence_tokens, params },
+        total_slots: limits.parallel,
+        model_alias: service.model_name().to_owned(),
+        model_path: service.model_name().to_owned(),
+        chat_template: text.chat_template.as_ref().map_or("", |it| it.source()).to_owned(),
+        bos_token: text.bos_text.clone().unwrap_or_default(),
+        eos_token: text.eos_text.clone().unwrap_or_default(),
+        modalities: Modalities { vision: false, audio: false },
+        endpoint_slots: true,
+        endpoint_metrics: true,
+        is_sleeping: false,
+        build_info: concat!("slabserve-", env!("CARGO_PKG_VERSION")),
+    }))
+}

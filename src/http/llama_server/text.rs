@@ -1,0 +1,94 @@
+//! `POST /tokenize`, `/detokenize` and `/apply-template`. None of them reaches the engine.
+
+use axum::Json;
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::http::body::JsonBody;
+use crate::http::error::ApiError;
+use crate::http::fields::required;
+use crate::http::fields::unsupported::refuse;
+use crate::http::openai::read_chat;
+use crate::request::{TokenId, Whole};
+use crate::service::Gate;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct TokenizeFields {
+    #[schemars(required)]
+    content: Option<String>,
+    /// Add what the tokenizer adds to a prompt, such as BOS
+    add_special: Option<bool>,
+    with_pieces: Option<bool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Tokenized {
+    tokens: Vec<WireToken>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum WireToken {
+    Id(TokenId),
+    Text { id: TokenId, piece: String },
+    PartOfCharacter { id: TokenId, piece: Vec<u8> },
+}
+
+pub async fn tokenize(
+    State(gate): State<Gate>,
+    body: JsonBody,
+) -> Result<Json<Tokenized>, ApiError> {
+    let service = gate.service()?;
+    let fields = body.read(|body| {
+        refuse(body, &[(&["parse_special"], &["true"])])?;
+        body.parse()
+    });
+    let TokenizeFields { content, add_special, with_pieces } = fields.await?;
+    let ids = service.tokenize(required("content", content)?, add_special == Some(true)).await;
+    let ids = ids.map_err(|failure| failure.rename_field("text", "content"))?;
+    let vocabulary = service.text().tokenizer.vocabulary();
+    let with_piece = |id| match String::from_utf8(vocabulary.bytes(id).to_vec()) {
+        Ok(piece) => WireToken::Text { id, piece },
+        Err(error) => WireToken::PartOfCharacter { id, piece: error.into_bytes() },
+    };
+    let token = |id| if with_pieces == Some(true) { with_piece(id) } else { WireToken::Id(id) };
+    Ok(Json(Tokenized { tokens: ids.into_iter().map(token).collect() }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct DetokenizeFields {
+    #[schemars(with = "Vec<TokenId>")]
+    tokens: Option<Vec<Whole<TokenId>>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Detokenized {
+    content: String,
+}
+
+pub async fn detokenize(
+    State(gate): State<Gate>,
+    body: JsonBody,
+) -> Result<Json<Detokenized>, ApiError> {
+    let service = gate.service()?;
+    let DetokenizeFields { tokens } = body.read(|body| body.parse()).await?;
+    let ids = required("tokens", tokens)?.into_iter().map(|Whole(id)| id).collect();
+    let content = service.detokenize(ids).await;
+    let content = content.map_err(|failure| failure.rename_field("token_ids", "tokens"))?;
+    Ok(Json(Detokenized { content }))
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Rendered {
+    prompt: String,
+}
+
+pub async fn apply_template(
+    State(gate): State<Gate>,
+    body: JsonBody,
+) -> Result<Json<Rendered>, ApiError> {
+    let service = gate.service()?;
+    let prompt = service.render(body.read(read_chat).await?).await?;
+    Ok(Json(Rendered { prompt }))
+}
