@@ -66,6 +66,13 @@ impl JsonBody {
     }
 }
 
+#[cfg(test)]
+impl From<serde_json::Value> for JsonBody {
+    fn from(json: serde_json::Value) -> Self {
+        Self(json.to_string().into())
+    }
+}
+
 impl FromRequest<Shared> for JsonBody {
     type Rejection = ApiError;
 

@@ -17,6 +17,7 @@ pub struct Job {
     pub delivery: Delivery,
 }
 
+#[derive(Debug, PartialEq)]
 pub enum Delivery {
     Whole,
     Streamed { ping: Option<Duration> },

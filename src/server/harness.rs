@@ -67,6 +67,13 @@ pub async fn status_and_json(response: Response) -> (u16, Value) {
 pub async fn frames(response: Response) -> Vec<Value> {
     assert_eq!(response.headers()["content-type"], "text/event-stream");
     let text = response.text().await.unwrap();
-    let data = text.split_terminator("\n\n").map(|frame| frame.strip_prefix("data: ").unwrap());
-    data.map(|data| serde_json::from_str(data).unwrap_or_else(|_| data.into())).collect()
+    text.split_terminator("\n\n").map(frame).collect()
+}
+
+/// An event has a name just when its data has a type, and the two agree.
+fn frame(text: &str) -> Value {
+    let (head, data) = text.split_once("data: ").unwrap();
+    let data: Value = serde_json::from_str(data).unwrap_or_else(|_| data.into());
+    assert_eq!(head.strip_prefix("event: ").map(str::trim_end), data["type"].as_str());
+    data
 }

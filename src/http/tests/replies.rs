@@ -4,23 +4,14 @@ use crate::server::harness::{frames, serve, status_and_json};
 use crate::service::scripted::ScriptedEngine;
 
 async fn whole(reply: &str, path: &str, fields: Value) -> Value {
-    let (_server, client) = serve(&ScriptedEngine::saying(reply)).await;
-    let (status, json) = status_and_json(client.post(path, &body(fields)).await).await;
-    assert_eq!(status, 200, "{json}");
-    json
+    answer(reply, path, body(fields)).await
 }
 
 /// The chunks before `[DONE]`.
-async fn streamed(reply: &str, path: &str, mut fields: Value) -> Vec<Value> {
-    let (_server, client) = serve(&ScriptedEngine::saying(reply)).await;
-    fields["stream"] = true.into();
-    let mut chunks = frames(client.post(path, &body(fields)).await).await;
+async fn streamed(reply: &str, path: &str, fields: Value) -> Vec<Value> {
+    let mut chunks = events(reply, path, body(fields)).await;
     assert_eq!(chunks.pop().unwrap(), "[DONE]");
     chunks
-}
-
-fn column(chunks: &[Value], pointer: &str) -> Vec<Value> {
-    chunks.iter().filter_map(|chunk| chunk.pointer(pointer).cloned()).collect()
 }
 
 #[tokio::test]
@@ -30,7 +21,7 @@ async fn a_whole_chat_reply_has_openais_shape() {
     let message = json!({"role": "assistant", "content": "hi"});
     let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"});
     assert_eq!(reply["choices"], json!([choice]));
-    let usage = json!({"prompt_tokens": 19, "completion_tokens": 3, "total_tokens": 22,
+    let usage = json!({"prompt_tokens": 18, "completion_tokens": 3, "total_tokens": 21,
                        "prompt_tokens_details": {"cached_tokens": 0}});
     assert_eq!(reply["usage"], usage);
 }

@@ -47,6 +47,7 @@ async fn r4_every_spelling_of_the_length_limit() {
     let cases = [
         (json!({"max_completion_tokens": 7, "max_tokens": 9}), 7),
         (json!({"max_completion_tokens": null, "max_tokens": 9}), 9),
+        (json!({"max_output_tokens": 8}), 8),
         (json!({"n_predict": 0}), 0),
         (json!({"n_predict": -1}), 126),
     ];
@@ -71,7 +72,8 @@ async fn r5_every_form_of_stop() {
 async fn a_bad_or_unsupported_field_is_named() {
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
     let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
-    let huge_call = json!({"function": {"arguments": format!("[{}1]", "1,".repeat(1 << 20))}});
+    let huge_call =
+        json!({"function": {"name": "f", "arguments": format!("[{}1]", "1,".repeat(1 << 20))}});
     let cases = [
         (CHAT, json!({"temperature": "hot"}), "temperature"),
         (CHAT, json!({"stop": ["a", 5]}), "stop[1]"),
@@ -91,8 +93,10 @@ async fn a_bad_or_unsupported_field_is_named() {
         (CHAT, json!({"messages": [{"role": "user"}]}), "messages[0].content"),
         (CHAT, json!({"messages": [{"role": "tool", "content": null}]}), "messages[0].content"),
         (CHAT, json!({"n": 0}), "n"),
-        (CHAT, json!({"tools": [{"type": "function"}]}), "tools"),
-        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
+        (CHAT, json!({"n_cmpl": 129}), "n_cmpl"),
+        (CHAT, json!({"echo": true}), "echo"),
+        (CHAT, json!({"sse_ping_interval": -2}), "sse_ping_interval"),
+        (COMPLETIONS, json!({"tools": [weather()]}), "tools"),
         (CHAT, json!({"dynatemp_range": 0.5}), "dynatemp_range"),
         (COMPLETIONS, json!({"best_of": 2}), "best_of"),
         (COMPLETIONS, json!({"logprobs": 21}), "logprobs"),

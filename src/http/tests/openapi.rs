@@ -1,0 +1,62 @@
+use reqwest::Method;
+
+use super::*;
+use crate::request::SamplingOptions;
+use crate::server::harness::serve;
+
+const PATHS: &str = "/v1/chat/completions /chat/completions /v1/completions /v1/responses \
+    /responses /v1/models /models /v1/models/{id} /v1/messages /v1/messages/count_tokens \
+    /completion /completions /tokenize /detokenize /apply-template /props /slots /health \
+    /v1/health /metrics /openapi.json";
+
+async fn document() -> Value {
+    let (_server, client) = listen(&options()).await;
+    status_and_json(client.get("/openapi.json").await).await.1
+}
+
+fn resolve<'a>(document: &'a Value, reference: &str) -> &'a Value {
+    document.pointer(&reference[1..]).unwrap_or_else(|| panic!("{reference} leads nowhere"))
+}
+
+#[tokio::test]
+async fn the_document_lists_every_route_and_each_one_answers() {
+    let document = document().await;
+    let paths = document["paths"].as_object().unwrap();
+    assert_eq!(Vec::from_iter(paths.keys()), Vec::from_iter(PATHS.split(' ')));
+
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    for (path, item) in paths {
+        let method = if item["post"].is_object() { Method::POST } else { Method::GET };
+        let request = match path.ends_with("responses") {
+            true => json!({"input": "a"}),
+            false => body(json!({"content": "a", "tokens": [1]})),
+        };
+        let response = client.request(method, &path.replace("{id}", "tiny")).json(&request).send();
+        assert_eq!(response.await.unwrap().status(), 200, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn every_reference_leads_to_a_schema() {
+    let document = document().await;
+    let text = document.to_string();
+    let references = text.split(r#""$ref":""#).skip(1).filter_map(|rest| rest.split('"').next());
+    let schemas: Vec<_> = references.map(|reference| resolve(&document, reference)).collect();
+    assert!(!schemas.is_empty() && schemas.into_iter().all(Value::is_object));
+}
+
+#[tokio::test]
+async fn every_route_that_generates_documents_every_sampling_option() {
+    let document = document().await;
+    let sampling = schemars::schema_for!(SamplingOptions).to_value();
+    let options = sampling["properties"].as_object().unwrap();
+    for path in [CHAT, COMPLETIONS, RESPONSES, MESSAGES, RAW] {
+        let content = &document["paths"][path]["post"]["requestBody"]["content"];
+        let parts = content["application/json"]["schema"]["allOf"].as_array().unwrap().iter();
+        let parts: Vec<_> =
+            parts.map(|it| resolve(&document, it["$ref"].as_str().unwrap())).collect();
+        for option in options.keys() {
+            assert!(parts.iter().any(|it| it["properties"][option].is_object()), "{path} {option}");
+        }
+    }
+}
