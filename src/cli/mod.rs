@@ -1,20 +1,31 @@
 //! Flags and subcommands.
 
+mod chat;
 mod check;
 mod generate;
+mod llama;
 mod model;
+mod printer;
+mod replies;
 mod serve;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Write};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::{bench, telemetry};
 
+const PROGRAM: &str = "slabserve";
+
 /// A continuous-batching LLM server on MLX
 #[derive(Parser)]
-#[command(name = "slabserve", version, args_override_self = true)]
+#[command(name = PROGRAM, version, args_override_self = true)]
+#[command(after_help = "With no command it serves, and takes llama-server's flags too.")]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -26,24 +37,53 @@ enum Command {
     Serve(serve::Options),
     /// Print one reply
     Generate(generate::Options),
+    /// Talk to a model in the terminal
+    Chat(chat::Options),
     /// Fetch a model and print its folder
     Download(model::Source),
     /// Put load on any OpenAI-style server and report its speed
     Bench(bench::BenchOptions),
     /// Compare every tuned kernel with its portable version on this machine
     Check(check::Options),
+    /// Print a script that completes slabserve's commands and flags
+    Completions { shell: Shell },
 }
 
 pub fn run() -> ! {
-    let command = Arguments::parse().command;
     telemetry::init_logging();
+    let command = Arguments::read().command;
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
-    let result = runtime.block_on(command.run());
-    if let Err(error) = &result {
+    let error = runtime.block_on(command.run()).err().filter(|it| !printer::reader_has_left(it));
+    if let Some(error) = &error {
         _ = writeln!(io::stderr(), "error: {error:#}");
     }
     _ = io::stdout().flush();
-    slabserve_kernels::exit_at_once(result.is_err().into())
+    slabserve_kernels::exit_at_once(error.is_some().into())
+}
+
+impl Arguments {
+    /// Exits if they are wrong.
+    fn read() -> Self {
+        let words = std::env::args_os().skip(1).collect();
+        let variables = (std::env::vars_os())
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
+            .collect();
+        let translation = llama::translate(&Self::built(), words, &variables).unwrap_or_else(|it| {
+            clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
+        });
+        let arguments = Self::parse_from([PROGRAM.into()].into_iter().chain(translation.words));
+        if !translation.ignored.is_empty() {
+            tracing::info!("ignoring what has no meaning here: {}", translation.ignored.join(" "));
+        }
+        arguments
+    }
+
+    /// clap settles which flags take values only when it builds them.
+    fn built() -> clap::Command {
+        let mut program = Self::command();
+        program.build();
+        program
+    }
 }
 
 impl Command {
@@ -51,11 +91,18 @@ impl Command {
         match self {
             Self::Serve(options) => serve::run(options).await,
             Self::Generate(options) => generate::run(options).await,
+            Self::Chat(options) => chat::run(options).await,
             Self::Download(source) => {
                 Ok(writeln!(io::stdout(), "{}", source.locate().await?.display())?)
             }
             Self::Bench(options) => bench::run(options).await,
             Self::Check(options) => check::run(options),
+            Self::Completions { shell } => {
+                // clap_complete panics if a write fails.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), PROGRAM, &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
         }
     }
 }

@@ -1,14 +1,16 @@
-//! The flags and the loading that `serve` and `generate` share.
+//! The flags and the loading that `serve`, `generate` and `chat` share.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use tokio::task::spawn_blocking;
 
+use super::replies::ReplyFlags;
 use crate::engine::{self, EngineHandle, EngineOptions};
 use crate::hub::{self, DEFAULT_MODEL, HubOptions};
-use crate::request::{Sampling, SamplingOptions};
-use crate::service::{Service, Settings};
+use crate::request::Sampling;
+use crate::service::Service;
 use crate::text::ModelText;
 
 #[derive(clap::Args)]
@@ -31,13 +33,8 @@ pub struct ModelOptions {
     #[command(flatten)]
     source: Source,
 
-    /// Longest reply, in tokens; -1 is no limit
-    #[arg(short, long, visible_alias = "max-tokens", value_name = "N", default_value_t = -1)]
-    #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
-    n_predict: i64,
-
-    #[command(flatten, next_help_heading = "Sampling")]
-    sampling: SamplingOptions,
+    #[command(flatten)]
+    replies: ReplyFlags,
 
     #[command(flatten)]
     engine: EngineOptions,
@@ -54,19 +51,16 @@ impl Source {
 }
 
 impl ModelOptions {
-    pub async fn load(self) -> Result<(Service, Arc<EngineHandle>)> {
+    pub async fn load(self, alias: Option<&str>) -> Result<(Service, Arc<EngineHandle>)> {
         // A mistake in a flag should not cost a download.
-        Sampling::resolve(&self.sampling).context("bad sampling flag")?;
+        Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
         let dir = self.source.locate().await?;
-        let text_dir = dir.clone();
-        let text = async { tokio::task::spawn_blocking(move || ModelText::load(&text_dir)).await? };
+        let (text_dir, template) = (dir.clone(), self.replies.template());
+        let load_text = move || ModelText::load_with_template(&text_dir, template.as_deref());
+        let text = async { spawn_blocking(load_text).await? };
         let (engine, text) = tokio::try_join!(engine::start(dir, self.engine), text)?;
         let engine = Arc::new(engine);
-        let settings = Settings {
-            model_name: self.source.name().to_owned(),
-            sampling: self.sampling,
-            max_tokens: self.n_predict.try_into().ok(),
-        };
+        let settings = self.replies.into_settings(alias.unwrap_or(self.source.name()).to_owned());
         Ok((Service::new(text, engine.clone(), settings)?, engine))
     }
 }

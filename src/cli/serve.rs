@@ -13,6 +13,10 @@ pub struct Options {
     #[command(flatten)]
     listen: ListenOptions,
 
+    /// The model's name in replies, in place of MODEL; the first, if commas separate several
+    #[arg(short, long, value_name = "NAME")]
+    alias: Option<String>,
+
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -21,10 +25,11 @@ pub async fn run(options: Options) -> Result<()> {
     let mut stop_signals =
         stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?);
 
+    let alias = options.alias.iter().flat_map(|all| all.split(',')).map(str::trim).next();
     telemetry::install();
     let server = Server::start(&options.listen).await?;
     let (service, engine) = tokio::select! {
-        loaded = options.model.load() => loaded?,
+        loaded = options.model.load(alias) => loaded?,
         _ = stop_signals.next() => return Ok(()),
     };
     tracing::info!("serving {}", service.model_name());

@@ -1,9 +1,13 @@
 //! Tells a folder from a hub id. Only what has the form `org/name` is sent to the hub.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+
+const NOT_GGUF: &str = "and slabserve reads safetensors. Give the hub id or the folder of the model \
+                        it was converted from";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Source {
@@ -15,14 +19,14 @@ impl Source {
     pub fn identify(model: &str, models_dir: Option<&Path>) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {
+            let holds = |kind| {
+                let mut files = path.read_dir().into_iter().flatten().flatten();
+                files.any(|file| extension(&file.path()) == kind)
+            };
+            ensure!(holds("safetensors") || !holds("gguf"), "{model} holds GGUF files, {NOT_GGUF}");
             return Ok(Self::Folder(path.to_owned()));
         }
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        ensure!(
-            extension != "gguf",
-            "{model} is a GGUF file, and slabserve reads safetensors. Give the hub id or the \
-             folder of the model it was converted from"
-        );
+        ensure!(extension(path) != "gguf", "{model} is a GGUF file, {NOT_GGUF}");
         ensure!(
             !path.exists(),
             "{model} is a file. Give the folder that holds config.json, tokenizer.json and the \
@@ -40,10 +44,14 @@ impl Source {
             }
         }
         match repo {
-            Some(repo) if extension != "safetensors" => Ok(Self::Hub(repo)),
+            Some(repo) if extension(path) != "safetensors" => Ok(Self::Hub(repo)),
             _ => bail!("there is no folder `{model}`, and it is not a hub id (org/name)"),
         }
     }
+}
+
+fn extension(path: &Path) -> OsString {
+    path.extension().unwrap_or_default().to_ascii_lowercase()
 }
 
 /// A well-formed `owner/name`, safe to put in a URL or a folder name.

@@ -36,7 +36,7 @@ use reply::Accepted;
 pub use reply::Reply;
 
 use crate::request::{
-    Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
+    Chat, Engine, Failure, Format, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
 };
 use crate::telemetry::{DEFAULT_TENANT, RequestMeter};
 use crate::text::ModelText;
@@ -57,6 +57,14 @@ pub struct Settings {
     pub sampling: SamplingOptions,
     /// No reply is longer, whatever its request asks.
     pub max_tokens: Option<usize>,
+    /// For a request that has none.
+    pub stop: Vec<String>,
+    /// For every request.
+    pub ignore_eos: bool,
+    /// For a request that has none.
+    pub format: Option<Format>,
+    /// A chat's own variables outrank these, name by name.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Service {
@@ -118,10 +126,15 @@ impl Service {
     /// Checks every prompt before the engine sees any.
     async fn submit(
         &self,
-        prompts: Vec<Prompt>,
+        mut prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Accepted>, Failure> {
         self.health()?;
+        for prompt in &mut prompts {
+            if let Prompt::Chat(chat) = prompt {
+                self.add_template_variables(chat);
+            }
+        }
         let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
         let prepared = offload(move || prepare(&encoder, prompts, &options)).await?;
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
@@ -134,18 +147,30 @@ impl Service {
             .collect())
     }
 
-    /// Adds the server's and the model's sampling defaults, and the server's cap on length.
+    /// Adds the server's and the model's defaults, and the server's cap on length.
     pub fn with_defaults(&self, mut options: ReplyOptions) -> ReplyOptions {
         options.sampling = options.sampling.or(self.settings.sampling.clone());
         if options.without_logprobs {
             options.sampling.n_probs = None;
         }
         options.max_tokens = options.max_tokens.into_iter().chain(self.settings.max_tokens).min();
+        if options.stop.is_empty() {
+            options.stop.clone_from(&self.settings.stop);
+        }
+        options.ignore_eos |= self.settings.ignore_eos;
+        options.format = options.format.or_else(|| self.settings.format.clone());
         options
     }
 
+    fn add_template_variables(&self, chat: &mut Chat) {
+        for (name, value) in &self.settings.template_variables {
+            chat.template_variables.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+
     /// The text that a chat becomes.
-    pub async fn render(&self, chat: Chat) -> Result<String, Failure> {
+    pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
+        self.add_template_variables(&mut chat);
         let encoder = self.encoder();
         offload(move || Ok(encoder.render(chat)?.text)).await
     }

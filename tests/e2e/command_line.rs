@@ -1,4 +1,4 @@
-//! The commands other than `serve`.
+//! The commands other than `serve` and `chat`.
 
 use std::process::Command;
 
@@ -39,6 +39,68 @@ async fn generate_fails_with_nothing_on_stdout() {
         let ended = Process::spawn(&mut generate(&model, flags)).ended().await;
         assert_eq!((ended.code, &*ended.stdout), (Some(1), ""));
         assert_mentions(&ended.stderr, &[cause]);
+    }
+}
+
+#[tokio::test]
+async fn r6_generate_prints_the_choices_that_grpc_gives_in_order() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "").await;
+    let request = GenerateRequest { prompt: Some("Hi".into()), ..greedy(vec![], 12) };
+    let options = json!({"temperature": 1, "seed": 3, "n": 3});
+    let choices = daemon.generate(&request.sampled(options)).await.choices;
+    let flags = "-p Hi --raw --ignore-eos --temp 1 --seed 3 --n 3";
+    let ended = Process::run(&mut generate(&model, flags)).await;
+    assert_eq!(ended.stdout, choices.iter().map(|it| format!("{}\n", it.text)).collect::<String>());
+    assert_eq!(ended.stderr.matches("stop reason: length").count(), 3);
+}
+
+#[tokio::test]
+async fn generate_follows_each_kind_of_format() {
+    let model = Folder::tiny("llama")
+        .with_text("schema", "\u{feff}{\"const\":\r\n 17}\r\n")
+        .with_text("grammar", "\u{feff}root ::= \"a\" rest\r\nrest ::= \"b\"\r\n");
+    let cases = [
+        (r#"--json-schema {"const":"x"}"#, r#""x""#),
+        ("--json-schema-file schema", "17"),
+        (r#"--grammar start:"cd""#, "cd"),
+        ("--grammar-file grammar", "ab"),
+        ("--regex z{3}", "zzz"),
+        ("--choice yes", "yes"),
+    ];
+    for (flags, answer) in cases {
+        let mut command = generate(&model, &format!("-p Hi {flags}"));
+        assert_eq!(Process::run(command.current_dir(&model)).await.stdout, answer, "{flags}");
+    }
+}
+
+#[tokio::test]
+async fn generate_puts_reasoning_on_stderr() {
+    let template = "{{ messages[0].content }}{% if thinks %}<think>{% endif %}{# </think> #}";
+    let model = Folder::tiny("llama").with_text("template", template);
+    let flags = r#"-p Hi --chat-template-file template --chat-template-kwargs {"thinks":true}"#;
+    let thought = Process::run(generate(&model, flags).current_dir(&model)).await;
+    let raw = Process::run(&mut generate(&model, "--raw -p Hi<think>")).await;
+    assert_eq!(thought.stdout, "");
+    assert!(!raw.stdout.trim().is_empty());
+    assert_mentions(&thought.stderr, &[raw.stdout.trim()]);
+}
+
+#[tokio::test]
+async fn generate_gives_the_system_prompt_to_the_template() {
+    let model = Folder::tiny("llama");
+    let turns = "<|im_start|>system\nBrief<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n";
+    let prompt = format!("{turns}<|im_start|>assistant\n");
+    let raw = Process::run(generate(&model, "--raw").args(["-p", &prompt])).await;
+    let chat = Process::run(&mut generate(&model, "--system Brief -p Hi")).await;
+    assert_eq!(chat.stdout, raw.stdout);
+}
+
+#[tokio::test]
+async fn completions_know_the_commands_and_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = Process::run(slabserve("completions").arg(shell)).await.stdout;
+        assert_mentions(&script, &["chat", "dry-multiplier"]);
     }
 }
 

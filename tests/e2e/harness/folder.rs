@@ -96,6 +96,10 @@ impl Folder {
         self
     }
 
+    pub fn with_text(self, name: &str, text: &str) -> Self {
+        self.with_bytes(name, |bytes| *bytes = text.into())
+    }
+
     pub fn with_json(self, name: &str, edit: impl FnOnce(&mut Value)) -> Self {
         // Mamba's config is not strict JSON.
         let mut json = read_json(&self.file(name)).unwrap();

@@ -8,6 +8,7 @@ mod process;
 pub mod reference;
 mod requests;
 mod sampling;
+mod terminal;
 
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
 pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
 pub use process::{Ended, Process, slabserve};
 pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greedy, prompt, take};
+pub use terminal::Terminal;
 
 pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
 pub const HYBRIDS: [&str; 7] =

@@ -1,4 +1,7 @@
-use futures_util::{StreamExt, TryStreamExt, stream};
+mod limits;
+mod options;
+
+use futures_util::{TryStreamExt, stream};
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -99,43 +102,6 @@ async fn refusals_have_the_right_codes() {
     for (request, code, message) in cases {
         let status = client.inference().generate_stream(request).await.unwrap_err();
         assert!(status.code() == code && status.message().contains(message), "{status}");
-    }
-}
-
-#[tokio::test]
-async fn a_flood_of_empty_items_is_refused_undecoded() {
-    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
-    let cases = [
-        (1_000_000, 0, "limit of 65536"),
-        (0, 1_000_000, "limit of 65536"),
-        (65_536, 1, "limit of 65536"),
-        (65_536, 0, "messages[0].role"),
-    ];
-    for (messages, stops, expected) in cases {
-        let (messages, stop) = (vec![Message::default(); messages], vec![String::new(); stops]);
-        let request = GenerateRequest { messages, stop, ..GenerateRequest::default() };
-        let status = client.inference().generate(request).await.unwrap_err();
-        assert_eq!(status.code(), Code::InvalidArgument);
-        assert!(status.message().contains(expected), "{status}");
-    }
-}
-
-#[tokio::test]
-async fn c1_a_cancelled_call_cancels_its_request() {
-    for streamed in [false, true] {
-        let engine = ScriptedEngine::stalling_after("a");
-        let (_server, client) = serve(&engine).await;
-        let mut inference = client.inference();
-        let call = tokio::spawn(async move {
-            if streamed {
-                inference.generate_stream(prompt("a")).await.unwrap().into_inner().count().await;
-            } else {
-                inference.generate(prompt("a")).await.unwrap();
-            }
-        });
-        let submission = engine.latest().await;
-        call.abort();
-        submission.events.closed().await;
     }
 }
 

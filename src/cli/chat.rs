@@ -1,0 +1,124 @@
+//! `slabserve chat`: a conversation in the terminal, through the same service as any other.
+
+use std::future::pending;
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Result, bail};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::block_in_place;
+
+use super::model::ModelOptions;
+use super::printer::Printer;
+use crate::request::{Chat, Ending, Failure, FinishReason, Message, Prompt, ReplyOptions, Role};
+use crate::service::Service;
+
+const HELP: &str = "Ctrl-C stops a reply, /clear forgets the conversation, Ctrl-D or /exit leaves";
+
+/// Old turns are forgotten until one part in this many of the context is free for the reply.
+const REPLY_SHARE: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The system prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+struct Conversation {
+    service: Service,
+    system: Option<Message>,
+    /// Each is a question and its answer.
+    turns: Vec<[Message; 2]>,
+}
+
+pub async fn run(Options { system, model }: Options) -> Result<()> {
+    let (service, engine) = model.load(None).await?;
+    if let Some(problem) = service.chat_problem() {
+        bail!("{problem}. Pass one with --chat-template-file");
+    }
+    let system = system.map(|text| Message::new(Role::System, text));
+    Conversation { service, system, turns: Vec::new() }.hold(io::stdin().is_terminal()).await?;
+    Ok(engine.stop().await?)
+}
+
+impl Conversation {
+    async fn hold(&mut self, is_typed: bool) -> Result<()> {
+        let (prompt, behavior) =
+            if is_typed { ("> ", Behavior::PreferTerm) } else { ("", Behavior::Stdio) };
+        let config = Config::builder().behavior(behavior).auto_add_history(true).build();
+        let mut editor = DefaultEditor::with_config(config)?;
+        if is_typed {
+            writeln!(io::stderr(), "{HELP}")?;
+        }
+        loop {
+            // A new listener has not heard earlier presses. With a pipe, Ctrl-C ends the program.
+            let interrupts = is_typed.then(|| signal(SignalKind::interrupt())).transpose()?;
+            let interrupt = async {
+                let Some(mut interrupts) = interrupts else { return pending().await };
+                interrupts.recv().await
+            };
+            let line = match block_in_place(|| editor.readline(prompt)) {
+                Err(ReadlineError::Interrupted) => continue,
+                Err(ReadlineError::Eof) => return Ok(()),
+                line => line?,
+            };
+            match line.trim() {
+                "" => {}
+                "/exit" => return Ok(()),
+                "/clear" => self.turns.clear(),
+                "/help" => writeln!(io::stderr(), "{HELP}")?,
+                _ => match self.answer(Message::new(Role::User, line), interrupt).await {
+                    Err(error) if matches!(error.downcast_ref(), Some(Failure::Invalid { .. })) => {
+                        writeln!(io::stderr(), "[not sent: {error}]")?;
+                    }
+                    answered => answered?,
+                },
+            }
+        }
+    }
+
+    /// A refused question leaves the conversation as it was. An interrupted answer stays in it.
+    async fn answer(&mut self, question: Message, interrupt: impl Future) -> Result<()> {
+        let forgotten = self.turns_to_forget(&question).await?;
+        let prompt = Prompt::Chat(self.chat(forgotten, &question));
+        let replies = self.service.generate_all(vec![prompt], &ReplyOptions::default()).await?;
+        if forgotten > 0 {
+            let (context, all) = (self.service.limits().max_sequence_tokens, self.turns.len());
+            let cause = format!("the context of {context} tokens is full");
+            writeln!(io::stderr(), "[{cause}: forgetting the oldest {forgotten} of {all} turns]")?;
+            self.turns.drain(..forgotten);
+        }
+        let remark = |ending: &Ending| {
+            let is_cut = ending.reason == FinishReason::Length;
+            is_cut.then(|| "[cut short by -n or a full context (--ctx-size)]".into())
+        };
+        let said = Printer { for_a_person: true, remark }.print(replies, interrupt).await?;
+        let reasoning = Some(said.reasoning).filter(|it| !it.is_empty());
+        let answer = Message { reasoning, ..Message::new(Role::Assistant, said.text) };
+        self.turns.push([question, answer]);
+        Ok(())
+    }
+
+    async fn turns_to_forget(&self, question: &Message) -> Result<usize, Failure> {
+        let context = self.service.limits().max_sequence_tokens;
+        for forgotten in 0..self.turns.len() {
+            let text = self.service.render(self.chat(forgotten, question)).await?;
+            // This fails only for a text that is longer still.
+            let tokens = self.service.tokenize(text, false).await;
+            if tokens.is_ok_and(|tokens| tokens.len() <= context - context / REPLY_SHARE) {
+                return Ok(forgotten);
+            }
+        }
+        Ok(self.turns.len())
+    }
+
+    fn chat(&self, forgotten: usize, question: &Message) -> Chat {
+        let messages = self.system.iter().chain(self.turns[forgotten..].as_flattened());
+        Vec::from_iter(messages.chain([question]).cloned()).into()
+    }
+}

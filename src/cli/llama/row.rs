@@ -1,0 +1,85 @@
+//! One row of the table, and what it does to a flag.
+
+use std::ffi::{OsStr, OsString};
+
+use super::table::{TABLE, Treatment};
+
+const VARIABLE_PREFIX: &str = "LLAMA_ARG_";
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub treatment: Treatment,
+    words: &'static str,
+}
+
+pub enum Outcome {
+    Ours(&'static str, Option<OsString>),
+    Default,
+    Ignored,
+    Refused(&'static str),
+}
+
+impl Row {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let rows = |&(treatment, group): &(_, &'static str)| {
+            group.split('|').map(move |words| Self { treatment, words })
+        };
+        TABLE.iter().flat_map(rows)
+    }
+
+    pub fn of_flag(flag: &str) -> Option<Self> {
+        let fits = |it: &str| it.strip_suffix('*').map_or(it == flag, |it| flag.starts_with(it));
+        Self::all().find(|row| row.spellings().any(fits))
+    }
+
+    pub fn is_a_variable(name: &str) -> bool {
+        name.starts_with(VARIABLE_PREFIX) || Self::all().any(|row| row.reads(name))
+    }
+
+    pub fn reads(self, variable: &str) -> bool {
+        let short = variable.strip_prefix(VARIABLE_PREFIX);
+        (self.words.split_whitespace().filter_map(|word| word.strip_prefix('$')))
+            .any(|it| Some(it) == short || (it.starts_with("LLAMA_") && it == variable))
+    }
+
+    pub fn spellings(self) -> impl Iterator<Item = &'static str> {
+        self.words.split_whitespace().filter(|word| word.starts_with('-'))
+    }
+
+    pub fn long_name(self) -> &'static str {
+        self.spellings().find(|it| it.starts_with("--")).expect("every row has a long spelling")
+    }
+
+    /// How many of the next words are its values.
+    pub fn values_before(self, next: Option<&str>) -> usize {
+        let is_switch = |word| super::is_on(word) || super::is_off(word) || word == "auto";
+        let counts = |word: &&str| *word == "_" || (*word == "?" && next.is_some_and(is_switch));
+        self.words.split_whitespace().filter(counts).count()
+    }
+
+    pub fn is_mapped(self) -> bool {
+        use Treatment::{Ignored, Refused, RefusedUnless};
+        !matches!(self.treatment, Ignored | Refused(_) | RefusedUnless(..))
+    }
+
+    pub fn apply(self, value: Option<&OsStr>) -> Outcome {
+        let text = value.unwrap_or_default().to_string_lossy();
+        let number = |text: &str| text.parse::<f64>().ok();
+        let equals = |it: &&str| *it == text || number(it).is_some_and(|n| number(&text) == Some(n));
+        let ours = |flag| Outcome::Ours(flag, value.map(OsStr::to_owned));
+        match self.treatment {
+            Treatment::SameOrAutomatic if number(&text).is_some_and(|n| n <= 0.0) => {
+                Outcome::Default
+            }
+            Treatment::Same | Treatment::SameOrAutomatic => ours(self.long_name()),
+            Treatment::Renamed(flag) => ours(flag),
+            Treatment::Rewritten(rewrite) => rewrite(&text)
+                .map_or(Outcome::Default, |(flag, value)| Outcome::Ours(flag, Some(value.into()))),
+            Treatment::Ignored => Outcome::Ignored,
+            Treatment::RefusedUnless(harmless, _) if harmless.iter().any(equals) => Outcome::Ignored,
+            Treatment::RefusedUnless(_, reason) | Treatment::Refused(reason) => {
+                Outcome::Refused(reason)
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+use clap::Parser;
+
+use super::*;
+use crate::cli::Arguments;
+
+/// Variables come first, as in a shell. Whatever comes out must parse.
+fn translated(line: &str) -> Result<(String, String)> {
+    let mut words: VecDeque<_> = line.split_whitespace().collect();
+    let mut variables = BTreeMap::new();
+    while let Some(word) = words.pop_front_if(|word| word.starts_with(char::is_uppercase)) {
+        let (name, value) = word.split_once('=').unwrap();
+        variables.insert(name.to_owned(), value.into());
+    }
+    let words = words.into_iter().map(OsString::from).collect();
+    let Translation { words, ignored, .. } = translate(&Arguments::built(), words, &variables)?;
+    Arguments::try_parse_from([&["slabserve".into()], &words[..]].concat())?;
+    Ok((words.join(OsStr::new(" ")).into_string().unwrap(), ignored.join(" ")))
+}
+
+#[track_caller]
+fn check(cases: &[(&str, &str, &str)]) {
+    for &(line, words, ignored) in cases {
+        assert_eq!(translated(line).unwrap(), (words.into(), ignored.into()), "{line}");
+    }
+}
+
+#[test]
+fn flags_become_ours_or_are_ignored() {
+    check(&[
+        ("", "serve", ""),
+        ("org/name --port 1", "serve org/name --port=1", ""),
+        ("-m a/b -c 512 -np 4", "serve --model=a/b --ctx-size=512 --parallel=4", ""),
+        ("-b 64 -t 2 -a x", "serve --batch-size=64 --threads=2 --alias=x", ""),
+        ("-hf a/b:Q4_K_M --n-parallel=2", "serve --model=a/b --parallel=2", ""),
+        ("-t -1 -np -1 -c 0 -b 0 --predict -2", "serve --n-predict=-1", ""),
+        ("-n 0 --top_k -1 --min_tokens 2", "serve --n-predict=0 --top-k=-1 --min-tokens 2", ""),
+        ("-dev none --no-cache-prompt", "serve --device=cpu --no-prefix-cache", ""),
+        ("-rea off", r#"serve --chat-template-kwargs={"enable_thinking":false}"#, ""),
+        ("-ngl 99 -fa -ctk q8_0 --jinja", "serve", "-ngl -fa -ctk --jinja"),
+        ("-fa on a/b", "serve a/b", "-fa"),
+        ("-fa a/b", "serve a/b", "-fa"),
+        ("--draft 4 --draft-model x -md y", "serve", "--draft --draft-model -md"),
+        ("--dynatemp-range 0.0", "serve", "--dynatemp-range"),
+        ("download -hf a/b", "download --model=a/b", ""),
+    ]);
+}
+
+#[test]
+fn values_that_look_like_flags_stay_values() {
+    check(&[
+        ("generate -p -np --stop --lora", "generate -p -np --stop --lora", ""),
+        ("generate --prompt=--top_k -r -fa", "generate --prompt=--top_k --stop=-fa", ""),
+        ("--dry-sequence-breaker -t -a -c", "serve --dry-sequence-breaker -t --alias=-c", ""),
+        ("serve -- -np", "serve -- -np", ""),
+    ]);
+}
+
+#[test]
+fn variables_apply_to_serve_unless_a_flag_says_otherwise() {
+    check(&[
+        ("LLAMA_ARG_MODEL=a/b LLAMA_ARG_PORT=1", "serve --model=a/b --port=1", ""),
+        ("LLAMA_ARG_PORT=1 --port 2", "serve --port=2", ""),
+        ("LLAMA_ARG_THREADS=4 -t -1", "serve", ""),
+        ("LLAMA_ARG_HF_REPO=a/b serve c/d", "serve c/d", ""),
+        ("LLAMA_ARG_CACHE_PROMPT=false", "serve --no-prefix-cache", ""),
+        ("LLAMA_ARG_NO_CACHE_PROMPT=1", "serve --no-prefix-cache", ""),
+        ("LLAMA_ARG_CACHE_PROMPT=0 --cache-prompt", "serve", "--cache-prompt"),
+        ("LLAMA_ARG_CACHE_PROMPT=1 LLAMA_ARG_EMBEDDINGS=0 LLAMA_API_KEY=", "serve", ""),
+        ("LLAMA_ARG_N_GPU_LAYERS=99 PORT=1", "serve", "LLAMA_ARG_N_GPU_LAYERS"),
+        ("LLAMA_API_KEY=x LLAMA_ARG_PORT=1 generate -p a", "generate -p a", ""),
+    ]);
+}
+
+#[test]
+fn what_would_change_answers_or_security_is_refused_without_its_value() {
+    let cases = ["--lora", "--adapter", "--api-key", "--ssl-key-file", "--rope-scale", "--samplers"];
+    let lines = cases.map(|flag| (format!("{flag} secret"), flag));
+    for (line, name) in lines.into_iter().chain([("LLAMA_API_KEY=secret".into(), "LLAMA_API_KEY")]) {
+        let error = translated(&line).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{name} is not supported: ")), "{error}");
+        assert!(!error.contains("secret"), "{error}");
+    }
+}
+
+#[test]
+fn mistakes_are_still_errors() {
+    let cases = [
+        ("-np", "-np needs a value"),
+        ("-np x", "--parallel"),
+        ("--paralel 2", "--parallel"),
+        ("genrate", "generate"),
+        ("--chat-template chatml", "--chat-template-file"),
+    ];
+    for (line, mention) in cases {
+        let error = translated(line).unwrap_err().to_string();
+        assert!(error.contains(mention), "{line}: {error}");
+    }
+}
+
+#[test]
+fn no_row_is_hidden_by_an_earlier_one() {
+    for row in Row::all() {
+        for spelling in row.spellings().filter(|it| !it.ends_with('*')) {
+            assert_eq!(Row::of_flag(spelling).unwrap().long_name(), row.long_name(), "{spelling}");
+        }
+    }
+}

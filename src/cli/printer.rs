@@ -1,0 +1,100 @@
+//! Prints the choices of a prompt as they come: answers on stdout, reasoning on stderr.
+
+use std::borrow::Cow;
+use std::io::{self, IsTerminal, Write};
+use std::pin::pin;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use futures_util::stream::select_all;
+
+use crate::request::{Ending, Event, Output, TokenLogprobs};
+use crate::service::Reply;
+
+pub struct Printer<F> {
+    /// Unless a person reads it, a lone answer is printed exactly and has no newline added.
+    pub for_a_person: bool,
+    /// What to say on stderr when a choice has ended.
+    pub remark: F,
+}
+
+#[derive(Clone, Default)]
+struct Choice {
+    output: Output,
+    ending: Option<Ending>,
+}
+
+impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
+    /// One choice after another, until they end or `stop` does. Gives what the first has said.
+    pub async fn print(&self, replies: Vec<Reply>, stop: impl Future) -> Result<Output> {
+        let mut choices = vec![Choice::default(); replies.len()];
+        let ends_lines = self.for_a_person || choices.len() > 1;
+        let numbered = replies.into_iter().enumerate().map(|(at, it)| it.map(move |it| (at, it)));
+        let mut events = pin!(select_all(numbered).take_until(stop));
+        let (mut current, mut is_reasoning) = (0, false);
+        while let Some((index, event)) = events.next().await {
+            match event {
+                Event::Output(output, _) => {
+                    if index == current {
+                        self.write(&output, &mut is_reasoning)?;
+                    }
+                    choices[index].output.append(output);
+                }
+                Event::Finished(ending) => choices[index].ending = Some(ending),
+                Event::Failed(failure) => return Err(failure.into()),
+            }
+            while let Some(Choice { output, ending: Some(ending) }) = choices.get(current) {
+                end_reasoning(&mut is_reasoning)?;
+                io::stdout().write_all(if ends_lines { b"\n" } else { b"" })?;
+                let remarks = output.logprobs.iter().map(describe).chain((self.remark)(ending));
+                remarks.into_iter().try_for_each(|line| writeln!(io::stderr(), "{line}"))?;
+                current += 1;
+                if let Some(next) = choices.get(current) {
+                    self.write(&next.output, &mut is_reasoning)?;
+                }
+            }
+        }
+        if current < choices.len() {
+            writeln!(io::stdout())?;
+        }
+        Ok(choices.swap_remove(0).output)
+    }
+
+    fn write(&self, Output { reasoning, text, .. }: &Output, is_reasoning: &mut bool) -> Result<()> {
+        *is_reasoning |= !reasoning.is_empty();
+        let is_read = self.for_a_person || io::stderr().is_terminal();
+        write!(io::stderr(), "{}", shown(reasoning, is_read))?;
+        if !text.is_empty() {
+            end_reasoning(is_reasoning)?;
+            write!(io::stdout(), "{}", shown(text, self.for_a_person))?;
+        }
+        Ok(io::stdout().flush()?)
+    }
+}
+
+fn end_reasoning(is_reasoning: &mut bool) -> io::Result<()> {
+    io::stderr().write_all(if std::mem::take(is_reasoning) { b"\n\n" } else { b"" })
+}
+
+/// Spells out control characters for a person, whose terminal would obey them.
+fn shown(text: &str, for_a_person: bool) -> Cow<'_, str> {
+    let spell = |c: char| match c {
+        '\n' | '\t' => c.to_string(),
+        '\r' => String::new(),
+        _ if c.is_control() => c.escape_unicode().to_string(),
+        _ => c.to_string(),
+    };
+    if for_a_person { text.chars().map(spell).collect() } else { text.into() }
+}
+
+fn describe(token: &TokenLogprobs) -> String {
+    let candidates = [&token.chosen].into_iter().chain(&token.top);
+    let cells = candidates
+        .map(|each| format!("{:?} {:.4}", String::from_utf8_lossy(&each.bytes), each.logprob));
+    cells.collect::<Vec<_>>().join("\t")
+}
+
+/// Whatever read stdout has had enough, as `head` does.
+pub fn reader_has_left(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
+}
