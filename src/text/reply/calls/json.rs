@@ -1,0 +1,157 @@
+//! Calls and arguments that are written as JSON.
+
+use serde_json::{Map, Value};
+
+use super::{Sink, Symbol};
+
+/// An object that starts with any other key is not a call.
+pub const CALL_KEYS: [&str; 5] = ["name", "arguments", "parameters", "type", "id"];
+const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Progress {
+    More,
+    Done,
+    /// The symbol does not fit, and was not taken.
+    Broken,
+}
+
+/// Streams an object as the arguments of the open call. It must be given the `{` too.
+#[derive(Default)]
+pub(in crate::text::reply) struct Arguments(Nesting);
+
+impl Arguments {
+    pub(super) fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Progress {
+        if !self.0.push(symbol) {
+            return Progress::Broken;
+        }
+        sink.arguments(symbol.chars());
+        if self.0.depth > 0 {
+            return Progress::More;
+        }
+        sink.complete_call();
+        Progress::Done
+    }
+}
+
+/// `{"name": ..., "arguments": {...}}`, with its keys in any order.
+#[derive(Default)]
+pub(in crate::text::reply) struct Call {
+    nesting: Nesting,
+    /// All of it, until the call opens.
+    head: String,
+    has_key: bool,
+    has_inner_object: bool,
+    arguments: Option<Arguments>,
+    is_open: bool,
+}
+
+impl Call {
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(super) fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Progress {
+        if let Some(arguments) = &mut self.arguments {
+            match arguments.push(symbol, sink) {
+                Progress::Broken => return Progress::Broken,
+                Progress::Done => self.arguments = None,
+                Progress::More => {}
+            }
+            return Progress::More;
+        }
+        if !self.is_open {
+            self.head.extend(symbol.chars());
+        }
+        let is_top = self.nesting.depth == 1 && !self.nesting.in_string;
+        let fits = match symbol {
+            _ if self.nesting.depth == 0 => symbol.is_blank() || symbol == Symbol::Char('{'),
+            Symbol::Char('}') if is_top => return self.close(sink),
+            Symbol::Char('{') if is_top && self.open_early(sink) => return self.push(symbol, sink),
+            Symbol::Char(':') if is_top && !std::mem::replace(&mut self.has_key, true) => {
+                let object = self.head_ending_with("0}");
+                CALL_KEYS.iter().any(|&key| object.contains_key(key))
+            }
+            _ => true,
+        };
+        if !(fits && self.nesting.push(symbol)) {
+            return Progress::Broken;
+        }
+        sink.hold(symbol);
+        Progress::More
+    }
+
+    /// The arguments can stream if they follow the name. Tried once, so that parsing stays linear.
+    fn open_early(&mut self, sink: &mut Sink) -> bool {
+        if std::mem::replace(&mut self.has_inner_object, true) {
+            return false;
+        }
+        let object = self.head_ending_with("}}");
+        let at_arguments = object.keys().next_back().is_some_and(|it| ARGUMENT_KEYS.contains(&&**it));
+        self.is_open = at_arguments && name(&object).is_some_and(|name| sink.open_call(name));
+        self.arguments = self.is_open.then(Arguments::default);
+        self.is_open
+    }
+
+    fn close(&mut self, sink: &mut Sink) -> Progress {
+        if !self.is_open {
+            let object = self.head_ending_with("");
+            let arguments = match ARGUMENT_KEYS.iter().find_map(|&key| object.get(key)) {
+                None | Some(Value::Null) => "{}".to_owned(),
+                Some(Value::String(json)) if parse(json).is_some() => json.clone(),
+                Some(arguments) if arguments.is_object() => arguments.to_string(),
+                Some(_) => return Progress::Broken,
+            };
+            let is_only_a_call = object.keys().all(|key| CALL_KEYS.contains(&&**key));
+            if !(is_only_a_call && name(&object).is_some_and(|name| sink.open_call(name))) {
+                return Progress::Broken;
+            }
+            sink.arguments(arguments.chars());
+        }
+        sink.complete_call();
+        Progress::Done
+    }
+
+    /// Empty if that is not JSON.
+    fn head_ending_with(&self, ending: &str) -> Map<String, Value> {
+        parse(&(self.head.clone() + ending)).unwrap_or_default()
+    }
+}
+
+fn parse(json: &str) -> Option<Map<String, Value>> {
+    serde_json::from_str(json).ok()
+}
+
+fn name(call: &Map<String, Value>) -> Option<&str> {
+    call.get("name")?.as_str()
+}
+
+/// Follows brackets and strings, and checks nothing else.
+#[derive(Default)]
+struct Nesting {
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl Nesting {
+    /// Refuses a marker, unless a string quotes it.
+    fn push(&mut self, symbol: Symbol) -> bool {
+        let Symbol::Char(letter) = symbol else { return self.in_string };
+        match letter {
+            _ if self.is_escaped => self.is_escaped = false,
+            '"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.is_escaped = letter == '\\',
+            '{' | '[' => self.depth += 1,
+            '}' | ']' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        true
+    }
+}
+
+/// `text` as it is written between JSON's quotes.
+pub fn escaped(text: impl IntoIterator<Item = char>) -> String {
+    let quoted = Value::String(text.into_iter().collect()).to_string();
+    quoted[1..quoted.len() - 1].to_owned()
+}

@@ -1,0 +1,99 @@
+//! Splits a reply's text into reasoning, answer and tool calls, as it streams.
+//!
+//! [`Scanner`] finds the markers, [`Thinking`] takes the reasoning, and a parser from [`calls`]
+//! takes the calls. Each sees one [`Symbol`] at a time, so how the text was split cannot matter.
+
+pub(super) mod calls;
+mod shape;
+mod sink;
+mod symbols;
+mod thinking;
+
+use std::sync::Arc;
+
+pub use calls::CallSyntax;
+use calls::{CallParser, PlainText};
+pub use shape::ReplyShape;
+use sink::Sink;
+pub use symbols::Marker;
+use symbols::{Scanner, Symbol};
+use thinking::Thinking;
+pub use thinking::{Stage, ThinkingTags};
+
+use crate::request::{Output, TokenId};
+
+pub struct ReplyParser {
+    shape: Arc<ReplyShape>,
+    scanner: Scanner,
+    thinking: Thinking,
+    calls: Box<dyn CallParser>,
+    has_answered: bool,
+    sink: Sink,
+}
+
+impl ReplyParser {
+    pub fn new(shape: Arc<ReplyShape>) -> Self {
+        Self {
+            scanner: Scanner::new(&shape.markers),
+            thinking: Thinking::new(shape.thinking_tags, shape.stage),
+            calls: calls::parser(&shape),
+            has_answered: false,
+            sink: Sink::new(shape.clone()),
+            shape,
+        }
+    }
+
+    /// What this special token means to the parser, if anything.
+    pub fn marker(&self, token: TokenId) -> Option<Marker> {
+        self.shape.markers.iter().copied().find(|marker| marker.token == Some(token))
+    }
+
+    pub fn push(&mut self, text: &str) {
+        self.scanner.push(text).into_iter().for_each(|symbol| self.read(symbol));
+    }
+
+    pub fn push_marker(&mut self, marker: Marker) {
+        self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
+        self.read(Symbol::Marker(marker));
+    }
+
+    /// Decides everything that was held back.
+    pub fn finish(&mut self) {
+        self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
+        self.thinking.finish().into_iter().for_each(|symbol| self.answer(symbol));
+        self.calls.finish(&mut self.sink);
+        self.sink.finish();
+    }
+
+    /// What has been decided since the last time.
+    pub fn take(&mut self) -> Output {
+        self.sink.take()
+    }
+
+    pub fn has_complete_call(&self) -> bool {
+        self.sink.has_complete_call()
+    }
+
+    /// The only call that the reply may make is complete.
+    pub fn has_ended(&self) -> bool {
+        self.shape.single_call && self.has_complete_call()
+    }
+
+    fn read(&mut self, symbol: Symbol) {
+        for symbol in self.thinking.push(symbol, &mut self.sink) {
+            self.answer(symbol);
+        }
+    }
+
+    fn answer(&mut self, symbol: Symbol) {
+        let is_first = !std::mem::replace(&mut self.has_answered, true);
+        // A format's text may quote a marker, so only its very start can open a call.
+        let is_other = |opener| !symbol.is(opener);
+        if is_first && self.shape.has_format && self.shape.syntax.opener().is_some_and(is_other) {
+            self.calls = Box::new(PlainText);
+        }
+        if !self.has_ended() {
+            self.calls.push(symbol, &mut self.sink);
+        }
+    }
+}

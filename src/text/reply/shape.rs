@@ -1,0 +1,99 @@
+//! What one reply may hold and how it is marked up. Its parser and its grammar both follow this.
+
+use super::{CallSyntax, Marker, Stage, ThinkingTags};
+use crate::request::{Chat, ChatEnding, TokenId, Tool, ToolChoice};
+use crate::text::{ChatTemplate, Start, Tokenizer};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReplyShape {
+    pub start: Start,
+    pub has_format: bool,
+    pub markers: Vec<Marker>,
+    pub thinking_tags: ThinkingTags,
+    pub stage: Stage,
+    pub syntax: CallSyntax,
+    /// Those that the reply may call.
+    pub tools: Vec<Tool>,
+    pub must_call: bool,
+    pub single_call: bool,
+}
+
+impl ReplyShape {
+    /// The continuation of a raw prompt is all text.
+    pub fn raw(tokenizer: &Tokenizer, prompt: &[TokenId], has_format: bool) -> Self {
+        let continues = prompt.iter().any(|&id| !tokenizer.vocabulary().is_special(id));
+        Self {
+            start: if continues { Start::MidText } else { Start::NewText },
+            has_format,
+            markers: Vec::new(),
+            thinking_tags: ThinkingTags::USUAL,
+            stage: Stage::Answering,
+            syntax: CallSyntax::Hermes,
+            tools: Vec::new(),
+            must_call: false,
+            single_call: false,
+        }
+    }
+
+    /// `prompt` is `chat` as `template` rendered it.
+    pub fn of_chat(
+        tokenizer: &Tokenizer,
+        template: &ChatTemplate,
+        chat: &Chat,
+        prompt: &str,
+        has_format: bool,
+    ) -> Self {
+        let habits = template.habits();
+        let (syntax, tags) = (habits.syntax, habits.thinking_tags.unwrap_or(ThinkingTags::USUAL));
+        let last_words = chat.messages.last().filter(|_| chat.ending == ChatEnding::LastWords);
+        let last_words = last_words.map_or("", |message| &message.content);
+        let stage = match stage_after(prompt, last_words, tags) {
+            _ if syntax == CallSyntax::Harmony => match chat.ending {
+                ChatEnding::LastWords => Stage::Answering,
+                _ => Stage::Undecided,
+            },
+            // A format may start with the tag, unless the model has a use for it.
+            Stage::Undecided if has_format && habits.thinking_tags.is_none() => Stage::Answering,
+            stage => stage,
+        };
+        let is_callable = |tool: &&Tool| match &chat.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Named(name) => *name == tool.name,
+            ToolChoice::Auto | ToolChoice::Required => true,
+        };
+        let tools: Vec<_> = chat.tools.iter().filter(is_callable).cloned().collect();
+
+        let mut markers = Vec::new();
+        if syntax == CallSyntax::Harmony || !tools.is_empty() {
+            markers.extend(syntax.markers());
+        }
+        if syntax != CallSyntax::Harmony && stage != Stage::Answering {
+            markers.extend([tags.open, tags.close]);
+        }
+        let special = |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
+        let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
+        Self {
+            start: if last_words.is_empty() { Start::NewText } else { Start::MidText },
+            has_format,
+            markers: markers.into_iter().map(|text| Marker { text, token: special(text) }).collect(),
+            thinking_tags: tags,
+            stage,
+            syntax,
+            tools,
+            must_call: is_named || chat.tool_choice == ToolChoice::Required,
+            single_call: is_named || chat.single_call,
+        }
+    }
+}
+
+/// Looks only at the end of the prompt, because anyone may write a tag in an earlier turn.
+fn stage_after(prompt: &str, last_words: &str, tags: ThinkingTags) -> Stage {
+    let is_open = last_words.trim_start().starts_with(tags.open) && !last_words.contains(tags.close);
+    if is_open || prompt.trim_end().ends_with(tags.open) {
+        Stage::Reasoning
+    } else if !last_words.is_empty() || prompt.trim_end().ends_with(tags.close) {
+        Stage::Answering
+    } else {
+        Stage::Undecided
+    }
+}

@@ -1,0 +1,73 @@
+//! Reasoning between two tags, at the start of a reply.
+
+use super::{Sink, Symbol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThinkingTags {
+    pub open: &'static str,
+    pub close: &'static str,
+    /// What the model writes between the closing tag and its answer.
+    pub gap: &'static str,
+}
+
+impl ThinkingTags {
+    pub const USUAL: Self = Self { open: "<think>", close: "</think>", gap: "\n\n" };
+    pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "" };
+}
+
+/// How far a reply has come. The prompt decides where it starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// The model may yet open its reasoning.
+    Undecided,
+    Reasoning,
+    #[default]
+    Answering,
+}
+
+pub struct Thinking {
+    tags: ThinkingTags,
+    stage: Stage,
+    /// Whitespace that may precede the opening tag.
+    blanks: Vec<Symbol>,
+    /// What is still to be skipped of the gap.
+    gap: &'static str,
+}
+
+impl Thinking {
+    pub fn new(tags: ThinkingTags, stage: Stage) -> Self {
+        Self { tags, stage, blanks: Vec::new(), gap: "" }
+    }
+
+    /// Gives back the symbols that belong to the answer.
+    pub fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Vec<Symbol> {
+        match self.stage {
+            Stage::Undecided if symbol.is_blank() => self.blanks.push(symbol),
+            Stage::Undecided if symbol.is(self.tags.open) => {
+                self.blanks.clear();
+                self.stage = Stage::Reasoning;
+            }
+            Stage::Undecided => {
+                self.blanks.push(symbol);
+                return self.finish();
+            }
+            Stage::Reasoning if symbol.is(self.tags.close) => {
+                (self.stage, self.gap) = (Stage::Answering, self.tags.gap);
+            }
+            Stage::Reasoning => sink.reasoning(symbol),
+            Stage::Answering => match symbol {
+                Symbol::Char(letter) if self.gap.starts_with(letter) => self.gap = &self.gap[1..],
+                _ => {
+                    self.gap = "";
+                    return vec![symbol];
+                }
+            },
+        }
+        Vec::new()
+    }
+
+    pub fn finish(&mut self) -> Vec<Symbol> {
+        self.stage = Stage::Answering;
+        std::mem::take(&mut self.blanks)
+    }
+}

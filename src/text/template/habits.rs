@@ -1,0 +1,83 @@
+//! What a template can write, found at load by giving it small chats.
+
+use crate::request::{Chat, Message, Role, Tool, ToolCall};
+use crate::text::reply::{CallSyntax, ThinkingTags};
+
+/// No template has this word of its own.
+const SOUGHT: &str = "zqsought";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    pub syntax: CallSyntax,
+    /// Set if the model is known to reason.
+    pub thinking_tags: Option<ThinkingTags>,
+    pub knows_developer_role: bool,
+    pub writes_system_turn: bool,
+    pub writes_tools: bool,
+    pub writes_results: bool,
+    pub past_calls: PastCalls,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PastCalls {
+    WithObjects,
+    /// The template wants the arguments as JSON text.
+    WithStrings,
+    /// The template skips them, so they are written into the turn's content.
+    AsText,
+}
+
+impl Habits {
+    /// `render` gives nothing for a chat that the template refuses.
+    pub fn probe(
+        source: &str,
+        has_token: &dyn Fn(&str) -> bool,
+        render: impl Fn(&Self, &Chat) -> String,
+    ) -> Self {
+        let is_known = |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
+        let all_tags = [ThinkingTags::USUAL, ThinkingTags::MISTRAL];
+        let in_tokenizer = || all_tags.into_iter().find(|tags| has_token(tags.open));
+        let mut habits = Self {
+            syntax: CallSyntax::detect(source, has_token),
+            thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
+            knows_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            writes_system_turn: true,
+            writes_tools: true,
+            writes_results: true,
+            past_calls: PastCalls::WithObjects,
+        };
+        let shows = |habits: Self, chat: Chat| render(&habits, &chat).contains(SOUGHT);
+        let system = vec![Message::new(Role::System, SOUGHT), question()];
+        habits.writes_system_turn = shows(habits, system.into());
+        habits.writes_tools = shows(habits, offering(SOUGHT, vec![question()]));
+        if !habits.writes_tools && habits.syntax != CallSyntax::Harmony {
+            habits.syntax = CallSyntax::Hermes;
+        }
+        habits.past_calls = [PastCalls::WithObjects, PastCalls::WithStrings]
+            .into_iter()
+            .find(|&past_calls| shows(Self { past_calls, ..habits }, exchange(SOUGHT, "")))
+            .unwrap_or(PastCalls::AsText);
+        // Many templates print any role, though their model has never seen a tool's turn.
+        let knows_tools = habits.writes_tools || habits.past_calls != PastCalls::AsText;
+        habits.writes_results = knows_tools && shows(habits, exchange("", SOUGHT));
+        habits
+    }
+}
+
+fn question() -> Message {
+    Message::new(Role::User, "a")
+}
+
+fn offering(name: &str, messages: Vec<Message>) -> Chat {
+    let tool = Tool { name: name.into(), description: None, parameters: None, strict: false };
+    Chat { messages, tools: vec![tool], ..Chat::default() }
+}
+
+/// A call with this argument, and its result.
+fn exchange(argument: &str, result: &str) -> Chat {
+    let (id, arguments) = ("a1b2c3d4e".to_owned(), format!(r#"{{"x": "{argument}"}}"#));
+    let tool_calls = vec![ToolCall { id: id.clone(), name: "f".into(), arguments }];
+    let call = Message { tool_calls, ..Message::new(Role::Assistant, "") };
+    let result = Message { tool_call_id: Some(id), ..Message::new(Role::Tool, result) };
+    offering("f", vec![question(), call, result])
+}

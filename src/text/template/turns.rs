@@ -1,0 +1,115 @@
+//! Messages and tools as a template expects them. What it would skip is written out as text.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::habits::{Habits, PastCalls};
+use crate::request::{Message, Role, Tool, ToolCall};
+use crate::text::reply::CallSyntax;
+use crate::text::reply::calls::{CALL_ID_LENGTH, hermes, lfm2};
+
+/// Templates print the description and the parameters without asking whether there are any.
+pub fn tools(tools: &[Tool]) -> Vec<Value> {
+    let describe = |tool: &Tool| {
+        let no_parameters = || json!({"type": "object", "properties": {}});
+        json!({"type": "function", "function": {
+            "name": tool.name,
+            "description": tool.description.as_deref().unwrap_or(""),
+            "parameters": tool.parameters.clone().unwrap_or_else(no_parameters),
+        }})
+    };
+    tools.iter().map(describe).collect()
+}
+
+pub fn turns(habits: &Habits, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
+    let mut messages: Vec<_> = messages.iter().map(|it| adapt(habits, it.clone())).collect();
+    if !habits.writes_results {
+        messages = messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
+    }
+    if !habits.writes_tools && !tools.is_empty() {
+        explain_tools(habits, tools, &mut messages);
+    }
+    messages.iter().map(|message| turn(habits, message)).collect()
+}
+
+fn adapt(habits: &Habits, mut message: Message) -> Message {
+    // Many templates skip a role that they do not know, without a word.
+    if message.role == Role::Developer && !habits.knows_developer_role {
+        message.role = Role::System;
+    }
+    for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
+        call.arguments = "{}".into();
+    }
+    if matches!(habits.syntax, CallSyntax::Mistral(_)) {
+        let ids = message.tool_calls.iter_mut().map(|call| &mut call.id);
+        ids.chain(&mut message.tool_call_id).for_each(shorten_id);
+    }
+    if habits.past_calls == PastCalls::AsText && !message.tool_calls.is_empty() {
+        let write = if habits.syntax == CallSyntax::Lfm2 { lfm2::write } else { hermes::write };
+        let gap = if message.content.is_empty() { "" } else { "\n" };
+        message.content += &format!("{gap}{}", write(&std::mem::take(&mut message.tool_calls)));
+    }
+    message
+}
+
+/// A history may come from another server, whose ids Mistral's templates would refuse.
+fn shorten_id(id: &mut String) {
+    if id.len() != CALL_ID_LENGTH || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        let digest = Sha256::digest(id.as_bytes());
+        *id = digest.iter().take(CALL_ID_LENGTH).map(|byte| char::from(b'a' + byte % 26)).collect();
+    }
+}
+
+/// A run of results becomes one turn of the user's, so that the roles still alternate.
+fn relay(run: &[Message]) -> Message {
+    if run[0].role != Role::Tool {
+        return run[0].clone();
+    }
+    let quote = |it: &Message| format!("<tool_response>\n{}\n</tool_response>", it.content);
+    Message::new(Role::User, run.iter().map(quote).collect::<Vec<_>>().join("\n"))
+}
+
+fn explain_tools(habits: &Habits, offered: &[Tool], messages: &mut Vec<Message>) {
+    let list: String = tools(offered).iter().map(|tool| format!("{tool}\n")).collect();
+    let (name, arguments) = ("TOOL_NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
+    let example = hermes::write(&[ToolCall { name, arguments, ..ToolCall::default() }]);
+    let explanation = format!(
+        "You can call these tools:\n<tools>\n{list}</tools>\nTo call one, write:\n{example}\n\
+         Its result will come back in <tool_response> tags."
+    );
+    match messages.first_mut() {
+        Some(first) if matches!(first.role, Role::System | Role::Developer) => {
+            first.content += &format!("\n\n{explanation}");
+        }
+        Some(first) if !habits.writes_system_turn => {
+            first.content.insert_str(0, &format!("{explanation}\n\n"));
+        }
+        _ => messages.insert(0, Message::new(Role::System, explanation)),
+    }
+}
+
+/// Templates test whether a key is present, so unset ones are left out.
+fn turn(habits: &Habits, message: &Message) -> Value {
+    let calls = message.tool_calls.iter().map(|call| {
+        let arguments = match serde_json::from_str(&call.arguments) {
+            Ok(object) if habits.past_calls == PastCalls::WithObjects => Value::Object(object),
+            _ => call.arguments.clone().into(),
+        };
+        let function = json!({"name": call.name, "arguments": arguments});
+        json!({"id": call.id, "type": "function", "function": function})
+    });
+    // Harmony's template writes the words before a call as reasoning, and refuses to have both.
+    let has_preamble = !message.content.is_empty() && !message.tool_calls.is_empty();
+    let has_room_to_think = !has_preamble || habits.syntax != CallSyntax::Harmony;
+    let mut turn = json!({
+        "role": message.role,
+        "content": message.content,
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning.as_ref().filter(|_| has_room_to_think),
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": (!message.tool_calls.is_empty()).then(|| Vec::from_iter(calls)),
+    });
+    turn.as_object_mut().expect("it is an object").retain(|_, value| !value.is_null());
+    turn
+}
