@@ -68,9 +68,10 @@ impl Arguments {
         let variables = (std::env::vars_os())
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
             .collect();
-        let translation = llama::translate(&Self::built(), words, &variables).unwrap_or_else(|it| {
-            clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
-        });
+        let translation =
+            llama::translate(&Self::built(), words, &variables).unwrap_or_else(|it| {
+                clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
+            });
         let arguments = Self::parse_from([PROGRAM.into()].into_iter().chain(translation.words));
         if !translation.ignored.is_empty() {
             tracing::info!("ignoring what has no meaning here: {}", translation.ignored.join(" "));

@@ -60,7 +60,11 @@ impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
         Ok(choices.swap_remove(0).output)
     }
 
-    fn write(&self, Output { reasoning, text, .. }: &Output, is_reasoning: &mut bool) -> Result<()> {
+    fn write(
+        &self,
+        Output { reasoning, text, .. }: &Output,
+        is_reasoning: &mut bool,
+    ) -> Result<()> {
         *is_reasoning |= !reasoning.is_empty();
         let is_read = self.for_a_person || io::stderr().is_terminal();
         write!(io::stderr(), "{}", shown(reasoning, is_read))?;

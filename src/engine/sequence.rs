@@ -36,11 +36,8 @@ impl Sequence {
         }
     }
 
-    pub fn draw(&mut self) -> Draw {
-        self.chooser.draw().unwrap_or_else(|failure| {
-            self.failure = Some(failure);
-            Draw::default()
-        })
+    pub fn draw(&self) -> Draw {
+        self.chooser.draw()
     }
 
     pub fn accept(&mut self, drawn: &Drawn) -> Outcome {

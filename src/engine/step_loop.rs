@@ -49,7 +49,7 @@ impl StepLoop {
         self.finish_in_flight()?;
 
         let draw =
-            |row: &Row| self.sequences.get_mut(&row.seq).map_or_else(Draw::default, Sequence::draw);
+            |row: &Row| self.sequences.get(&row.seq).map_or_else(Draw::default, Sequence::draw);
         self.in_flight = launched.map(|launched| self.runner.sample(launched, draw)).transpose()?;
         if !self.runner.overlaps() {
             self.finish_in_flight()?;

@@ -84,6 +84,21 @@ impl From<Vec<Message>> for Chat {
     }
 }
 
+impl Chat {
+    /// About how much text it holds.
+    pub fn bytes(&self) -> usize {
+        let of_message = |it: &Message| {
+            let arguments: usize = it.tool_calls.iter().map(|call| call.arguments.len()).sum();
+            it.content.len() + it.reasoning.as_ref().map_or(0, String::len) + arguments
+        };
+        let of_tool = |it: &Tool| {
+            let schema = it.parameters.as_ref().map_or(0, |schema| schema.to_string().len());
+            it.description.as_ref().map_or(0, String::len) + schema
+        };
+        self.messages.iter().map(of_message).chain(self.tools.iter().map(of_tool)).sum()
+    }
+}
+
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self {

@@ -27,8 +27,8 @@ pub trait Grammar: Send + Sync {
 /// An error fails that reply alone.
 pub trait GrammarState: Send {
     /// Bit `id % 32` of word `id / 32` is set if token `id` may come next, a stop token included.
-    /// Words that are missing at the end count as zero. `None` allows every token.
-    fn allowed(&mut self) -> Result<Option<Vec<u32>>, Failure>;
+    /// Words that are missing at the end count as zero.
+    fn allowed(&self) -> Vec<u32>;
 
     /// Takes an allowed token, and says whether the reply is complete with nothing left to add.
     fn advance(&mut self, token: TokenId) -> Result<bool, Failure>;

@@ -18,6 +18,7 @@ mod spelling;
 mod steering;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod transcriber;
 
 use std::sync::Arc;
@@ -79,6 +80,12 @@ impl Service {
         check(&settings.sampling).context("bad sampling flag")?;
         settings.sampling = settings.sampling.or(text.sampling.clone());
         check(&settings.sampling).context("bad value in generation_config.json")?;
+        let options = ReplyOptions {
+            stop: settings.stop.clone(),
+            format: settings.format.clone(),
+            ..ReplyOptions::default()
+        };
+        prepare(&encoder, vec![Prompt::Tokens(vec![0])], &options).context("bad reply flag")?;
         if let Err(reason) = &text.chat_template {
             tracing::warn!("only raw prompts will work: {reason}");
         }
@@ -172,7 +179,7 @@ impl Service {
     pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
         self.add_template_variables(&mut chat);
         let encoder = self.encoder();
-        offload(move || Ok(encoder.render(chat)?.text)).await
+        offload(move || Ok(encoder.render(&chat)?.text)).await
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {

@@ -1,10 +1,13 @@
 //! One call's prompts and options to the engine's requests. It may be slow, so callers offload it.
 
+use std::sync::Arc;
+
 use super::cache_scope::cache_scope;
 use super::prompt::{EncodedPrompt, PromptEncoder};
 use super::steering::steering;
 use super::transcriber::Transcriber;
-use crate::request::{Failure, Format, Prompt, ReplyOptions, Request, Sampling, TenantId, TokenId};
+use crate::request::{Failure, Prompt, ReplyOptions, Request, Sampling, TenantId};
+use crate::text::grammar::{self, StopTokens};
 
 /// Prompts times choices.
 const MAX_REPLIES: usize = 256;
@@ -22,17 +25,20 @@ pub fn prepare(
         let problem = format!("{replies} replies in all, but the limit is {MAX_REPLIES}");
         return Err(Failure::invalid(if sampling.choices > 1 { "n" } else { "prompt" }, problem));
     }
-    if options.format.is_some() {
-        return Err(Failure::invalid(Format::FIELD, "not supported"));
-    }
     let cache_scope = cache_scope(options.cache_salt.as_deref())?;
     let stop_tokens = stop_tokens(encoder, options)?;
-    let steering = steering(encoder, &sampling)?;
+    let mut steering = steering(encoder, &sampling)?;
+    let format = options.format.as_ref();
 
     let mut prepared = Vec::with_capacity(replies);
+    let mut compiled_for = None;
     for prompt in prompts {
-        let is_chat = matches!(prompt, Prompt::Chat(_));
-        let EncodedPrompt { ids: prompt, branch_points } = encoder.encode(prompt)?;
+        let EncodedPrompt { ids: prompt, branch_points, reply_shape } =
+            encoder.encode(prompt, format.is_some())?;
+        let shape = Arc::new(reply_shape);
+        if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
+            steering.grammar = grammar::compile(&encoder.text, &shape, format, &stop_tokens)?;
+        }
         let room = encoder.limits.max_sequence_tokens - prompt.len();
         for choice in 0..sampling.choices {
             let request = Request {
@@ -42,25 +48,29 @@ pub fn prepare(
                 branch_points: branch_points.clone(),
                 scores_prompt: options.echo && sampling.logprobs.is_some(),
                 max_tokens: options.max_tokens.unwrap_or(room).min(room),
-                stop_tokens: stop_tokens.clone(),
+                stop_tokens: stop_tokens.active.clone(),
                 sampling: sampling.clone(),
                 choice,
                 steering: steering.clone(),
             };
-            let transcriber = Transcriber::new(encoder.text.clone(), &request, options, is_chat)?;
+            let transcriber =
+                Transcriber::new(encoder.text.clone(), &request, options, shape.clone())?;
             prepared.push((request, transcriber));
         }
     }
     Ok(prepared)
 }
 
-fn stop_tokens(encoder: &PromptEncoder, options: &ReplyOptions) -> Result<Vec<TokenId>, Failure> {
+fn stop_tokens(encoder: &PromptEncoder, options: &ReplyOptions) -> Result<StopTokens, Failure> {
     let invalid = |problem| Failure::invalid("stop_token_ids", problem);
     let given = &options.stop_token_ids;
     if given.len() > MAX_STOP_TOKENS {
         return Err(invalid(format!("{} ids, but the limit is {MAX_STOP_TOKENS}", given.len())));
     }
     encoder.check_ids(given).map_err(invalid)?;
-    let own = if options.ignore_eos { &[][..] } else { &encoder.text.eos_tokens };
-    Ok([own, given].concat())
+    let hidden = [&encoder.text.eos_tokens[..], given].concat();
+    Ok(StopTokens {
+        active: if options.ignore_eos { given.clone() } else { hidden.clone() },
+        hidden,
+    })
 }

@@ -4,8 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::request::{Chat, Failure, Limits, Piece, Prompt, TokenId};
-use crate::text::{Detokenizer, EncodeError, ModelText, RenderedChat, SpecialTokens, Start};
+use super::tools::check_tools;
+use crate::request::{Chat, ChatEnding, Failure, Format, Limits, Piece, Prompt, TokenId};
+use crate::text::{
+    ChatTemplate, Detokenizer, EncodeError, ModelText, RenderedChat, ReplyShape, SpecialTokens,
+    Start,
+};
 
 /// Rendering copies a chat several times, so one that is far too large is refused unrendered.
 /// Real text has about four bytes a token.
@@ -22,6 +26,7 @@ pub struct EncodedPrompt {
     pub ids: Vec<TokenId>,
     /// As in [`crate::request::Request::branch_points`].
     pub branch_points: Vec<usize>,
+    pub reply_shape: ReplyShape,
 }
 
 pub struct PromptEncoder {
@@ -30,18 +35,24 @@ pub struct PromptEncoder {
 }
 
 impl PromptEncoder {
-    pub fn encode(&self, prompt: Prompt) -> Result<EncodedPrompt, Failure> {
+    pub fn encode(&self, prompt: Prompt, has_format: bool) -> Result<EncodedPrompt, Failure> {
         let field = prompt.field();
-        let unbranched = |ids| EncodedPrompt { ids, branch_points: Vec::new() };
-        let encoded = match prompt {
-            Prompt::Text(text) => self.encode_text(&text, SpecialTokens::Add).map(unbranched),
-            Prompt::Tokens(ids) => Ok(unbranched(ids)),
-            Prompt::Mixed(pieces) => self.encode_mixed(pieces).map(unbranched),
-            Prompt::Chat(chat) => self.encode_chat(&self.render(chat)?),
+        let invalid = |problem| Failure::invalid(field, problem);
+        let raw = |ids: Vec<TokenId>| EncodedPrompt {
+            reply_shape: ReplyShape::raw(&self.text.tokenizer, &ids, has_format),
+            branch_points: Vec::new(),
+            ids,
         };
-        encoded
-            .and_then(|encoded| self.check_prompt(&encoded.ids).map(|()| encoded))
-            .map_err(|problem| Failure::invalid(field, problem))
+        let encoded = match prompt {
+            Prompt::Text(text) => {
+                raw(self.encode_text(&text, SpecialTokens::Add).map_err(invalid)?)
+            }
+            Prompt::Tokens(ids) => raw(ids),
+            Prompt::Mixed(pieces) => raw(self.encode_mixed(pieces).map_err(invalid)?),
+            Prompt::Chat(chat) => self.encode_chat(&chat, has_format)?,
+        };
+        self.check_prompt(&encoded.ids).map_err(invalid)?;
+        Ok(encoded)
     }
 
     pub fn tokenize(&self, text: &str, add_special: bool) -> Result<Vec<TokenId>, Failure> {
@@ -68,18 +79,20 @@ impl PromptEncoder {
         Ok(whole + &text.finish())
     }
 
-    pub fn render(&self, chat: Chat) -> Result<RenderedChat, Failure> {
-        let chat = chat.messages;
-        let invalid = |problem: &str| Failure::invalid("messages", problem);
-        let template = self.text.chat_template.as_ref().map_err(|reason| invalid(reason))?;
-        if chat.is_empty() {
-            return Err(invalid("must not be empty"));
+    pub fn render(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
+        let (template, bytes) = (self.template()?, chat.bytes());
+        if chat.messages.is_empty() {
+            return Err(Failure::invalid("messages", "must not be empty"));
         }
-        let bytes: usize = chat.iter().map(|message| message.content.len()).sum();
         if bytes > ALWAYS_RENDERED_BYTES.max(self.max_prompt() * MAX_CHAT_BYTES_PER_TOKEN) {
-            return Err(invalid(&self.too_long(format_args!("{bytes} bytes"))));
+            return Err(Failure::invalid("messages", self.too_long(format_args!("{bytes} bytes"))));
         }
+        check_tools(chat)?;
         template.render(chat)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate, Failure> {
+        self.text.chat_template.as_ref().map_err(|reason| Failure::invalid("messages", reason))
     }
 
     fn encode_text(&self, text: &str, special: SpecialTokens) -> Result<Vec<TokenId>, String> {
@@ -103,14 +116,22 @@ impl PromptEncoder {
     }
 
     /// Adds no BOS, because the template writes it.
-    fn encode_chat(&self, chat: &RenderedChat) -> Result<EncodedPrompt, String> {
-        let marks = [chat.opening_bytes, chat.history_bytes];
-        let encoded = self.text.tokenizer.encode_marked(&chat.text, marks, self.max_prompt());
-        let (ids, [opening, history]) = encoded.map_err(|error| self.explain(error))?;
+    fn encode_chat(&self, chat: &Chat, has_format: bool) -> Result<EncodedPrompt, Failure> {
+        let has_begun = chat.messages.last().is_some_and(|last| !last.content.is_empty());
+        if has_format && chat.ending == ChatEnding::LastWords && has_begun {
+            return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
+        }
+        let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
+        let marks = [rendered.opening_bytes, rendered.history_bytes];
+        let (ids, [opening, history]) = tokenizer
+            .encode_marked(&rendered.text, marks, self.max_prompt())
+            .map_err(|error| Failure::invalid("messages", self.explain(error)))?;
         let opening = (opening >= MIN_OPENING_TOKENS).then_some(opening);
         let inside = opening.into_iter().chain([history]).filter(|at| (1..ids.len()).contains(at));
         let branch_points = Vec::from_iter(inside.collect::<BTreeSet<_>>());
-        Ok(EncodedPrompt { ids, branch_points })
+        let reply_shape =
+            ReplyShape::of_chat(tokenizer, self.template()?, chat, &rendered.text, has_format);
+        Ok(EncodedPrompt { ids, branch_points, reply_shape })
     }
 
     fn explain(&self, error: EncodeError) -> String {

@@ -91,7 +91,7 @@ impl Open {
         self.listing.count_token();
         let mut events =
             vec![Event::Output(self.transcriber.push(token), self.transcriber.usage())];
-        if self.transcriber.stop_string().is_some() {
+        if self.transcriber.has_ended() {
             events.extend(self.finish(FinishReason::Stop));
             return (events, None);
         }

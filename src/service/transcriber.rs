@@ -1,4 +1,4 @@
-//! One reply's tokens to text: detokenise, then match stop strings.
+//! One reply's tokens to text: detokenise, match stop strings, then parse.
 
 use std::sync::Arc;
 
@@ -6,12 +6,13 @@ use super::spelling::{echo, spell_out};
 use crate::request::{
     Failure, FinishReason, Logprobs, Output, ReplyOptions, Request, Token, TokenId, Usage,
 };
-use crate::text::{Detokenizer, ModelText, Start, StopMatcher};
+use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, StopMatcher};
 
 pub struct Transcriber {
     model: Arc<ModelText>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
+    parser: ReplyParser,
     stop_tokens: Vec<TokenId>,
     min_tokens: usize,
     /// The prompt, until it has been echoed.
@@ -25,15 +26,13 @@ impl Transcriber {
         model: Arc<ModelText>,
         request: &Request,
         options: &ReplyOptions,
-        is_chat: bool,
+        shape: Arc<ReplyShape>,
     ) -> Result<Self, Failure> {
-        let vocabulary = model.tokenizer.vocabulary();
-        let continues = !is_chat && request.prompt.iter().any(|&id| !vocabulary.is_special(id));
-        let start = if continues { Start::MidText } else { Start::NewText };
         let prompt_tokens = if request.choice == 0 { request.prompt.len() } else { 0 };
         Ok(Self {
-            detokenizer: Detokenizer::new(vocabulary, start),
+            detokenizer: Detokenizer::new(model.tokenizer.vocabulary(), shape.start),
             stops: StopMatcher::new(&options.stop)?,
+            parser: ReplyParser::new(shape),
             stop_tokens: [&model.eos_tokens[..], &options.stop_token_ids].concat(),
             min_tokens: request.sampling.min_tokens,
             to_echo: options.echo.then(|| request.prompt.clone()),
@@ -59,20 +58,33 @@ impl Transcriber {
         self.decoded_chars += decoded.chars().count();
         self.usage.completion_tokens += 1;
         let may_stop = self.usage.completion_tokens > self.min_tokens;
-        let text = if may_stop { self.stops.push(&decoded) } else { decoded };
-        Output {
-            text,
-            token_ids: vec![id],
-            logprobs: Vec::from_iter(logprobs),
-            ..Output::default()
+        self.parser.push(&if may_stop { self.stops.push(&decoded) } else { decoded });
+        if let Some(marker) = self.parser.marker(id) {
+            self.flush();
+            self.parser.push_marker(marker);
         }
+        Output { token_ids: vec![id], logprobs: Vec::from_iter(logprobs), ..self.parser.take() }
+    }
+
+    /// Whether the text says that no more tokens are wanted.
+    pub fn has_ended(&self) -> bool {
+        self.stop_string().is_some() || self.parser.has_ended()
     }
 
     /// What was still held back when the tokens ended for `reason`, and the reason to report.
     pub fn finish(&mut self, reason: FinishReason) -> (Output, FinishReason) {
-        let text = self.stops.push(&self.detokenizer.finish()) + &self.stops.finish();
-        let reason = if self.stop_string().is_some() { FinishReason::Stop } else { reason };
-        (Output { text, ..Output::default() }, reason)
+        self.flush();
+        self.parser.finish();
+        let reason = match reason {
+            FinishReason::Length if !self.has_ended() => FinishReason::Length,
+            _ if self.parser.has_complete_call() => FinishReason::ToolCalls,
+            _ => FinishReason::Stop,
+        };
+        (self.parser.take(), reason)
+    }
+
+    fn flush(&mut self) {
+        self.parser.push(&(self.stops.push(&self.detokenizer.finish()) + &self.stops.finish()));
     }
 
     /// The one that ended the text, if any has.

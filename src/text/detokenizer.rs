@@ -9,7 +9,7 @@ pub struct Detokenizer {
     drop_leading_space: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// A chat reply, say. A space that the tokenizer puts before a first word is dropped.
     NewText,

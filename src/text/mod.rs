@@ -1,17 +1,19 @@
 //! Text to tokens and back. Knows a model's folder, but nothing of engines or dialects.
 //!
-//! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], then [`StopMatcher`].
+//! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], [`StopMatcher`], then
+//! [`ReplyParser`]. In between, [`grammar`] says which tokens may be drawn.
 
 mod config;
 mod detokenizer;
 #[cfg(test)]
 pub(crate) mod fixtures;
+pub mod grammar;
+mod reply;
+mod schema_types;
 mod stop;
-mod string_methods;
 mod template;
 #[cfg(test)]
 mod tests;
-mod tojson;
 mod tokenizer;
 mod vocabulary;
 
@@ -19,6 +21,8 @@ use std::path::Path;
 
 use config::Configs;
 pub use detokenizer::{Detokenizer, Start};
+pub use reply::calls::is_name_letter;
+pub use reply::{ReplyParser, ReplyShape};
 pub use stop::StopMatcher;
 pub use template::{ChatTemplate, RenderedChat};
 pub use tokenizer::{EncodeError, SpecialTokens, Tokenizer};
@@ -38,6 +42,7 @@ pub struct ModelText {
     pub eos_text: Option<String>,
     /// From `generation_config.json`.
     pub sampling: SamplingOptions,
+    grammars: grammar::Compiler,
 }
 
 impl ModelText {
@@ -50,7 +55,9 @@ impl ModelText {
         let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"))?;
         let configs = Configs::read(dir)?;
         let special_tokens = configs.special_tokens();
-        let compile = |source: &str| ChatTemplate::compile(source, special_tokens.clone());
+        let has_token = |text: &str| tokenizer.id_of(text).is_some();
+        let compile =
+            |source: &str| ChatTemplate::compile(source, special_tokens.clone(), &has_token);
         let chat_template = match template {
             Some(source) => Ok(compile(source)?),
             None => configs.chat_template(dir).and_then(|source| compile(&source)),
@@ -62,6 +69,7 @@ impl ModelText {
             eos_text: special_tokens.get("eos_token").cloned(),
             chat_template: chat_template.map_err(|error| format!("{error:#}")),
             tokenizer,
+            grammars: grammar::Compiler::default(),
         })
     }
 }

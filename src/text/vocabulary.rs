@@ -55,6 +55,10 @@ impl Vocabulary {
         Ok(Self { tokens, special, bos, pads_first_word })
     }
 
+    pub fn size(&self) -> usize {
+        self.tokens.len()
+    }
+
     /// Empty for an id that the tokenizer lacks: many models pad their logits beyond it.
     pub fn bytes(&self, id: TokenId) -> &[u8] {
         self.tokens.get(id as usize).map_or(&[], |bytes| bytes)

@@ -7,7 +7,7 @@ use slabserve::grpc::proto::GenerateRequest;
 use tempfile::TempDir;
 
 use crate::harness::{
-    Daemon, Folder, Process, WEIGHTS, assert_mentions, greedy, slabserve, smollm2_folder,
+    Ask, Daemon, Folder, Process, WEIGHTS, assert_mentions, greedy, slabserve, smollm2_folder,
 };
 
 fn generate(model: &Folder, flags: &str) -> Command {

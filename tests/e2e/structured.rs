@@ -1,1 +1,41 @@
-//! structured
+//! Formats on the real engine. `tests/clients` tries them on a real model.
+
+use serde_json::{Value, json};
+use slabserve::grpc::proto::GenerateRequest;
+use slabserve::grpc::proto::generate_request::Format;
+
+use crate::harness::{Ask, Daemon, Folder, KERNELS, assert_identical, greedy, prompt};
+
+fn bound(format: Option<Format>, seed: usize) -> GenerateRequest {
+    let request = greedy(prompt(9, seed), 60).sampled(json!({"temperature": 1.5, "seed": seed}));
+    GenerateRequest { format, ..request }
+}
+
+#[tokio::test]
+async fn b2_each_row_of_a_batch_keeps_to_its_own_format() {
+    let schema =
+        json!({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2});
+    let formats = [
+        Some(Format::Regex("[0-9]{5}".into())),
+        None,
+        Some(Format::JsonSchema(schema.to_string())),
+        Some(Format::Grammar(r#"root ::= "é" [xy]"#.into())),
+    ];
+    let requests = Vec::from_iter(formats.into_iter().zip(0..).map(|(it, seed)| bound(it, seed)));
+    let model = Folder::tiny("llama");
+    for kernels in KERNELS {
+        let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;
+        let replies = daemon.all_at_once(&requests).await;
+        let [digits, free, list, word] = &replies[..] else { unreachable!() };
+        assert!(digits.text.len() == 5 && digits.text.parse::<u32>().is_ok(), "{}", digits.text);
+        assert_eq!(free.token_ids.len(), 60);
+        let list: Vec<Value> = serde_json::from_str(&list.text).unwrap();
+        assert!(matches!(list[..], [Value::Bool(_), Value::Bool(_)]));
+        assert!(["éx", "éy"].contains(&&*word.text), "{}", word.text);
+        if kernels == "tuned" {
+            for (alone, together) in daemon.one_by_one(&requests).await.iter().zip(&replies) {
+                assert_identical(alone, together, "alone");
+            }
+        }
+    }
+}

@@ -32,7 +32,8 @@ async fn piped(flags: &str, lines: &str) -> Ended {
 #[tokio::test]
 async fn ctrl_c_stops_the_reply_and_ctrl_d_leaves() {
     let model = Folder::tiny("llama");
-    let mut terminal = Terminal::spawn(chat(&model, &format!("{ROOM_FOR_ENDLESS} --regex z{{999999}}")));
+    let mut terminal =
+        Terminal::spawn(chat(&model, &format!("{ROOM_FOR_ENDLESS} --regex z{{999999}}")));
     for _ in 0..2 {
         terminal.until(PROMPT).await;
         terminal.press("Hi\r");

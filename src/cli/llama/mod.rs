@@ -99,9 +99,8 @@ impl Translation {
     }
 
     fn read_variables(&mut self, variables: &BTreeMap<String, OsString>) -> Result<()> {
-        let is_read = |(name, value): &(&String, &OsString)| {
-            Row::is_a_variable(name) && !value.is_empty()
-        };
+        let is_read =
+            |(name, value): &(&String, &OsString)| Row::is_a_variable(name) && !value.is_empty();
         let mut words = Vec::new();
         for (name, value) in variables.iter().filter(is_read) {
             // `LLAMA_ARG_X=off` also stands for `LLAMA_ARG_NO_X=on`.

@@ -65,7 +65,8 @@ impl Row {
     pub fn apply(self, value: Option<&OsStr>) -> Outcome {
         let text = value.unwrap_or_default().to_string_lossy();
         let number = |text: &str| text.parse::<f64>().ok();
-        let equals = |it: &&str| *it == text || number(it).is_some_and(|n| number(&text) == Some(n));
+        let equals =
+            |it: &&str| *it == text || number(it).is_some_and(|n| number(&text) == Some(n));
         let ours = |flag| Outcome::Ours(flag, value.map(OsStr::to_owned));
         match self.treatment {
             Treatment::SameOrAutomatic if number(&text).is_some_and(|n| n <= 0.0) => {
@@ -76,7 +77,9 @@ impl Row {
             Treatment::Rewritten(rewrite) => rewrite(&text)
                 .map_or(Outcome::Default, |(flag, value)| Outcome::Ours(flag, Some(value.into()))),
             Treatment::Ignored => Outcome::Ignored,
-            Treatment::RefusedUnless(harmless, _) if harmless.iter().any(equals) => Outcome::Ignored,
+            Treatment::RefusedUnless(harmless, _) if harmless.iter().any(equals) => {
+                Outcome::Ignored
+            }
             Treatment::RefusedUnless(_, reason) | Treatment::Refused(reason) => {
                 Outcome::Refused(reason)
             }

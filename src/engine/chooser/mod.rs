@@ -53,9 +53,9 @@ impl Chooser {
         }
     }
 
-    pub fn draw(&mut self) -> Result<Draw, Failure> {
-        let allowed = self.grammar.as_mut().map(|it| it.allowed()).transpose()?.flatten();
-        Ok(Draw { edits: self.edits(), allowed, rules: self.rules() })
+    pub fn draw(&self) -> Draw {
+        let allowed = self.grammar.as_ref().map(|grammar| grammar.allowed());
+        Draw { edits: self.edits(), allowed, rules: self.rules() }
     }
 
     /// Takes in the result of the last draw, and says whether it ends the reply.

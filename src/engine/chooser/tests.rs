@@ -43,7 +43,7 @@ fn drawn(token: TokenId, surprise: f32) -> Drawn {
 /// What becomes of a logit of 2 for each of ten tokens.
 fn logits(chooser: &mut Chooser) -> [f32; 10] {
     let mut logits = [2.0; 10];
-    for edit in chooser.draw().unwrap().edits {
+    for edit in chooser.draw().edits {
         logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
     }
     logits
@@ -139,7 +139,7 @@ fn mirostat_starts_at_twice_its_target_and_learns_from_each_surprise() {
     let mirostat = options(json!({"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5}));
     let mut chooser = chooser(&mirostat, &[1]);
     for (mu, surprise) in [(6.0, 5.0), (5.0, 0.0), (6.5, 0.0)] {
-        assert_eq!(chooser.draw().unwrap().rules.mirostat_mu, mu);
+        assert_eq!(chooser.draw().rules.mirostat_mu, mu);
         chooser.accept(&drawn(1, surprise)).unwrap();
     }
 }
@@ -149,7 +149,7 @@ fn b4_xtc_tosses_its_own_coin_at_each_position() {
     let mut chooser = chooser(&options(json!({"xtc_probability": 0.3, "seed": 1})), &[1]);
     let mut uniforms_with_xtc = Vec::new();
     for _ in 0..10_000 {
-        let rules = chooser.draw().unwrap().rules;
+        let rules = chooser.draw().rules;
         uniforms_with_xtc.extend((rules.xtc_threshold == 0.1).then_some(rules.uniform));
         chooser.accept(&drawn(1, 0.0)).unwrap();
     }

@@ -62,7 +62,8 @@ async fn a_deadline_ends_a_stream() {
     // tonic's client watches its clock only until the stream begins.
     request.set_timeout(Duration::from_secs(2));
     let stream = client.inference().generate_stream(request).await.unwrap().into_inner();
-    let messages: Vec<_> = stream.map(|it| it.map(|it| it.text).map_err(|it| it.code())).collect().await;
+    let messages: Vec<_> =
+        stream.map(|it| it.map(|it| it.text).map_err(|it| it.code())).collect().await;
     assert_eq!(messages, [Ok("a".into()), Ok("b".into()), Err(Code::DeadlineExceeded)]);
     engine.latest().await.events.closed().await;
 }
@@ -75,7 +76,9 @@ async fn s10_a_deadline_frees_the_row_of_a_client_that_does_not_read() {
     let events = engine.latest().await.events;
     // Far more than HTTP/2 sends to a client that does not read.
     let logprobs = Some(crate::request::Logprobs { chosen: 0.0, top: vec![(97, 0.0); 2000] });
-    (0..500).for_each(|_| _ = events.send(TokenEvent::Token(Token { id: 97, logprobs: logprobs.clone() })));
+    (0..500).for_each(|_| {
+        _ = events.send(TokenEvent::Token(Token { id: 97, logprobs: logprobs.clone() }))
+    });
     events.closed().await;
 }
 
@@ -90,7 +93,8 @@ async fn a_flood_of_empty_items_is_refused_undecoded() {
         (65_536, 0, 0, "messages[0].role"),
     ];
     for (messages, stops, calls, expected) in cases {
-        let message = Message { tool_calls: vec![ToolCall::default(); calls], ..Message::default() };
+        let message =
+            Message { tool_calls: vec![ToolCall::default(); calls], ..Message::default() };
         let (messages, stop) = (vec![message; messages], vec![String::new(); stops]);
         let request = GenerateRequest { messages, stop, ..GenerateRequest::default() };
         let status = client.inference().generate(request).await.unwrap_err();

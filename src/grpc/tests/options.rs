@@ -110,10 +110,8 @@ fn a_chat_keeps_its_tools_calls_and_variables() {
 async fn a_refusal_names_the_field_that_was_sent() {
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
     let format = |format| GenerateRequest { format: Some(format), ..prompt("a") };
-    let variables = |json: &str| GenerateRequest {
-        chat_template_kwargs: Some(json.into()),
-        ..chat("user")
-    };
+    let variables =
+        |json: &str| GenerateRequest { chat_template_kwargs: Some(json.into()), ..chat("user") };
     let cases = [
         (format(Format::JsonSchema("{".into())), "json_schema: is not JSON"),
         (format(Format::JsonSchema(" ".repeat(5 << 19))), "json_schema: the limit"),

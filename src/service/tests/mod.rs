@@ -1,4 +1,5 @@
 mod branch_points;
+mod options;
 
 use futures_util::StreamExt;
 

@@ -6,6 +6,7 @@ use crate::text::{ChatTemplate, Start, Tokenizer};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReplyShape {
+    /// A format gets every byte that it asks for, so it starts as if in the middle of a text.
     pub start: Start,
     pub has_format: bool,
     pub markers: Vec<Marker>,
@@ -23,7 +24,7 @@ impl ReplyShape {
     pub fn raw(tokenizer: &Tokenizer, prompt: &[TokenId], has_format: bool) -> Self {
         let continues = prompt.iter().any(|&id| !tokenizer.vocabulary().is_special(id));
         Self {
-            start: if continues { Start::MidText } else { Start::NewText },
+            start: if continues || has_format { Start::MidText } else { Start::NewText },
             has_format,
             markers: Vec::new(),
             thinking_tags: ThinkingTags::USUAL,
@@ -70,12 +71,20 @@ impl ReplyShape {
         if syntax != CallSyntax::Harmony && stage != Stage::Answering {
             markers.extend([tags.open, tags.close]);
         }
-        let special = |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
+        let special =
+            |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
         let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
         Self {
-            start: if last_words.is_empty() { Start::NewText } else { Start::MidText },
+            start: if last_words.is_empty() && !has_format {
+                Start::NewText
+            } else {
+                Start::MidText
+            },
             has_format,
-            markers: markers.into_iter().map(|text| Marker { text, token: special(text) }).collect(),
+            markers: markers
+                .into_iter()
+                .map(|text| Marker { text, token: special(text) })
+                .collect(),
             thinking_tags: tags,
             stage,
             syntax,
@@ -88,7 +97,8 @@ impl ReplyShape {
 
 /// Looks only at the end of the prompt, because anyone may write a tag in an earlier turn.
 fn stage_after(prompt: &str, last_words: &str, tags: ThinkingTags) -> Stage {
-    let is_open = last_words.trim_start().starts_with(tags.open) && !last_words.contains(tags.close);
+    let is_open =
+        last_words.trim_start().starts_with(tags.open) && !last_words.contains(tags.close);
     if is_open || prompt.trim_end().ends_with(tags.open) {
         Stage::Reasoning
     } else if !last_words.is_empty() || prompt.trim_end().ends_with(tags.close) {

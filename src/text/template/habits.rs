@@ -34,13 +34,15 @@ impl Habits {
         has_token: &dyn Fn(&str) -> bool,
         render: impl Fn(&Self, &Chat) -> String,
     ) -> Self {
-        let is_known = |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
+        let is_known =
+            |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
         let all_tags = [ThinkingTags::USUAL, ThinkingTags::MISTRAL];
         let in_tokenizer = || all_tags.into_iter().find(|tags| has_token(tags.open));
         let mut habits = Self {
             syntax: CallSyntax::detect(source, has_token),
             thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
-            knows_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            knows_developer_role: source.contains("'developer'")
+                || source.contains("\"developer\""),
             writes_system_turn: true,
             writes_tools: true,
             writes_results: true,

@@ -94,7 +94,9 @@ impl ChatTemplate {
         let globals = self.environment.globals().map(|(name, _)| name);
         let mut reserved = globals.chain(OWN_VARIABLES);
         match reserved.find(|&name| chat.template_variables.contains_key(name)) {
-            Some(name) => Err(Failure::invalid("chat_template_kwargs", format!("may not set {name}"))),
+            Some(name) => {
+                Err(Failure::invalid("chat_template_kwargs", format!("may not set {name}")))
+            }
             None => Ok(()),
         }
     }

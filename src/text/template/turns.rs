@@ -24,7 +24,8 @@ pub fn tools(tools: &[Tool]) -> Vec<Value> {
 pub fn turns(habits: &Habits, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
     let mut messages: Vec<_> = messages.iter().map(|it| adapt(habits, it.clone())).collect();
     if !habits.writes_results {
-        messages = messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
+        messages =
+            messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
     }
     if !habits.writes_tools && !tools.is_empty() {
         explain_tools(habits, tools, &mut messages);

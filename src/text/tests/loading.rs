@@ -5,7 +5,12 @@ use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};
 use crate::text::{EncodeError, SpecialTokens};
 
 fn rendered(files: &[(&str, &str)]) -> String {
-    model(files).chat_template.unwrap().render(vec![Message::new(Role::User, "hi")]).unwrap().text
+    model(files)
+        .chat_template
+        .unwrap()
+        .render(&vec![Message::new(Role::User, "hi")].into())
+        .unwrap()
+        .text
 }
 
 #[test]

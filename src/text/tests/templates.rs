@@ -2,8 +2,9 @@ use crate::request::{Failure, Message, Role};
 use crate::text::ChatTemplate;
 
 fn render(source: &str, roles: &[Role]) -> Result<String, Failure> {
-    let messages = roles.iter().map(|&role| Message::new(role, "hi")).collect();
-    ChatTemplate::compile(source, [].into()).unwrap().render(messages).map(|chat| chat.text)
+    let messages = roles.iter().map(|&role| Message::new(role, "hi"));
+    let template = ChatTemplate::compile(source, [].into(), &|_| false).unwrap();
+    template.render(&Vec::from_iter(messages).into()).map(|chat| chat.text)
 }
 
 fn check(cases: &[(&str, &str)]) {

@@ -26,7 +26,8 @@ impl Terminal {
         command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
         let take_control = || {
             // SAFETY: neither call is given a pointer.
-            let failed = unsafe { libc::setsid() < 0 || libc::ioctl(0, libc::TIOCSCTTY as _, 0) < 0 };
+            let failed =
+                unsafe { libc::setsid() < 0 || libc::ioctl(0, libc::TIOCSCTTY as _, 0) < 0 };
             if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
         };
         // SAFETY: it makes only system calls, which are safe between fork and exec.
@@ -65,7 +66,9 @@ impl Terminal {
     }
 
     pub async fn exit_code(&mut self) -> Option<i32> {
-        eventually(async || self.child.try_wait().unwrap().ok_or("it still runs".into())).await.code()
+        eventually(async || self.child.try_wait().unwrap().ok_or("it still runs".into()))
+            .await
+            .code()
     }
 }
 

@@ -87,7 +87,8 @@ impl Call {
             return false;
         }
         let object = self.head_ending_with("}}");
-        let at_arguments = object.keys().next_back().is_some_and(|it| ARGUMENT_KEYS.contains(&&**it));
+        let at_arguments =
+            object.keys().next_back().is_some_and(|it| ARGUMENT_KEYS.contains(&&**it));
         self.is_open = at_arguments && name(&object).is_some_and(|name| sink.open_call(name));
         self.arguments = self.is_open.then(Arguments::default);
         self.is_open

@@ -14,10 +14,15 @@ pub const CLOSE: &str = "<|tool_call_end|>";
 
 pub(super) enum Lfm2 {
     Text,
-    List { has_call: bool },
+    List {
+        has_call: bool,
+    },
     Name(String),
     /// The call opens at its first `=`, so `name` is unset for the later keys.
-    Key { name: Option<String>, key: String },
+    Key {
+        name: Option<String>,
+        key: String,
+    },
     Value(Literal),
     Spread(Arguments),
 }

@@ -35,7 +35,9 @@ pub(super) enum Mistral {
     /// The model's own id is skipped: nothing makes it unique.
     AfterName(String),
     Arguments(Arguments),
-    List { has_call: bool },
+    List {
+        has_call: bool,
+    },
     Listed(Call),
 }
 

@@ -1,5 +1,4 @@
-//! Command lines written for llama-server, and flags as defaults for clients. The tests that use
-//! real client libraries are in `tests/clients`.
+//! Command lines written for llama-server, and flags as defaults for clients.
 
 use serde_json::{Value, json};
 use slabserve::grpc::proto::{GenerateRequest, GetModelRequest, Message};
@@ -47,7 +46,8 @@ async fn what_cannot_work_stops_the_start_and_says_why() {
 async fn a_request_outranks_the_template_variables_of_the_flags() {
     let template = "\u{feff}{{ a }}\r\n{{ b }} {{ enable_thinking }} {{ messages[0].content }}";
     let model = Folder::tiny("llama").with_text("template", template);
-    let flags = r#"-m . --chat-template-file template --chat-template-kwargs {"a":1,"b":2} -rea off"#;
+    let flags =
+        r#"-m . --chat-template-file template --chat-template-kwargs {"a":1,"b":2} -rea off"#;
     let daemon = Daemon::launch(Daemon::command(flags).current_dir(&model)).await.ready().await;
     let request = GenerateRequest {
         messages: vec![Message { role: "user".into(), content: "Hi".into(), ..Message::default() }],

@@ -1,0 +1,104 @@
+//! A call's arguments, held to the tool's schema.
+//!
+//! A syntax that names its parameters one by one gets them in that form if they can be checked one
+//! by one. Otherwise it gets a JSON object, which its parser also reads.
+
+use serde_json::{Value, json};
+
+use super::format::json_schema;
+use super::lark::{Lark, literal, one_of};
+use crate::request::Tool;
+use crate::text::reply::calls::is_name_letter;
+use crate::text::reply::calls::qwen_xml::{END_PARAMETER, PARAMETER};
+use crate::text::schema_types::types_of_property;
+
+/// Keywords that rule nothing out.
+const REMARKS: [&str; 5] = ["$schema", "title", "description", "default", "examples"];
+
+struct Parameter<'a> {
+    name: &'a str,
+    schema: &'a Value,
+    is_required: bool,
+}
+
+pub fn json(lark: &mut Lark, tool: &Tool) -> String {
+    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
+    schema["type"] = "object".into();
+    // The schema may allow other keys, but a function would not know what to do with them.
+    if schema.get("properties").is_some() && listed_parameters(&schema).is_some() {
+        schema["additionalProperties"] = false.into();
+    }
+    lark.nest(json_schema(schema, tool.strict))
+}
+
+/// `<parameter=x>`, its value and `</parameter>`, each on a line.
+pub fn xml(lark: &mut Lark, tool: &Tool) -> String {
+    let parameter = |it: &Parameter| {
+        let opening = format!("{} {}", lark.marker(PARAMETER), literal(&format!("{}>\n", it.name)));
+        let rest = xml_value_and_end(lark, tool, it)?;
+        Some(format!(r#"({opening} {rest} "\n"){}"#, if it.is_required { "" } else { "?" }))
+    };
+    let all = separable(tool).and_then(|all| all.iter().map(parameter).collect::<Option<Vec<_>>>());
+    all.map_or_else(|| format!(r#"{} "\n""#, json(lark, tool)), |all| all.join(" "))
+}
+
+/// Strings are unquoted there, so only those with no rule, or with a list of values, can be checked.
+fn xml_value_and_end(lark: &mut Lark, tool: &Tool, parameter: &Parameter) -> Option<String> {
+    let types = types_of_property(tool.parameters.as_ref()?, parameter.name);
+    let value = match parameter.schema["enum"].as_array() {
+        _ if !types.may_be_string() => {
+            lark.nest(json_schema(parameter.schema.clone(), tool.strict))
+        }
+        _ if !types.is_only_string() || !has_only(parameter.schema, &["type", "enum"]) => {
+            return None;
+        }
+        Some(values) if values.is_empty() => return None,
+        Some(values) => one_of(values.iter().filter_map(Value::as_str).map(literal)),
+        None => return Some(lark.text_through(END_PARAMETER)),
+    };
+    Some(format!(r#"{value} "\n" {}"#, lark.marker(END_PARAMETER)))
+}
+
+/// `x=1, y="a"`
+pub fn keywords(lark: &mut Lark, tool: &Tool) -> String {
+    let Some(parameters) = separable(tool) else { return format!(r#""**" {}"#, json(lark, tool)) };
+    // What may be left from each parameter on, before and after the first one is written.
+    let (mut as_first, mut as_later) = (literal(""), literal(""));
+    for Parameter { name, schema, is_required } in parameters.into_iter().rev() {
+        let value = lark.nest(json_schema(schema.clone(), tool.strict));
+        let given = lark.rule(&format!("{} {value} {as_later}", literal(&format!("{name}="))));
+        let or_skipped = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
+        as_first = lark.rule(&format!("{given} {}", or_skipped(&as_first)));
+        as_later = lark.rule(&format!(r#"", " {given} {}"#, or_skipped(&as_later)));
+    }
+    as_first
+}
+
+fn separable(tool: &Tool) -> Option<Vec<Parameter<'_>>> {
+    let Some(schema) = &tool.parameters else { return Some(Vec::new()) };
+    let stands_alone = |it: &Parameter| {
+        let is_name = !it.name.is_empty() && it.name.chars().all(is_name_letter);
+        is_name && !it.schema.to_string().contains(r#""$ref""#)
+    };
+    listed_parameters(schema).filter(|all| all.iter().all(stands_alone))
+}
+
+/// `None` if the schema says more than which parameters there are, and which are required.
+fn listed_parameters(schema: &Value) -> Option<Vec<Parameter<'_>>> {
+    let keywords = ["type", "properties", "required", "additionalProperties", "$defs"];
+    let properties = schema["properties"].as_object().filter(|_| has_only(schema, &keywords))?;
+    let required = schema["required"].as_array().map_or(&[][..], |names| names);
+    let is_listed = |name: &Value| name.as_str().is_some_and(|name| properties.contains_key(name));
+    let wants_others = !matches!(schema["additionalProperties"], Value::Null | Value::Bool(false));
+    let parameters = properties.iter().map(|(name, schema)| Parameter {
+        name,
+        schema,
+        is_required: required.iter().any(|it| it == name),
+    });
+    (required.iter().all(is_listed) && !wants_others).then(|| parameters.collect())
+}
+
+fn has_only(schema: &Value, keywords: &[&str]) -> bool {
+    let mut keys = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+    keys.all(|key| keywords.contains(&key) || REMARKS.contains(&key))
+}

@@ -1,0 +1,54 @@
+//! Each kind of format as a grammar.
+
+use anyhow::{Result, ensure};
+use llguidance::api::GrammarWithLexer;
+use serde_json::{Value, json};
+
+use super::gbnf;
+use super::lark::literal;
+use crate::request::Format;
+use crate::text::Tokenizer;
+
+/// Enough for any layout, yet a model cannot fill its reply with it.
+const JSON_WHITESPACE: &str = r" |\n[ \t]{0,32}";
+
+pub fn size(format: &Format) -> usize {
+    match format {
+        Format::JsonObject => 0,
+        Format::JsonSchema(schema) => schema.to_string().len(),
+        Format::Regex(source) | Format::Grammar(source) => source.len(),
+        Format::Choice(choices) => choices.iter().map(|choice| literal(choice).len()).sum(),
+    }
+}
+
+pub fn grammar(format: &Format, tokenizer: &Tokenizer) -> Result<GrammarWithLexer> {
+    Ok(match format {
+        Format::JsonObject => json_schema(json!({"type": "object"}), true),
+        Format::JsonSchema(schema) => {
+            ensure!(schema.is_object() || schema.is_boolean(), "the schema must be an object");
+            json_schema(schema.clone(), true)
+        }
+        Format::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
+        Format::Choice(choices) => {
+            ensure!(!choices.is_empty(), "there must be at least one choice");
+            let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
+            GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | ")))
+        }
+        Format::Grammar(source) if gbnf::is_gbnf(source) => {
+            GrammarWithLexer::from_lark(gbnf::to_lark(source, &|name| tokenizer.id_of(name))?)
+        }
+        Format::Grammar(source) => GrammarWithLexer::from_lark(source.clone()),
+    })
+}
+
+/// Unless `is_strict`, a keyword that cannot be enforced is skipped and not refused.
+pub fn json_schema(mut schema: Value, is_strict: bool) -> GrammarWithLexer {
+    if schema == true {
+        schema = json!({});
+    }
+    if let Some(keywords) = schema.as_object_mut() {
+        let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !is_strict});
+        keywords.entry("x-guidance").or_insert(options);
+    }
+    GrammarWithLexer::from_json_schema(schema)
+}

@@ -1,0 +1,71 @@
+//! Writes a grammar in llguidance's dialect of Lark.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use serde_json::Value;
+
+use crate::text::reply::Marker;
+
+pub const ANY_TEXT: &str = "/(?s:.*)/";
+
+/// Each method gives an expression, and remembers the rules that it needs.
+pub struct Lark<'a> {
+    markers: &'a [Marker],
+    rules: Vec<String>,
+    nested: Vec<GrammarWithLexer>,
+}
+
+impl<'a> Lark<'a> {
+    pub fn new(markers: &'a [Marker]) -> Self {
+        Self { markers, rules: Vec::new(), nested: Vec::new() }
+    }
+
+    /// Names `expression`, so that it can be used twice.
+    pub fn rule(&mut self, expression: &str) -> String {
+        self.rule_with("", expression)
+    }
+
+    pub fn nest(&mut self, grammar: GrammarWithLexer) -> String {
+        let name = format!("nested_{}", self.nested.len());
+        let reference = format!("@{name}");
+        self.nested.push(GrammarWithLexer { name: Some(name), ..grammar });
+        reference
+    }
+
+    pub fn marker(&self, text: &str) -> String {
+        self.token_of(text).unwrap_or_else(|| literal(text))
+    }
+
+    /// Any text, up to and including the first such marker.
+    pub fn text_through(&mut self, marker: &str) -> String {
+        match self.token_of(marker) {
+            Some(token) => format!("{ANY_TEXT} {token}"),
+            None => self.rule_with("[lazy]", &format!("{ANY_TEXT} {}", literal(marker))),
+        }
+    }
+
+    pub fn finish(self, start: &str) -> TopLevelGrammar {
+        let source = format!("start: {start}\n{}", self.rules.join("\n"));
+        let grammars = [GrammarWithLexer::from_lark(source)].into_iter().chain(self.nested);
+        TopLevelGrammar { grammars: grammars.collect(), max_tokens: None }
+    }
+
+    fn rule_with(&mut self, options: &str, expression: &str) -> String {
+        let name = format!("rule_{}", self.rules.len());
+        self.rules.push(format!("{name}{options}: {expression}"));
+        name
+    }
+
+    fn token_of(&self, text: &str) -> Option<String> {
+        let marker = self.markers.iter().find(|marker| marker.text == text)?;
+        marker.token.map(|id| format!("<[{id}]>"))
+    }
+}
+
+/// Lark's strings are JSON's, except that DEL must be escaped too.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', "\\u007f")
+}
+
+pub fn one_of(expressions: impl IntoIterator<Item = String>) -> String {
+    format!("({})", Vec::from_iter(expressions).join(" | "))
+}

@@ -1,0 +1,157 @@
+//! A tiny model for each way of writing calls.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::request::{Chat, Message, Output, Role, TokenId, Tool, ToolChoice};
+use crate::text::fixtures::{self, EOS};
+use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens};
+
+pub struct Dialect {
+    pub name: &'static str,
+    /// What gives its template away.
+    signs: &'static str,
+    special: &'static [&'static str],
+    /// `weather` in Oslo for 2 days.
+    pub call: &'static str,
+}
+
+pub const HERMES: Dialect = Dialect {
+    name: "Hermes",
+    signs: "<tool_call> <think>",
+    special: &[],
+    call: "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\", \"days\": 2}}\n</tool_call>",
+};
+
+pub const QWEN_XML: Dialect = Dialect {
+    name: "Qwen XML",
+    signs: "<tool_call><function=<parameter= <think>",
+    special: &[],
+    call: "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
+};
+
+pub const LFM2: Dialect = Dialect {
+    name: "LFM2",
+    signs: "",
+    special: &["<|tool_call_start|>", "<|tool_call_end|>"],
+    call: r#"<|tool_call_start|>[weather(city="Oslo", days=2)]<|tool_call_end|>"#,
+};
+
+pub const HARMONY: Dialect = Dialect {
+    name: "harmony",
+    signs: "<|channel|><|message|>",
+    special: &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"],
+    call: r#"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo", "days": 2}"#,
+};
+
+pub const ALL: [Dialect; 8] = [
+    HERMES,
+    QWEN_XML,
+    LFM2,
+    HARMONY,
+    Dialect {
+        name: "Llama 3",
+        signs: "<|start_header_id|> ipython",
+        special: &["<|python_tag|>"],
+        call: r#"{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}"#,
+    },
+    Dialect {
+        name: "Mistral's list",
+        signs: "[TOOL_CALLS]",
+        special: &["[TOOL_CALLS]"],
+        call: r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]"#,
+    },
+    Dialect {
+        name: "Mistral with ids",
+        signs: "[TOOL_CALLS][CALL_ID][ARGS]",
+        special: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+        call: r#"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo", "days": 2}"#,
+    },
+    Dialect {
+        name: "Mistral without ids",
+        signs: "[TOOL_CALLS][ARGS] [THINK]",
+        special: &["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+        call: r#"[TOOL_CALLS]weather[ARGS]{"city": "Oslo", "days": 2}"#,
+    },
+];
+
+impl Dialect {
+    /// Its template ends with the variable `opening`.
+    pub fn model(&self) -> ModelText {
+        let mut tokenizer = fixtures::byte_level();
+        for (id, text) in (EOS + 1..).zip(self.special) {
+            let mut token = tokenizer["added_tokens"][0].clone();
+            (token["id"], token["content"]) = (id.into(), (*text).into());
+            tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+        }
+        let template =
+            format!("{{# {} #}}{{{{ tools }}}}{{{{ messages }}}}{{{{ opening }}}}", self.signs);
+        fixtures::model(&[
+            ("tokenizer.json", &tokenizer.to_string()),
+            ("chat_template.jinja", &template),
+        ])
+    }
+}
+
+pub fn tool(name: &str, parameters: Value) -> Tool {
+    let parameters = Some(parameters).filter(|it| !it.is_null());
+    Tool { name: name.into(), description: None, parameters, strict: false }
+}
+
+/// Offers `weather`, and `now`, which takes nothing.
+pub fn offering(tool_choice: ToolChoice) -> Chat {
+    let properties = json!({"city": {"type": "string"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}});
+    let weather =
+        tool("weather", json!({"type": "object", "properties": properties, "required": ["city"]}));
+    Chat { tools: vec![weather, tool("now", Value::Null)], tool_choice, ..question() }
+}
+
+pub fn question() -> Chat {
+    vec![Message::new(Role::User, "a")].into()
+}
+
+pub fn shape(model: &ModelText, chat: &Chat, has_format: bool) -> Arc<ReplyShape> {
+    let template = model.chat_template.as_ref().unwrap();
+    let prompt = template.render(chat).unwrap().text;
+    ReplyShape::of_chat(&model.tokenizer, template, chat, &prompt, has_format).into()
+}
+
+pub fn tokens(model: &ModelText, text: &str) -> Vec<TokenId> {
+    model.tokenizer.encode(text, SpecialTokens::AsWritten, usize::MAX).unwrap()
+}
+
+/// Gives the parser its text in pieces, which end wherever `cuts` says.
+pub fn parse(
+    model: &ModelText,
+    shape: &Arc<ReplyShape>,
+    tokens: &[TokenId],
+    mut cuts: impl FnMut() -> bool,
+) -> Output {
+    let vocabulary = model.tokenizer.vocabulary();
+    let mut detokenizer = Detokenizer::new(vocabulary, shape.start);
+    let mut parser = ReplyParser::new(shape.clone());
+    let (mut output, mut piece) = (Output::default(), String::new());
+    for &token in tokens {
+        if !vocabulary.is_special(token) {
+            piece += &detokenizer.push(vocabulary.bytes(token));
+        }
+        let marker = parser.marker(token);
+        if marker.is_some() || cuts() {
+            parser.push(&std::mem::take(&mut piece));
+            marker.into_iter().for_each(|marker| parser.push_marker(marker));
+            output.append(parser.take());
+        }
+    }
+    parser.push(&piece);
+    parser.finish();
+    output.append(parser.take());
+    output
+}
+
+/// Each call's name and arguments.
+pub fn calls(output: &Output) -> Vec<(&str, Value)> {
+    let read =
+        |json: &str| serde_json::from_str(json).unwrap_or_else(|_| panic!("not JSON: {json}"));
+    output.calls.iter().map(|it| (&*it.call.name, read(&it.call.arguments))).collect()
+}

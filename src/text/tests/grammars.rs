@@ -1,0 +1,258 @@
+use std::sync::Arc;
+
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use serde_json::{Value, json};
+
+use super::dialects::*;
+use crate::request::{Chat, Failure, Format, Grammar, Output, TokenId, ToolChoice};
+use crate::text::fixtures::EOS;
+use crate::text::grammar::{StopTokens, compile};
+use crate::text::{ModelText, ReplyShape};
+
+struct Bound {
+    model: ModelText,
+    shape: Arc<ReplyShape>,
+    grammar: Arc<dyn Grammar>,
+}
+
+fn bind(dialect: &Dialect, chat: &Chat, format: Option<Format>) -> Result<Bound, Failure> {
+    let model = dialect.model();
+    let shape = shape(&model, chat, format.is_some());
+    let stops = StopTokens { active: vec![EOS], hidden: vec![EOS] };
+    let grammar = compile(&model, &shape, format.as_ref(), &stops)?.expect("it is bound");
+    Ok(Bound { model, shape, grammar })
+}
+
+fn formatted(format: Format) -> Result<Bound, Failure> {
+    bind(&HERMES, &question(), Some(format))
+}
+
+fn has(mask: &[u32], token: TokenId) -> bool {
+    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+}
+
+impl Bound {
+    fn accepts(&self, reply: &str) -> bool {
+        let mut state = self.grammar.start();
+        let mut take = |&token| has(&state.allowed(), token) && state.advance(token).is_ok();
+        tokens(&self.model, reply).iter().all(&mut take) && has(&state.allowed(), EOS)
+    }
+
+    #[track_caller]
+    fn check(&self, good: &[&str], bad: &[&str]) {
+        assert_eq!(good.iter().find(|it| !self.accepts(it)), None, "refused");
+        assert_eq!(bad.iter().find(|it| self.accepts(it)), None, "accepted");
+    }
+
+    /// What a model that knows nothing would say. It leans toward whatever closes something.
+    fn babble(&self, rng: &mut StdRng) -> Output {
+        let (mut state, mut reply) = (self.grammar.start(), Vec::new());
+        let mut closing = [].iter();
+        let end_of_parameter = tokens(&self.model, "</parameter></think>");
+        loop {
+            let mask = state.allowed();
+            let allowed: Vec<_> = (0..300).filter(|&token| has(&mask, token)).collect();
+            let closes = |&token: &TokenId| token >= EOS || b"\"}])".contains(&(token as u8));
+            let random =
+                allowed.choose_weighted(rng, |it| if closes(it) { 30 } else { 1 }).unwrap();
+            if reply.len() % 60 == 59 {
+                closing = end_of_parameter.iter();
+            }
+            let token = *closing.next().filter(|it| allowed.contains(it)).unwrap_or(random);
+            reply.push(token);
+            if token == EOS || state.advance(token).unwrap() {
+                return parse(&self.model, &self.shape, &reply, || true);
+            }
+        }
+    }
+}
+
+#[test]
+fn each_kind_of_format_binds_the_answer() {
+    let check = |format, good: &[&str], bad: &[&str]| formatted(format).unwrap().check(good, bad);
+    check(
+        Format::JsonObject,
+        &["{}", "{\n  \"a\": [1, null]\n}"],
+        &["[]", "{", " {}", "{} ", "{  }"],
+    );
+    let schema = json!({"type": "integer", "maximum": 20});
+    check(Format::JsonSchema(schema), &["2", "20"], &["21", "", "2.5"]);
+    check(Format::Regex(r"\d+/é+".into()), &["1/é", "10/éé"], &["1/", "a/é"]);
+    let choices = ["a", "ab", "\"\n|", "\x7f"].map(String::from);
+    check(Format::Choice(choices.into()), &["a", "ab", "\"\n|", "\x7f"], &["b", "aa", ""]);
+    check(Format::Grammar("start: \"(\" start? \")\"".into()), &["()", "(())"], &["(()"]);
+}
+
+#[test]
+fn gbnf_means_what_it_means_to_llama_cpp() {
+    let cases: [(&str, &[&str], &[&str]); 7] = [
+        (r#"root ::= [a-z]+ "z" [^\n\]-]?"#, &["az", "zz", "az!"], &["z", "az-", "az]"]),
+        (
+            "\u{feff}# a\r\nroot ::= a-b{2,3} # b\r\na-b ::= \"#\" |\r\n  \"\\x41\"",
+            &["#A", "AAA"],
+            &["A", "AAAA"],
+        ),
+        (r#"root ::= | "a" ("b" | ) . "\u00e9"{1,}"#, &["", "a\né", "ab!éé"], &["a"]),
+        (
+            "root ::= sum\nsum ::= term (ws [-+] ws term)*\nterm ::= [0-9]+ | \"(\" ws sum \")\"\nws ::= \" \"*",
+            &["1", "(1 + 23)-( (4))"],
+            &["(1", "1 +", "()"],
+        ),
+        (r#"root ::= "a" root?"#, &["a", "aaa"], &[""]),
+        ("root ::= <s> !<s>{2} <[256]>", &["<s>ab<s>"], &["<s>a<s><s>"]),
+        ("root::=[+-]\"/\"", &["-/", "+/"], &[",/"]),
+    ];
+    for (source, good, bad) in cases {
+        formatted(Format::Grammar(source.into())).unwrap().check(good, bad);
+    }
+}
+
+#[test]
+fn a_bad_format_is_refused_with_its_reason() {
+    let grammar = |source: &str| Format::Grammar(source.into());
+    let cases = [
+        (grammar("root ::= a"), "there is no rule a"),
+        (grammar("a ::= \"x\""), "there is no rule root"),
+        (grammar("root ::= a\na ::= (\"x\""), "line 2: expected )"),
+        (grammar("root ::= \"x"), "ends too soon"),
+        (grammar(&format!("root ::= {}", "(".repeat(9999))), "nested more than 24"),
+        (grammar(&format!("root ::= \"a\"{}", "*".repeat(9999))), "nested more than 24"),
+        (grammar("start: missing"), "missing"),
+        (Format::Regex("(".into()), "unclosed group"),
+        (Format::Regex("a".repeat(600_000)), "the limit is 524288"),
+        (Format::Choice(Vec::new()), "at least one"),
+        (Format::JsonSchema(json!(7)), "must be an object"),
+        (Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (
+            Format::JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1})),
+            "Unsatisfiable",
+        ),
+        (Format::JsonSchema(json!({"$ref": "other.json"})), "other.json"),
+    ];
+    for (format, reason) in cases {
+        let refusal = formatted(format).err().expect(reason).to_string();
+        assert!(refusal.starts_with("format: ") && refusal.contains(reason), "{refusal}");
+    }
+}
+
+#[test]
+fn a_long_chain_of_rules_does_not_overflow_the_stack() {
+    let links: String = (0..25_000).map(|at| format!("r{at}::=r{}\n", at + 1)).collect();
+    let source = format!("root::=r0\n{links}r25000::=\"a\" root?");
+    formatted(Format::Grammar(source)).unwrap().check(&["aa"], &["b"]);
+}
+
+#[test]
+fn reasoning_is_free_but_cannot_end_the_reply() {
+    let yes = || Some(Format::Choice(vec!["Yes".into()]));
+    let undecided = bind(&HERMES, &question(), yes()).unwrap();
+    undecided
+        .check(&["Yes", "<think>No?</think>\n\nYes"], &["<think>Yes", "<think></think>\n\nNo"]);
+    let mut opened = question();
+    opened.template_variables.insert("opening".into(), "<think>\n".into());
+    bind(&HERMES, &opened, yes()).unwrap().check(&["No?</think>\n\nYes"], &["Yes"]);
+    let (thought, last) = (
+        "<|channel|>analysis<|message|>No?<|end|><|start|>assistant",
+        "<|channel|>final<|message|>Yes",
+    );
+    bind(&HARMONY, &question(), yes())
+        .unwrap()
+        .check(&[last, &format!("{thought}{last}")], &[thought]);
+}
+
+#[test]
+fn a_required_call_is_written_in_the_models_own_way() {
+    for dialect in &ALL {
+        let bound = bind(dialect, &offering(ToolChoice::Required), None).unwrap();
+        let wrong =
+            [("weather", "launch"), ("city", "town"), ("2}", "0}"), ("2\n", "0\n"), ("2)", "0)")];
+        let wrong = wrong.map(|(old, new)| dialect.call.replace(old, new));
+        let wrong = wrong.iter().map(String::as_str).filter(|&it| it != dialect.call);
+        bound.check(&[dialect.call], &Vec::from_iter(wrong.chain(["", "Hello"])));
+    }
+}
+
+#[test]
+fn a_strict_tool_binds_a_call_but_does_not_demand_one() {
+    let mut chat = offering(ToolChoice::Auto);
+    chat.tools[0].strict = true;
+    for dialect in &ALL {
+        let words =
+            if dialect.name == HARMONY.name { "<|channel|>final<|message|>Hi" } else { "Hi" };
+        let bound = bind(dialect, &chat, None).unwrap();
+        bound.check(&[words, dialect.call], &[&dialect.call.replace("city", "town")]);
+    }
+    let twice = format!("Both: {0}\n{0} Done.", HERMES.call);
+    bind(&HERMES, &chat, None).unwrap().check(&[&twice], &[]);
+}
+
+#[test]
+fn with_tools_and_a_format_a_reply_is_one_or_the_other() {
+    let bound = bind(&HERMES, &offering(ToolChoice::Auto), Some(Format::JsonObject)).unwrap();
+    bound.check(&["{}", HERMES.call], &["Hi"]);
+}
+
+#[test]
+fn only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced() {
+    let schema = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let mut chat = Chat { tools: vec![tool("f", schema)], ..offering(ToolChoice::Required) };
+    assert!(bind(&HERMES, &chat, None).is_ok());
+    chat.tools[0].strict = true;
+    let refusal = bind(&HERMES, &chat, Some(Format::JsonObject)).err().unwrap().to_string();
+    assert!(refusal.starts_with("tools: ") && refusal.contains("uniqueItems"), "{refusal}");
+}
+
+#[test]
+fn whatever_the_grammar_allows_the_parser_reads_as_valid_calls() {
+    let mut chat = offering(ToolChoice::Required);
+    let properties =
+        json!({"a": {"type": "boolean"}, "b": {"enum": ["x", "1"]}, "c": {"const": [null]}});
+    chat.tools.push(tool("flat", json!({"properties": properties, "required": ["b"]})));
+    let (properties, definitions) =
+        (json!({"a": {"$ref": "#/$defs/A"}}), json!({"A": {"const": "é"}}));
+    chat.tools.push(tool(
+        "deep",
+        json!({"properties": properties, "required": ["a"], "$defs": definitions}),
+    ));
+    let is_valid = |name: &str, it: &Value| match name {
+        "weather" => {
+            it["city"].is_string() && it.get("days").is_none_or(|days| (1..=9).any(|n| *days == n))
+        }
+        "flat" => {
+            it.get("a").is_none_or(Value::is_boolean)
+                && (it["b"] == "x" || it["b"] == "1")
+                && it.get("c").is_none_or(|c| *c == json!([null]))
+        }
+        "deep" => *it == json!({"a": "é"}),
+        _ => *it == json!({}),
+    };
+    let mut rng = StdRng::seed_from_u64(2);
+    for dialect in &ALL {
+        let bound = bind(dialect, &chat, None).unwrap();
+        for _ in 0..40 {
+            let output = bound.babble(&mut rng);
+            assert!(
+                output.text.is_empty() && !output.calls.is_empty(),
+                "{}: {output:?}",
+                dialect.name
+            );
+            for (name, arguments) in calls(&output) {
+                assert!(is_valid(name, &arguments), "{}: {name} {arguments}", dialect.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_ordinary_token_that_stops_the_reply_waits_for_the_end_of_the_format() {
+    let (model, [a, b]) = (HERMES.model(), [b'a', b'b'].map(TokenId::from));
+    let (shape, format) =
+        (ReplyShape::raw(&model.tokenizer, &[a], true), Format::Regex("[ab]c*".into()));
+    let stops = StopTokens { active: vec![b], hidden: vec![b, EOS] };
+    let mut state = compile(&model, &shape, Some(&format), &stops).unwrap().unwrap().start();
+    assert!(!has(&state.allowed(), b));
+    assert_eq!(state.advance(a), Ok(false));
+    assert!(has(&state.allowed(), b) && !has(&state.allowed(), EOS));
+}

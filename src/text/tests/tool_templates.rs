@@ -1,0 +1,84 @@
+use serde_json::json;
+
+use super::dialects::{offering, question};
+use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolCall, ToolChoice};
+use crate::text::ChatTemplate;
+use crate::text::fixtures::TEMPLATE;
+
+fn render(source: &str, chat: &Chat) -> Result<String, Failure> {
+    let template =
+        ChatTemplate::compile(source, [("eos_token".into(), "$".into())].into(), &|_| false);
+    template.unwrap().render(chat).map(|rendered| rendered.text)
+}
+
+fn after_a_call(arguments: &str) -> Chat {
+    let call = ToolCall { id: "call_1".into(), name: "now".into(), arguments: arguments.into() };
+    let mut chat = offering(ToolChoice::Auto);
+    chat.messages.push(Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") });
+    chat.messages
+        .push(Message { tool_call_id: Some("call_1".into()), ..Message::new(Role::Tool, "noon") });
+    chat
+}
+
+fn over_calls(body: &str) -> String {
+    format!(
+        "{{% for m in messages %}}{{% for c in m.tool_calls %}}{body}{{% endfor %}}{{% endfor %}}"
+    )
+}
+
+#[test]
+fn t4_a_template_gets_past_arguments_in_the_form_that_it_wants() {
+    let as_object = over_calls("{{ c.function.arguments | tojson }}");
+    assert_eq!(render(&as_object, &after_a_call(r#"{"n":4}"#)).unwrap(), r#"{"n": 4}"#);
+    assert_eq!(render(&as_object, &after_a_call("")).unwrap(), "{}");
+    let as_string = over_calls("{{ '>' + c.function.arguments }}");
+    assert_eq!(render(&as_string, &after_a_call(r#"{"n":4}"#)).unwrap(), r#">{"n":4}"#);
+}
+
+#[test]
+fn a_template_that_knows_no_tools_gets_them_as_text() {
+    let text = render(TEMPLATE, &after_a_call("{}")).unwrap();
+    assert!(text.starts_with("[system]You can call these tools:") && text.contains("\"weather\""));
+    let exchange = "[assistant]<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>\
+                    [user]<tool_response>\nnoon\n</tool_response>[assistant]";
+    assert!(text.ends_with(exchange), "{text}");
+    assert_eq!(render(TEMPLATE, &offering(ToolChoice::None)).unwrap(), "[user]a[assistant]");
+}
+
+#[test]
+fn mistral_gets_ids_that_it_accepts_and_that_still_match() {
+    let source = "{# [TOOL_CALLS] #}{{ tools }}|{{ messages[1].tool_calls[0].id if messages[1] and \
+                  messages[1].tool_calls }}|{{ messages[-1].tool_call_id }}|{{ messages }}";
+    let text = render(source, &after_a_call("{}")).unwrap();
+    let parts: Vec<_> = text.split('|').collect();
+    assert_eq!((parts[1].len(), parts[1]), (9, parts[2]));
+}
+
+#[test]
+fn a_chat_may_end_before_the_header_or_inside_its_last_message() {
+    let source =
+        "{% for m in messages %}{{ m.content }}${% endfor %}{{ '>' if add_generation_prompt }}";
+    let endings = [
+        (ChatEnding::ReplyHeader, "a$>"),
+        (ChatEnding::LastTurn, "a$"),
+        (ChatEnding::LastWords, "a"),
+    ];
+    for (ending, text) in endings {
+        assert_eq!(render(source, &Chat { ending, ..question() }).unwrap(), text);
+    }
+}
+
+#[test]
+fn variables_reach_the_template_but_cannot_replace_its_own() {
+    let with = |name: &str| {
+        let template_variables = json!({name: 7}).as_object().unwrap().clone();
+        render("{{ depth }}", &Chat { template_variables, ..question() })
+    };
+    assert_eq!(with("depth").unwrap(), "7");
+    for name in ["messages", "eos_token"] {
+        assert_eq!(
+            with(name).unwrap_err().to_string(),
+            format!("chat_template_kwargs: may not set {name}")
+        );
+    }
+}
