@@ -98,6 +98,15 @@ async fn r13_a_body_over_the_limit_is_refused() {
 }
 
 #[tokio::test]
+async fn r13_a_body_the_size_of_a_photo_is_read() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "").await;
+    let body = json!({"prompt": "Hi", "max_tokens": 0, "attachment": "A".repeat(8 << 20)});
+    let reply = daemon.post_ok("/v1/completions", &body).await;
+    assert_eq!(reply["choices"][0]["finish_reason"], "length");
+}
+
+#[tokio::test]
 async fn t5_without_a_template_only_chats_are_refused() {
     let model = Folder::tiny("llama").without("tokenizer_config.json");
     let daemon = Daemon::serve(&model, "-n 1").await;

@@ -137,7 +137,7 @@ async fn r7_each_prompt_of_a_list_is_a_choice() {
 }
 
 #[tokio::test]
-async fn t8_chat_logprobs_are_finite_and_carry_raw_bytes() {
+async fn r9_t8_chat_logprobs_are_finite_and_carry_raw_bytes() {
     let reply =
         whole("é", CHAT, json!({"logprobs": true, "top_logprobs": 2, "max_tokens": 1})).await;
     let mut expected = json!({"id": 0xc3, "token": "\u{fffd}", "logprob": -0.1, "bytes": [0xc3]});

@@ -5,7 +5,6 @@ use crate::request::SamplingOptions;
 use crate::server::harness::{listen, options, serve, status_and_json};
 use crate::service::Settings;
 use crate::service::scripted::ScriptedEngine;
-use crate::text::fixtures::TEMPLATE;
 
 /// The prompt that reaches the engine, without its special tokens.
 async fn rendered(template: &str, messages: Value) -> String {
@@ -22,7 +21,7 @@ async fn r1_every_text_part_reaches_the_prompt() {
     let parts = ["a", "b", "c"].map(|text| json!({"type": "text", "text": text}));
     let messages = ["system", "tool"].map(|role| json!({"role": role, "content": parts}));
     assert_eq!(
-        rendered(TEMPLATE, json!(messages)).await,
+        rendered(TOOL_TEMPLATE, json!(messages)).await,
         "[system]a\nb\nc[tool]a\nb\nc[assistant]"
     );
 }
