@@ -44,14 +44,19 @@ impl Blocks {
     }
 
     pub fn push(&mut self, output: Output) -> Vec<Change> {
+        // One token may end a call and go on with words, so the open call comes first.
+        let mut calls = output.calls.into_iter().peekable();
         let mut changes = Vec::new();
+        while let Some(more) = calls.next_if(|delta| delta.index < self.calls) {
+            changes.extend(self.grow(more.call.arguments));
+        }
         for (kind, text) in [(Kind::Reasoning, output.reasoning), (Kind::Text, output.text)] {
             if !text.is_empty() && self.open.as_ref().is_none_or(|open| open.kind != kind) {
                 changes.extend(self.start(kind));
             }
             changes.extend(self.grow(text));
         }
-        for CallDelta { index, call } in output.calls {
+        for CallDelta { index, call } in calls {
             if index == self.calls {
                 self.calls += 1;
                 changes.extend(self.start(Kind::Call { id: call.id, name: call.name }));
@@ -76,5 +81,26 @@ impl Blocks {
         let open = self.open.as_mut().filter(|_| !text.is_empty())?;
         open.text.push_str(&text);
         Some(Change::Grew(Block { index: open.index, kind: open.kind.clone(), text }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::ToolCall;
+
+    fn calling(arguments: &str) -> Output {
+        let call = ToolCall { arguments: arguments.into(), ..ToolCall::default() };
+        Output { calls: vec![CallDelta { index: 0, call }], ..Output::default() }
+    }
+
+    #[test]
+    fn words_in_the_token_that_ends_a_call_stay_out_of_its_arguments() {
+        let mut blocks = Blocks::default();
+        blocks.push(calling("{"));
+        let changes = blocks.push(Output { text: "ok".into(), ..calling("}") });
+        assert!(matches!(&changes[1], Change::Closed(call) if call.text == "{}"));
+        let words = Block { index: 1, kind: Kind::Text, text: "ok".into() };
+        assert_eq!(blocks.close(), Some(Change::Closed(words)));
     }
 }

@@ -33,6 +33,7 @@ pub struct RawCompletion {
 
 #[derive(Deserialize, JsonSchema)]
 struct RawCompletionFields {
+    /// A list that holds a token id is one prompt. Any other list is a list of prompts
     #[schemars(required)]
     prompt: Option<RawPrompt>,
     /// Fill `tokens` in a whole reply too

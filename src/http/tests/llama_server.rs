@@ -160,6 +160,7 @@ async fn a_bad_or_unsupported_field_is_named() {
         (json!({"prompt": [5, 300]}), "prompt"),
         (json!({"prompt": [5, [6]]}), "prompt"),
         (json!({"prompt": []}), "prompt"),
+        (json!({"prompt": [[["a"]]]}), "prompt"),
         (
             json!({"prompt": {"prompt_string": "a", "multimodal_data": ["x"]}}),
             "prompt.multimodal_data",

@@ -156,6 +156,18 @@ async fn a_syntax_error_at_any_depth_blames_the_body() {
 }
 
 #[tokio::test]
+async fn nesting_is_bounded() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    for (depth, status) in [(100, 200), (100_000, 400)] {
+        let nested = "[".repeat(depth) + &"]".repeat(depth);
+        let messages = r#""messages": [{"role": "user", "content": "a"}]"#;
+        let text = format!(r#"{{{messages}, "chat_template_kwargs": {{"x": {nested}}}}}"#);
+        let response = client.request(Method::POST, CHAT).body(text).send().await.unwrap();
+        assert_eq!(response.status(), status);
+    }
+}
+
+#[tokio::test]
 async fn integers_may_be_whole_floats() {
     let engine = ScriptedEngine::saying("");
     let (_server, client) = serve(&engine).await;

@@ -25,6 +25,13 @@ fn items_are_gathered_into_turns() {
     assert_eq!(chat.template_variables["reasoning_effort"], "low");
 }
 
+#[test]
+fn instructions_and_the_developers_words_are_one_turn() {
+    let input = json!([{"role": "developer", "content": "b"}]);
+    let chat = chat::<Responses>(json!({"instructions": "a", "input": input}));
+    assert_eq!(chat.messages, [Message::new(Role::System, "a\nb")]);
+}
+
 #[tokio::test]
 async fn a_whole_response_has_an_item_for_each_part_and_can_be_sent_back() {
     let response = answer(BUSY_REPLY, RESPONSES, offering_weather()).await;

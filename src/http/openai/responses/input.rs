@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::http::fields::{Text, append_line, each, not_one_of, required};
+use crate::http::fields::{Text, TextOrList, append_line, each, not_one_of, required};
 use crate::http::openai::tools::Arguments;
 use crate::request::{Failure, Message, Role, ToolCall};
 
@@ -22,9 +22,17 @@ pub struct InputItem {
     output: Option<Text>,
 }
 
-pub fn conversation(items: Vec<InputItem>) -> Result<Vec<Message>, Failure> {
-    let mut turns: Vec<Message> = Vec::new();
-    for next in each("input", items, InputItem::convert)? {
+pub fn conversation(
+    instructions: Option<String>,
+    input: TextOrList<Vec<InputItem>>,
+) -> Result<Vec<Message>, Failure> {
+    let items = match input {
+        TextOrList::Text(text) => vec![Message::new(Role::User, text)],
+        TextOrList::List(items) => each("input", items, InputItem::convert)?,
+    };
+    let instructions = instructions.filter(|text| !text.is_empty());
+    let mut turns = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
+    for next in items {
         match turns.last_mut().filter(|turn| continues(turn, &next)) {
             Some(turn) => {
                 append_line(&mut turn.content, &next.content);
@@ -36,12 +44,17 @@ pub fn conversation(items: Vec<InputItem>) -> Result<Vec<Message>, Failure> {
     Ok(turns)
 }
 
-/// Reasoning starts a turn, and so do words that follow nothing but words.
 fn continues(turn: &Message, next: &Message) -> bool {
-    let has_calls = !turn.tool_calls.is_empty() || !next.tool_calls.is_empty();
-    [turn.role, next.role] == [Role::Assistant; 2]
-        && next.reasoning.is_none()
-        && (has_calls || turn.content.is_empty())
+    match (turn.role, next.role) {
+        // Many templates take only one turn of instructions.
+        (Role::System | Role::Developer, Role::System | Role::Developer) => true,
+        // Reasoning starts a turn, and so do words that follow nothing but words.
+        (Role::Assistant, Role::Assistant) => {
+            let has_calls = !turn.tool_calls.is_empty() || !next.tool_calls.is_empty();
+            next.reasoning.is_none() && (has_calls || turn.content.is_empty())
+        }
+        _ => false,
+    }
 }
 
 impl InputItem {

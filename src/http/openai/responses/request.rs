@@ -11,7 +11,7 @@ use crate::http::fields::{
 };
 use crate::http::job::Job;
 use crate::http::openai::tools::{FunctionTool, WireToolChoice};
-use crate::request::{Chat, Failure, Message, Prompt, Role};
+use crate::request::{Chat, Failure, Prompt};
 
 const UNSUPPORTED: Unsupported = &[
     (&["previous_response_id", "conversation", "prompt"], &[]),
@@ -55,12 +55,7 @@ pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
     if include.iter().flatten().any(|extra| extra == LOGPROBS) {
         return Err(Failure::invalid("include", format!("{LOGPROBS} is not supported")));
     }
-    let instructions = instructions.filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    match required("input", input)? {
-        TextOrList::Text(text) => messages.push(Message::new(Role::User, text)),
-        TextOrList::List(items) => messages.extend(conversation(items)?),
-    }
+    let messages = conversation(instructions, required("input", input)?)?;
     let mut chat = Chat {
         tools: each("tools", tools.unwrap_or_default(), FunctionTool::convert)?,
         tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
