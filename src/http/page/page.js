@@ -1,0 +1,262 @@
+// Text from the server reaches the page only as text nodes. URLs are relative, so that a proxy
+// may serve the page under a prefix.
+
+const POLL_MS = 500;
+const PATIENCE_MS = 5000;
+const HISTORY_MS = 60_000;
+// Prompt tokens are counted in lumps, so a rate over one poll would be all spikes.
+const RATE_MS = 4000;
+const STATES = { a: "active", c: "cached", f: "free" };
+
+const $ = (selector, root = document) => root.querySelector(selector);
+const whole = (number) => Math.round(number).toLocaleString("en");
+
+// Gauges
+
+let samples = [];
+
+/** Returns a function that adds up a metric's series, or those that have one label. */
+function parseMetrics(text) {
+  const series = [...text.matchAll(/^(\w+)(\{.*\})? (\S+)$/gm)];
+  return (metric, label = "") =>
+    series
+      .filter(([, name, labels = ""]) => name === `slabserve_${metric}` && labels.includes(label))
+      .reduce((sum, [, , , value]) => sum + Number(value), 0);
+}
+
+function record(sum) {
+  const time = performance.now();
+  const totals = { generated: sum("generated_tokens_total"), prompt: sum("prompt_tokens_total") };
+  // Counters fall only when the server restarts.
+  if (totals.prompt < samples.at(-1)?.totals.prompt) samples = [];
+  samples = samples.filter((sample) => time - sample.time <= HISTORY_MS);
+  const base = samples.find((sample) => time - sample.time <= RATE_MS) ?? samples.at(-1);
+  const rate = (name) => (base ? (1000 * (totals[name] - base.totals[name])) / (time - base.time) : 0);
+  samples.push({
+    time,
+    totals,
+    generated: rate("generated"),
+    prompt: rate("prompt"),
+    running: sum("requests_running"),
+    waiting: sum("requests_waiting"),
+  });
+}
+
+function drawChart(section) {
+  const lines = [...section.querySelectorAll("polyline")];
+  const peak = Math.max(1, ...lines.flatMap((line) => samples.map((it) => it[line.classList[0]])));
+  const decade = 10 ** Math.floor(Math.log10(peak));
+  const top = Math.ceil(peak / decade) * decade;
+  const latest = samples.at(-1);
+  for (const line of lines) {
+    const name = line.classList[0];
+    const point = (it) => [100 * (1 - (latest.time - it.time) / HISTORY_MS), 100 * (1 - it[name] / top)];
+    line.setAttribute("points", samples.map(point).join(" "));
+    $(`.${name} b`, section).textContent = whole(latest[name]);
+  }
+  $(".scale", section).textContent = `0 to ${whole(top)}, over the last minute`;
+}
+
+function drawPool(section, { total, cells }, count) {
+  const sampled = cells.length < total ? `, of which ${whole(cells.length)} are shown` : "";
+  $("small", section).textContent = total ? `${whole(total)}${sampled}` : "none in use by this model";
+  for (const state of Object.values(STATES)) {
+    $(`.${state} b`, section).textContent = whole(count(`state="${state}"`));
+  }
+  const canvas = $("canvas", section);
+  canvas.hidden = $(".legend", section).hidden = !total;
+  if (total) drawCells(canvas, cells);
+}
+
+function drawCells(canvas, cells) {
+  // Whole device pixels keep the gaps even.
+  const width = Math.floor(canvas.clientWidth * devicePixelRatio);
+  const fitting = Math.sqrt((width * 240 * devicePixelRatio) / cells.length);
+  const pitch = Math.max(2, Math.floor(Math.min(fitting, 22 * devicePixelRatio)));
+  const side = pitch - Math.ceil(pitch / 12);
+  const columns = Math.max(1, Math.floor(width / pitch));
+  canvas.width = width;
+  canvas.height = Math.ceil(cells.length / columns) * pitch;
+  const pen = canvas.getContext("2d");
+  for (const [letter, state] of Object.entries(STATES)) {
+    pen.fillStyle = getComputedStyle(canvas).getPropertyValue(`--${state}`);
+    for (let at = cells.indexOf(letter); at >= 0; at = cells.indexOf(letter, at + 1)) {
+      pen.fillRect((at % columns) * pitch, Math.floor(at / columns) * pitch, side, side);
+    }
+  }
+}
+
+function showHealth(text, ready) {
+  const health = $("#health");
+  // A screen reader repeats a status whenever it is set.
+  if (health.textContent === text) return;
+  health.textContent = text;
+  health.classList.toggle("ready", ready);
+  if (ready) showModel();
+}
+
+async function refresh() {
+  const get = (path) => fetch(path, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+  const [health, metrics, pool] = await Promise.all(["health", "metrics", "pool"].map(get));
+  showHealth(health.ok ? "Ready" : await complaint(health), health.ok);
+  $("#gauges").classList.toggle("stale", !metrics.ok);
+  if (!metrics.ok) return;
+  const sum = parseMetrics(await metrics.text());
+  record(sum);
+  document.querySelectorAll(".chart").forEach(drawChart);
+  if (!pool.ok) return;
+  const { blocks, slots } = await pool.json();
+  // There are no pools until the model has loaded.
+  if (!blocks.total && !slots.total) return;
+  drawPool($("#blocks"), blocks, (label) => sum("kv_slab_blocks", label));
+  drawPool($("#slots"), slots, (label) => sum("state_slots", label));
+}
+
+async function poll() {
+  try {
+    if (!document.hidden) await refresh();
+  } catch {
+    showHealth("Unreachable", false);
+    $("#gauges").classList.add("stale");
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+// API
+
+async function complaint(response) {
+  const body = await response.json().catch(() => null);
+  return body?.error?.message ?? `HTTP ${response.status}`;
+}
+
+/** The key lives in its field alone, so closing the page forgets it. */
+async function api(path, options = {}) {
+  const key = $("#key").value.trim();
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers });
+  if (response.status === 401) $("#key-field").hidden = false;
+  if (!response.ok) throw new Error(await complaint(response));
+  return response;
+}
+
+async function showModel() {
+  const models = await api("v1/models").then((response) => response.json()).catch(() => null);
+  $("#model").textContent = models?.data[0]?.id ?? "";
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection closed before the reply ended");
+}
+
+// Chat
+
+let conversation = [];
+let pending = null;
+
+/** Makes a change, and scrolls along unless the reader has scrolled up. */
+function following(change) {
+  const turns = $("#turns");
+  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (atEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+function addTurns(content) {
+  const question = document.createElement("article");
+  question.className = "user";
+  question.appendChild(document.createElement("p")).textContent = content;
+  const reply = $("#reply").content.firstElementChild.cloneNode(true);
+  $("#turns").append(question, reply);
+  $("#turns").scrollTop = $("#turns").scrollHeight;
+  return [question, reply];
+}
+
+async function streamInto(reply, messages, signal) {
+  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
+  const started = performance.now();
+  let ending = "";
+  const response = await api("v1/chat/completions", { method: "POST", body, signal });
+  for await (const { choices: [choice], usage } of chunks(response)) {
+    if (choice?.finish_reason === "length") ending = ", cut off at the limit";
+    following(() => {
+      if (choice?.delta?.reasoning_content) {
+        $("details", reply).hidden = false;
+        $(".reasoning", reply).textContent += choice.delta.reasoning_content;
+      }
+      if (choice?.delta?.content) $(".answer", reply).textContent += choice.delta.content;
+      if (usage) {
+        const seconds = ((performance.now() - started) / 1000).toFixed(1);
+        $("footer", reply).textContent = `${whole(usage.completion_tokens)} tokens in ${seconds} s${ending}`;
+      }
+    });
+  }
+}
+
+function setPending(controller) {
+  pending = controller;
+  $("#send").hidden = $("#clear").disabled = $("#turns").ariaBusy = Boolean(pending);
+  $("#stop").hidden = !pending;
+}
+
+function showProblem(text) {
+  $("#problem").textContent = text;
+  $("#problem").hidden = !text;
+}
+
+async function send(content) {
+  const messages = [...conversation, { role: "user", content }];
+  const [question, reply] = addTurns(content);
+  $("#message").value = "";
+  showProblem("");
+  setPending(new AbortController());
+  try {
+    await streamInto(reply, messages, pending.signal);
+  } catch (error) {
+    const stopped = pending.signal.aborted;
+    if (!stopped) showProblem(error.message);
+    if (!$(".answer", reply).textContent && $("details", reply).hidden) {
+      // Nothing came, so the question goes back into its field for another try.
+      question.remove();
+      reply.remove();
+      $("#message").value ||= content;
+      return;
+    }
+    following(() => ($("footer", reply).textContent = stopped ? "Stopped" : "Broken off"));
+  } finally {
+    setPending(null);
+  }
+  conversation = [...messages, { role: "assistant", content: $(".answer", reply).textContent }];
+}
+
+$("form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const content = $("#message").value.trim();
+  if (content && !pending) send(content);
+});
+$("#message").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("form").requestSubmit();
+});
+$("#stop").addEventListener("click", () => pending?.abort());
+$("#clear").addEventListener("click", () => {
+  conversation = [];
+  $("#turns").replaceChildren();
+  showProblem("");
+});
+$("#key").addEventListener("change", showModel);
+
+poll();
