@@ -59,7 +59,7 @@ function drawChart(section) {
 
 function drawPool(section, { total, cells }, count) {
   const sampled = cells.length < total ? `, of which ${whole(cells.length)} are shown` : "";
-  $("small", section).textContent = total ? `${whole(total)}${sampled}` : "none in use by this model";
+  $("small", section).textContent = total ? `${whole(total)}${sampled}` : "this model has none";
   for (const state of Object.values(STATES)) {
     $(`.${state} b`, section).textContent = whole(count(`state="${state}"`));
   }
@@ -144,19 +144,16 @@ async function showModel() {
   $("#model").textContent = models?.data[0]?.id ?? "";
 }
 
-async function* chunks(response) {
+/** Yields the events of each read together, so that a fast stream costs one layout a read. */
+async function* eventBatches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+    const data = lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim());
+    yield data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
+    if (data.includes("[DONE]")) return;
   }
   throw new Error("The connection closed before the reply ended");
 }
@@ -188,21 +185,22 @@ async function streamInto(reply, messages, signal) {
   const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
   const started = performance.now();
   let ending = "";
+  const show = ({ error, choices, usage }) => {
+    if (error) throw new Error(error.message);
+    const { delta = {}, finish_reason } = choices[0] ?? {};
+    if (delta.reasoning_content) {
+      $("details", reply).hidden = false;
+      $(".reasoning", reply).textContent += delta.reasoning_content;
+    }
+    if (delta.content) $(".answer", reply).textContent += delta.content;
+    if (finish_reason === "length") ending = ", cut off at the limit";
+    if (usage) {
+      const seconds = ((performance.now() - started) / 1000).toFixed(1);
+      $("footer", reply).textContent = `${whole(usage.completion_tokens)} tokens in ${seconds} s${ending}`;
+    }
+  };
   const response = await api("v1/chat/completions", { method: "POST", body, signal });
-  for await (const { choices: [choice], usage } of chunks(response)) {
-    if (choice?.finish_reason === "length") ending = ", cut off at the limit";
-    following(() => {
-      if (choice?.delta?.reasoning_content) {
-        $("details", reply).hidden = false;
-        $(".reasoning", reply).textContent += choice.delta.reasoning_content;
-      }
-      if (choice?.delta?.content) $(".answer", reply).textContent += choice.delta.content;
-      if (usage) {
-        const seconds = ((performance.now() - started) / 1000).toFixed(1);
-        $("footer", reply).textContent = `${whole(usage.completion_tokens)} tokens in ${seconds} s${ending}`;
-      }
-    });
-  }
+  for await (const events of eventBatches(response)) following(() => events.forEach(show));
 }
 
 function setPending(controller) {

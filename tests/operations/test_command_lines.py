@@ -1,0 +1,75 @@
+"""The daemon takes the flags in deploy/, and has the routes and metrics that are named there."""
+
+import json
+import plistlib
+import re
+import shlex
+
+import pytest
+import yaml
+
+from processes import BINARY, DEPLOY, Daemon, fetch
+
+
+def manifest(name):
+    return yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())
+
+
+POD = manifest("deployment.yaml")["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+
+
+def systemd():
+    settings = (DEPLOY / "systemd/slabserve.env").read_text()
+    return shlex.split(re.search(r'^SLABSERVE_FLAGS="(.*)"', settings, re.MULTILINE)[1])
+
+
+def launchd():
+    arguments = plistlib.loads((DEPLOY / "launchd/slabserve.plist").read_bytes())[
+        "ProgramArguments"
+    ]
+    return arguments[arguments.index("serve") + 1 :]
+
+
+def kubernetes():
+    dockerfile = (DEPLOY / "container/Dockerfile").read_text()
+    entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
+    assert entrypoint[:2] == ["slabserve", "serve"]
+    return entrypoint[2:] + CONTAINER["args"]
+
+
+def serve_here(start, arguments, model):
+    """The same command line, with a tiny model on this machine's CPU and loopback."""
+    line = re.sub(r"--(host|port|device)[ =]\S+", "", shlex.join(arguments))
+    line, models = re.subn(r"HuggingFaceTB/\S+", shlex.quote(str(model)), line)
+    assert models == 1
+    here = "--port 0 --grpc-port 0 --device cpu --kv-tokens 8192"
+    return Daemon(start(BINARY, "serve", *shlex.split(f"{line} {here}")))
+
+
+@pytest.mark.parametrize("arguments", [systemd, launchd])
+def test_the_services_start(start, llama, arguments):
+    daemon = serve_here(start, arguments(), llama)
+    assert json.loads(fetch(f"{daemon.url}/health")) == {"status": "ok"}
+
+
+def test_the_pod_answers_its_probes_the_autoscaler_and_the_gateway(start, llama):
+    daemon = serve_here(start, kubernetes(), llama)
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert json.loads(fetch(daemon.url + CONTAINER[probe]["httpGet"]["path"]))["status"] == "ok"
+    scaled_on = [
+        it["pods"]["metric"]["name"] for it in manifest("autoscaler.yaml")["spec"]["metrics"]
+    ]
+    picked_on = [
+        "vllm:num_requests_waiting",
+        "vllm:num_requests_running",
+        "vllm:kv_cache_usage_perc",
+    ]
+    for name in scaled_on + picked_on:
+        assert daemon.metric(name) == 0
+
+
+def test_the_pod_has_time_to_drain():
+    flags = dict(argument.split("=") for argument in CONTAINER["args"][1:])
+    needed = int(flags["--lame-duck-seconds"]) + int(flags["--drain-seconds"])
+    assert needed < POD["terminationGracePeriodSeconds"]

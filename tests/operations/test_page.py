@@ -1,0 +1,167 @@
+"""The page at `/`, in headless Chromium."""
+
+import json
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from load import Load
+from processes import PATIENCE_SECONDS, fetch
+
+HTML = '<img src=x onerror="document.title=1"><b>bold</b> &amp; <script>document.title=2</script>'
+THINKING = "{% for turn in messages %}{{ turn.content }}</think>{% endfor %}<think>\n"
+
+# How many pixels of a canvas have the colour of each state.
+COUNT_PIXELS = """canvas => {
+    const pen = canvas.getContext("2d");
+    const pixels = new Uint32Array(pen.getImageData(0, 0, canvas.width, canvas.height).data.buffer);
+    const probe = new OffscreenCanvas(1, 1).getContext("2d");
+    return ["active", "cached", "free"].map(state => {
+        probe.fillStyle = getComputedStyle(canvas).getPropertyValue(`--${state}`);
+        probe.fillRect(0, 0, 1, 1);
+        const [colour] = new Uint32Array(probe.getImageData(0, 0, 1, 1).data.buffer);
+        return pixels.filter(pixel => pixel === colour).length;
+    });
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is not on PATH"
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test if a script throws, or if the page breaks its content security policy."""
+    errors = []
+    with browser.new_page() as page:
+        page.set_default_timeout(PATIENCE_SECONDS * 1000)
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda it: "Security Policy" in it.text and errors.append(it.text))
+        yield page
+    assert errors == []
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def test_the_gauges_follow_the_daemon(page, serve, hybrid):
+    daemon = serve(hybrid, "--parallel", "2", "--state-slots", "32")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(daemon.url)
+    expect(page.locator("#health")).to_have_text("Ready")
+    expect(page.locator("#blocks .free")).to_have_text("512 free")
+    expect(page.locator("#slots .free")).to_have_text("32 free")
+
+    with Load(daemon.url, clients=6) as load:
+        for busy in ("#blocks .active", "#slots .active", "li.generated", "li.waiting"):
+            expect(page.locator(busy)).to_have_text(re.compile("^[1-9]"))
+        daemon.until(lambda: page.locator("#blocks canvas").evaluate(COUNT_PIXELS)[0])
+        daemon.until(lambda: load.answered(1))
+    points = page.locator("polyline.generated").get_attribute("points").split()
+    assert len({point.split(",")[1] for point in points}) > 1
+
+    def drawn_as_reported(pool):
+        cells = json.loads(fetch(f"{daemon.url}/pool"))[pool]["cells"]
+        pixels = page.locator(f"#{pool} canvas").evaluate(COUNT_PIXELS)
+        drawn = [count * len(cells) / sum(pixels) for count in pixels]
+        return set(cells) == {"c", "f"} and drawn == [cells.count(letter) for letter in "acf"]
+
+    daemon.until(lambda: drawn_as_reported("blocks") and drawn_as_reported("slots"))
+    assert all(url.startswith(f"{daemon.url}/") for url in asked)
+
+    daemon.child.kill()
+    expect(page.locator("#health")).to_have_text("Unreachable")
+
+
+def test_html_in_a_chat_stays_text(page, serve, llama):
+    page.goto(serve(llama, "--choice", HTML, "--alias", HTML).url)
+    say(page, HTML)
+    expect(page.locator(".assistant footer")).to_contain_text("tokens in")
+    for holder in (".user p", ".answer", "#model"):
+        expect(page.locator(holder)).to_have_text(HTML)
+        expect(page.locator(f"{holder} *")).to_have_count(0)
+
+    with page.expect_request("**/chat/completions") as second:
+        say(page, "Again")
+    turns = [(turn["role"], turn["content"]) for turn in second.value.post_data_json["messages"]]
+    assert turns == [("user", HTML), ("assistant", HTML), ("user", "Again")]
+
+
+def test_reasoning_is_shown_apart(page, serve, llama):
+    page.goto(serve(llama, "--chat-template", THINKING, "-n", "40", "--seed", "1").url)
+    say(page, "Hello")
+    expect(page.locator(".assistant footer")).to_contain_text("cut off at the limit")
+    expect(page.locator(".reasoning")).to_be_visible()
+    expect(page.locator(".answer")).to_be_empty()
+
+
+def test_html_in_reasoning_and_in_a_streams_error_stays_text(page, serve, llama):
+    events = [{"choices": [{"delta": {"reasoning_content": HTML}}]}, {"error": {"message": HTML}}]
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    page.route("**/chat/completions", lambda route: route.fulfill(body=stream))
+    page.goto(serve(llama).url)
+    say(page, "Hello")
+    expect(page.locator(".assistant footer")).to_have_text("Broken off")
+    for holder in (".reasoning", "#problem"):
+        expect(page.locator(holder)).to_have_text(HTML)
+
+
+def test_stop_cancels_the_request(page, serve, llama):
+    daemon = serve(llama, "--regex", "(word ){100000}", kv_tokens=1 << 19)
+    page.goto(daemon.url)
+    say(page, "Hello")
+    expect(page.locator(".answer")).to_contain_text("word")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".assistant footer")).to_have_text("Stopped")
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    daemon.until(lambda: daemon.metric("slabserve_requests_total", 'outcome="cancelled"') == 1)
+
+
+def test_a_key_is_asked_for_only_when_needed(page, serve, llama):
+    page.goto(serve(llama, "--alias", "open").url)
+    expect(page.locator("#model")).to_have_text("open")
+    expect(page.get_by_label("API key")).to_be_hidden()
+
+    page.goto(serve(llama, "--alias", "locked", "--api-key", "sk-test", "--choice", "Yes").url)
+    expect(page.locator("#blocks .free")).to_have_text("512 free")
+    page.get_by_label("API key").fill("sk-wrong")
+    say(page, "Hello")
+    expect(page.locator("#problem")).to_be_visible()
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+
+    page.get_by_label("API key").fill("sk-test")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#turns p:visible")).to_have_text(["Hello", "Yes"])
+    expect(page.locator("#model")).to_have_text("locked")
+    expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_it_fits_a_phone_under_a_proxys_prefix(page, serve, llama):
+    daemon = serve(llama, "--choice", "w" * 200, "--alias", "m" * 100)
+    prefix = f"{daemon.url}/prefix/"
+
+    def proxy(route):
+        if route.request.url.startswith(prefix):
+            route.continue_(url=route.request.url.replace("/prefix", "", 1))
+        else:
+            route.abort()
+
+    page.route("**", proxy)
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.goto(prefix)
+    say(page, "Hello")
+    expect(page.locator(".answer")).to_have_text("w" * 200)
+    expect(page.locator("#model")).to_have_text("m" * 100)
+    expect(page.locator("#blocks canvas")).to_be_visible()
+    for box in ("html", "#turns"):
+        assert page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth")
