@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use slabserve_scheduler::{
-    CacheScope, Config, Outcome, PoolConfig, Scheduler, SeqId, Submission, TenantId,
+    CacheScope, Config, Outcome, PoolConfig, Scheduler, SeqId, Share, Submission, TenantId,
 };
 
 const RUNNING: usize = 256;
@@ -87,6 +87,8 @@ impl Server {
         let mut prompt = vec![0; SYSTEM_PROMPT_TOKENS];
         prompt.resize(128 + index * 37 % 768, index as u32);
         let submission = Submission {
+            share: Share::default(),
+            priority: 0,
             seq: SeqId(index as u64),
             tenant: TenantId((index % self.tenants) as u32),
             scope: CacheScope::default(),

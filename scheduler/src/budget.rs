@@ -53,13 +53,16 @@ struct Claim<'a> {
     granted: usize,
 }
 
-/// Equal shares, and then what one tenant left unused to the others.
+/// Shares by weight, and then what one tenant left unused to the others.
 fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     // With fewer tokens than tenants, the tenants take turns.
     tenants.sort_by_key(|prompts| prompts[0].sequence.last_turn);
-    let count = tenants.len();
-    for (index, prompts) in tenants.iter_mut().enumerate() {
-        budget -= share_within_tenant(prompts, budget.div_ceil(count - index));
+    let weight = |prompts: &Vec<Claim>| prompts[0].sequence.share.weight;
+    let mut weight_left: f64 = tenants.iter().map(weight).sum();
+    for prompts in tenants.iter_mut() {
+        let share = (budget as f64 * weight(prompts) / weight_left).ceil() as usize;
+        weight_left -= weight(prompts);
+        budget -= share_within_tenant(prompts, share.min(budget));
     }
     grant_in_order(tenants.iter_mut().flatten(), budget);
 }

@@ -13,7 +13,8 @@ pub struct Config {
     pub max_running: usize,
     /// The token budget of one step. May be below `max_running`.
     pub step_tokens: usize,
-    /// A submission that cannot start is refused when this many sequences wait. May be zero.
+    /// A submission that cannot start is refused when this many sequences wait, unless its
+    /// tenant has less than an equal part of them. May be zero.
     pub max_waiting: usize,
     /// The most tokens in a prompt and its reply together.
     pub max_sequence_tokens: usize,

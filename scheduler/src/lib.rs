@@ -38,5 +38,5 @@ pub use plan::{
 };
 pub use scheduler::Scheduler;
 pub use state::StateKind;
-pub use stats::Stats;
-pub use submission::{CacheScope, End, Progress, Refusal, Submission};
+pub use stats::{Cell, PoolMap, Stats};
+pub use submission::{CacheScope, End, Progress, Refusal, Share, Submission};

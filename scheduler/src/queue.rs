@@ -1,32 +1,46 @@
-//! Who is admitted next: the oldest waiting sequence of the tenant that has been served least.
+//! Who is admitted next: the first waiting sequence of the tenant that has been served least.
 //!
-//! Service is a virtual token counter for each tenant, as in arXiv 2401.00588.
+//! Service is a weighted virtual token counter for each tenant, as in arXiv 2401.00588.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::TenantId;
 use crate::sequence::{Arrival, Sequence};
+use crate::{Refusal, Share, TenantId};
 
 /// A generated token keeps a seat for a whole step, so it counts for more than a prompt token.
-const GENERATED_TOKEN_COST: u64 = 2;
+const GENERATED_TOKEN_COST: f64 = 2.0;
+
+/// In fractions of a token, so that a heavy tenant's tokens still cost something.
+type Service = u128;
+const SERVICE_A_TOKEN: f64 = (1 << 20) as f64;
 
 /// No operation scans: each is logarithmic in the number of tenants and of waiting sequences.
 #[derive(Debug, Default)]
 pub struct FairQueue {
     accounts: BTreeMap<TenantId, Account>,
-    /// The tenants that have waiting sequences, least served first.
-    backlogged: BTreeSet<(u64, TenantId)>,
+    /// The tenants that have waiting sequences and may seat one, least served first.
+    backlogged: BTreeSet<(Service, TenantId)>,
     /// The highest counter at which any tenant has been admitted. One that turns up below it is
     /// lifted to it, so that idle time earns no credit with which to shut the others out later.
-    floor: u64,
+    floor: Service,
     len: usize,
+    tenants_waiting: usize,
 }
 
 #[derive(Debug, Default)]
 struct Account {
-    served: u64,
-    /// A preempted sequence is older than any of its tenant's that never ran, so it sorts first.
-    waiting: BTreeSet<Arrival>,
+    share: Share,
+    served: Service,
+    seated: usize,
+    waiting: BTreeSet<Place>,
+}
+
+/// Orders a tenant's own sequences. A preempted one goes first, because its reader is waiting.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    is_new: bool,
+    priority: i32,
+    arrival: Arrival,
 }
 
 /// What a sequence's prompt has cost its tenant.
@@ -34,7 +48,7 @@ struct Account {
 pub struct Bill {
     /// Set when it first starts running. After that the charge is final.
     pub cached_tokens: Option<usize>,
-    charged: usize,
+    charged: Service,
 }
 
 impl FairQueue {
@@ -42,56 +56,103 @@ impl FairQueue {
         self.len
     }
 
-    pub fn served(&self, tenant: TenantId) -> u64 {
+    pub fn served(&self, tenant: TenantId) -> Service {
         self.accounts[&tenant].served
+    }
+
+    pub fn may_seat(&self, tenant: TenantId) -> bool {
+        self.accounts[&tenant].may_seat()
     }
 
     pub fn front(&self) -> Option<Arrival> {
         let (_, tenant) = self.backlogged.first()?;
-        self.accounts[tenant].waiting.first().copied()
+        self.accounts[tenant].waiting.first().map(|place| place.arrival)
+    }
+
+    /// Whether `tenant` may keep all that it has waiting. It always may an equal part of `limit`,
+    /// or one tenant's flood would get everyone else refused.
+    pub fn check_length(&self, tenant: TenantId, limit: usize) -> Result<(), Refusal> {
+        let Account { share, waiting, .. } = &self.accounts[&tenant];
+        if waiting.len() > share.max_waiting {
+            Err(Refusal::TenantQueueFull { limit: share.max_waiting })
+        } else if self.len > limit && waiting.len() > limit.div_ceil(self.tenants_waiting) {
+            Err(Refusal::QueueFull { limit })
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn set_share(&mut self, tenant: TenantId, share: Share) {
+        assert!(share.weight > 0.0 && share.max_running > 0, "{share:?} allows nothing");
+        self.update(tenant, |account| account.share = share);
     }
 
     pub fn push(&mut self, sequence: &Sequence) {
         let floor = self.floor;
         self.update(sequence.tenant(), |account| {
             account.served = account.served.max(floor);
-            account.waiting.insert(sequence.arrival);
+            account.waiting.insert(Place::of(sequence));
         });
         self.len += 1;
     }
 
     pub fn remove(&mut self, sequence: &Sequence) {
         self.update(sequence.tenant(), |account| {
-            assert!(account.waiting.remove(&sequence.arrival), "the sequence is not waiting");
+            assert!(account.waiting.remove(&Place::of(sequence)), "the sequence is not waiting");
         });
         self.len -= 1;
     }
 
-    /// Removes a sequence and charges for all of its prompt that it expects to compute, so that
+    /// Seats a sequence and charges for all of its prompt that it expects to compute, so that
     /// seats which come free together go to tenants in turn. This replaces any earlier estimate.
     pub fn admit(&mut self, sequence: &mut Sequence, skipped: usize) {
         self.remove(sequence);
         self.floor = self.floor.max(self.served(sequence.tenant()));
-        if sequence.bill.cached_tokens.is_none() {
-            let charge = sequence.prompt().len() - skipped;
-            let refund = std::mem::replace(&mut sequence.bill.charged, charge);
-            self.update(sequence.tenant(), |account| {
-                account.served = account.served - refund as u64 + charge as u64;
-            });
-        }
+        self.update(sequence.tenant(), |account| {
+            account.seated += 1;
+            if sequence.bill.cached_tokens.is_none() {
+                let charge = account.cost((sequence.prompt().len() - skipped) as f64);
+                let refund = std::mem::replace(&mut sequence.bill.charged, charge);
+                account.served = account.served - refund + charge;
+            }
+        });
     }
 
-    pub fn charge_generated_token(&mut self, tenant: TenantId) {
-        self.update(tenant, |account| account.served += GENERATED_TOKEN_COST);
+    pub fn unseat(&mut self, sequence: &Sequence) {
+        self.update(sequence.tenant(), |account| account.seated -= 1);
     }
 
-    /// Every change to an account goes through here, which keeps `backlogged` true to it.
+    /// A sequence that holds the memory of several `seats` pays for them all.
+    pub fn charge_generated_token(&mut self, tenant: TenantId, seats: f64) {
+        self.update(tenant, |account| account.served += account.cost(GENERATED_TOKEN_COST * seats));
+    }
+
+    /// Every change to an account goes through here, which keeps the summaries true to it.
     fn update(&mut self, tenant: TenantId, change: impl FnOnce(&mut Account)) {
         let account = self.accounts.entry(tenant).or_default();
         self.backlogged.remove(&(account.served, tenant));
+        self.tenants_waiting -= usize::from(!account.waiting.is_empty());
         change(account);
-        if !account.waiting.is_empty() {
+        self.tenants_waiting += usize::from(!account.waiting.is_empty());
+        if !account.waiting.is_empty() && account.may_seat() {
             self.backlogged.insert((account.served, tenant));
         }
+    }
+}
+
+impl Account {
+    fn may_seat(&self) -> bool {
+        self.seated < self.share.max_running
+    }
+
+    fn cost(&self, tokens: f64) -> Service {
+        ((tokens * SERVICE_A_TOKEN / self.share.weight) as u64).into()
+    }
+}
+
+impl Place {
+    fn of(sequence: &Sequence) -> Self {
+        let Sequence { priority, arrival, .. } = *sequence;
+        Self { is_new: sequence.bill.cached_tokens.is_none(), priority, arrival }
     }
 }

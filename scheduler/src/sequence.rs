@@ -5,13 +5,17 @@ use std::ops::Range;
 use crate::checkpoints::Checkpoints;
 use crate::memory::{Family, Hit, Lease, Memory, Worth};
 use crate::queue::Bill;
-use crate::{BlockCopy, End, Input, Outcome, Progress, Row, SeqId, Submission, TenantId, TokenId};
+use crate::{
+    BlockCopy, End, Input, Outcome, Progress, Row, SeqId, Share, Submission, TenantId, TokenId,
+};
 
 #[derive(Debug)]
 pub struct Sequence {
     pub id: SeqId,
     pub family: Family,
     pub arrival: Arrival,
+    pub share: Share,
+    pub priority: i32,
     /// The step of its latest row or admission. When not all fit in a step, the earliest go first.
     pub last_turn: u64,
     pub bill: Bill,
@@ -54,12 +58,23 @@ impl Sequence {
         max_sequence_tokens: usize,
         checkpoints: Checkpoints,
     ) -> Self {
-        let Submission { seq, tenant, scope, prompt, max_tokens, computes_whole_prompt, .. } =
-            submission;
+        let Submission {
+            seq,
+            tenant,
+            share,
+            priority,
+            scope,
+            prompt,
+            max_tokens,
+            computes_whole_prompt,
+            ..
+        } = submission;
         Self {
             id: seq,
             family: Family { tenant, scope, first_token: prompt[0] },
             arrival,
+            share,
+            priority,
             last_turn: 0,
             bill: Bill::default(),
             checkpoints,
@@ -99,7 +114,7 @@ impl Sequence {
     }
 
     /// The length once every plan so far is committed, if none of them stops the sequence.
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.tokens.len() + self.drawing
     }
 

@@ -19,3 +19,18 @@ pub struct Stats {
     /// Tokens of whole blocks that matched, but were computed again for want of a checkpoint.
     pub uncheckpointed_tokens: u64,
 }
+
+/// Where in the pools the active and the cached entries lie. A large pool is sampled evenly.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PoolMap {
+    /// In all the pools of blocks, one after another.
+    pub blocks: Vec<Cell>,
+    pub slots: Vec<Cell>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Active,
+    Cached,
+    Free,
+}

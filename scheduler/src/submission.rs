@@ -6,6 +6,10 @@ use crate::{SeqId, TenantId, TokenId};
 pub struct Submission {
     pub seq: SeqId,
     pub tenant: TenantId,
+    /// Replaces what the tenant's earlier submissions said.
+    pub share: Share,
+    /// Orders one tenant's waiting sequences: the lowest goes first.
+    pub priority: i32,
     pub prompt: Vec<TokenId>,
     /// The longest reply, cut to the room that the prompt leaves. Zero only computes the prompt.
     pub max_tokens: usize,
@@ -17,6 +21,22 @@ pub struct Submission {
     pub computes_whole_prompt: bool,
 }
 
+/// What a tenant may have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// Tenants that are kept waiting are served in proportion to this. Above zero.
+    pub weight: f64,
+    /// At least 1.
+    pub max_running: usize,
+    pub max_waiting: usize,
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        Self { weight: 1.0, max_running: usize::MAX, max_waiting: usize::MAX }
+    }
+}
+
 /// A digest of all that must agree, besides tenant and tokens, for sequences to share the cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheScope(pub [u8; 32]);
@@ -26,6 +46,8 @@ pub struct CacheScope(pub [u8; 32]);
 pub enum Refusal {
     #[error("the server is busy and its queue is full (the limit is {limit} waiting requests)")]
     QueueFull { limit: usize },
+    #[error("the tenant's queue is full (the limit is {limit} waiting requests)")]
+    TenantQueueFull { limit: usize },
     #[error("the prompt has {tokens} tokens, but the limit is {limit}")]
     PromptTooLong { tokens: usize, limit: usize },
     #[error("the prompt has no tokens")]

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use super::model::ModelOptions;
 use super::printer::Printer;
 use crate::request::{Chat, Ending, Failure, FinishReason, Message, Prompt, ReplyOptions, Role};
-use crate::service::Service;
+use crate::service::{Caller, Service};
 
 const HELP: &str = "Ctrl-C stops a reply, /clear forgets the conversation, Ctrl-D or /exit leaves";
 
@@ -86,7 +86,10 @@ impl Conversation {
     async fn answer(&mut self, question: Message, interrupt: impl Future) -> Result<()> {
         let forgotten = self.turns_to_forget(&question).await?;
         let prompt = Prompt::Chat(self.chat(forgotten, &question));
-        let replies = self.service.generate_all(vec![prompt], &ReplyOptions::default()).await?;
+        let replies = self
+            .service
+            .generate_all(&Caller::default(), vec![prompt], &ReplyOptions::default())
+            .await?;
         if forgotten > 0 {
             let (context, all) = (self.service.limits().max_sequence_tokens, self.turns.len());
             let cause = format!("the context of {context} tokens is full");

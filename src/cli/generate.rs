@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use super::model::ModelOptions;
 use super::printer::Printer;
 use crate::request::{Ending, Message, Prompt, ReplyOptions, Role, Usage};
-use crate::service::Service;
+use crate::service::{Caller, Service};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +46,8 @@ async fn print_replies(service: &Service, prompt: Prompt) -> Result<()> {
     if let (Prompt::Chat(_), Some(problem)) = (&prompt, service.chat_problem()) {
         bail!("{problem}. Pass --raw to continue the text as it is");
     }
-    let replies = service.generate_all(vec![prompt], &ReplyOptions::default()).await?;
+    let replies =
+        service.generate_all(&Caller::default(), vec![prompt], &ReplyOptions::default()).await?;
     let remark = |ending: &_| Some(summary(ending));
     let printer = Printer { for_a_person: io::stdout().is_terminal(), remark };
     printer.print(replies, pending::<()>()).await.map(drop)

@@ -2,6 +2,7 @@
 
 mod chat;
 mod check;
+mod estimate;
 mod generate;
 mod llama;
 mod model;
@@ -18,7 +19,8 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::{bench, telemetry};
+use crate::bench;
+use crate::telemetry::{self, LogFormat};
 
 const PROGRAM: &str = "slabserve";
 
@@ -41,6 +43,8 @@ enum Command {
     Chat(chat::Options),
     /// Fetch a model and print its folder
     Download(model::Source),
+    /// Say how much memory a model would take, from its config alone
+    Estimate(estimate::Options),
     /// Put load on any OpenAI-style server and report its speed
     Bench(bench::BenchOptions),
     /// Compare every tuned kernel with its portable version on this machine
@@ -50,20 +54,29 @@ enum Command {
 }
 
 pub fn run() -> ! {
-    telemetry::init_logging();
-    let command = Arguments::read().command;
+    let (Arguments { command }, ignored) = Arguments::read();
+    let log_format = match &command {
+        Command::Serve(options) => options.telemetry.log_format,
+        _ => LogFormat::Text,
+    };
+    telemetry::init_logging(log_format);
+    if !ignored.is_empty() {
+        tracing::info!("ignoring what has no meaning here: {}", ignored.join(" "));
+    }
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
     let error = runtime.block_on(command.run()).err().filter(|it| !printer::reader_has_left(it));
-    if let Some(error) = &error {
-        _ = writeln!(io::stderr(), "error: {error:#}");
+    match (&error, log_format) {
+        (Some(error), LogFormat::Text) => _ = writeln!(io::stderr(), "error: {error:#}"),
+        (Some(error), LogFormat::Json) => tracing::error!("{error:#}"),
+        (None, _) => {}
     }
     _ = io::stdout().flush();
     slabserve_kernels::exit_at_once(error.is_some().into())
 }
 
 impl Arguments {
-    /// Exits if they are wrong.
-    fn read() -> Self {
+    /// With the flags of llama-server's that were ignored. Exits if they are wrong.
+    fn read() -> (Self, Vec<String>) {
         let words = std::env::args_os().skip(1).collect();
         let variables = (std::env::vars_os())
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
@@ -73,10 +86,7 @@ impl Arguments {
                 clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
             });
         let arguments = Self::parse_from([PROGRAM.into()].into_iter().chain(translation.words));
-        if !translation.ignored.is_empty() {
-            tracing::info!("ignoring what has no meaning here: {}", translation.ignored.join(" "));
-        }
-        arguments
+        (arguments, translation.ignored)
     }
 
     /// clap settles which flags take values only when it builds them.
@@ -96,6 +106,7 @@ impl Command {
             Self::Download(source) => {
                 Ok(writeln!(io::stdout(), "{}", source.locate().await?.display())?)
             }
+            Self::Estimate(options) => estimate::run(options).await,
             Self::Bench(options) => bench::run(options).await,
             Self::Check(options) => check::run(options),
             Self::Completions { shell } => {

@@ -1,9 +1,11 @@
 //! The flags and the loading that `serve`, `generate` and `chat` share.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use tokio::task::spawn_blocking;
 
 use super::replies::ReplyFlags;
@@ -51,6 +53,16 @@ impl Source {
 }
 
 impl ModelOptions {
+    pub fn name(&self) -> &str {
+        self.source.name()
+    }
+
+    pub async fn print_estimate(mut self, free: Option<ByteSize>) -> Result<()> {
+        self.source.hub.config_only = true;
+        let estimate = engine::estimate(&self.source.locate().await?, &self.engine, free)?;
+        Ok(write!(io::stdout(), "{estimate}")?)
+    }
+
     pub async fn load(self, alias: Option<&str>) -> Result<(Service, Arc<EngineHandle>)> {
         // A mistake in a flag should not cost a download.
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;

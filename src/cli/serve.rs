@@ -1,12 +1,15 @@
 //! `slabserve serve`.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::model::ModelOptions;
 use crate::server::{ListenOptions, Server};
-use crate::telemetry;
+use crate::service::{TenantOptions, Tenants};
+use crate::telemetry::TelemetryOptions;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,17 +20,34 @@ pub struct Options {
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
 
+    /// Print what `estimate` would for these flags, and serve nothing
+    #[arg(long)]
+    estimate_memory: bool,
+
     #[command(flatten)]
     model: ModelOptions,
+
+    #[command(flatten)]
+    tenants: TenantOptions,
+
+    #[command(flatten)]
+    pub telemetry: TelemetryOptions,
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    if options.estimate_memory {
+        return options.model.print_estimate(None).await;
+    }
     let mut stop_signals =
         stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?);
+    // Each stream is a connection, and many systems allow only 1,024 unless asked.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
 
     let alias = options.alias.iter().flat_map(|all| all.split(',')).map(str::trim).next();
-    telemetry::install();
-    let server = Server::start(&options.listen).await?;
+    let _telemetry = options.telemetry.install(alias.unwrap_or(options.model.name()))?;
+    let tenants = Arc::new(Tenants::load(options.tenants)?);
+    tokio::spawn(reload_on(arrivals(SignalKind::hangup())?, tenants.clone()));
+    let server = Server::start(&options.listen, tenants).await?;
     let (service, engine) = tokio::select! {
         loaded = options.model.load(alias) => loaded?,
         _ = stop_signals.next() => return Ok(()),
@@ -36,6 +56,15 @@ pub async fn run(options: Options) -> Result<()> {
     server.open(service);
     server.run_until(stop_signals).await?;
     Ok(engine.stop().await?)
+}
+
+async fn reload_on(mut signals: impl Stream<Item = ()> + Unpin, tenants: Arc<Tenants>) {
+    while signals.next().await.is_some() {
+        match tenants.reload() {
+            Ok(()) => tracing::info!("reloaded the tenants"),
+            Err(error) => tracing::error!("keeping the old tenants: {error:#}"),
+        }
+    }
 }
 
 fn arrivals(kind: SignalKind) -> Result<impl Stream<Item = ()>> {

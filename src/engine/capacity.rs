@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use slabserve_kernels::{Backend, Device, free_gpu_memory};
+use slabserve_kernels::{Device, free_gpu_memory};
 use slabserve_scheduler::BLOCK_TOKENS;
 use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 
@@ -35,28 +35,39 @@ pub struct Demand {
     pub context: usize,
 }
 
+/// A device's, before the model is loaded.
+pub struct Memory {
+    device: Device,
+    free: usize,
+    usable: usize,
+}
+
+impl Memory {
+    pub fn measure(device: Device) -> Result<Self> {
+        match device {
+            Device::Cpu => host_memory().map(|(free, usable)| Self { device, free, usable }),
+            Device::Gpu => Ok(Self::given(device, free_gpu_memory()?)),
+        }
+    }
+
+    pub fn given(device: Device, free: usize) -> Self {
+        let usable = if device == Device::Gpu { free / 100 * USABLE_GPU_PERCENT } else { free };
+        Self { device, free, usable }
+    }
+}
+
 impl Capacity {
     /// Refuses weights that cannot fit, before any is read.
-    pub fn measure(backend: &Backend, weights: usize, cache_limit: usize) -> Result<Self> {
-        let (free, usable) = match backend.device() {
-            Device::Cpu => host_memory()?,
-            Device::Gpu => free_gpu_memory().map(|free| (free, free / 100 * USABLE_GPU_PERCENT))?,
-        };
+    pub fn new(memory: Memory, tuned: bool, weights: usize, cache_limit: usize) -> Result<Self> {
+        let Memory { device, free, usable } = memory;
         ensure!(
             weights < usable,
-            "the model is too large for the {}: its weights take {}, and {} of the {} there can be used",
-            backend.device(),
+            "the model is too large for the {device}: its weights take {}, and {} of the {} there can be used",
             size(weights),
             size(usable),
             size(free),
         );
-        Ok(Self {
-            device: backend.device(),
-            tuned: backend.is_tuned(),
-            usable,
-            cache_limit,
-            weights,
-        })
+        Ok(Self { device, tuned, usable, cache_limit, weights })
     }
 
     /// As many as the warm-up can safely use.

@@ -1,17 +1,18 @@
 //! From a folder and the flags to a loop that is ready to step.
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use slabserve_kernels::{Backend, Device, Settings};
+use slabserve_kernels::{Backend, Settings};
 use slabserve_models::Blueprint;
 use slabserve_scheduler::{BLOCK_TOKENS, Config, Scheduler};
 
 use super::buckets::Buckets;
-use super::capacity::{Capacity, Demand};
-use super::options::{EngineOptions, Kernels};
+use super::capacity::{Capacity, Demand, Memory};
+use super::options::{EngineOptions, StepLimits};
+use super::queue_clock::QueueClock;
 use super::runner::Runner;
 use super::step_loop::StepLoop;
 use super::warm_up::warm_up;
@@ -23,24 +24,19 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let blueprint = open(dir)?;
     let backend = Backend::open(Settings {
         device: options.hardware.device(),
-        tuned: options.kernels == Kernels::Tuned,
+        tuned: options.is_tuned(),
         threads: options.hardware.threads(),
         float: blueprint.float(),
     })?;
 
-    let (parallel, step_tokens, cache_limit) = match backend.device() {
-        Device::Cpu => (32, 256, ByteSize::mib(32)),
-        Device::Gpu => (256, if backend.is_tuned() { 2048 } else { 512 }, ByteSize::gib(2)),
-    };
-    let parallel = options.parallel.unwrap_or(parallel);
-    let step_tokens = options.batch_size.unwrap_or(step_tokens);
-    let cache_limit = usize::try_from(options.mlx_cache_limit.unwrap_or(cache_limit).as_u64())?;
-
-    let weight_bytes = blueprint.weight_bytes(&backend)?;
-    let capacity = Capacity::measure(&backend, weight_bytes, cache_limit)?;
+    let StepLimits { parallel, step_tokens, cache_limit } =
+        options.step_limits(backend.device(), backend.is_tuned())?;
+    let weight_bytes = blueprint.outline(&backend)?.weight_bytes;
+    let memory = Memory::measure(backend.device())?;
+    let capacity = Capacity::new(memory, backend.is_tuned(), weight_bytes, cache_limit)?;
     mlx_rs::memory::set_cache_limit(cache_limit)?;
     let model = blueprint.load(&backend)?;
-    let context = if options.ctx_size == 0 { model.context } else { options.ctx_size };
+    let context = options.context(model.context);
     if context > model.context {
         tracing::warn!("--ctx-size is {context}, but the model was made for {}", model.context);
     }
@@ -73,5 +69,6 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         sizes.slots,
         ByteSize(runner.pools().bytes(sizes) as u64),
     );
-    Ok(StepLoop::new(scheduler, runner, vocabulary))
+    let queue_clock = QueueClock::new(Duration::from_secs(options.queue_seconds.get()));
+    Ok(StepLoop::new(scheduler, runner, queue_clock, vocabulary))
 }

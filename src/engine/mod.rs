@@ -4,11 +4,13 @@
 mod buckets;
 mod capacity;
 mod chooser;
+mod estimate;
 mod handle;
 mod load;
 mod options;
 mod pools;
 mod pulse;
+mod queue_clock;
 mod runner;
 mod sequence;
 mod step_loop;
@@ -20,6 +22,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use estimate::{Estimate, estimate};
 pub use handle::EngineHandle;
 pub use options::{DeviceOptions, EngineOptions};
 

@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 
+use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::Device;
@@ -52,6 +53,10 @@ pub struct EngineOptions {
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_queue: usize,
 
+    /// A request that has waited this long for its first step fails
+    #[arg(long, value_name = "N", default_value = "600")]
+    pub queue_seconds: NonZeroU64,
+
     /// Most freed memory that MLX keeps for reuse [default: 32MiB on a CPU, 2GiB on a GPU]
     #[arg(long, value_name = "SIZE")]
     pub mlx_cache_limit: Option<ByteSize>,
@@ -88,6 +93,35 @@ enum DeviceChoice {
 pub enum Kernels {
     Tuned,
     Portable,
+}
+
+/// The flags whose defaults depend on the device.
+pub struct StepLimits {
+    pub parallel: usize,
+    pub step_tokens: usize,
+    pub cache_limit: usize,
+}
+
+impl EngineOptions {
+    pub(super) fn is_tuned(&self) -> bool {
+        self.kernels == Kernels::Tuned
+    }
+
+    pub(super) fn step_limits(&self, device: Device, is_tuned: bool) -> Result<StepLimits> {
+        let (parallel, step_tokens, cache_limit) = match device {
+            Device::Cpu => (32, 256, ByteSize::mib(32)),
+            Device::Gpu => (256, if is_tuned { 2048 } else { 512 }, ByteSize::gib(2)),
+        };
+        Ok(StepLimits {
+            parallel: self.parallel.unwrap_or(parallel),
+            step_tokens: self.batch_size.unwrap_or(step_tokens),
+            cache_limit: self.mlx_cache_limit.unwrap_or(cache_limit).as_u64().try_into()?,
+        })
+    }
+
+    pub(super) fn context(&self, models_own: usize) -> usize {
+        if self.ctx_size == 0 { models_own } else { self.ctx_size }
+    }
 }
 
 impl DeviceOptions {

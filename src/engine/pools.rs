@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use slabserve_kernels::{Slab, Stateful};
-use slabserve_scheduler::{PoolConfig, StateKind};
+use slabserve_scheduler::{BLOCK_TOKENS, Config, PoolConfig, StateKind};
 
 /// Attention layers with the same window share a pool of blocks. All recurrent state shares slots.
 pub struct Pools {
@@ -70,6 +70,17 @@ impl Pools {
             .blocks
             .saturating_mul(self.block_bytes)
             .saturating_add(sizes.slots.saturating_mul(self.slot_bytes))
+    }
+
+    /// How many sequences of this length fit together, if they share nothing.
+    pub fn sequences_of(&self, tokens: usize, sizes: PoolSizes, step_tokens: usize) -> usize {
+        let in_pool = |kind: &StateKind| {
+            let most =
+                kind.window().map_or(usize::MAX, |it| Config::window_blocks(it, step_tokens));
+            sizes.blocks / tokens.div_ceil(BLOCK_TOKENS).min(most).max(1)
+        };
+        let in_slots = self.is_recurrent().then_some(sizes.slots);
+        self.kinds.iter().map(in_pool).chain(in_slots).min().unwrap_or(0)
     }
 
     pub fn configs(&self, blocks: usize) -> Vec<PoolConfig> {

@@ -30,6 +30,10 @@ impl Sequence {
         Self { chooser, events, queued_at: Some(at), scores, started: false, failure: None }
     }
 
+    pub fn is_queued(&self) -> bool {
+        self.queued_at.is_some()
+    }
+
     pub fn note_scheduled(&mut self) {
         if let Some(queued_at) = self.queued_at.take() {
             telemetry::record_queue_time(queued_at.elapsed());
@@ -98,6 +102,10 @@ impl Sequence {
             (None, End::Length) => TokenEvent::Finished(FinishReason::Length),
         };
         self.send(event);
+    }
+
+    pub fn send_failure(self, failure: Failure) {
+        self.send(TokenEvent::Failed(failure));
     }
 
     /// If the reader has gone, its cancellation is on the way.

@@ -1,12 +1,14 @@
 //! The one loop. A lone request is a batch of one.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slabserve_kernels::Draw;
 use slabserve_scheduler::{CacheScope, Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
 
 use super::handle::{Arrival, Command, Link};
+use super::queue_clock::QueueClock;
 use super::runner::{InFlight, Runner, sampling_rows, token_count};
 use super::sequence::Sequence;
 use crate::request::{Failure, Limits};
@@ -15,11 +17,15 @@ use crate::telemetry;
 /// Bounds the logits that scoring a prompt holds.
 const SCORED_AT_ONCE: usize = 64;
 
+const MAP_INTERVAL: Duration = Duration::from_millis(250);
+
 pub struct StepLoop {
     scheduler: Scheduler,
     sequences: HashMap<SeqId, Sequence>,
     in_flight: Option<InFlight>,
     runner: Runner,
+    queue_clock: QueueClock,
+    mapped_at: Instant,
     vocab_size: usize,
 }
 
@@ -28,13 +34,18 @@ impl StepLoop {
     pub fn run(mut self, link: &Link) -> Result<()> {
         loop {
             let idle = self.sequences.is_empty() && self.in_flight.is_none();
+            if idle || self.mapped_at.elapsed() > MAP_INTERVAL {
+                telemetry::record_map(&self.scheduler);
+                self.mapped_at = Instant::now();
+            }
             for command in link.commands(idle) {
                 match command {
                     Command::Submit(arrival, verdict) => _ = verdict.send(self.submit(*arrival)),
-                    Command::Cancel(seq) => self.cancel(seq),
+                    Command::Cancel(seq) => _ = self.cancel(seq),
                     Command::Stop => return Ok(()),
                 }
             }
+            self.turn_away_overdue();
             self.step()?;
         }
     }
@@ -104,6 +115,8 @@ impl StepLoop {
         let submission = Submission {
             seq,
             tenant: request.tenant,
+            share: request.share,
+            priority: request.priority,
             prompt: request.prompt.clone(),
             max_tokens: request.max_tokens,
             scope: CacheScope(request.cache_scope),
@@ -112,15 +125,29 @@ impl StepLoop {
         };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },
+            Refusal::TenantQueueFull { limit } => Failure::TenantQueueFull { limit },
             other => Failure::invalid("prompt", other.to_string()),
         })?;
+        self.queue_clock.push(seq, at);
         self.sequences.insert(seq, Sequence::new(request, events, at));
         Ok(())
     }
 
-    fn cancel(&mut self, seq: SeqId) {
+    fn cancel(&mut self, seq: SeqId) -> Option<Sequence> {
         self.scheduler.cancel(seq);
-        self.sequences.remove(&seq);
+        self.sequences.remove(&seq)
+    }
+
+    fn turn_away_overdue(&mut self) {
+        while let Some(seq) = self
+            .queue_clock
+            .pop_overdue(|seq| self.sequences.get(&seq).is_some_and(Sequence::is_queued))
+        {
+            let patience = self.queue_clock.patience;
+            let problem =
+                format!("the request waited over {patience:?} for its turn (--queue-seconds)");
+            self.cancel(seq).expect("a live sequence").send_failure(Failure::Unavailable(problem));
+        }
     }
 
     fn record(&mut self, plan: &Plan) {
@@ -130,9 +157,15 @@ impl StepLoop {
         }
     }
 
-    pub fn new(scheduler: Scheduler, runner: Runner, vocab_size: usize) -> Self {
+    pub fn new(
+        scheduler: Scheduler,
+        runner: Runner,
+        queue_clock: QueueClock,
+        vocab_size: usize,
+    ) -> Self {
         telemetry::record_pool(&scheduler.stats());
-        Self { scheduler, sequences: HashMap::new(), in_flight: None, runner, vocab_size }
+        let (sequences, mapped_at) = (HashMap::new(), Instant::now());
+        Self { scheduler, sequences, in_flight: None, runner, queue_clock, mapped_at, vocab_size }
     }
 
     pub fn limits(&self) -> Limits {

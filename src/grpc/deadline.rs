@@ -1,38 +1,21 @@
 //! Holds a call to its `grpc-timeout`.
-//!
-//! tonic's own timer answers CANCELLED, not DEADLINE_EXCEEDED, and stops once a stream has begun.
 
 use std::time::Duration;
 
+use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::service::{Interceptor, InterceptorLayer};
-use tonic::{Request, Status};
-
-/// A tick of tokio's clock, by which this timer precedes tonic's.
-const HEAD_START: Duration = Duration::from_millis(1);
+use tonic::Status;
 
 /// Lets several messages share a write.
 const BUFFERED_MESSAGES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Deadline(Instant);
-
-/// For the server itself: only there does a layer run before tonic starts its timer.
-pub fn note_deadlines() -> InterceptorLayer<impl Interceptor + Clone + Send + Sync> {
-    InterceptorLayer::new(|mut request: Request<()>| {
-        let header = request.metadata().get("grpc-timeout").and_then(|it| it.to_str().ok());
-        if let Some(timeout) = header.and_then(parse_timeout) {
-            let deadline = Instant::now() + timeout.saturating_sub(HEAD_START);
-            request.extensions_mut().insert(Deadline(deadline));
-        }
-        Ok(request)
-    })
-}
 
 fn parse_timeout(header: &str) -> Option<Duration> {
     let (amount, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
@@ -48,10 +31,11 @@ fn parse_timeout(header: &str) -> Option<Duration> {
     unit.checked_mul(amount.parse().ok()?)
 }
 
-pub async fn until_the_response(request: axum::extract::Request, next: Next) -> Response {
-    let Some(&Deadline(deadline)) = request.extensions().get() else {
-        return next.run(request).await;
-    };
+pub async fn until_the_response(mut request: Request, next: Next) -> Response {
+    let header = request.headers().get("grpc-timeout").and_then(|it| it.to_str().ok());
+    let deadline = header.and_then(parse_timeout).and_then(|it| Instant::now().checked_add(it));
+    let Some(deadline) = deadline else { return next.run(request).await };
+    request.extensions_mut().insert(Deadline(deadline));
     timeout_at(deadline, next.run(request)).await.unwrap_or_else(|_| exceeded().into_http())
 }
 

@@ -20,7 +20,7 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::GenerateResponse>, Status> {
-        let replies = self.start(request.into_inner()).await?;
+        let replies = self.start(request).await?;
         Ok(Response::new(whole(try_join_all(replies.into_iter().map(Reply::complete)).await?)))
     }
 
@@ -31,7 +31,7 @@ impl inference_server::Inference for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let deadline = request.extensions().get::<Deadline>().copied();
-        let replies = self.start(request.into_inner()).await?.into_iter().enumerate();
+        let replies = self.start(request).await?.into_iter().enumerate();
         let chunks = select_all(replies.map(|(index, it)| it.map(move |it| chunk(index, it))));
         Ok(Response::new(match deadline {
             Some(deadline) => until_the_end(deadline, chunks).boxed(),
@@ -81,11 +81,12 @@ impl inference_server::Inference for Inference {
 }
 
 impl Inference {
-    async fn start(&self, request: proto::GenerateRequest) -> Result<Vec<Reply>, Failure> {
-        let service = self.0.service()?;
+    async fn start(&self, request: Request<proto::GenerateRequest>) -> Result<Vec<Reply>, Failure> {
+        let (service, caller, request) =
+            (self.0.service()?, super::caller(&request)?, request.into_inner());
         let names = field_names(&request);
         let (prompt, options) = prompt_and_options(request)?;
-        service.generate_all(vec![prompt], &options).await.map_err(|failure| {
+        service.generate_all(&caller, vec![prompt], &options).await.map_err(|failure| {
             names.iter().fold(failure, |failure, (ours, theirs)| failure.rename_field(ours, theirs))
         })
     }

@@ -17,29 +17,43 @@ pub mod proto {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
+use axum::Router;
 use axum::middleware::{from_fn, map_response};
 use axum::response::Response;
 use tonic::service::Routes;
-use tonic::{Code, Status};
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Code, Request, Status};
 use tonic_health::pb::health_server::HealthServer;
 
-use crate::service::Gate;
-pub use deadline::note_deadlines;
+use crate::request::Failure;
+use crate::service::{Caller, Gate};
+use crate::telemetry;
 use proto::inference_server::InferenceServer;
 
-pub fn routes(gate: Gate, max_body: usize) -> anyhow::Result<Routes> {
+pub fn router(gate: Gate, max_body: usize) -> anyhow::Result<Router> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let inference = InferenceServer::new(inference::Inference(gate.clone()));
-    let routes = Routes::new(inference.max_decoding_message_size(max_body))
+    let inference = inference.max_decoding_message_size(max_body);
+    let routes = Routes::new(InterceptedService::new(inference, require_caller))
         .add_service(HealthServer::new(health::Health(gate)))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     let router = routes.into_axum_router().layer(from_fn(deadline::until_the_response));
-    Ok(router.layer(map_response(standardise_too_large)).into())
+    Ok(router.layer(map_response(standardise_too_large)))
+}
+
+/// Runs before the message is read.
+fn require_caller(request: Request<()>) -> Result<Request<()>, Status> {
+    caller(&request).inspect_err(|_| telemetry::record_unauthorized())?;
+    Ok(request)
+}
+
+fn caller<T>(request: &Request<T>) -> Result<Caller, Failure> {
+    request.extensions().get().cloned().ok_or(Failure::Unauthorized)
 }
 
 /// tonic refuses an oversized message with OUT_OF_RANGE, a code that nothing else here uses.

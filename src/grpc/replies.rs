@@ -57,12 +57,20 @@ fn ended(open: GenerateResponse, ending: Ending) -> GenerateResponse {
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let message = failure.to_string();
-        match failure {
+        let retry_after = failure.retry_after();
+        let mut status = match failure {
             Failure::Invalid { .. } => Self::invalid_argument(message),
-            Failure::QueueFull { .. } => Self::resource_exhausted(message),
+            Failure::Unauthorized => Self::unauthenticated(message),
+            Failure::QueueFull { .. }
+            | Failure::TenantQueueFull { .. }
+            | Failure::RateLimited { .. } => Self::resource_exhausted(message),
             Failure::Unavailable(_) => Self::unavailable(message),
             Failure::Internal(_) => Self::internal(message),
+        };
+        if let Some(seconds) = retry_after {
+            status.metadata_mut().insert("retry-after", seconds.into());
         }
+        status
     }
 }
 

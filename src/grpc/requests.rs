@@ -43,6 +43,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
         stop_token_ids: request.stop_token_ids,
         ignore_eos: request.ignore_eos,
         format,
+        priority: request.priority,
         cache_salt: request.cache_salt,
     };
     Ok((prompt, options))

@@ -131,7 +131,7 @@ fn count_values(json: &[u8]) -> usize {
 
 /// Many clients read nothing until they have sent everything. Closing on them would show as a
 /// broken pipe, not as our answer.
-fn discard(mut chunks: BodyDataStream) {
+pub fn discard(mut chunks: BodyDataStream) {
     let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
     tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));
 }

@@ -1,25 +1,24 @@
 //! Why a request failed, and OpenAI's shape for that, which llama-server shares.
 
 use axum::Json;
-use axum::http::header::RETRY_AFTER;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::request::Failure;
 
-const RETRY_AFTER_SECONDS: u16 = 1;
-
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     pub param: Option<String>,
+    retry_after: Option<u64>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: String) -> Self {
-        Self { status, message, param: None }
+        Self { status, message, param: None, retry_after: None }
     }
 
     pub fn unavailable(message: String) -> Self {
@@ -27,9 +26,11 @@ impl ApiError {
     }
 
     pub fn into_response_as<Body: Serialize + From<Self>>(self) -> Response {
+        let retry_after = self.retry_after;
         let mut response = (self.status, Json(Body::from(self))).into_response();
-        if response.status() == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(RETRY_AFTER, RETRY_AFTER_SECONDS.into());
+        response.headers_mut().extend(retry_after.map(|seconds| (RETRY_AFTER, seconds.into())));
+        if response.status() == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }
@@ -37,14 +38,17 @@ impl ApiError {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        let message = failure.to_string();
+        let (message, retry_after) = (failure.to_string(), failure.retry_after());
         let (status, param) = match failure {
             Failure::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field)),
-            Failure::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
+            Failure::Unauthorized => (StatusCode::UNAUTHORIZED, None),
+            Failure::QueueFull { .. }
+            | Failure::TenantQueueFull { .. }
+            | Failure::RateLimited { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Failure::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
         };
-        Self { status, message, param }
+        Self { status, message, param, retry_after }
     }
 }
 
@@ -71,8 +75,9 @@ pub struct ErrorDetail {
 }
 
 impl From<ApiError> for ErrorBody {
-    fn from(ApiError { status, message, param }: ApiError) -> Self {
+    fn from(ApiError { status, message, param, .. }: ApiError) -> Self {
         let r#type = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",

@@ -14,6 +14,7 @@ mod llama_server;
 mod logprobs;
 mod openai;
 mod openapi;
+mod page;
 mod respond;
 mod routes;
 mod sse;
@@ -23,21 +24,45 @@ mod tests;
 mod timings;
 
 use axum::Router;
-use axum::extract::FromRef;
+use axum::extract::{FromRef, Request};
+use axum::middleware::{Next, from_fn};
+use axum::response::Response;
+use error::ApiError;
 
-use crate::service::Gate;
+use crate::request::Failure;
+use crate::service::{Caller, Gate};
+use crate::telemetry;
 
 pub fn router(gate: Gate, max_body: usize) -> Router {
     let mut router = Router::new();
     for route in routes::all() {
+        let handler = match route.refuse {
+            Some(refuse) => route
+                .handler
+                .route_layer(from_fn(move |request, next| require_caller(refuse, request, next))),
+            None => route.handler,
+        };
         for path in route.paths {
-            router = router.route(path, route.handler.clone());
+            router = router.route(path, handler.clone());
         }
     }
     router
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::method_not_allowed)
         .with_state(Shared { gate, max_body, started: unix_time() })
+}
+
+async fn require_caller(
+    refuse: fn(ApiError) -> Response,
+    request: Request,
+    next: Next,
+) -> Response {
+    if request.extensions().get::<Caller>().is_some() {
+        return next.run(request).await;
+    }
+    telemetry::record_unauthorized();
+    body::discard(request.into_body().into_data_stream());
+    refuse(Failure::Unauthorized.into())
 }
 
 #[derive(Clone)]

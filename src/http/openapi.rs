@@ -35,7 +35,10 @@ fn document() -> Value {
         "openapi": "3.1.0",
         "info": {"title": "slabserve", "version": env!("CARGO_PKG_VERSION")},
         "paths": paths,
-        "components": {"schemas": schemas.take_definitions(true)},
+        "components": {
+            "schemas": schemas.take_definitions(true),
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
     })
 }
 
@@ -55,6 +58,10 @@ fn operation(route: &Route, path: &str, schemas: &mut SchemaGenerator) -> Value 
             "default": {"description": "A refusal or a failure", "content": error},
         },
     });
+    if route.refuse.is_some() {
+        // A server without keys needs none.
+        operation["security"] = json!([{"key": []}, {}]);
+    }
     if !route.request.is_empty() {
         let parts: Vec<_> = route.request.iter().map(|part| part(schemas)).collect();
         let content = as_json(json!({"allOf": parts}));

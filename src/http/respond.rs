@@ -1,8 +1,8 @@
 //! Runs a request in any dialect, and sends its replies whole or as server-sent events.
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 
@@ -12,25 +12,32 @@ use super::error::ApiError;
 use super::job::{Delivery, FieldNames, Job};
 use super::sse::{self, Frame};
 use crate::request::{Event, Failure};
-use crate::service::{Gate, Reply};
+use crate::service::{Caller, Gate, Reply};
 
 /// When a client leaves, the server drops this future or its stream, and with them the replies.
 pub async fn generate<D: Dialect>(
     State(gate): State<Gate>,
+    Extension(caller): Extension<Caller>,
     body: Result<JsonBody, ApiError>,
 ) -> Response {
-    let answered = async { answer::<D>(gate, body?).await };
+    let answered = async { answer::<D>(gate, caller, body?).await };
     answered.await.unwrap_or_else(ApiError::into_response_as::<D::Error>)
 }
 
-async fn answer<D: Dialect>(gate: Gate, body: JsonBody) -> Result<Response, ApiError> {
+async fn answer<D: Dialect>(
+    gate: Gate,
+    caller: Caller,
+    body: JsonBody,
+) -> Result<Response, ApiError> {
     let service = gate.service()?;
     let readers_gate = gate.clone();
     let (job, dialect) = body.read(move |body| D::read(body, readers_gate.service()?)).await?;
     let Job { mut prompts, options, names, delivery } = job;
     let replies = match D::HAS_CHOICES {
-        true => service.generate_all(prompts, &options).await,
-        false => service.generate(prompts.remove(0), &options).await.map(|reply| vec![reply]),
+        true => service.generate_all(&caller, prompts, &options).await,
+        false => {
+            service.generate(&caller, prompts.remove(0), &options).await.map(|reply| vec![reply])
+        }
     };
     let refusal = |failure: Failure| names.translate(failure);
     let replies = replies.map_err(refusal)?;

@@ -1,18 +1,21 @@
 //! Every route. The router and the OpenAPI document are both built from this list.
 
 use axum::handler::Handler;
+use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::anthropic::{self, Messages};
 use super::dialect::Dialect;
-use super::error::ErrorBody;
+use super::error::{ApiError, ErrorBody};
 use super::job::Job;
 use super::llama_server::{RawCompletion, props, slots, text};
 use super::openai::{self, ChatCompletion, Choices, Responses, TextCompletion};
 use super::openapi::{self, Describe, describe};
-use super::{Shared, respond, status};
+use super::{Shared, page, respond, status};
+use crate::telemetry::PoolMap;
 
 #[rustfmt::skip]
 pub fn all() -> Vec<Route> {
@@ -48,11 +51,15 @@ pub fn all() -> Vec<Route> {
         Route::get(&["/slots"], slots::slots)
             .giving::<Vec<slots::Slot>>().summary("Count the tokens of the open replies"),
         // The server itself.
-        Route::get(&["/health", "/v1/health"], status::health)
+        Route::get(&["/health", "/v1/health"], status::health).public()
             .giving::<status::Health>().summary("Say whether requests are welcome"),
-        Route::get(&["/metrics"], status::metrics)
+        Route::get(&["/metrics"], status::metrics).public()
             .summary("Report metrics in Prometheus's format"),
-        Route::get(&["/openapi.json"], openapi::serve)
+        Route::get(&["/pool"], status::pool).public()
+            .giving::<PoolMap>().summary("Map the blocks and the state slots"),
+        Route::get(&["/", "/page.css", "/page.js"], page::serve).public()
+            .summary("Show the pools, the load and a chat box"),
+        Route::get(&["/openapi.json"], openapi::serve).public()
             .giving::<Map<String, Value>>().summary("Describe every route"),
     ]
 }
@@ -68,6 +75,8 @@ pub struct Route {
     pub reply: Option<Describe>,
     pub events: Option<Describe>,
     pub error: Describe,
+    /// How to refuse a call that has no valid key. Unset, none is needed.
+    pub refuse: Option<fn(ApiError) -> Response>,
 }
 
 impl Route {
@@ -95,7 +104,12 @@ impl Route {
         handler: MethodRouter<Shared>,
     ) -> Self {
         let (request, reply, events, error) = (Vec::new(), None, None, describe::<ErrorBody>);
-        Self { method, paths, handler, summary: "", request, reply, events, error }
+        let refuse = Some(ApiError::into_response_as::<ErrorBody> as _);
+        Self { method, paths, handler, summary: "", request, reply, events, error, refuse }
+    }
+
+    fn public(self) -> Self {
+        Self { refuse: None, ..self }
     }
 
     fn summary(self, summary: &'static str) -> Self {
@@ -106,7 +120,7 @@ impl Route {
         Self { reply: Some(describe::<Reply>), ..self }
     }
 
-    fn failing_as<Error: JsonSchema>(self) -> Self {
-        Self { error: describe::<Error>, ..self }
+    fn failing_as<Error: Serialize + JsonSchema + From<ApiError>>(self) -> Self {
+        Self { error: describe::<Error>, refuse: Some(ApiError::into_response_as::<Error>), ..self }
     }
 }

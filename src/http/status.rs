@@ -68,6 +68,10 @@ fn describe_model(shared: &Shared) -> Result<Model, ApiError> {
     })
 }
 
+pub async fn pool() -> Json<telemetry::PoolMap> {
+    Json(telemetry::pool_map())
+}
+
 pub async fn metrics() -> impl IntoResponse {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], telemetry::render())
 }

@@ -34,6 +34,9 @@ pub async fn download(
 
     let download =
         Download { remote, cache, snapshot, listing, settings, progress: Progress::default() };
+    if settings.config_only {
+        return download.fetch("config.json").await.map(|()| download.snapshot.folder());
+    }
     // The small files come first: the index among them names the weights.
     download.fetch_all(&[&ESSENTIAL[..], &OPTIONAL[..]].concat()).await?;
 

@@ -41,6 +41,10 @@ pub struct HubOptions {
     /// Never use the network (also HF_HUB_OFFLINE=1)
     #[arg(long)]
     pub offline: bool,
+
+    /// Of all the files, only `config.json` is wanted.
+    #[arg(skip)]
+    pub config_only: bool,
 }
 
 /// The folder of `model`, which is a folder itself or a hub id.
@@ -77,6 +81,9 @@ async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
     );
 
     if let Some(snapshot) = cache.snapshot_of(&settings.revision) {
+        if settings.config_only && snapshot.folder().join("config.json").is_file() {
+            return Ok(snapshot.folder());
+        }
         let mut gaps = snapshot.gaps()?;
         if gaps.essential.is_empty() && !gaps.optional.is_empty() && !settings.offline {
             top_up(repo, snapshot.commit(), &cache, settings).await;

@@ -13,6 +13,7 @@ pub struct Settings {
     pub cache_dir: PathBuf,
     pub revision: String,
     pub offline: bool,
+    pub config_only: bool,
     /// With no trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
@@ -60,6 +61,7 @@ impl Settings {
         Ok(Self {
             cache_dir,
             revision: revision.to_owned(),
+            config_only: options.config_only,
             offline: options.offline || is_on("HF_HUB_OFFLINE"),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token,

@@ -1,11 +1,19 @@
 //! Why a request was refused or broke off. Each dialect maps these to its own status codes.
 
+use std::time::Duration;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
     #[error("the queue is full: {limit} requests are waiting (--max-queue)")]
     QueueFull { limit: usize },
+    #[error("the tenant's queue is full: {limit} of its requests are waiting (max_queued)")]
+    TenantQueueFull { limit: usize },
+    #[error("the tenant is over its {setting}")]
+    RateLimited { setting: &'static str, retry_after: Duration },
+    #[error("a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
+    Unauthorized,
     /// Loading, shutting down, or the engine is dead.
     #[error("{0}")]
     Unavailable(String),
@@ -16,6 +24,18 @@ pub enum Failure {
 impl Failure {
     pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    pub fn is_full_queue(&self) -> bool {
+        matches!(self, Self::QueueFull { .. } | Self::TenantQueueFull { .. })
+    }
+
+    /// Whole seconds, if the same request may well succeed then.
+    pub fn retry_after(&self) -> Option<u64> {
+        match self {
+            Self::RateLimited { retry_after, .. } => Some(retry_after.as_secs() + 1),
+            _ => self.is_full_queue().then_some(1),
+        }
     }
 
     /// For a dialect that has its own name for a field.

@@ -22,13 +22,16 @@ pub use json::{Whole, in_plain_words, optional_whole};
 pub use options::{Format, ReplyOptions};
 pub use prompt::{Piece, Prompt};
 pub use sampling::{Biases, Dry, Filters, Mirostat, Penalties, Pieces, Sampling, SamplingOptions};
-pub use slabserve_scheduler::{TenantId, TokenId};
+pub use slabserve_scheduler::{Share, TenantId, TokenId};
 pub use steering::{Breakers, Grammar, GrammarState, Steering};
 
 /// One validated generation, whichever entrance it came by.
 #[derive(Clone)]
 pub struct Request {
     pub tenant: TenantId,
+    pub share: Share,
+    /// Orders the tenant's own waiting requests: the lowest goes first.
+    pub priority: i32,
     /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
     pub cache_scope: [u8; 32],
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.

@@ -20,6 +20,8 @@ pub struct ReplyOptions {
     pub format: Option<Format>,
     /// Requests share cached prompts only if this is equal.
     pub cache_salt: Option<String>,
+    /// As in [`Request::priority`](super::Request::priority).
+    pub priority: i32,
 }
 
 /// What the answer must look like. It does not bind the reasoning before it.

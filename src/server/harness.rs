@@ -10,12 +10,27 @@ use tonic::transport::{Channel, Endpoint};
 use super::{ListenOptions, Server};
 use crate::grpc::proto::inference_client::InferenceClient;
 use crate::service::scripted::ScriptedEngine;
+use crate::service::{TenantOptions, Tenants};
 
 pub const MAX_BODY: usize = 3 << 20;
 
 pub fn options() -> ListenOptions {
-    let max_body = ByteSize::b(MAX_BODY as u64);
-    ListenOptions { host: "127.0.0.1".into(), port: 0, grpc_port: 0, max_body, drain_seconds: 600 }
+    ListenOptions {
+        host: "127.0.0.1".into(),
+        port: 0,
+        grpc_port: 0,
+        tls_cert: None,
+        tls_key: None,
+        cors_origin: Vec::new(),
+        max_body: ByteSize::b(MAX_BODY as u64),
+        client_seconds: 600,
+        lame_duck_seconds: 0,
+        drain_seconds: 600,
+    }
+}
+
+pub fn tenants(options: TenantOptions) -> Arc<Tenants> {
+    Tenants::load(options).unwrap().into()
 }
 
 pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {
@@ -26,7 +41,11 @@ pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {
 
 /// A server that is still loading.
 pub async fn listen(options: &ListenOptions) -> (Server, Client) {
-    let server = Server::start(options).await.unwrap();
+    listen_for(options, TenantOptions::default()).await
+}
+
+pub async fn listen_for(options: &ListenOptions, keys: TenantOptions) -> (Server, Client) {
+    let server = Server::start(options, tenants(keys)).await.unwrap();
     let client = Client {
         http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
         root: format!("http://{}", server.http_address),

@@ -2,7 +2,7 @@ use futures_util::stream;
 use serde_json::json;
 use tonic::Code;
 
-use super::harness::{frames, listen, options, serve};
+use super::harness::{frames, listen, options, serve, tenants};
 use super::*;
 use crate::grpc::proto::GenerateRequest;
 use crate::request::{FinishReason, TokenEvent};
@@ -10,9 +10,13 @@ use crate::service::scripted::ScriptedEngine;
 
 #[tokio::test]
 async fn a_taken_port_is_named_with_its_flag() {
-    let first = Server::start(&options()).await.unwrap();
+    let first = listen(&options()).await.0;
     let grpc_port = first.grpc_address.port();
-    let error = Server::start(&ListenOptions { grpc_port, ..options() }).await.err().unwrap();
+    let error =
+        Server::start(&ListenOptions { grpc_port, ..options() }, tenants(Default::default()))
+            .await
+            .err()
+            .unwrap();
     assert!(error.to_string().contains(&format!(":{grpc_port} (see --host and --grpc-port)")));
 }
 

@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use dashmap::DashMap;
 
+use crate::request::{Request, TenantId};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
     /// Grows with each reply.
     pub id: u64,
+    tenant: TenantId,
     pub prompt_tokens: usize,
     pub max_tokens: usize,
     pub completion_tokens: usize,
@@ -27,14 +30,18 @@ pub struct Listing {
 }
 
 impl Board {
-    pub fn list(&self, prompt_tokens: usize, max_tokens: usize) -> Listing {
+    pub fn list(&self, request: &Request) -> Listing {
+        let (tenant, prompt_tokens, max_tokens) =
+            (request.tenant, request.prompt.len(), request.max_tokens);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.open.insert(id, Activity { id, prompt_tokens, max_tokens, completion_tokens: 0 });
+        self.open
+            .insert(id, Activity { id, tenant, prompt_tokens, max_tokens, completion_tokens: 0 });
         Listing { open: self.open.clone(), id }
     }
 
-    pub fn oldest_first(&self) -> Vec<Activity> {
-        let mut all: Vec<_> = self.open.iter().map(|entry| *entry).collect();
+    pub fn oldest_first(&self, tenant: TenantId) -> Vec<Activity> {
+        let mut all: Vec<_> =
+            self.open.iter().map(|entry| *entry).filter(|it| it.tenant == tenant).collect();
         all.sort_unstable_by_key(|activity| activity.id);
         all
     }

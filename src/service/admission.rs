@@ -23,7 +23,7 @@ pub async fn submit_together(
     let has_a_place = verdicts.iter().any(Result::is_ok);
     let turn = Arc::new(Mutex::new(()));
     let streams = verdicts.into_iter().zip(requests).map(|(verdict, request)| match verdict {
-        Err(Failure::QueueFull { .. }) if has_a_place => {
+        Err(failure) if failure.is_full_queue() && has_a_place => {
             Ok(submit_when_there_is_room(engine.clone(), request, turn.clone())
                 .flatten_stream()
                 .boxed())
@@ -43,7 +43,7 @@ async fn submit_when_there_is_room(
     loop {
         match engine.submit(request.clone()).await {
             Ok(tokens) => return tokens,
-            Err(Failure::QueueFull { .. }) => tokio::time::sleep(RETRY_INTERVAL).await,
+            Err(failure) if failure.is_full_queue() => tokio::time::sleep(RETRY_INTERVAL).await,
             Err(failure) => return stream::once(ready(TokenEvent::Failed(failure))).boxed(),
         }
     }

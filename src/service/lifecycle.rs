@@ -16,17 +16,23 @@ const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Lifecycle(watch::Sender<Phase>);
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
     #[default]
     Serving,
+    /// Still serving, but telling balancers to send nothing more.
+    Leaving,
     Draining,
     Closed,
 }
 
 impl Lifecycle {
-    pub fn check_serving(&self) -> Result<(), Failure> {
+    pub fn check_welcoming(&self) -> Result<(), Failure> {
         if *self.0.borrow() == Phase::Serving { Ok(()) } else { Err(shutting_down()) }
+    }
+
+    pub fn check_accepting(&self) -> Result<(), Failure> {
+        if *self.0.borrow() < Phase::Draining { Ok(()) } else { Err(shutting_down()) }
     }
 
     pub fn admit(&self, engine: Arc<dyn Engine>) -> Pass {
@@ -40,10 +46,18 @@ impl Lifecycle {
         Pass { revoked: revoked.boxed() }
     }
 
-    pub async fn drain(&self, deadline: impl Future<Output = ()>) {
-        self.0.send_replace(Phase::Draining);
+    pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
+        let drained = async {
+            if !notice.is_zero() {
+                self.0.send_replace(Phase::Leaving);
+                tokio::time::sleep(notice).await;
+            }
+            self.0.send_replace(Phase::Draining);
+            self.0.closed().await;
+        };
         tokio::select! {
-            () = self.0.closed() => {}
+            biased;
+            () = drained => {}
             () = deadline => {}
         }
         self.0.send_replace(Phase::Closed);

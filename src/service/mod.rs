@@ -11,17 +11,20 @@ mod lifecycle;
 mod offload;
 mod prepare;
 mod prompt;
+mod readers;
 mod reply;
 #[cfg(test)]
 pub(crate) mod scripted;
 mod spelling;
 mod steering;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod tools;
 mod transcriber;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
@@ -35,11 +38,13 @@ use prepare::prepare;
 use prompt::PromptEncoder;
 use reply::Accepted;
 pub use reply::Reply;
+use tenants::Tenant;
+pub use tenants::{Caller, TenantOptions, Tenants};
 
 use crate::request::{
     Chat, Engine, Failure, Format, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
 };
-use crate::telemetry::{DEFAULT_TENANT, RequestMeter};
+use crate::telemetry::RequestMeter;
 use crate::text::ModelText;
 
 pub struct Service {
@@ -48,6 +53,8 @@ pub struct Service {
     settings: Settings,
     lifecycle: Lifecycle,
     board: Board,
+    /// How long a reply may go unread.
+    reader_patience: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -85,21 +92,31 @@ impl Service {
             format: settings.format.clone(),
             ..ReplyOptions::default()
         };
-        prepare(&encoder, vec![Prompt::Tokens(vec![0])], &options).context("bad reply flag")?;
+        prepare(&encoder, &Tenant::default(), vec![Prompt::Tokens(vec![0])], &options)
+            .context("bad reply flag")?;
         if let Err(reason) = &text.chat_template {
             tracing::warn!("only raw prompts will work: {reason}");
         }
         let (lifecycle, board) = Default::default();
-        Ok(Self { text, engine, settings, lifecycle, board })
+        Ok(Self { text, engine, settings, lifecycle, board, reader_patience: None })
+    }
+
+    pub fn watching_readers(self, patience: Duration) -> Self {
+        Self { reader_patience: Some(patience), ..self }
     }
 
     /// For a dialect that has room for one reply: more choices are refused, and `--n` is not applied.
-    pub async fn generate(&self, prompt: Prompt, options: &ReplyOptions) -> Result<Reply, Failure> {
+    pub async fn generate(
+        &self,
+        caller: &Caller,
+        prompt: Prompt,
+        options: &ReplyOptions,
+    ) -> Result<Reply, Failure> {
         let mut options = options.clone();
         if options.sampling.n.replace(1).is_some_and(|choices| choices != 1) {
             return Err(Failure::invalid("n", "must be 1 here"));
         }
-        Ok(self.generate_all(vec![prompt], &options).await?.remove(0))
+        Ok(self.generate_all(caller, vec![prompt], &options).await?.remove(0))
     }
 
     /// A reply for each choice of the first prompt, then of the next; or one refusal for them all.
@@ -109,19 +126,26 @@ impl Service {
     /// while it is being read.
     pub async fn generate_all(
         &self,
+        caller: &Caller,
         prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Reply>, Failure> {
-        let start_meter = || RequestMeter::start(DEFAULT_TENANT);
+        let (Caller { tenant, origin }, arrived) = (caller, Instant::now());
+        let start_meter = || RequestMeter::start(tenant.name.clone(), origin.clone(), arrived);
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         let admit = || self.lifecycle.admit(self.engine.clone());
         // Held until every reply has its own, so that a drain never sees a gap.
         let mut pass = admit();
-        match pass.guard(self.submit(prompts, options)).await.flatten() {
+        match pass.guard(self.submit(tenant, prompts, options)).await.flatten() {
             Ok(accepted) => {
                 meters.resize_with(accepted.len(), start_meter);
                 let replies = accepted.into_iter().zip(meters);
-                Ok(replies.map(|(accepted, meter)| Reply::new(accepted, admit(), meter)).collect())
+                let mut replies =
+                    replies.map(|(it, meter)| it.into_events(admit(), meter)).collect();
+                if let Some(patience) = self.reader_patience {
+                    replies = readers::watch_reader(replies, patience);
+                }
+                Ok(replies.into_iter().map(Reply).collect())
             }
             Err(failure) => {
                 meters.into_iter().for_each(|meter| meter.failed(&failure));
@@ -133,24 +157,32 @@ impl Service {
     /// Checks every prompt before the engine sees any.
     async fn submit(
         &self,
+        tenant: &Arc<Tenant>,
         mut prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Accepted>, Failure> {
-        self.health()?;
+        self.lifecycle.check_accepting()?;
+        self.engine.health()?;
+        tenant.rates.admit()?;
         for prompt in &mut prompts {
             if let Prompt::Chat(chat) = prompt {
                 self.add_template_variables(chat);
             }
         }
         let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
-        let prepared = offload(move || prepare(&encoder, prompts, &options)).await?;
+        let owner = tenant.clone();
+        let prepared = offload(move || prepare(&encoder, &owner, prompts, &options)).await?;
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
-        let listings: Vec<_> =
-            requests.iter().map(|it| self.board.list(it.prompt.len(), it.max_tokens)).collect();
+        let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
         let streams = submit_together(&self.engine, requests).await?;
         let parts = streams.into_iter().zip(transcribers).zip(listings);
         Ok(parts
-            .map(|((tokens, transcriber), listing)| Accepted { tokens, transcriber, listing })
+            .map(|((tokens, transcriber), listing)| Accepted {
+                tokens,
+                transcriber,
+                listing,
+                tenant: tenant.clone(),
+            })
             .collect())
     }
 
@@ -193,9 +225,9 @@ impl Service {
         offload(move || encoder.detokenize(&ids)).await
     }
 
-    /// The replies that are running or waiting, oldest first.
-    pub fn activity(&self) -> Vec<Activity> {
-        self.board.oldest_first()
+    /// The caller's own replies that are running or waiting, oldest first.
+    pub fn activity(&self, caller: &Caller) -> Vec<Activity> {
+        self.board.oldest_first(caller.tenant.id)
     }
 
     pub fn text(&self) -> &ModelText {
@@ -217,13 +249,14 @@ impl Service {
 
     /// Whether new requests are welcome. A full queue is still healthy.
     pub fn health(&self) -> Result<(), Failure> {
-        self.lifecycle.check_serving()?;
+        self.lifecycle.check_welcoming()?;
         self.engine.health()
     }
 
-    /// Refuses new requests and waits for the open ones. At `deadline`, fails those that remain.
-    pub async fn drain(&self, deadline: impl Future<Output = ()>) {
-        self.lifecycle.drain(deadline).await;
+    /// Fails health checks, after `notice` refuses new requests too, and waits for the open ones.
+    /// At `deadline`, fails those that remain.
+    pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
+        self.lifecycle.drain(notice, deadline).await;
     }
 
     fn encoder(&self) -> PromptEncoder {

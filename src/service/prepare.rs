@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::cache_scope::cache_scope;
 use super::prompt::{EncodedPrompt, PromptEncoder};
 use super::steering::steering;
+use super::tenants::Tenant;
 use super::transcriber::Transcriber;
-use crate::request::{Failure, Prompt, ReplyOptions, Request, Sampling, TenantId};
+use crate::request::{Failure, Prompt, ReplyOptions, Request, Sampling};
 use crate::text::grammar::{self, StopTokens};
 
 /// Prompts times choices.
@@ -16,6 +17,7 @@ const MAX_STOP_TOKENS: usize = 256;
 /// A request for each choice of each prompt. `options` already hold the server's defaults and cap.
 pub fn prepare(
     encoder: &PromptEncoder,
+    tenant: &Tenant,
     prompts: Vec<Prompt>,
     options: &ReplyOptions,
 ) -> Result<Vec<(Request, Transcriber)>, Failure> {
@@ -42,7 +44,9 @@ pub fn prepare(
         let room = encoder.limits.max_sequence_tokens - prompt.len();
         for choice in 0..sampling.choices {
             let request = Request {
-                tenant: TenantId::default(),
+                tenant: tenant.id,
+                share: tenant.share,
+                priority: options.priority,
                 cache_scope,
                 prompt: prompt.clone(),
                 branch_points: branch_points.clone(),

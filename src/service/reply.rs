@@ -1,6 +1,7 @@
 //! A request that the engine has accepted, as a stream of events.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -9,6 +10,7 @@ use futures_util::{Stream, StreamExt};
 
 use super::activity::Listing;
 use super::lifecycle::Pass;
+use super::tenants::Tenant;
 use super::transcriber::Transcriber;
 use crate::request::{
     Completion, Ending, Event, Failure, FinishReason, Output, Timings, TokenEvent, TokenStream,
@@ -17,24 +19,29 @@ use crate::telemetry::RequestMeter;
 
 /// An [`Event::Output`] for the echo if there is one, for each token, and for any text that was
 /// held back; then the last event. Dropping it cancels the request.
-pub struct Reply(BoxStream<'static, Event>);
+pub struct Reply(pub(super) BoxStream<'static, Event>);
 
 pub(super) struct Accepted {
     pub tokens: TokenStream,
     pub transcriber: Transcriber,
     pub listing: Listing,
+    pub tenant: Arc<Tenant>,
+}
+
+impl Accepted {
+    pub fn into_events(self, pass: Pass, mut meter: RequestMeter) -> BoxStream<'static, Event> {
+        let Self { tokens, transcriber, listing, tenant } = self;
+        meter.accepted(transcriber.usage());
+        tenant.rates.charge(transcriber.usage().prompt_tokens);
+        let (accepted_at, started_at) = (Instant::now(), Instant::now());
+        let open =
+            Open { tokens, transcriber, pass, meter, listing, tenant, accepted_at, started_at };
+        let batches = stream::unfold(Some(open), |open| async { Some(open?.advance().await) });
+        batches.flat_map(stream::iter).boxed()
+    }
 }
 
 impl Reply {
-    pub(super) fn new(accepted: Accepted, pass: Pass, mut meter: RequestMeter) -> Self {
-        let Accepted { tokens, transcriber, listing } = accepted;
-        meter.accepted(transcriber.usage().prompt_tokens);
-        let (accepted_at, started_at) = (Instant::now(), Instant::now());
-        let open = Open { tokens, transcriber, pass, meter, listing, accepted_at, started_at };
-        let batches = stream::unfold(Some(open), |open| async { Some(open?.advance().await) });
-        Self(batches.flat_map(stream::iter).boxed())
-    }
-
     /// Waits for the whole reply.
     pub async fn complete(mut self) -> Result<Completion, Failure> {
         let mut output = Output::default();
@@ -64,6 +71,7 @@ struct Open {
     pass: Pass,
     meter: RequestMeter,
     listing: Listing,
+    tenant: Arc<Tenant>,
     accepted_at: Instant,
     started_at: Instant,
 }
@@ -87,10 +95,11 @@ impl Open {
                 return (self.fail(Failure::Unavailable("the engine has stopped".into())), None);
             }
         };
-        self.meter.token();
-        self.listing.count_token();
         let mut events =
             vec![Event::Output(self.transcriber.push(token), self.transcriber.usage())];
+        self.meter.token(self.transcriber.usage());
+        self.listing.count_token();
+        self.tenant.rates.charge(1);
         if self.transcriber.has_ended() {
             events.extend(self.finish(FinishReason::Stop));
             return (events, None);

@@ -3,13 +3,15 @@
 pub const SLAB_BLOCKS: &str = "slabserve_kv_slab_blocks";
 pub const SLAB_OCCUPANCY: &str = "slabserve_kv_slab_occupancy_ratio";
 pub const STATE_SLOTS: &str = "slabserve_state_slots";
+pub const POOL_PRESSURE: &str = "slabserve_pool_pressure_ratio";
 pub const RUNNING: &str = "slabserve_requests_running";
 pub const WAITING: &str = "slabserve_requests_waiting";
 
-pub const GAUGES: [(&str, &str); 5] = [
+pub const GAUGES: [(&str, &str); 6] = [
     (SLAB_BLOCKS, "Blocks of the KV pool, by state."),
     (SLAB_OCCUPANCY, "Active blocks as a share of the KV pool."),
     (STATE_SLOTS, "Slots of recurrent state, by state."),
+    (POOL_PRESSURE, "The active share of the blocks or of the slots, whichever is larger."),
     (RUNNING, "Requests that the engine is stepping."),
     (WAITING, "Requests in the queue."),
 ];
@@ -21,8 +23,10 @@ pub const PREEMPTIONS: &str = "slabserve_preemptions_total";
 pub const STEPS: &str = "slabserve_steps_total";
 pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
 pub const UNCHECKPOINTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
+pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
+pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
 
-pub const COUNTERS: [(&str, &str); 7] = [
+pub const COUNTERS: [(&str, &str); 9] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
@@ -30,6 +34,8 @@ pub const COUNTERS: [(&str, &str); 7] = [
     (STEPS, "Forward passes."),
     (CACHE_HIT_TOKENS, "Tokens taken from the prefix cache."),
     (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),
+    (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
+    (UNAUTHORIZED, "Calls that were refused for want of a valid key."),
 ];
 
 pub const FIRST_TOKEN_TIME: &str = "slabserve_time_to_first_token_seconds";

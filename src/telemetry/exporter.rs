@@ -1,5 +1,6 @@
 //! The process's Prometheus recorder.
 
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -11,25 +12,35 @@ use metrics_exporter_prometheus::{
 };
 use slabserve_scheduler::Stats;
 
+use super::compat::{Peer, aliases};
 use super::{DEFAULT_TENANT, catalog, record_pool, request_meter};
 
 const SAMPLES_PER_UPKEEP: usize = 1024;
 
-static EXPORTER: OnceLock<PrometheusHandle> = OnceLock::new();
+static EXPORTER: OnceLock<Exporter> = OnceLock::new();
 
-/// Starts recording. Until then, recording a metric does nothing. Harmless to call twice.
-pub fn install() {
+struct Exporter {
+    handle: PrometheusHandle,
+    peers: BTreeSet<Peer>,
+    model_name: String,
+}
+
+/// Starts recording. Until then, recording a metric does nothing. A second call changes nothing.
+pub(super) fn install(peers: &[Peer], model_name: &str) {
     EXPORTER.get_or_init(|| {
         let recorder = recorder();
         let handle = recorder.handle();
         metrics::set_global_recorder(recorder).expect("nothing else installs a recorder");
-        handle
+        Exporter { handle, peers: peers.iter().copied().collect(), model_name: model_name.into() }
     });
 }
 
 /// Every metric in Prometheus's text format.
 pub fn render() -> String {
-    EXPORTER.get().map(PrometheusHandle::render).unwrap_or_default()
+    let Some(Exporter { handle, peers, model_name }) = EXPORTER.get() else { return String::new() };
+    let page = handle.render();
+    let more: String = peers.iter().map(|&peer| aliases(peer, &page, model_name)).collect();
+    page + &more
 }
 
 /// The recorder keeps raw samples until a scrape or an upkeep folds them into buckets. Upkeep by
@@ -40,7 +51,7 @@ pub(super) fn observe(histogram: &Histogram, sample: f64) {
     if SAMPLES.fetch_add(1, Ordering::Relaxed).is_multiple_of(SAMPLES_PER_UPKEEP)
         && let Some(exporter) = EXPORTER.get()
     {
-        exporter.run_upkeep();
+        exporter.handle.run_upkeep();
     }
 }
 
@@ -68,7 +79,9 @@ fn register_at_zero() {
         describe_histogram!(name, help);
         let _empty = histogram!(name);
     }
-    counter!(catalog::STEPS).increment(0);
+    for name in [catalog::STEPS, catalog::SPEC_ACCEPTED_TOKENS, catalog::UNAUTHORIZED] {
+        counter!(name).increment(0);
+    }
     record_pool(&Stats::default());
-    request_meter::register_tenant(DEFAULT_TENANT);
+    request_meter::register_tenant(&DEFAULT_TENANT.into());
 }

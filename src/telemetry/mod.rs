@@ -1,11 +1,15 @@
-//! Metrics and logs. `catalog.rs` lists every metric; nothing outside this module names one.
+//! Metrics, logs and traces. `catalog.rs` lists every metric; nothing outside this module names one.
 
 mod catalog;
+mod compat;
 mod exporter;
 mod logging;
+mod options;
+mod pool_map;
 mod request_meter;
 #[cfg(test)]
 pub(crate) mod tests;
+mod traces;
 
 use std::time::Duration;
 
@@ -13,9 +17,12 @@ use metrics::{counter, gauge, histogram};
 use slabserve_scheduler::Stats;
 
 use exporter::observe;
-pub use exporter::{install, render};
-pub use logging::init_logging;
-pub use request_meter::RequestMeter;
+pub use exporter::render;
+pub use logging::{LogFormat, init_logging};
+pub use options::TelemetryOptions;
+pub use pool_map::{PoolMap, pool_map, record_map};
+pub use request_meter::{RequestMeter, register_tenant};
+pub use traces::{Origin, REQUEST_ID_HEADER};
 
 /// The label of requests that belong to no configured tenant.
 pub const DEFAULT_TENANT: &str = "default";
@@ -25,7 +32,11 @@ pub fn record_pool(stats: &Stats) {
     gauge!(catalog::SLAB_BLOCKS, "state" => "active").set(active as f64);
     gauge!(catalog::SLAB_BLOCKS, "state" => "cached").set(cached as f64);
     gauge!(catalog::SLAB_BLOCKS, "state" => "free").set(free as f64);
-    gauge!(catalog::SLAB_OCCUPANCY).set(active as f64 / (active + cached + free).max(1) as f64);
+    let share = |active, others| active as f64 / usize::max(active + others, 1) as f64;
+    let of_blocks = share(active, cached + free);
+    let of_slots = share(stats.active_slots, stats.cached_slots + stats.free_slots);
+    gauge!(catalog::SLAB_OCCUPANCY).set(of_blocks);
+    gauge!(catalog::POOL_PRESSURE).set(of_blocks.max(of_slots));
     gauge!(catalog::STATE_SLOTS, "state" => "active").set(stats.active_slots as f64);
     gauge!(catalog::STATE_SLOTS, "state" => "cached").set(stats.cached_slots as f64);
     gauge!(catalog::STATE_SLOTS, "state" => "free").set(stats.free_slots as f64);
@@ -39,6 +50,10 @@ pub fn record_pool(stats: &Stats) {
 pub fn record_step(tokens: usize) {
     counter!(catalog::STEPS).increment(1);
     observe(&histogram!(catalog::STEP_TOKENS), tokens as f64);
+}
+
+pub fn record_unauthorized() {
+    counter!(catalog::UNAUTHORIZED).increment(1);
 }
 
 /// How long a request waited for its first step.

@@ -1,17 +1,23 @@
-//! The metrics of one request.
+//! All that is reported of one request: its metrics, a log line and a span. None has its text.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use metrics::{Counter, Histogram, counter, histogram};
+use opentelemetry::trace::{Span, SpanKind, Status, Tracer};
+use opentelemetry::{KeyValue, global};
 
-use super::{catalog, observe};
-use crate::request::Failure;
+use super::{Origin, catalog, observe};
+use crate::request::{Failure, Usage};
 
-/// Counts its request exactly once, when dropped: as cancelled, unless it was told otherwise.
+/// Reports its request exactly once, when dropped: as cancelled, unless it was told otherwise.
 pub struct RequestMeter {
-    tenant: &'static str,
+    tenant: Arc<str>,
+    origin: Option<Origin>,
     arrived: Instant,
     accepted: bool,
+    usage: Usage,
+    first_token: Option<Duration>,
     last_token: Option<Instant>,
     outcome: Outcome,
     // Looked up once, because they are used for every token.
@@ -20,30 +26,37 @@ pub struct RequestMeter {
 }
 
 impl RequestMeter {
-    pub fn start(tenant: &'static str) -> Self {
+    pub fn start(tenant: Arc<str>, origin: Option<Origin>, arrived: Instant) -> Self {
         Self {
+            generated_tokens: counter!(catalog::GENERATED_TOKENS, "tenant" => tenant.clone()),
+            inter_token_time: histogram!(catalog::INTER_TOKEN_TIME),
             tenant,
-            arrived: Instant::now(),
+            origin,
+            arrived,
             accepted: false,
+            usage: Usage::default(),
+            first_token: None,
             last_token: None,
             outcome: Outcome::Cancelled,
-            generated_tokens: counter!(catalog::GENERATED_TOKENS, "tenant" => tenant),
-            inter_token_time: histogram!(catalog::INTER_TOKEN_TIME),
         }
     }
 
-    pub fn accepted(&mut self, prompt_tokens: usize) {
-        self.accepted = true;
-        counter!(catalog::PROMPT_TOKENS, "tenant" => self.tenant).increment(prompt_tokens as u64);
+    pub fn accepted(&mut self, usage: Usage) {
+        (self.accepted, self.usage) = (true, usage);
+        let prompt_tokens = counter!(catalog::PROMPT_TOKENS, "tenant" => self.tenant.clone());
+        prompt_tokens.increment(usage.prompt_tokens as u64);
     }
 
-    pub fn token(&mut self) {
+    /// `usage` includes it.
+    pub fn token(&mut self, usage: Usage) {
         let now = Instant::now();
+        self.usage = usage;
         self.generated_tokens.increment(1);
         match self.last_token.replace(now) {
             Some(last) => observe(&self.inter_token_time, (now - last).as_secs_f64()),
             None => {
-                observe(&histogram!(catalog::FIRST_TOKEN_TIME), (now - self.arrived).as_secs_f64());
+                let waited = self.first_token.insert(now - self.arrived);
+                observe(&histogram!(catalog::FIRST_TOKEN_TIME), waited.as_secs_f64());
             }
         }
     }
@@ -55,23 +68,62 @@ impl RequestMeter {
     pub fn failed(mut self, failure: &Failure) {
         self.outcome = match failure {
             _ if self.accepted => Outcome::Failed,
-            Failure::Invalid { .. } => Outcome::Invalid,
-            Failure::QueueFull { .. } | Failure::Unavailable(_) => Outcome::Rejected,
             Failure::Internal(_) => Outcome::Failed,
+            Failure::Invalid { .. } => Outcome::Invalid,
+            _ => Outcome::Rejected,
         };
+    }
+
+    fn log(&self, origin: &Origin, took: Duration) {
+        tracing::info!(
+            request_id = &*origin.request_id,
+            tenant = &*self.tenant,
+            outcome = self.outcome.name(),
+            prompt_tokens = self.usage.prompt_tokens,
+            cached_tokens = self.usage.cached_tokens,
+            completion_tokens = self.usage.completion_tokens,
+            first_token_ms = self.first_token.map(|waited| waited.as_millis() as u64),
+            total_ms = took.as_millis() as u64,
+            "request ended"
+        );
+    }
+
+    fn trace(&self, origin: &Origin, took: Duration) {
+        let (tracer, began) = (global::tracer("slabserve"), SystemTime::now() - took);
+        let builder = tracer.span_builder("generate").with_kind(SpanKind::Server);
+        let mut span = builder.with_start_time(began).start_with_context(&tracer, &origin.parent);
+        span.set_attributes([
+            KeyValue::new("slabserve.request_id", origin.request_id.clone()),
+            KeyValue::new("slabserve.tenant", self.tenant.clone()),
+            KeyValue::new("slabserve.outcome", self.outcome.name()),
+            KeyValue::new("slabserve.cached_tokens", self.usage.cached_tokens as i64),
+            KeyValue::new("gen_ai.usage.input_tokens", self.usage.prompt_tokens as i64),
+            KeyValue::new("gen_ai.usage.output_tokens", self.usage.completion_tokens as i64),
+        ]);
+        if let Some(waited) = self.first_token {
+            span.add_event_with_timestamp("first token", began + waited, Vec::new());
+        }
+        if self.outcome == Outcome::Failed {
+            span.set_status(Status::error("the reply broke off"));
+        }
     }
 }
 
 impl Drop for RequestMeter {
     fn drop(&mut self) {
-        self.outcome.counter(self.tenant).increment(1);
+        let took = self.arrived.elapsed();
+        self.outcome.counter(&self.tenant).increment(1);
         if self.accepted {
-            observe(&histogram!(catalog::TOTAL_TIME), self.arrived.elapsed().as_secs_f64());
+            observe(&histogram!(catalog::TOTAL_TIME), took.as_secs_f64());
+        }
+        if let Some(origin) = &self.origin {
+            self.log(origin, took);
+            self.trace(origin, took);
         }
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Outcome {
     Completed,
     Cancelled,
@@ -84,21 +136,25 @@ impl Outcome {
     const ALL: [Self; 5] =
         [Self::Completed, Self::Cancelled, Self::Invalid, Self::Rejected, Self::Failed];
 
-    fn counter(self, tenant: &'static str) -> Counter {
-        let outcome = match self {
+    fn name(self) -> &'static str {
+        match self {
             Self::Completed => "completed",
             Self::Cancelled => "cancelled",
             Self::Invalid => "invalid",
             Self::Rejected => "rejected",
             Self::Failed => "failed",
-        };
-        counter!(catalog::REQUESTS, "tenant" => tenant, "outcome" => outcome)
+        }
+    }
+
+    fn counter(self, tenant: &Arc<str>) -> Counter {
+        counter!(catalog::REQUESTS, "tenant" => tenant.clone(), "outcome" => self.name())
     }
 }
 
-pub(super) fn register_tenant(tenant: &'static str) {
-    counter!(catalog::PROMPT_TOKENS, "tenant" => tenant).increment(0);
-    counter!(catalog::GENERATED_TOKENS, "tenant" => tenant).increment(0);
+/// Starts its series at zero.
+pub fn register_tenant(tenant: &Arc<str>) {
+    counter!(catalog::PROMPT_TOKENS, "tenant" => tenant.clone()).increment(0);
+    counter!(catalog::GENERATED_TOKENS, "tenant" => tenant.clone()).increment(0);
     for outcome in Outcome::ALL {
         outcome.counter(tenant).increment(0);
     }

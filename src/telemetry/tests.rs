@@ -68,3 +68,32 @@ fn slots_and_cache_totals_reach_the_page() {
     assert_eq!(scraper.sum("slabserve_prefix_cache_hit_tokens_total"), 40.0);
     assert_eq!(scraper.sum("slabserve_prefix_cache_uncheckpointed_tokens_total"), 7.0);
 }
+
+#[test]
+fn other_servers_names_sum_over_tenants_and_take_the_fuller_pool() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let slots = Stats { active_slots: 3, free_slots: 1, waiting: 7, ..Stats::default() };
+    record_pool(&Stats { active_blocks: 1, free_blocks: 9, ..slots });
+    record_queue_time(Duration::from_secs(2));
+    for tenant in ["a", "b} 9\""] {
+        let usage = crate::request::Usage { prompt_tokens: 5, ..Default::default() };
+        RequestMeter::start(tenant.into(), None, std::time::Instant::now()).accepted(usage);
+    }
+
+    let page = scraper.0.handle().render();
+    let [vllm, llama] =
+        [compat::Peer::Vllm, compat::Peer::Llamacpp].map(|it| compat::aliases(it, &page, "m\""));
+    let expected = [
+        r#"vllm:kv_cache_usage_perc{model_name="m\""} 0.75"#,
+        r#"vllm:num_requests_waiting{model_name="m\""} 7"#,
+        r#"vllm:prompt_tokens_total{model_name="m\""} 10"#,
+        r#"vllm:request_queue_time_seconds_bucket{model_name="m\"",le="2.5"} 1"#,
+        r#"vllm:request_queue_time_seconds_sum{model_name="m\""} 2"#,
+        "llamacpp:requests_deferred 7",
+        "llamacpp:prompt_tokens_seconds 0",
+    ];
+    for line in expected {
+        assert!(vllm.lines().chain(llama.lines()).any(|it| it == line), "{line} in\n{vllm}{llama}");
+    }
+}

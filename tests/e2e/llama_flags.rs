@@ -28,7 +28,7 @@ async fn what_cannot_work_stops_the_start_and_says_why() {
     let cases = [
         (&gguf, "-m q4.gguf", 1, "converted from"),
         (&gguf, "-m .", 1, "converted from"),
-        (&model, "-m . --api-key k", 2, "--api-key is not supported"),
+        (&model, "-m . --rope-scale 2", 2, "--rope-scale is not supported"),
         (&model, "-m . --chat-template-file broken", 1, "does not compile"),
         (&model, "-m . --chat-template-file absent", 2, "--chat-template-file"),
         (&model, "-m . --regex (", 1, "bad reply flag"),

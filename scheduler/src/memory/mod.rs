@@ -19,7 +19,7 @@ pub use pool::Worth;
 use tree::Tree;
 pub use tree::{Family, common_prefix};
 
-use crate::{BLOCK_TOKENS, BlockId, Config, SlotId, Stats};
+use crate::{BLOCK_TOKENS, BlockId, Config, PoolMap, SlotId, Stats};
 
 #[derive(Debug)]
 pub struct Memory {
@@ -115,6 +115,23 @@ impl Memory {
             stats.cached_slots = slots.cached();
             stats.free_slots = slots.free();
         }
+    }
+
+    pub fn map(&self, most_cells: usize) -> PoolMap {
+        let cells_a_pool = most_cells / self.pools.len().max(1);
+        PoolMap {
+            blocks: self.pools.iter().flat_map(|pool| pool.blocks.map(cells_a_pool)).collect(),
+            slots: self.slots.iter().flat_map(|slots| slots.map(most_cells)).collect(),
+        }
+    }
+
+    /// The largest part of any pool that a sequence of this length takes.
+    pub fn part_taken_by(&self, tokens: usize) -> f64 {
+        let part = |pool: &KvPool| {
+            let blocks = tokens.div_ceil(BLOCK_TOKENS).min(pool.longest_table);
+            blocks as f64 / pool.blocks.capacity() as f64
+        };
+        self.pools.iter().map(part).fold(0.0, f64::max)
     }
 
     /// Evicts if none is free. The caller has made sure that there is room.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 
 use super::tree::NodeId;
-use crate::{BlockId, SlotId};
+use crate::{BlockId, Cell, SlotId};
 
 /// Proven entries are evicted last while there are at most this many for each other one. Without a
 /// limit, those that were useful once would keep every newcomer out for good.
@@ -54,6 +54,19 @@ impl<Id: PoolId> Pool<Id> {
     /// How many times [`Self::take`] can succeed.
     pub fn available(&self) -> usize {
         self.free() + self.cached()
+    }
+
+    pub fn map(&self, most_cells: usize) -> impl Iterator<Item = Cell> {
+        let cells = most_cells.min(self.capacity);
+        (0..cells).map(move |at| match self.entries.get(at * self.capacity / cells) {
+            Some(entry) if entry.holders > 0 => Cell::Active,
+            Some(entry) if !entry.listed_in.is_empty() => Cell::Cached,
+            _ => Cell::Free,
+        })
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     pub fn is_held(&self, id: Id) -> bool {

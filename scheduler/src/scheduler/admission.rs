@@ -33,14 +33,16 @@ impl Scheduler {
         }
     }
 
-    /// Sends the newest sequence of the most-served tenant back to wait, sparing the oldest of all.
+    /// Sends the most-served tenant's last sequence, by priority and then by age, back to wait.
+    /// The oldest of all is spared.
     fn preempt_one(&mut self) {
         let victim = (self.running.values().skip(1))
-            .max_by_key(|sequence| (self.waiting.served(sequence.tenant()), sequence.arrival))
+            .max_by_key(|it| (self.waiting.served(it.tenant()), it.priority, it.arrival))
             .expect("a sequence that runs alone fits the pools")
             .arrival;
         let mut sequence = self.running.remove(&victim).expect("the victim is running");
         sequence.stop_running(&mut self.memory);
+        self.waiting.unseat(&sequence);
         self.enqueue(sequence);
         self.totals.preemptions += 1;
     }
@@ -63,6 +65,7 @@ impl Scheduler {
             })
             .collect();
         for (arrival, _) in woken {
+            self.waiting.unseat(&self.parked[&arrival]);
             self.waiting.push(&self.parked[&arrival]);
             self.try_admit(arrival, 0);
         }
@@ -71,7 +74,8 @@ impl Scheduler {
     /// Seats a waiting sequence, if that leaves room for `growing` others to grow.
     pub(super) fn try_admit(&mut self, arrival: Arrival, growing: usize) -> bool {
         let sequence = &self.parked[&arrival];
-        let has_seat = self.running.len() + self.following.len() < self.config.seats();
+        let has_seat = self.running.len() + self.following.len() < self.config.seats()
+            && self.waiting.may_seat(sequence.tenant());
         if !has_seat || !self.memory.has_room(&sequence.last_needs, growing) {
             return false;
         }

@@ -11,7 +11,8 @@ use crate::memory::{Family, Memory};
 use crate::queue::FairQueue;
 use crate::sequence::{Arrival, Sequence};
 use crate::{
-    Config, ConfigError, Outcome, Plan, Progress, Refusal, SeqId, Stats, Submission, budget,
+    Config, ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SeqId, Stats, Submission,
+    budget,
 };
 
 #[derive(Debug)]
@@ -79,14 +80,14 @@ impl Scheduler {
         let arrival = Arrival(self.submissions);
         self.submissions += 1;
         assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
+        let (tenant, is_unopposed) = (submission.tenant, self.waiting.front().is_none());
+        self.waiting.set_share(tenant, submission.share);
         self.enqueue(Sequence::new(submission, arrival, limit, checkpoints));
 
-        let has_started = self.waiting.len() == 1 && self.try_admit(arrival, 0);
-        if !has_started && self.waiting.len() > self.config.max_waiting {
-            self.cancel(seq);
-            return Err(Refusal::QueueFull { limit: self.config.max_waiting });
+        if is_unopposed && self.try_admit(arrival, 0) {
+            return Ok(());
         }
-        Ok(())
+        self.waiting.check_length(tenant, self.config.max_waiting).inspect_err(|_| self.cancel(seq))
     }
 
     /// Forgets a sequence and leaves what it computed to the cache. Nothing more is reported for
@@ -94,11 +95,13 @@ impl Scheduler {
     pub fn cancel(&mut self, seq: SeqId) {
         let Some(arrival) = self.arrivals.remove(&seq) else { return };
         if let Some(mut sequence) = self.running.remove(&arrival) {
+            self.waiting.unseat(&sequence);
             return sequence.stop_running(&mut self.memory);
         }
         let sequence = self.unpark(arrival);
-        if self.following.remove(&arrival).is_none() {
-            self.waiting.remove(&sequence);
+        match self.following.remove(&arrival) {
+            Some(_) => self.waiting.unseat(&sequence),
+            None => self.waiting.remove(&sequence),
         }
     }
 
@@ -154,7 +157,8 @@ impl Scheduler {
             let sequence = sequence.expect("a live sequence is running or parked");
             let Some(progress) = sequence.record(row, outcome) else { continue };
             if progress.token.is_some() {
-                self.waiting.charge_generated_token(sequence.tenant());
+                let seats = self.memory.part_taken_by(sequence.len()) * self.config.seats() as f64;
+                self.waiting.charge_generated_token(sequence.tenant(), seats.max(1.0));
             }
             if progress.end.is_some() {
                 self.cancel(row.seq);
@@ -169,6 +173,10 @@ impl Scheduler {
         let mut stats = Stats { running, waiting: self.waiting.len(), ..self.totals };
         self.memory.count(&mut stats);
         stats
+    }
+
+    pub fn map(&self, most_cells: usize) -> PoolMap {
+        self.memory.map(most_cells)
     }
 
     fn checkpoints_for(&self, submission: &Submission) -> Checkpoints {

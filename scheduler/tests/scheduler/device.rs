@@ -31,7 +31,7 @@ struct Value {
 /// Stands for exactly one tenant, scope and list of tokens. Not a hash: see [`Names`].
 type Prefix = usize;
 
-/// A bit for each sequence.
+/// A bit for each sequence. A test with more than 128 must have none that fails.
 type Sequences = u128;
 
 struct Sequence {
@@ -51,7 +51,7 @@ impl Device {
 
     pub fn expect(&mut self, request: &Submission) {
         let mut sequence = Sequence {
-            bit: 1 << self.sequences.len(),
+            bit: 1 << (self.sequences.len() % 128),
             tokens: Vec::new(),
             prefixes: vec![self.names.empty(request.tenant, request.scope)],
             failed_before_it: self.failed,

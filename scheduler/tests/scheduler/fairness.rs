@@ -1,13 +1,36 @@
 //! How tenants share seats and blocks. The first tenant has capitals, the second small letters.
 
-use slabserve_scheduler::Config;
+use rand::{RngExt, SeedableRng};
+use slabserve_scheduler::{Config, Refusal, Share, Submission, TenantId};
 
-use crate::script::{Script, roomy, with_blocks};
+use crate::script::{Script, request, roomy, with_blocks};
+use crate::workload::Rng;
 
 fn submit_all(script: &mut Script, names: &str, prompt: usize, max_tokens: usize) {
     for name in names.chars() {
         script.submit_as(name.is_lowercase().into(), name, prompt, max_tokens).unwrap();
     }
+}
+
+fn of_tenant(share: Share, name: char, prompt: usize, max_tokens: usize) -> Submission {
+    let tenant = TenantId(name.is_lowercase().into());
+    Submission { tenant, share, ..request(name, &vec![0; prompt], max_tokens) }
+}
+
+fn weighing(weight: f64) -> Share {
+    Share { weight, ..Share::default() }
+}
+
+/// More names than the alphabet has. Even ones are the first tenant's.
+fn numbered(number: u32, share: Share, prompt: usize, max_tokens: usize) -> Submission {
+    let name = char::from_u32(0x4e00 + number).unwrap();
+    Submission { tenant: TenantId(number % 2), ..of_tenant(share, name, prompt, max_tokens) }
+}
+
+/// The tokens that each of the two tenants of [`numbered`] has drawn.
+fn drawn(script: &Script) -> [f64; 2] {
+    let tokens = || script.progress.iter().filter(|it| it.token.is_some());
+    [0, 1].map(|tenant| tokens().filter(|it| it.seq.0 % 2 == tenant).count() as f64)
 }
 
 #[test]
@@ -61,4 +84,81 @@ fn tenants_take_turns_when_they_outnumber_the_budget() {
     submit_all(&mut script, "A", 30, 1);
     submit_all(&mut script, "a", 2, 1);
     assert_eq!(script.steps(5), ["A 0", "A 1", "a 0", "A 2", "a 1?"]);
+}
+
+#[test]
+fn behind_200_of_another_tenants_requests_one_waits_for_a_single_seat() {
+    let mut script = Script::new(Config { max_running: 4, max_waiting: 200, ..roomy() });
+    (0..204).for_each(|at| script.send(numbered(2 * at, Share::default(), 10, 30)));
+    script.steps(5);
+    script.send(numbered(1, Share::default(), 10, 1));
+    script.steps(30);
+    assert_eq!(drawn(&script)[1], 1.0);
+}
+
+#[test]
+fn backlogged_tenants_are_served_by_weight_whichever_resource_is_short() {
+    let short_of_slots = Config { state_slots: Some(3), ..roomy() };
+    let short_of_budget = Config { step_tokens: 6, ..roomy() };
+    for config in [roomy(), with_blocks(20), short_of_slots, short_of_budget] {
+        let (mut script, mut rng) = (Script::new(config.clone()), Rng::seed_from_u64(3));
+        for at in 0..1000 {
+            let share = weighing([3.0, 1.0][at as usize % 2]);
+            script.send(numbered(at, share, rng.random_range(20..60), rng.random_range(10..30)));
+        }
+        while drawn(&script)[0] < 8000.0 {
+            script.steps(20);
+        }
+        let [heavy, light] = drawn(&script);
+        assert!((2.7..3.3).contains(&(heavy / light)), "{heavy} to {light} with {config:?}");
+    }
+}
+
+#[test]
+fn a_token_costs_more_if_its_sequence_holds_more_than_a_seats_worth_of_memory() {
+    let mut script = Script::new(Config { max_running: 2, prefix_cache: true, ..with_blocks(40) });
+    // Their long prompt is cached, so only its memory sets the first tenant apart.
+    (0..200)
+        .for_each(|at| script.send(numbered(at, Share::default(), [590, 2][at as usize % 2], 15)));
+    script.steps(1000);
+    let [long, short] = drawn(&script);
+    assert!(short > 1.8 * long, "{long} to {short}");
+}
+
+#[test]
+fn the_prefill_budget_is_shared_by_weight() {
+    let mut script = Script::new(Config { step_tokens: 100, ..roomy() });
+    script.send(of_tenant(weighing(3.0), 'A', 500, 1));
+    script.send(of_tenant(weighing(1.0), 'a', 500, 1));
+    assert_eq!(script.steps(1), ["A 0..75, a 0..25"]);
+}
+
+#[test]
+fn priority_orders_a_tenants_own_requests_and_no_others() {
+    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    for (name, priority) in [('A', 0), ('B', 0), ('C', -5), ('D', -9), ('a', 7), ('b', 7)] {
+        script.send(Submission { priority, ..of_tenant(Share::default(), name, 10, 5) });
+    }
+    script.finish();
+    assert_eq!(script.ended(), "AaDbCB");
+}
+
+#[test]
+fn a_tenant_at_its_limits_holds_nobody_else_up() {
+    let share = Share { max_running: 2, max_waiting: 1, ..Share::default() };
+    let mut script = Script::new(Config { max_waiting: 1, ..roomy() });
+    "ABC".chars().for_each(|name| script.send(of_tenant(share, name, 1, 1)));
+    let refusal = script.try_send(of_tenant(share, 'D', 1, 1));
+    assert_eq!(refusal, Err(Refusal::TenantQueueFull { limit: 1 }));
+    submit_all(&mut script, "abc", 1, 1);
+    assert_eq!(script.finish(), ["A 0?, B 0?, a 0?, b 0?, c 0?", "C 0?"]);
+}
+
+#[test]
+fn a_full_queue_still_has_an_equal_part_for_another_tenant() {
+    let mut script = Script::new(Config { max_running: 1, max_waiting: 4, ..roomy() });
+    submit_all(&mut script, "ABCDEab", 1, 1);
+    for (tenant, name) in [(0, 'F'), (1, 'c')] {
+        assert_eq!(script.submit_as(tenant, name, 1, 1), Err(Refusal::QueueFull { limit: 4 }));
+    }
 }

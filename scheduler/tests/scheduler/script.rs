@@ -5,7 +5,7 @@
 
 use slabserve_scheduler::{
     CacheScope, Config, End, Input, Outcome, Plan, PoolConfig, Progress, Refusal, Scheduler, SeqId,
-    Submission, TenantId, TokenId,
+    Share, Submission, TenantId, TokenId,
 };
 
 use crate::device::{Device, end_of};
@@ -64,6 +64,8 @@ pub fn text(topic: u32, tokens: usize) -> Vec<TokenId> {
 pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission {
     Submission {
         seq: seq(name),
+        share: Share::default(),
+        priority: 0,
         tenant: TenantId(0),
         scope: CacheScope::default(),
         prompt: prompt.to_vec(),
@@ -102,7 +104,7 @@ impl Script {
         self.try_send(request).unwrap();
     }
 
-    fn try_send(&mut self, request: Submission) -> Result<(), Refusal> {
+    pub fn try_send(&mut self, request: Submission) -> Result<(), Refusal> {
         self.device.expect(&request);
         self.scheduler.submit(request)
     }

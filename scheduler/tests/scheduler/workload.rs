@@ -3,7 +3,7 @@
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus;
 use slabserve_scheduler::{
-    CacheScope, Config, End, Outcome, PoolConfig, SeqId, Submission, TenantId, TokenId,
+    CacheScope, Config, End, Outcome, PoolConfig, SeqId, Share, Submission, TenantId, TokenId,
 };
 
 pub type Rng = Xoshiro256PlusPlus;
@@ -61,6 +61,12 @@ impl Workload {
         let mut request = Submission {
             seq: SeqId(self.count()),
             tenant: TenantId(rng.random_range(0..self.tenants)),
+            share: Share {
+                weight: pick(rng, &[1.0, 1.0, 0.1, 7.0]),
+                max_running: pick(rng, &[usize::MAX, usize::MAX, usize::MAX, 1, 2]),
+                max_waiting: pick(rng, &[usize::MAX, usize::MAX, usize::MAX, 0, 1]),
+            },
+            priority: rng.random_range(-1..=1),
             scope: CacheScope([rng.random_range(0..2); 32]),
             prompt: Vec::new(),
             max_tokens: rng.random_range(0..40),

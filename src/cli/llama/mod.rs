@@ -16,7 +16,7 @@ use clap::{Arg, Command};
 
 use row::{Outcome, Row};
 
-const TRANSLATED_COMMANDS: [&str; 4] = ["serve", "generate", "chat", "download"];
+const TRANSLATED_COMMANDS: [&str; 5] = ["serve", "generate", "chat", "download", "estimate"];
 
 #[derive(Default)]
 pub struct Translation {

@@ -36,7 +36,8 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --presence-penalty _ $PRESENCE_PENALTY | --frequency-penalty _ $FREQUENCY_PENALTY
          | -jf --json-schema-file _ | -sys --system --system-prompt _
          | --chat-template _ $CHAT_TEMPLATE | --chat-template-file _ $CHAT_TEMPLATE_FILE
-         | --chat-template-kwargs _ $CHAT_TEMPLATE_KWARGS",
+         | --chat-template-kwargs _ $CHAT_TEMPLATE_KWARGS
+         | --api-key _ $LLAMA_API_KEY | --api-key-file _ $API_KEY_FILE",
     ),
     (
         SameOrAutomatic,
@@ -46,6 +47,9 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Renamed("--ctx-size"), "--kv-unified-per-slot _ $KV_UNIFIED_PER_SLOT"),
     (Renamed("--no-prefix-cache"), "--no-cache-prompt $NO_CACHE_PROMPT"),
     (Renamed("--stop"), "-r --reverse-prompt _"),
+    (Renamed("--tls-key"), "--ssl-key-file _ $SSL_KEY_FILE"),
+    (Renamed("--tls-cert"), "--ssl-cert-file _ $SSL_CERT_FILE"),
+    (Renamed("--cors-origin"), "--cors-origins _ $CORS_ORIGINS"),
     (Renamed("--help"), "--usage"),
     (Rewritten(without_quant), "-hf -hfr --hf-repo _ $HF_REPO"),
     (Rewritten(reply_cap), "-n --predict --n-predict _ $N_PREDICT"),
@@ -53,14 +57,6 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Rewritten(thinking), "-rea --reasoning _ $REASONING"),
     (Rewritten(effort), "--reasoning-effort _ $REASONING_EFFORT"),
     (Refused("there are no adapters"), "--lora --adapter _ | --lora-scaled _ | --lora-init-without-apply"),
-    (
-        Refused("there is no authentication, so put a proxy in front"),
-        "--api-key _ $LLAMA_API_KEY | --api-key-file _ $API_KEY_FILE",
-    ),
-    (
-        Refused("there is no TLS, so put a proxy in front"),
-        "--ssl-key-file _ $SSL_KEY_FILE | --ssl-cert-file _ $SSL_CERT_FILE",
-    ),
     (
         Refused("slabserve reads safetensors, so give -m the hub id or the folder of the original"),
         "-hff --hf-file _ $HF_FILE | -mu --model-url _ $MODEL_URL | --ple --shard _ $SHARD

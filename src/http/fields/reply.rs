@@ -37,6 +37,9 @@ pub struct ReplyFields {
     cache_salt: Option<String>,
     /// False computes the whole prompt, whatever is cached
     cache_prompt: Option<bool>,
+    /// Orders the tenant's own waiting requests: the lowest goes first
+    #[serde(default, deserialize_with = "optional_whole")]
+    priority: Option<i32>,
     stream: Option<bool>,
     /// Seconds of silence before a stream gets a comment; -1 is never [default: 30]
     #[serde(default, deserialize_with = "optional_whole")]
@@ -61,6 +64,7 @@ impl ReplyFields {
             stop_token_ids: self.stop_token_ids.into_iter().flatten().map(|Whole(id)| id).collect(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             cache_salt: unshared_salt.or(self.cache_salt),
+            priority: self.priority.unwrap_or(0),
             ..ReplyOptions::default()
         })
     }

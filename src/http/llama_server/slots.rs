@@ -1,12 +1,12 @@
-//! `GET /slots`. The engine has no fixed slots, so the oldest open replies stand in for them.
+//! `GET /slots`. The engine has no fixed slots, so the caller's open replies stand in for them.
 
-use axum::Json;
 use axum::extract::{RawQuery, State};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::http::error::ApiError;
-use crate::service::{Activity, Gate};
+use crate::service::{Activity, Caller, Gate};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Slot {
@@ -33,10 +33,11 @@ struct Progress {
 
 pub async fn slots(
     State(gate): State<Gate>,
+    Extension(caller): Extension<Caller>,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
     let service = gate.service()?;
-    let (open, limits) = (service.activity(), service.limits());
+    let (open, limits) = (service.activity(&caller), service.limits());
     let mut parameters = query.iter().flat_map(|query| query.split('&'));
     if open.len() >= limits.parallel && parameters.any(|it| it.starts_with("fail_on_no_slot=")) {
         return Err(ApiError::unavailable("no slot available".into()));

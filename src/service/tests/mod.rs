@@ -22,15 +22,20 @@ fn stopping_at(stop: &str) -> ReplyOptions {
 }
 
 async fn complete(service: &Service, prompt: Prompt, options: ReplyOptions) -> Completion {
-    service.generate(prompt, &options).await.unwrap().complete().await.unwrap()
+    service.generate(&Caller::default(), prompt, &options).await.unwrap().complete().await.unwrap()
 }
 
 async fn start(service: &Service) -> Reply {
-    service.generate(text("a"), &ReplyOptions::default()).await.unwrap()
+    service.generate(&Caller::default(), text("a"), &ReplyOptions::default()).await.unwrap()
 }
 
 async fn refusal(service: &Service, prompt: Prompt) -> String {
-    service.generate(prompt, &ReplyOptions::default()).await.err().unwrap().to_string()
+    service
+        .generate(&Caller::default(), prompt, &ReplyOptions::default())
+        .await
+        .err()
+        .unwrap()
+        .to_string()
 }
 
 #[tokio::test]
@@ -200,7 +205,7 @@ async fn the_cache_scope_is_the_hash_of_the_salt_or_zeros() {
     let engine = ScriptedEngine::saying("");
     let scope = async |salt: Option<&str>| {
         let options = ReplyOptions { cache_salt: salt.map(Into::into), ..ReplyOptions::default() };
-        engine.service().generate(text("a"), &options).await?;
+        engine.service().generate(&Caller::default(), text("a"), &options).await?;
         Ok::<_, Failure>(engine.latest().await.request.cache_scope)
     };
     assert_eq!(scope(None).await, Ok([0; 32]));
@@ -218,10 +223,10 @@ async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
     let engine = ScriptedEngine::saying("");
     let (service, options) = (engine.service(), ReplyOptions::default());
     let one_bad = vec![text("a"), Prompt::Tokens(vec![]), text("b")];
-    assert!(service.generate_all(one_bad, &options).await.is_err());
+    assert!(service.generate_all(&Caller::default(), one_bad, &options).await.is_err());
 
     *engine.places.lock().unwrap() = Some(0);
-    let refused = service.generate_all(vec![text("a"); 2], &options).await;
+    let refused = service.generate_all(&Caller::default(), vec![text("a"); 2], &options).await;
     assert_eq!(refused.err(), Some(Failure::QueueFull { limit: 0 }));
 
     for (outcome, count) in [("invalid", 3.0), ("rejected", 2.0), ("cancelled", 0.0)] {

@@ -80,8 +80,12 @@ async fn bad_tools_are_refused_by_name() {
 async fn a_format_cannot_bind_a_message_that_has_begun() {
     let chat = Prompt::Chat(Chat { ending: ChatEnding::LastWords, ..offering(&[]) });
     let options = ReplyOptions { format: Some(Format::JsonObject), ..ReplyOptions::default() };
-    let refusal =
-        ScriptedEngine::saying("").service().generate(chat, &options).await.err().unwrap();
+    let refusal = ScriptedEngine::saying("")
+        .service()
+        .generate(&Caller::default(), chat, &options)
+        .await
+        .err()
+        .unwrap();
     assert!(refusal.to_string().starts_with("format: cannot bind"));
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use slabserve_scheduler::{BLOCK_TOKENS, Input, Plan, Row, Stats};
+use slabserve_scheduler::{BLOCK_TOKENS, Cell, Input, Plan, Row, Stats};
 
 use super::{Client, History};
 use crate::device::end_of;
@@ -66,6 +66,14 @@ impl History {
         let slots = stats.active_slots + stats.cached_slots + stats.free_slots;
         assert_eq!(slots, self.config.state_slots.unwrap_or(0));
         assert!(self.config.prefix_cache || stats.cached_blocks + stats.cached_slots == 0);
+
+        let map = self.scheduler.map(1000);
+        let count = |cells: &[Cell]| {
+            [Cell::Active, Cell::Cached]
+                .map(|state| cells.iter().filter(|&&it| it == state).count())
+        };
+        assert_eq!(count(&map.blocks), [stats.active_blocks, stats.cached_blocks]);
+        assert_eq!(count(&map.slots), [stats.active_slots, stats.cached_slots]);
 
         // Nothing has leaked: the largest clients, if they are the running ones, explain it all.
         let mut sizes: Vec<_> = self.clients.values().map(Client::most_blocks).collect();

@@ -5,7 +5,9 @@ mod checks;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rand::{RngExt, SeedableRng};
-use slabserve_scheduler::{BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId};
+use slabserve_scheduler::{
+    BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId, TenantId,
+};
 
 use crate::device::Device;
 use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
@@ -13,7 +15,7 @@ use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
 const HISTORIES: u64 = 1_000;
 
 /// What the histories must have met between them for the test to mean anything.
-const CASES: [&str; 22] = [
+const CASES: [&str; 23] = [
     "ended: Failed",
     "ended: Length",
     "ended: Stop",
@@ -21,6 +23,7 @@ const CASES: [&str; 22] = [
     "ended with another row in flight",
     "refused: empty",
     "refused: queue full",
+    "refused: tenant's queue full",
     "refused: too long",
     "cancelled before its first row",
     "cancelled with a row in flight",
@@ -70,6 +73,7 @@ struct History {
 
 #[derive(Default)]
 struct Client {
+    tenant: TenantId,
     prompt_len: usize,
     expected: Reply,
     received: Reply,
@@ -137,6 +141,8 @@ impl History {
         let limit = self.scheduler.max_sequence_tokens();
         let (request, expected) = self.workload.next(&mut self.rng);
         let (seq, prompt_len) = (request.seq, request.prompt.len());
+        let (tenant, share) = (request.tenant, request.share);
+        let own = self.clients.values().filter(|client| client.tenant == tenant).count();
         self.device.expect(&request);
         let before = self.scheduler.stats();
         // The cache must never stand in the way. The sum of several pools says too little.
@@ -145,18 +151,26 @@ impl History {
             1 => prompt_len <= (before.free_blocks + before.cached_blocks) * BLOCK_TOKENS,
             _ => before.running == 0,
         };
-        let fits = before.waiting == 0 && before.running < self.seats() && has_blocks;
+        let fits = before.waiting == 0
+            && before.running < self.seats()
+            && has_blocks
+            && own < share.max_running;
 
         let (case, is_justified) = match self.scheduler.submit(request) {
             Ok(()) => {
                 assert!((1..=limit).contains(&prompt_len));
                 let waiting = self.scheduler.stats().waiting;
-                assert!(waiting <= self.config.max_waiting || waiting <= before.waiting);
-                self.clients.insert(seq, Client { prompt_len, expected, ..Client::default() });
+                let has_rivals = own < self.clients.len();
+                assert!(waiting <= self.config.max_waiting.max(before.waiting) || has_rivals);
+                self.clients
+                    .insert(seq, Client { tenant, prompt_len, expected, ..Client::default() });
                 return;
             }
             Err(Refusal::EmptyPrompt) => ("refused: empty", prompt_len == 0),
             Err(Refusal::PromptTooLong { .. }) => ("refused: too long", prompt_len > limit),
+            Err(Refusal::TenantQueueFull { limit }) => {
+                ("refused: tenant's queue full", own >= limit)
+            }
             Err(Refusal::QueueFull { limit }) => {
                 // Followers that woke in this call may have taken the room.
                 let after = self.scheduler.stats();

@@ -9,7 +9,7 @@ mod layers;
 mod model;
 mod weights;
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::Result;
@@ -21,13 +21,21 @@ use tracing::subscriber::NoSubscriber;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::families::Family;
-use crate::weights::{Source, Weights};
+use crate::weights::{Source, Tally, Weights};
 
 /// A model folder whose family is known and whose file headers are sound, with no weight read yet.
 pub struct Blueprint {
     config: Config,
     family: Family,
     source: Source,
+}
+
+/// A model's sizes. Its `model` has no weights, and cannot be run.
+pub struct Outline {
+    pub model: Model,
+    pub weight_bytes: usize,
+    /// The most values that any layer makes of one token.
+    pub widest: usize,
 }
 
 impl Blueprint {
@@ -53,14 +61,17 @@ impl Blueprint {
 
     /// Goes through the whole of loading without reading a weight. So it also finds every fault in
     /// the config and every tensor that is missing or misshapen.
-    pub fn weight_bytes(&self, backend: &Backend) -> Result<usize> {
-        let parameters = Cell::new(0);
-        let rehearsal = Weights::new(&self.source, backend, Some(&parameters));
+    pub fn outline(&self, backend: &Backend) -> Result<Outline> {
+        let tally = RefCell::default();
+        let rehearsal = Weights::new(&self.source, backend, Some(&tally));
         // The real load will give any warnings.
-        tracing::subscriber::with_default(NoSubscriber::new(), || {
+        let model = tracing::subscriber::with_default(NoSubscriber::new(), || {
             (self.family)(&self.config, &rehearsal)
         })?;
-        Ok(parameters.get().saturating_mul(self.float().bytes()))
+        let Tally { parameters, mut widths } = tally.take();
+        widths.remove(&model.vocabulary_size());
+        let weight_bytes = parameters.saturating_mul(self.float().bytes());
+        Ok(Outline { model, weight_bytes, widest: widths.pop_last().unwrap_or(0) })
     }
 
     pub fn load(&self, backend: &Backend) -> Result<Model> {

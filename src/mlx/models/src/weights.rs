@@ -1,6 +1,7 @@
 //! Turns names in a checkpoint into operations on the backend.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::{Result, bail};
@@ -22,8 +23,15 @@ pub struct Weights<'a> {
     pub norm_offset: f32,
     source: &'a Source,
     prefix: String,
-    /// In a rehearsal nothing is read, and this counts the parameters of the matrices.
-    rehearsal: Option<&'a Cell<usize>>,
+    /// In a rehearsal nothing is read, and this measures the matrices.
+    rehearsal: Option<&'a RefCell<Tally>>,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub parameters: usize,
+    /// How many outputs the matrices have for one token.
+    pub widths: BTreeSet<usize>,
 }
 
 impl Source {
@@ -39,7 +47,7 @@ impl<'a> Weights<'a> {
     pub fn new(
         source: &'a Source,
         backend: &'a Backend,
-        rehearsal: Option<&'a Cell<usize>>,
+        rehearsal: Option<&'a RefCell<Tally>>,
     ) -> Self {
         Self { backend, norm_offset: 0.0, source, prefix: String::new(), rehearsal }
     }
@@ -112,7 +120,7 @@ impl<'a> Weights<'a> {
     /// One matrix for several projections of the same input. All have a bias, or none has.
     pub fn fuse(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
         let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
-        if self.rehearses(&weights) {
+        if self.rehearses(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
             return Ok(Box::new(Unloaded));
         }
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();
@@ -120,9 +128,9 @@ impl<'a> Weights<'a> {
     }
 
     pub fn experts(&self, experts: &[Expert], routing: Routing) -> Result<Box<dyn Experts>> {
-        if self
-            .rehearses(experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]))
-        {
+        let tensors = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+        let chosen = experts.iter().take(routing.chosen);
+        if self.rehearses(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum()) {
             return Ok(Box::new(Unloaded));
         }
         self.backend.experts(experts, routing)
@@ -147,11 +155,12 @@ impl<'a> Weights<'a> {
     }
 
     /// Counts `tensors` if this is a rehearsal.
-    fn rehearses<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>) -> bool {
+    fn rehearses<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>, width: usize) -> bool {
+        let Some(mut tally) = self.rehearsal.map(RefCell::borrow_mut) else { return false };
         let counts = tensors.into_iter().map(Tensor::element_count);
-        self.rehearsal
-            .map(|total| total.update(|total| counts.fold(total, usize::saturating_add)))
-            .is_some()
+        tally.parameters = counts.fold(tally.parameters, usize::saturating_add);
+        tally.widths.insert(width);
+        true
     }
 }
 

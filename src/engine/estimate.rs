@@ -1,0 +1,113 @@
+//! What serving a model would take, found without reading a weight.
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use slabserve_kernels::{Backend, Device, Float, Settings};
+use slabserve_models::{Blueprint, Outline};
+use slabserve_scheduler::BLOCK_TOKENS;
+
+use super::capacity::{Capacity, Demand, Memory};
+use super::options::{EngineOptions, StepLimits};
+use super::pools::{PoolSizes, Pools};
+
+/// Code, libraries and threads, as measured.
+const HOST_PROGRAM_BYTES: usize = 30 << 20;
+/// The driver's context and cuBLAS.
+const GPU_PROGRAM_BYTES: usize = 800 << 20;
+/// The tokenizer's tables.
+const BYTES_A_WORD: usize = 500;
+
+/// How many arrays as large as the widest layer's output are alive at once, as measured.
+const WIDE_ARRAYS: usize = 8;
+
+pub struct Estimate {
+    device: Device,
+    float: Float,
+    weights: usize,
+    pools: Pools,
+    sizes: PoolSizes,
+    activations: usize,
+    limits: StepLimits,
+    program: usize,
+    context: usize,
+}
+
+/// `free` replaces the device's own free memory, in order to plan for another machine.
+pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> Result<Estimate> {
+    let blueprint = Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir))?;
+    let (device, float) = (options.hardware.device(), blueprint.float());
+    let is_tuned = options.is_tuned();
+    let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?;
+    let Outline { model, weight_bytes: weights, widest } = blueprint.outline(&backend)?;
+
+    let limits = options.step_limits(device, is_tuned)?;
+    let (activation_bytes, program) = match device {
+        Device::Cpu => {
+            (size_of::<f32>(), HOST_PROGRAM_BYTES + BYTES_A_WORD * model.vocabulary_size())
+        }
+        Device::Gpu => (float.bytes(), GPU_PROGRAM_BYTES),
+    };
+    let logits = limits.parallel.min(limits.step_tokens) * model.vocabulary_size();
+    let activations = (WIDE_ARRAYS * limits.step_tokens * widest + logits) * activation_bytes;
+
+    let memory = match free {
+        Some(free) => Memory::given(device, free.as_u64().try_into()?),
+        None => Memory::measure(device)?,
+    };
+    let capacity = Capacity::new(memory, is_tuned, weights, limits.cache_limit)?;
+    let (pools, context) = (Pools::of(&model.states()), options.context(model.context));
+    let demand = Demand { peak: weights + activations, parallel: limits.parallel, context };
+    let sizes = capacity.pool_sizes(options, &pools, demand)?;
+    Ok(Estimate { device, float, weights, pools, sizes, activations, limits, program, context })
+}
+
+impl Estimate {
+    fn parts(&self) -> [(&'static str, usize, String); 6] {
+        let (PoolSizes { blocks, slots }, pools) = (self.sizes, &self.pools);
+        let each = |count, what, bytes: usize| match count {
+            0 => String::new(),
+            _ => format!("{count} {what} of {}", ByteSize(bytes as u64)),
+        };
+        let tokens = each(blocks * BLOCK_TOKENS, "tokens", pools.block_bytes / BLOCK_TOKENS);
+        [
+            ("weights", self.weights, format!("{:?}", self.float)),
+            ("KV pool", blocks * pools.block_bytes, tokens),
+            ("state slots", slots * pools.slot_bytes, each(slots, "slots", pools.slot_bytes)),
+            (
+                "activations",
+                self.activations,
+                format!("steps of {} tokens", self.limits.step_tokens),
+            ),
+            ("MLX's cache", self.limits.cache_limit, "at most".into()),
+            ("program", self.program, String::new()),
+        ]
+    }
+
+    fn sequences_of(&self, tokens: usize) -> usize {
+        self.pools
+            .sequences_of(tokens, self.sizes, self.limits.step_tokens)
+            .min(self.limits.parallel)
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let parts = self.parts();
+        let total =
+            parts.iter().fold(0, |total: usize, (_, bytes, _)| total.saturating_add(*bytes));
+        let total = ("total", total, format!("on the {}, with the pools full", self.device));
+        for (name, bytes, detail) in parts.into_iter().chain([total]) {
+            let line = format!("{name:<12}{:>10} MiB  {detail}", (bytes + (1 << 19)) >> 20);
+            writeln!(f, "{}", line.trim_end())?;
+        }
+        writeln!(f, "\nsequences at once, with --parallel {}:", self.limits.parallel)?;
+        let lengths = std::iter::successors(Some(512), |&tokens: &usize| tokens.checked_mul(4));
+        for tokens in lengths.take_while(|&tokens| tokens < self.context).chain([self.context]) {
+            writeln!(f, "{:>6} of {tokens} tokens", self.sequences_of(tokens))?;
+        }
+        Ok(())
+    }
+}

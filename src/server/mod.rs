@@ -1,0 +1,123 @@
+//! The two ports, from binding to draining.
+
+mod edge;
+#[cfg(test)]
+pub(crate) mod harness;
+mod options;
+mod port;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use axum::middleware::from_fn_with_state;
+use futures_util::{Stream, StreamExt};
+pub use options::ListenOptions;
+use port::{Port, Protocol, bind};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::service::{Gate, Service, Tenants};
+use crate::{grpc, http};
+
+/// How long connections get to deliver their last frames once every reply has ended.
+const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+pub struct Server {
+    pub http_address: SocketAddr,
+    pub grpc_address: SocketAddr,
+    gate: Gate,
+    options: ListenOptions,
+    listeners: JoinSet<()>,
+    stop_listening: CancellationToken,
+}
+
+impl Server {
+    /// Binds both ports and answers on them at once: "unavailable" until [`open`](Self::open).
+    pub async fn start(options: &ListenOptions, tenants: Arc<Tenants>) -> Result<Self> {
+        let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
+        let tls = tls.map(|(certificates, key)| edge::tls(certificates, key)).transpose()?;
+        let http_port = bind(&options.host, options.port, "--port").await?;
+        let grpc_port = bind(&options.host, options.grpc_port, "--grpc-port").await?;
+        let mut server = Self {
+            http_address: http_port.local_addr()?,
+            grpc_address: grpc_port.local_addr()?,
+            gate: Gate::default(),
+            options: options.clone(),
+            listeners: JoinSet::new(),
+            stop_listening: CancellationToken::new(),
+        };
+
+        let max_body = usize::try_from(options.max_body.as_u64())?;
+        let mut http = http::router(server.gate.clone(), max_body);
+        if !options.cors_origin.is_empty() {
+            http = http.layer(edge::cors(&options.cors_origin));
+        }
+        let grpc = grpc::router(server.gate.clone(), max_body)?;
+        for (listener, router, protocol) in
+            [(http_port, http, Protocol::Http1), (grpc_port, grpc, Protocol::Http2)]
+        {
+            let router = router.layer(from_fn_with_state(tenants.clone(), edge::identify));
+            let port = Port::new(router, protocol, tls.clone(), server.client_patience());
+            server.listeners.spawn(port.serve(listener, server.stop_listening.clone()));
+        }
+        tracing::info!("HTTP listening on {}", server.http_address);
+        tracing::info!("gRPC listening on {}", server.grpc_address);
+        if !server.http_address.ip().is_loopback() && !tenants.need_keys() {
+            tracing::warn!(
+                "NO KEY IS NEEDED on {}: anyone who can reach it can use the model. \
+                 Set --api-key or --tenants",
+                options.host
+            );
+        }
+        Ok(server)
+    }
+
+    /// Starts taking requests. Call it once.
+    pub fn open(&self, service: Service) {
+        self.gate.open(service.watching_readers(self.client_patience()));
+    }
+
+    /// Serves until the first of `signals`, then refuses new work, lets open replies finish until
+    /// the drain deadline or the second signal, and ends the rest with an error. Fails if the engine
+    /// does, so that a supervisor starts a new one.
+    pub async fn run_until(mut self, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
+        tokio::select! {
+            _ = signals.next() => {}
+            failure = self.gate.lasting_failure() => bail!(failure),
+            Some(ended) = self.listeners.join_next() => {
+                ended?;
+                bail!("a listener stopped unexpectedly");
+            }
+        }
+        // The ports stay open meanwhile, so that a balancer sees "unavailable", not a refusal.
+        if let Ok(service) = self.gate.service() {
+            let [notice, drain] = [self.options.lame_duck_seconds, self.options.drain_seconds]
+                .map(Duration::from_secs);
+            tracing::info!(
+                "shutting down: open requests have {:?} to finish",
+                notice.saturating_add(drain)
+            );
+            let deadline = async {
+                tokio::select! {
+                    () = sleep(notice.saturating_add(drain)) => {}
+                    Some(()) = signals.next() => tracing::info!("told again: ending open requests"),
+                }
+            };
+            service.drain(notice, deadline).await;
+        }
+        self.stop_listening.cancel();
+        if timeout(FLUSH_TIME, self.listeners.join_all()).await.is_err() {
+            tracing::debug!("leaving connections that did not close");
+        }
+        Ok(())
+    }
+
+    fn client_patience(&self) -> Duration {
+        Duration::from_secs(self.options.client_seconds)
+    }
+}

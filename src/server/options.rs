@@ -1,0 +1,60 @@
+//! The flags for the two ports.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use axum::http::HeaderValue;
+use bytesize::ByteSize;
+
+const MAX_SECONDS: u64 = 1 << 24;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct ListenOptions {
+    /// Address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// HTTP port; 0 picks a free one
+    #[arg(long, default_value_t = 8080)]
+    pub port: u16,
+
+    /// gRPC port; 0 picks a free one
+    #[arg(long, value_name = "PORT", default_value_t = 50051)]
+    pub grpc_port: u16,
+
+    /// Serve both ports over TLS, with this chain of certificates in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+
+    /// Let pages of this origin, or of any if it is *, read replies; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
+    pub cors_origin: Vec<HeaderValue>,
+
+    /// Largest request body or gRPC message
+    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
+    pub max_body: ByteSize,
+
+    /// How long a client may take over its headers, pause in its body, or leave a reply unread
+    #[arg(long, value_name = "N", default_value_t = 120)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=MAX_SECONDS))]
+    pub client_seconds: u64,
+
+    /// After a signal to stop, how long new requests are still served while health checks fail
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub lame_duck_seconds: u64,
+
+    /// How long open requests may go on after that
+    #[arg(long, value_name = "N", default_value_t = 30)]
+    pub drain_seconds: u64,
+}
+
+/// Browsers send no final slash.
+fn origin(text: &str) -> Result<HeaderValue> {
+    ensure!(text == "*" || text.contains("://"), "it must be * or like https://example.com");
+    Ok(text.trim_end_matches('/').parse()?)
+}

@@ -1,0 +1,159 @@
+//! Who may call, and how much. The scheduler enforces each tenant's share of the engine.
+
+mod file;
+mod rates;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::{Arc, RwLock};
+
+use anyhow::{Context, Result, ensure};
+use dashmap::DashMap;
+use file::Entry;
+use rates::Rates;
+use sha2::{Digest, Sha256};
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+use crate::request::{Share, TenantId};
+use crate::telemetry::{self, DEFAULT_TENANT, Origin};
+
+type KeyDigest = [u8; 32];
+
+#[derive(Clone, Default, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Tenants")]
+pub struct TenantOptions {
+    /// Requests need one of these keys, which commas separate; they are all one tenant
+    #[arg(long, value_name = "KEY", env = "SLABSERVE_API_KEY", hide_env_values = true)]
+    pub api_key: Vec<String>,
+
+    /// The same, from a file with a key on each line
+    #[arg(long, value_name = "FILE")]
+    pub api_key_file: Option<PathBuf>,
+
+    /// Keys, weights and limits for each tenant, in TOML; SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    pub tenants: Option<PathBuf>,
+}
+
+/// Whom a request is served for, and how it is known in logs and traces.
+#[derive(Clone, Default)]
+pub struct Caller {
+    pub tenant: Arc<Tenant>,
+    /// The command line has none.
+    pub origin: Option<Origin>,
+}
+
+pub struct Tenant {
+    pub id: TenantId,
+    pub name: Arc<str>,
+    pub share: Share,
+    pub rates: Arc<Rates>,
+}
+
+pub struct Tenants {
+    options: TenantOptions,
+    /// Every tenant that there has been. An id is never reused, because the cache is keyed by it.
+    by_name: DashMap<Arc<str>, Arc<Tenant>>,
+    /// Empty if no key is needed.
+    keys: RwLock<Vec<(KeyDigest, Arc<Tenant>)>>,
+}
+
+impl Tenants {
+    pub fn load(options: TenantOptions) -> Result<Self> {
+        let by_name = [(DEFAULT_TENANT.into(), Arc::default())].into_iter().collect();
+        let tenants = Self { options, by_name, keys: RwLock::default() };
+        tenants.reload()?;
+        Ok(tenants)
+    }
+
+    /// Changes nothing if it fails. Open requests go on, even if their key is gone.
+    pub fn reload(&self) -> Result<()> {
+        let mut keys = Vec::new();
+        for entry in self.entries()? {
+            let tenant = self.renew(&entry);
+            keys.extend(entry.keys.into_iter().map(|digest| (digest, tenant.clone())));
+        }
+        *self.keys.write().expect("nothing panics under this lock") = keys;
+        Ok(())
+    }
+
+    pub fn need_keys(&self) -> bool {
+        !self.keys.read().expect("nothing panics under this lock").is_empty()
+    }
+
+    /// The owner of the first of `offered` that is a key. How long this takes reveals nothing of
+    /// any other key.
+    pub fn identify<'a>(&self, offered: impl IntoIterator<Item = &'a [u8]>) -> Option<Arc<Tenant>> {
+        let keys = self.keys.read().expect("nothing panics under this lock");
+        if keys.is_empty() {
+            return self.by_name.get(DEFAULT_TENANT).map(|tenant| tenant.clone());
+        }
+        offered.into_iter().map(digest).find_map(|offered| {
+            let mut found = u64::MAX;
+            for (index, (known, _)) in (0..).zip(keys.iter()) {
+                found.conditional_assign(&index, known.ct_eq(&offered));
+            }
+            keys.get(found as usize).map(|(_, tenant)| tenant.clone())
+        })
+    }
+
+    fn entries(&self) -> Result<Vec<Entry>> {
+        let mut entries = match &self.options.tenants {
+            Some(path) => file::parse(&read(path)?).with_context(|| path.display().to_string())?,
+            None => Vec::new(),
+        };
+        let keys = self.default_tenants_keys()?;
+        let mut others = entries.iter().filter(|entry| entry.name != DEFAULT_TENANT);
+        let owner = others.find(|entry| entry.keys.iter().any(|key| keys.contains(key)));
+        ensure!(owner.is_none(), "a key of --api-key is in the tenants file too");
+        match entries.iter_mut().find(|entry| entry.name == DEFAULT_TENANT) {
+            Some(entry) => entry.keys.extend(keys),
+            None => entries.push(Entry { name: DEFAULT_TENANT.into(), keys, ..Entry::default() }),
+        }
+        Ok(entries)
+    }
+
+    fn default_tenants_keys(&self) -> Result<Vec<KeyDigest>> {
+        let TenantOptions { api_key, api_key_file, .. } = &self.options;
+        let file = api_key_file.as_ref().map(read).transpose()?;
+        let lines = file.iter().flat_map(|text| text.lines()).filter(|it| !it.starts_with('#'));
+        let keys = api_key.iter().flat_map(|list| list.split(',')).chain(lines).map(str::trim);
+        let keys: Vec<_> =
+            keys.filter(|key| !key.is_empty()).map(|it| digest(it.as_bytes())).collect();
+        // An unset variable in a script must not leave the server open.
+        let were_asked_for = !api_key.is_empty() || file.is_some();
+        ensure!(!keys.is_empty() || !were_asked_for, "--api-key or --api-key-file gives no key");
+        Ok(keys)
+    }
+
+    /// A tenant keeps its id, and what it has used of rates that have not changed.
+    fn renew(&self, entry: &Entry) -> Arc<Tenant> {
+        let name: Arc<str> = entry.name.as_str().into();
+        let old = self.by_name.get(&name).map(|tenant| tenant.clone());
+        let id = old.as_ref().map_or(TenantId(self.by_name.len() as u32), |old| old.id);
+        let rates = old.map(|old| old.rates.clone()).filter(|rates| rates.limits == entry.rates);
+        let rates = rates.unwrap_or_else(|| Rates::new(entry.rates).into());
+        let tenant = Arc::new(Tenant { id, name: name.clone(), share: entry.share, rates });
+        telemetry::register_tenant(&name);
+        self.by_name.insert(name, tenant.clone());
+        tenant
+    }
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        let (id, share, rates) = Default::default();
+        Self { id, name: DEFAULT_TENANT.into(), share, rates: Rates::new(rates).into() }
+    }
+}
+
+fn digest(key: &[u8]) -> KeyDigest {
+    Sha256::digest(key).into()
+}
+
+fn read(path: &PathBuf) -> Result<String> {
+    let text = std::fs::read_to_string(path);
+    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
