@@ -1,7 +1,7 @@
 //! The HTTP dialects: OpenAI's, Anthropic's and llama-server's. Wire types in, events out.
 //!
-//! Start at `routes.rs`, which lists every route. Each one that generates is a [`dialect::Dialect`],
-//! and `respond.rs` runs them all. `fields/` reads the fields that they share.
+//! Start at `routes.rs`, which lists every route. Each one that generates is a
+//! [`dialect::Dialect`], and `respond.rs` runs them all. `fields/` reads what they share.
 
 mod anthropic;
 mod blocks;

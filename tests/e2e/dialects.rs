@@ -61,7 +61,7 @@ async fn r6_a_seed_gives_different_choices_and_gives_them_again() {
     assert!(a != b && b != c && a != c, "{choices}");
 }
 
-/// Evaluation suites call a continuation greedy only if each score equals its map's maximum exactly.
+/// Evaluation suites call a continuation greedy only if each score is exactly its map's maximum.
 #[tokio::test]
 async fn r8_an_echo_of_a_greedy_reply_scores_as_greedy_though_it_is_cached() {
     let model = Folder::tiny("llama");

@@ -1,4 +1,4 @@
-//! Messages of blocks to the turns that a template wants, where a tool's result is a turn of its own.
+//! Messages of blocks to a template's turns, where a tool's result is a turn of its own.
 
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -10,7 +10,8 @@ async fn load_generators_get_the_length_they_ask_for_and_its_usage() {
     let cases = [
         (
             CHAT,
-            json!({"messages": saying("text"), "max_completion_tokens": 2, "stream_options": usage}),
+            json!({"messages": saying("text"), "max_completion_tokens": 2,
+                   "stream_options": usage}),
             "/usage/completion_tokens",
         ),
         (

@@ -12,7 +12,8 @@ fn items_are_gathered_into_turns() {
         "instructions": "Be brief",
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]},
-            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "hm"}]},
+            {"type": "reasoning", "summary": [],
+             "content": [{"type": "reasoning_text", "text": "hm"}]},
             {"role": "assistant", "content": [{"type": "output_text", "text": "Looking"}]},
             {"type": "function_call", "call_id": "c1", "name": "w", "arguments": r#"{"x":1}"#},
             {"type": "function_call_output", "call_id": "c1", "output": "sun"},
