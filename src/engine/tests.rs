@@ -10,7 +10,7 @@ use super::EngineHandle;
 use super::handle::{Command, Link};
 use crate::request::{Event, Failure, Prompt, ReplyOptions, Token, TokenEvent};
 use crate::service::scripted::LIMITS;
-use crate::service::{Service, Settings};
+use crate::service::{Caller, Service, Settings};
 use crate::text::fixtures;
 
 /// Longer than any test, so that only a dead thread can explain a failure.
@@ -70,8 +70,8 @@ async fn check_breakdown(
     };
     let engine = Arc::new(EngineHandle::spawn(patience, body).await.unwrap());
     let service = Service::new(fixtures::model(&[]), engine.clone(), Settings::default()).unwrap();
-    let options = ReplyOptions::default();
-    let ask = || service.generate(Prompt::Tokens(vec![1]), &options);
+    let (caller, options) = (Caller::default(), ReplyOptions::default());
+    let ask = || service.generate(&caller, Prompt::Tokens(vec![1]), &options);
 
     let (mut running, queued) = (ask().await.unwrap(), ask().await.unwrap());
     assert!(matches!(running.next().await, Some(Event::Output(..))));

@@ -30,6 +30,8 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
     let (tenant, sampling) = (TenantId::default(), Sampling::resolve(&greedy).unwrap());
     let request = Request {
         tenant,
+        share: Default::default(),
+        priority: 0,
         cache_scope: [0; 32],
         prompt,
         branch_points: Vec::new(),

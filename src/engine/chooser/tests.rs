@@ -24,6 +24,8 @@ fn options(options: Value) -> SamplingOptions {
 fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
     Chooser::new(Request {
         tenant: TenantId::default(),
+        share: Default::default(),
+        priority: 0,
         cache_scope: [0; 32],
         prompt: prompt.to_vec(),
         branch_points: Vec::new(),

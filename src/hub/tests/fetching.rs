@@ -128,3 +128,12 @@ async fn revisions_of_one_commit_share_their_files() {
     }
     assert_eq!(scene.hub.offsets("model.safetensors"), [0]);
 }
+
+#[tokio::test]
+async fn the_config_can_be_fetched_alone_and_the_rest_later() {
+    let mut scene = Scene::single_file().await;
+    scene.settings.config_only = true;
+    assert_eq!(names_in(&scene.locate().await.unwrap()), ["config.json"]);
+    scene.settings.config_only = false;
+    scene.expect_intact(&["config.json", "model.safetensors"]).await;
+}

@@ -233,3 +233,20 @@ async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
         assert_eq!(scraper.sum(&format!(r#"outcome="{outcome}""#)), count, "{outcome}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn s10_a_reply_that_goes_unread_is_ended_but_one_that_is_awaited_is_not() {
+    let engine = ScriptedEngine::stalling_after("a");
+    let service = engine.service().watching_readers(Duration::from_secs(5));
+    let mut reply = start(&service).await;
+    assert!(matches!(reply.next().await, Some(Event::Output(..))));
+    assert!(tokio::time::timeout(Duration::from_secs(60), reply.next()).await.is_err());
+    drop(reply);
+    assert!(engine.latest().await.events.is_closed());
+
+    let mut reply = start(&service).await;
+    reply.next().await;
+    engine.latest().await.events.closed().await;
+    let failure = reply.complete().await.unwrap_err();
+    assert!(failure.to_string().contains("--client-seconds"));
+}

@@ -38,15 +38,18 @@ impl Daemon {
     /// Resolves once it listens, which is before the model is loaded.
     pub async fn launch(command: &mut Command) -> Self {
         let process = Process::spawn(command);
-        let url = format!("http://{}", process.logged("HTTP listening on ").await);
-        let grpc_url = format!("http://{}", process.logged("gRPC listening on ").await);
+        let url_of = async |port: &str| {
+            let address = process.logged(&format!("{port} listening on ")).await;
+            format!("http://{}", address.trim_end_matches("\"}"))
+        };
+        let (url, grpc_url) = (url_of("HTTP").await, url_of("gRPC").await);
         let channel = Endpoint::new(grpc_url).unwrap().timeout(PATIENCE).connect_lazy();
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE);
         Self { process, url, channel, http: http.build().unwrap() }
     }
 
     pub async fn ready(self) -> Self {
-        self.process.logged("INFO serving ").await;
+        self.process.logged("serving ").await;
         self.await_health(200).await;
         self
     }
@@ -90,7 +93,11 @@ impl Daemon {
     }
 
     pub async fn get(&self, path: &str) -> Response {
-        self.http.get(format!("{}{path}", self.url)).send().await.unwrap()
+        self.getting(path).send().await.unwrap()
+    }
+
+    pub fn getting(&self, path: &str) -> RequestBuilder {
+        self.http.get(format!("{}{path}", self.url))
     }
 
     pub fn posting(&self, path: &str) -> RequestBuilder {

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use crowd::Crowd;
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
 pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
+pub use metrics::Metrics;
 pub use process::{Ended, Process, slabserve};
 pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greedy, prompt, take};
 pub use terminal::Terminal;

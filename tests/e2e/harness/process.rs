@@ -67,8 +67,19 @@ impl Process {
         self.stderr.is_closed()
     }
 
+    pub fn resident_kib(&self) -> f64 {
+        let pid = sysinfo::Pid::from_u32(self.child.id());
+        let mut system = sysinfo::System::new().unwrap();
+        _ = system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), false);
+        system.process(pid).unwrap().memory() as f64 / 1024.0
+    }
+
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.child.id());
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 

@@ -1,3 +1,5 @@
+mod edge;
+
 use futures_util::stream;
 use serde_json::json;
 use tonic::Code;
@@ -56,4 +58,23 @@ async fn a_second_signal_ends_the_drain_at_once() {
     let stopped = timeout(Duration::from_secs(30), server.run_until(stream::iter([(), ()])));
     stopped.await.unwrap().unwrap();
     assert_eq!(frames(open).await.last().unwrap()["error"]["code"], 503);
+}
+
+#[tokio::test]
+async fn o3_a_lame_duck_fails_health_checks_but_still_serves() {
+    let (server, client) = listen(&ListenOptions { lame_duck_seconds: 600, ..options() }).await;
+    server.open(ScriptedEngine::saying("a").service());
+    let _stopped = tokio::spawn(server.run_until(stream::iter([()])));
+    while client.get("/health").await.status() != 503 {}
+    assert_eq!(client.post("/v1/completions", &json!({"prompt": "a"})).await.status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn o2_an_engine_that_stays_dead_ends_the_server() {
+    let engine = ScriptedEngine::saying("");
+    let (server, _client) = serve(&engine).await;
+    let mut stopped = std::pin::pin!(server.run_until(stream::pending()));
+    assert!(timeout(Duration::from_mins(5), &mut stopped).await.is_err());
+    *engine.illness.lock().unwrap() = Some(crate::request::Failure::Unavailable("dead".into()));
+    assert_eq!(stopped.await.unwrap_err().to_string(), "dead");
 }

@@ -1,0 +1,41 @@
+//! `slabserve estimate`. How near it comes to a real peak is a benchmark's to say.
+
+use serde_json::json;
+
+use crate::harness::{Daemon, Folder, Process, WEIGHTS, assert_mentions, slabserve};
+
+async fn estimate(model: &Folder, command: &str) -> String {
+    let report = Process::run(slabserve(command).arg(model.as_ref())).await.stdout;
+    report.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[tokio::test]
+async fn a_config_is_enough_to_plan_for_another_machine() {
+    let shape = json!({
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+        "max_position_embeddings": 8192, "tie_word_embeddings": false, "dtype": "bfloat16",
+    });
+    let model = Folder::tiny("llama").with_config(shape).without(WEIGHTS).without("tokenizer.json");
+    let report = estimate(&model, "estimate --device gpu --memory 80GiB --kv-tokens 65536").await;
+    // 8.03 billion parameters, and 32 layers of 2 by 8 by 128 values a token.
+    let sizes = ["weights 15316 MiB", "KV pool 8192 MiB 65536 tokens of 128.0 KiB"];
+    assert_mentions(&report, &sizes);
+    assert_mentions(&report, &["128 of 512 tokens 32 of 2048 tokens 8 of 8192 tokens"]);
+
+    let mut small = slabserve("estimate --device gpu --memory 8GiB");
+    let ended = Process::spawn(small.arg(model.as_ref())).ended().await;
+    assert_mentions(&ended.stderr, &["too large for the GPU"]);
+}
+
+#[tokio::test]
+async fn it_gives_the_pools_that_serving_then_makes() {
+    let (model, flags) = (Folder::tiny("qwen3_5"), "--parallel 3 --ctx-size 160");
+    let report = estimate(&model, &format!("serve --device cpu --estimate-memory {flags}")).await;
+    let [blocks, slots] = Daemon::serve(&model, flags).await.metrics().await.spare();
+    assert_mentions(
+        &report,
+        &[&format!(" {} tokens of", blocks * 16), &format!(" {slots} slots of")],
+    );
+    assert_mentions(&report, &["3 of 160 tokens"]);
+}

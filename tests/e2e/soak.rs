@@ -1,0 +1,85 @@
+//! Ten thousand requests from clients that behave in every way, on a pool too small for them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use crate::harness::{Daemon, Folder, events, prompt};
+
+const REQUESTS: usize = 10_000;
+const WARM_UP: usize = 4_000;
+const CLIENTS: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Seen {
+    Completed,
+    Left,
+    Invalid,
+    Refused,
+}
+
+async fn client(daemon: &Daemon, number: usize) -> Seen {
+    let mut rng = StdRng::seed_from_u64(number as u64);
+    let habit = rng.random_range(0..20);
+    let tokens = if habit < 3 { 60 } else { rng.random_range(1..6) };
+    let mut ids = prompt(rng.random_range(1..50), number % 40);
+    ids.extend((habit == 3).then_some(9999));
+    let body = json!({"prompt": ids, "max_tokens": tokens, "ignore_eos": true, "stream": true});
+    let request = daemon.posting("/v1/completions").header("x-request-id", number).json(&body);
+    let mut response = request.send().await.unwrap();
+    match (response.status().as_u16(), habit) {
+        (400, 3) => return Seen::Invalid,
+        (429, _) => {
+            tokio::time::sleep(Duration::from_millis(30)).await;
+            return Seen::Refused;
+        }
+        (200, 0) => return Seen::Left,
+        (200, 1) => return response.chunk().await.map(|_| Seen::Left).unwrap(),
+        (200, 2) => tokio::time::sleep(Duration::from_millis(200)).await,
+        (status, _) => assert_eq!(status, 200, "request {number}"),
+    }
+    let frames = events(response).await;
+    let ends = frames.iter().filter(|frame| frame["choices"][0]["finish_reason"] == "length");
+    assert_eq!((ends.count(), frames.len()), (1, tokens + 2), "request {number}");
+    Seen::Completed
+}
+
+#[tokio::test]
+async fn every_request_ends_once_and_nothing_is_left_behind() {
+    let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --log-format json";
+    let daemon = Daemon::serve(Folder::tiny("lfm2"), flags).await;
+    let spare = daemon.metrics().await.spare();
+    let (mut seen, mut resident) = (BTreeMap::new(), Vec::new());
+    for numbers in [0..WARM_UP, WARM_UP..REQUESTS] {
+        let clients = stream::iter(numbers).map(async |it| (it, client(&daemon, it).await));
+        seen.extend(clients.buffer_unordered(CLIENTS).collect::<Vec<_>>().await);
+        let metrics = daemon.await_metrics(|it| it.is_idle()).await;
+        assert_eq!(metrics.spare(), spare);
+        resident.push(daemon.process.resident_kib());
+    }
+    let preemptions = daemon.metrics().await.preemptions();
+
+    let mut process = daemon.process;
+    process.terminate();
+    let (mut counts, log) = (BTreeMap::<Seen, usize>::new(), process.ended().await.stderr);
+    for line in log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        let Some(id) = line["request_id"].as_str() else { continue };
+        let seen = seen.remove(&id.parse().unwrap()).expect("a request ends once");
+        let outcomes: &[&str] = match seen {
+            Seen::Completed => &["completed"],
+            Seen::Left => &["cancelled", "completed"],
+            Seen::Invalid => &["invalid"],
+            Seen::Refused => &["rejected"],
+        };
+        assert!(outcomes.contains(&line["outcome"].as_str().unwrap()), "{seen:?}: {line}");
+        *counts.entry(seen).or_default() += 1;
+    }
+    println!("{counts:?}, {preemptions} preemptions, resident KiB {resident:?}");
+    assert!(seen.is_empty(), "never ended: {seen:?}");
+    assert!(counts.len() == 4 && preemptions > 0, "{counts:?}");
+    assert!(resident[1] < resident[0] * 1.02, "{resident:?}");
+}
