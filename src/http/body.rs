@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use axum::body::{BodyDataStream, HttpBody};
+use axum::body::BodyDataStream;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-use axum::http::header::EXPECT;
+use axum::http::header::{CONTENT_LENGTH, EXPECT};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -79,7 +79,8 @@ impl FromRequest<Shared> for JsonBody {
     async fn from_request(request: Request, shared: &Shared) -> Result<Self, ApiError> {
         let limit = shared.max_body;
         let awaits_consent = request.headers().contains_key(EXPECT);
-        let declared = request.body().size_hint().lower();
+        let declared = request.headers().get(CONTENT_LENGTH);
+        let declared: u64 = declared.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
         let mut chunks = request.into_body().into_data_stream();
         if declared > limit as u64 {
             if !awaits_consent {

@@ -27,6 +27,7 @@ struct InputBlock {
     input: Option<Map<String, Value>>,
     tool_use_id: Option<String>,
     content: Option<Text>,
+    is_error: Option<bool>,
 }
 
 /// Joins neighbours of one role, as Anthropic does.
@@ -87,7 +88,10 @@ impl InputBlock {
             ("tool_result", Role::User) => {
                 let result = self.content.map(|text| text.join("content")).transpose()?;
                 let tool_call_id = Some(required("tool_use_id", self.tool_use_id)?);
-                Ok(Message { tool_call_id, ..Message::new(Role::Tool, result.unwrap_or_default()) })
+                // Templates have no other place for it.
+                let flag = if self.is_error == Some(true) { "Error: " } else { "" };
+                let result = format!("{flag}{}", result.unwrap_or_default());
+                Ok(Message { tool_call_id, ..Message::new(Role::Tool, result) })
             }
             (other, Role::Assistant) => {
                 Err(not_one_of("type", "text, thinking or tool_use", other))

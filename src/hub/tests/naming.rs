@@ -98,6 +98,7 @@ fn d2_the_environment_can_turn_the_network_off_or_point_at_a_mirror() {
 #[test]
 fn a_revision_cannot_leave_the_cache() {
     let options = HubOptions {
+        config_only: false,
         models_dir: Some("/flag".into()),
         revision: Some("../../x".into()),
         offline: false,
@@ -120,6 +121,7 @@ async fn a_folder_has_no_revisions() {
     write(&folder.join("config.json"), b"{}");
     let folder = folder.to_str().unwrap();
     let options = HubOptions {
+        config_only: false,
         models_dir: Some(dir.path().into()),
         revision: Some("v2".into()),
         offline: true,

@@ -74,6 +74,9 @@ impl ReplyShape {
         let special =
             |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
         let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
+        let must_call = is_named || chat.tool_choice == ToolChoice::Required;
+        // A model that never learnt to call tools never learnt when to stop.
+        let may_not_stop = must_call && !habits.writes_tools;
         Self {
             start: if last_words.is_empty() && !has_format {
                 Start::NewText
@@ -89,8 +92,8 @@ impl ReplyShape {
             stage,
             syntax,
             tools,
-            must_call: is_named || chat.tool_choice == ToolChoice::Required,
-            single_call: is_named || chat.single_call,
+            must_call,
+            single_call: is_named || may_not_stop || chat.single_call,
         }
     }
 }
