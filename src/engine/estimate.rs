@@ -21,7 +21,9 @@ const GPU_PROGRAM_BYTES: usize = 800 << 20;
 const BYTES_A_WORD: usize = 500;
 
 /// How many arrays as large as the widest layer's output are alive at once, as measured.
-const WIDE_ARRAYS: usize = 8;
+const HOST_WIDE_ARRAYS: usize = 8;
+/// MLX queues hundreds of operations on a GPU, and each has its output from the start.
+const GPU_WIDE_ARRAYS: usize = 160;
 
 pub struct Estimate {
     device: Device,
@@ -44,14 +46,15 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let Outline { model, weight_bytes: weights, widest } = blueprint.outline(&backend)?;
 
     let limits = options.step_limits(device, is_tuned)?;
-    let (activation_bytes, program) = match device {
+    let (activation_bytes, wide_arrays, program) = match device {
         Device::Cpu => {
-            (size_of::<f32>(), HOST_PROGRAM_BYTES + BYTES_A_WORD * model.vocabulary_size())
+            let program = HOST_PROGRAM_BYTES + BYTES_A_WORD * model.vocabulary_size();
+            (size_of::<f32>(), HOST_WIDE_ARRAYS, program)
         }
-        Device::Gpu => (float.bytes(), GPU_PROGRAM_BYTES),
+        Device::Gpu => (float.bytes(), GPU_WIDE_ARRAYS, GPU_PROGRAM_BYTES),
     };
     let logits = limits.parallel.min(limits.step_tokens) * model.vocabulary_size();
-    let activations = (WIDE_ARRAYS * limits.step_tokens * widest + logits) * activation_bytes;
+    let activations = (wide_arrays * limits.step_tokens * widest + logits) * activation_bytes;
 
     let memory = match free {
         Some(free) => Memory::given(device, free.as_u64().try_into()?),

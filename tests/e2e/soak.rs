@@ -28,7 +28,7 @@ async fn client(daemon: &Daemon, number: usize) -> Seen {
     let tokens = if habit < 3 { 60 } else { rng.random_range(1..6) };
     let mut ids = prompt(rng.random_range(1..50), number % 40);
     ids.extend((habit == 3).then_some(9999));
-    let body = json!({"prompt": ids, "max_tokens": tokens, "ignore_eos": true, "stream": true});
+    let body = json!({"prompt": ids, "max_tokens": tokens, "ignore_eos": true, "stream": true, "stream_options": {"include_usage": true}});
     let request = daemon.posting("/v1/completions").header("x-request-id", number).json(&body);
     let mut response = request.send().await.unwrap();
     match (response.status().as_u16(), habit) {
@@ -44,7 +44,8 @@ async fn client(daemon: &Daemon, number: usize) -> Seen {
     }
     let frames = events(response).await;
     let ends = frames.iter().filter(|frame| frame["choices"][0]["finish_reason"] == "length");
-    assert_eq!((ends.count(), frames.len()), (1, tokens + 2), "request {number}");
+    let counted = &frames[frames.len() - 2]["usage"]["completion_tokens"];
+    assert!(ends.count() == 1 && counted == tokens, "request {number}: {frames:?}");
     Seen::Completed
 }
 

@@ -72,7 +72,8 @@ async fn every_route_but_the_operators_needs_a_key() {
 
     assert_eq!(ask(&daemon, "sk-heav", 1).await.status(), 401);
     assert_eq!(ask(&daemon, "sk-heavy", 1).await.status(), 200);
-    let by_header = daemon.posting("/tokenize").header("x-api-key", "sk-light").body("{}");
+    let by_header =
+        daemon.posting("/tokenize").header("x-api-key", "sk-light").body(r#"{"content": "a"}"#);
     assert_eq!(by_header.send().await.unwrap().status(), 200);
     let refusal: Value = daemon.post("/v1/messages", &json!({})).await.json().await.unwrap();
     assert_eq!([&refusal["type"], &refusal["error"]["type"]], ["error", "authentication_error"]);

@@ -75,7 +75,8 @@ fn variables_apply_to_serve_unless_a_flag_says_otherwise() {
 fn what_would_change_answers_or_security_is_refused_without_its_value() {
     let cases = ["--lora", "--adapter", "--rope-scale", "--samplers"];
     let lines = cases.map(|flag| (format!("{flag} secret"), flag));
-    for (line, name) in lines.into_iter().chain([("LLAMA_ARG_HF_FILE=secret".into(), "LLAMA_ARG_HF_FILE")])
+    for (line, name) in
+        lines.into_iter().chain([("LLAMA_ARG_HF_FILE=secret".into(), "LLAMA_ARG_HF_FILE")])
     {
         let error = translated(&line).unwrap_err().to_string();
         assert!(error.starts_with(&format!("{name} is not supported: ")), "{error}");
@@ -85,7 +86,9 @@ fn what_would_change_answers_or_security_is_refused_without_its_value() {
 
 #[test]
 fn keys_and_certificates_are_never_dropped() {
-    for (line, ours) in [("LLAMA_API_KEY=k", "--api-key=k"), ("--ssl-cert-file c --ssl-key-file k", "--tls-key=k")] {
+    for (line, ours) in
+        [("LLAMA_API_KEY=k", "--api-key=k"), ("--ssl-cert-file c --ssl-key-file k", "--tls-key=k")]
+    {
         assert!(format!("{:?}", translated(line).unwrap()).contains(ours), "{line}");
     }
 }

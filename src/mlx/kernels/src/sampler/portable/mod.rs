@@ -100,10 +100,10 @@ fn choose(logits: &Array, rules: &Columns) -> Result<(Array, Array)> {
     let best = argmax_axis(logits.eq(&band.ceiling)?.as_dtype(Dtype::Uint8)?, 1, true)?;
 
     let weights = band.weights(logits, &sharpness)?;
-    let reached = weights.cumsum(1, false, true)?;
-    let total = reached.try_index((.., -1..))?;
+    // A parallel scan rounds each sum its own way, so the total must be one that a token reaches.
+    let reached = ops::select(weights.gt(&zero)?, weights.cumsum(1, false, true)?, &zero)?;
+    let total = reached.max_axis(1, true)?;
     let past = reached.gt(total.multiply(rules.of(|it| it.uniform))?)?;
-    let past = past.logical_and(weights.gt(&zero)?)?;
     let is_sampled = rules.of(|it| it.temperature).gt(&zero)?;
     let found = past.any_axis(1, true)?.logical_and(&is_sampled)?;
     let token = ops::select(found, argmax_axis(past.as_dtype(Dtype::Uint8)?, 1, true)?, best)?;
