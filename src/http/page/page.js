@@ -54,7 +54,7 @@ function drawChart(section) {
     line.setAttribute("points", samples.map(point).join(" "));
     $(`.${name} b`, section).textContent = whole(latest[name]);
   }
-  $(".scale", section).textContent = `0 to ${whole(top)}, over the last minute`;
+  $(".scale", section).textContent = `0 to ${whole(top)}, last minute`;
 }
 
 function drawPool(section, { total, cells }, count) {
