@@ -28,8 +28,8 @@ def complete(url, prompt, tokens):
 class Load:
     """Each client repeats a prompt of its own until the `with` block ends."""
 
-    def __init__(self, url, clients, tokens=32):
-        self.url, self.tokens = url, tokens
+    def __init__(self, url, clients):
+        self.url = url
         self.prompts = [f"{letter} " * 40 for letter in string.ascii_letters[:clients]]
         self.replies = []
         self.over = threading.Event()
@@ -45,8 +45,10 @@ class Load:
             client.result()
 
     def repeat(self, prompt):
+        # Unequal lengths keep the clients out of step, so that requests arrive all the time.
+        tokens = 2 + 6 * self.prompts.index(prompt)
         while not self.over.is_set():
-            self.replies.append(complete(self.url, prompt, self.tokens))
+            self.replies.append(complete(self.url, prompt, tokens))
 
     def answered(self, times, since=0):
         """Whether every client has had so many replies. Raises the error of any that failed."""

@@ -37,7 +37,7 @@ def start_router(start, replicas, flags):
 def test_no_request_fails_when_a_replica_drains(serve, start, llama, replica_flags, router_flags):
     leaving = serve(llama, "--alias", "leaving", *replica_flags)
     staying = serve(llama, "--alias", "staying")
-    with Load(start_router(start, [leaving, staying], router_flags), clients=12, tokens=64) as load:
+    with Load(start_router(start, [leaving, staying], router_flags), clients=12) as load:
         staying.until(lambda: load.answered(3))
         before = list(load.replies)
         leaving.until(lambda: leaving.metric("slabserve_requests_running"))
