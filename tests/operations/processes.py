@@ -49,7 +49,8 @@ class Process:
                     return result
             except OSError:
                 pass
-            assert self.child.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            hopeful = self.child.poll() is None and time.monotonic() < deadline
+            assert hopeful, self.log.read_text()[-2000:]
             time.sleep(0.05)
 
     def kill(self):
@@ -68,6 +69,8 @@ class Daemon:
 
     def metric(self, name, label=""):
         """The sum of a metric's series, or of those with a label."""
-        series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", fetch(f"{self.url}/metrics"), re.MULTILINE)
+        series = re.findall(
+            rf"^{name}(\{{.*\}})? (\S+)$", fetch(f"{self.url}/metrics"), re.MULTILINE
+        )
         assert series, f"there is no {name}"
         return sum(float(value) for labels, value in series if label in labels)

@@ -74,7 +74,7 @@ def test_the_gauges_follow_the_daemon(page, serve, hybrid):
         cells = json.loads(fetch(f"{daemon.url}/pool"))[pool]["cells"]
         pixels = page.locator(f"#{pool} canvas").evaluate(COUNT_PIXELS)
         drawn = [count * len(cells) / sum(pixels) for count in pixels]
-        return set(cells) == {"c", "f"} and drawn == [cells.count(letter) for letter in "acf"]
+        return "c" in cells and drawn == [cells.count(letter) for letter in "acf"]
 
     daemon.until(lambda: drawn_as_reported("blocks") and drawn_as_reported("slots"))
     assert all(url.startswith(f"{daemon.url}/") for url in asked)

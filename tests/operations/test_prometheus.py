@@ -73,7 +73,9 @@ def test_the_board_and_the_rules_have_data_under_load(serve, start, hybrid, tmp_
                 query = target["expr"].replace("$instance", ".+").replace("$__rate_interval", "1m")
                 values = prometheus.values(query)
                 assert values and all(map(math.isfinite, values)), query
-                assert any(values) or re.search("preemptions|rejected|unauthorized", query), query
+                if not re.search("preemptions|rejected|unauthorized", query):
+                    # One scrape may catch a gauge at zero.
+                    prometheus.until(lambda query=query: any(prometheus.values(query)))
 
         # The rules' own tests invent their series, so they cannot notice a renamed metric.
         for rule in RULES:
