@@ -51,7 +51,9 @@ async fn client(daemon: &Daemon, number: usize) -> Seen {
 
 #[tokio::test]
 async fn every_request_ends_once_and_nothing_is_left_behind() {
-    let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --log-format json";
+    // MLX's cache is a pool too: this model would take far longer than the test to fill the default.
+    let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --mlx-cache-limit 1MiB \
+                 --log-format json";
     let daemon = Daemon::serve(Folder::tiny("lfm2"), flags).await;
     let spare = daemon.metrics().await.spare();
     let (mut seen, mut resident) = (BTreeMap::new(), Vec::new());
