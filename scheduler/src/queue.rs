@@ -20,8 +20,9 @@ pub struct FairQueue {
     accounts: BTreeMap<TenantId, Account>,
     /// The tenants that have waiting sequences and may seat one, least served first.
     backlogged: BTreeSet<(Service, TenantId)>,
-    /// The highest counter at which any tenant has been admitted. One that turns up below it is
-    /// lifted to it, so that idle time earns no credit with which to shut the others out later.
+    /// The highest counter at which any tenant has been admitted, or served with no other waiting.
+    /// One that turns up below it is lifted to it, so that idle time earns no credit and using an
+    /// idle server runs up no debt.
     floor: Service,
     len: usize,
     tenants_waiting: usize,
@@ -125,6 +126,9 @@ impl FairQueue {
     /// A sequence that holds the memory of several `seats` pays for them all.
     pub fn charge_generated_token(&mut self, tenant: TenantId, seats: f64) {
         self.update(tenant, |account| account.served += account.cost(GENERATED_TOKEN_COST * seats));
+        if self.backlogged.iter().all(|&(_, waiting)| waiting == tenant) {
+            self.floor = self.floor.max(self.served(tenant));
+        }
     }
 
     /// Every change to an account goes through here, which keeps the summaries true to it.

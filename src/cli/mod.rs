@@ -36,7 +36,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over HTTP and gRPC
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
     /// Print one reply
     Generate(generate::Options),
     /// Talk to a model in the terminal
@@ -100,7 +100,7 @@ impl Arguments {
 impl Command {
     async fn run(self) -> Result<()> {
         match self {
-            Self::Serve(options) => serve::run(options).await,
+            Self::Serve(options) => serve::run(*options).await,
             Self::Generate(options) => generate::run(options).await,
             Self::Chat(options) => chat::run(options).await,
             Self::Download(source) => {

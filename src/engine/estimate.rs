@@ -21,7 +21,7 @@ const GPU_PROGRAM_BYTES: usize = 800 << 20;
 const BYTES_A_WORD: usize = 500;
 
 /// How many arrays as large as the widest layer's output are alive at once, as measured.
-const HOST_WIDE_ARRAYS: usize = 8;
+const HOST_WIDE_ARRAYS: usize = 2;
 /// MLX queues hundreds of operations on a GPU, and each has its output from the start.
 const GPU_WIDE_ARRAYS: usize = 160;
 

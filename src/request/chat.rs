@@ -85,6 +85,15 @@ impl From<Vec<Message>> for Chat {
 }
 
 impl Chat {
+    /// Whether a grammar has to check the reply's calls.
+    pub fn binds_calls(&self) -> bool {
+        match self.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Auto => self.tools.iter().any(|tool| tool.strict),
+            ToolChoice::Required | ToolChoice::Named(_) => true,
+        }
+    }
+
     /// About how much text it holds.
     pub fn bytes(&self) -> usize {
         let of_message = |it: &Message| {
@@ -113,6 +122,10 @@ impl Message {
 }
 
 impl Role {
+    pub fn instructs(self) -> bool {
+        matches!(self, Self::System | Self::Developer)
+    }
+
     /// Reads the role of the message at `index`.
     pub fn of_message(index: usize, name: &str) -> Result<Self, Failure> {
         match name {

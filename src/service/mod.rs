@@ -170,8 +170,13 @@ impl Service {
             }
         }
         let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
+        let binds_calls =
+            |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.binds_calls());
+        let has_grammar = options.format.is_some() || prompts.iter().any(binds_calls);
         let owner = tenant.clone();
-        let prepared = offload(move || prepare(&encoder, &owner, prompts, &options)).await?;
+        let job = move || prepare(&encoder, &owner, prompts, &options);
+        let prepared =
+            if has_grammar { tenant.grammars.run(job).await? } else { offload(job).await? };
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
         let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
         let streams = submit_together(&self.engine, requests).await?;

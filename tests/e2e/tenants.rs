@@ -144,9 +144,11 @@ async fn sighup_reads_the_file_again_unless_it_is_bad() {
     );
     assert_eq!(ask(&daemon, "sk-heavy", 1).await.status(), 200);
 
-    let _model = model.with_text("tenants.toml", "[tenants.new]\nkeys = ['sk-new']");
+    let _model =
+        model.with_text("tenants.toml", "[tenants.new]\nkeys = ['sk-new']\n[tenant.misspelt]");
     daemon.process.signal("HUP");
     daemon.process.logged("reloaded the tenants").await;
+    assert_mentions(&daemon.process.log(), &["ignoring line 3"]);
     assert_eq!(ask(&daemon, "sk-heavy", 1).await.status(), 401);
     assert_eq!(ask(&daemon, "sk-new", 2).await.status(), 200);
     assert_eq!(generated(&daemon.metrics().await, "new"), 2.0);

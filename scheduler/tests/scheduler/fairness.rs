@@ -61,6 +61,16 @@ fn idle_time_earns_no_credit() {
 }
 
 #[test]
+fn service_that_kept_nobody_waiting_is_not_held_against_a_tenant() {
+    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    submit_all(&mut script, "a", 10, 500);
+    script.finish();
+    submit_all(&mut script, "ABCDEb", 10, 5);
+    script.finish();
+    assert_eq!(script.ended(), "aAbBCDE");
+}
+
+#[test]
 fn the_most_served_tenant_loses_its_newest_sequence() {
     let mut script = Script::new(with_blocks(5));
     submit_all(&mut script, "A", 16, 9);

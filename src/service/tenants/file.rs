@@ -27,6 +27,10 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
     let document = document.map_err(|it| at(it.span().map_or(0, |it| it.start), it.message()))?;
     let tenants = document.get_ref().get("tenants").and_then(|it| it.get_ref().as_table());
 
+    let ignore = |offset| tracing::warn!("ignoring line {} of the tenants file", line(offset));
+    let others = document.get_ref().keys().filter(|name| name.get_ref() != "tenants");
+    others.for_each(|name| ignore(name.span().start));
+
     let (mut entries, mut seen_keys) = (Vec::new(), HashSet::new());
     for (name, settings) in tenants.into_iter().flatten() {
         let in_tenant = |problem: &str| at(name.span().start, problem);
@@ -36,7 +40,7 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
             let (start, keys_before) = (field.span().start, entry.keys.len());
             match entry.set(field.get_ref(), value.get_ref()) {
                 Ok(true) => {}
-                Ok(false) => tracing::warn!("ignoring line {} of the tenants file", line(start)),
+                Ok(false) => ignore(start),
                 Err(wanted) => return Err(at(start, &format!("{field} must be {wanted}"))),
             }
             let new_keys: HashSet<_> = entry.keys[keys_before..].iter().copied().collect();

@@ -15,6 +15,7 @@ use rates::Rates;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use super::offload::Lane;
 use crate::request::{Share, TenantId};
 use crate::telemetry::{self, DEFAULT_TENANT, Origin};
 
@@ -49,6 +50,8 @@ pub struct Tenant {
     pub name: Arc<str>,
     pub share: Share,
     pub rates: Arc<Rates>,
+    /// Compiling one cannot be interrupted, so a slow grammar must delay nobody else.
+    pub(super) grammars: Lane,
 }
 
 pub struct Tenants {
@@ -134,7 +137,13 @@ impl Tenants {
         let id = old.as_ref().map_or(TenantId(self.by_name.len() as u32), |old| old.id);
         let rates = old.map(|old| old.rates.clone()).filter(|rates| rates.limits == entry.rates);
         let rates = rates.unwrap_or_else(|| Rates::new(entry.rates).into());
-        let tenant = Arc::new(Tenant { id, name: name.clone(), share: entry.share, rates });
+        let tenant = Arc::new(Tenant {
+            id,
+            name: name.clone(),
+            share: entry.share,
+            rates,
+            ..Tenant::default()
+        });
         telemetry::register_tenant(&name);
         self.by_name.insert(name, tenant.clone());
         tenant
@@ -144,7 +153,13 @@ impl Tenants {
 impl Default for Tenant {
     fn default() -> Self {
         let (id, share, rates) = Default::default();
-        Self { id, name: DEFAULT_TENANT.into(), share, rates: Rates::new(rates).into() }
+        Self {
+            id,
+            name: DEFAULT_TENANT.into(),
+            share,
+            rates: Rates::new(rates).into(),
+            grammars: Lane::new(1),
+        }
     }
 }
 

@@ -1,10 +1,16 @@
 //! One reply's way through a compiled grammar.
 
-use anyhow::{Result, ensure};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
 use llguidance::Matcher;
 
 use super::{StopTokens, brief};
 use crate::request::{Failure, Format, Grammar, GrammarState, TokenId};
+
+/// Every other reply waits while a mask is computed. Real grammars take a few milliseconds at most.
+const TIME_A_TOKEN: Duration = Duration::from_millis(20);
+const MOST_SAVED_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Follower {
@@ -14,13 +20,14 @@ pub struct Follower {
     stop_tokens: StopTokens,
     /// The tokens that may come next.
     mask: Vec<u32>,
+    time_left: Duration,
 }
 
 impl Follower {
     pub fn new(matcher: Matcher, end: TokenId, stop_tokens: StopTokens) -> Result<Self> {
-        let mut follower = Self { matcher, end, stop_tokens, mask: Vec::new() };
+        let mut follower =
+            Self { matcher, end, stop_tokens, mask: Vec::new(), time_left: MOST_SAVED_TIME };
         follower.look_ahead()?;
-        ensure!(follower.mask.iter().any(|&word| word != 0), "no text matches it");
         Ok(follower)
     }
 
@@ -32,8 +39,19 @@ impl Follower {
         for &token in self.stop_tokens.hidden.iter().chain([&self.end]) {
             set(&mut self.mask, token, false);
         }
-        let must_end = may_end && self.mask.iter().all(|&word| word == 0);
+        let must_end = self.mask.iter().all(|&word| word == 0);
+        ensure!(may_end || !must_end, "it leaves no token but those that end a reply");
         self.stop_tokens.active.iter().for_each(|&token| set(&mut self.mask, token, may_end));
+        Ok(must_end)
+    }
+
+    fn take(&mut self, token: TokenId) -> Result<bool> {
+        let began = Instant::now();
+        self.matcher.consume_token(token)?;
+        let must_end = self.look_ahead()?;
+        let left = self.time_left.checked_sub(began.elapsed());
+        let left = left.with_context(|| format!("it takes over {TIME_A_TOKEN:?} a token"))?;
+        self.time_left = MOST_SAVED_TIME.min(left + TIME_A_TOKEN);
         Ok(must_end)
     }
 }
@@ -56,7 +74,7 @@ impl GrammarState for Follower {
     }
 
     fn advance(&mut self, token: TokenId) -> Result<bool, Failure> {
-        (self.matcher.consume_token(token).and_then(|()| self.look_ahead())).map_err(|error| {
+        self.take(token).map_err(|error| {
             Failure::invalid(Format::FIELD, format!("cannot be followed: {}", brief(&error)))
         })
     }

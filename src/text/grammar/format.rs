@@ -4,13 +4,16 @@ use anyhow::{Result, ensure};
 use llguidance::api::GrammarWithLexer;
 use serde_json::{Value, json};
 
-use super::gbnf;
 use super::lark::literal;
+use super::{gbnf, keywords};
 use crate::request::Format;
 use crate::text::Tokenizer;
 
 /// Enough for any layout, yet a model cannot fill its reply with it.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,32}";
+
+/// The time to compile one can grow with the square of its length.
+const MAX_REGEX_BYTES: usize = 16 << 10;
 
 pub fn size(format: &Format) -> usize {
     match format {
@@ -26,9 +29,15 @@ pub fn grammar(format: &Format, tokenizer: &Tokenizer) -> Result<GrammarWithLexe
         Format::JsonObject => json_schema(json!({"type": "object"}), true),
         Format::JsonSchema(schema) => {
             ensure!(schema.is_object() || schema.is_boolean(), "the schema must be an object");
-            json_schema(schema.clone(), true)
+            let mut schema = schema.clone();
+            keywords::check_constants(&mut schema)?;
+            json_schema(schema, true)
         }
-        Format::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
+        Format::Regex(pattern) => {
+            let bytes = pattern.len();
+            ensure!(bytes <= MAX_REGEX_BYTES, "{bytes} bytes, but the limit is {MAX_REGEX_BYTES}");
+            GrammarWithLexer::from_regex(pattern)
+        }
         Format::Choice(choices) => {
             ensure!(!choices.is_empty(), "there must be at least one choice");
             let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
@@ -43,6 +52,7 @@ pub fn grammar(format: &Format, tokenizer: &Tokenizer) -> Result<GrammarWithLexe
 
 /// Unless `is_strict`, a keyword that cannot be enforced is skipped and not refused.
 pub fn json_schema(mut schema: Value, is_strict: bool) -> GrammarWithLexer {
+    keywords::narrow_bounds(&mut schema);
     if schema == true {
         schema = json!({});
     }

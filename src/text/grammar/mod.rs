@@ -8,21 +8,30 @@ mod calls;
 mod follower;
 mod format;
 mod gbnf;
+mod keywords;
 mod lark;
 mod layout;
 
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use follower::Follower;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
 
 use super::{ModelText, ReplyShape, Vocabulary};
 use crate::request::{Failure, Format, Grammar, TokenId};
 
 /// Of the format and the tools' schemas together.
 const MAX_SOURCE_BYTES: usize = 512 << 10;
+
+/// What is slow to compile is slow to follow too, and that would hold up every other reply.
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(2);
+
+/// About four for each optional property of an object.
+const MAX_PARSER_ITEMS: usize = 10_000;
 
 /// The compiler recurses along chains of rules, and an overflow would end the process.
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 2048;
@@ -51,7 +60,15 @@ pub fn compile(
     if format.is_none() && !shape.must_call && !shape.tools.iter().any(|tool| tool.strict) {
         return Ok(None);
     }
-    match build(model, shape, format, stop_tokens) {
+    let built = build(model, shape, format, stop_tokens).or_else(|error| {
+        let simpler = [keywords::drop_details, |schema: &mut Value| *schema = json!({})];
+        let shapes = simpler.into_iter().filter_map(|change| with_loose_tools(shape, change));
+        shapes
+            .map(|it| build(model, &it, format, stop_tokens))
+            .find(Result::is_ok)
+            .unwrap_or(Err(error))
+    });
+    match built {
         Ok(follower) => Ok(Some(Arc::new(follower))),
         Err(error) => {
             let without_tools = ReplyShape { tools: Vec::new(), must_call: false, ..shape.clone() };
@@ -60,6 +77,14 @@ pub fn compile(
             Err(Failure::invalid(if blames_tools { "tools" } else { Format::FIELD }, brief(&error)))
         }
     }
+}
+
+/// Changes the schemas of the tools that are not strict, if there are any.
+fn with_loose_tools(shape: &ReplyShape, change: fn(&mut Value)) -> Option<ReplyShape> {
+    let mut loose = shape.clone();
+    let tools = loose.tools.iter_mut().filter(|tool| !tool.strict);
+    tools.filter_map(|tool| tool.parameters.as_mut()).for_each(change);
+    (loose != *shape).then_some(loose)
 }
 
 fn build(
@@ -82,10 +107,16 @@ fn build(
         Follower::new(Matcher::new(Ok(parser)), end, stop_tokens.clone())
     };
     let stack = LEAST_STACK_BYTES + bytes * STACK_BYTES_PER_SOURCE_BYTE;
-    std::thread::scope(|scope| {
+    let began = Instant::now();
+    let follower = std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(stack).spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|_| Err(anyhow!("cannot be compiled")))
-    })
+    })?;
+    ensure!(
+        began.elapsed() <= MAX_COMPILE_TIME,
+        "too complex: it took over {MAX_COMPILE_TIME:?} to compile"
+    );
+    Ok(follower)
 }
 
 /// Its end-of-text token is one past the vocabulary, and stands for each request's stop tokens.
@@ -100,12 +131,16 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &words);
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&tokens)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_PARSER_ITEMS);
     Ok(factory)
 }
 
-/// llguidance may quote the whole grammar.
+/// llguidance may quote the whole grammar, or report its own panic with a backtrace.
 fn brief(error: &anyhow::Error) -> String {
     const MAX_CHARS: usize = 400;
-    format!("{error:#}").trim().chars().take(MAX_CHARS).collect()
+    let message = format!("{error:#}");
+    let message =
+        if message.contains("panic: ") { "llguidance cannot handle it" } else { &message };
+    message.trim().chars().take(MAX_CHARS).collect()
 }

@@ -48,13 +48,17 @@ impl ReplyShape {
         let (syntax, tags) = (habits.syntax, habits.thinking_tags.unwrap_or(ThinkingTags::USUAL));
         let last_words = chat.messages.last().filter(|_| chat.ending == ChatEnding::LastWords);
         let last_words = last_words.map_or("", |message| &message.content);
+        let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
+        let must_call = is_named || chat.tool_choice == ToolChoice::Required;
         let stage = match stage_after(prompt, last_words, tags) {
             _ if syntax == CallSyntax::Harmony => match chat.ending {
                 ChatEnding::LastWords => Stage::Answering,
                 _ => Stage::Undecided,
             },
-            // A format may start with the tag, unless the model has a use for it.
-            Stage::Undecided if has_format && habits.thinking_tags.is_none() => Stage::Answering,
+            // A model that has no use for the tag must not escape its grammar through it.
+            Stage::Undecided if (has_format || must_call) && habits.thinking_tags.is_none() => {
+                Stage::Answering
+            }
             stage => stage,
         };
         let is_callable = |tool: &&Tool| match &chat.tool_choice {
@@ -73,8 +77,6 @@ impl ReplyShape {
         }
         let special =
             |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
-        let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
-        let must_call = is_named || chat.tool_choice == ToolChoice::Required;
         // A model that never learnt to call tools never learnt when to stop.
         let may_not_stop = must_call && !habits.writes_tools;
         Self {

@@ -1,6 +1,6 @@
 //! What a template can write, found at load by giving it small chats.
 
-use crate::request::{Chat, Message, Role, Tool, ToolCall};
+use crate::request::{Chat, Failure, Message, Role, Tool, ToolCall};
 use crate::text::reply::{CallSyntax, ThinkingTags};
 
 /// No template has this word of its own.
@@ -13,6 +13,12 @@ pub struct Habits {
     pub thinking_tags: Option<ThinkingTags>,
     pub knows_developer_role: bool,
     pub writes_system_turn: bool,
+    /// Otherwise neighbouring system and developer turns are joined.
+    pub writes_two_instructions: bool,
+    /// It takes a system turn in mid-chat, but leaves it out.
+    pub drops_late_instructions: bool,
+    /// It takes several calls in a turn, but writes only the first.
+    pub drops_further_calls: bool,
     pub writes_tools: bool,
     pub writes_results: bool,
     pub past_calls: PastCalls,
@@ -44,6 +50,9 @@ impl Habits {
             knows_developer_role: source.contains("'developer'")
                 || source.contains("\"developer\""),
             writes_system_turn: true,
+            writes_two_instructions: true,
+            drops_late_instructions: false,
+            drops_further_calls: false,
             writes_tools: true,
             writes_results: true,
             past_calls: PastCalls::WithObjects,
@@ -51,6 +60,12 @@ impl Habits {
         let shows = |habits: Self, chat: Chat| render(&habits, &chat).contains(SOUGHT);
         let system = vec![Message::new(Role::System, SOUGHT), question()];
         habits.writes_system_turn = shows(habits, system.into());
+        let two = vec![
+            Message::new(Role::System, "a"),
+            Message::new(Role::Developer, SOUGHT),
+            question(),
+        ];
+        habits.writes_two_instructions = shows(habits, two.into());
         habits.writes_tools = shows(habits, offering(SOUGHT, vec![question()]));
         if !habits.writes_tools && habits.syntax != CallSyntax::Harmony {
             habits.syntax = CallSyntax::Hermes;
@@ -62,7 +77,40 @@ impl Habits {
         // Many templates print any role, though their model has never seen a tool's turn.
         let knows_tools = habits.writes_tools || habits.past_calls != PastCalls::AsText;
         habits.writes_results = knows_tools && shows(habits, exchange("", SOUGHT));
+
+        let drops = |habits: Self, chat: Chat| {
+            let text = render(&habits, &chat);
+            !text.is_empty() && !text.contains(SOUGHT)
+        };
+        let [answer, late] = [(Role::Assistant, "a"), (Role::System, SOUGHT)]
+            .map(|(role, text)| Message::new(role, text));
+        habits.drops_late_instructions =
+            drops(habits, vec![question(), answer, late, question()].into());
+        let mut two_calls = exchange(SOUGHT, "");
+        two_calls.messages[1]
+            .tool_calls
+            .splice(..0, exchange("", "").messages.remove(1).tool_calls);
+        habits.drops_further_calls =
+            habits.past_calls != PastCalls::AsText && drops(habits, two_calls);
         habits
+    }
+
+    /// Refuses a chat of which the template would leave something out without a word.
+    pub fn check(&self, messages: &[Message]) -> Result<(), Failure> {
+        for (index, message) in
+            messages.iter().enumerate().skip_while(|(_, it)| it.role.instructs())
+        {
+            let lost = if self.drops_late_instructions && message.role.instructs() {
+                "a system turn here"
+            } else if self.drops_further_calls && message.tool_calls.len() > 1 {
+                "a second call in a turn"
+            } else {
+                continue;
+            };
+            let problem = format!("the chat template has no place for {lost}");
+            return Err(Failure::invalid(format!("messages[{index}]"), problem));
+        }
+        Ok(())
     }
 }
 

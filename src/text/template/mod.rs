@@ -74,6 +74,7 @@ impl ChatTemplate {
     /// seeing where each departs from it. A variant that the template refuses shares no bytes.
     pub fn render(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
         self.check_variables(chat)?;
+        self.habits.check(&chat.messages)?;
         let messages = &chat.messages[..];
         let (text, history) = match (chat.ending, messages) {
             (ChatEnding::LastWords, [history @ .., last]) => {
@@ -143,7 +144,7 @@ fn run(
 
 /// The system prompt alone would not do: templates refuse it, or fold it into the user's turn.
 fn with_other_user(messages: &[Message]) -> Vec<Message> {
-    let system = messages.iter().take_while(|it| matches!(it.role, Role::System | Role::Developer));
+    let system = messages.iter().take_while(|it| it.role.instructs());
     system.cloned().chain([Message::new(Role::User, OTHER_WORDS)]).collect()
 }
 

@@ -23,6 +23,10 @@ pub fn tools(tools: &[Tool]) -> Vec<Value> {
 
 pub fn turns(habits: &Habits, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
     let mut messages: Vec<_> = messages.iter().map(|it| adapt(habits, it.clone())).collect();
+    if !habits.writes_two_instructions {
+        messages =
+            messages.chunk_by(|a, b| a.role.instructs() && b.role.instructs()).map(join).collect();
+    }
     if !habits.writes_results {
         messages =
             messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
@@ -61,6 +65,11 @@ fn shorten_id(id: &mut String) {
     }
 }
 
+fn join(run: &[Message]) -> Message {
+    let content = Vec::from_iter(run.iter().map(|it| it.content.as_str())).join("\n\n");
+    Message { content, ..run[0].clone() }
+}
+
 /// A run of results becomes one turn of the user's, so that the roles still alternate.
 fn relay(run: &[Message]) -> Message {
     if run[0].role != Role::Tool {
@@ -79,7 +88,7 @@ fn explain_tools(habits: &Habits, offered: &[Tool], messages: &mut Vec<Message>)
          Its result will come back in <tool_response> tags."
     );
     match messages.first_mut() {
-        Some(first) if matches!(first.role, Role::System | Role::Developer) => {
+        Some(first) if first.role.instructs() => {
             first.content += &format!("\n\n{explanation}");
         }
         Some(first) if !habits.writes_system_turn => {

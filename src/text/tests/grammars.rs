@@ -87,7 +87,7 @@ fn each_kind_of_format_binds_the_answer() {
 
 #[test]
 fn gbnf_means_what_it_means_to_llama_cpp() {
-    let cases: [(&str, &[&str], &[&str]); 7] = [
+    let cases: [(&str, &[&str], &[&str]); 9] = [
         (r#"root ::= [a-z]+ "z" [^\n\]-]?"#, &["az", "zz", "az!"], &["z", "az-", "az]"]),
         (
             "\u{feff}# a\r\nroot ::= a-b{2,3} # b\r\na-b ::= \"#\" |\r\n  \"\\x41\"",
@@ -99,6 +99,12 @@ fn gbnf_means_what_it_means_to_llama_cpp() {
             "root ::= sum\nsum ::= term (ws [-+] ws term)*\nterm ::= [0-9]+ | \"(\" ws sum \")\"\nws ::= \" \"*",
             &["1", "(1 + 23)-( (4))"],
             &["(1", "1 +", "()"],
+        ),
+        (r#"root ::= "a"{0} "b""#, &["b"], &["ab"]),
+        (
+            "root ::= item \"\\n\"\nitem ::= [0-9]+ [ \\n]* | \"(\" item \")\"",
+            &["1\n", "(1\n)\n", "1 \n\n"],
+            &["1"],
         ),
         (r#"root ::= "a" root?"#, &["a", "aaa"], &[""]),
         ("root ::= <s> !<s>{2} <[256]>", &["<s>ab<s>"], &["<s>a<s><s>"]),
@@ -121,7 +127,9 @@ fn a_bad_format_is_refused_with_its_reason() {
         (grammar(&format!("root ::= \"a\"{}", "*".repeat(9999))), "nested more than 24"),
         (grammar("start: missing"), "missing"),
         (Format::Regex("(".into()), "unclosed group"),
-        (Format::Regex("a".repeat(600_000)), "the limit is 524288"),
+        (Format::Regex("a?".repeat(9000)), "the limit is 16384"),
+        (grammar(&" ".repeat(600_000)), "the limit is 524288"),
+        (Format::JsonSchema(json!({"enum": [9007199254740993_u64]})), "is beyond"),
         (Format::Choice(Vec::new()), "at least one"),
         (Format::JsonSchema(json!(7)), "must be an object"),
         (Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
@@ -138,10 +146,46 @@ fn a_bad_format_is_refused_with_its_reason() {
 }
 
 #[test]
+fn a_grammar_that_demands_a_stop_token_is_blamed_for_it() {
+    let bound = formatted(Format::Grammar(r#"root ::= "a" </s>"#.into())).unwrap();
+    let failure = bound.grammar.start().advance(b'a'.into()).unwrap_err().to_string();
+    assert!(failure.starts_with("format: ") && failure.contains("end a reply"), "{failure}");
+}
+
+#[test]
 fn a_long_chain_of_rules_does_not_overflow_the_stack() {
     let links: String = (0..25_000).map(|at| format!("r{at}::=r{}\n", at + 1)).collect();
     let source = format!("root::=r0\n{links}r25000::=\"a\" root?");
-    formatted(Format::Grammar(source)).unwrap().check(&["aa"], &["b"]);
+    match formatted(Format::Grammar(source)) {
+        Ok(bound) => bound.check(&["aa"], &["b"]),
+        Err(on_a_slow_machine) => assert!(on_a_slow_machine.to_string().contains("too complex")),
+    }
+}
+
+#[test]
+fn groups_nest_as_deep_as_is_stated() {
+    let source = format!("root ::= {}{}", r#"("a" "#.repeat(24), ")?".repeat(24));
+    formatted(Format::Grammar(source)).unwrap().check(&[&"a".repeat(24)], &[&"a".repeat(25)]);
+}
+
+#[test]
+fn schemas_from_generators_are_followed() {
+    let wide = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    formatted(Format::JsonSchema(wide)).unwrap().check(&["-7", "12345678901"], &["1.5"]);
+    let double = json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX});
+    formatted(Format::JsonSchema(double)).unwrap().check(&["-7.25"], &["a"]);
+    let properties =
+        Value::from_iter((0..600).map(|at| (format!("p{at}"), json!({"type": "null"}))));
+    let many = json!({"type": "object", "properties": properties});
+    formatted(Format::JsonSchema(many)).unwrap().check(&[r#"{"p1":null,"p599":null}"#], &[]);
+}
+
+#[test]
+fn a_grammar_that_grows_too_slow_fails_its_reply() {
+    let bound = formatted(Format::Grammar("root ::= root root | [a-z]".into())).unwrap();
+    let mut state = bound.grammar.start();
+    let failure = (0..100_000).find_map(|_| state.advance(b'a'.into()).err()).unwrap();
+    assert!(failure.to_string().starts_with("format: cannot be followed"), "{failure}");
 }
 
 #[test]
@@ -175,6 +219,19 @@ fn a_required_call_is_written_in_the_models_own_way() {
 }
 
 #[test]
+fn a_model_that_does_not_reason_cannot_put_a_required_call_off() {
+    let thought = |call| format!("<think>a</think>\n\n{call}");
+    assert!(
+        bind(&HERMES, &offering(ToolChoice::Required), None)
+            .unwrap()
+            .accepts(&thought(HERMES.call))
+    );
+    assert!(
+        !bind(&LFM2, &offering(ToolChoice::Required), None).unwrap().accepts(&thought(LFM2.call))
+    );
+}
+
+#[test]
 fn a_strict_tool_binds_a_call_but_does_not_demand_one() {
     let mut chat = offering(ToolChoice::Auto);
     chat.tools[0].strict = true;
@@ -198,6 +255,15 @@ fn with_tools_and_a_format_a_reply_is_one_or_the_other() {
 fn only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced() {
     let schema = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
     let mut chat = Chat { tools: vec![tool("f", schema)], ..offering(ToolChoice::Required) };
+    let call = |arguments: &str| {
+        format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>")
+    };
+    for hard in [json!({"type": "string", "pattern": "^(?!x)"}), json!({"$ref": "other.json"})] {
+        let tools =
+            vec![tool("f", json!({"properties": {"pattern": hard}, "required": ["pattern"]}))];
+        let bound = bind(&HERMES, &Chat { tools, ..chat.clone() }, None).unwrap();
+        bound.check(&[&call(r#"{"pattern": "a"}"#)], &[&call("{}")]);
+    }
     assert!(bind(&HERMES, &chat, None).is_ok());
     chat.tools[0].strict = true;
     let refusal = bind(&HERMES, &chat, Some(Format::JsonObject)).err().unwrap().to_string();

@@ -82,3 +82,24 @@ fn variables_reach_the_template_but_cannot_replace_its_own() {
         );
     }
 }
+
+#[test]
+fn r3_what_a_template_would_leave_out_is_joined_or_refused() {
+    let source = "{{ messages[0].content }}|{% for m in messages if m.tool_calls %}\
+                  {{ m.tool_calls[0] }}{% endfor %}";
+    let chat =
+        |roles: &[Role]| Chat::from(Vec::from_iter(roles.iter().map(|&it| Message::new(it, "a"))));
+    assert_eq!(
+        render(source, &chat(&[Role::System, Role::Developer, Role::User])).unwrap(),
+        "a\n\na|"
+    );
+    let late = render(source, &chat(&[Role::User, Role::System])).unwrap_err();
+    assert_eq!(
+        late.to_string(),
+        "messages[1]: the chat template has no place for a system turn here"
+    );
+    let mut two_calls = after_a_call("{}");
+    two_calls.messages[1].tool_calls.extend_from_within(..);
+    assert!(render(source, &two_calls).unwrap_err().to_string().contains("a second call"));
+    assert!(render(TEMPLATE, &two_calls).is_ok());
+}

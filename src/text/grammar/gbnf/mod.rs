@@ -10,7 +10,6 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use syntax::{Expression, Reader};
 
-use super::lark::one_of;
 use crate::request::TokenId;
 
 pub fn is_gbnf(source: &str) -> bool {
@@ -20,17 +19,27 @@ pub fn is_gbnf(source: &str) -> bool {
 /// `token_id` finds a token by its spelling.
 pub fn to_lark(source: &str, token_id: &dyn Fn(&str) -> Option<TokenId>) -> Result<String> {
     let rules = Reader::new(source, token_id).rules()?;
-    let mut writer = Writer { rules: &rules, written: HashMap::new(), lines: Vec::new() };
-    let start = writer.rule("root")?.text;
-    Ok(format!("start: {start}\n{}", writer.lines.join("\n")))
+    let write = |splits_blanks| -> Result<_> {
+        let (written, lines) = Default::default();
+        let mut writer = Writer { rules: &rules, splits_blanks, written, lines };
+        let root = writer.rule("root")?;
+        Ok((format!("start: {}\n{}", root.text, writer.lines.join("\n")), root.is_regular))
+    };
+    match write(false)? {
+        (one_terminal, true) => Ok(one_terminal),
+        _ => write(true).map(|(lark, _)| lark),
+    }
 }
 
 struct Writer<'a> {
     rules: &'a HashMap<&'a str, Expression<'a>>,
+    /// Terminals are greedy, so a run of whitespace would swallow a line break that has to follow.
+    splits_blanks: bool,
     written: HashMap<&'a str, Written>,
     lines: Vec<String>,
 }
 
+/// A name or a leaf, so that nothing nests.
 #[derive(Clone)]
 struct Written {
     text: String,
@@ -44,12 +53,12 @@ impl<'a> Writer<'a> {
         }
         let body = self.rules.get(name).with_context(|| format!("there is no rule {name}"))?;
         // Anything that meets this entry while the body is being written is recursive.
-        let mut rule = Written { text: format!("rule_{}", self.written.len()), is_regular: false };
+        let rule = Written { text: format!("rule_{}", self.written.len()), is_regular: false };
         self.written.insert(name, rule.clone());
         let body = self.expression(body)?;
         if body.is_regular {
-            rule = Written { text: rule.text.to_uppercase(), is_regular: true };
-            self.written.insert(name, rule.clone());
+            self.written.insert(name, body.clone());
+            return Ok(body);
         }
         self.lines.push(format!("{}: {}", rule.text, body.text));
         Ok(rule)
@@ -57,35 +66,32 @@ impl<'a> Writer<'a> {
 
     fn expression(&mut self, expression: &'a Expression) -> Result<Written> {
         Ok(match expression {
-            Expression::Text(text) => Written { text: text.clone(), is_regular: true },
-            Expression::Token(text) => Written { text: text.clone(), is_regular: false },
+            Expression::Text { lark, .. } => Written { text: lark.clone(), is_regular: true },
+            Expression::Token(lark) => Written { text: lark.clone(), is_regular: false },
             Expression::Rule(name) => self.rule(name)?,
             Expression::Repeat(item, times) => {
-                let item = self.expression(item)?;
-                Written { text: format!("({}){times}", item.text), ..item }
+                let is_split = self.splits_blanks && item.is_blank();
+                let Written { text, is_regular } = self.expression(item)?;
+                self.define(&format!("{text}{times}"), is_regular && !is_split)
             }
-            Expression::Sequence(items) => self.join(items, |texts| texts.join(" "))?,
-            Expression::Choice(items) => self.join(items, one_of)?,
+            Expression::Sequence(items) => self.join(items, " ")?,
+            Expression::Choice(items) => self.join(items, " | ")?,
         })
     }
 
-    fn join(
-        &mut self,
-        items: &'a [Expression],
-        join: fn(Vec<String>) -> String,
-    ) -> Result<Written> {
+    fn join(&mut self, items: &'a [Expression], separator: &str) -> Result<Written> {
+        if let [only] = items {
+            return self.expression(only);
+        }
         let items = items.iter().map(|item| self.expression(item)).collect::<Result<Vec<_>>>()?;
-        let is_regular = items.iter().all(|item| item.is_regular);
-        let texts = items.into_iter().map(|item| match item.is_regular && !is_regular {
-            true => self.terminal(&item.text),
-            false => item.text,
-        });
-        Ok(Written { text: join(texts.collect()), is_regular })
+        let texts = Vec::from_iter(items.iter().map(|item| item.text.as_str()));
+        Ok(self.define(&texts.join(separator), items.iter().all(|item| item.is_regular)))
     }
 
-    fn terminal(&mut self, text: &str) -> String {
-        let name = format!("PART_{}", self.lines.len());
-        self.lines.push(format!("{name}: {text}"));
-        name
+    /// In Lark, capitals make a terminal.
+    fn define(&mut self, body: &str, is_regular: bool) -> Written {
+        let text = format!("{}_{}", if is_regular { "PART" } else { "part" }, self.lines.len());
+        self.lines.push(format!("{text}: {body}"));
+        Written { text, is_regular }
     }
 }

@@ -7,16 +7,32 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::request::TokenId;
 use crate::text::grammar::lark::literal;
 
-/// Groups and repetitions inside one another. Lark allows little more.
+/// Groups and repetitions inside one another.
 const MAX_DEPTH: usize = 24;
 
 pub enum Expression<'a> {
-    Text(String),
+    Text { lark: String, is_blank: bool },
     Token(String),
     Rule(&'a str),
     Repeat(Box<Self>, String),
     Sequence(Vec<Self>),
     Choice(Vec<Self>),
+}
+
+impl Expression<'_> {
+    fn literal(text: &str) -> Self {
+        Self::Text { lark: literal(text), is_blank: text.trim().is_empty() }
+    }
+
+    /// Whether it is plain that it matches only whitespace.
+    pub fn is_blank(&self) -> bool {
+        match self {
+            Self::Text { is_blank, .. } => *is_blank,
+            Self::Sequence(items) | Self::Choice(items) => items.iter().all(Self::is_blank),
+            Self::Repeat(item, _) => item.is_blank(),
+            Self::Token(_) | Self::Rule(_) => false,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -64,20 +80,21 @@ impl<'a> Reader<'a> {
         while !matches!(self.peek(), None | Some('|' | ')')) && !self.is_at_rule() {
             items.push(self.repeated(depth)?);
         }
-        Ok(if items.is_empty() {
-            Expression::Text(literal(""))
-        } else {
-            Expression::Sequence(items)
-        })
+        Ok(if items.is_empty() { Expression::literal("") } else { Expression::Sequence(items) })
     }
 
     fn repeated(&mut self, mut depth: usize) -> Result<Expression<'a>> {
-        ensure!(depth < MAX_DEPTH, "nested more than {MAX_DEPTH} deep");
+        ensure!(depth <= MAX_DEPTH, "nested more than {MAX_DEPTH} deep");
         let mut item = self.atom(depth)?;
         while let Some(times) = self.times()? {
             depth += 1;
-            ensure!(depth < MAX_DEPTH, "nested more than {MAX_DEPTH} deep");
-            item = Expression::Repeat(item.into(), times);
+            ensure!(depth <= MAX_DEPTH, "nested more than {MAX_DEPTH} deep");
+            let is_never = ["{0}", "{0,0}", "{,0}"].contains(&times.as_str());
+            item = if is_never {
+                Expression::literal("")
+            } else {
+                Expression::Repeat(item.into(), times)
+            };
         }
         Ok(item)
     }
@@ -92,11 +109,11 @@ impl<'a> Reader<'a> {
             while !self.take_here("\"") {
                 text.push(self.letter()?);
             }
-            Ok(Expression::Text(literal(&text)))
+            Ok(Expression::literal(&text))
         } else if self.take("[") {
-            self.class().map(Expression::Text)
+            self.class()
         } else if self.take(".") {
-            Ok(Expression::Text("/(?s:.)/".into()))
+            Ok(Expression::Text { lark: "/(?s:.)/".into(), is_blank: false })
         } else if self.take("<") {
             self.token("")
         } else if self.take("!<") {
@@ -121,15 +138,17 @@ impl<'a> Reader<'a> {
         Ok(Some(format!("{{{bounds}}}")))
     }
 
-    fn class(&mut self) -> Result<String> {
-        let mut class = String::from(if self.take_here("^") { "/[^" } else { "/[" });
+    fn class(&mut self) -> Result<Expression<'a>> {
+        let mut is_blank = !self.take_here("^");
+        let mut class = String::from(if is_blank { "/[" } else { "/[^" });
         while !self.take_here("]") {
-            class += &format!("\\x{{{:x}}}", u32::from(self.letter()?));
-            if !self.rest.starts_with("-]") && self.take_here("-") {
-                class += &format!("-\\x{{{:x}}}", u32::from(self.letter()?));
-            }
+            let first = self.letter()?;
+            let is_range = !self.rest.starts_with("-]") && self.take_here("-");
+            let last = if is_range { self.letter()? } else { first };
+            class += &format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(first), u32::from(last));
+            is_blank &= first.is_whitespace() && last.is_whitespace();
         }
-        Ok(class + "]/")
+        Ok(Expression::Text { lark: class + "]/", is_blank })
     }
 
     fn token(&mut self, negation: &str) -> Result<Expression<'a>> {
