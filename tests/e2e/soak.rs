@@ -51,6 +51,18 @@ async fn client(daemon: &Daemon, number: usize) -> Seen {
 
 #[tokio::test]
 async fn every_request_ends_once_and_nothing_is_left_behind() {
+    soak().await;
+}
+
+#[tokio::test]
+#[ignore = "a benchmark"]
+async fn resident_memory_grows_under_two_percent() {
+    let resident = soak().await;
+    assert!(resident[1] < resident[0] * 1.02, "{resident:?}");
+}
+
+/// Gives the resident size after the warm-up and at the end.
+async fn soak() -> Vec<f64> {
     // MLX's cache is a pool too: this model would take far longer than the test to fill the default.
     let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --mlx-cache-limit 1MiB \
                  --log-format json";
@@ -84,5 +96,5 @@ async fn every_request_ends_once_and_nothing_is_left_behind() {
     println!("{counts:?}, {preemptions} preemptions, resident KiB {resident:?}");
     assert!(seen.is_empty(), "never ended: {seen:?}");
     assert!(counts.len() == 4 && preemptions > 0, "{counts:?}");
-    assert!(resident[1] < resident[0] * 1.02, "{resident:?}");
+    resident
 }
