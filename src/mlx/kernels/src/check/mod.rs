@@ -182,6 +182,13 @@ fn distance(got: &[f32], want: &[f32]) -> f32 {
     differences.fold(0.0, f32::max) / want.iter().fold(0.0, |most, want| want.abs().max(most))
 }
 
+/// MLX serves one thread at a time: beside another test, one could be handed the other's error.
+#[cfg(test)]
+fn mlx_alone() -> std::sync::MutexGuard<'static, ()> {
+    static MLX: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    MLX.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -189,6 +196,7 @@ mod tests {
     /// Includes pitfalls C8 (blocks full of NaN), and R11 (tiny temperatures).
     #[test]
     fn tuned_kernels_agree_with_portable_ones() {
+        let _alone = mlx_alone();
         for (seed, threads) in [(1, 1), (2, 3)] {
             let mut findings = Vec::new();
             run(Device::best(), threads, &Float::ALL, None, seed, &mut |finding| {
@@ -203,6 +211,7 @@ mod tests {
 
     #[test]
     fn m5_errors_in_mlx_and_panics_in_kernels_are_returned() {
+        let _alone = mlx_alone();
         let settings = Settings { device: Device::Cpu, tuned: true, threads: 2, float: Float::F32 };
         let backend = Backend::open(settings).unwrap();
         let ids = backend.upload(&[1, 2, 3]).unwrap();

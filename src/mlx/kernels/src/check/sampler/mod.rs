@@ -107,6 +107,7 @@ mod tests {
 
     #[test]
     fn b4_b5_b8_each_filter_keeps_what_it_should_in_a_mixed_batch() {
+        let _alone = crate::check::mlx_alone();
         let warm = Rules { temperature: 1.0, ..Rules::default() };
         let (falling, xtc) = ([0.45, 0.30, 0.15, 0.10], Rules { xtc_threshold: 0.12, ..warm });
         assert_shares(&[
