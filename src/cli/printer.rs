@@ -6,7 +6,6 @@ use std::pin::pin;
 
 use anyhow::Result;
 use futures_util::StreamExt;
-use futures_util::stream::select_all;
 
 use crate::request::{Ending, Event, Output, TokenLogprobs};
 use crate::service::Reply;
@@ -29,8 +28,7 @@ impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
     pub async fn print(&self, replies: Vec<Reply>, stop: impl Future) -> Result<Output> {
         let mut choices = vec![Choice::default(); replies.len()];
         let ends_lines = self.for_a_person || choices.len() > 1;
-        let numbered = replies.into_iter().enumerate().map(|(at, it)| it.map(move |it| (at, it)));
-        let mut events = pin!(select_all(numbered).take_until(stop));
+        let mut events = pin!(Reply::interleave(replies).take_until(stop));
         let (mut current, mut is_reasoning) = (0, false);
         while let Some((index, event)) = events.next().await {
             match event {

@@ -2,7 +2,7 @@
 
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
-use futures_util::stream::{BoxStream, select_all};
+use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::deadline::{Deadline, until_the_end};
@@ -31,8 +31,8 @@ impl inference_server::Inference for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let deadline = request.extensions().get::<Deadline>().copied();
-        let replies = self.start(request).await?.into_iter().enumerate();
-        let chunks = select_all(replies.map(|(index, it)| it.map(move |it| chunk(index, it))));
+        let replies = self.start(request).await?;
+        let chunks = Reply::interleave(replies).map(|(index, event)| chunk(index, event));
         Ok(Response::new(match deadline {
             Some(deadline) => until_the_end(deadline, chunks).boxed(),
             None => chunks.boxed(),

@@ -55,8 +55,7 @@ fn frames<D: Dialect>(
     replies: Vec<Reply>,
     names: FieldNames,
 ) -> impl Stream<Item = Frame> {
-    let indexed = replies.into_iter().enumerate();
-    let events = stream::select_all(indexed.map(|(at, reply)| reply.map(move |event| (at, event))));
+    let events = Reply::interleave(replies);
     let batches = stream::unfold(Some((events, dialect, names)), |state| async {
         let (mut events, mut dialect, names) = state?;
         let frames = match events.next().await {

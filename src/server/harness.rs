@@ -41,11 +41,7 @@ pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {
 
 /// A server that is still loading.
 pub async fn listen(options: &ListenOptions) -> (Server, Client) {
-    listen_for(options, TenantOptions::default()).await
-}
-
-pub async fn listen_for(options: &ListenOptions, keys: TenantOptions) -> (Server, Client) {
-    let server = Server::start(options, tenants(keys)).await.unwrap();
+    let server = Server::start(options, tenants(TenantOptions::default())).await.unwrap();
     let client = Client {
         http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
         root: format!("http://{}", server.http_address),

@@ -98,13 +98,11 @@ impl Server {
         if let Ok(service) = self.gate.service() {
             let [notice, drain] = [self.options.lame_duck_seconds, self.options.drain_seconds]
                 .map(Duration::from_secs);
-            tracing::info!(
-                "shutting down: open requests have {:?} to finish",
-                notice.saturating_add(drain)
-            );
+            let time_left = notice.saturating_add(drain);
+            tracing::info!("shutting down: open requests have {time_left:?} to finish");
             let deadline = async {
                 tokio::select! {
-                    () = sleep(notice.saturating_add(drain)) => {}
+                    () = sleep(time_left) => {}
                     Some(()) = signals.next() => tracing::info!("told again: ending open requests"),
                 }
             };

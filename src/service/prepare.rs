@@ -57,8 +57,9 @@ pub fn prepare(
                 choice,
                 steering: steering.clone(),
             };
+            let hidden = stop_tokens.hidden.clone();
             let transcriber =
-                Transcriber::new(encoder.text.clone(), &request, options, shape.clone())?;
+                Transcriber::new(encoder.text.clone(), &request, options, shape.clone(), hidden)?;
             prepared.push((request, transcriber));
         }
     }

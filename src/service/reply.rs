@@ -42,6 +42,12 @@ impl Accepted {
 }
 
 impl Reply {
+    /// The events of all `replies` as they come, each with the index of its reply.
+    pub fn interleave(replies: Vec<Self>) -> impl Stream<Item = (usize, Event)> + Unpin {
+        let indexed = replies.into_iter().enumerate();
+        stream::select_all(indexed.map(|(index, reply)| reply.map(move |event| (index, event))))
+    }
+
     /// Waits for the whole reply.
     pub async fn complete(mut self) -> Result<Completion, Failure> {
         let mut output = Output::default();

@@ -13,7 +13,7 @@ pub struct Transcriber {
     detokenizer: Detokenizer,
     stops: StopMatcher,
     parser: ReplyParser,
-    stop_tokens: Vec<TokenId>,
+    hidden_tokens: Vec<TokenId>,
     min_tokens: usize,
     /// The prompt, until it has been echoed.
     to_echo: Option<Vec<TokenId>>,
@@ -27,13 +27,14 @@ impl Transcriber {
         request: &Request,
         options: &ReplyOptions,
         shape: Arc<ReplyShape>,
+        hidden_tokens: Vec<TokenId>,
     ) -> Result<Self, Failure> {
         let prompt_tokens = if request.choice == 0 { request.prompt.len() } else { 0 };
         Ok(Self {
             detokenizer: Detokenizer::new(model.tokenizer.vocabulary(), shape.start),
             stops: StopMatcher::new(&options.stop)?,
             parser: ReplyParser::new(shape),
-            stop_tokens: [&model.eos_tokens[..], &options.stop_token_ids].concat(),
+            hidden_tokens,
             min_tokens: request.sampling.min_tokens,
             to_echo: options.echo.then(|| request.prompt.clone()),
             decoded_chars: 0,
@@ -53,7 +54,7 @@ impl Transcriber {
     pub fn push(&mut self, Token { id, logprobs }: Token) -> Output {
         let vocabulary = self.model.tokenizer.vocabulary();
         let logprobs = logprobs.map(|it| spell_out(vocabulary, id, it, self.decoded_chars));
-        let hidden = vocabulary.is_special(id) || self.stop_tokens.contains(&id);
+        let hidden = vocabulary.is_special(id) || self.hidden_tokens.contains(&id);
         let decoded = self.detokenizer.push(if hidden { &[] } else { vocabulary.bytes(id) });
         self.decoded_chars += decoded.chars().count();
         self.usage.completion_tokens += 1;

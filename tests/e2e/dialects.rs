@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Daemon, Folder};
+use crate::harness::{Daemon, Folder, events};
 
 /// Each route that takes a chat, with where its text is: whole, and in a stream.
 const CHAT_ROUTES: [(&str, &str, &str); 3] = [
@@ -21,9 +21,8 @@ fn chat(mut fields: Value) -> Value {
 async fn streamed(daemon: &Daemon, path: &str, body: &Value, pointer: &str) -> String {
     let mut body = body.clone();
     body["stream"] = true.into();
-    let text = daemon.post(path, &body).await.error_for_status().unwrap().text().await.unwrap();
-    let data = text.lines().filter_map(|line| line.strip_prefix("data: ")?.parse::<Value>().ok());
-    data.filter_map(|event| Some(event.pointer(pointer)?.as_str()?.to_owned())).collect()
+    let events = events(daemon.post(path, &body).await.error_for_status().unwrap()).await;
+    events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
 #[tokio::test]

@@ -25,7 +25,7 @@ pub fn json(lark: &mut Lark, tool: &Tool) -> String {
     let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
     schema["type"] = "object".into();
     // The schema may allow other keys, but a function would not know what to do with them.
-    if schema.get("properties").is_some() && listed_parameters(&schema).is_some() {
+    if listed_parameters(&schema).is_some() {
         schema["additionalProperties"] = false.into();
     }
     lark.nest(json_schema(schema, tool.strict))

@@ -28,6 +28,11 @@ impl Symbol {
         matches!(self, Self::Char(letter) if letter.is_ascii_whitespace())
     }
 
+    /// A marker gives NUL, which means nothing in any syntax of calls.
+    pub fn char_or_nul(self) -> char {
+        if let Self::Char(letter) = self { letter } else { '\0' }
+    }
+
     /// How it reads where it has no meaning. A special token never shows.
     pub fn chars(self) -> impl Iterator<Item = char> {
         let (letter, text) = match self {

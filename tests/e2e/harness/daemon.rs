@@ -132,6 +132,6 @@ impl Daemon {
 pub async fn events(response: Response) -> Vec<Value> {
     assert_eq!(response.headers()["content-type"], "text/event-stream");
     let text = response.text().await.unwrap();
-    let data = text.split("\n\n").filter_map(|event| event.strip_prefix("data: "));
+    let data = text.split("\n\n").filter_map(|event| Some(event.split_once("data: ")?.1));
     data.map(|data| serde_json::from_str(data).unwrap_or_else(|_| data.into())).collect()
 }

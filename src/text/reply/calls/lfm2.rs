@@ -29,7 +29,7 @@ pub(super) enum Lfm2 {
 
 impl CallParser for Lfm2 {
     fn push(&mut self, symbol: Symbol, sink: &mut Sink) {
-        let letter = if let Symbol::Char(letter) = symbol { letter } else { '\0' };
+        let letter = symbol.char_or_nul();
         match self {
             Self::Text if symbol.is(OPEN) => *self = Self::List { has_call: false },
             Self::Text => return sink.text(symbol),

@@ -43,7 +43,7 @@ pub(super) enum Mistral {
 
 impl CallParser for Mistral {
     fn push(&mut self, symbol: Symbol, sink: &mut Sink) {
-        let letter = if let Symbol::Char(letter) = symbol { letter } else { '\0' };
+        let letter = symbol.char_or_nul();
         match self {
             Self::Text if symbol.is(CALLS) => *self = Self::Name(String::new()),
             Self::Text => return sink.text(symbol),

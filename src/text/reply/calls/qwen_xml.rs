@@ -33,7 +33,7 @@ pub(super) enum QwenXml {
 
 impl CallParser for QwenXml {
     fn push(&mut self, symbol: Symbol, sink: &mut Sink) {
-        let letter = if let Symbol::Char(letter) = symbol { letter } else { '\0' };
+        let letter = symbol.char_or_nul();
         match self {
             Self::Text if symbol.is(OPEN) => {
                 *self = Self::BeforeName;
