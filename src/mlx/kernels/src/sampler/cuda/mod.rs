@@ -11,32 +11,39 @@ use crate::tensor::dims;
 const ENTRY_HEAD: usize = 4;
 const ENTRY_WORDS: usize = ENTRY_HEAD + size_of::<Rules>() / size_of::<u32>();
 
+const THREADS: usize = 1024;
+
 pub struct Bisecting {
+    /// For one row's adjusted logits, and again for its shortlists: whole loads for every thread.
+    room: usize,
     backend: Backend,
     kernel: Kernel<2, 2>,
 }
 
 impl Bisecting {
     pub fn new(backend: &Backend, vocabulary: usize) -> Result<Self> {
+        let room = vocabulary.next_multiple_of(4 * THREADS);
         let kernel = Kernel::new(Source {
             name: "sample",
             code: concat!(include_str!("row.cuh"), include_str!("sample.cu")),
             float: backend.float(),
-            threads: 1024,
+            threads: THREADS,
             constants: &[
                 format!("VOCABULARY = {vocabulary}"),
+                format!("ROOM = {room}"),
                 format!("ZIPF_TOKENS = {ZIPF_TOKENS}"),
             ],
             ..Source::default()
         })?;
-        Ok(Self { backend: backend.clone(), kernel })
+        Ok(Self { room, backend: backend.clone(), kernel })
     }
 }
 
 impl Version for Bisecting {
     fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array> {
         let table = self.backend.upload(&table(&draws, width))?;
-        let scratch = if draws.iter().all(Draw::is_plain) { 4 } else { logits.size() };
+        let rows = logits.dim(0) as usize;
+        let scratch = if draws.iter().all(Draw::is_plain) { 4 } else { rows * 2 * self.room };
         let shapes = [dims([draws.len() * width]), dims([scratch])];
         let outputs = [(&shapes[0][..], Dtype::Uint32), (&shapes[1][..], Dtype::Float32)];
         self.kernel.launch([draws.len(), 1], [logits, &table], outputs).map(|[records, _]| records)

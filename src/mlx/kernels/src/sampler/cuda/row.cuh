@@ -24,11 +24,21 @@ struct Row {
 
   template <class Visit>
   __device__ void visit(int first, int end, int stride, Visit visit) const {
-#pragma unroll 2
-    for (int pack = first; pack < end; pack += stride) {
-      const auto loaded = reinterpret_cast<const Pack<Element, PACK>*>(logits)[pack];
+    // A pass waits for memory, not arithmetic, so several loads go out before any is used.
+    constexpr int BATCH = 4;
+    for (; first < end; first += BATCH * stride) {
+      Pack<Element, PACK> loaded[BATCH];
 #pragma unroll
-      for (int i = 0; i < PACK; i++) visit(unsigned(pack * PACK + i), float(loaded.at[i]));
+      for (int b = 0; b < BATCH; b++) {
+        loaded[b] = reinterpret_cast<const Pack<Element, PACK>*>(logits)[min(first + b * stride, end - 1)];
+      }
+#pragma unroll
+      for (int b = 0; b < BATCH; b++) {
+        const int pack = first + b * stride;
+        if (pack >= end) break;
+#pragma unroll
+        for (int i = 0; i < PACK; i++) visit(unsigned(pack * PACK + i), float(loaded[b].at[i]));
+      }
     }
   }
 
@@ -46,6 +56,33 @@ struct Row {
   }
 };
 
+// One thread's own list of logits, interleaved with those of the others. As no thread touches
+// another's, the order of a sum over them never depends on timing.
+struct Shortlist {
+  static constexpr int BATCH = 8;
+
+  float* column;
+  int count = 0;
+
+  __device__ void push(float logit) { column[count++ * THREADS] = logit; }
+
+  template <class Keep>
+  __device__ void retain(Keep keep) {
+    const int end = count;
+    count = 0;
+    for (int first = 0; first < end; first += BATCH) {
+      // Loads that follow a store would each wait for it.
+      float batch[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) batch[i] = column[min(first + i, end - 1) * THREADS];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        if (first + i < end && keep(batch[i])) push(batch[i]);
+      }
+    }
+  }
+};
+
 struct Extent {
   float least, most;
 };
@@ -53,6 +90,8 @@ struct Extent {
 // The logits from `floor` to `ceiling`. Some token has the ceiling.
 struct Band {
   Row<float> row;
+  // Room for the shortlists.
+  float* spare;
   float floor, ceiling;
 
   __device__ bool holds(float logit) const { return logit >= floor && logit <= ceiling; }
@@ -77,8 +116,6 @@ struct Band {
   }
 
   // What several filters ask is kept out of line, which halves the time to compile.
-  __device__ __noinline__ Extent whole() const { return extent([](float) { return true; }); }
-
   __device__ __noinline__ float count() const { return sum([](float) { return 1.0f; }); }
 
   __device__ __noinline__ float mass(float sharpness = 1) const {
@@ -86,26 +123,34 @@ struct Band {
   }
 
   // The highest key, of at most `most`, at or above which the tokens weigh `target`; or else the
-  // lowest. Each halving moves a bound onto a real key, so ties cost no passes.
+  // lowest. Each halving moves a bound onto a real key, so ties cost no passes, and drops the
+  // tokens outside the bounds, so later passes are short.
   template <class Key, class Weigh>
   __device__ float key_reaching(float target, float most, Key key, Weigh weigh) const {
-    const Extent all = whole();
-    float least = fminf(key(all.least), key(all.most));
+    Shortlist open = {spare + threadIdx.x};
+    float least = infinity(), above_most = 0;
+    row.each([&](unsigned, float logit) {
+      if (holds(logit)) open.push(logit), least = fminf(least, key(logit));
+    });
+    least = block_reduce(least, Min());
     while (least < most) {
       const float half = least + (most - least) / 2, middle = half > least ? half : most;
       float above = 0, next_above = infinity(), next_below = -infinity();
-      row.each([&](unsigned, float logit) {
+      open.retain([&](float logit) {
         const float own = key(logit);
-        const bool is_above = holds(logit) && own >= middle, is_below = holds(logit) && own < middle;
-        above += is_above ? weigh(logit) : 0.0f;
-        next_above = is_above ? fminf(next_above, own) : next_above;
-        next_below = is_below ? fmaxf(next_below, own) : next_below;
+        if (own < least || own > most) return false;
+        if (own < middle) {
+          next_below = fmaxf(next_below, own);
+        } else {
+          above += weigh(logit), next_above = fminf(next_above, own);
+        }
+        return true;
       });
-      above = block_reduce(above, Sum());
+      above = above_most + block_reduce(above, Sum());
       if (above > 0 && above >= target) {
         least = block_reduce(next_above, Min());
       } else {
-        most = block_reduce(next_below, Max());
+        most = block_reduce(next_below, Max()), above_most = above;
       }
     }
     return least;
@@ -121,24 +166,35 @@ struct Band {
     return block_reduce(first, Min());
   }
 
-  // The last token with any weight whose predecessors weigh at most `uniform` of the `total`.
+  // The last token with any weight whose predecessors weigh at most `uniform` of the `total`. Each
+  // warp weighs one stretch of the row, and then all threads share the stretch that has the token.
   __device__ unsigned pick(float uniform, float sharpness, float& total) const {
-    constexpr int PACKS = Row<float>::PACKS, RUN = (PACKS + THREADS - 1) / THREADS;
-    const int first = threadIdx.x * RUN, end = min(first + RUN, PACKS);
+    constexpr int PACKS = Row<float>::PACKS, STRETCH = (PACKS + WARP - 1) / WARP;
+    constexpr int RUN = (STRETCH + THREADS - 1) / THREADS;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const auto weigh = [&](float logit) { return holds(logit) ? weight(logit, sharpness) : 0.0f; };
-    float own = 0;
-    row.visit(first, end, 1, [&](unsigned, float logit) { own += weigh(logit); });
+    const auto end_of = [](int stretch) { return min((stretch + 1) * STRETCH, PACKS); };
+    __shared__ float stretches[WARP], warps[WARP], runs[THREADS];
 
-    __shared__ float runs[THREADS], warps[WARP];
-    const int warp = threadIdx.x / WARP;
+    float own = 0;
+    row.visit(warp * STRETCH + lane, end_of(warp), WARP, [&](unsigned, float logit) { own += weigh(logit); });
+    stretches[warp] = warp_reduce(own, Sum());
+    __syncthreads();
+    total = 0;
+    for (float stretch : stretches) total += stretch;
+    int chosen = 0;
+    float before = 0, passed = 0;
+    for (int stretch = 0; stretch < WARP; passed += stretches[stretch++]) {
+      if (stretches[stretch] > 0 && passed <= uniform * total) chosen = stretch, before = passed;
+    }
+
+    const int first = chosen * STRETCH + threadIdx.x * RUN, end = min(first + RUN, end_of(chosen));
+    own = 0;
+    row.visit(first, end, 1, [&](unsigned, float logit) { own += weigh(logit); });
     runs[threadIdx.x] = own;
     warps[warp] = warp_reduce(own, Sum());
     __syncthreads();
-    float before = total = 0;
-    for (int other = 0; other < THREADS / WARP; other++) {
-      if (other == warp) before = total;
-      total += warps[other];
-    }
+    for (int other = 0; other < warp; other++) before += warps[other];
     for (int other = warp * WARP; other < threadIdx.x; other++) before += runs[other];
 
     unsigned token = 0;

@@ -24,7 +24,7 @@ __device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, fl
   const auto allows = [&](unsigned id) { return entry.mask_at == 0 || mask[id / 32] >> id % 32 & 1; };
 #pragma unroll 8
   for (unsigned id = threadIdx.x; id < VOCABULARY; id += THREADS) {
-    adjusted[id] = allows(id) ? float(raw.logits[id]) : -infinity();
+    adjusted[id] = allows(id) ? float(__ldg(raw.logits + id)) : -infinity();
   }
   __syncthreads();
   for (unsigned index = threadIdx.x; index < entry.edits; index += THREADS) {
@@ -102,9 +102,9 @@ __device__ void mirostat(Band& band, const Rules& rules, float sharpness) {
 }
 
 // Leaves `token` as it is, and gives NaN, if there is nothing to draw.
-__device__ float draw(const float* adjusted, const Rules& rules, unsigned& token) {
-  Band band = {{adjusted}, -3e38f, 3e38f};
-  band.ceiling = band.whole().most;
+__device__ float draw(const float* adjusted, float* spare, const Rules& rules, unsigned& token) {
+  Band band = {{adjusted}, spare, -3e38f, 3e38f};
+  band.ceiling = band.extent([](float) { return true; }).most;
   if (band.ceiling < band.floor) return __int_as_float(0x7fc00000);
   filter(band, rules);
   if (rules.temperature == 0) {
@@ -134,9 +134,9 @@ __device__ void run(const T* all_logits, const unsigned* table, unsigned* record
   } else if (entry.rules.given < VOCABULARY) {
     token = entry.rules.given;
   } else if (!entry.is_plain) {
-    float* adjusted = scratch + size_t(blockIdx.x) * VOCABULARY;
+    float* adjusted = scratch + size_t(blockIdx.x) * 2 * ROOM;
     adjust(raw, entry, table, adjusted);
-    surprise = draw(adjusted, entry.rules, token);
+    surprise = draw(adjusted, adjusted + ROOM, entry.rules, token);
   }
 
   const auto report = [&](int place, unsigned id, float value) {
