@@ -1,0 +1,92 @@
+"""Measures perplexity through the daemon, once for each set of flags of `serve`.
+
+example: perplexity.py slabserve "" "--kv-cache-type q8" "--kv-cache-type q4"
+
+Each is compared with the first, token by token. The text is cut into passages that are scored apart.
+"""
+
+import argparse
+import json
+import math
+import re
+import shlex
+import statistics
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = ["tenants", "downloads", "operations", "structured", "deploying", "anthropic"]
+
+
+@contextmanager
+def serve(binary: str, flags: str) -> Iterator[str]:
+    """Gives the daemon's URL."""
+    command = [binary, "serve", "--port", "0", "--grpc-port", "0", *shlex.split(flags)]
+    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            while " serving " not in (text := Path(log.name).read_text()):
+                if process.poll() is not None:
+                    raise RuntimeError(Path(log.name).read_text())
+                time.sleep(0.1)
+            yield "http://" + re.findall(r"HTTP listening on (\S+)", text)[0]
+        finally:
+            process.kill()
+
+
+def post(url: str, **body: Any) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=3600) as reply:
+        return json.load(reply)
+
+
+def logprobs(url: str, text: str, tokens: int, passage: int) -> list[float]:
+    """Of every token but the first of each passage."""
+    ids = post(f"{url}/tokenize", content=text)["tokens"][:tokens]
+    scores = []
+    for start in range(0, len(ids), passage):
+        prompt = ids[start : start + passage]
+        reply = post(f"{url}/v1/completions", prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+        scores += reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+    return scores
+
+
+def comparison(scores: list[float], baseline: list[float]) -> str:
+    losses = [base - score for score, base in zip(scores, baseline, strict=True)]
+    cost = math.expm1(statistics.fmean(losses))
+    error = (1 + cost) * statistics.stdev(losses) / math.sqrt(len(losses))
+    moved = statistics.fmean(map(abs, losses))
+    return f", {cost:+.2%} (standard error {error:.2%}); a logprob moves by {moved:.4f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("binary")
+    parser.add_argument("flags", nargs="+", help="each in quotes")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file [default: some pages of docs/]")
+    parser.add_argument("--tokens", type=int, default=4096, help="the most to score")
+    parser.add_argument("--passage", type=int, default=1024, help="tokens in a passage")
+    options = parser.parse_args()
+    files = [options.text] if options.text else [DOCS / f"{page}.md" for page in PAGES]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+
+    baseline: list[float] = []
+    for flags in options.flags:
+        with serve(options.binary, flags) as url:
+            scores = logprobs(url, text, options.tokens, options.passage)
+        if len(scores) < 2:
+            parser.error("the text is too short to score")
+        line = f"{flags or 'defaults'}: {math.exp(-statistics.fmean(scores)):.3f}"
+        line += comparison(scores, baseline) if baseline else f" over {len(scores)} tokens"
+        print(line, flush=True)
+        baseline = baseline or scores
+
+
+if __name__ == "__main__":
+    main()
