@@ -96,6 +96,7 @@ impl Server {
             max_tokens: 64 + index * 11 % 128,
             branch_points: vec![SYSTEM_PROMPT_TOKENS],
             computes_whole_prompt: false,
+            media: Vec::new(),
         };
         self.scheduler.submit(submission).expect("the queue has room");
     }

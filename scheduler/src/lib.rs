@@ -2,7 +2,7 @@
 //!
 //! [`Scheduler`] is a state machine with four verbs: `submit`, `cancel`, `plan` and `commit`. The
 //! same calls always give the same answers. Read `scheduler/mod.rs` first, and `memory/mod.rs`
-//! for blocks, slots and the prefix cache.
+//! for blocks, slots and the prefix cache. With pictures, `plan_encoding` comes before each `plan`.
 //!
 //! # Invariants
 //!
@@ -22,6 +22,8 @@
 mod budget;
 mod checkpoints;
 mod config;
+mod encoder;
+mod media;
 mod memory;
 mod plan;
 mod queue;
@@ -32,6 +34,8 @@ mod stats;
 mod submission;
 
 pub use config::{Config, ConfigError, PoolConfig};
+pub use encoder::{EncoderConfig, EncoderTurn, Media, MediaKey, Slice};
+pub use media::{Grid, MEDIA_BIT, MediaSpan, Place};
 pub use plan::{
     BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId, SlotId,
     StateMove, TenantId, TokenId,

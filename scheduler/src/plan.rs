@@ -1,5 +1,7 @@
 //! What one step computes: the whole seam between the scheduler and the tensors.
 
+use crate::Media;
+
 /// Tokens in one block of a KV slab.
 pub const BLOCK_TOKENS: usize = 16;
 
@@ -54,6 +56,8 @@ pub struct Row {
     pub tables: Vec<BlockTable>,
     /// `Some` exactly if the model has recurrent layers.
     pub state: Option<StateMove>,
+    /// All of the sequence's. The spans that the row reads are encoded.
+    pub media: Media,
 }
 
 /// Covers the first key that the row's first query sees, and on to the row's end but no further.

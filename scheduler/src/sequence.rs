@@ -6,7 +6,8 @@ use crate::checkpoints::Checkpoints;
 use crate::memory::{Family, Hit, Lease, Memory, Worth};
 use crate::queue::Bill;
 use crate::{
-    BlockCopy, End, Input, Outcome, Progress, Row, SeqId, Share, Submission, TenantId, TokenId,
+    BlockCopy, End, Input, Media, MediaSpan, Outcome, Progress, Row, SeqId, Share, Submission,
+    TenantId, TokenId,
 };
 
 #[derive(Debug)]
@@ -23,6 +24,9 @@ pub struct Sequence {
     /// The blocks that it last failed to get, by pool. Until there are that many, its prompt is not
     /// looked up again.
     pub last_needs: Vec<usize>,
+    pub media: Media,
+    /// Of the spans ahead, those that end by this position are encoded.
+    pub encoded: usize,
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
@@ -47,7 +51,7 @@ pub enum Demand {
     Decode,
     /// Tokens are `left` of the prompt, or of what a preemption lost. One row may take `chunk`.
     Prefill { left: usize, chunk: usize },
-    /// Its last row is already planned.
+    /// Its last row is already planned, or it waits for the encoder.
     Nothing,
 }
 
@@ -64,11 +68,13 @@ impl Sequence {
             share,
             priority,
             scope,
-            prompt,
+            mut prompt,
             max_tokens,
             computes_whole_prompt,
+            media,
             ..
         } = submission;
+        media.iter().for_each(|span| span.stamp(&mut prompt));
         Self {
             id: seq,
             family: Family { tenant, scope, first_token: prompt[0] },
@@ -79,6 +85,8 @@ impl Sequence {
             bill: Bill::default(),
             checkpoints,
             last_needs: Vec::new(),
+            media: Media { spans: media.into(), owner: (tenant, scope) },
+            encoded: 0,
             prompt_len: prompt.len(),
             computes_whole_prompt,
             max_len: prompt.len().saturating_add(max_tokens).min(max_sequence_tokens),
@@ -129,13 +137,24 @@ impl Sequence {
             Demand::Decode
         } else {
             let end = self.checkpoints.next_cut(self.planned).unwrap_or(self.tokens.len());
-            Demand::Prefill { left: self.tokens.len() - self.planned, chunk: end - self.planned }
+            let spans = &self.media.spans;
+            let awaited =
+                spans[MediaSpan::within(spans, self.planned.max(self.encoded)..end)].first();
+            match awaited.map_or(end, |span| span.tokens.start).saturating_sub(self.planned) {
+                0 => Demand::Nothing,
+                chunk => Demand::Prefill { left: self.tokens.len() - self.planned, chunk },
+            }
         }
+    }
+
+    /// The indices of the spans that its next `tokens` reach into.
+    pub fn spans_ahead(&self, tokens: usize) -> Range<usize> {
+        MediaSpan::within(&self.media.spans, self.planned..self.planned.saturating_add(tokens))
     }
 
     pub fn start_running(&mut self, memory: &mut Memory, hit: &Hit, step: u64) {
         self.lease = Lease::new(memory, self.family, hit, self.ahead().end);
-        self.planned = hit.tokens;
+        (self.planned, self.encoded) = (hit.tokens, 0);
         self.last_turn = step;
         self.last_needs.clear();
     }
@@ -177,7 +196,7 @@ impl Sequence {
         self.drawing += usize::from(samples);
         self.last_turn = step;
         let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(start));
-        Some(Row { seq: self.id, start, input, samples, tables, state })
+        Some(Row { seq: self.id, start, input, samples, tables, state, media: self.media.clone() })
     }
 
     /// What must be copied before its next row is run.

@@ -18,6 +18,8 @@ pub struct Stats {
     pub cache_hit_tokens: u64,
     /// Tokens of whole blocks that matched, but were computed again for want of a checkpoint.
     pub uncheckpointed_tokens: u64,
+    /// Tokens that the vision encoder has made.
+    pub encoded_tokens: u64,
 }
 
 /// Where in the pools the active and the cached entries lie. A large pool is sampled evenly.

@@ -1,6 +1,6 @@
 //! What a caller hands in, and what it hears back.
 
-use crate::{SeqId, TenantId, TokenId};
+use crate::{MediaSpan, SeqId, TenantId, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -19,6 +19,8 @@ pub struct Submission {
     pub branch_points: Vec<usize>,
     /// Every position of the prompt must be in some row, so none is taken from the cache.
     pub computes_whole_prompt: bool,
+    /// In order, apart from each other and inside the prompt.
+    pub media: Vec<MediaSpan>,
 }
 
 /// What a tenant may have.

@@ -122,6 +122,7 @@ impl StepLoop {
             scope: CacheScope(request.cache_scope),
             branch_points: request.branch_points.clone(),
             computes_whole_prompt: request.scores_prompt,
+            media: Vec::new(),
         };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },

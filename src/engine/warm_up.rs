@@ -62,6 +62,7 @@ fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
             start: 0,
             input: if from_device { Input::LastSampled } else { Input::Tokens(vec![0; count]) },
             samples: true,
+            media: Default::default(),
             tables: vec![BlockTable { first: 0, blocks }; pools.count()],
             state: pools
                 .is_recurrent()

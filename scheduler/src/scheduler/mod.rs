@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use admission::Follower;
 
 use crate::checkpoints::Checkpoints;
+use crate::encoder::Encoder;
 use crate::memory::{Family, Memory};
 use crate::queue::FairQueue;
 use crate::sequence::{Arrival, Sequence};
 use crate::{
-    Config, ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SeqId, Stats, Submission,
-    budget,
+    Config, ConfigError, EncoderConfig, EncoderTurn, Outcome, Plan, PoolMap, Progress, Refusal,
+    SeqId, Stats, Submission, budget,
 };
 
 #[derive(Debug)]
@@ -26,6 +27,7 @@ pub struct Scheduler {
     following: BTreeMap<Arrival, Follower>,
     waiting: FairQueue,
     memory: Memory,
+    encoder: Encoder,
     submissions: u64,
     planned_steps: u64,
     /// For each uncommitted plan, the family of each row that samples. A row can fail after its
@@ -45,12 +47,17 @@ impl Scheduler {
             following: BTreeMap::new(),
             waiting: FairQueue::default(),
             memory: Memory::new(&config),
+            encoder: Encoder::new(EncoderConfig::default()),
             submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
             totals: Stats::default(),
             config,
         })
+    }
+
+    pub fn with_encoder(self, config: EncoderConfig) -> Self {
+        Self { encoder: Encoder::new(config), ..self }
     }
 
     /// The most tokens in a prompt and its reply together.
@@ -105,7 +112,12 @@ impl Scheduler {
         }
     }
 
-    /// The next step, or `None` if there is nothing to compute before another commit or submission.
+    /// The vision encoder's work before the next plan, which may use what this finishes.
+    pub fn plan_encoding(&mut self) -> EncoderTurn {
+        self.encoder.take_turn(self.running.values_mut(), self.config.step_tokens)
+    }
+
+    /// The next step, or `None` if nothing can run before another commit, submission or encoding.
     /// The previous plan may still be uncommitted, but not the one before it.
     pub fn plan(&mut self) -> Option<Plan> {
         let step = self.planned_steps;
@@ -171,6 +183,7 @@ impl Scheduler {
     pub fn stats(&self) -> Stats {
         let running = self.running.len() + self.following.len();
         let mut stats = Stats { running, waiting: self.waiting.len(), ..self.totals };
+        stats.encoded_tokens = self.encoder.encoded_tokens;
         self.memory.count(&mut stats);
         stats
     }

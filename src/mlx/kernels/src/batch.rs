@@ -8,13 +8,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, StateKind};
+use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, MediaSpan, Place, StateKind};
 
-use crate::Slab;
+use crate::{Inlays, Slab};
 
 /// Kernels write in place on the strength of the checks made here.
 pub struct Batch {
-    positions: Vec<u32>,
+    /// Set for the rows that read pictures.
+    pub inlays: Inlays,
+    places: Vec<Place>,
     pools: Vec<Pool>,
     recurrent: Arc<[RecurrentRow]>,
     highest_slot: u32,
@@ -54,13 +56,13 @@ impl Batch {
     /// The rows lie end to end; tokens after them, up to `tokens`, are padding.
     pub fn new(rows: &[scheduler::Row], tokens: usize) -> Result<Self> {
         let pool_count = rows.first().context("a batch needs a row")?.tables.len();
-        let (mut positions, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
+        let (mut places, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
         for row in rows {
-            let (offset, run) = (positions.len(), row.start..row.start + row.input.token_count());
+            let (offset, run) = (places.len(), row.start..row.start + row.input.token_count());
             let is_like_first =
                 row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
             ensure!(!run.is_empty() && is_like_first, "a row is empty or lacks a table or a slot");
-            positions.extend(run.clone().map(|position| position as u32));
+            places.extend(run.clone().map(|position| MediaSpan::place(&row.media.spans, position)));
             for (pool, table) in pools.iter_mut().zip(&row.tables) {
                 let blocks = table.blocks.iter().map(|block| block.0).collect();
                 pool.push(PagedRow {
@@ -71,15 +73,16 @@ impl Batch {
                 });
             }
             recurrent.extend(row.state.as_ref().map(|state| RecurrentRow {
-                tokens: offset..positions.len(),
+                tokens: offset..places.len(),
                 from: state.from.map(|slot| slot.0),
                 to: state.to.0,
             }));
         }
-        ensure!(positions.len() <= tokens, "{} tokens exceed a batch of {tokens}", positions.len());
-        positions.resize(tokens, 0);
+        ensure!(places.len() <= tokens, "{} tokens exceed a batch of {tokens}", places.len());
+        places.resize(tokens, [0; 3]);
         Ok(Self {
-            positions,
+            inlays: Inlays::default(),
+            places,
             pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,
             highest_slot: check_slots(&recurrent)?,
             recurrent: recurrent.into(),
@@ -89,12 +92,12 @@ impl Batch {
 
     /// With padding.
     pub fn tokens(&self) -> usize {
-        self.positions.len()
+        self.places.len()
     }
 
-    /// The position of every token; zero for padding.
-    pub(crate) fn positions(&self) -> &[u32] {
-        &self.positions
+    /// The rotary position of every token; zero for padding.
+    pub(crate) fn places(&self) -> &[Place] {
+        &self.places
     }
 
     pub(crate) fn paged_rows(&self, slab: &Slab, kind: StateKind) -> Result<&Arc<[PagedRow]>> {

@@ -163,6 +163,7 @@ fn row(positions: std::ops::Range<usize>) -> Row {
         samples: false,
         tables: vec![],
         state: None,
+        media: Default::default(),
     }
 }
 

@@ -2,28 +2,29 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
+use slabserve_scheduler::Place;
 
 use super::Rope;
-use crate::Batch;
 use crate::cpu::{Workers, node};
 use crate::tensor::dims;
 
 #[derive(Clone)]
 pub struct Angles {
     pub frequencies: Arc<[f32]>,
+    pub axes: Arc<[usize]>,
     pub gain: f32,
     pub workers: Arc<Workers>,
 }
 
 impl Rope for Angles {
-    fn rotations(&self, batch: &Batch) -> Result<Array> {
-        let Self { frequencies, gain, workers } = self.clone();
-        let (positions, count) = (batch.positions().to_vec(), frequencies.len());
-        let shape = dims([batch.tokens(), 2, count]);
+    fn rotations_at(&self, places: &[Place]) -> Result<Array> {
+        let Self { frequencies, axes, gain, workers } = self.clone();
+        let (places, count) = (places.to_vec(), frequencies.len());
+        let shape = dims([places.len(), 2, count]);
         let [rotations] = node([], [(&shape, Dtype::Float32)], move |[], [rotations]| {
             workers.fill_rows(rotations.write(), 2 * count, |token, rotation: &mut [f32]| {
                 for (index, frequency) in frequencies.iter().enumerate() {
-                    let (sin, cos) = (positions[token] as f32 * frequency).sin_cos();
+                    let (sin, cos) = (places[token][axes[index]] as f32 * frequency).sin_cos();
                     (rotation[index], rotation[count + index]) = (cos * gain, sin * gain);
                 }
             });

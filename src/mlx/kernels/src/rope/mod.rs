@@ -3,27 +3,47 @@
 mod cpu;
 mod portable;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mlx_rs::Array;
+use slabserve_scheduler::Place;
 
 use crate::backend::Kernels;
 use crate::{Backend, Batch};
 
 pub trait Rope {
     /// `[tokens, 2, frequencies]` in f32: cosines, then sines.
-    fn rotations(&self, batch: &Batch) -> Result<Array>;
+    fn rotations_at(&self, places: &[Place]) -> Result<Array>;
+
+    fn rotations(&self, batch: &Batch) -> Result<Array> {
+        self.rotations_at(batch.places())
+    }
 }
 
 impl Backend {
     /// `frequencies` are in radians a position. Cosines and sines are multiplied by `gain`.
     pub fn rope(&self, frequencies: Vec<f32>, gain: f32) -> Result<Box<dyn Rope>> {
+        self.axial_rope(vec![0; frequencies.len()], frequencies, gain)
+    }
+
+    /// Each frequency turns with one of a place's three axes.
+    pub fn axial_rope(
+        &self,
+        axes: Vec<usize>,
+        frequencies: Vec<f32>,
+        gain: f32,
+    ) -> Result<Box<dyn Rope>> {
+        ensure!(
+            axes.len() == frequencies.len() && axes.iter().all(|&axis| axis < 3),
+            "each frequency needs an axis"
+        );
         Ok(match &self.kernels {
             Kernels::Cpu(workers) => Box::new(cpu::Angles {
                 frequencies: frequencies.into(),
+                axes: axes.into(),
                 gain,
                 workers: workers.clone(),
             }),
-            _ => Box::new(portable::Angles::new(self, &frequencies, gain)?),
+            _ => Box::new(portable::Angles::new(self, &axes, &frequencies, gain)?),
         })
     }
 }

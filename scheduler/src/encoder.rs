@@ -1,0 +1,181 @@
+//! Shares out the vision encoder's budget, and decides which of its results are kept.
+//!
+//! Nothing is counted by reference. Each turn marks what the running sequences are about to read,
+//! and whatever is not marked may go.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::sequence::Sequence;
+use crate::{CacheScope, MediaSpan, SeqId, TenantId};
+
+/// A picture that is half encoded holds all of its activations.
+const MAX_UNFINISHED: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct EncoderConfig {
+    /// The most work in one turn. At least 1.
+    pub budget: u64,
+    /// Results that no sequence is about to read are dropped while there are more tokens than this.
+    pub cache_tokens: usize,
+}
+
+/// Names a result. Like the prefix cache, it is shared only within a tenant and a scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MediaKey {
+    tenant: TenantId,
+    scope: CacheScope,
+    digest: [u8; 32],
+}
+
+/// What the encoder does before the next step.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct EncoderTurn {
+    /// Finished or not, these are forgotten first.
+    pub dropped: Vec<MediaKey>,
+    pub slices: Vec<Slice>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub key: MediaKey,
+    /// A sequence that has the picture, and the index of its span there.
+    pub source: (SeqId, usize),
+    /// How much of the span's work is done after this slice.
+    pub until: u64,
+}
+
+/// A sequence's spans, and who may share their results.
+#[derive(Clone, Debug, Default)]
+pub struct Media {
+    pub spans: std::sync::Arc<[MediaSpan]>,
+    pub(crate) owner: (TenantId, CacheScope),
+}
+
+impl Media {
+    pub fn key(&self, span: usize) -> MediaKey {
+        MediaKey { tenant: self.owner.0, scope: self.owner.1, digest: self.spans[span].digest }
+    }
+}
+
+#[derive(Debug)]
+pub struct Encoder {
+    config: EncoderConfig,
+    unfinished: BTreeMap<MediaKey, u64>,
+    finished: BTreeMap<MediaKey, Kept>,
+    /// `finished`, by the turn in which each was last wanted.
+    by_age: BTreeSet<(u64, MediaKey)>,
+    kept_tokens: usize,
+    /// When each tenant last had some of the budget.
+    served: BTreeMap<TenantId, u64>,
+    turn: u64,
+    pub encoded_tokens: u64,
+}
+
+#[derive(Debug)]
+struct Kept {
+    tokens: usize,
+    wanted_at: u64,
+}
+
+impl Default for EncoderConfig {
+    fn default() -> Self {
+        Self { budget: u64::MAX, cache_tokens: 0 }
+    }
+}
+
+impl Encoder {
+    pub fn new(config: EncoderConfig) -> Self {
+        let (unfinished, finished, by_age, served) = Default::default();
+        Self {
+            config,
+            unfinished,
+            finished,
+            by_age,
+            kept_tokens: 0,
+            served,
+            turn: 0,
+            encoded_tokens: 0,
+        }
+    }
+
+    /// `running` is oldest first. Each learns how far into its next `reach` tokens it can go.
+    pub fn take_turn<'a>(
+        &mut self,
+        running: impl Iterator<Item = &'a mut Sequence>,
+        reach: usize,
+    ) -> EncoderTurn {
+        self.turn += 1;
+        let mut wanting: Vec<_> = running.filter(|it| !it.spans_ahead(reach).is_empty()).collect();
+        let dropped = self.drop_unwanted(&wanting, reach);
+
+        // A full cache stops new work only while some sequence can make room by moving on.
+        let can_drain = wanting.iter().any(|sequence| {
+            self.finished.contains_key(&sequence.media.key(sequence.spans_ahead(reach).start))
+        });
+        let may_begin = !can_drain || self.kept_tokens <= self.config.cache_tokens.max(reach);
+
+        wanting.sort_by_key(|sequence| self.served.get(&sequence.tenant()).copied());
+        let (mut slices, mut budget) = (Vec::new(), self.config.budget);
+        for sequence in wanting {
+            sequence.encoded = 0;
+            for span in sequence.spans_ahead(reach) {
+                let key = sequence.media.key(span);
+                let has_room = may_begin && self.unfinished.len() < MAX_UNFINISHED;
+                let may_work = budget > 0 && (has_room || self.unfinished.contains_key(&key));
+                if may_work && !self.finished.contains_key(&key) {
+                    let until = self.advance(key, &sequence.media.spans[span], &mut budget);
+                    slices.push(Slice { key, source: (sequence.id, span), until });
+                }
+                if !self.finished.contains_key(&key) {
+                    break;
+                }
+                sequence.encoded = sequence.media.spans[span].tokens.end;
+            }
+        }
+        EncoderTurn { dropped, slices }
+    }
+
+    fn drop_unwanted(&mut self, wanting: &[&mut Sequence], reach: usize) -> Vec<MediaKey> {
+        let keys =
+            wanting.iter().flat_map(|it| it.spans_ahead(reach).map(|span| it.media.key(span)));
+        let wanted: BTreeSet<_> = keys.collect();
+        for key in &wanted {
+            if let Some(kept) = self.finished.get_mut(key) {
+                self.by_age.remove(&(std::mem::replace(&mut kept.wanted_at, self.turn), *key));
+                self.by_age.insert((self.turn, *key));
+            }
+        }
+        self.served.retain(|tenant, _| wanting.iter().any(|it| it.tenant() == *tenant));
+
+        let abandoned = self.unfinished.extract_if(.., |key, _| !wanted.contains(key));
+        let mut dropped: Vec<_> = abandoned.map(|(key, _)| key).collect();
+        while self.kept_tokens > self.config.cache_tokens
+            && let Some(&(wanted_at, key)) = self.by_age.first()
+            && wanted_at < self.turn
+        {
+            self.by_age.pop_first();
+            self.kept_tokens -= self.finished.remove(&key).expect("it is listed").tokens;
+            dropped.push(key);
+        }
+        dropped
+    }
+
+    /// Returns how much of the span's work is then done.
+    fn advance(&mut self, key: MediaKey, span: &MediaSpan, budget: &mut u64) -> u64 {
+        let done = self.unfinished.remove(&key).unwrap_or(0);
+        let until = span.work.min(done.saturating_add(*budget));
+        *budget -= until - done;
+        self.served.insert(key.tenant, self.turn);
+        if until < span.work {
+            self.unfinished.insert(key, until);
+        } else {
+            let tokens = span.tokens.len();
+            self.finished.insert(key, Kept { tokens, wanted_at: self.turn });
+            self.by_age.insert((self.turn, key));
+            self.kept_tokens += tokens;
+            self.encoded_tokens += tokens as u64;
+        }
+        until
+    }
+}

@@ -1,0 +1,64 @@
+//! The runs of a prompt that stand for pictures.
+
+use std::ops::Range;
+
+use crate::TokenId;
+
+/// Set in the tokens of a [`MediaSpan`], which are in no vocabulary.
+pub const MEDIA_BIT: TokenId = 1 << 31;
+
+/// A token's place in time, height and width. For text all three are equal.
+pub type Place = [u32; 3];
+
+/// Tokens whose vectors come from the encoder: a picture, a tile of one, or a moment of a video.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MediaSpan {
+    /// Not empty.
+    pub tokens: Range<usize>,
+    /// Of all that the encoder is given.
+    pub digest: [u8; 32],
+    /// What encoding it costs, in the units of [`EncoderConfig::budget`](crate::EncoderConfig).
+    pub work: u64,
+    /// `None` if the model counts its tokens as it does text.
+    pub grid: Option<Grid>,
+}
+
+/// The places of a span's tokens, which lie row after row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    pub origin: Place,
+    pub columns: usize,
+    /// The place of the text that follows.
+    pub next: u32,
+}
+
+impl MediaSpan {
+    /// Writes the digest over its placeholders, so that the prefix cache tells pictures apart.
+    pub(crate) fn stamp(&self, prompt: &mut [TokenId]) {
+        // The same frames, played faster, have other places in time.
+        let time = self.grid.map_or(0, |grid| grid.origin[0]);
+        let words = self.digest.as_chunks().0.iter().copied().map(u32::from_le_bytes).cycle();
+        for (token, word) in prompt[self.tokens.clone()].iter_mut().zip(words) {
+            *token = MEDIA_BIT | (word ^ time);
+        }
+    }
+
+    /// The place of the token at `position`, in a sequence with these spans.
+    pub fn place(spans: &[Self], position: usize) -> Place {
+        let begun = &spans[..spans.partition_point(|span| span.tokens.start <= position)];
+        let Some(Self { tokens, grid: Some(grid), .. }) = begun.last() else {
+            return [position as u32; 3];
+        };
+        if position >= tokens.end {
+            return [grid.next + (position - tokens.end) as u32; 3];
+        }
+        let ([time, top, left], index) = (grid.origin, position - tokens.start);
+        [time, top + (index / grid.columns) as u32, left + (index % grid.columns) as u32]
+    }
+
+    /// The indices of the spans that have a token in `positions`.
+    pub fn within(spans: &[Self], positions: Range<usize>) -> Range<usize> {
+        let first = spans.partition_point(|span| span.tokens.end <= positions.start);
+        first..spans.partition_point(|span| span.tokens.start < positions.end).max(first)
+    }
+}

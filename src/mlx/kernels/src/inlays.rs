@@ -1,0 +1,47 @@
+//! Puts the vision encoder's vectors in the place of a step's placeholder tokens.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mlx_rs::ops::indexing::TryIndexOp;
+use mlx_rs::{Array, ops};
+
+/// A picture's vectors come in levels. The first replaces the embeddings, and each further one is
+/// added after one more layer (DeepStack, arXiv 2406.04334).
+#[derive(Default)]
+pub struct Inlays(Vec<(usize, Vec<Array>)>);
+
+impl Inlays {
+    /// Some `rows` of each level go to the step's tokens from `at` on, after all earlier inlays.
+    pub fn push(&mut self, at: usize, levels: &[Array], rows: Range<usize>) -> Result<()> {
+        let parts = levels.iter().map(|level| row_range(level, rows.clone()));
+        self.0.push((at, parts.collect::<Result<_>>()?));
+        Ok(())
+    }
+
+    /// `[tokens, hidden]` in and out. Other tokens keep their bits.
+    pub fn apply(&self, level: usize, x: Array) -> Result<Array> {
+        let (mut pieces, mut end) = (Vec::new(), 0);
+        for (at, levels) in &self.0 {
+            let Some(inlay) = levels.get(level) else { continue };
+            pieces.push(row_range(&x, end..*at)?);
+            end = at + inlay.dim(0) as usize;
+            pieces.push(if level == 0 {
+                inlay.clone()
+            } else {
+                row_range(&x, *at..end)?.add(inlay)?
+            });
+        }
+        if pieces.is_empty() {
+            return Ok(x);
+        }
+        pieces.push(row_range(&x, end..x.dim(0) as usize)?);
+        pieces.retain(|piece| piece.size() > 0);
+        Ok(ops::concatenate(&pieces, 0)?)
+    }
+}
+
+/// A view.
+pub fn row_range(x: &Array, rows: Range<usize>) -> Result<Array> {
+    Ok(x.try_index(rows.start as i32..rows.end as i32)?)
+}
