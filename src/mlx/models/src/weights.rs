@@ -6,7 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::{Result, bail};
 use mlx_rs::Array;
-use slabserve_kernels::{Backend, Expert, Experts, Float, Matrix, Norm, Origin, Routing, Tensor};
+use slabserve_kernels::{
+    Activation, Backend, Expert, Experts, Float, Matrix, Norm, Origin, Routing, Tensor,
+};
 
 use crate::checkpoint::Checkpoint;
 
@@ -127,13 +129,18 @@ impl<'a> Weights<'a> {
         self.backend.matrix(&weights, biases.map(|biases| biases.concat()))
     }
 
-    pub fn experts(&self, experts: &[Expert], routing: Routing) -> Result<Box<dyn Experts>> {
+    pub fn experts(
+        &self,
+        experts: &[Expert],
+        routing: Routing,
+        activation: Activation,
+    ) -> Result<Box<dyn Experts>> {
         let tensors = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
         let chosen = experts.iter().take(routing.chosen);
         if self.rehearses(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum()) {
             return Ok(Box::new(Unloaded));
         }
-        self.backend.experts(experts, routing)
+        self.backend.experts(experts, routing, activation)
     }
 
     pub fn rms_norm(&self, name: &str, size: usize, eps: f32) -> Result<Box<dyn Norm>> {
@@ -142,6 +149,22 @@ impl<'a> Weights<'a> {
             Ok(Box::new(Unloaded))
         } else {
             self.backend.rms_norm(weight, eps)
+        }
+    }
+
+    pub fn layer_norm(
+        &self,
+        name: &str,
+        size: usize,
+        eps: f32,
+        biased: bool,
+    ) -> Result<Box<dyn Norm>> {
+        let weight = self.norm_weight(name, size)?;
+        let bias = biased.then(|| self.at(name).values("bias", &[size])).transpose()?;
+        if self.rehearsal.is_some() {
+            Ok(Box::new(Unloaded))
+        } else {
+            self.backend.layer_norm(weight, bias, eps)
         }
     }
 

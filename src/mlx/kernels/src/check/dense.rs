@@ -5,8 +5,9 @@ use mlx_rs::Array;
 use rand::RngExt;
 
 use super::{Matrix, Trial};
-use crate::cpu::math;
-use crate::{Backend, Expert, GatedNormSpec, Origin, Routing, Tensor};
+use crate::{
+    Activation, Backend, Curve, Expert, GatedNormSpec, Origin, Routing, SigmoidScores, Tensor,
+};
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     for (inputs, parts) in
@@ -18,10 +19,28 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         norm(trial, width)?;
         gate(trial, width)?;
     }
+    for (width, biased) in trial.cases([(42, false), (576, true)], [(8192, true)]) {
+        layer_norm(trial, width, biased)?;
+    }
+    let clamped = |interleaved| Activation::Clamped { steepness: 1.702, limit: 2.0, interleaved };
+    for (kind, width) in [
+        (Activation::Plain(Curve::Gelu), 576),
+        (Activation::Plain(Curve::GeluTanh), 42),
+        (Activation::Gated(Curve::GeluTanh), 576),
+        (clamped(false), 42),
+        (clamped(true), 576),
+    ] {
+        activation(trial, kind, width)?;
+    }
     gated_norm(trial, 12, false)?;
     gated_norm(trial, 300, true)?;
-    experts(trial, Routing { chosen: 3, renormalises: true })?;
-    experts(trial, Routing { chosen: 2, renormalises: false })?;
+    experts(trial, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
+    experts(trial, 7, Routing::softmax(2, false), clamped(true))?;
+    for (count, groups, renormalises) in [(12, 4, true), (6, 6, false)] {
+        let correction = trial.vector(count, 0.3);
+        let sigmoid = Some(SigmoidScores { correction, groups, chosen_groups: 2, scale: 2.5 });
+        experts(trial, count, Routing { chosen: 2, renormalises, sigmoid }, Activation::SWIGLU)?;
+    }
     Ok(())
 }
 
@@ -45,6 +64,28 @@ fn norm(trial: &mut Trial, width: usize) -> Result<()> {
         let (norm, x) = (backend.rms_norm(weight.clone(), 1e-5)?, x.on(backend)?);
         let [sum, normed] = norm.add_and_apply(&x, &delta.on(backend)?)?;
         Ok(vec![norm.apply(&x)?, sum, normed])
+    })
+}
+
+fn layer_norm(trial: &mut Trial, width: usize, biased: bool) -> Result<()> {
+    let (weight, bias) = (trial.vector(width, 2.0), biased.then(|| trial.vector(width, 1.0)));
+    let tokens = trial.rng.random_range(1..40);
+    let [x, mut delta] = [1.0, 3.0].map(|spread| trial.matrix(tokens, width, spread));
+    // So that the mean is far from zero.
+    delta.values.iter_mut().for_each(|value| *value = value.abs());
+    trial.compare(format!("layer norm {width}"), |backend| {
+        let (norm, x) = (backend.layer_norm(weight.clone(), bias.clone(), 1e-5)?, x.on(backend)?);
+        let [sum, normed] = norm.add_and_apply(&x, &delta.on(backend)?)?;
+        Ok(vec![norm.apply(&x)?, sum, normed])
+    })
+}
+
+fn activation(trial: &mut Trial, kind: Activation, width: usize) -> Result<()> {
+    let tokens = trial.rng.random_range(1..40);
+    let mut x = trial.matrix(tokens, kind.inputs(width), 4.0);
+    x.values[0] = -200.0;
+    trial.compare(format!("{kind:?} {width}"), |backend| {
+        Ok(vec![backend.activation(kind, width)?.apply(&x.on(backend)?)?])
     })
 }
 
@@ -79,23 +120,29 @@ fn gated_norm(trial: &mut Trial, group: usize, gates_first: bool) -> Result<()> 
     })
 }
 
-fn experts(trial: &mut Trial, routing: Routing) -> Result<()> {
-    let (count, hidden, width) = (7, 40, 42);
+fn experts(
+    trial: &mut Trial,
+    count: usize,
+    routing: Routing,
+    activation: Activation,
+) -> Result<()> {
+    let (hidden, width, biased) = (40, 42, activation != Activation::SWIGLU);
     let expert = |_| Expert {
         gate: weight(trial, width, hidden),
         up: weight(trial, width, hidden),
         down: weight(trial, hidden, width),
+        biases: biased.then(|| [2 * width, hidden].map(|size| trial.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
     let inputs = [1, 5, 50]
         .map(|tokens| (trial.matrix(tokens, hidden, 2.0), trial.matrix(tokens, count, 3.0)));
     // On a GPU both versions are the same code, so the reference must be other code.
-    let reference = inputs
-        .iter()
-        .map(|(x, logits)| every_expert(&trial.reference, &experts, routing, x, logits));
+    let reference = inputs.iter().map(|(x, logits)| {
+        every_expert(&trial.reference, &experts, &routing, activation, x, logits)
+    });
     let reference = reference.collect::<Result<_>>()?;
     trial.compare_with(format!("experts, {} of {count}", routing.chosen), reference, |backend| {
-        let mixture = backend.experts(&experts, routing)?;
+        let mixture = backend.experts(&experts, routing.clone(), activation)?;
         inputs
             .iter()
             .map(|(x, logits)| mixture.apply(&x.on(backend)?, &logits.on(backend)?))
@@ -107,21 +154,20 @@ fn experts(trial: &mut Trial, routing: Routing) -> Result<()> {
 fn every_expert(
     backend: &Backend,
     experts: &[Expert],
-    routing: Routing,
+    routing: &Routing,
+    activation: Activation,
     x: &Matrix,
     logits: &Matrix,
 ) -> Result<Array> {
     let share = |logits: &[f32], id: usize| {
-        let chosen = math::highest(logits, routing.chosen);
-        let counted = (0..logits.len()).filter(|id| !routing.renormalises || chosen.contains(id));
-        let total: f32 = counted.map(|id| logits[id].exp()).sum();
-        if chosen.contains(&id) { logits[id].exp() / total } else { 0.0 }
+        routing.choose(logits).into_iter().find(|chosen| chosen.0 == id).map_or(0.0, |it| it.1)
     };
     let mut sum = Array::from_f32(0.0);
-    for (id, Expert { gate, up, down }) in experts.iter().cloned().enumerate() {
-        let activation = backend.swiglu(down.shape[1])?;
-        let both = backend.matrix(&[gate, up], None)?.apply(&x.on(backend)?)?;
-        let output = backend.matrix(&[down], None)?.apply(&activation.apply(&both)?)?;
+    for (id, Expert { gate, up, down, biases }) in experts.iter().cloned().enumerate() {
+        let activation = backend.activation(activation, down.shape[1])?;
+        let [first, second] = biases.map_or([None, None], |both| both.map(Some));
+        let both = backend.matrix(&[gate, up], first)?.apply(&x.on(backend)?)?;
+        let output = backend.matrix(&[down], second)?.apply(&activation.apply(&both)?)?;
         let values = logits.values.chunks(logits.width).map(|logits| share(logits, id)).collect();
         sum = sum.add(output.multiply(Matrix { values, width: 1 }.on(backend)?)?)?;
     }

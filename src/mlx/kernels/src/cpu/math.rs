@@ -83,15 +83,6 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
-/// `both` is the gates and then the values.
-#[inline(always)]
-pub fn swiglu(gated: &mut [f32], both: &[f32]) {
-    let (gates, values) = both.split_at(gated.len());
-    for ((gated, &gate), value) in gated.iter_mut().zip(gates).zip(values) {
-        *gated = silu(gate) * value;
-    }
-}
-
 /// The indices of the `count` highest values, highest first. Among ties, the lower comes first.
 pub fn highest(values: &[f32], count: usize) -> Vec<usize> {
     let mut best: Vec<usize> = Vec::with_capacity(count + 1);

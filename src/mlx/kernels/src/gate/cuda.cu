@@ -1,14 +1,42 @@
-// A row of blocks for each token.
+// A row of blocks for each token. FORM and CURVE name a variant of the Rust enums.
 
 constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 using Packed = Pack<T, PACK>;
 
-__device__ void run(const T* gate_and_up, T* gated) {
-  const Packed* both = reinterpret_cast<const Packed*>(gate_and_up) + size_t(blockIdx.x) * 2 * PACKS;
+enum class Form { Plain, Gated, Clamped, Interleaved };
+enum class Curve { Silu, Gelu, GeluTanh };
+
+__device__ inline float curve(float x) {
+  if (Curve(CURVE) == Curve::Gelu) return x * normcdff(x);
+  if (Curve(CURVE) == Curve::GeluTanh) return x * sigmoid(1.595769f * (x + 0.044715f * x * x * x));
+  return silu(x);
+}
+
+// Unlike fminf, a comparison keeps a NaN.
+__device__ inline float at_most(float x) { return x > float(LIMIT) ? float(LIMIT) : x; }
+
+__device__ inline float activate(float gate, float up) {
+  if (Form(FORM) == Form::Plain) return curve(gate);
+  if (Form(FORM) == Form::Gated) return curve(gate) * up;
+  gate = at_most(gate);
+  return gate * sigmoid(float(STEEPNESS) * gate) * (1 - at_most(-at_most(up)));
+}
+
+__device__ void run(const T* x, T* y) {
+  constexpr int PARTS = Form(FORM) == Form::Plain ? 1 : 2;
+  constexpr bool ALTERNATES = Form(FORM) == Form::Interleaved;
+  const Packed* row = reinterpret_cast<const Packed*>(x) + size_t(blockIdx.x) * PARTS * PACKS;
   for (int pack = blockIdx.y * THREADS + threadIdx.x; pack < PACKS; pack += gridDim.y * THREADS) {
-    const Packed gate = both[pack], up = both[PACKS + pack];
+    const Packed both[] = {
+        row[ALTERNATES ? 2 * pack : pack],
+        row[ALTERNATES ? 2 * pack + 1 : (PARTS - 1) * PACKS + pack],
+    };
+    const auto input = [&](int i) { return float(both[i / PACK].at[i % PACK]); };
     Packed result;
-    for (int i = 0; i < PACK; i++) result.at[i] = T(silu(float(gate.at[i])) * float(up.at[i]));
-    reinterpret_cast<Packed*>(gated)[size_t(blockIdx.x) * PACKS + pack] = result;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+      result.at[i] = T(ALTERNATES ? activate(input(2 * i), input(2 * i + 1)) : activate(input(i), input(PACK + i)));
+    }
+    reinterpret_cast<Packed*>(y)[size_t(blockIdx.x) * PACKS + pack] = result;
   }
 }

@@ -1,45 +1,53 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 
-use super::Gate;
+use super::{Activation, Curve, Gate};
 use crate::Float;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
 
 const THREADS: usize = 256;
 
-pub struct SwiGlu {
+pub struct Fused {
     kernel: Kernel<1, 1>,
+    inputs: usize,
     width: usize,
     blocks_a_token: usize,
 }
 
-impl SwiGlu {
-    pub fn new(float: Float, width: usize) -> Result<Self> {
-        let (code, constants) = (include_str!("cuda.cu"), &[format!("WIDTH = {width}")]);
+impl Fused {
+    pub fn new(float: Float, activation: Activation, width: usize) -> Result<Self> {
+        let (form, curve, steepness, limit) = match activation {
+            Activation::Plain(curve) => (0, curve, 0.0, 0.0),
+            Activation::Gated(curve) => (1, curve, 0.0, 0.0),
+            Activation::Clamped { steepness, limit, interleaved } => {
+                (2 + u8::from(interleaved), Curve::Silu, steepness, limit)
+            }
+        };
         let kernel = Kernel::new(Source {
-            name: "swiglu",
-            code,
+            name: "activation",
+            code: include_str!("cuda.cu"),
             float,
             threads: THREADS,
-            constants,
+            constants: &[
+                format!("WIDTH = {width}"),
+                format!("FORM = {form}"),
+                format!("CURVE = {}", curve as u8),
+                format!("STEEPNESS = {steepness:e}"),
+                format!("LIMIT = {limit:e}"),
+            ],
             ..Source::default()
         })?;
-        Ok(Self { kernel, width, blocks_a_token: (width * float.bytes()).div_ceil(16 * THREADS) })
+        let blocks_a_token = (width * float.bytes()).div_ceil(16 * THREADS);
+        Ok(Self { kernel, inputs: activation.inputs(width), width, blocks_a_token })
     }
 }
 
-impl Gate for SwiGlu {
-    fn apply(&self, gate_and_up: &Array) -> Result<Array> {
-        ensure!(
-            gate_and_up.shape()[1..] == dims([2 * self.width]),
-            "cannot gate {:?}",
-            gate_and_up.shape()
-        );
-        let tokens = gate_and_up.dim(0) as usize;
-        let output = (&dims([tokens, self.width])[..], gate_and_up.dtype());
-        self.kernel
-            .launch([tokens, self.blocks_a_token], [gate_and_up], [output])
-            .map(|[gated]| gated)
+impl Gate for Fused {
+    fn apply(&self, x: &Array) -> Result<Array> {
+        ensure!(x.shape()[1..] == dims([self.inputs]), "cannot activate {:?}", x.shape());
+        let tokens = x.dim(0) as usize;
+        let output = (&dims([tokens, self.width])[..], x.dtype());
+        self.kernel.launch([tokens, self.blocks_a_token], [x], [output]).map(|[y]| y)
     }
 }

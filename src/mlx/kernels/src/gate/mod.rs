@@ -1,4 +1,4 @@
-//! Element-wise products: the activation of a feed-forward layer here, the others in `scale.rs`.
+//! Element-wise operations: the activation of a feed-forward layer here, the others in `scale.rs`.
 
 mod cpu;
 mod cuda;
@@ -13,17 +13,51 @@ use crate::Backend;
 use crate::backend::Kernels;
 
 pub trait Gate {
-    /// `[tokens, 2 * width]`, the gate and then the value, to `[tokens, width]`.
-    fn apply(&self, gate_and_up: &Array) -> Result<Array>;
+    /// `[tokens, width]`, or twice as wide if the activation is gated, to `[tokens, width]`.
+    fn apply(&self, x: &Array) -> Result<Array>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// `curve(x)`.
+    Plain(Curve),
+    /// `curve(gate) * up`, of a row that has all gates and then all values.
+    Gated(Curve),
+    /// gpt-oss's `gate * sigmoid(steepness * gate) * (up + 1)`, with `gate` at most `limit` and `up`
+    /// within it. In an `interleaved` row, gates and values alternate.
+    Clamped { steepness: f32, limit: f32, interleaved: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Curve {
+    Silu,
+    Gelu,
+    /// GELU's approximation by `tanh`.
+    GeluTanh,
+}
+
+impl Activation {
+    pub const SWIGLU: Self = Self::Gated(Curve::Silu);
+
+    /// How many inputs make `width` outputs.
+    pub fn inputs(self, width: usize) -> usize {
+        if let Self::Plain(_) = self { width } else { 2 * width }
+    }
 }
 
 impl Backend {
+    pub fn activation(&self, activation: Activation, width: usize) -> Result<Box<dyn Gate>> {
+        Ok(match &self.kernels {
+            Kernels::Portable => Box::new(portable::Composed(activation)),
+            Kernels::Cuda(_) => Box::new(cuda::Fused::new(self.float(), activation, width)?),
+            Kernels::Cpu(workers) => {
+                Box::new(cpu::ByRow { activation, width, workers: workers.clone() })
+            }
+        })
+    }
+
     /// `silu(gate) * up`.
     pub fn swiglu(&self, width: usize) -> Result<Box<dyn Gate>> {
-        Ok(match &self.kernels {
-            Kernels::Portable => Box::new(portable::SwiGlu),
-            Kernels::Cuda(_) => Box::new(cuda::SwiGlu::new(self.float(), width)?),
-            Kernels::Cpu(workers) => Box::new(cpu::SwiGlu(workers.clone())),
-        })
+        self.activation(Activation::SWIGLU, width)
     }
 }

@@ -1,14 +1,45 @@
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
 use anyhow::Result;
 use mlx_rs::{Array, ops};
 
-use super::Gate;
+use super::{Activation, Curve, Gate};
 
-pub struct SwiGlu;
+pub struct Composed(pub Activation);
 
-impl Gate for SwiGlu {
-    fn apply(&self, gate_and_up: &Array) -> Result<Array> {
-        let halves = gate_and_up.split_equal(2, 1)?;
-        let (gate, up) = (&halves[0], &halves[1]);
-        Ok(ops::sigmoid(gate)?.multiply(gate)?.multiply(up)?)
+impl Gate for Composed {
+    fn apply(&self, x: &Array) -> Result<Array> {
+        let y = match self.0 {
+            Activation::Plain(curve) => curved(curve, x)?,
+            Activation::Gated(curve) => {
+                let halves = x.split_equal(2, 1)?;
+                curved(curve, &halves[0])?.multiply(&halves[1])?
+            }
+            Activation::Clamped { steepness, limit, interleaved } => {
+                let rows = if interleaved { x.reshape(&[-1, 2])? } else { x.clone() };
+                let halves = rows.split_equal(2, 1)?;
+                let gate = ops::minimum(&halves[0], number(limit))?;
+                let up = ops::maximum(ops::minimum(&halves[1], number(limit))?, number(-limit))?;
+                let opened = ops::sigmoid(gate.multiply(number(steepness))?)?.multiply(gate)?;
+                opened.multiply(up.add(number(1.0))?)?.reshape(&[x.dim(0), -1])?
+            }
+        };
+        Ok(y.as_dtype(x.dtype())?)
     }
+}
+
+fn curved(curve: Curve, x: &Array) -> Result<Array> {
+    let step = match curve {
+        Curve::Silu => return Ok(ops::sigmoid(x)?.multiply(x)?),
+        Curve::Gelu => ops::erf(x.multiply(number(FRAC_1_SQRT_2))?)?,
+        Curve::GeluTanh => {
+            let cubic = x.multiply(number(0.044_715))?.multiply(x)?.multiply(x)?.add(x)?;
+            ops::tanh(cubic.multiply(number(FRAC_2_PI.sqrt()))?)?
+        }
+    };
+    Ok(step.add(number(1.0))?.multiply(number(0.5))?.multiply(x)?)
+}
+
+fn number(value: f32) -> Array {
+    Array::from_f32(value)
 }

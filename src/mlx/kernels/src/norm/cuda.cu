@@ -9,7 +9,7 @@ __device__ void run(const T* x, const T* delta, const T* nothing, const float* w
   const size_t row = size_t(blockIdx.x) * PACKS;
   Packed values[ROUNDS];
   Pack<float, PACK> weights[ROUNDS];
-  float squares = 0;
+  float total = 0, squares = 0;
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++) {
     const int pack = round * THREADS + threadIdx.x;
@@ -21,8 +21,18 @@ __device__ void run(const T* x, const T* delta, const T* nothing, const float* w
       for (int i = 0; i < PACK; i++) value.at[i] = T(float(value.at[i]) + float(added.at[i]));
       reinterpret_cast<Packed*>(sum)[row + pack] = value;
     }
-    for (int i = 0; i < PACK; i++) squares += float(value.at[i]) * float(value.at[i]);
+    for (int i = 0; i < PACK; i++) total += float(value.at[i]);
     values[round] = value;
+  }
+
+  const float mean = CENTRES ? block_reduce(total, Sum()) / WIDTH : 0;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) {
+    if (round * THREADS + threadIdx.x >= PACKS) break;
+    for (int i = 0; i < PACK; i++) {
+      const float centred = float(values[round].at[i]) - mean;
+      squares += centred * centred;
+    }
   }
 
   const float scale = rsqrtf(block_reduce(squares, Sum()) / WIDTH + float(EPS));
@@ -31,7 +41,11 @@ __device__ void run(const T* x, const T* delta, const T* nothing, const float* w
     const int pack = round * THREADS + threadIdx.x;
     if (pack >= PACKS) break;
     Packed value = values[round];
-    for (int i = 0; i < PACK; i++) value.at[i] = T(float(value.at[i]) * scale * weights[round].at[i]);
+    Pack<float, PACK> bias = {};
+    if (CENTRES) bias = reinterpret_cast<const Pack<float, PACK>*>(weight)[PACKS + pack];
+    for (int i = 0; i < PACK; i++) {
+      value.at[i] = T((float(value.at[i]) - mean) * scale * weights[round].at[i] + bias.at[i]);
+    }
     reinterpret_cast<Packed*>(normed)[row + pack] = value;
   }
 }

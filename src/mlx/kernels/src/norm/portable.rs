@@ -1,23 +1,29 @@
 use anyhow::Result;
 use mlx_rs::{Array, fast};
 
-use super::Norm;
+use super::{Norm, Spec};
 use crate::Backend;
 
-pub struct RmsNorm {
+pub struct Builtin {
     weight: Array,
+    bias: Option<Array>,
     eps: f32,
 }
 
-impl RmsNorm {
-    pub fn new(backend: &Backend, weight: &[f32], eps: f32) -> Result<Self> {
-        Ok(Self { weight: backend.vector(weight, backend.activations())?, eps })
+impl Builtin {
+    pub(super) fn new(backend: &Backend, spec: &Spec) -> Result<Self> {
+        let vector = |values: &Vec<f32>| backend.vector(values, backend.activations());
+        let bias = spec.bias.as_ref().map(vector).transpose()?;
+        Ok(Self { weight: vector(&spec.weight)?, bias, eps: spec.eps })
     }
 }
 
-impl Norm for RmsNorm {
+impl Norm for Builtin {
     fn apply(&self, x: &Array) -> Result<Array> {
-        Ok(fast::rms_norm(x, Some(&self.weight), self.eps)?)
+        Ok(match &self.bias {
+            Some(bias) => fast::layer_norm(x, &self.weight, bias, self.eps)?,
+            None => fast::rms_norm(x, Some(&self.weight), self.eps)?,
+        })
     }
 
     fn add_and_apply(&self, x: &Array, delta: &Array) -> Result<[Array; 2]> {

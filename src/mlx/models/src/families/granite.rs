@@ -9,7 +9,7 @@ use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size, StateSize, StepLimits, Taps, derived_size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, LayerKind, MambaConfig, Mixture, MixtureConfig, Rotary,
+    AttentionConfig, GatedMlp, LayerKind, MambaConfig, Mixture, MixtureConfig, Mlp, Rotary,
     SelfAttention, layers_of_kind, load_mamba,
 };
 use crate::model::Layer;
@@ -121,25 +121,20 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     let shared_expert = if block.has_under("mlp") {
         GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, hidden, width, false)?
     } else {
-        let gate_and_up =
-            block.projection("shared_mlp.input_linear", [2 * width, hidden], false)?;
-        GatedMlp::of_parts(
-            block,
-            &[gate_and_up],
-            block.projection("shared_mlp.output_linear", [hidden, width], false)?,
-        )?
+        let names = ["input_linear", "output_linear"];
+        Box::new(Mlp::fused(&block.at("shared_mlp"), names, [hidden, width])?)
     };
     let experts = usize::from(fields.num_local_experts.unwrap_or(8));
     if experts == 0 {
         return Ok(shared_expert);
     }
-    let routing = Routing { chosen: fields.num_experts_per_tok.unwrap_or(2), renormalises: true };
+    let routing = Routing::softmax(fields.num_experts_per_tok.unwrap_or(2), true);
     let config = MixtureConfig { hidden, experts, width: fields.intermediate_size.0, routing };
     let weights = block.at("block_sparse_moe");
     Ok(Box::new(Mixture {
         router: weights.linear("router.layer", [experts, hidden], false)?,
         experts: config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?,
-        shared_expert,
+        shared_expert: Some(shared_expert),
         shared_expert_gate: None,
         backend: block.backend.clone(),
     }))

@@ -86,10 +86,8 @@ impl Fields {
 }
 
 fn load_mixture(weights: &Weights, fields: ExpertFields, hidden: usize) -> Result<Box<dyn Layer>> {
-    let routing = Routing {
-        chosen: fields.num_experts_per_tok,
-        renormalises: fields.norm_topk_prob != Some(false),
-    };
+    let routing =
+        Routing::softmax(fields.num_experts_per_tok, fields.norm_topk_prob != Some(false));
     let config = MixtureConfig {
         hidden,
         experts: fields.num_experts.0,
@@ -100,13 +98,13 @@ fn load_mixture(weights: &Weights, fields: ExpertFields, hidden: usize) -> Resul
     Ok(Box::new(Mixture {
         router: weights.linear("gate", [config.experts, hidden], false)?,
         experts: config.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
-        shared_expert: GatedMlp::load(
+        shared_expert: Some(GatedMlp::load(
             &weights.at("shared_expert"),
             GatedMlp::USUAL_NAMES,
             hidden,
             shared_width,
             false,
-        )?,
+        )?),
         shared_expert_gate: Some(weights.linear("shared_expert_gate", [1, hidden], false)?),
         backend: weights.backend.clone(),
     }))

@@ -1,31 +1,33 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
-use slabserve_kernels::{Backend, Expert, Experts, Matrix, Routing};
+use slabserve_kernels::{Activation, Backend, Expert, Experts, Matrix, Routing};
 
 use super::GatedMlp;
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
-/// A few routed experts for each token, and one that all tokens share.
+/// A few routed experts for each token, and perhaps one that all tokens share.
 pub struct Mixture {
     pub router: Box<dyn Matrix>,
     pub experts: Box<dyn Experts>,
-    pub shared_expert: Box<dyn Layer>,
+    pub shared_expert: Option<Box<dyn Layer>>,
     pub shared_expert_gate: Option<Box<dyn Matrix>>,
     pub backend: Backend,
 }
 
 impl Layer for Mixture {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let mut shared = self.shared_expert.forward(x, step)?;
+        let routed = self.experts.apply(x, &self.router.apply(x)?)?;
+        let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
+        let mut shared = shared_expert.forward(x, step)?;
         if let Some(gate) = &self.shared_expert_gate {
             shared = self.backend.sigmoid_gate(&shared, &gate.apply(x)?)?;
         }
-        Ok(self.experts.apply(x, &self.router.apply(x)?)?.add(shared)?)
+        Ok(routed.add(shared)?)
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct MixtureConfig {
     pub hidden: usize,
     pub experts: usize,
@@ -41,7 +43,7 @@ impl MixtureConfig {
         weights: &Weights,
         fused_names: [&str; 2],
     ) -> Result<Box<dyn Experts>> {
-        let Self { hidden, experts: count, width, routing } = *self;
+        let Self { hidden, experts: count, width, ref routing } = *self;
         let chosen = routing.chosen;
         ensure!(
             (1..=count).contains(&chosen),
@@ -61,6 +63,7 @@ impl MixtureConfig {
                     gate: both.rows(0..width),
                     up: both.rows(width..2 * width),
                     down,
+                    biases: None,
                 });
             }
             let part = |name: &str, rows, inputs| {
@@ -73,8 +76,13 @@ impl MixtureConfig {
                 gate: part(gate, width, hidden)?,
                 up: part(up, width, hidden)?,
                 down: part(down, hidden, width)?,
+                biases: None,
             })
         };
-        weights.experts(&(0..count).map(expert).collect::<Result<Vec<_>>>()?, routing)
+        weights.experts(
+            &(0..count).map(expert).collect::<Result<Vec<_>>>()?,
+            routing.clone(),
+            Activation::SWIGLU,
+        )
     }
 }

@@ -1,22 +1,82 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mlx_rs::Array;
-use slabserve_kernels::{Gate, Matrix};
+use slabserve_kernels::{Activation, Curve, Gate, Matrix};
 
 use crate::model::{Layer, Step};
 use crate::weights::{Projection, Weights};
 
-/// `down(silu(gate(x)) * up(x))`.
-pub struct GatedMlp {
-    gate_up_proj: Box<dyn Matrix>,
+/// `down(activation(up(x)))`. It needs no step, so it also serves outside the decoder.
+pub struct Mlp {
+    up_proj: Box<dyn Matrix>,
     activation: Box<dyn Gate>,
     down_proj: Box<dyn Matrix>,
 }
 
-impl Layer for GatedMlp {
+impl Layer for Mlp {
     fn forward(&self, x: &Array, _: &mut Step) -> Result<Array> {
-        self.down_proj.apply(&self.activation.apply(&self.gate_up_proj.apply(x)?)?)
+        self.apply(x)
     }
 }
+
+impl Mlp {
+    pub fn apply(&self, x: &Array) -> Result<Array> {
+        self.down_proj.apply(&self.activation.apply(&self.up_proj.apply(x)?)?)
+    }
+
+    /// Two linear layers with `curve` between them.
+    pub fn plain(
+        weights: &Weights,
+        [up, down]: [&str; 2],
+        [inputs, width, outputs]: [usize; 3],
+        curve: Curve,
+        biased: bool,
+    ) -> Result<Self> {
+        let up = weights.projection(up, [width, inputs], biased)?;
+        let down = weights.projection(down, [outputs, width], biased)?;
+        Self::new(weights, &[up], Activation::Plain(curve), down)
+    }
+
+    /// `down(curve(gate(x)) * up(x))`.
+    pub fn gated(
+        weights: &Weights,
+        [gate, up, down]: [&str; 3],
+        [hidden, width]: [usize; 2],
+        curve: Curve,
+        biased: bool,
+    ) -> Result<Self> {
+        let widen = |name| weights.projection(name, [width, hidden], biased);
+        let gate_and_up = [widen(gate)?, widen(up)?];
+        let down = weights.projection(down, [hidden, width], biased)?;
+        Self::new(weights, &gate_and_up, Activation::Gated(curve), down)
+    }
+
+    /// Gated by SiLU, from a checkpoint that has the gate and the value in one matrix.
+    pub fn fused(
+        weights: &Weights,
+        [gate_and_up, down]: [&str; 2],
+        [hidden, width]: [usize; 2],
+    ) -> Result<Self> {
+        let gate_and_up = weights.projection(gate_and_up, [2 * width, hidden], false)?;
+        let down = weights.projection(down, [hidden, width], false)?;
+        Self::new(weights, &[gate_and_up], Activation::SWIGLU, down)
+    }
+
+    fn new(
+        weights: &Weights,
+        up: &[Projection],
+        activation: Activation,
+        down: Projection,
+    ) -> Result<Self> {
+        Ok(Self {
+            up_proj: weights.fuse(up)?,
+            activation: weights.backend.activation(activation, down.weight.shape[1])?,
+            down_proj: weights.fuse(&[down])?,
+        })
+    }
+}
+
+/// Llama's MLP, gated by SiLU.
+pub struct GatedMlp;
 
 impl GatedMlp {
     pub const USUAL_NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -28,23 +88,16 @@ impl GatedMlp {
         width: usize,
         biased: bool,
     ) -> Result<Box<dyn Layer>> {
-        let widen = |name| weights.projection(name, [width, hidden], biased);
-        Self::of_parts(
-            weights,
-            &[widen(names[0])?, widen(names[1])?],
-            weights.projection(names[2], [hidden, width], biased)?,
-        )
+        Ok(Box::new(Mlp::gated(weights, names, [hidden, width], Curve::Silu, biased)?))
     }
+}
 
-    pub fn of_parts(
-        weights: &Weights,
-        gate_and_up: &[Projection],
-        down: Projection,
-    ) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(Self {
-            gate_up_proj: weights.fuse(gate_and_up)?,
-            activation: weights.backend.swiglu(down.weight.shape[1])?,
-            down_proj: weights.fuse(&[down])?,
-        }))
-    }
+/// The curve that a config's `hidden_act` names.
+pub fn curve_named(name: &str) -> Result<Curve> {
+    Ok(match name {
+        "silu" | "swish" => Curve::Silu,
+        "gelu" => Curve::Gelu,
+        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Curve::GeluTanh,
+        _ => bail!("hidden_act {name:?} is not supported"),
+    })
 }

@@ -17,6 +17,6 @@ pub use delta_net::load_delta_net;
 pub use kinds::{LayerKind, layers_of_kind, sliding_windows};
 pub use mamba::{MambaConfig, load_mamba};
 pub use mixture::{Mixture, MixtureConfig};
-pub use mlp::GatedMlp;
+pub use mlp::{GatedMlp, Mlp, curve_named};
 pub use rotary::Rotary;
 pub use vocabulary::Vocabulary;
