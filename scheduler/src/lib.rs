@@ -17,6 +17,8 @@
 //! - At most two plans are uncommitted, and they are executed and committed in order. That is why
 //!   a block or slot may be freed, or shared, while a plan still names it: its next user comes in a
 //!   later step.
+//! - A draft takes only tokens and blocks that nobody else wants, and nothing is published or kept
+//!   of it until it is accepted. A plan with one is committed before the next is made.
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
 mod budget;
@@ -40,7 +42,7 @@ pub use plan::{
     BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId, SlotId,
     StateMove, TenantId, TokenId,
 };
-pub use scheduler::Scheduler;
+pub use scheduler::{Decoding, Outlook, Scheduler};
 pub use state::StateKind;
 pub use stats::{Cell, PoolMap, Stats};
 pub use submission::{CacheScope, End, Progress, Refusal, Share, Submission};

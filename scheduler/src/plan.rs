@@ -74,6 +74,9 @@ pub struct StateMove {
     /// `None` starts from zeros.
     pub from: Option<SlotId>,
     pub to: SlotId,
+    /// A row leaves its draft out of the state, and notes it in the slot. This many of the tokens
+    /// noted in `from` were accepted, and come before the row's own.
+    pub replayed: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -81,18 +84,25 @@ pub enum Input {
     Tokens(Vec<TokenId>),
     /// The token that the uncommitted plan draws for this sequence. It is still on the device.
     LastSampled,
+    /// The newest token, then guesses at those that follow. A token may be drawn after each.
+    Drafted(Vec<TokenId>),
 }
 
 impl Input {
     pub fn token_count(&self) -> usize {
         match self {
-            Self::Tokens(tokens) => tokens.len(),
+            Self::Tokens(tokens) | Self::Drafted(tokens) => tokens.len(),
             Self::LastSampled => 1,
         }
     }
+
+    /// The tokens at its end that are only guesses.
+    pub fn draft(&self) -> &[TokenId] {
+        if let Self::Drafted(tokens) = self { &tokens[1..] } else { &[] }
+    }
 }
 
-/// What came of a row that samples.
+/// What came of a draw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Token(TokenId),
@@ -100,4 +110,12 @@ pub enum Outcome {
     Stop(TokenId),
     /// The row's logits were not finite, so nothing that it computed can be trusted.
     Failed,
+}
+
+impl Row {
+    /// Whether `outcome`, of the row's draw number `index`, is the draft's token there. Only then
+    /// does the row have a further draw, so a draft never changes a reply.
+    pub fn accepts(&self, index: usize, outcome: Outcome) -> bool {
+        self.input.draft().get(index).is_some_and(|&guess| outcome == Outcome::Token(guess))
+    }
 }

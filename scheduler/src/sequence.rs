@@ -180,6 +180,26 @@ impl Sequence {
         !self.is_outgrown(memory)
     }
 
+    /// The most tokens that may yet be drawn.
+    pub fn tokens_left(&self) -> usize {
+        self.max_len - self.len()
+    }
+
+    /// Lengthens its newest row, if that decodes a known token, by as much of `draft` as fits.
+    pub fn add_draft(&mut self, memory: &mut Memory, row: &mut Row, draft: &[TokenId]) {
+        let Input::Tokens(newest) = &row.input else { return };
+        if !row.samples || newest.len() > 1 || row.start < self.prompt_len {
+            return;
+        }
+        // One more token is drawn after the draft.
+        let wanted = (self.planned + draft.len()).min(self.max_len - 1);
+        let end = self.lease.stretch(memory, &(row.start..wanted));
+        if end > self.planned {
+            row.input = Input::Drafted([newest, &draft[..end - self.planned]].concat());
+            row.tables = self.lease.tables_up_to(end);
+        }
+    }
+
     /// Plans the next `count` tokens of its demand, unless it has to wait a step for a slot.
     pub fn next_row(&mut self, memory: &mut Memory, count: usize, step: u64) -> Option<Row> {
         if !self.lease.claim_slot(memory) {
@@ -195,7 +215,7 @@ impl Sequence {
         self.planned = end;
         self.drawing += usize::from(samples);
         self.last_turn = step;
-        let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(start));
+        let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(memory, start));
         Some(Row { seq: self.id, start, input, samples, tables, state, media: self.media.clone() })
     }
 
@@ -221,9 +241,28 @@ impl Sequence {
         }
     }
 
-    /// Takes in what came of one of its rows. Only a row that samples has an outcome.
-    pub fn record(&mut self, row: &Row, outcome: Option<Outcome>) -> Option<Progress> {
+    /// Takes in what came of one of its rows, and adds it to `report`.
+    pub fn record(
+        &mut self,
+        memory: &mut Memory,
+        row: &Row,
+        outcomes: &[Outcome],
+        report: &mut Vec<Progress>,
+    ) {
         self.drawing -= usize::from(row.samples);
+        if outcomes.is_empty() {
+            report.extend(self.take_in(row, None));
+        }
+        report.extend(outcomes.iter().filter_map(|&outcome| self.take_in(row, Some(outcome))));
+        if !row.input.draft().is_empty() {
+            let accepted = outcomes.len() - 1;
+            self.planned += accepted;
+            self.publish(memory, None);
+            self.lease.keep_accepted(memory, accepted, &self.ahead());
+        }
+    }
+
+    fn take_in(&mut self, row: &Row, outcome: Option<Outcome>) -> Option<Progress> {
         let (token, end) = match outcome {
             Some(Outcome::Token(token)) => {
                 (Some(token), (self.tokens.len() + 1 == self.max_len).then_some(End::Length))

@@ -20,6 +20,9 @@ pub struct Stats {
     pub uncheckpointed_tokens: u64,
     /// Tokens that the vision encoder has made.
     pub encoded_tokens: u64,
+    /// Draft tokens that were computed, and those of them that were accepted.
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
 }
 
 /// Where in the pools the active and the cached entries lie. A large pool is sampled evenly.

@@ -56,7 +56,7 @@ pub enum Refusal {
     EmptyPrompt,
 }
 
-/// What a step did for one sequence: a token, an end, or both.
+/// What a draw did for one sequence: a token, an end, or both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub seq: SeqId,

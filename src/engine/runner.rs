@@ -115,7 +115,9 @@ impl Runner {
         let mut at = 0;
         for row in &plan.rows {
             match &row.input {
-                Input::Tokens(tokens) => known[at..][..tokens.len()].copy_from_slice(tokens),
+                Input::Tokens(tokens) | Input::Drafted(tokens) => {
+                    known[at..][..tokens.len()].copy_from_slice(tokens)
+                }
                 Input::LastSampled => {
                     let index = pending.get(&row.seq).context("no draw is in flight for a row")?;
                     sources[at] = (padded + index) as u32;

@@ -64,9 +64,11 @@ fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
             samples: true,
             media: Default::default(),
             tables: vec![BlockTable { first: 0, blocks }; pools.count()],
-            state: pools
-                .is_recurrent()
-                .then_some(StateMove { from: None, to: SlotId(index as u32) }),
+            state: pools.is_recurrent().then_some(StateMove {
+                from: None,
+                to: SlotId(index as u32),
+                replayed: 0,
+            }),
         }
     };
     let copied_pools = if pools.needs_checkpoints() { pools.count() } else { 0 };

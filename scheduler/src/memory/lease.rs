@@ -88,7 +88,7 @@ impl Lease {
     }
 
     fn missing(&self, memory: &Memory, pool: usize, ahead: &Range<usize>) -> usize {
-        memory.pools[pool].table_for(ahead).len() - self.tables[pool].blocks.len()
+        memory.pools[pool].table_for(ahead).len().saturating_sub(self.tables[pool].blocks.len())
     }
 
     /// Chooses the slot that its next row writes. Fails if it shares a checkpoint and the rows
@@ -107,9 +107,12 @@ impl Lease {
     }
 
     /// For the row at `start` that has just claimed its slot.
-    pub fn state_move(&self, start: usize) -> Option<StateMove> {
+    pub fn state_move(&self, memory: &mut Memory, start: usize) -> Option<StateMove> {
         let to = self.slot?;
-        Some(StateMove { from: (start > 0).then(|| self.source_slot.unwrap_or(to)), to })
+        let from = (start > 0).then(|| self.source_slot.unwrap_or(to));
+        let replayed = from.and_then(|from| memory.unreplayed.get(&from).copied()).unwrap_or(0);
+        memory.unreplayed.remove(&to);
+        Some(StateMove { from, to, replayed })
     }
 
     pub fn tables_up_to(&self, end: usize) -> Vec<BlockTable> {

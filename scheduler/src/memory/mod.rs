@@ -4,12 +4,14 @@
 //! for, and whoever needs one that nobody holds may take it. A sequence finds a [`Hit`], holds it
 //! and more in a [`Lease`], and publishes what it computes.
 
+mod draft;
 mod lease;
 mod lookup;
 mod pool;
 mod publish;
 mod tree;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 pub use lease::Lease;
@@ -25,6 +27,8 @@ use crate::{BLOCK_TOKENS, BlockId, Config, PoolMap, SlotId, Stats};
 pub struct Memory {
     pools: Vec<KvPool>,
     slots: Option<Pool<SlotId>>,
+    /// The slots, live or cached, whose state lacks this many accepted draft tokens.
+    unreplayed: HashMap<SlotId, usize>,
     tree: Tree,
     reuse: Reuse,
 }
@@ -61,7 +65,7 @@ impl Memory {
             (true, true) => Reuse::AtCheckpoints,
         };
         let (slots, tree) = (config.state_slots.map(Pool::new), Tree::new(config.pools.len()));
-        Self { pools: pools.collect(), slots, tree, reuse }
+        Self { pools: pools.collect(), slots, unreplayed: HashMap::new(), tree, reuse }
     }
 
     pub fn uses_checkpoints(&self) -> bool {

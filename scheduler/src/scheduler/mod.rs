@@ -1,10 +1,12 @@
 //! The state machine: sequences move between waiting and running, and plans are cut from the latter.
 
 mod admission;
+mod drafts;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use admission::Follower;
+pub use drafts::{Decoding, Outlook};
 
 use crate::checkpoints::Checkpoints;
 use crate::encoder::Encoder;
@@ -13,7 +15,7 @@ use crate::queue::FairQueue;
 use crate::sequence::{Arrival, Sequence};
 use crate::{
     Config, ConfigError, EncoderConfig, EncoderTurn, Outcome, Plan, PoolMap, Progress, Refusal,
-    SeqId, Stats, Submission, budget,
+    SeqId, Stats, Submission, TokenId, budget,
 };
 
 #[derive(Debug)]
@@ -33,6 +35,10 @@ pub struct Scheduler {
     /// For each uncommitted plan, the family of each row that samples. A row can fail after its
     /// sequence has gone, and what that left in the cache must still be found.
     uncommitted: VecDeque<Vec<Family>>,
+    /// For the next plan.
+    drafts: HashMap<SeqId, Vec<TokenId>>,
+    /// An uncommitted plan has drafts, so where its sequences go on from is not yet known.
+    is_verifying: bool,
     /// Only the counters. The gauges are read when they are asked for.
     totals: Stats,
 }
@@ -51,6 +57,8 @@ impl Scheduler {
             submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
+            drafts: HashMap::new(),
+            is_verifying: false,
             totals: Stats::default(),
             config,
         })
@@ -118,10 +126,11 @@ impl Scheduler {
     }
 
     /// The next step, or `None` if nothing can run before another commit, submission or encoding.
-    /// The previous plan may still be uncommitted, but not the one before it.
+    /// The previous plan may still be uncommitted, unless it has drafts, but not the one before it.
     pub fn plan(&mut self) -> Option<Plan> {
         let step = self.planned_steps;
         assert!(self.uncommitted.len() < 2, "two plans are already uncommitted");
+        assert!(!self.is_verifying, "a plan with drafts is uncommitted");
         self.grow_running();
         self.admit_waiting();
 
@@ -134,6 +143,12 @@ impl Scheduler {
             rows.push(row);
             true
         });
+        let (sequences, budget) = (grants.iter_mut().map(|it| &mut *it.0), self.config.step_tokens);
+        let drafted =
+            drafts::lengthen(&mut rows, sequences, &self.drafts, &mut self.memory, budget);
+        self.drafts.clear();
+        self.is_verifying = drafted > 0;
+        self.totals.drafted_tokens += drafted as u64;
         if rows.is_empty() {
             return None;
         }
@@ -149,33 +164,35 @@ impl Scheduler {
         Some(Plan { copies, rows })
     }
 
-    /// Takes in the oldest uncommitted plan, with one outcome for each row that samples.
+    /// Takes in the oldest uncommitted plan. Each row that samples has one outcome, and one more
+    /// for each that it [accepts](crate::Row::accepts).
     pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
         let families = self.uncommitted.pop_front().expect("a plan is uncommitted");
-        assert_eq!(outcomes.len(), families.len(), "each row that samples has one outcome");
-        for (family, &outcome) in families.into_iter().zip(outcomes) {
-            if outcome == Outcome::Failed {
+        self.is_verifying &= !self.uncommitted.is_empty();
+        let mut rest = outcomes;
+        for (row, family) in plan.rows.iter().filter(|row| row.samples).zip(families) {
+            if drafts::take_outcomes(row, &mut rest).contains(&Outcome::Failed) {
                 self.distrust(family);
             }
         }
+        assert!(rest.is_empty(), "each outcome has a draw");
 
-        let mut report = Vec::with_capacity(outcomes.len());
-        let mut outcomes = outcomes.iter().copied();
+        let (mut report, mut rest) = (Vec::with_capacity(outcomes.len()), outcomes);
         for row in &plan.rows {
-            let outcome = if row.samples { outcomes.next() } else { None };
+            let (outcomes, reported) = (drafts::take_outcomes(row, &mut rest), report.len());
             // The sequence may have ended or been cancelled since this row was planned.
             let Some(arrival) = self.arrivals.get(&row.seq) else { continue };
             let sequence = self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival));
             let sequence = sequence.expect("a live sequence is running or parked");
-            let Some(progress) = sequence.record(row, outcome) else { continue };
-            if progress.token.is_some() {
+            sequence.record(&mut self.memory, row, outcomes, &mut report);
+            self.totals.accepted_tokens += outcomes.len().saturating_sub(1) as u64;
+            for _ in report[reported..].iter().filter(|progress| progress.token.is_some()) {
                 let seats = self.memory.part_taken_by(sequence.len()) * self.config.seats() as f64;
                 self.waiting.charge_generated_token(sequence.tenant(), seats.max(1.0));
             }
-            if progress.end.is_some() {
+            if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
                 self.cancel(row.seq);
             }
-            report.push(progress);
         }
         report
     }

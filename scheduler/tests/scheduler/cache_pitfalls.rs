@@ -33,8 +33,8 @@ fn h3_a_one_token_prompt_starts_from_zeros_in_a_used_slot() {
     script.send(request('B', &text(1, 1), 2));
     let (first, second) = (script.plan(), script.plan());
     let to = first.rows[0].state.unwrap().to;
-    assert_eq!(first.rows[0].state, Some(StateMove { from: None, to }));
-    assert_eq!(second.rows[0].state, Some(StateMove { from: Some(to), to }));
+    assert_eq!(first.rows[0].state, Some(StateMove { from: None, to, replayed: 0 }));
+    assert_eq!(second.rows[0].state, Some(StateMove { from: Some(to), to, replayed: 0 }));
 }
 
 #[test]

@@ -11,7 +11,8 @@ use slabserve_scheduler::{
 pub struct Device {
     config: Config,
     pools: Vec<BTreeMap<BlockId, [Option<Value>; BLOCK_TOKENS]>>,
-    slots: BTreeMap<u32, Value>,
+    /// The state, then what it would be after each token of the draft that is noted there.
+    slots: BTreeMap<u32, Vec<Value>>,
     sequences: BTreeMap<SeqId, Sequence>,
     names: Names,
     /// Who drew in the previous step. Older draws are gone, as on the real device.
@@ -73,6 +74,8 @@ impl Device {
             pool.insert(copy.to, pool[&copy.from]);
         }
         for row in &plan.rows {
+            let sequence = self.sequences.get_mut(&row.seq).unwrap();
+            row.input.draft().iter().for_each(|&guess| sequence.push(guess, &mut self.names));
             self.check_shape(row);
             let sources = self.read(row);
             self.write(row, sources);
@@ -82,24 +85,35 @@ impl Device {
 
         let sampling = || plan.rows.iter().filter(|row| row.samples);
         self.last_sampled = sampling().map(|row| row.seq).collect();
-        let outcomes = sampling().map(|row| {
+        let mut outcomes = Vec::new();
+        for row in sampling() {
             let sequence = self.sequences.get_mut(&row.seq).unwrap();
             assert_eq!(end_of(row), sequence.tokens.len(), "each position is drawn once");
-            let outcome = draw(row.seq, &sequence.tokens);
-            let token = match outcome {
-                Outcome::Token(token) | Outcome::Stop(token) => token,
-                Outcome::Failed => 0,
-            };
-            sequence.push(token, &mut self.names);
-            outcome
-        });
-        outcomes.collect()
+            let known = end_of(row) - row.input.draft().len();
+            sequence.tokens.truncate(known);
+            sequence.prefixes.truncate(known + 1);
+            for index in 0.. {
+                let outcome = draw(row.seq, &sequence.tokens);
+                let token = match outcome {
+                    Outcome::Token(token) | Outcome::Stop(token) => token,
+                    Outcome::Failed => 0,
+                };
+                sequence.push(token, &mut self.names);
+                outcomes.push(outcome);
+                if row.input.draft().get(index).is_none_or(|&it| outcome != Outcome::Token(it)) {
+                    break;
+                }
+            }
+        }
+        outcomes
     }
 
     fn check_shape(&self, row: &Row) {
         let tokens = &self.sequences[&row.seq].tokens;
         match &row.input {
-            Input::Tokens(input) => assert_eq!(input, &tokens[row.start..end_of(row)]),
+            Input::Tokens(input) | Input::Drafted(input) => {
+                assert_eq!(input, &tokens[row.start..end_of(row)])
+            }
             Input::LastSampled => {
                 assert!(self.last_sampled.contains(&row.seq) && end_of(row) == tokens.len());
             }
@@ -123,7 +137,7 @@ impl Device {
         let mut sources = sequence.bit | self.read_keys(row, row.start);
         match row.state.map(|state| state.from) {
             Some(Some(from)) => {
-                let state = self.slots[&from.0];
+                let state = self.slots[&from.0][row.state.unwrap().replayed];
                 assert_eq!(state.prefix, sequence.prefixes[row.start], "wrong state for {row:?}");
                 sources |= state.sources;
             }
@@ -162,7 +176,9 @@ impl Device {
             }
         }
         if let Some(state) = row.state {
-            self.slots.insert(state.to.0, Value { prefix: prefixes[end_of(row)], sources });
+            let ends = &prefixes[end_of(row) - row.input.draft().len()..=end_of(row)];
+            let values = ends.iter().map(|&prefix| Value { prefix, sources });
+            self.slots.insert(state.to.0, values.collect());
         }
     }
 }

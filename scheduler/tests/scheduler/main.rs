@@ -2,6 +2,7 @@
 
 mod cache_pitfalls;
 mod device;
+mod drafts;
 mod fairness;
 mod overlap;
 mod pitfalls;

@@ -1,7 +1,7 @@
 //! Drives a scheduler by hand and writes each plan as a line, such as `A 7?, B 0..15`.
 //!
 //! Sequences are letters. A row is its positions, then `?` if it samples. A `~` before the position
-//! marks an input that is still on the device.
+//! marks an input that is still on the device, and `+2` after it a draft of two tokens.
 
 use slabserve_scheduler::{
     CacheScope, Config, End, Input, Outcome, Plan, PoolConfig, Progress, Refusal, Scheduler, SeqId,
@@ -129,8 +129,13 @@ impl Script {
 
     /// Each row that samples draws the position that the new token will have.
     pub fn commit(&mut self, plan: Plan) {
-        let draws = plan.rows.iter().filter(|row| row.samples);
-        let outcomes: Vec<_> = draws.map(|row| Outcome::Token(end_of(row) as u32)).collect();
+        let mut outcomes = Vec::new();
+        for row in plan.rows.iter().filter(|row| row.samples) {
+            let draws =
+                (end_of(row) - row.input.draft().len()..).map(|at| Outcome::Token(at as u32));
+            let accepted = draws.clone().enumerate().take_while(|&(at, it)| row.accepts(at, it));
+            outcomes.extend(draws.take(accepted.count() + 1));
+        }
         self.progress.extend(self.scheduler.commit(plan, &outcomes));
     }
 
@@ -177,6 +182,7 @@ pub fn line(plan: &Plan) -> String {
         let positions = match &row.input {
             Input::LastSampled => format!("~{}", row.start),
             Input::Tokens(tokens) if tokens.len() == 1 => row.start.to_string(),
+            Input::Drafted(tokens) => format!("{}+{}", row.start, tokens.len() - 1),
             Input::Tokens(_) => format!("{}..{}", row.start, end_of(row)),
         };
         format!("{} {positions}{}", name_of(row.seq), if row.samples { "?" } else { "" })

@@ -42,12 +42,18 @@ impl History {
         let (first, latest) = client.computed.unwrap_or((row.start, row.start));
         let has_resumed = row.start != latest;
         let was_dropped_in_flight = std::mem::take(&mut client.dropped_in_flight);
-        client.computed = Some((first, end_of(row)));
+        client.computed = Some((first, end_of(row) - row.input.draft().len()));
+        assert!(client.draft.starts_with(row.input.draft()));
+        let is_cut = (1..client.draft.len()).contains(&row.input.draft().len());
 
         if !self.config.prefix_cache {
             assert!(!is_hit && (!has_resumed || row.start == 0), "a row goes on or starts again");
         }
         let leaves_slot = row.state.is_some_and(|state| state.from.is_some_and(|f| f != state.to));
+        let replays = row.state.is_some_and(|state| state.replayed > 0);
+        self.note("draft cut short", is_cut);
+        self.note("replayed in place", replays && !leaves_slot);
+        self.note("replayed from a checkpoint", replays && leaves_slot);
         self.note("cache hit", is_hit);
         self.note("cache hit within a block", is_hit && !row.start.is_multiple_of(BLOCK_TOKENS));
         self.note("checkpoint read", is_hit && leaves_slot);
@@ -83,7 +89,7 @@ impl History {
         assert!(stats.active_slots <= stats.running);
     }
 
-    fn note(&mut self, case: &'static str, has_happened: bool) {
+    pub(super) fn note(&mut self, case: &'static str, has_happened: bool) {
         if has_happened {
             self.seen.insert(case);
         }
@@ -91,8 +97,10 @@ impl History {
 }
 
 impl Client {
-    /// In one pool: for its tokens, for one that is being drawn and, at first, a copy's source.
+    /// In one pool: for its tokens, for one that is being drawn, for a draft and, at first, a
+    /// copy's source.
     fn most_blocks(&self) -> usize {
-        (self.prompt_len + self.received.tokens.len() + 1).div_ceil(BLOCK_TOKENS) + 1
+        (self.prompt_len + self.received.tokens.len() + 1 + self.draft.len()).div_ceil(BLOCK_TOKENS)
+            + 1
     }
 }

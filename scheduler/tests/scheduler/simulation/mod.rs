@@ -1,12 +1,13 @@
 //! Random histories, each a function of its seed. To replay one, set `SEED`.
 
 mod checks;
+mod drafts;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{
-    BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId, TenantId,
+    BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId, TenantId, TokenId,
 };
 
 use crate::device::Device;
@@ -15,7 +16,7 @@ use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
 const HISTORIES: u64 = 1_000;
 
 /// What the histories must have met between them for the test to mean anything.
-const CASES: [&str; 23] = [
+const CASES: [&str; 32] = [
     "ended: Failed",
     "ended: Length",
     "ended: Stop",
@@ -39,6 +40,15 @@ const CASES: [&str; 23] = [
     "window moved",
     "resumed from the cache",
     "resumed after a preemption in flight",
+    "draft accepted whole",
+    "draft accepted in part",
+    "draft rejected",
+    "draft cut short",
+    "draft moved a window",
+    "ended within a draft",
+    "cancelled with a draft in flight",
+    "replayed in place",
+    "replayed from a checkpoint",
 ];
 
 #[test]
@@ -82,6 +92,8 @@ struct Client {
     cached_tokens: Option<usize>,
     /// A plan that preempted someone left it out, while its token was being drawn.
     dropped_in_flight: bool,
+    /// What was proposed for the next plan.
+    draft: Vec<TokenId>,
 }
 
 impl History {
@@ -103,6 +115,7 @@ impl History {
 
     fn run(mut self) -> BTreeSet<&'static str> {
         let overlap_chance = pick(&mut self.rng, &[0.0, 1.0, 0.7]);
+        let draft_chance = pick(&mut self.rng, &[0.0, 0.3, 1.0, 1.0]);
         let busy_steps = self.rng.random_range(5..100);
         for step in 0.. {
             // Clients come and go for a while. After that, all who remain must finish.
@@ -114,11 +127,13 @@ impl History {
             if is_busy {
                 self.disturb();
             }
+            self.propose(draft_chance);
             let launched = self.launch();
             if is_busy {
                 self.disturb();
             }
-            let depth = usize::from(launched && self.rng.random_bool(overlap_chance));
+            let may_overlap = launched && self.drafts_in_flight().next().is_none();
+            let depth = usize::from(may_overlap && self.rng.random_bool(overlap_chance));
             while self.in_flight.len() > depth {
                 self.commit();
             }
@@ -131,7 +146,7 @@ impl History {
             self.submit();
             self.check_accounts();
         }
-        if self.rng.random_bool(0.04) {
+        if self.rng.random_bool(if self.drafts_in_flight().count() > 0 { 0.15 } else { 0.04 }) {
             self.cancel();
             self.check_accounts();
         }
@@ -185,6 +200,8 @@ impl History {
         let count = self.workload.count();
         let seq = SeqId(self.rng.random_range(count.saturating_sub(8)..=count));
         self.scheduler.cancel(seq);
+        let has_draft = self.drafts_in_flight().any(|row| row.seq == seq);
+        self.note("cancelled with a draft in flight", has_draft);
         self.seen.extend(match self.clients.remove(&seq) {
             None => Some("cancelled when already gone"),
             Some(client) if client.computed.is_none() => Some("cancelled before its first row"),
@@ -216,14 +233,19 @@ impl History {
 
     fn commit(&mut self) {
         let (plan, outcomes) = self.in_flight.pop_front().unwrap();
-        for (row, outcome) in plan.rows.iter().filter(|row| row.samples).zip(&outcomes) {
-            if *outcome == Outcome::Failed {
+        let mut rest = &outcomes[..];
+        for row in plan.rows.iter().filter(|row| row.samples) {
+            let accepted = rest.iter().enumerate().take_while(|&(at, &it)| row.accepts(at, it));
+            let own = rest.split_off(..=accepted.count()).unwrap();
+            if own.contains(&Outcome::Failed) {
                 self.device.condemn(row.seq);
             }
+            self.note_verdict(row, own);
         }
-        let mut row_order = plan.rows.iter().map(|row| row.seq).collect::<Vec<_>>().into_iter();
+        let mut row_order = VecDeque::from_iter(plan.rows.iter().map(|row| row.seq));
         for progress in self.scheduler.commit(plan, &outcomes) {
-            assert!(row_order.any(|seq| seq == progress.seq), "progress is in row order");
+            while row_order.pop_front_if(|seq| *seq != progress.seq).is_some() {}
+            assert!(!row_order.is_empty(), "progress is in row order");
             assert!(progress.token.is_some() || progress.end.is_some());
             let client = self.clients.get_mut(&progress.seq).expect("only live requests progress");
             assert_eq!(

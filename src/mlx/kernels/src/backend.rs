@@ -19,6 +19,8 @@ pub struct Backend {
     device: Device,
     float: Float,
     pub(crate) kernels: Kernels,
+    /// How many tokens of a draft a slot of recurrent state can note.
+    pub(crate) draft_room: usize,
 }
 
 #[derive(Clone)]
@@ -57,7 +59,17 @@ impl Backend {
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
-        Ok(Self { device, float, kernels })
+        Ok(Self { device, float, kernels, draft_room: 0 })
+    }
+
+    /// For a model whose rows may have drafts of up to `tokens`.
+    pub fn with_draft_room(self, tokens: usize) -> Self {
+        Self { draft_room: tokens, ..self }
+    }
+
+    /// For a second model, on the same threads or stream.
+    pub fn with_float(self, float: Float) -> Self {
+        Self { float, ..self }
     }
 
     pub fn device(&self) -> Device {

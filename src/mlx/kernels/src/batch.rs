@@ -20,6 +20,8 @@ pub struct Batch {
     pools: Vec<Pool>,
     recurrent: Arc<[RecurrentRow]>,
     highest_slot: u32,
+    /// The most tokens that a recurrent row notes or replays.
+    longest_draft: usize,
     tables: RefCell<Vec<Rc<dyn Any>>>,
 }
 
@@ -50,6 +52,10 @@ pub(crate) struct RecurrentRow {
     /// The slot to start from, or else zeros.
     pub from: Option<u32>,
     pub to: u32,
+    /// How many of the tokens noted in `from` join the state first.
+    pub replayed: usize,
+    /// None, or all tokens but the first. They are noted in `to`, and left out of its state.
+    pub drafted: usize,
 }
 
 impl Batch {
@@ -76,6 +82,8 @@ impl Batch {
                 tokens: offset..places.len(),
                 from: state.from.map(|slot| slot.0),
                 to: state.to.0,
+                replayed: state.from.map_or(0, |_| state.replayed),
+                drafted: row.input.draft().len(),
             }));
         }
         ensure!(places.len() <= tokens, "{} tokens exceed a batch of {tokens}", places.len());
@@ -85,6 +93,11 @@ impl Batch {
             places,
             pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,
             highest_slot: check_slots(&recurrent)?,
+            longest_draft: recurrent
+                .iter()
+                .map(|it| it.drafted.max(it.replayed))
+                .max()
+                .unwrap_or(0),
             recurrent: recurrent.into(),
             tables: RefCell::default(),
         })
@@ -113,9 +126,11 @@ impl Batch {
         Ok(&pool.rows)
     }
 
-    pub(crate) fn recurrent_rows(&self, slab: &Slab) -> Result<&Arc<[RecurrentRow]>> {
+    /// For a slab whose slots can note `room` tokens of a draft.
+    pub(crate) fn recurrent_rows(&self, slab: &Slab, room: usize) -> Result<&Arc<[RecurrentRow]>> {
         ensure!(!self.recurrent.is_empty(), "the batch has no state slots");
         slab.ensure_holds([self.highest_slot])?;
+        ensure!(self.longest_draft <= room, "a slot can note only {room} tokens of a draft");
         Ok(&self.recurrent)
     }
 
@@ -193,7 +208,14 @@ impl PagedRow {
 
 impl RecurrentRow {
     /// As `RecurrentRow` in `cuda/prelude.cuh`.
-    pub fn words(&self) -> [u32; 4] {
-        [self.tokens.start as u32, self.tokens.len() as u32, self.from.unwrap_or(u32::MAX), self.to]
+    pub fn words(&self) -> [u32; 8] {
+        let [first, count, replayed, drafted] =
+            [self.tokens.start, self.tokens.len(), self.replayed, self.drafted].map(|it| it as u32);
+        [first, count, self.from.unwrap_or(u32::MAX), self.to, replayed, drafted, 0, 0]
+    }
+
+    /// How many of its tokens join the state.
+    pub fn certain(&self) -> usize {
+        self.tokens.len() - self.drafted
     }
 }

@@ -1,11 +1,13 @@
 //! Sequences start, go on in place, and fork from one another, in slots first filled with NaN.
+//!
+//! Each case runs again with drafts. Its reference then has none: see [`play_by_token`].
 
 use anyhow::Result;
 use mlx_rs::Array;
 use mlx_rs::ops::indexing::TryIndexOp;
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
-use slabserve_scheduler::{Row, SlotId, StateMove};
+use slabserve_scheduler::{Input, Row, SlotId, StateMove};
 
 use super::{Matrix, Trial, row};
 use crate::{
@@ -13,22 +15,43 @@ use crate::{
 };
 
 const SLOTS: u32 = 9;
+/// More than a CUDA tile or chunk.
+const DRAFT_ROOM: usize = 36;
 
 struct Step {
-    /// The tokens of each row, and the slots that it reads and writes.
-    runs: Vec<(usize, Option<u32>, u32)>,
+    runs: Vec<Run>,
     input: Matrix,
 }
 
+#[derive(Clone, Copy)]
+struct Run {
+    tokens: usize,
+    /// All tokens but the first are a draft.
+    is_drafted: bool,
+    from: Option<u32>,
+    replayed: usize,
+    to: u32,
+}
+
+type Apply<'a> = &'a dyn Fn(&Array, &Batch, &mut Slab) -> Result<Array>;
+
 pub fn check(trial: &mut Trial) -> Result<()> {
+    check_with(trial, 0)?;
+    check_with(trial, DRAFT_ROOM)
+}
+
+fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
+    let drafts = if room > 0 { ", with drafts" } else { "" };
     for (channels, taps, form) in [(600, 4, ConvForm::Silu), (10, 3, ConvForm::Gated)] {
         let (weights, bias) = (trial.vector(taps * channels, 1.0), trial.vector(channels, 1.0));
         let spec = ConvSpec { channels, weights, bias, form };
-        let steps = invent_steps(trial, 3 * channels + 1);
-        trial.compare(format!("convolution {channels}x{taps}, {form:?}"), |backend| {
+        let steps = invent_steps(trial, 3 * channels + 1, room);
+        let compute = |backend: &Backend, by_token: bool| {
             let conv = backend.conv(spec.clone())?;
-            play(backend, &conv, 0, &steps, |input, batch, slab| conv.apply(input, batch, slab))
-        })?;
+            let player = if by_token { play_by_token } else { play };
+            player(backend, &conv, 0, &steps, &|input, batch, slab| conv.apply(input, batch, slab))
+        };
+        compare(trial, format!("convolution {channels}x{taps}, {form:?}{drafts}"), room, compute)?;
     }
 
     let small = [(Rule::GatedDelta, [4, 2, 12, 20]), (Rule::SelectiveScan, [6, 2, 33, 7])];
@@ -53,27 +76,40 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         let state_elements = spec.output_width() * key_dim;
         let past_31_bits =
             if state_elements >= 1 << 19 { (1 << 31) / state_elements as u32 } else { 0 };
-        let steps = invent_steps(trial, spec.qkv_width());
-        trial.compare(
-            format!("{rule:?} {key_dim}x{value_dim}, from slot {past_31_bits}"),
-            |backend| {
-                let recurrence = backend.recurrence(spec.clone())?;
-                let skipped = if backend.is_tuned() { past_31_bits } else { 0 };
-                play(backend, &recurrence, skipped, &steps, |input, batch, slab| {
-                    recurrence.apply(input, input, batch, slab)
-                })
-            },
-        )?;
+        let steps = invent_steps(trial, spec.qkv_width(), room);
+        let compute = |backend: &Backend, by_token: bool| {
+            let recurrence = backend.recurrence(spec.clone())?;
+            let skipped = if backend.is_tuned() { past_31_bits } else { 0 };
+            let player = if by_token { play_by_token } else { play };
+            player(backend, &recurrence, skipped, &steps, &|input, batch, slab| {
+                recurrence.apply(input, input, batch, slab)
+            })
+        };
+        let case = format!("{rule:?} {key_dim}x{value_dim}, from slot {past_31_bits}{drafts}");
+        compare(trial, case, room, compute)?;
     }
     Ok(())
 }
 
-/// The first step fills every slot with NaN.
-fn invent_steps(trial: &mut Trial, width: usize) -> Vec<Step> {
-    let poison = Matrix { values: vec![f32::NAN; 4 * SLOTS as usize * width], width };
-    let mut steps =
-        vec![Step { runs: (0..SLOTS).map(|slot| (4, None, slot)).collect(), input: poison }];
+fn compare(
+    trial: &mut Trial,
+    case: String,
+    room: usize,
+    compute: impl Fn(&Backend, bool) -> Result<Vec<Array>>,
+) -> Result<()> {
+    let reference = compute(&trial.reference, room > 0)?;
+    trial.compare_with(case, reference, |it| compute(&it.clone().with_draft_room(room), false))
+}
+
+/// The first step fills every slot with NaN, notes included.
+fn invent_steps(trial: &mut Trial, width: usize, room: usize) -> Vec<Step> {
+    let tokens = 4.max(1 + room);
+    let poison = Matrix { values: vec![f32::NAN; tokens * SLOTS as usize * width], width };
+    let runs =
+        (0..SLOTS).map(|to| Run { tokens, is_drafted: room > 0, from: None, replayed: 0, to });
+    let mut steps = vec![Step { runs: runs.collect(), input: poison }];
     let (mut slots, mut sound) = (Vec::from_iter(0..SLOTS), Vec::new());
+    let mut noted = [0; SLOTS as usize];
     for _ in 0..7 {
         slots.shuffle(&mut trial.rng);
         let written = &slots[..trial.rng.random_range(1..6)];
@@ -82,11 +118,21 @@ fn invent_steps(trial: &mut Trial, width: usize) -> Vec<Step> {
             let frozen = sound.iter().copied().filter(|slot| !written.contains(slot));
             let own = [Some(to); 4].into_iter().filter(|_| sound.contains(&to));
             let sources: Vec<_> = frozen.map(Some).chain(own).chain([None]).collect();
-            let tokens = [1, 1, 1, 2, 3, 16, 37, 70][trial.rng.random_range(0..8)];
-            runs.push((tokens, sources.choose(&mut trial.rng).copied().flatten(), to));
+            let lengths = if room > 0 {
+                [1, 1, 2, 3, 4, 6, 6, 1 + room]
+            } else {
+                [1, 1, 1, 2, 3, 16, 37, 70]
+            };
+            let tokens = lengths[trial.rng.random_range(0..8)];
+            let from = sources.choose(&mut trial.rng).copied().flatten();
+            let is_drafted = room > 0 && trial.rng.random_bool(0.8);
+            let replayed = trial.rng.random_range(0..=from.map_or(0, |from| noted[from as usize]));
+            noted[to as usize] = if is_drafted { tokens - 1 } else { 0 };
+            runs.push(Run { tokens, is_drafted, from, replayed, to });
         }
         sound.extend(written);
-        let tokens = runs.iter().map(|run| run.0).sum::<usize>() + trial.rng.random_range(0..4);
+        let tokens =
+            runs.iter().map(|run| run.tokens).sum::<usize>() + trial.rng.random_range(0..4);
         steps.push(Step { runs, input: trial.matrix(tokens, width, 2.0) });
     }
     steps
@@ -98,21 +144,54 @@ fn play(
     operation: &dyn Stateful,
     skipped: u32,
     steps: &[Step],
-    apply: impl Fn(&Array, &Batch, &mut Slab) -> Result<Array>,
+    apply: Apply,
 ) -> Result<Vec<Array>> {
-    let id = |slot: u32| SlotId(skipped + slot);
     let mut slab = operation.new_slab((skipped + SLOTS) as usize)?;
     let mut results = Vec::new();
     for Step { runs, input } in steps {
-        let rows = runs.iter().map(|&(tokens, from, to)| Row {
-            state: Some(StateMove { from: from.map(id), to: id(to) }),
-            ..row(0..tokens)
-        });
+        let rows = Vec::from_iter(runs.iter().map(|run| run.row(skipped)));
         let input = input.on(backend)?;
-        let output =
-            apply(&input, &Batch::new(&Vec::from_iter(rows), input.dim(0) as usize)?, &mut slab)?;
+        let output = apply(&input, &Batch::new(&rows, input.dim(0) as usize)?, &mut slab)?;
         mlx_rs::transforms::eval([&output, slab.ticket()])?;
-        results.push(output.try_index(..runs.iter().map(|run| run.0 as i32).sum::<i32>())?);
+        results.push(output.try_index(..runs.iter().map(|run| run.tokens as i32).sum::<i32>())?);
     }
     Ok(results.split_off(1))
+}
+
+/// What [`play`] must give, found with no notes: each token of a draft gets a slot of its own.
+fn play_by_token(
+    backend: &Backend,
+    operation: &dyn Stateful,
+    _skipped: u32,
+    steps: &[Step],
+    apply: Apply,
+) -> Result<Vec<Array>> {
+    let slot_after = |slot: u32, guesses: usize| slot + SLOTS * guesses as u32;
+    let mut slab = operation.new_slab(slot_after(0, 1 + DRAFT_ROOM) as usize)?;
+    let mut results = Vec::new();
+    for Step { runs, input } in &steps[1..] {
+        let (input, mut at) = (input.on(backend)?, 0);
+        for run in runs {
+            let mut from = run.from.map(|from| slot_after(from, run.replayed));
+            let (pieces, tokens) = if run.is_drafted { (run.tokens, 1) } else { (1, run.tokens) };
+            for to in (0..pieces).map(|guesses| slot_after(run.to, guesses)) {
+                let piece = Run { tokens, is_drafted: false, from, replayed: 0, to };
+                let input = input.try_index(at..at + tokens as i32)?;
+                let output = apply(&input, &Batch::new(&[piece.row(0)], tokens)?, &mut slab)?;
+                mlx_rs::transforms::eval([&output, slab.ticket()])?;
+                results.push(output);
+                (from, at) = (Some(to), at + tokens as i32);
+            }
+        }
+    }
+    Ok(results)
+}
+
+impl Run {
+    fn row(&self, skipped: u32) -> Row {
+        let id = |slot: u32| SlotId(skipped + slot);
+        let state = StateMove { from: self.from.map(id), to: id(self.to), replayed: self.replayed };
+        let kind = if self.is_drafted { Input::Drafted } else { Input::Tokens };
+        Row { input: kind(vec![0; self.tokens]), state: Some(state), ..row(0..self.tokens) }
+    }
 }

@@ -16,11 +16,13 @@ const PIECE_CHANNELS: usize = 512;
 pub struct Rows {
     pub spec: Arc<ConvSpec>,
     pub workers: Arc<Workers>,
+    pub room: usize,
 }
 
 impl Version for Rows {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
-        let (Self { spec, workers }, rows) = (self.clone(), batch.recurrent_rows(slab)?.clone());
+        let Self { spec, workers, room } = self.clone();
+        let rows = batch.recurrent_rows(slab, room)?.clone();
         let (shape, columns) = (dims([batch.tokens(), spec.channels]), input.dim(1) as usize);
         let [output, ticket] = node(
             [input, &slab.storage, slab.ticket()],
@@ -32,6 +34,7 @@ impl Version for Rows {
                     spec: &spec,
                     input: input.read(),
                     columns,
+                    room,
                     states,
                     output: Disjoint::new(output.write()),
                 };
@@ -51,6 +54,7 @@ struct Job<'a> {
     spec: &'a ConvSpec,
     input: &'a [f32],
     columns: usize,
+    room: usize,
     states: Disjoint<'a, f32>,
     output: Disjoint<'a, f32>,
 }
@@ -62,14 +66,20 @@ impl Job<'_> {
         let (channels, taps, form) = (self.spec.channels, self.spec.taps(), self.spec.form);
         let width = PIECE_CHANNELS.min(channels - first);
         let line = |index: usize| index * channels + first..index * channels + first + width;
-        let state_line = |slot: u32, age: usize| line(slot as usize * (taps - 1) + age);
+        let state_line = |slot: u32, age: usize| line(slot as usize * (taps - 1 + self.room) + age);
+        let keep = |age: usize, input: &[f32]| {
+            // SAFETY: `Batch::new` has checked that this row alone uses the slot.
+            unsafe { self.states.part(state_line(row.to, age)) }.copy_from_slice(input);
+        };
 
         // A ring of the last inputs. That of the row's token `n` goes to line `(n + taps - 1) % taps`.
         let mut ring = vec![0.0; taps * width];
         if let Some(from) = row.from {
             for (age, kept) in ring.chunks_mut(width).take(taps - 1).enumerate() {
                 // SAFETY: `Batch::new` has checked that no other row writes this slot.
-                kept.copy_from_slice(unsafe { self.states.read(state_line(from, age)) });
+                kept.copy_from_slice(unsafe {
+                    self.states.read(state_line(from, row.replayed + age))
+                });
             }
         }
         for (n, token) in row.tokens.clone().enumerate() {
@@ -80,6 +90,15 @@ impl Job<'_> {
             newest.copy_from_slice(part(0));
             if form == ConvForm::Gated {
                 newest.iter_mut().zip(part(2)).for_each(|(b, x)| *b *= x);
+            }
+            match n.checked_sub(row.certain()) {
+                Some(guess) => keep(taps - 1 + guess, newest),
+                None if n + 1 == row.certain() => {
+                    for age in 0..taps - 1 {
+                        keep(age, &ring[(n + 1 + age) % taps * width..][..width]);
+                    }
+                }
+                None => {}
             }
 
             // SAFETY: each pair of a token and a channel is in one piece.
@@ -101,11 +120,6 @@ impl Job<'_> {
                 }
                 ConvForm::Gated => output.iter_mut().zip(part(1)).for_each(|(y, c)| *y *= c),
             }
-        }
-        for age in 0..taps - 1 {
-            // SAFETY: `Batch::new` has checked that this row alone uses the slot.
-            let kept = unsafe { self.states.part(state_line(row.to, age)) };
-            kept.copy_from_slice(&ring[(row.tokens.len() + age) % taps * width..][..width]);
         }
     }
 }

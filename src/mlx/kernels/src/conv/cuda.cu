@@ -15,10 +15,12 @@ __device__ void run(const T* input, const float* weights, const float* bias, con
   const auto part = [&](int n, int index) {
     return float(input[size_t(row.first_token + n) * columns + index * CHANNELS + channel]);
   };
-  const auto state_at = [&](unsigned slot, int age) { return (size_t(slot) * (TAPS - 1) + age) * CHANNELS + channel; };
+  const auto state_at = [&](unsigned slot, int age) {
+    return (size_t(slot) * (TAPS - 1 + DRAFT_ROOM) + age) * CHANNELS + channel;
+  };
   // The input of the row's token n; before the first, the state.
   const auto x = [&](int n) {
-    if (n < 0) return row.has_state() ? slab[state_at(row.from, TAPS - 1 + n)] : 0.0f;
+    if (n < 0) return row.has_state() ? slab[state_at(row.from, int(row.replayed) + TAPS - 1 + n)] : 0.0f;
     return GATED ? part(n, 0) * part(n, 2) : part(n, 0);
   };
 
@@ -31,8 +33,10 @@ __device__ void run(const T* input, const float* weights, const float* bias, con
   const float start = bias[channel];
 
   if (tile.first == 0) {
-    for (int age = 0; age < TAPS - 1; age++) kept[age] = x(int(row.tokens) - (TAPS - 1) + age);
+    const int certain = row.tokens - row.drafted;
+    for (int age = 0; age < TAPS - 1; age++) kept[age] = x(certain - (TAPS - 1) + age);
     for (int age = 0; age < TAPS - 1; age++) const_cast<float*>(slab)[state_at(row.to, age)] = kept[age];
+    for (int n = 0; n < row.drafted; n++) const_cast<float*>(slab)[state_at(row.to, TAPS - 1 + n)] = x(certain + n);
   }
 #pragma unroll
   for (int i = 0; i < TILE_TOKENS; i++) {

@@ -18,7 +18,7 @@ pub struct Tiles {
     bias: Array,
 }
 
-/// `[tiles, 8]`: a row, and the first of its tokens that the tile takes.
+/// `[tiles, 12]`: a row, and the first of its tokens that the tile takes.
 struct Table(Array);
 
 impl Tiles {
@@ -31,6 +31,7 @@ impl Tiles {
             constants: &[
                 format!("CHANNELS = {}", spec.channels),
                 format!("TAPS = {}", spec.taps()),
+                format!("DRAFT_ROOM = {}", backend.draft_room),
                 format!("GATED = {}", spec.form == ConvForm::Gated),
                 format!("TILE_TOKENS = {TILE_TOKENS}"),
             ],
@@ -48,16 +49,17 @@ impl Tiles {
         let mut words = Vec::new();
         for row in rows {
             for first in (0..row.tokens.len() as u32).step_by(TILE_TOKENS) {
-                words.extend([row.words(), [first, 0, 0, 0]].as_flattened());
+                words.extend(row.words().into_iter().chain([first, 0, 0, 0]));
             }
         }
-        Ok(Table(self.backend.upload(&words)?.reshape(&[-1, 8])?))
+        Ok(Table(self.backend.upload(&words)?.reshape(&[-1, 12])?))
     }
 }
 
 impl Version for Tiles {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
-        let (rows, channels) = (batch.recurrent_rows(slab)?, self.bias.size());
+        let (rows, channels) =
+            (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.size());
         let Table(tiles) = &*batch.tables((), || self.table(rows))?;
         let [output, ticket] = self.kernel.launch(
             [tiles.dim(0) as usize, channels.div_ceil(THREADS)],

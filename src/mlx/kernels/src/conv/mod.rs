@@ -1,4 +1,6 @@
 //! A causal convolution over each channel. A slot keeps a sequence's last inputs, in f32.
+//!
+//! Those of a draft follow them, so replaying accepted tokens is only reading further on.
 
 mod cpu;
 mod cuda;
@@ -36,7 +38,7 @@ pub enum ConvForm {
 pub struct Conv {
     backend: Backend,
     version: Box<dyn Version>,
-    /// Of one slot: `[taps - 1, channels]`, oldest first.
+    /// Of one slot: `[taps - 1 + draft room, channels]`, oldest first.
     state: [usize; 2],
     columns: usize,
 }
@@ -57,11 +59,18 @@ impl Backend {
         let version: Box<dyn Version> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Windows::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Tiles::new(self, &spec)?),
-            Kernels::Cpu(workers) => {
-                Box::new(cpu::Rows { spec: spec.into(), workers: workers.clone() })
-            }
+            Kernels::Cpu(workers) => Box::new(cpu::Rows {
+                spec: spec.into(),
+                workers: workers.clone(),
+                room: self.draft_room,
+            }),
         };
-        Ok(Conv { backend: self.clone(), version, state: [taps - 1, channels], columns })
+        Ok(Conv {
+            backend: self.clone(),
+            version,
+            state: [taps - 1 + self.draft_room, channels],
+            columns,
+        })
     }
 }
 

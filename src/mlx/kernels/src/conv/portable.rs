@@ -19,7 +19,7 @@ pub struct Windows {
 
 struct Tables {
     slots: Slots,
-    /// `[tokens, taps]` and `[rows, taps - 1]` of indices into the states and inputs.
+    /// `[tokens, taps]` and `[rows, lines of a slot]` of indices into the states and inputs.
     windows: Array,
     kept: Array,
 }
@@ -35,26 +35,29 @@ impl Windows {
 
     fn tables(&self, rows: &[RecurrentRow], tokens: usize) -> Result<Tables> {
         let taps = self.weights.dim(0) as usize;
+        let lines = taps - 1 + self.backend.draft_room;
         let (mut windows, mut kept) = (Vec::new(), Vec::new());
         for (index, row) in rows.iter().enumerate() {
-            let state = index * (taps - 1)..(index + 1) * (taps - 1);
-            let inputs = row.tokens.clone().map(|token| rows.len() * (taps - 1) + token);
+            let state = (index * lines + row.replayed..).take(taps - 1);
+            let inputs = row.tokens.clone().map(|token| rows.len() * lines + token);
             let history: Vec<_> = state.chain(inputs).map(|place| place as u32).collect();
             windows.extend(history.windows(taps).flatten());
-            kept.extend(&history[row.tokens.len()..]);
+            kept.extend(&history[row.certain()..]);
+            kept.resize((index + 1) * lines, 0);
         }
         windows.resize(tokens * taps, 0);
         Ok(Tables {
             slots: Slots::new(&self.backend, rows)?,
             windows: self.backend.upload(&windows)?.reshape(&dims([tokens, taps]))?,
-            kept: self.backend.upload(&kept)?.reshape(&dims([rows.len(), taps - 1]))?,
+            kept: self.backend.upload(&kept)?.reshape(&dims([rows.len(), lines]))?,
         })
     }
 }
 
 impl Version for Windows {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
-        let (rows, channels) = (batch.recurrent_rows(slab)?, self.bias.dim(0));
+        let (rows, channels) =
+            (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.dim(0));
         let tables = batch.tables(self.weights.dim(0), || self.tables(rows, batch.tokens()))?;
         let part = |n: i32| {
             input.try_index((.., n * channels..(n + 1) * channels))?.as_dtype(Dtype::Float32)

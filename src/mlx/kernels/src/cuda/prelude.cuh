@@ -48,9 +48,9 @@ __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x));
 
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
-// A run of tokens, and the state slots that it starts from and ends in.
+// A run of tokens, and the state slots that it starts from and ends in. As in batch.rs.
 struct alignas(16) RecurrentRow {
-  unsigned first_token, tokens, from, to;
+  unsigned first_token, tokens, from, to, replayed, drafted, unused[2];
 
   __device__ bool has_state() const { return from != 0xffffffff; }
 };

@@ -20,11 +20,24 @@ use crate::{Batch, Slab};
 pub struct ByPanel {
     pub spec: Arc<RecurrenceSpec>,
     pub workers: Arc<Workers>,
+    pub room: usize,
+}
+
+type Line = [f32; PANEL];
+
+/// A head has its panels, and then `room` notes.
+fn head_lines(spec: &RecurrenceSpec, room: usize) -> usize {
+    spec.value_panels() * spec.key_dim + room * note_lines(spec)
+}
+
+/// A note has each panel's update, and then the decay and the key.
+fn note_lines(spec: &RecurrenceSpec) -> usize {
+    spec.value_panels() + (1 + spec.key_dim).div_ceil(PANEL)
 }
 
 impl Version for ByPanel {
-    fn state_shape(&self) -> [usize; 2] {
-        [self.spec.value_panels() * self.spec.key_dim, PANEL]
+    fn head_floats(&self) -> usize {
+        head_lines(&self.spec, self.room) * PANEL
     }
 
     fn apply(
@@ -34,7 +47,8 @@ impl Version for ByPanel {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        let (Self { spec, workers }, rows) = (self.clone(), batch.recurrent_rows(slab)?.clone());
+        let Self { spec, workers, room } = self.clone();
+        let rows = batch.recurrent_rows(slab, room)?.clone();
         let (shape, control_width) =
             (dims([batch.tokens(), spec.output_width()]), controls.dim(1) as usize);
         let [output, ticket] = node(
@@ -45,6 +59,7 @@ impl Version for ByPanel {
                     spec: &spec,
                     controls: controls.read(),
                     control_width,
+                    room,
                     qkv: qkv.read(),
                     // SAFETY: this kernel holds the slab's ticket.
                     states: Disjoint::new(aligned(unsafe { storage.update() })),
@@ -69,8 +84,9 @@ struct Job<'a> {
     spec: &'a RecurrenceSpec,
     controls: &'a [f32],
     control_width: usize,
+    room: usize,
     qkv: &'a [f32],
-    states: Disjoint<'a, [f32; PANEL]>,
+    states: Disjoint<'a, Line>,
     output: Disjoint<'a, f32>,
 }
 
@@ -97,14 +113,26 @@ impl Job<'_> {
             tokens.push(self.token(token, head));
         }
         let recalls = if spec.rule == Rule::GatedDelta { 1.0 } else { 0.0 };
+        let (panels, note_lines) = (spec.value_panels(), note_lines(spec));
+        let lines = |slot: u32, first: usize, count: usize| {
+            let start = (slot as usize * spec.heads.len() + head) * head_lines(spec, self.room);
+            start + first..start + first + count
+        };
+        let notes_in = |slot, count| lines(slot, panels * spec.key_dim, count * note_lines);
+        // SAFETY: `Batch::new` has checked that no other row writes this slot.
+        let read_notes = |from| unsafe { self.states.read(notes_in(from, row.replayed)) }.to_vec();
+        let accepted = row.from.map(read_notes).unwrap_or_default();
+        // SAFETY: `Batch::new` has checked that this row alone uses the slot.
+        let notes = unsafe { self.states.part(notes_in(row.to, row.drafted)) };
+        for (note, token) in notes.chunks_mut(note_lines).zip(&tokens[1..]) {
+            let rest = note[panels..].as_flattened_mut();
+            rest[0] = token.decay;
+            rest[1..=spec.key_dim].copy_from_slice(token.k);
+        }
+        let mut scratch = vec![Lanes::default(); if row.drafted > 0 { spec.key_dim } else { 0 }];
 
-        for panel in 0..spec.value_panels() {
-            let place = |slot: u32| {
-                let start = ((slot as usize * spec.heads.len() + head) * spec.value_panels()
-                    + panel)
-                    * spec.key_dim;
-                start..start + spec.key_dim
-            };
+        for panel in 0..panels {
+            let place = |slot: u32| lines(slot, panel * spec.key_dim, spec.key_dim);
             // SAFETY: `Batch::new` has checked that this row alone uses the slot.
             let state = unsafe { self.states.part(place(row.to)) };
             match row.from {
@@ -113,9 +141,19 @@ impl Job<'_> {
                 // SAFETY: `Batch::new` has checked that no row writes this slot.
                 Some(from) => state.copy_from_slice(unsafe { self.states.read(place(from)) }),
             }
+            for note in accepted.chunks(note_lines) {
+                let rest = note[panels..].as_flattened();
+                advance(simd, state, rest[0], &rest[1..], note[panel]);
+            }
 
             let columns = panel * PANEL..spec.value_dim.min((panel + 1) * PANEL);
-            for (index, token) in row.tokens.clone().zip(&tokens) {
+            for (n, token) in tokens.iter().enumerate() {
+                let (guess, scratch) =
+                    (n.checked_sub(row.certain()), bytemuck::cast_slice_mut(&mut scratch));
+                if guess == Some(0) {
+                    scratch.copy_from_slice(state);
+                }
+                let state = if guess.is_some() { scratch } else { &mut *state };
                 // Both products are of the old state, so that it is read once and written once.
                 let mut sums = [[Lanes::default()]; 2];
                 accumulate(
@@ -135,9 +173,11 @@ impl Job<'_> {
                         + spec.heads[head].skip * v[c];
                     update[c] = token.k_scale * u;
                 }
-                for (line, k) in state.iter_mut().zip(token.k) {
-                    *line = Lanes(*line).scale_and_add(simd, token.decay, *k, &Lanes(update)).0;
+                advance(simd, state, token.decay, token.k, update);
+                if let Some(guess) = guess {
+                    notes[guess * note_lines + panel] = update;
                 }
+                let index = row.tokens.start + n;
                 let start = index * spec.output_width() + head * spec.value_dim + columns.start;
                 // SAFETY: each pair of a token and a head is in one piece.
                 unsafe { self.output.part(start..start + columns.len()) }
@@ -172,5 +212,13 @@ impl Job<'_> {
         let (q_dot_k, decay) =
             (math::dot(q, k) * q_scale * k_scale, math::exp(-self.spec.heads[head].rate * step));
         Token { q, k, v, q_scale, k_scale, q_dot_k, decay, gain }
+    }
+}
+
+/// `S = decay * S + k uᵀ`, for one panel.
+#[inline(always)]
+fn advance<S: Simd>(simd: S, state: &mut [Line], decay: f32, k: &[f32], update: Line) {
+    for (line, k) in state.iter_mut().zip(k) {
+        *line = Lanes(*line).scale_and_add(simd, decay, *k, &Lanes(update)).0;
     }
 }

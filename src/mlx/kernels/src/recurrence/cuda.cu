@@ -1,6 +1,6 @@
 // One block for 32 columns of one head of one row. Eight lanes share a column, which stays in
 // their registers while the row's tokens pass, a chunk at a time, through shared memory.
-// A state is [value_dim][PADDED_KEYS].
+// A head's state is [value_dim][PADDED_KEYS], and then [HEAD_BLOCKS][DRAFT_ROOM] notes.
 
 constexpr int LANES = 8, COLUMNS = THREADS / LANES, QUADS = PADDED_KEYS / 4 / LANES;
 constexpr int WARPS = THREADS / WARP, CHUNK = PADDED_KEYS <= 128 ? 32 : PADDED_KEYS <= 256 ? 16 : 8;
@@ -18,6 +18,15 @@ struct alignas(16) Token {
   float q[PADDED_KEYS], k[PADDED_KEYS], v[COLUMNS];
   float decay, gain, q_dot_k, unused;
 };
+
+// What a token of a draft would do to the state. Blocks cannot wait for one another, so each has its
+// own. The padding keeps every state on a cache line's boundary.
+struct alignas(16) Note {
+  float k[PADDED_KEYS], u[COLUMNS], decay, unused[COLUMNS - 1];
+};
+
+constexpr int STATE_FLOATS = VALUE_DIM * PADDED_KEYS;
+constexpr int HEAD_FLOATS = STATE_FLOATS + HEAD_BLOCKS * DRAFT_ROOM * sizeof(Note) / sizeof(float);
 
 // By one warp.
 __device__ inline void prepare(Token& token, const T* qkv, const T* controls_end, int head, Head constants) {
@@ -50,6 +59,11 @@ __device__ inline void prepare(Token& token, const T* qkv, const T* controls_end
 
 __device__ inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
+__device__ inline float4 updated(float4 state, float decay, float4 k, float u) {
+  return {fmaf(k.x, u, decay * state.x), fmaf(k.y, u, decay * state.y),
+          fmaf(k.z, u, decay * state.z), fmaf(k.w, u, decay * state.w)};
+}
+
 __device__ void run(const T* controls, const T* qkv, const float* heads, const unsigned* rows, const float* slab,
                     const unsigned* ticket, T* output, unsigned* next_ticket, int control_width) {
   __shared__ Token tokens[CHUNK];
@@ -58,14 +72,27 @@ __device__ void run(const T* controls, const T* qkv, const float* heads, const u
   const int column = first_column() + threadIdx.x / LANES;
   const bool exists = column < VALUE_DIM;
   const Head constants = reinterpret_cast<const Head*>(heads)[head];
-  const auto column_in = [&](unsigned slot) {
-    return reinterpret_cast<float4*>(const_cast<float*>(slab) + ((size_t(slot) * HEADS + head) * VALUE_DIM + column) * PADDED_KEYS) + lane;
+  const auto head_in = [&](unsigned slot) { return const_cast<float*>(slab) + (size_t(slot) * HEADS + head) * HEAD_FLOATS; };
+  const auto column_in = [&](unsigned slot) { return reinterpret_cast<float4*>(head_in(slot) + column * PADDED_KEYS) + lane; };
+  const auto notes_in = [&](unsigned slot) {
+    return reinterpret_cast<Note*>(head_in(slot) + STATE_FLOATS) + blockIdx.x % HEAD_BLOCKS * DRAFT_ROOM;
   };
+  const bool has_draft = DRAFT_ROOM > 0 && row.drafted > 0;
 
   float4 state[QUADS] = {};
   if (exists && row.has_state()) {
     for (int i = 0; i < QUADS; i++) state[i] = __ldcs(column_in(row.from) + i * LANES);
   }
+  // The barrier below keeps these reads ahead of the new notes.
+  for (int n = 0; DRAFT_ROOM > 0 && n < row.replayed; n++) {
+    const Note& note = notes_in(row.from)[n];
+    for (int i = 0; i < QUADS; i++) {
+      state[i] = updated(state[i], note.decay, reinterpret_cast<const float4*>(note.k)[i * LANES + lane], note.u[threadIdx.x / LANES]);
+    }
+  }
+  const auto store_state = [&] {
+    for (int i = 0; i < QUADS; i++) __stcs(column_in(row.to) + i * LANES, state[i]);
+  };
 
   for (int first = 0; first < row.tokens; first += CHUNK) {
     const int count = min(CHUNK, row.tokens - first);
@@ -99,15 +126,18 @@ __device__ void run(const T* controls, const T* qkv, const float* heads, const u
       const float v = token.v[threadIdx.x / LANES], decay = token.decay;
       const float u = token.gain * (DELTA ? v - decay * warp_reduce<LANES>(of_k, Sum()) : v);
       const float result = decay * warp_reduce<LANES>(of_q, Sum()) + token.q_dot_k * u + constants.skip * v;
-      for (int i = 0; i < QUADS; i++) {
-        state[i] = {decay * state[i].x + k[i].x * u, decay * state[i].y + k[i].y * u,
-                    decay * state[i].z + k[i].z * u, decay * state[i].w + k[i].w * u};
+      for (int i = 0; i < QUADS; i++) state[i] = updated(state[i], decay, k[i], u);
+      if (has_draft && first + n == 0) {
+        if (exists) store_state();
+      } else if (has_draft) {
+        Note& note = notes_in(row.to)[first + n - 1];
+        for (int i = threadIdx.x; i < PADDED_KEYS; i += THREADS) note.k[i] = token.k[i];
+        if (lane == 0) note.u[threadIdx.x / LANES] = u;
+        if (threadIdx.x == 0) note.decay = decay;
       }
       if (exists && lane == 0) output[(size_t(row.first_token + first + n) * HEADS + head) * VALUE_DIM + column] = T(result);
     }
   }
 
-  if (exists) {
-    for (int i = 0; i < QUADS; i++) __stcs(column_in(row.to) + i * LANES, state[i]);
-  }
+  if (exists && !has_draft) store_state();
 }

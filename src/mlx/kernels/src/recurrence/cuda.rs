@@ -34,6 +34,7 @@ impl Columns {
                 format!("KEY_DIM = {}", spec.key_dim),
                 format!("PADDED_KEYS = {}", padded_keys(&spec)),
                 format!("VALUE_DIM = {}", spec.value_dim),
+                format!("DRAFT_ROOM = {}", backend.draft_room),
                 format!("LEAST_STEP = {:e}", spec.step_limits[0]),
                 format!("MOST_STEP = {:e}", spec.step_limits[1]),
                 format!("LENGTH_EPS = {LENGTH_EPS:e}"),
@@ -48,8 +49,11 @@ impl Columns {
 }
 
 impl Version for Columns {
-    fn state_shape(&self) -> [usize; 2] {
-        [self.spec.value_dim, padded_keys(&self.spec)]
+    /// As `HEAD_FLOATS` in `cuda.cu`.
+    fn head_floats(&self) -> usize {
+        let (columns, keys) = (self.spec.value_dim, padded_keys(&self.spec));
+        let notes = columns.div_ceil(BLOCK_COLUMNS) * self.backend.draft_room;
+        columns * keys + notes * (keys + 2 * BLOCK_COLUMNS)
     }
 
     fn apply(
@@ -59,7 +63,7 @@ impl Version for Columns {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        let rows = batch.recurrent_rows(slab)?;
+        let rows = batch.recurrent_rows(slab, self.backend.draft_room)?;
         let words = || Vec::from_iter(rows.iter().rev().flat_map(RecurrentRow::words));
         let Table(table) = &*batch.tables((), || self.backend.upload(&words()).map(Table))?;
         let [output, ticket] = self.kernel.launch(

@@ -10,6 +10,9 @@
 //! S     = decay * S + k uᵀ
 //! out   = Sᵀq + skip * v
 //! ```
+//!
+//! A draft's tokens are left out of the stored `S`. The slot notes the `decay`, `k` and `u` of each,
+//! and the next row applies those that were accepted. That gives the very same `S`.
 
 mod cpu;
 mod cuda;
@@ -63,8 +66,8 @@ pub struct Recurrence {
 }
 
 trait Version {
-    /// Of one head's matrix, in this version's layout.
-    fn state_shape(&self) -> [usize; 2];
+    /// Of one head's matrix and notes, in this version's layout.
+    fn head_floats(&self) -> usize;
 
     fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab)
     -> Result<Array>;
@@ -87,9 +90,11 @@ impl Backend {
         let version: Box<dyn Version> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
-            Kernels::Cpu(workers) => {
-                Box::new(cpu::ByPanel { spec: spec.clone().into(), workers: workers.clone() })
-            }
+            Kernels::Cpu(workers) => Box::new(cpu::ByPanel {
+                spec: spec.clone().into(),
+                workers: workers.clone(),
+                room: self.draft_room,
+            }),
         };
         Ok(Recurrence { backend: self.clone(), version, spec })
     }
@@ -121,18 +126,15 @@ impl Stateful for Recurrence {
     }
 
     fn unit_bytes(&self) -> usize {
-        self.spec.heads.len()
-            * self.version.state_shape().iter().product::<usize>()
-            * size_of::<f32>()
+        self.spec.heads.len() * self.version.head_floats() * size_of::<f32>()
     }
 
     fn new_slab(&self, slots: usize) -> Result<Slab> {
-        let [rows, columns] = self.version.state_shape();
         // On a CPU, one more leaves room to align.
         let room = slots + usize::from(matches!(self.backend.kernels, Kernels::Cpu(_)));
         self.backend.slab(
             slots,
-            &dims([room, self.spec.heads.len(), rows, columns]),
+            &dims([room, self.spec.heads.len(), self.version.head_floats()]),
             Dtype::Float32,
         )
     }

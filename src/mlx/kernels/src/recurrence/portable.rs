@@ -28,6 +28,12 @@ struct Tables {
     /// The tokens in the order of the rounds, and each token's place in that order.
     order: Array,
     places: Array,
+    /// For each round of replay, the rows that are in it, as `[rows, 1, 1, 1]`.
+    replays: Vec<Array>,
+    longest_draft: usize,
+    has_draft: Array,
+    /// The place in the order of each token that a slot has room to note.
+    noted: Array,
 }
 
 /// Each is `[tokens, heads, 1, _]`, in the order of the rounds.
@@ -64,8 +70,51 @@ impl Stepped {
                 order.push(token as u32);
             }
         }
-        let (order, places) = (self.backend.upload(&order)?, self.backend.upload(&places)?);
-        Ok(Tables { slots: Slots::new(&self.backend, &rows)?, rows_in_round, order, places })
+        let mask = |is_in: &dyn Fn(&RecurrentRow) -> bool| -> Result<Array> {
+            let words = Vec::from_iter(rows.iter().map(|row| u32::from(is_in(row))));
+            Ok(self.backend.upload(&words)?.reshape(&[-1, 1, 1, 1])?)
+        };
+        let longest = |count: fn(&RecurrentRow) -> usize| rows.iter().map(count).max().unwrap_or(0);
+        let replays = (0..longest(|row| row.replayed)).map(|n| mask(&|row| n < row.replayed));
+        // Unused room gets the row's first token.
+        let noted = rows.iter().flat_map(|row| {
+            let offsets = (1..=self.backend.draft_room).map(|n| n * usize::from(n <= row.drafted));
+            offsets.map(|offset| places[row.tokens.start + offset])
+        });
+        Ok(Tables {
+            slots: Slots::new(&self.backend, &rows)?,
+            rows_in_round,
+            order: self.backend.upload(&order)?,
+            places: self.backend.upload(&places)?,
+            replays: replays.collect::<Result<_>>()?,
+            longest_draft: longest(|row| row.drafted),
+            has_draft: mask(&|row| row.drafted > 0)?,
+            noted: self.backend.upload(&Vec::from_iter(noted))?,
+        })
+    }
+
+    /// Each row's state after its replay, and its old notes as `[rows, heads, floats]`.
+    fn read(&self, tables: &Tables, slab: &Slab) -> Result<(Array, Array)> {
+        let [heads, keys, values] =
+            dims([self.spec.heads.len(), self.spec.key_dim, self.spec.value_dim]);
+        let stored = tables.slots.read(slab)?;
+        let mut state =
+            stored.try_index((.., .., ..keys * values))?.reshape(&[-1, heads, keys, values])?;
+        let notes = stored.try_index((.., .., keys * values..))?;
+        for (first, rows) in (0..).step_by(self.note_floats()).zip(&tables.replays) {
+            let part = |start: i32, count: i32| {
+                notes.try_index((.., .., first + start..first + start + count))?.expand_dims(2)
+            };
+            let next =
+                advance(&state.multiply(part(0, 1)?)?, &part(1, keys)?, &part(1 + keys, values)?)?;
+            state = ops::select(rows, next, &state)?;
+        }
+        Ok((state, notes))
+    }
+
+    /// A note is the decay, the key and the update.
+    fn note_floats(&self) -> usize {
+        1 + self.spec.key_dim + self.spec.value_dim
     }
 
     fn inputs(&self, controls: &Array, qkv: &Array, order: &Array) -> Result<Inputs> {
@@ -103,8 +152,8 @@ impl Stepped {
 }
 
 impl Version for Stepped {
-    fn state_shape(&self) -> [usize; 2] {
-        [self.spec.key_dim, self.spec.value_dim]
+    fn head_floats(&self) -> usize {
+        self.spec.key_dim * self.spec.value_dim + self.backend.draft_room * self.note_floats()
     }
 
     fn apply(
@@ -114,11 +163,12 @@ impl Version for Stepped {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        let rows = batch.recurrent_rows(slab)?;
+        let rows = batch.recurrent_rows(slab, self.backend.draft_room)?;
         let tables = batch.tables((), || self.tables(rows, batch.tokens()))?;
         let inputs = self.inputs(controls, qkv, &tables.order)?;
 
-        let mut state = tables.slots.read(slab)?;
+        let (mut state, mut notes) = self.read(&tables, slab)?;
+        let (mut new_notes, mut after_first) = (vec![], None);
         let (mut outputs, mut finished, mut at) = (vec![], vec![], 0);
         for &count in &tables.rows_in_round {
             if count < state.dim(0) {
@@ -131,8 +181,12 @@ impl Version for Stepped {
             if self.spec.rule == Rule::GatedDelta {
                 update = update.subtract(k.matmul(&state)?)?;
             }
-            state =
-                state.add(k.swap_axes(2, 3)?.multiply(update.multiply(now(&inputs.gain)?)?)?)?;
+            update = update.multiply(now(&inputs.gain)?)?;
+            state = advance(&state, &k, &update)?;
+            if tables.longest_draft > 0 && new_notes.len() <= tables.longest_draft {
+                after_first.get_or_insert_with(|| state.clone());
+                new_notes.push(ops::concatenate(&[now(&inputs.decay)?, k, update], 3)?);
+            }
             outputs.push(now(&inputs.q)?.matmul(&state)?);
             at += count;
         }
@@ -142,7 +196,24 @@ impl Version for Stepped {
         let output = ops::concatenate(&outputs, 0)?.add(inputs.v.multiply(&self.skip)?)?;
         // Now, with the states: left for later, it would keep every round's state alive.
         mlx_rs::transforms::eval([&output, &finished[0]])?;
-        tables.slots.write(slab, &ops::concatenate(&finished, 0)?)?;
+        let mut state = ops::concatenate(&finished, 0)?;
+        let by_head = [state.dim(0), state.dim(1), -1];
+        if let Some(after_first) = after_first {
+            state = ops::select(&tables.has_draft, after_first, state)?;
+            let noted = ops::concatenate(&new_notes, 0)?.take_axis(&tables.noted, 0)?;
+            let noted = noted.reshape(&[state.dim(0), -1, noted.dim(1), noted.dim(3)])?;
+            notes = noted.swap_axes(1, 2)?.reshape(&by_head)?;
+        }
+        let mut stored = state.reshape(&by_head)?;
+        if self.backend.draft_room > 0 {
+            stored = ops::concatenate(&[stored, notes], 2)?;
+        }
+        tables.slots.write(slab, &stored)?;
         Ok(output.reshape(&[at, -1])?.take_axis(&tables.places, 0)?.as_dtype(qkv.dtype())?)
     }
+}
+
+/// `S + k uᵀ`, for a state that has already decayed.
+fn advance(state: &Array, k: &Array, update: &Array) -> Result<Array> {
+    Ok(state.add(k.swap_axes(2, 3)?.multiply(update)?)?)
 }
