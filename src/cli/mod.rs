@@ -2,6 +2,7 @@
 
 mod chat;
 mod check;
+mod draft;
 mod estimate;
 mod generate;
 mod llama;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use tokio::task::spawn_blocking;
 
+use super::draft;
 use super::replies::ReplyFlags;
 use crate::engine::{self, EngineHandle, EngineOptions};
 use crate::hub::{self, DEFAULT_MODEL, HubOptions};
@@ -59,16 +60,25 @@ impl ModelOptions {
 
     pub async fn print_estimate(mut self, free: Option<ByteSize>) -> Result<()> {
         self.source.hub.config_only = true;
+        draft::locate(&mut self.engine, &self.source.hub).await?;
         let estimate = engine::estimate(&self.source.locate().await?, &self.engine, free)?;
         Ok(write!(io::stdout(), "{estimate}")?)
     }
 
-    pub async fn load(self, alias: Option<&str>) -> Result<(Service, Arc<EngineHandle>)> {
+    pub async fn load(mut self, alias: Option<&str>) -> Result<(Service, Arc<EngineHandle>)> {
         // A mistake in a flag should not cost a download.
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
         let dir = self.source.locate().await?;
         let (text_dir, template) = (dir.clone(), self.replies.template());
-        let load_text = move || ModelText::load_with_template(&text_dir, template.as_deref());
+        draft::locate(&mut self.engine, &self.source.hub).await?;
+        let draft_dir = self.engine.drafts.draft_model.clone();
+        let load_text = move || {
+            let text = ModelText::load_with_template(&text_dir, template.as_deref())?;
+            draft_dir
+                .map(|dir| draft::check_tokenizer(&dir, text.tokenizer.vocabulary()))
+                .transpose()?;
+            Ok(text)
+        };
         let text = async { spawn_blocking(load_text).await? };
         let (engine, text) = tokio::try_join!(engine::start(dir, self.engine), text)?;
         let engine = Arc::new(engine);

@@ -10,6 +10,7 @@ use slabserve_models::{Blueprint, Outline};
 use slabserve_scheduler::BLOCK_TOKENS;
 
 use super::capacity::{Capacity, Demand, Memory};
+use super::drafting::{DraftOutline, Pace};
 use super::options::{EngineOptions, StepLimits};
 use super::pools::{PoolSizes, Pools};
 
@@ -29,6 +30,8 @@ pub struct Estimate {
     device: Device,
     float: Float,
     weights: usize,
+    /// Its weights and slots.
+    draft_model: Option<usize>,
     pools: Pools,
     sizes: PoolSizes,
     activations: usize,
@@ -39,13 +42,19 @@ pub struct Estimate {
 
 /// `free` replaces the device's own free memory, in order to plan for another machine.
 pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> Result<Estimate> {
-    let blueprint = Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir))?;
+    let open = |dir: &Path| Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir));
+    let blueprint = open(dir)?;
     let (device, float) = (options.hardware.device(), blueprint.float());
     let is_tuned = options.is_tuned();
     let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?;
-    let Outline { model, weight_bytes: weights, widest } = blueprint.outline(&backend)?;
-
     let limits = options.step_limits(device, is_tuned)?;
+    let pace = Pace::new(&options.drafts, device, false, limits.step_tokens);
+    let backend = backend.with_draft_room(pace.longest);
+    let outline = blueprint.outline(&backend)?;
+    let draft = DraftOutline::new(options, open, &backend, &outline, limits.parallel)?;
+    let draft_model = draft.as_ref().map(|draft| draft.fixed_bytes);
+    let Outline { model, weight_bytes: weights, widest } = outline;
+
     let (activation_bytes, wide_arrays, program) = match device {
         Device::Cpu => {
             let program = HOST_PROGRAM_BYTES + BYTES_A_WORD * model.vocabulary_size();
@@ -60,22 +69,35 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
         Some(free) => Memory::given(device, free.as_u64().try_into()?),
         None => Memory::measure(device)?,
     };
-    let capacity = Capacity::new(memory, is_tuned, weights, limits.cache_limit)?;
-    let (pools, context) = (Pools::of(&model.states()), options.context(model.context));
-    let demand = Demand { peak: weights + activations, parallel: limits.parallel, context };
+    let fixed = weights + draft_model.unwrap_or(0);
+    let capacity = Capacity::new(memory, is_tuned, fixed, limits.cache_limit)?;
+    let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
+    let context = options.context(model.context);
+    let demand = Demand { peak: fixed + activations, parallel: limits.parallel, context };
     let sizes = capacity.pool_sizes(options, &pools, demand)?;
-    Ok(Estimate { device, float, weights, pools, sizes, activations, limits, program, context })
+    Ok(Estimate {
+        device,
+        float,
+        weights,
+        draft_model,
+        pools,
+        sizes,
+        activations,
+        limits,
+        program,
+        context,
+    })
 }
 
 impl Estimate {
-    fn parts(&self) -> [(&'static str, usize, String); 6] {
+    fn parts(&self) -> Vec<(&'static str, usize, String)> {
         let (PoolSizes { blocks, slots }, pools) = (self.sizes, &self.pools);
         let each = |count, what, bytes: usize| match count {
             0 => String::new(),
             _ => format!("{count} {what} of {}", ByteSize(bytes as u64)),
         };
         let tokens = each(blocks * BLOCK_TOKENS, "tokens", pools.block_bytes / BLOCK_TOKENS);
-        [
+        let mut parts = vec![
             ("weights", self.weights, format!("{:?}", self.float)),
             ("KV pool", blocks * pools.block_bytes, tokens),
             ("state slots", slots * pools.slot_bytes, each(slots, "slots", pools.slot_bytes)),
@@ -86,7 +108,12 @@ impl Estimate {
             ),
             ("MLX's cache", self.limits.cache_limit, "at most".into()),
             ("program", self.program, String::new()),
-        ]
+        ];
+        parts.splice(
+            1..1,
+            self.draft_model.map(|bytes| ("draft model", bytes, "its KV is in the pool".into())),
+        );
+        parts
     }
 
     fn sequences_of(&self, tokens: usize) -> usize {

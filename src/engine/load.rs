@@ -11,6 +11,7 @@ use slabserve_scheduler::{BLOCK_TOKENS, Config, Scheduler};
 
 use super::buckets::Buckets;
 use super::capacity::{Capacity, Demand, Memory};
+use super::drafting::{DraftOutline, Drafter, Pace};
 use super::options::{EngineOptions, StepLimits};
 use super::queue_clock::QueueClock;
 use super::runner::Runner;
@@ -31,7 +32,12 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
 
     let StepLimits { parallel, step_tokens, cache_limit } =
         options.step_limits(backend.device(), backend.is_tuned())?;
-    let weight_bytes = blueprint.outline(&backend)?.weight_bytes;
+    let pace = Pace::new(&options.drafts, backend.device(), backend.runs_ahead(), step_tokens);
+    let backend = backend.with_draft_room(pace.longest);
+    let outline = blueprint.outline(&backend)?;
+    let draft = DraftOutline::new(options, open, &backend, &outline, parallel)?;
+    let weight_bytes = outline.weight_bytes + draft.as_ref().map_or(0, |it| it.fixed_bytes);
+    drop(outline);
     let memory = Memory::measure(backend.device())?;
     let capacity = Capacity::new(memory, backend.is_tuned(), weight_bytes, cache_limit)?;
     mlx_rs::memory::set_cache_limit(cache_limit)?;
@@ -45,10 +51,13 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         Runner::new(backend.clone(), model, Buckets::new(backend.device(), step_tokens))?;
     let loaded = Instant::now();
 
+    let mut draft_model = draft.as_ref().map(|draft| draft.load(step_tokens)).transpose()?;
+    let pools = runner.pools().beside(draft.as_ref().map(|draft| &draft.pools));
     let warm_rows = parallel.min(capacity.scratch_slots(runner.pools()));
     let peak = warm_up(&mut runner, warm_rows)?;
-    let sizes = capacity.pool_sizes(options, runner.pools(), Demand { peak, parallel, context })?;
+    let sizes = capacity.pool_sizes(options, &pools, Demand { peak, parallel, context })?;
     runner.allocate(sizes)?;
+    draft_model.as_mut().map(|model| model.allocate(sizes.blocks)).transpose()?;
     let scheduler = Scheduler::new(Config {
         pools: runner.pools().configs(sizes.blocks),
         state_slots: runner.pools().is_recurrent().then_some(sizes.slots),
@@ -67,8 +76,9 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         loaded.elapsed(),
         sizes.blocks * BLOCK_TOKENS,
         sizes.slots,
-        ByteSize(runner.pools().bytes(sizes) as u64),
+        ByteSize(pools.bytes(sizes) as u64),
     );
     let queue_clock = QueueClock::new(Duration::from_secs(options.queue_seconds.get()));
-    Ok(StepLoop::new(scheduler, runner, queue_clock, vocabulary))
+    let drafter = Drafter::new(&options.drafts, pace, draft_model, vocabulary);
+    Ok(StepLoop::new(scheduler, runner, drafter, queue_clock, vocabulary))
 }

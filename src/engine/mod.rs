@@ -4,6 +4,7 @@
 mod buckets;
 mod capacity;
 mod chooser;
+mod drafting;
 mod estimate;
 mod handle;
 mod load;
@@ -16,6 +17,7 @@ mod sequence;
 mod step_loop;
 #[cfg(test)]
 mod tests;
+mod verdict;
 mod warm_up;
 
 use std::path::PathBuf;

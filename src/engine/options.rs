@@ -7,6 +7,8 @@ use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::Device;
 
+use super::drafting::DraftOptions;
+
 const MAX_THREADS: u64 = 1024;
 const MAX_SLOTS: u64 = 1 << 20;
 const MAX_STEP_TOKENS: u64 = 1 << 16;
@@ -68,6 +70,9 @@ pub struct EngineOptions {
     /// Invent the weights, for benchmarks: the folder needs only config.json and a tokenizer
     #[arg(long)]
     pub random_weights: bool,
+
+    #[command(flatten)]
+    pub drafts: DraftOptions,
 }
 
 #[derive(Clone, Debug, clap::Args)]

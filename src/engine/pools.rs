@@ -6,6 +6,7 @@ use slabserve_kernels::{Slab, Stateful};
 use slabserve_scheduler::{BLOCK_TOKENS, Config, PoolConfig, StateKind};
 
 /// Attention layers with the same window share a pool of blocks. All recurrent state shares slots.
+#[derive(Clone)]
 pub struct Pools {
     /// Of each pool of blocks.
     kinds: Vec<StateKind>,
@@ -50,6 +51,12 @@ impl Pools {
             let size = ByteSize(self.bytes(sizes) as u64);
             format!("cannot allocate {size} for the pools; lower --kv-tokens, --kv-memory or --state-slots")
         })
+    }
+
+    /// For sizing them, where each block has a twin in the pools of a draft model.
+    pub fn beside(&self, draft: Option<&Self>) -> Self {
+        let block_bytes = self.block_bytes + draft.map_or(0, |draft| draft.block_bytes);
+        Self { block_bytes, ..self.clone() }
     }
 
     pub fn count(&self) -> usize {

@@ -27,7 +27,7 @@ pub struct Runner {
 pub struct Launched {
     pub plan: Plan,
     hidden: Array,
-    /// A row for each row of the plan that samples, then padding.
+    /// A row for each row of the plan that samples, then one for each draft token, then padding.
     logits: Option<Array>,
     tickets: Vec<Array>,
 }
@@ -37,6 +37,8 @@ pub struct InFlight {
     pub plan: Plan,
     hidden: Array,
     sampled: Option<Sampled>,
+    /// Kept only if a row has a draft.
+    logits: Option<Array>,
     tickets: Vec<Array>,
 }
 
@@ -59,8 +61,21 @@ impl Runner {
     ) -> Result<InFlight> {
         let Launched { plan, hidden, logits, tickets } = launched;
         let draws = sampling_rows(&plan).map(draw_for).collect();
-        let sampled = logits.map(|logits| self.sampler.launch(&logits, draws)).transpose()?;
-        Ok(InFlight { plan, hidden, sampled, tickets })
+        let sampled = logits.as_ref().map(|it| self.sampler.launch(it, draws)).transpose()?;
+        let logits = logits.filter(|_| plan.rows.iter().any(|row| !row.input.draft().is_empty()));
+        Ok(InFlight { plan, hidden, sampled, logits, tickets })
+    }
+
+    /// Makes more draws, each from the row of `logits` that it names, and waits for them.
+    pub fn draw_from(
+        &self,
+        logits: &Array,
+        draws: Vec<(usize, Draw)>,
+    ) -> Result<Vec<Option<Drawn>>> {
+        let (rows, draws): (Vec<_>, _) =
+            draws.into_iter().map(|(row, it)| (row as u32, it)).unzip();
+        let chosen = self.gather.rows(logits, &self.backend.upload(&rows)?)?;
+        self.sampler.launch(&chosen, draws)?.read()
     }
 
     /// Waits for the step, and makes more draws: each from the token at its offset past `first`.
@@ -182,6 +197,11 @@ impl Drop for Runner {
 }
 
 impl InFlight {
+    /// As in [`Launched`], if a row has a draft.
+    pub fn logits_with_drafts(&self) -> Option<Array> {
+        self.logits.clone()
+    }
+
     /// Where each sequence's draw lies in [`Sampled::on_device`].
     fn token_indices(&self) -> HashMap<SeqId, usize> {
         let Some(sampled) = &self.sampled else { return HashMap::new() };
@@ -194,14 +214,16 @@ pub fn sampling_rows(plan: &Plan) -> impl Iterator<Item = &Row> {
     plan.rows.iter().filter(|row| row.samples)
 }
 
-/// Where in the step each row that samples has its last token.
+/// Where in the step each row that samples has its last certain token, then where drafts lie.
 fn sampling_tokens(plan: &Plan) -> Vec<u32> {
-    let (mut last, mut end) = (Vec::new(), 0);
+    let (mut last, mut drafted, mut end) = (Vec::new(), Vec::new(), 0);
     for row in &plan.rows {
         end += row.input.token_count() as u32;
-        last.extend(row.samples.then_some(end - 1));
+        let certain = end - row.input.draft().len() as u32;
+        last.extend(row.samples.then_some(certain - 1));
+        drafted.extend(certain..end);
     }
-    last
+    [last, drafted].concat()
 }
 
 pub fn token_count(plan: &Plan) -> usize {

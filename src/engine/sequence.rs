@@ -7,7 +7,7 @@ use slabserve_scheduler::{End, Outcome, Row};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::chooser::Chooser;
-use crate::request::{Failure, FinishReason, Logprobs, Request, Token, TokenEvent};
+use crate::request::{Failure, FinishReason, Logprobs, Request, Token, TokenEvent, TokenId};
 use crate::telemetry;
 
 pub struct Sequence {
@@ -42,6 +42,23 @@ impl Sequence {
 
     pub fn draw(&self) -> Draw {
         self.chooser.draw()
+    }
+
+    /// The draw that would follow `guesses`: see [`Chooser::draw_after`].
+    pub fn draw_after(&mut self, guesses: &[TokenId]) -> Draw {
+        self.chooser.draw_after(guesses)
+    }
+
+    pub fn foresees(&self) -> bool {
+        self.chooser.foresees()
+    }
+
+    pub fn history(&self) -> &[TokenId] {
+        self.chooser.history()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     pub fn accept(&mut self, drawn: &Drawn) -> Outcome {
@@ -87,11 +104,9 @@ impl Sequence {
     }
 
     pub fn send_token(&self, drawn: Drawn) {
-        if self.failure.is_none() {
-            let id = drawn.token;
-            let logprobs = self.chooser.logprobs().map(|_| logprobs(drawn));
-            self.send(TokenEvent::Token(Token { id, logprobs }));
-        }
+        let id = drawn.token;
+        let logprobs = self.chooser.logprobs().map(|_| logprobs(drawn));
+        self.send(TokenEvent::Token(Token { id, logprobs }));
     }
 
     pub fn send_end(mut self, end: End) {

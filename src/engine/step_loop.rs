@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slabserve_kernels::Draw;
-use slabserve_scheduler::{CacheScope, Outcome, Plan, Refusal, Row, Scheduler, SeqId, Submission};
+use slabserve_scheduler::{CacheScope, Plan, Refusal, Row, Scheduler, SeqId, Submission};
 
+use super::drafting::Drafter;
 use super::handle::{Arrival, Command, Link};
 use super::queue_clock::QueueClock;
-use super::runner::{InFlight, Runner, sampling_rows, token_count};
+use super::runner::{InFlight, Runner, token_count};
 use super::sequence::Sequence;
+use super::verdict::Verdict;
 use crate::request::{Failure, Limits};
 use crate::telemetry;
 
@@ -24,6 +26,7 @@ pub struct StepLoop {
     sequences: HashMap<SeqId, Sequence>,
     in_flight: Option<InFlight>,
     runner: Runner,
+    drafter: Drafter,
     queue_clock: QueueClock,
     mapped_at: Instant,
     vocab_size: usize,
@@ -52,7 +55,13 @@ impl StepLoop {
 
     /// Where steps overlap, the device runs step n+1 while step n is read and sent. The draws of
     /// n+1 are launched only then, so that they can depend on every earlier token.
+    /// A step with drafts overlaps neither neighbour, since they start from the newest tokens.
     fn step(&mut self) -> Result<()> {
+        let has_drafts = self.drafter.is_due(&self.scheduler, &self.sequences);
+        if has_drafts {
+            self.finish_in_flight()?;
+            self.drafter.propose(&mut self.scheduler, &mut self.sequences)?;
+        }
         let plan = self.scheduler.plan().inspect(|plan| self.record(plan));
         telemetry::record_pool(&self.scheduler.stats());
         let launched =
@@ -62,7 +71,7 @@ impl StepLoop {
         let draw =
             |row: &Row| self.sequences.get(&row.seq).map_or_else(Draw::default, Sequence::draw);
         self.in_flight = launched.map(|launched| self.runner.sample(launched, draw)).transpose()?;
-        if !self.runner.overlaps() {
+        if has_drafts || !self.runner.overlaps() {
             self.finish_in_flight()?;
         }
         Ok(())
@@ -71,24 +80,17 @@ impl StepLoop {
     fn finish_in_flight(&mut self) -> Result<()> {
         let Some(step) = self.in_flight.take() else { return Ok(()) };
         self.score_prompts(&step)?;
-        let (plan, results) = self.runner.read(step)?;
-        let (mut outcomes, mut draws) = (Vec::new(), HashMap::new());
-        for (row, drawn) in sampling_rows(&plan).zip(results) {
-            outcomes.push(match (&drawn, self.sequences.get_mut(&row.seq)) {
-                (Some(drawn), Some(sequence)) => sequence.accept(drawn),
-                (Some(drawn), None) => Outcome::Token(drawn.token),
-                (None, _) => Outcome::Failed,
-            });
-            draws.extend(drawn.map(|drawn| (row.seq, drawn)));
-        }
-
+        let Verdict { plan, outcomes, mut draws } =
+            Verdict::of(step, &self.runner, &mut self.sequences)?;
         let progress = self.scheduler.commit(plan, &outcomes);
         // Before any client hears of its end, so that it never sees its own blocks still counted.
         telemetry::record_pool(&self.scheduler.stats());
         for progress in progress {
             let sequence = self.sequences.get_mut(&progress.seq).expect("a live sequence");
             sequence.send_start(progress.cached_tokens);
-            if let Some(drawn) = progress.token.and(draws.remove(&progress.seq)) {
+            if let Some(drawn) =
+                progress.token.and_then(|_| draws.get_mut(&progress.seq)?.pop_front())
+            {
                 sequence.send_token(drawn);
             }
             if let Some(end) = progress.end {
@@ -161,12 +163,22 @@ impl StepLoop {
     pub fn new(
         scheduler: Scheduler,
         runner: Runner,
+        drafter: Drafter,
         queue_clock: QueueClock,
         vocab_size: usize,
     ) -> Self {
         telemetry::record_pool(&scheduler.stats());
         let (sequences, mapped_at) = (HashMap::new(), Instant::now());
-        Self { scheduler, sequences, in_flight: None, runner, queue_clock, mapped_at, vocab_size }
+        Self {
+            scheduler,
+            sequences,
+            in_flight: None,
+            runner,
+            drafter,
+            queue_clock,
+            mapped_at,
+            vocab_size,
+        }
     }
 
     pub fn limits(&self) -> Limits {

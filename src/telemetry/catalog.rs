@@ -24,9 +24,10 @@ pub const STEPS: &str = "slabserve_steps_total";
 pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
 pub const UNCHECKPOINTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
 pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
+pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
 
-pub const COUNTERS: [(&str, &str); 9] = [
+pub const COUNTERS: [(&str, &str); 10] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
@@ -35,6 +36,7 @@ pub const COUNTERS: [(&str, &str); 9] = [
     (CACHE_HIT_TOKENS, "Tokens taken from the prefix cache."),
     (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),
     (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
+    (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),
     (UNAUTHORIZED, "Calls that were refused for want of a valid key."),
 ];
 

@@ -45,6 +45,8 @@ pub fn record_pool(stats: &Stats) {
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
     counter!(catalog::CACHE_HIT_TOKENS).absolute(stats.cache_hit_tokens);
     counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.uncheckpointed_tokens);
+    counter!(catalog::SPEC_DRAFTED_TOKENS).absolute(stats.drafted_tokens);
+    counter!(catalog::SPEC_ACCEPTED_TOKENS).absolute(stats.accepted_tokens);
 }
 
 pub fn record_step(tokens: usize) {

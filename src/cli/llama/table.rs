@@ -37,6 +37,8 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | -jf --json-schema-file _ | -sys --system --system-prompt _
          | --chat-template _ $CHAT_TEMPLATE | --chat-template-file _ $CHAT_TEMPLATE_FILE
          | --chat-template-kwargs _ $CHAT_TEMPLATE_KWARGS
+         | --draft-model -md --model-draft --spec-draft-model _ $SPEC_DRAFT_MODEL $MODEL_DRAFT
+         | --draft-max --draft --draft-n --spec-draft-n-max _ $SPEC_DRAFT_N_MAX $DRAFT_MAX
          | --api-key _ $LLAMA_API_KEY | --api-key-file _ $API_KEY_FILE",
     ),
     (
@@ -52,6 +54,12 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Renamed("--cors-origin"), "--cors-origins _ $CORS_ORIGINS"),
     (Renamed("--help"), "--usage"),
     (Rewritten(without_quant), "-hf -hfr --hf-repo _ $HF_REPO"),
+    (
+        Rewritten(draft_repo),
+        "-hfd -hfrd --hf-repo-draft --spec-draft-hf _ $SPEC_DRAFT_HF_REPO $HFD_REPO",
+    ),
+    (Rewritten(spec_type), "--spec-type _ $SPEC_TYPE"),
+    (Rewritten(|_| spec_type("ngram")), "--spec-default"),
     (Rewritten(reply_cap), "-n --predict --n-predict _ $N_PREDICT"),
     (Rewritten(device), "-dev --device _ $DEVICE"),
     (Rewritten(thinking), "-rea --reasoning _ $REASONING"),
@@ -132,12 +140,12 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots
          --no-cache-idle-slots --cache-prompt --no-context-shift",
     ),
-    // Drafting.
+    // The tuning of drafts.
     (
         Ignored,
-        "--spec-default --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling
+        "--spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling
          --no-spec-draft-backend-sampling
-         | --spec-* --draft --draft-* -md --model-draft -hfd -hfrd --hf-repo-draft -ctkd -ctvd -td
+         | --spec-* --draft-* -ctkd -ctvd -td
          --threads-draft -tbd --threads-batch-draft -Cd -Crd -Cbd -otd --override-tensor-draft
          -ncmoed --n-cpu-moe-draft -devd --device-draft -ngld --gpu-layers-draft
          --n-gpu-layers-draft -cd --ctx-size-draft -lcs -lcd --lookup-cache-* _",
@@ -168,6 +176,22 @@ pub const TABLE: &[(Treatment, &str)] = &[
 /// A suffix such as `:Q4_K_M` picks among GGUF files.
 fn without_quant(repo: &str) -> Option<(&'static str, String)> {
     Some(("--model", repo.split_once(':').map_or(repo, |(repo, _)| repo).into()))
+}
+
+fn draft_repo(repo: &str) -> Option<(&'static str, String)> {
+    without_quant(repo).map(|(_, repo)| ("--draft-model", repo))
+}
+
+/// Every kind of n-gram is ours. A draft model needs no type, and draft heads are not used.
+fn spec_type(list: &str) -> Option<(&'static str, String)> {
+    let is_ngram = |kind: &str| kind == "ngram" || kind.starts_with("ngram-");
+    let is_known = |kind: &str| is_ngram(kind) || kind == "none" || kind.starts_with("draft");
+    let ours = match list.split(',').find(|kind| !is_known(kind)) {
+        Some(mistake) => mistake,
+        None if list.split(',').any(is_ngram) => "ngram",
+        None => "none",
+    };
+    Some(("--spec-type", ours.into()))
 }
 
 /// -2 is "until the context is full", as is -1 here.

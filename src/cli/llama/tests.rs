@@ -39,7 +39,11 @@ fn flags_become_ours_or_are_ignored() {
         ("-ngl 99 -fa -ctk q8_0 --jinja", "serve", "-ngl -fa -ctk --jinja"),
         ("-fa on a/b", "serve a/b", "-fa"),
         ("-fa a/b", "serve a/b", "-fa"),
-        ("--draft 4 --draft-model x -md y", "serve", "--draft --draft-model -md"),
+        ("--draft 4 -md y --draft-min 1", "serve --draft-max=4 --draft-model=y", "--draft-min"),
+        ("-hfd a/b:Q8_0 --spec-draft-n-max 2", "serve --draft-model=a/b --draft-max=2", ""),
+        ("--spec-type draft-simple,ngram-mod", "serve --spec-type=ngram", ""),
+        ("--spec-type draft-mtp", "serve --spec-type=none", ""),
+        ("chat --spec-default", "chat --spec-type=ngram", ""),
         ("--dynatemp-range 0.0", "serve", "--dynatemp-range"),
         ("download -hf a/b", "download --model=a/b", ""),
     ]);
@@ -98,6 +102,7 @@ fn mistakes_are_still_errors() {
     let cases = [
         ("-np", "-np needs a value"),
         ("-np x", "--parallel"),
+        ("--spec-type ngrm", "--spec-type"),
         ("--paralel 2", "--parallel"),
         ("genrate", "generate"),
         ("--chat-template chatml", "--chat-template-file"),

@@ -11,6 +11,7 @@ const LONGEST_RUN: usize = 1024;
 /// As good as a ban, yet finite: a grammar may leave no other token.
 const HIGHEST_PENALTY: f32 = 1e9;
 
+#[derive(Clone)]
 pub struct Repeats {
     multiplier: f32,
     base: f32,

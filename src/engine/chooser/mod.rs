@@ -58,6 +58,25 @@ impl Chooser {
         Draw { edits: self.edits(), allowed, rules: self.rules() }
     }
 
+    /// The draw that would follow if `guesses` were drawn first. Unless it [`Self::foresees`], this
+    /// is only near: it has no grammar, and mirostat's present bound.
+    pub fn draw_after(&mut self, guesses: &[TokenId]) -> Draw {
+        if guesses.is_empty() {
+            return self.draw();
+        }
+        let before = (self.history.len(), self.counts.clone(), self.repeats.clone());
+        guesses.iter().for_each(|&guess| self.push(guess));
+        let draw = Draw { edits: self.edits(), allowed: None, rules: self.rules() };
+        self.history.truncate(before.0);
+        (_, self.counts, self.repeats) = before;
+        draw
+    }
+
+    /// Whether its draws depend on nothing but the tokens before them.
+    pub fn foresees(&self) -> bool {
+        self.grammar.is_none() && self.sampling.mirostat.version as u32 == 0
+    }
+
     /// Takes in the result of the last draw, and says whether it ends the reply.
     pub fn accept(&mut self, drawn: &Drawn) -> Result<bool, Failure> {
         let surprise = drawn.surprise.ok_or_else(|| {
@@ -65,9 +84,7 @@ impl Chooser {
         })?;
         let mirostat = self.sampling.mirostat;
         self.mu -= mirostat.eta * (surprise - mirostat.tau);
-        self.history.push(drawn.token);
-        self.counts.push(&self.history);
-        self.repeats.push(&self.history);
+        self.push(drawn.token);
         if self.stop_tokens.contains(&drawn.token) {
             return Ok(true);
         }
@@ -78,9 +95,19 @@ impl Chooser {
         &self.history[..self.prompt_len]
     }
 
+    pub fn history(&self) -> &[TokenId] {
+        &self.history
+    }
+
     /// How many alternatives to report, if logprobs are wanted.
     pub fn logprobs(&self) -> Option<u32> {
         self.sampling.logprobs.map(|count| count as u32)
+    }
+
+    fn push(&mut self, token: TokenId) {
+        self.history.push(token);
+        self.counts.push(&self.history);
+        self.repeats.push(&self.history);
     }
 
     fn edits(&self) -> Vec<Edit> {

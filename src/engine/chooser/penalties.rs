@@ -6,6 +6,7 @@ use slabserve_kernels::Edit;
 
 use crate::request::{Penalties, TokenId};
 
+#[derive(Clone)]
 pub struct Counts {
     penalties: Penalties,
     /// For the repetition penalty, and for the other two. A penalty that is off has an empty one.

@@ -1,0 +1,40 @@
+//! Finds the draft model, and makes sure that its ids mean what the model's do.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use crate::engine::EngineOptions;
+use crate::hub::{self, HubOptions};
+use crate::request::TokenId;
+use crate::text::{Tokenizer, Vocabulary};
+
+/// Replaces the draft model's name with its folder.
+pub async fn locate(options: &mut EngineOptions, hub: &HubOptions) -> Result<()> {
+    if let Some(model) = &mut options.drafts.draft_model {
+        // `--revision` is the other model's.
+        let hub = HubOptions { revision: None, ..hub.clone() };
+        let found = hub::locate(&model.to_string_lossy(), &hub).await;
+        *model = found.context("cannot use the draft model")?;
+    }
+    Ok(())
+}
+
+/// One tokenizer may have more tokens at the end, as a chat model has beside its base.
+pub fn check_tokenizer(dir: &Path, wanted: &Vocabulary) -> Result<()> {
+    let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"));
+    let tokenizer = tokenizer.context("cannot use the draft model")?;
+    let own = tokenizer.vocabulary();
+    // Models of one family give different names to the special tokens that they hold in reserve.
+    let differs = |&id: &TokenId| {
+        own.bytes(id) != wanted.bytes(id) && !(own.is_special(id) && wanted.is_special(id))
+    };
+    if let Some(id) = (0..own.size().min(wanted.size()) as TokenId).find(differs) {
+        let [own, wanted] = [own, wanted].map(|it| String::from_utf8_lossy(it.bytes(id)));
+        bail!(
+            "the draft model does not fit: its tokenizer has {own:?} as token {id}, \
+             and the model's has {wanted:?}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,277 @@
+//! A smaller model that guesses. It has pools of its own and sees a sequence only when it is to
+//! draft for it, so it costs a busy server nothing.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use slabserve_kernels::Backend;
+use slabserve_models::{Blueprint, Outline};
+use slabserve_scheduler::{
+    BLOCK_TOKENS, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove, TokenId,
+};
+
+use super::common_length;
+use crate::engine::EngineOptions;
+use crate::engine::buckets::Buckets;
+use crate::engine::pools::{PoolSizes, Pools};
+use crate::engine::runner::{Runner, sampling_rows};
+use crate::engine::sequence::Sequence;
+use crate::engine::warm_up::warm_up;
+
+/// The most sequences that a recurrent draft model follows at once.
+const RECURRENT_SEATS: usize = 16;
+/// Models with one tokenizer pad their logits differently, but by less than one part in this many.
+const PADDING_PARTS: usize = 8;
+/// A dearer draft model is paced as if it cost this share of a step, or it would never be tried.
+const HIGHEST_COST: f32 = 1.0 / 3.0;
+
+/// A draft model that fits the model, before any of its weights is read.
+pub struct DraftOutline {
+    blueprint: Blueprint,
+    backend: Backend,
+    pub pools: Pools,
+    /// Its weights and its slots. Its KV pool has as many blocks as the model's.
+    pub fixed_bytes: usize,
+    seats: usize,
+    cost: f32,
+}
+
+pub struct DraftModel {
+    runner: Runner,
+    vocabulary: usize,
+    step_tokens: usize,
+    cost: f32,
+    seats: usize,
+    leases: HashMap<SeqId, Lease>,
+    free_blocks: Vec<BlockId>,
+    /// Each stands for two slots: see [`DraftModel::row`].
+    free_seats: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Lease {
+    /// The same in every pool, whatever its window.
+    blocks: Vec<BlockId>,
+    seat: Option<u32>,
+    /// How much of the history is computed, and the guesses that were computed after it.
+    computed: usize,
+    guesses: Vec<TokenId>,
+}
+
+impl DraftOutline {
+    /// `None` unless the flags ask for one. `open` reads a model's folder.
+    pub fn new(
+        options: &EngineOptions,
+        open: impl FnOnce(&std::path::Path) -> Result<Blueprint>,
+        backend: &Backend,
+        target: &Outline,
+        parallel: usize,
+    ) -> Result<Option<Self>> {
+        let drafts = &options.drafts;
+        let Some(dir) = drafts.draft_model.as_ref().filter(|_| drafts.longest() > 0) else {
+            return Ok(None);
+        };
+        let blueprint = open(dir).context("cannot use the draft model")?;
+        let backend = backend.clone().with_draft_room(0).with_float(blueprint.float());
+        let Outline { model, weight_bytes, .. } =
+            blueprint.outline(&backend).context("cannot use the draft model")?;
+        let (own, wanted) = (model.vocabulary_size(), target.model.vocabulary_size());
+        ensure!(
+            own.abs_diff(wanted) <= own.max(wanted) / PADDING_PARTS,
+            "the draft model does not fit: its vocabulary has {own} tokens, and the model's {wanted}"
+        );
+        let cost = weight_bytes as f32 / target.weight_bytes as f32;
+        if cost > 0.5 {
+            tracing::warn!("the draft model is over half the model's size, and may slow it down");
+        }
+        let pools = Pools::of(&model.states());
+        let seats = if pools.is_recurrent() { parallel.min(RECURRENT_SEATS) } else { 0 };
+        let fixed_bytes = weight_bytes + 2 * seats * pools.slot_bytes;
+        Ok(Some(Self {
+            blueprint,
+            backend,
+            pools,
+            fixed_bytes,
+            seats,
+            cost: cost.min(HIGHEST_COST),
+        }))
+    }
+
+    /// It is warm, and has only scratch pools until [`DraftModel::allocate`].
+    pub fn load(&self, step_tokens: usize) -> Result<DraftModel> {
+        let model = self.blueprint.load(&self.backend)?;
+        let (vocabulary, buckets) =
+            (model.vocabulary_size(), Buckets::new(self.backend.device(), step_tokens));
+        let mut runner = Runner::new(self.backend.clone(), model, buckets)?;
+        warm_up(&mut runner, RECURRENT_SEATS)?;
+        let (leases, free_blocks, free_seats) = Default::default();
+        let Self { cost, seats, .. } = *self;
+        let mut model = DraftModel {
+            runner,
+            vocabulary,
+            step_tokens,
+            cost,
+            seats,
+            leases,
+            free_blocks,
+            free_seats,
+        };
+        model.allocate(1)?;
+        Ok(model)
+    }
+}
+
+impl DraftModel {
+    pub fn allocate(&mut self, blocks: usize) -> Result<()> {
+        let blocks = if self.runner.pools().count() > 0 { blocks } else { 0 };
+        self.free_blocks = (0..blocks as u32).rev().map(BlockId).collect();
+        self.free_seats = (0..self.seats as u32).rev().collect();
+        self.runner.allocate(PoolSizes { blocks, slots: 2 * self.seats })
+    }
+
+    /// Of one of its steps, as a share of one of the model's.
+    pub(super) fn cost(&self) -> f32 {
+        self.cost
+    }
+
+    /// The cost of computing what it has not seen of `history`, in tokens of the model.
+    pub(super) fn catching_up(&self, seq: SeqId, history: &[TokenId]) -> f32 {
+        let seen = self.leases.get(&seq).map_or(0, |lease| lease.computed + lease.guesses.len());
+        history.len().saturating_sub(seen) as f32 * self.cost
+    }
+
+    /// Drafts of up to these lengths, of tokens under `vocabulary`. A sequence gets none while it
+    /// is catching up, a step's budget at a time, or if there is no room for it.
+    pub(super) fn draft(
+        &mut self,
+        lengths: &[(SeqId, usize)],
+        sequences: &mut HashMap<SeqId, Sequence>,
+        vocabulary: usize,
+    ) -> Result<HashMap<SeqId, Vec<TokenId>>> {
+        self.release(|seq| !sequences.contains_key(&seq));
+        let mut drafts = HashMap::<_, Vec<_>>::new();
+        let mut rows = self.first_rows(lengths, sequences);
+        while !rows.is_empty() {
+            let launched = self.runner.launch(Plan { copies: Vec::new(), rows }, None)?;
+            // With the draw's own rules and randomness, the guess is most often what is drawn.
+            let step = self.runner.sample(launched, |row| {
+                let sequence = sequences.get_mut(&row.seq).expect("a live sequence");
+                let mut draw = sequence.draw_after(drafts.entry(row.seq).or_default());
+                draw.edits.retain(|edit| (edit.token as usize) < self.vocabulary);
+                draw.rules.alternatives = 0;
+                draw
+            })?;
+            let (plan, results) = self.runner.read(step)?;
+            rows = Vec::new();
+            for (row, drawn) in sampling_rows(&plan).zip(results) {
+                let drawn =
+                    drawn.filter(|it| it.surprise.is_some() && (it.token as usize) < vocabulary);
+                let Some(guess) = drawn.map(|drawn| drawn.token) else { continue };
+                let draft = drafts.entry(row.seq).or_default();
+                draft.push(guess);
+                if !lengths.contains(&(row.seq, draft.len())) {
+                    rows.push(self.row(row.seq, &[guess], Kind::Guess));
+                }
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// They compute what each sequence has gained since it last drafted.
+    fn first_rows(
+        &mut self,
+        lengths: &[(SeqId, usize)],
+        sequences: &HashMap<SeqId, Sequence>,
+    ) -> Vec<Row> {
+        let (mut rows, mut budget) = (Vec::new(), self.step_tokens);
+        for &(seq, length) in lengths {
+            let history = sequences[&seq].history();
+            let unseen = self.take_back_guesses(seq, history);
+            let is_readable =
+                history[unseen.clone()].iter().all(|&id| (id as usize) < self.vocabulary);
+            let count = unseen.len().min(budget);
+            if count == 0 || !is_readable {
+                continue;
+            }
+            let end = history.len() + length - 1;
+            if !self.reserve(seq, end) {
+                self.release(|other| lengths.iter().all(|&(wishing, _)| wishing != other));
+            }
+            if self.reserve(seq, end) {
+                let kind = Kind::History { is_last: count == unseen.len() };
+                rows.push(self.row(seq, &history[unseen][..count], kind));
+                budget -= count;
+            }
+        }
+        rows
+    }
+
+    /// Keeps the keys of guesses that were right, and returns what is left to compute. A state
+    /// cannot be cut back, so a recurrent model computes even those again.
+    fn take_back_guesses(&mut self, seq: SeqId, history: &[TokenId]) -> Range<usize> {
+        let lease = self.leases.entry(seq).or_default();
+        if lease.seat.is_none() {
+            // The newest token must be computed for its logits.
+            let known = history[..history.len() - 1].iter().skip(lease.computed);
+            lease.computed += common_length(&lease.guesses, known);
+        }
+        lease.guesses.clear();
+        lease.computed..history.len()
+    }
+
+    /// Takes all that the sequence lacks to reach position `end`, or nothing.
+    fn reserve(&mut self, seq: SeqId, end: usize) -> bool {
+        let lease = self.leases.get_mut(&seq).expect("it has a lease");
+        let blocks = if self.runner.pools().count() > 0 { end.div_ceil(BLOCK_TOKENS) } else { 0 };
+        let missing = blocks.saturating_sub(lease.blocks.len());
+        let lacks_seat = self.seats > 0 && lease.seat.is_none();
+        if missing > self.free_blocks.len() || lacks_seat && self.free_seats.is_empty() {
+            return false;
+        }
+        lease.blocks.extend(self.free_blocks.drain(self.free_blocks.len() - missing..).rev());
+        lease.seat = lease.seat.or_else(|| self.free_seats.pop());
+        true
+    }
+
+    fn release(&mut self, mut is_unwanted: impl FnMut(SeqId) -> bool) {
+        for (_, lease) in self.leases.extract_if(|&seq, _| is_unwanted(seq)) {
+            self.free_blocks.extend(lease.blocks.into_iter().rev());
+            self.free_seats.extend(lease.seat);
+        }
+    }
+
+    /// A seat's first slot has the state after the history, and its second that after the guesses.
+    fn row(&mut self, seq: SeqId, tokens: &[TokenId], kind: Kind) -> Row {
+        let lease = self.leases.get_mut(&seq).expect("it has a lease");
+        let start = lease.computed + lease.guesses.len();
+        let slot =
+            |lease: &Lease| Some(SlotId(2 * lease.seat? + u32::from(!lease.guesses.is_empty())));
+        let from = slot(lease).filter(|_| start > 0);
+        match kind {
+            Kind::History { .. } => lease.computed += tokens.len(),
+            Kind::Guess => lease.guesses.extend(tokens),
+        }
+        let blocks =
+            lease.blocks.iter().copied().take((start + tokens.len()).div_ceil(BLOCK_TOKENS));
+        Row {
+            seq,
+            start,
+            input: Input::Tokens(tokens.to_vec()),
+            samples: !matches!(kind, Kind::History { is_last: false }),
+            tables: vec![
+                BlockTable { first: 0, blocks: blocks.collect() };
+                self.runner.pools().count()
+            ],
+            state: slot(lease).map(|to| StateMove { from, to, replayed: 0 }),
+            media: Default::default(),
+        }
+    }
+}
+
+/// What a row of the draft model computes.
+#[derive(Clone, Copy)]
+enum Kind {
+    History { is_last: bool },
+    Guess,
+}
