@@ -12,7 +12,7 @@ fn llama() -> Folder {
     Folder::tiny("llama")
 }
 
-async fn assert_refused(model: Folder, flags: &str, mentions: &[&str]) {
+pub async fn assert_refused(model: Folder, flags: &str, mentions: &[&str]) {
     let mut process = Process::spawn(Daemon::command(flags).arg(model.as_ref()));
     eventually(async || {
         let log = process.log();

@@ -27,6 +27,7 @@ mod sampling;
 mod scheduling;
 mod scoring;
 mod soak;
+mod speculation;
 mod structured;
 mod telemetry;
 mod tenants;

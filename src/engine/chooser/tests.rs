@@ -51,6 +51,22 @@ fn logits(chooser: &mut Chooser) -> [f32; 10] {
     logits
 }
 
+#[test]
+fn a_foreseen_draw_is_the_one_that_then_comes() {
+    let options = options(json!({
+        "seed": 1, "repeat_penalty": 1.5, "repeat_last_n": 4, "frequency_penalty": 0.5,
+        "dry_multiplier": 1, "dry_allowed_length": 1, "xtc_probability": 0.5, "min_tokens": 3,
+    }));
+    let guesses = [2, 3, 1, BREAKER, 1, 2, 3];
+    let (mut seer, mut real) = (chooser(&options, &[1, 2, 3, 1]), chooser(&options, &[1, 2, 3, 1]));
+    for (count, &guess) in guesses.iter().enumerate() {
+        let (foreseen, draw) = (seer.draw_after(&guesses[..count]), real.draw());
+        let rules = Rules { mirostat_mu: draw.rules.mirostat_mu, ..foreseen.rules };
+        assert_eq!((foreseen.edits, rules), (draw.edits, draw.rules), "after {count}");
+        real.accept(&drawn(guess, 1.0)).unwrap();
+    }
+}
+
 /// The same from the definitions, by counting and comparing afresh.
 fn plain_logit(sampling: &Sampling, history: &[TokenId], prompt_len: usize, token: TokenId) -> f32 {
     let (penalties, dry) = (sampling.penalties, &sampling.dry);

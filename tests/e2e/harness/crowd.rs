@@ -36,8 +36,13 @@ impl Crowd {
             let tokens = shortest_reply + shortest_reply * (index * 7 % MEMBERS) / MEMBERS;
             greedy(prompt, tokens).sampled(samplers[index % samplers.len()].clone())
         };
-        let requests: Vec<_> = (0..MEMBERS).map(member).collect();
-        let daemon = Daemon::serve(model, "--batch-size 1024 --no-prefix-cache").await;
+        Self::of(model, "", (0..MEMBERS).map(member).collect()).await
+    }
+
+    /// `flags` are those that shape the model.
+    pub async fn of(model: &Path, flags: &str, requests: Vec<GenerateRequest>) -> Self {
+        let flags = format!("--batch-size 1024 --no-prefix-cache {flags}");
+        let daemon = Daemon::serve(model, &flags).await;
         let alone = daemon.one_by_one(&requests).await;
         Self { requests, alone, steps_alone: daemon.metrics().await.steps() }
     }
@@ -68,6 +73,12 @@ impl Crowd {
                 alone.token_ids.truncate(reply.token_ids.len());
             }
             assert_identical(&reply, &alone, &format!("member {index}, {what}"));
+        }
+    }
+
+    pub async fn check_one_by_one(&self, daemon: &Daemon, what: &str) {
+        for (index, reply) in daemon.one_by_one(&self.requests).await.iter().enumerate() {
+            assert_identical(reply, &self.alone[index], &format!("member {index} alone, {what}"));
         }
     }
 

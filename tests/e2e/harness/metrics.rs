@@ -37,6 +37,11 @@ impl Metrics {
         self.count("preemptions_total")
     }
 
+    /// The draft tokens that were verified, and those that were accepted.
+    pub fn drafts(&self) -> (usize, usize) {
+        (self.count("spec_drafted_tokens_total"), self.count("spec_accepted_tokens_total"))
+    }
+
     pub fn generated(&self) -> usize {
         self.count(r#"generated_tokens_total{tenant="default"}"#)
     }

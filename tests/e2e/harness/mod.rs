@@ -2,6 +2,7 @@
 
 mod crowd;
 mod daemon;
+mod drafts;
 mod folder;
 mod metrics;
 mod process;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use crowd::Crowd;
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
+pub use drafts::{drafted_by, repetitive};
 pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
 pub use metrics::Metrics;
 pub use process::{Ended, Process, slabserve};
