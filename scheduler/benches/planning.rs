@@ -23,7 +23,7 @@ fn main() {
     for (model, state_slots) in [("plain", None), ("hybrid", Some(2 * RUNNING))] {
         for (waiting, tenants, blocks) in cases {
             let config = Config {
-                pools: vec![PoolConfig { window: None, blocks }],
+                pools: vec![PoolConfig { window: None, anchored: false, blocks }],
                 state_slots,
                 prefix_cache: true,
                 max_running: RUNNING,

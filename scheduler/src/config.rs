@@ -24,7 +24,17 @@ pub struct Config {
 pub struct PoolConfig {
     /// A query sees itself and the `window - 1` keys before it, or all of them if `None`.
     pub window: Option<usize>,
+    /// A sequence keeps its first block when the window has moved past it.
+    pub anchored: bool,
     pub blocks: usize,
+}
+
+impl PoolConfig {
+    /// The most blocks that one sequence holds, however long it is.
+    pub fn most_held(&self, step_tokens: usize) -> usize {
+        let held = |it| Config::window_blocks(it, step_tokens) + usize::from(self.anchored);
+        self.window.map_or(usize::MAX, held)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +58,7 @@ impl Config {
     }
 
     pub(crate) fn longest_table(&self, pool: &PoolConfig) -> usize {
-        pool.window.map_or(usize::MAX, |window| Self::window_blocks(window, self.step_tokens))
+        pool.most_held(self.step_tokens)
     }
 
     /// A pool that can hold the longest table sets no limit.

@@ -66,6 +66,8 @@ pub struct BlockTable {
     /// The index of `blocks[0]` in the sequence. Earlier blocks have left the window.
     pub first: usize,
     pub blocks: Vec<BlockId>,
+    /// In an anchored pool, the sequence's first block once `blocks` no longer begins with it.
+    pub anchor: Option<BlockId>,
 }
 
 /// A row reads `from` and writes `to`. They differ only if `from` is kept as a checkpoint.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use slabserve_kernels::{Slab, Stateful};
-use slabserve_scheduler::{BLOCK_TOKENS, Config, PoolConfig, StateKind};
+use slabserve_scheduler::{BLOCK_TOKENS, PoolConfig, StateKind};
 
 /// Attention layers with the same window share a pool of blocks. All recurrent state shares slots.
 #[derive(Clone)]
@@ -81,16 +81,19 @@ impl Pools {
 
     /// How many sequences of this length fit together, if they share nothing.
     pub fn sequences_of(&self, tokens: usize, sizes: PoolSizes, step_tokens: usize) -> usize {
-        let in_pool = |kind: &StateKind| {
-            let most =
-                kind.window().map_or(usize::MAX, |it| Config::window_blocks(it, step_tokens));
-            sizes.blocks / tokens.div_ceil(BLOCK_TOKENS).min(most).max(1)
+        let in_pool = |pool: PoolConfig| {
+            pool.blocks / tokens.div_ceil(BLOCK_TOKENS).min(pool.most_held(step_tokens)).max(1)
         };
         let in_slots = self.is_recurrent().then_some(sizes.slots);
-        self.kinds.iter().map(in_pool).chain(in_slots).min().unwrap_or(0)
+        self.configs(sizes.blocks).into_iter().map(in_pool).chain(in_slots).min().unwrap_or(0)
     }
 
     pub fn configs(&self, blocks: usize) -> Vec<PoolConfig> {
-        self.kinds.iter().map(|kind| PoolConfig { window: kind.window(), blocks }).collect()
+        let config = |kind: &StateKind| PoolConfig {
+            window: kind.window(),
+            anchored: kind.is_anchored(),
+            blocks,
+        };
+        self.kinds.iter().map(config).collect()
     }
 }

@@ -63,7 +63,7 @@ fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
             input: if from_device { Input::LastSampled } else { Input::Tokens(vec![0; count]) },
             samples: true,
             media: Default::default(),
-            tables: vec![BlockTable { first: 0, blocks }; pools.count()],
+            tables: vec![BlockTable { first: 0, blocks, anchor: None }; pools.count()],
             state: pools.is_recurrent().then_some(StateMove {
                 from: None,
                 to: SlotId(index as u32),

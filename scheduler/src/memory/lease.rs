@@ -45,11 +45,12 @@ impl Lease {
         for pool in 0..memory.pools.len() {
             let first = memory.pools[pool].first_visible(hit.tokens);
             let blocks: Vec<_> = memory.listed(pool, &hit.nodes[first..]).collect();
-            for &block in &blocks {
+            let anchor = memory.listed(pool, memory.anchor_of(pool, first, &hit.nodes)).next();
+            for &block in blocks.iter().chain(&anchor) {
                 memory.pools[pool].blocks.hold(block);
                 memory.pools[pool].touch(block, Worth::Proven);
             }
-            self.tables.push(BlockTable { first, blocks });
+            self.tables.push(BlockTable { first, blocks, anchor });
         }
         self.slot = hit.nodes.last().and_then(|&node| memory.tree[node].checkpoint);
         if let Some(slot) = self.slot {
@@ -116,9 +117,10 @@ impl Lease {
     }
 
     pub fn tables_up_to(&self, end: usize) -> Vec<BlockTable> {
-        let cut = |BlockTable { first, blocks }: &BlockTable| BlockTable {
+        let cut = |BlockTable { first, blocks, anchor }: &BlockTable| BlockTable {
             first: *first,
             blocks: blocks[..end.div_ceil(BLOCK_TOKENS) - first].to_vec(),
+            anchor: *anchor,
         };
         self.tables.iter().map(cut).collect()
     }
@@ -135,8 +137,12 @@ impl Lease {
             let (table, kv) = (&mut self.tables[pool], &mut memory.pools[pool]);
             let left_window = kv.first_visible(ahead.start) - table.first;
             if left_window > 0 {
+                let mut left = table.blocks.drain(..left_window);
+                if kv.anchored && table.first == 0 {
+                    table.anchor = left.next();
+                }
+                left.for_each(|block| kv.blocks.release(block));
                 table.first += left_window;
-                table.blocks.drain(..left_window).for_each(|block| kv.blocks.release(block));
                 // At once, before a newcomer is admitted to room that is not really spare.
                 self.grow_table(memory, pool, ahead);
             }
@@ -147,7 +153,8 @@ impl Lease {
         self.release_sources(memory);
         for (table, pool) in self.tables.iter().zip(&mut memory.pools) {
             // In reverse: leaves are then evicted first, and free blocks reused in ascending order.
-            table.blocks.iter().rev().for_each(|&block| pool.blocks.release(block));
+            let held = table.anchor.iter().chain(&table.blocks);
+            held.rev().for_each(|&block| pool.blocks.release(block));
         }
         if let Some(slot) = self.slot {
             memory.slots().release(slot);
@@ -168,6 +175,9 @@ impl Lease {
 impl BlockTable {
     /// The sequence's block number `index`.
     pub(super) fn at(&mut self, index: usize) -> &mut BlockId {
-        &mut self.blocks[index - self.first]
+        match &mut self.anchor {
+            Some(anchor) if index == 0 => anchor,
+            _ => &mut self.blocks[index - self.first],
+        }
     }
 }

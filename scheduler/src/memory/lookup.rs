@@ -44,14 +44,25 @@ impl Memory {
         let needs = self.pools.iter().enumerate().map(|(index, pool)| {
             let table = pool.table_for(&(hit.tokens..end));
             let whole = &hit.nodes[table.start..hit.tokens / BLOCK_TOKENS];
-            let held = self.listed(index, whole).filter(|&block| pool.blocks.is_held(block));
-            table.len() - held.count()
+            let anchor = self.anchor_of(index, table.start, &hit.nodes);
+            let listed = self.listed(index, whole).chain(self.listed(index, anchor));
+            table.len() + anchor.len() - listed.filter(|&block| pool.blocks.is_held(block)).count()
         });
         needs.collect()
     }
 
     pub(super) fn listed(&self, pool: usize, nodes: &[NodeId]) -> impl Iterator<Item = BlockId> {
         nodes.iter().map(move |&node| self.tree.blocks(node)[pool].expect("a hit has its blocks"))
+    }
+
+    /// The first of `nodes`, if a table that begins at `first` holds its block apart.
+    pub(super) fn anchor_of<'a>(
+        &self,
+        pool: usize,
+        first: usize,
+        nodes: &'a [NodeId],
+    ) -> &'a [NodeId] {
+        &nodes[..usize::from(self.pools[pool].has_anchor(first))]
     }
 
     /// Cuts a path of whole blocks back to its last checkpoint, and returns the position of that.
@@ -85,8 +96,9 @@ impl Memory {
         has_state
             && self.has_paged_blocks(last)
             && windowed.all(|(index, pool)| {
-                let visible = &nodes[pool.first_visible(position)..];
-                visible.iter().all(|&node| self.tree.blocks(node)[index].is_some())
+                let first = pool.first_visible(position);
+                let mut visible = self.anchor_of(index, first, nodes).iter().chain(&nodes[first..]);
+                visible.all(|&node| self.tree.blocks(node)[index].is_some())
             })
     }
 

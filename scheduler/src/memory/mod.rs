@@ -47,7 +47,8 @@ enum Reuse {
 struct KvPool {
     blocks: Pool<BlockId>,
     window: Option<usize>,
-    /// The most blocks in one sequence's table.
+    anchored: bool,
+    /// The most blocks in one sequence's table, with its anchor.
     longest_table: usize,
 }
 
@@ -56,6 +57,7 @@ impl Memory {
         let pools = config.pools.iter().map(|pool| KvPool {
             blocks: Pool::new(pool.blocks),
             window: pool.window,
+            anchored: pool.anchored,
             longest_table: config.longest_table(pool),
         });
         let has_windows = config.pools.iter().any(|pool| pool.window.is_some());
@@ -166,11 +168,17 @@ impl KvPool {
         self.window.map_or(0, |window| position.saturating_sub(window - 1) / BLOCK_TOKENS)
     }
 
+    /// Whether a table that begins at this index holds the sequence's first block apart.
+    fn has_anchor(&self, first: usize) -> bool {
+        self.anchored && first > 0
+    }
+
     /// The indices of the blocks to hold in order to compute `positions`. In a windowed pool they
     /// last for a step at least, and then each that leaves the window makes room for the next.
     fn table_for(&self, positions: &Range<usize>) -> Range<usize> {
         let first = self.first_visible(positions.start);
-        first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(self.longest_table))
+        let most = self.longest_table - usize::from(self.has_anchor(first));
+        first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(most))
     }
 
     /// A window is part of a checkpoint, and is kept as one. Other blocks go strictly in the order

@@ -58,7 +58,8 @@ impl Lease {
         let whole_blocks = fed.len() / BLOCK_TOKENS;
         for pool in 0..self.tables.len() {
             if memory.pools[pool].window.is_some() {
-                for index in self.tables[pool].first..whole_blocks {
+                let anchor = self.tables[pool].anchor.map(|_| 0);
+                for index in (self.tables[pool].first..whole_blocks).chain(anchor) {
                     let block = self.share_block(memory, pool, index);
                     memory.pools[pool].touch(block, worth);
                 }

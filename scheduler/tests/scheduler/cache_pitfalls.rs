@@ -39,7 +39,7 @@ fn h3_a_one_token_prompt_starts_from_zeros_in_a_used_slot() {
 
 #[test]
 fn h6_keys_that_have_left_the_window_are_computed_again() {
-    let pools = vec![PoolConfig { window: Some(16), blocks: 100 }];
+    let pools = vec![PoolConfig { window: Some(16), anchored: false, blocks: 100 }];
     let mut script = Script::new(Config { pools, ..windowed() });
     script.ask('A', &text(1, 50), 1);
     assert_eq!(script.ask('B', &[text(1, 30), text(2, 9)].concat(), 1), 0);
@@ -48,7 +48,7 @@ fn h6_keys_that_have_left_the_window_are_computed_again() {
 
 #[test]
 fn h6_a_block_is_kept_while_a_query_sees_its_last_key() {
-    let pools = vec![PoolConfig { window: Some(16), blocks: 100 }];
+    let pools = vec![PoolConfig { window: Some(16), anchored: false, blocks: 100 }];
     let mut script = Script::new(Config { pools, prefix_cache: false, ..windowed() });
     script.submit('A', 30, 3);
     script.steps(1);

@@ -122,10 +122,9 @@ impl Device {
         for (table, pool) in row.tables.iter().zip(&self.config.pools) {
             assert_eq!(table.first + table.blocks.len(), end_of(row).div_ceil(BLOCK_TOKENS));
             assert!(table.blocks.iter().all(|block| (block.0 as usize) < pool.blocks));
-            if let Some(window) = pool.window {
-                let longest = Config::window_blocks(window, self.config.step_tokens);
-                assert!(table.blocks.len() <= longest);
-            }
+            assert_eq!(table.anchor.is_some(), pool.anchored && table.first > 0);
+            let held = table.blocks.len() + table.anchor.iter().len();
+            assert!(held <= pool.most_held(self.config.step_tokens));
         }
         assert_eq!(row.state.is_some(), self.config.state_slots.is_some());
         assert!(row.state.is_none_or(|state| Some(state.to.0 as usize) < self.config.state_slots));
@@ -154,8 +153,10 @@ impl Device {
         for ((table, pool), config) in row.tables.iter().zip(&self.pools).zip(&self.config.pools) {
             let first = config.window.map_or(0, |window| (row.start + 1).saturating_sub(window));
             assert!(table.first * BLOCK_TOKENS <= first, "{row:?} lacks a visible key");
-            for base in (table.first * BLOCK_TOKENS..end).step_by(BLOCK_TOKENS) {
+            let anchor = table.anchor.map(|_| 0);
+            for base in (table.first * BLOCK_TOKENS..end).step_by(BLOCK_TOKENS).chain(anchor) {
                 let block = &pool[&block_at(table, base)];
+                let first = if config.anchored && base == 0 { 0 } else { first };
                 for position in first.max(base)..end.min(base + BLOCK_TOKENS) {
                     let key = block[position - base].expect("the key has been written");
                     assert!(key.prefix == prefixes[position + 1], "wrong key {position}: {row:?}");
@@ -238,7 +239,8 @@ impl Names {
 }
 
 fn block_at(table: &BlockTable, position: usize) -> BlockId {
-    table.blocks[position / BLOCK_TOKENS - table.first]
+    let anchor = table.anchor.filter(|_| position < BLOCK_TOKENS);
+    anchor.unwrap_or_else(|| table.blocks[position / BLOCK_TOKENS - table.first])
 }
 
 pub fn end_of(row: &Row) -> usize {

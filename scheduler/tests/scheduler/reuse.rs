@@ -64,7 +64,7 @@ fn a_unique_prompt_pays_for_one_checkpoint_and_is_saved_at_intervals() {
 
 #[test]
 fn unique_prompts_do_not_flush_a_checkpoint_that_has_been_hit() {
-    let small_window = vec![PoolConfig { window: Some(64), blocks: 50 }];
+    let small_window = vec![PoolConfig { window: Some(64), anchored: false, blocks: 50 }];
     let few_slots = Config { state_slots: Some(4), ..hybrid() };
     for config in [few_slots, Config { pools: small_window, ..windowed() }] {
         let mut script = Script::new(Config { max_running: 2, ..config });
@@ -86,7 +86,7 @@ fn checkpoints_that_were_hit_long_ago_do_not_keep_new_ones_out() {
 
 #[test]
 fn the_least_recently_used_prompt_goes_first_and_from_its_end() {
-    let pools = vec![PoolConfig { window: None, blocks: 9 }];
+    let pools = vec![PoolConfig { window: None, anchored: false, blocks: 9 }];
     let mut script = Script::new(Config { pools, ..plain() });
     for (name, topic) in [('A', 1), ('B', 2), ('C', 1)] {
         script.ask(name, &text(topic, 65), 1);
@@ -165,7 +165,7 @@ fn a_follower_takes_over_where_a_cancelled_leader_left_off() {
 
 #[test]
 fn a_preempted_sequence_resumes_from_the_cache() {
-    let pools = vec![PoolConfig { window: None, blocks: 6 }];
+    let pools = vec![PoolConfig { window: None, anchored: false, blocks: 6 }];
     let mut script = Script::new(Config { pools, ..plain() });
     script.send(request('A', &text(1, 32), 3));
     script.send(request('B', &text(2, 64), 3));
@@ -185,7 +185,7 @@ fn one_slot_serves_requests_in_turn_and_keeps_the_last_reply() {
 #[test]
 fn a_partly_filled_block_is_copied_unless_the_pool_has_no_other() {
     for (blocks, copies) in [(3, 1), (2, 0)] {
-        let pools = vec![PoolConfig { window: None, blocks }];
+        let pools = vec![PoolConfig { window: None, anchored: false, blocks }];
         let mut script = Script::new(Config { pools, ..hybrid() });
         script.ask('A', &text(1, 21), 1);
         script.send(request('B', &text(1, 21), 1));
@@ -198,7 +198,7 @@ fn a_partly_filled_block_is_copied_unless_the_pool_has_no_other() {
 fn a_sequence_can_be_far_longer_than_its_windowed_pool() {
     let blocks = Config::window_blocks(64, 32);
     let config = |blocks| {
-        let pools = vec![PoolConfig { window: Some(64), blocks }];
+        let pools = vec![PoolConfig { window: Some(64), anchored: false, blocks }];
         Config { pools, step_tokens: 32, ..windowed() }
     };
     assert_eq!(Script::new(config(blocks - 1)).scheduler.max_sequence_tokens(), 96);

@@ -24,7 +24,7 @@ pub fn roomy() -> Config {
 
 pub fn with_blocks(blocks: usize) -> Config {
     Config {
-        pools: vec![PoolConfig { window: None, blocks }],
+        pools: vec![PoolConfig { window: None, anchored: false, blocks }],
         state_slots: None,
         prefix_cache: false,
         max_running: 16,
@@ -44,7 +44,8 @@ pub fn plain() -> Config {
 }
 
 pub fn windowed() -> Config {
-    let pools = [None, Some(64)].map(|window| PoolConfig { window, blocks: 10_000 });
+    let pools =
+        [None, Some(64)].map(|window| PoolConfig { window, anchored: false, blocks: 10_000 });
     Config { pools: pools.to_vec(), ..plain() }
 }
 

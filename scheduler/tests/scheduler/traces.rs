@@ -104,7 +104,10 @@ fn an_unusable_config_is_an_error() {
         (Config { step_tokens: 0, ..roomy() }, zero("step_tokens")),
         (Config { max_sequence_tokens: 0, ..roomy() }, zero("max_sequence_tokens")),
         (
-            Config { pools: vec![PoolConfig { window: Some(0), blocks: 1 }], ..roomy() },
+            Config {
+                pools: vec![PoolConfig { window: Some(0), anchored: false, blocks: 1 }],
+                ..roomy()
+            },
             zero("window"),
         ),
         (Config { state_slots: Some(0), ..roomy() }, zero("state_slots")),

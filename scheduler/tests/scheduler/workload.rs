@@ -22,7 +22,11 @@ pub fn random_config(rng: &mut Rng) -> Config {
         (vec![window(), None], true),
     ][rng.random_range(0..8)]
     .clone();
-    let pool = |window| PoolConfig { window, blocks: rng.random_range(1..=14) };
+    let pool = |window: Option<usize>| PoolConfig {
+        window,
+        anchored: window.is_some() && rng.random_bool(0.5),
+        blocks: rng.random_range(1..=14),
+    };
     Config {
         pools: windows.into_iter().map(pool).collect(),
         state_slots: is_recurrent.then(|| pick(rng, &[1, 2, 3, 4, 6, 12])),

@@ -60,6 +60,8 @@ impl History {
         self.note("resumed from the cache", has_resumed && row.start > 0);
         self.note("resumed after a preemption in flight", has_resumed && was_dropped_in_flight);
         self.note("input still on the device", row.input == Input::LastSampled);
+        let is_anchored = row.tables.iter().any(|table| table.anchor.is_some());
+        self.note("cache hit with an anchor", is_hit && is_anchored);
         self.note("window moved", row.tables.iter().any(|table| table.first > 0));
     }
 

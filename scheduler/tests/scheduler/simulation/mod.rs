@@ -16,7 +16,7 @@ use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
 const HISTORIES: u64 = 1_000;
 
 /// What the histories must have met between them for the test to mean anything.
-const CASES: [&str; 32] = [
+const CASES: [&str; 33] = [
     "ended: Failed",
     "ended: Length",
     "ended: Stop",
@@ -33,6 +33,7 @@ const CASES: [&str; 32] = [
     "more streams than budget",
     "cache hit",
     "cache hit within a block",
+    "cache hit with an anchor",
     "block copied",
     "checkpoint read",
     "checkpoint missing",

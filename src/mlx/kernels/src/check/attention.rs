@@ -139,8 +139,11 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
         }));
         let paged = |Run { positions, blocks }: &Run| {
             let first = case.spec.first_visible(positions.start) / BLOCK_TOKENS;
-            let table =
-                BlockTable { first, blocks: blocks[first..].iter().copied().map(id).collect() };
+            let table = BlockTable {
+                first,
+                blocks: blocks[first..].iter().copied().map(id).collect(),
+                anchor: None,
+            };
             Row { tables: vec![table], ..row(positions.clone()) }
         };
         let real: usize = runs.iter().map(|run| run.positions.len()).sum();
