@@ -33,6 +33,7 @@ pub struct Demand {
     pub peak: usize,
     pub parallel: usize,
     pub context: usize,
+    pub step_tokens: usize,
 }
 
 /// A device's, before the model is loaded.
@@ -100,7 +101,9 @@ impl Capacity {
             sizes.slots = (bytes / pools.slot_bytes).clamp(1, SLOTS_A_SEQUENCE * demand.parallel);
         }
         if asked_blocks.is_none() {
-            let useful = demand.parallel.saturating_mul(demand.context.div_ceil(BLOCK_TOKENS));
+            let useful = demand
+                .parallel
+                .saturating_mul(pools.blocks_for(demand.context, demand.step_tokens));
             sizes.blocks = (share.saturating_sub(pools.bytes(sizes)) / pools.block_bytes)
                 .min(useful)
                 .min(MAX_BLOCKS);

@@ -46,7 +46,8 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let blueprint = open(dir)?;
     let (device, float) = (options.hardware.device(), blueprint.float());
     let is_tuned = options.is_tuned();
-    let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?;
+    let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?
+        .with_kv(options.kv());
     let limits = options.step_limits(device, is_tuned)?;
     let pace = Pace::new(&options.drafts, device, false, limits.step_tokens);
     let backend = backend.with_draft_room(pace.longest);
@@ -73,7 +74,12 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let capacity = Capacity::new(memory, is_tuned, fixed, limits.cache_limit)?;
     let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
     let context = options.context(model.context);
-    let demand = Demand { peak: fixed + activations, parallel: limits.parallel, context };
+    let demand = Demand {
+        peak: fixed + activations,
+        parallel: limits.parallel,
+        context,
+        step_tokens: limits.step_tokens,
+    };
     let sizes = capacity.pool_sizes(options, &pools, demand)?;
     Ok(Estimate {
         device,
@@ -117,9 +123,9 @@ impl Estimate {
     }
 
     fn sequences_of(&self, tokens: usize) -> usize {
-        self.pools
-            .sequences_of(tokens, self.sizes, self.limits.step_tokens)
-            .min(self.limits.parallel)
+        let step_tokens =
+            self.pools.fitting_step(self.sizes, self.limits.step_tokens, self.context);
+        self.pools.sequences_of(tokens, self.sizes, step_tokens).min(self.limits.parallel)
     }
 }
 

@@ -28,7 +28,8 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         tuned: options.is_tuned(),
         threads: options.hardware.threads(),
         float: blueprint.float(),
-    })?;
+    })?
+    .with_kv(options.kv());
 
     let StepLimits { parallel, step_tokens, cache_limit } =
         options.step_limits(backend.device(), backend.is_tuned())?;
@@ -55,7 +56,8 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let pools = runner.pools().beside(draft.as_ref().map(|draft| &draft.pools));
     let warm_rows = parallel.min(capacity.scratch_slots(runner.pools()));
     let peak = warm_up(&mut runner, warm_rows)?;
-    let sizes = capacity.pool_sizes(options, &pools, Demand { peak, parallel, context })?;
+    let sizes =
+        capacity.pool_sizes(options, &pools, Demand { peak, parallel, context, step_tokens })?;
     runner.allocate(sizes)?;
     draft_model.as_mut().map(|model| model.allocate(sizes.blocks)).transpose()?;
     let scheduler = Scheduler::new(Config {
@@ -63,7 +65,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         state_slots: runner.pools().is_recurrent().then_some(sizes.slots),
         prefix_cache: !options.no_prefix_cache,
         max_running: parallel,
-        step_tokens,
+        step_tokens: runner.pools().fitting_step(sizes, step_tokens, context),
         max_waiting: options.max_queue,
         max_sequence_tokens: context,
     })?;

@@ -5,12 +5,13 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
-use slabserve_kernels::Device;
+use slabserve_kernels::{Device, KvFormat, KvSettings};
 
 use super::drafting::DraftOptions;
 
 const MAX_THREADS: u64 = 1024;
 const MAX_SLOTS: u64 = 1 << 20;
+const MAX_KV_SIZE: u64 = 1 << 30;
 const MAX_STEP_TOKENS: u64 = 1 << 16;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -42,6 +43,14 @@ pub struct EngineOptions {
     /// Size of the KV pool in bytes, such as 4GiB
     #[arg(long, value_name = "SIZE")]
     pub kv_memory: Option<ByteSize>,
+
+    /// How keys and values are kept; `auto` is the checkpoint's float type. Of several, the most exact holds
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "auto")]
+    pub kv_cache_type: Vec<KvCacheType>,
+
+    /// Attend only to a sequence's first 16 tokens and its last N, so that its KV stops growing
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_KV_SIZE))]
+    pub max_kv_size: Option<usize>,
 
     /// Recurrent-state slots, live and cached together [default: four for each sequence, if they fit]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_SLOTS))]
@@ -100,6 +109,14 @@ pub enum Kernels {
     Portable,
 }
 
+/// The most exact comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum KvCacheType {
+    Auto,
+    Q8,
+    Q4,
+}
+
 /// The flags whose defaults depend on the device.
 pub struct StepLimits {
     pub parallel: usize,
@@ -122,6 +139,15 @@ impl EngineOptions {
             step_tokens: self.batch_size.unwrap_or(step_tokens),
             cache_limit: self.mlx_cache_limit.unwrap_or(cache_limit).as_u64().try_into()?,
         })
+    }
+
+    pub(super) fn kv(&self) -> KvSettings {
+        let format = match self.kv_cache_type.iter().min().unwrap_or(&KvCacheType::Auto) {
+            KvCacheType::Auto => KvFormat::Float,
+            KvCacheType::Q8 => KvFormat::Q8,
+            KvCacheType::Q4 => KvFormat::Q4,
+        };
+        KvSettings { format, bound: self.max_kv_size }
     }
 
     pub(super) fn context(&self, models_own: usize) -> usize {

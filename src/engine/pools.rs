@@ -88,6 +88,28 @@ impl Pools {
         self.configs(sizes.blocks).into_iter().map(in_pool).chain(in_slots).min().unwrap_or(0)
     }
 
+    /// The blocks that each pool should have for one sequence. A model's own window does not lower
+    /// this, since the cache has a use for the rest.
+    pub fn blocks_for(&self, tokens: usize, step_tokens: usize) -> usize {
+        let bound = self.anchored(0).map(|pool| pool.most_held(step_tokens)).max();
+        tokens.div_ceil(BLOCK_TOKENS).min(bound.unwrap_or(usize::MAX))
+    }
+
+    /// A bounded sequence holds a chunk besides its bound. Chunks shrink if only that would keep it
+    /// from outrunning a small pool.
+    pub fn fitting_step(&self, sizes: PoolSizes, step_tokens: usize, context: usize) -> usize {
+        let fits = |&step: &usize| {
+            let mut pools = self.anchored(sizes.blocks);
+            pools
+                .all(|pool| pool.most_held(step).min(context.div_ceil(BLOCK_TOKENS)) <= pool.blocks)
+        };
+        (1..=step_tokens).rev().find(fits).unwrap_or(step_tokens)
+    }
+
+    fn anchored(&self, blocks: usize) -> impl Iterator<Item = PoolConfig> {
+        self.configs(blocks).into_iter().filter(|pool| pool.anchored)
+    }
+
     pub fn configs(&self, blocks: usize) -> Vec<PoolConfig> {
         let config = |kind: &StateKind| PoolConfig {
             window: kind.window(),

@@ -18,6 +18,7 @@ mod harness;
 mod hybrid_accuracy;
 mod in_process;
 mod isolation;
+mod kv;
 mod llama_flags;
 mod operations;
 mod pools;

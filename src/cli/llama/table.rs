@@ -62,6 +62,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Rewritten(|_| spec_type("ngram")), "--spec-default"),
     (Rewritten(reply_cap), "-n --predict --n-predict _ $N_PREDICT"),
     (Rewritten(device), "-dev --device _ $DEVICE"),
+    (Rewritten(cache_type), "-ctk --cache-type-k _ $CACHE_TYPE_K | -ctv --cache-type-v _ $CACHE_TYPE_V"),
     (Rewritten(thinking), "-rea --reasoning _ $REASONING"),
     (Rewritten(effort), "--reasoning-effort _ $REASONING_EFFORT"),
     (Refused("there are no adapters"), "--lora --adapter _ | --lora-scaled _ | --lora-init-without-apply"),
@@ -134,7 +135,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
     // The KV cache.
     (
         Ignored,
-        "-ctk -ctv --cache-type-* -ctxcp --ctx-checkpoints --swa-checkpoints -cms
+        "--cache-type-* -ctxcp --ctx-checkpoints --swa-checkpoints -cms
          --checkpoint-min-step -cram --cache-ram --cache-reuse -sps --slot-prompt-similarity
          --slot-save-path -dt --defrag-thold --keep _
          | --swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots
@@ -207,6 +208,17 @@ fn device(name: &str) -> Option<(&'static str, String)> {
         _ => name,
     };
     Some(("--device", ours.into()))
+}
+
+/// The nearest of ours that is no less exact.
+fn cache_type(name: &str) -> Option<(&'static str, String)> {
+    let ours = match name {
+        "f32" | "f16" | "bf16" => "auto",
+        "q8_0" | "q5_0" | "q5_1" => "q8",
+        "q4_0" | "q4_1" | "iq4_nl" => "q4",
+        _ => name,
+    };
+    Some(("--kv-cache-type", ours.into()))
 }
 
 fn thinking(switch: &str) -> Option<(&'static str, String)> {

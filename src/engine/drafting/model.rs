@@ -260,7 +260,7 @@ impl DraftModel {
             input: Input::Tokens(tokens.to_vec()),
             samples: !matches!(kind, Kind::History { is_last: false }),
             tables: vec![
-                BlockTable { first: 0, blocks: blocks.collect() };
+                BlockTable { first: 0, blocks: blocks.collect(), anchor: None };
                 self.runner.pools().count()
             ],
             state: slot(lease).map(|to| StateMove { from, to, replayed: 0 }),

@@ -10,7 +10,7 @@ use crate::cpu::{Workers, node};
 use crate::cuda::{self, Receipt, Staging};
 use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
-use crate::{Device, Float};
+use crate::{Device, Float, KvSettings};
 
 /// Makes every operation; see the `impl Backend` in each operation's folder.
 /// It and all arrays stay on the thread that opened it.
@@ -18,6 +18,7 @@ use crate::{Device, Float};
 pub struct Backend {
     device: Device,
     float: Float,
+    kv: KvSettings,
     pub(crate) kernels: Kernels,
     /// How many tokens of a draft a slot of recurrent state can note.
     pub(crate) draft_room: usize,
@@ -59,7 +60,7 @@ impl Backend {
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
-        Ok(Self { device, float, kernels, draft_room: 0 })
+        Ok(Self { device, float, kv: KvSettings::default(), kernels, draft_room: 0 })
     }
 
     /// For a model whose rows may have drafts of up to `tokens`.
@@ -70,6 +71,15 @@ impl Backend {
     /// For a second model, on the same threads or stream.
     pub fn with_float(self, float: Float) -> Self {
         Self { float, ..self }
+    }
+
+    /// For the attention layers that it makes from now on.
+    pub fn with_kv(self, kv: KvSettings) -> Self {
+        Self { kv, ..self }
+    }
+
+    pub fn kv(&self) -> KvSettings {
+        self.kv
     }
 
     pub fn device(&self) -> Device {

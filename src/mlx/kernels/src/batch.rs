@@ -30,6 +30,7 @@ struct Pool {
     highest_block: u32,
     /// The longest window that every row's table reaches back through.
     reach: usize,
+    has_first_blocks: bool,
 }
 
 /// One sequence's run of tokens, as attention sees it.
@@ -42,6 +43,8 @@ pub(crate) struct PagedRow {
     /// The blocks before this one have left the window.
     pub first_block: usize,
     pub blocks: Vec<u32>,
+    /// The first block, if it is kept although it has left the window.
+    pub anchor: Option<u32>,
 }
 
 /// The same run, as a recurrent layer sees it.
@@ -75,6 +78,7 @@ impl Batch {
                     offset,
                     positions: run.clone(),
                     first_block: table.first,
+                    anchor: table.anchor.map(|block| block.0),
                     blocks,
                 });
             }
@@ -123,6 +127,7 @@ impl Batch {
             kind.window().unwrap_or(usize::MAX) <= pool.reach,
             "a block table starts inside the window"
         );
+        ensure!(pool.has_first_blocks || !kind.is_anchored(), "a block table lacks its anchor");
         Ok(&pool.rows)
     }
 
@@ -166,8 +171,10 @@ impl Pool {
                 reach = reach.min(row.positions.start + 1 - row.first_block * BLOCK_TOKENS);
             }
         }
-        let highest_block = rows.iter().flat_map(|row| &row.blocks).copied().max().unwrap_or(0);
-        Ok(Self { rows: rows.into(), highest_block, reach })
+        let blocks = rows.iter().flat_map(|row| row.blocks.iter().chain(&row.anchor));
+        let highest_block = blocks.copied().max().unwrap_or(0);
+        let has_first_blocks = rows.iter().all(|row| row.first_block == 0 || row.anchor.is_some());
+        Ok(Self { rows: rows.into(), highest_block, reach, has_first_blocks })
     }
 }
 
@@ -183,7 +190,8 @@ fn check_slots(rows: &[RecurrentRow]) -> Result<u32> {
 impl PagedRow {
     /// The block that holds positions from `index * BLOCK_TOKENS` on.
     pub fn block(&self, index: usize) -> u32 {
-        self.blocks[index - self.first_block]
+        let anchor = self.anchor.filter(|_| index < self.first_block);
+        anchor.unwrap_or_else(|| self.blocks[index - self.first_block])
     }
 
     /// The indices of the blocks that the run writes to.

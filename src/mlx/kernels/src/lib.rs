@@ -25,7 +25,7 @@ mod slab;
 mod slots;
 mod tensor;
 
-pub use attention::{Attention, AttentionSpec, HeadNorms};
+pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
 pub use backend::{Backend, Settings};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};

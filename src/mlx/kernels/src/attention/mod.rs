@@ -5,20 +5,23 @@
 
 mod cpu;
 mod cuda;
+mod format;
 mod portable;
+mod reach;
 
 use anyhow::{Result, ensure};
+pub use format::KvFormat;
 use mlx_rs::Array;
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
+pub(crate) use reach::Reach;
+use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy};
 
 use crate::backend::Kernels;
-use crate::cpu::with_stored;
 use crate::{Backend, Batch, Slab, Stateful};
 
 pub trait Attention: Stateful {
     /// `[tokens, (heads + 2 * kv_heads) * head_dim]`, queries then keys then values, to
     /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`].
-    /// What padding tokens get is arbitrary.
+    /// What padding tokens get is arbitrary. For latents, see [`AttentionSpec::latent`].
     fn apply(
         &self,
         qkv: &Array,
@@ -43,6 +46,17 @@ pub struct AttentionSpec {
     /// For each head, the score of one more key, whose value is zero.
     pub sinks: Option<Vec<f32>>,
     pub head_norms: Option<HeadNorms>,
+    /// Values, and so results, have this size, and each value is also the rest of its key. The
+    /// rests of the queries follow the values in the input. Neither is normalised or rotated.
+    pub latent: Option<usize>,
+}
+
+/// How every attention layer keeps its keys and values.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KvSettings {
+    pub format: KvFormat,
+    /// A query sees at most the first block, itself and the `bound - 1` keys before it.
+    pub bound: Option<usize>,
 }
 
 /// RMS normalisation of each query and key head, before it is rotated.
@@ -64,18 +78,32 @@ impl Backend {
             2 * spec.frequencies <= head_dim,
             "heads of size {head_dim} are too small to rotate"
         );
-        ensure!(spec.window != Some(0), "a sliding window must hold at least one token");
+        ensure!(
+            self.reach(&spec).window != Some(0),
+            "a sliding window must hold at least one token"
+        );
+        let value_dim = spec.value_dim();
+        ensure!(value_dim > 0, "a latent must have at least one element");
+        ensure!(
+            self.kv().format != KvFormat::Q4 || head_dim % 2 + value_dim % 2 == 0,
+            "q4 needs keys and values of even sizes, not {head_dim} and {value_dim}"
+        );
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Paged::new(self, spec)?),
-            Kernels::Cpu(workers) => {
-                with_stored!(self.float(), |W| Box::new(cpu::Paged::<W>::new(
-                    self,
-                    spec,
-                    workers.clone()
-                )))
-            }
+            Kernels::Cpu(workers) => cpu::paged(self, spec, workers.clone()),
         })
+    }
+
+    pub(crate) fn reach(&self, spec: &AttentionSpec) -> Reach {
+        Reach::new(spec.window, self.kv().bound)
+    }
+
+    /// Of one layer's keys and values, without padding.
+    pub(crate) fn block_bytes(&self, spec: &AttentionSpec) -> usize {
+        let codes = self.kv().format.codes();
+        let bytes = |dim| codes.map_or(dim * self.float().bytes(), |codes| codes.bytes(dim));
+        BLOCK_TOKENS * spec.kv_heads * (bytes(spec.head_dim) + bytes(spec.value_dim()))
     }
 }
 
@@ -92,26 +120,29 @@ impl AttentionSpec {
             softcap: None,
             sinks: None,
             head_norms: None,
+            latent: None,
         }
     }
 
-    /// Keys and values in one block.
-    pub(crate) fn block_elements(&self) -> usize {
-        BLOCK_TOKENS * 2 * self.kv_heads * self.head_dim
+    pub(crate) fn value_dim(&self) -> usize {
+        self.latent.unwrap_or(self.head_dim)
     }
 
-    fn kind(&self) -> StateKind {
-        self.window.map_or(StateKind::PagedKv, |window| StateKind::WindowedKv { window })
+    fn query_dim(&self) -> usize {
+        self.head_dim + self.latent.unwrap_or(0)
+    }
+
+    /// Where a token's queries, keys, values and queries' tails begin in the input, and its width.
+    pub(crate) fn columns(&self) -> [usize; 5] {
+        let keys = self.heads * self.head_dim;
+        let values = keys + self.kv_heads * self.head_dim;
+        let tails = values + self.kv_heads * self.value_dim();
+        [0, keys, values, tails, tails + self.heads * self.latent.unwrap_or(0)]
     }
 
     /// Query heads that share a KV head.
     fn group(&self) -> usize {
         self.heads / self.kv_heads
-    }
-
-    /// The first key that the query at `position` sees.
-    pub(crate) fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 }
 

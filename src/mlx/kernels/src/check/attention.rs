@@ -9,11 +9,12 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
 
-use super::{Matrix, Trial, row};
-use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms};
+use super::{Matrix, Trial, row, values};
+use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, KvFormat, KvSettings};
 
 struct Case {
     spec: AttentionSpec,
+    kv: KvSettings,
     /// The first sequence grows in long chunks to about this length; the others stay short.
     length: usize,
     /// The tuned slab has this many unused blocks first.
@@ -43,42 +44,90 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         AttentionSpec { window: Some(50), sinks, head_norms: Some(norms), ..plain(20, 1, 32) },
         AttentionSpec { softcap: Some(2.0), sinks: wide_sinks, ..plain(4, 2, 16) },
     ];
-    let small = small.map(|spec| Case { spec, length: 150, skipped_blocks: 0 });
+    let small = small.map(|spec| Case::of(spec, 150));
+    let latent = |heads, rotary, rank| AttentionSpec {
+        latent: Some(rank),
+        scale: 0.1,
+        ..plain(heads, 1, rotary)
+    };
+    let kept = [
+        Case::of(plain(4, 2, 64), 100).kept_as(KvFormat::Q8, None),
+        Case::of(AttentionSpec { frequencies: 3, ..plain(2, 2, 10) }, 100)
+            .kept_as(KvFormat::Q4, Some(5)),
+        Case::of(AttentionSpec { window: Some(70), ..plain(4, 1, 48) }, 100)
+            .kept_as(KvFormat::Float, Some(20)),
+        Case::of(latent(3, 6, 20), 100),
+        Case::of(latent(4, 16, 96), 100).kept_as(KvFormat::Q4, Some(33)),
+    ];
 
     let llama = plain(32, 8, 128);
-    let past_31_bits = (1 << 31) / llama.block_elements();
+    let past_31_bits = (1 << 31) / (BLOCK_TOKENS * 2 * llama.kv_heads * llama.head_dim);
     let mut large = vec![
-        Case { spec: llama, length: 5000, skipped_blocks: past_31_bits },
-        Case {
-            spec: AttentionSpec { window: Some(700), ..plain(6, 6, 96) },
-            length: 2000,
-            skipped_blocks: 0,
-        },
-        Case {
-            spec: AttentionSpec { softcap: Some(5.0), ..plain(8, 2, 256) },
-            length: 2000,
-            skipped_blocks: 0,
-        },
+        Case { skipped_blocks: past_31_bits, ..Case::of(llama.clone(), 5000) },
+        Case::of(AttentionSpec { window: Some(700), ..plain(6, 6, 96) }, 2000),
+        Case::of(AttentionSpec { softcap: Some(5.0), ..plain(8, 2, 256) }, 2000),
+        Case { skipped_blocks: 2 * past_31_bits, ..Case::of(llama.clone(), 2000) }
+            .kept_as(KvFormat::Q8, None),
+        Case::of(llama, 2000).kept_as(KvFormat::Float, Some(900)),
+        Case::of(plain(8, 2, 256), 2000).kept_as(KvFormat::Q4, Some(1100)),
+        Case::of(latent(16, 64, 512), 1500),
+        Case::of(latent(128, 64, 512), 300).kept_as(KvFormat::Q8, None),
     ];
     // Each case compiles its own kernels, and the types share nearly all of their code.
     large.truncate(if trial.tuned.float() == Float::Bf16 { large.len() } else { 1 });
 
-    for case in trial.cases(small, large) {
+    for case in trial.cases(small.into_iter().chain(kept), large) {
         let (steps, blocks) = invent_steps(trial, &case);
-        let AttentionSpec { heads, kv_heads, head_dim, window, softcap, .. } = case.spec;
+        let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
+        let KvSettings { format, bound } = case.kv;
         let name = format!(
-            "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, from block {}",
+            "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, \
+             latent {latent:?}, {format:?}, bound {bound:?}, from block {}",
             case.skipped_blocks
         );
-        trial.compare(name, |backend| play(backend, &case, &steps, blocks))?;
+        let play = |backend: &Backend, format| {
+            play(&backend.clone().with_kv(KvSettings { format, bound }), &case, &steps, blocks)
+        };
+        // What rounding to codes may cost, with room to spare.
+        let most_noise = match format {
+            KvFormat::Float => {
+                trial.compare(name, |backend| play(backend, format))?;
+                continue;
+            }
+            KvFormat::Q8 => 0.02,
+            KvFormat::Q4 => 0.25,
+        };
+        // The last bit of an element may change its code, so versions differ as much as codes do.
+        // Each is instead compared with floats, where the tuned one must lose no more.
+        let exact = values(play(&trial.reference, KvFormat::Float)?)?;
+        let portable = noise(&values(play(&trial.portable, format)?)?, &exact);
+        let tuned = noise(&values(play(&trial.tuned, format)?)?, &exact);
+        trial.record(name, tuned, if portable < most_noise { 1.05 * portable } else { f32::NAN });
     }
     Ok(())
+}
+
+impl Case {
+    fn of(spec: AttentionSpec, length: usize) -> Self {
+        Self { spec, kv: KvSettings::default(), length, skipped_blocks: 0 }
+    }
+
+    fn kept_as(self, format: KvFormat, bound: Option<usize>) -> Self {
+        Self { kv: KvSettings { format, bound }, ..self }
+    }
+}
+
+/// The length of the difference over that of `want`.
+fn noise(got: &[f32], want: &[f32]) -> f32 {
+    let square = |value: f32| f64::from(value).powi(2);
+    let lost: f64 = got.iter().zip(want).map(|(got, want)| square(got - want)).sum();
+    (lost / want.iter().copied().map(square).sum::<f64>()).sqrt() as f32
 }
 
 /// The steps, of which the first fills every block with NaN, and the count of those blocks.
 fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
     const STEPS: usize = 8;
-    let width = (case.spec.heads + 2 * case.spec.kv_heads) * case.spec.head_dim;
+    let [.., width] = case.spec.columns();
     let mut sequences = vec![Run::default(); 5];
     let mut plans = Vec::new();
     for step in 0..STEPS {
@@ -138,11 +187,13 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
             to: id(to),
         }));
         let paged = |Run { positions, blocks }: &Run| {
-            let first = case.spec.first_visible(positions.start) / BLOCK_TOKENS;
+            let reach = backend.reach(&case.spec);
+            let first = reach.first_visible(positions.start) / BLOCK_TOKENS;
+            let anchor = reach.reads_anchor(positions.start).then(|| id(blocks[0]));
             let table = BlockTable {
                 first,
                 blocks: blocks[first..].iter().copied().map(id).collect(),
-                anchor: None,
+                anchor,
             };
             Row { tables: vec![table], ..row(positions.clone()) }
         };

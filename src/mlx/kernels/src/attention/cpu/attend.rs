@@ -1,4 +1,4 @@
-//! The second pass: each tile of queries that share a KV head reads that head once.
+//! The second pass. A piece is some queries that share a KV head, and it reads each page once.
 
 use std::array::from_fn;
 use std::cell::RefCell;
@@ -7,7 +7,8 @@ use std::ops::Range;
 use pulp::Simd;
 use slabserve_scheduler::BLOCK_TOKENS;
 
-use super::Layer;
+use super::pages::{Pages, Rows};
+use super::{Inputs, Layer};
 use crate::batch::PagedRow;
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized,
@@ -16,127 +17,235 @@ use crate::cpu::{
 
 const PIECE_QUERIES: usize = 8 * MAX_TILE_ROWS;
 
-thread_local! {
-    static SCORES: RefCell<Vec<Lanes>> = const { RefCell::new(Vec::new()) };
-}
-
 /// Queries of one row and one KV head, numbered by position and then by head within the group.
-struct Queries<'a> {
+struct Piece<'a> {
     row: &'a PagedRow,
     kv_head: usize,
     numbers: Range<usize>,
 }
 
-impl<W: Stored> Layer<W> {
-    /// Replaces each query in `heads` with its result.
-    pub(super) fn attend(&self, rows: &[PagedRow], pages: &[[W; PANEL]], heads: &mut [f32]) {
-        let group = self.spec.group();
+struct Query {
+    position: usize,
+    head: usize,
+    /// Of its scores so far, for each slot of a block.
+    highest: Lanes,
+    /// Of its weights, likewise.
+    totals: Lanes,
+}
+
+/// What a thread keeps of the piece that it is working on.
+#[derive(Default)]
+struct Scratch {
+    queries: Vec<Query>,
+    /// `[query][query_dim]`, rotated and scaled.
+    vectors: Vec<f32>,
+    /// Each block's index in the sequence, and where its page lies.
+    blocks: Vec<(usize, Range<usize>)>,
+    /// `[block][query]`.
+    scores: Vec<Lanes>,
+    /// `[value_dim / PANEL][query]`.
+    sums: Vec<Lanes>,
+    decoded: Vec<Lanes>,
+    transposed: Vec<Lanes>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+impl<P: Pages> Layer<P> {
+    /// `results` is `[tokens, heads, value_dim]`.
+    pub(super) fn attend(
+        &self,
+        rows: &[PagedRow],
+        inputs: Inputs,
+        slab: &[u8],
+        results: &mut [f32],
+    ) {
         let mut pieces = Vec::new();
         for row in rows {
+            let [start, end] =
+                [row.positions.start, row.positions.end].map(|it| it * self.spec.group());
             for kv_head in 0..self.spec.kv_heads {
-                let all = Queries {
+                pieces.extend((start..end).step_by(PIECE_QUERIES).map(|first| Piece {
                     row,
                     kv_head,
-                    numbers: row.positions.start * group..row.positions.end * group,
-                };
-                pieces.extend(all.chunks(PIECE_QUERIES));
+                    numbers: first..end.min(first + PIECE_QUERIES),
+                }));
             }
         }
-        let heads = Disjoint::new(heads);
-        self.workers.run(pieces.len(), |piece| {
-            SCORES.with_borrow_mut(|scores| {
-                // The longest come last in a row; starting with them evens out the threads.
-                for tile in pieces[pieces.len() - 1 - piece].chunks(MAX_TILE_ROWS) {
-                    with_tile_rows!(tile.numbers.len(), |ROWS| vectorized!(|simd| {
-                        self.tile::<_, ROWS>(simd, &tile, pages, &heads, scores)
-                    }));
-                }
+        let results = Disjoint::new(results);
+        self.workers.run(pieces.len(), |index| {
+            // The longest come last in a row; starting with them evens out the threads.
+            let piece = &pieces[pieces.len() - 1 - index];
+            SCRATCH.with_borrow_mut(|scratch| {
+                vectorized!(|_simd| self.prepare(piece, inputs, scratch));
+                vectorized!(|simd| self.score(simd, slab, scratch));
+                vectorized!(|simd| self.weigh(simd, slab, scratch));
+                vectorized!(|_simd| self.finish(piece, scratch, &results));
             });
         });
     }
 
     #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize>(
-        &self,
-        simd: S,
-        tile: &Queries,
-        pages: &[[W; PANEL]],
-        heads: &Disjoint<f32>,
-        scores: &mut Vec<Lanes>,
-    ) {
-        let (spec, group, head_dim) = (&self.spec, self.spec.group(), self.spec.head_dim);
-        let position = |r: usize| (tile.numbers.start + r) / group;
-        let head = |r: usize| tile.kv_head * group + (tile.numbers.start + r) % group;
-        let vectors: [&mut [f32]; ROWS] = from_fn(|r| {
-            let start = (tile.row.token(position(r)) * spec.heads + head(r)) * head_dim;
-            // SAFETY: each pair of a token and a head is in one tile.
-            unsafe { heads.part(start..start + head_dim) }
-        });
-        let first_block = spec.first_visible(position(0)) / BLOCK_TOKENS;
-        let count = position(ROWS - 1) / BLOCK_TOKENS + 1 - first_block;
-        let blocks = &tile.row.blocks[first_block - tile.row.first_block..][..count];
-        let first_key = first_block * BLOCK_TOKENS;
-        let page = |block: u32| pages[self.page(block, tile.kv_head)].split_at(head_dim);
-
-        scores.resize(scores.len().max(ROWS * blocks.len()), Lanes::default());
-        for (b, &block) in blocks.iter().enumerate() {
-            let mut sums = [[Lanes::default()]; ROWS];
-            let (keys, next) = (page(block).0, page(blocks[(b + 1).min(blocks.len() - 1)]).0);
-            let ahead = Prefetch::share_of(next, 0, 1);
-            accumulate(simd, &mut sums, from_fn(|r| &*vectors[r]), [keys], [ahead]);
-            for (r, [sum]) in sums.into_iter().enumerate() {
-                scores[r * blocks.len() + b] = sum;
+    fn prepare(&self, piece: &Piece, inputs: Inputs, scratch: &mut Scratch) {
+        let (spec, group, count) = (&self.spec, self.spec.group(), piece.numbers.len());
+        let [_, _, _, tails_at, width] = spec.columns();
+        scratch.queries.clear();
+        scratch.vectors.resize(count * spec.query_dim(), 0.0);
+        for (number, vector) in
+            piece.numbers.clone().zip(scratch.vectors.chunks_mut(spec.query_dim()))
+        {
+            let (position, head) = (number / group, piece.kv_head * group + number % group);
+            let token = piece.row.token(position);
+            let (qkv, (query, tail)) =
+                (&inputs.qkv[token * width..], vector.split_at_mut(spec.head_dim));
+            query.copy_from_slice(&qkv[head * query.len()..][..query.len()]);
+            if let Some(norms) = &spec.head_norms {
+                math::rms_norm(query, &norms.query, norms.eps);
             }
+            self.rotate(query, inputs, token);
+            if spec.latent.is_some() {
+                tail.copy_from_slice(&qkv[tails_at + head * tail.len()..][..tail.len()]);
+                self.pages.turn(tail);
+            }
+            vector.iter_mut().for_each(|element| *element *= spec.scale);
+            let highest = Lanes([self.sink(head); PANEL]);
+            scratch.queries.push(Query { position, head, highest, totals: Lanes::default() });
         }
 
-        let (scores, stride) =
-            (bytemuck::cast_slice_mut::<_, f32>(scores), blocks.len() * BLOCK_TOKENS);
-        let mut totals = [0.0; ROWS];
-        for (r, total) in totals.iter_mut().enumerate() {
-            let visible = spec.first_visible(position(r)) - first_key..position(r) + 1 - first_key;
-            *total = self.exponentiate(&mut scores[r * stride..][..stride], visible, head(r));
+        let positions = piece.numbers.start / group..piece.numbers.end.div_ceil(group);
+        let page = |index| (index, self.page(piece.row.block(index), piece.kv_head));
+        scratch.blocks.clear();
+        scratch.blocks.extend(self.reach.blocks(&positions).map(page));
+        let rows = Rows::of(spec);
+        for (buffer, least) in [
+            (&mut scratch.scores, scratch.blocks.len() * count),
+            (&mut scratch.decoded, rows.keys.max(rows.values)),
+            (&mut scratch.transposed, rows.values),
+        ] {
+            buffer.resize(buffer.len().max(least), Lanes::default());
         }
+        scratch.sums.clear();
+        scratch.sums.resize(rows.values / PANEL * count, Lanes::default());
+    }
 
-        let keys = position(ROWS - 1) + 1 - first_key;
-        for column in (0..head_dim).step_by(PANEL) {
-            let mut sums = [[Lanes::default()]; ROWS];
-            for (b, &block) in blocks.iter().enumerate() {
-                let filled = BLOCK_TOKENS.min(keys - b * BLOCK_TOKENS);
-                let weights = from_fn(|r| &scores[r * stride + b * BLOCK_TOKENS..]);
-                let values = &page(block).1[column..column + filled];
-                let next = &page(blocks[(b + 2).min(blocks.len() - 1)]).1[column..][..BLOCK_TOKENS];
-                let ahead = Prefetch::share_of(next, 0, 1);
-                accumulate(simd, &mut sums, weights, [values], [ahead]);
+    /// Fills `scores`, with minus infinity for the keys that a query does not see.
+    #[inline(always)]
+    fn score<S: Simd>(&self, simd: S, slab: &[u8], scratch: &mut Scratch) {
+        let Scratch { queries, vectors, blocks, scores, decoded, transposed, .. } = scratch;
+        let (spec, query_dim) = (&self.spec, self.spec.query_dim());
+        for (b, ((index, page), scores)) in
+            blocks.iter().zip(scores.chunks_mut(queries.len())).enumerate()
+        {
+            let (page, next) =
+                (&slab[page.clone()], &slab[blocks[(b + 1).min(blocks.len() - 1)].1.clone()]);
+            scores.fill(Lanes::default());
+            let keys = self.pages.keys(page, decoded);
+            multiply(simd, scores, vectors, query_dim, keys, self.pages.prefetch(next, 0));
+            if let Some(latent) = spec.latent {
+                transpose(simd, self.pages.values(page, decoded), transposed);
+                let (tails, ahead) =
+                    (&vectors[spec.head_dim..], self.pages.prefetch(next, spec.head_dim));
+                let keys = bytemuck::cast_slice::<_, [f32; PANEL]>(&transposed[..latent]);
+                multiply(simd, scores, tails, query_dim, keys, ahead);
             }
-            for (r, [sum]) in sums.into_iter().enumerate() {
-                for (result, sum) in vectors[r][column..].iter_mut().zip(sum.0) {
-                    *result = sum / totals[r];
+            for (query, Lanes(scores)) in queries.iter_mut().zip(scores) {
+                if let Some(cap) = spec.softcap {
+                    scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+                }
+                let visible = self.reach.slots(query.position, *index);
+                if visible.len() < BLOCK_TOKENS {
+                    scores[..visible.start].fill(f32::NEG_INFINITY);
+                    scores[visible.end..].fill(f32::NEG_INFINITY);
+                }
+                for (highest, &score) in query.highest.0.iter_mut().zip(&*scores) {
+                    *highest = if score > *highest { score } else { *highest };
                 }
             }
         }
+        for query in queries {
+            query.highest = Lanes([math::max(&query.highest.0); PANEL]);
+        }
     }
 
-    /// Turns one query's scores into unnormalised softmax weights, and returns their total.
+    /// Turns scores into unnormalised softmax weights, and adds up the values by them.
     #[inline(always)]
-    fn exponentiate(&self, scores: &mut [f32], visible: Range<usize>, head: usize) -> f32 {
-        if let Some(cap) = self.spec.softcap {
-            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+    fn weigh<S: Simd>(&self, simd: S, slab: &[u8], scratch: &mut Scratch) {
+        let Scratch { queries, blocks, scores, sums, decoded, .. } = scratch;
+        let (count, end) = (queries.len(), queries[queries.len() - 1].position + 1);
+        for (b, ((index, page), weights)) in blocks.iter().zip(scores.chunks_mut(count)).enumerate()
+        {
+            for (query, Lanes(weights)) in queries.iter_mut().zip(&mut *weights) {
+                for (slot, weight) in weights.iter_mut().enumerate() {
+                    *weight = math::exp(*weight - query.highest.0[slot]);
+                    query.totals.0[slot] += *weight;
+                }
+            }
+            let next = &slab[blocks[(b + 1).min(blocks.len() - 1)].1.clone()];
+            let values = self.pages.values(&slab[page.clone()], decoded);
+            let filled = BLOCK_TOKENS.min(end - index * BLOCK_TOKENS);
+            for (p, (sums, panel)) in
+                sums.chunks_mut(count).zip(values.chunks(BLOCK_TOKENS)).enumerate()
+            {
+                let ahead = self.pages.prefetch(next, self.spec.head_dim + p * BLOCK_TOKENS);
+                multiply(simd, sums, bytemuck::cast_slice(weights), PANEL, &panel[..filled], ahead);
+            }
         }
-        scores[..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..].fill(f32::NEG_INFINITY);
-        let sink = self.spec.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
-        let highest = math::max(scores).max(sink);
-        for score in scores.iter_mut() {
-            *score = math::exp(*score - highest);
+    }
+
+    #[inline(always)]
+    fn finish(&self, piece: &Piece, scratch: &Scratch, results: &Disjoint<f32>) {
+        let (spec, count) = (&self.spec, scratch.queries.len());
+        for (q, Query { position, head, highest, totals }) in scratch.queries.iter().enumerate() {
+            let total = math::sum(&totals.0) + math::exp(self.sink(*head) - highest.0[0]);
+            let start = (piece.row.token(*position) * spec.heads + head) * spec.value_dim();
+            // SAFETY: each pair of a token and a head is in one piece.
+            let result = unsafe { results.part(start..start + spec.value_dim()) };
+            for (results, sums) in result.chunks_mut(PANEL).zip(scratch.sums.chunks(count)) {
+                results.iter_mut().zip(sums[q].0).for_each(|(result, sum)| *result = sum / total);
+            }
+            self.pages.turn(result);
         }
-        math::sum(scores) + math::exp(sink - highest)
+    }
+
+    fn sink(&self, head: usize) -> f32 {
+        self.spec.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[head])
     }
 }
 
-impl<'a> Queries<'a> {
-    fn chunks(&self, size: usize) -> impl Iterator<Item = Queries<'a>> + use<'a> {
-        let (row, kv_head, end) = (self.row, self.kv_head, self.numbers.end);
-        let starts = self.numbers.clone().step_by(size);
-        starts.map(move |start| Queries { row, kv_head, numbers: start..end.min(start + size) })
+/// Adds `rows[r * stride..] · panel` to each `sums[r]`.
+#[inline(always)]
+fn multiply<S: Simd, W: Stored>(
+    simd: S,
+    sums: &mut [Lanes],
+    rows: &[f32],
+    stride: usize,
+    panel: &[[W; PANEL]],
+    ahead: Prefetch,
+) {
+    for (tile, sums) in sums.chunks_mut(MAX_TILE_ROWS).enumerate() {
+        let rows = &rows[tile * MAX_TILE_ROWS * stride..];
+        with_tile_rows!(sums.len(), |ROWS| {
+            let mut held: [_; ROWS] = from_fn(|r| [sums[r]]);
+            accumulate(simd, &mut held, from_fn(|r| &rows[r * stride..]), [panel], [ahead]);
+            for r in 0..ROWS {
+                sums[r] = held[r][0];
+            }
+        });
+    }
+}
+
+/// A page's values, laid out as its keys are.
+#[inline(always)]
+fn transpose<S: Simd, W: Stored>(simd: S, values: &[[W; PANEL]], keys: &mut [Lanes]) {
+    for (panel, keys) in
+        values.as_chunks::<BLOCK_TOKENS>().0.iter().zip(keys.as_chunks_mut::<PANEL>().0)
+    {
+        for (slot, row) in panel.iter().enumerate() {
+            for (key, element) in keys.iter_mut().zip(W::widen_lanes(simd, row).0) {
+                key.0[slot] = element;
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! so a token's result does not depend on how its prompt was cut.
 
 mod attend;
+mod pages;
 mod store;
 
 use std::marker::PhantomData;
@@ -12,58 +13,76 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
+use pages::{Coded, Floats, Pages, Rows};
+use slabserve_scheduler::{BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, checked_pairs};
-use crate::cpu::{PANEL, Stored, Workers, aligned, node};
+use super::{Attention, AttentionSpec, KvFormat, Reach, checked_pairs};
+use crate::cpu::{Workers, aligned, node, with_stored};
 use crate::slab::TICKET;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
 
-const _: () = assert!(BLOCK_TOKENS == PANEL, "a block's keys make one panel");
-
-pub struct Paged<W> {
+struct Paged<P> {
     backend: Backend,
-    layer: Arc<Layer<W>>,
+    layer: Arc<Layer<P>>,
 }
 
-/// A page is one KV head of one block: keys as `[head_dim][token]`, then values as
-/// `[head_dim / PANEL][token][PANEL]`.
-struct Layer<W> {
+struct Layer<P> {
     spec: AttentionSpec,
+    reach: Reach,
+    pages: P,
     workers: Arc<Workers>,
-    stored: PhantomData<W>,
 }
 
-impl<W: Stored> Paged<W> {
-    pub fn new(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> Self {
-        Self {
-            backend: backend.clone(),
-            layer: Arc::new(Layer { spec, workers, stored: PhantomData }),
-        }
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    qkv: &'a [f32],
+    rotations: &'a [f32],
+}
+
+pub fn paged(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> Box<dyn Attention> {
+    let rows = Rows::of(&spec);
+    match backend.kv().format {
+        KvFormat::Float => with_stored!(backend.float(), |W| {
+            Paged::boxed(backend, spec, Floats::<W>(rows, PhantomData), workers)
+        }),
+        KvFormat::Q8 => Paged::boxed(backend, spec, Coded::<8>(rows), workers),
+        KvFormat::Q4 => Paged::boxed(backend, spec, Coded::<4>(rows), workers),
     }
 }
 
-impl<W> Layer<W> {
-    /// In panel rows.
-    fn page_len(&self) -> usize {
-        self.spec.head_dim + self.spec.head_dim.next_multiple_of(PANEL)
+impl<P: Pages> Paged<P> {
+    fn boxed(
+        backend: &Backend,
+        spec: AttentionSpec,
+        pages: P,
+        workers: Arc<Workers>,
+    ) -> Box<dyn Attention> {
+        let layer = Layer { reach: backend.reach(&spec), spec, pages, workers };
+        Box::new(Self { backend: backend.clone(), layer: Arc::new(layer) })
     }
+}
 
+impl<P: Pages> Layer<P> {
+    /// In bytes.
     #[inline(always)]
     fn page(&self, block: u32, kv_head: usize) -> Range<usize> {
-        let start = (block as usize * self.spec.kv_heads + kv_head) * self.page_len();
-        start..start + self.page_len()
+        let start = (block as usize * self.spec.kv_heads + kv_head) * self.pages.page_bytes();
+        start..start + self.pages.page_bytes()
     }
 }
 
-impl<W: Stored> Stateful for Paged<W> {
+fn from_first_cache_line(storage: &mut [u8]) -> &mut [u8] {
+    bytemuck::cast_slice_mut(aligned::<half::bf16>(storage))
+}
+
+impl<P: Pages> Stateful for Paged<P> {
     fn kind(&self) -> StateKind {
-        self.layer.spec.kind()
+        self.layer.reach.kind()
     }
 
     fn unit_bytes(&self) -> usize {
-        self.layer.spec.kv_heads * self.layer.page_len() * size_of::<[W; PANEL]>()
+        self.layer.spec.kv_heads * self.layer.pages.page_bytes()
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
@@ -75,7 +94,7 @@ impl<W: Stored> Stateful for Paged<W> {
         let (layer, pairs) = (self.layer.clone(), checked_pairs(copies, slab)?);
         let [ticket] = node([&slab.storage, slab.ticket()], [TICKET], move |[storage, _], _| {
             // SAFETY: this kernel holds the slab's ticket.
-            let pages = aligned::<W>(unsafe { storage.update() });
+            let pages = from_first_cache_line(unsafe { storage.update() });
             for [from, to] in pairs {
                 pages.copy_within(
                     layer.page(from, 0).start..layer.page(from + 1, 0).start,
@@ -88,7 +107,7 @@ impl<W: Stored> Stateful for Paged<W> {
     }
 }
 
-impl<W: Stored> Attention for Paged<W> {
+impl<P: Pages> Attention for Paged<P> {
     fn apply(
         &self,
         qkv: &Array,
@@ -98,18 +117,17 @@ impl<W: Stored> Attention for Paged<W> {
     ) -> Result<Array> {
         let rows = batch.paged_rows(slab, self.kind())?.clone();
         let (layer, tokens) = (self.layer.clone(), batch.tokens());
-        let shape = dims([tokens, layer.spec.heads * layer.spec.head_dim]);
+        let shape = dims([tokens, layer.spec.heads * layer.spec.value_dim()]);
 
         let [attended, ticket] = node(
             [qkv, rotations, &slab.storage, slab.ticket()],
             [(&shape, Dtype::Float32), TICKET],
             move |[qkv, rotations, storage, _], [attended, _]| {
                 // SAFETY: this kernel holds the slab's ticket.
-                let pages = aligned(unsafe { storage.update() });
-                // Each query waits where its result will go.
-                let heads = attended.write();
-                layer.store(&rows, qkv.read(), rotations.read(), pages, heads);
-                layer.attend(&rows, pages, heads);
+                let pages = from_first_cache_line(unsafe { storage.update() });
+                let inputs = Inputs { qkv: qkv.read(), rotations: rotations.read() };
+                layer.store(&rows, inputs, pages);
+                layer.attend(&rows, inputs, pages, attended.write());
             },
         )?;
         slab.ticket = Some(ticket);

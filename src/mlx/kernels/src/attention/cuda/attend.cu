@@ -4,55 +4,45 @@
 // In a wide piece (prefill), each warp has 16 queries of its own and reads all four pages.
 // In a narrow one (decode), all warps have the same queries and each reads one page.
 // Either way a KV head is read once for all the queries of its group.
+// Registers cannot hold the sums of a whole latent, so each slice of it has a block of its own.
 
 constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = WARPS * BLOCK_TOKENS;
-constexpr int STEPS = HEAD_DIM / 16;
-
-// Eight elements of padding put the rows of an ldmatrix in different banks.
-constexpr int PITCH = HEAD_DIM + 8;
-
-struct Page {
-  T keys[BLOCK_TOKENS][PITCH], values[BLOCK_TOKENS][PITCH];
-};
+constexpr int SLICE = VALUE_DIM / SLICES, ALL_SLICES = KV_HEADS * SLICES;
+constexpr int KEY_STEPS = HEAD_DIM / 16, QUERY_STEPS = QUERY_DIM / 16, STEPS = SLICE / 16;
 
 // One query's softmax over some of its keys, before the division.
 struct alignas(16) Partial {
-  float sums[HEAD_DIM], highest, total, unused[6];
+  float sums[SLICE], highest, total, unused[6];
 };
 
+// Floats are loaded straight into one of two stages. Codes have the two stages, and share tiles.
 union Shared {
-  Page stages[2][WARPS];
+  Tile stages[2][WARPS];
+  struct {
+    Tile tiles[WARPS];
+    Codes stages[2][BITS ? WARPS : 1];
+  } coded;
   Partial partials[WARPS][WARP_QUERIES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && sizeof(Partial) == PARTIAL_WORDS * sizeof(float));
 
-// By one warp. Slots past the end may hold anything, and a weight of zero would not cancel NaN.
-__device__ inline void load_page(Page& page, const T* keys, int filled) {
-#pragma unroll
-  for (int round = 0; round < STEPS; round++) {
-    const int element = (round * WARP + threadIdx.x % WARP) * 8;
-    const int token = element / HEAD_DIM, column = element % HEAD_DIM;
-    copy_async(&page.keys[token][column], keys + element, token < filled);
-    copy_async(&page.values[token][column], keys + PAGE_ELEMENTS + element, token < filled);
-  }
-}
-
 // A warp's 16 queries. Index h picks between a lane's two rows.
 struct Softmax {
-  unsigned queries[STEPS][4];
+  unsigned queries[QUERY_STEPS][4];
   int position[2];
   float sums[2 * STEPS][4] = {}, highest[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
 
   template <int PAGES>
-  __device__ void take(const Page* pages, int first_key) {
+  __device__ void take(const Tile* pages, const Piece& piece, int first_key, int first_column) {
     const int lane = threadIdx.x % WARP;
     unsigned loaded[4];
     float scores[2 * PAGES][4] = {};
 #pragma unroll
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < QUERY_STEPS; step++) {
 #pragma unroll
       for (int p = 0; p < PAGES; p++) {
-        load_matrices(loaded, &pages[p].keys[lane % 8 + lane / 16 * 8][step * 16 + lane / 8 % 2 * 8]);
+        const int token = lane % 8 + lane / 16 * 8, column = step * 16 + lane / 8 % 2 * 8;
+        load_matrices(loaded, step < KEY_STEPS ? &pages[p].keys[token][column] : &pages[p].values[token][column - HEAD_DIM]);
         multiply_add(scores[2 * p], queries[step], loaded[0], loaded[1]);
         multiply_add(scores[2 * p + 1], queries[step], loaded[2], loaded[3]);
       }
@@ -64,7 +54,7 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < 4 * PAGES; i++) {
         float& score = scores[i / 2][2 * h + i % 2];
-        score = score_of(score, first_key + i / 2 * 8 + lane % 4 * 2 + i % 2, position[h]);
+        score = score_of(score, piece.position_of_key(first_key + i / 2 * 8 + lane % 4 * 2 + i % 2), position[h]);
         raised = fmaxf(raised, score);
       }
       raised = warp_reduce<4>(raised, Max());
@@ -87,7 +77,7 @@ struct Softmax {
                                    narrow_pair(right[0], right[1]), narrow_pair(right[2], right[3])};
 #pragma unroll
       for (int step = 0; step < STEPS; step++) {
-        load_transposed(loaded, &pages[p].values[lane % 16][step * 16 + lane / 16 * 8]);
+        load_transposed(loaded, &pages[p].values[lane % 16][first_column + step * 16 + lane / 16 * 8]);
         multiply_add(sums[2 * step], weights, loaded[0], loaded[1]);
         multiply_add(sums[2 * step + 1], weights, loaded[2], loaded[3]);
       }
@@ -111,16 +101,21 @@ struct Softmax {
 
 // Leaves each warp's results in `shared.partials`.
 template <bool WIDE>
-__device__ void scan(Shared& shared, const Piece& piece, int kv_head, const T* queries, const T* slab, const unsigned* blocks) {
+__device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_column, const T* queries, const T* slab,
+                     const unsigned* tables) {
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, own = warp * BLOCK_TOKENS;
   const auto barrier = [] { if (WIDE) __syncthreads(); else __syncwarp(); };
-  const auto block_of = [&](int tile) { return blocks[min(tile + own, piece.end_key - 1) / BLOCK_TOKENS]; };
+  const auto block_of = [&](int tile) { return piece.block_of(min(tile + own, piece.end_key - 1), tables); };
 
   // The table is read a tile before its page, and the page a tile before its use.
   unsigned block = block_of(piece.first_key);
   const auto load = [&](int tile, int stage) {
     const unsigned next = block_of(tile + TILE_KEYS);
-    if (tile < piece.end_key) load_page(shared.stages[stage][warp], slab + keys_at(block, kv_head), piece.end_key - tile - own);
+    if (tile < piece.end_key) {
+      const Page* page = page_at(slab, block, kv_head);
+      if constexpr (BITS > 0) start_loading(shared.coded.stages[stage][warp], page, piece.end_key - tile - own);
+      else start_loading(shared.stages[stage][warp], page, piece.end_key - tile - own);
+    }
     end_copy_group();
     block = next;
   };
@@ -130,18 +125,20 @@ __device__ void scan(Shared& shared, const Piece& piece, int kv_head, const T* q
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const int query = (WIDE ? warp * WARP_QUERIES : 0) + lane / 4 + 8 * h;
-    const unsigned* pairs = reinterpret_cast<const unsigned*>(queries + piece.vector_at(query, kv_head));
+    const unsigned* pairs = reinterpret_cast<const unsigned*>(queries + piece.vector_at(query, kv_head) * QUERY_DIM);
     softmax.position[h] = piece.position(query);
 #pragma unroll
-    for (int i = 0; i < 2 * STEPS; i++) softmax.queries[i / 2][h + i % 2 * 2] = pairs[i * 4 + lane % 4];
+    for (int i = 0; i < 2 * QUERY_STEPS; i++) softmax.queries[i / 2][h + i % 2 * 2] = pairs[i * 4 + lane % 4];
   }
 
   for (int tile = piece.first_key, stage = 0; tile < piece.end_key; tile += TILE_KEYS, stage ^= 1) {
     load(tile + TILE_KEYS, stage ^ 1);
     await_all_but_last_group();
+    Tile* tiles = BITS ? shared.coded.tiles : shared.stages[stage];
+    if constexpr (BITS > 0) decode(tiles[warp], shared.coded.stages[stage][warp], piece.end_key - tile - own);
     barrier();
-    if (WIDE) softmax.take<WARPS>(shared.stages[stage], tile);
-    else softmax.take<1>(&shared.stages[stage][warp], tile + own);
+    if (WIDE) softmax.take<WARPS>(tiles, piece, tile, first_column);
+    else softmax.take<1>(tiles + warp, piece, tile + own, first_column);
     barrier();
   }
   __syncthreads();
@@ -168,21 +165,22 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
                     T* results, unsigned* next_ticket, float* partials) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / KV_HEADS];
-  const int kv_head = blockIdx.x % KV_HEADS;
+  const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / ALL_SLICES];
+  const int slice = blockIdx.x % ALL_SLICES, kv_head = slice / SLICES, first_column = slice % SLICES * SLICE;
   const bool wide = piece.queries > WARP_QUERIES;
-  if (wide) scan<true>(shared, piece, kv_head, queries, slab, tables + piece.blocks_at);
-  else scan<false>(shared, piece, kv_head, queries, slab, tables + piece.blocks_at);
+  if (wide) scan<true>(shared, piece, kv_head, first_column, queries, slab, tables);
+  else scan<false>(shared, piece, kv_head, first_column, queries, slab, tables);
 
-  constexpr int QUADS = HEAD_DIM / 4;
+  constexpr int QUADS = SLICE / 4;
   const auto partial_of = [&](int split, int query) {
-    return reinterpret_cast<Partial*>(partials) + (size_t(piece.partials_at) + split * piece.queries + query) * KV_HEADS + kv_head;
+    return reinterpret_cast<Partial*>(partials) + (size_t(piece.partials_at) + split * piece.queries + query) * ALL_SLICES + slice;
   };
   const auto finish = [&](Merged merged, int query, int column) {
     if (HAS_SINKS) merged.add({}, sinks[piece.head(query, kv_head)] * LOG2_E, 1);
     const float scale = __frcp_rn(merged.total);
-    *reinterpret_cast<uint2*>(results + piece.vector_at(query, kv_head) + column) = {
-        narrow_pair(merged.sums.x * scale, merged.sums.y * scale), narrow_pair(merged.sums.z * scale, merged.sums.w * scale)};
+    const float4 sums = turn_back(merged.sums);
+    *reinterpret_cast<uint2*>(results + piece.vector_at(query, kv_head) * VALUE_DIM + first_column + column) = {
+        narrow_pair(sums.x * scale, sums.y * scale), narrow_pair(sums.z * scale, sums.w * scale)};
   };
 
   for (int quad = threadIdx.x; quad < piece.queries * QUADS; quad += THREADS) {
@@ -205,7 +203,7 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   // The last split to end merges them all, in order. Its count wraps to zero for the next layer.
   __threadfence();
   __syncthreads();
-  unsigned* counter = const_cast<unsigned*>(tables) + piece.counters_at + kv_head;
+  unsigned* counter = const_cast<unsigned*>(tables) + piece.counters_at + slice;
   if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(counter, piece.splits - 1) == piece.splits - 1)) return;
   __threadfence();
   for (int quad = threadIdx.x; quad < piece.queries * QUADS; quad += THREADS) {

@@ -1,9 +1,53 @@
-// The slab is [block][kv head][keys, values][token][HEAD_DIM], and may pass 2^31 elements.
+// The slab is [block][kv head] of pages, and may pass 2^31 elements. BITS is 0 unless it holds codes.
 
 constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int PAGE_ELEMENTS = BLOCK_TOKENS * HEAD_DIM;
+// With latents, each query has a tail, which is scored against the values.
+constexpr int QUERY_DIM = HEAD_DIM + (LATENT ? VALUE_DIM : 0);
+constexpr float HALF_OF_CODES = (1 << BITS) / 2;
 
-// Where a block's keys for one head begin. Its values follow them.
-__device__ inline size_t keys_at(unsigned block, int kv_head) {
-  return (size_t(block) * KV_HEADS + kv_head) * 2 * PAGE_ELEMENTS;
+// One vector. With four bits, the even element of each pair is in the low half of a byte.
+template <int DIM>
+struct Kept {
+  unsigned char bytes[BITS ? DIM * BITS / 8 : DIM * sizeof(T)];
+
+  __device__ float at(int i, float scale) const {
+    if (BITS == 0) return float(reinterpret_cast<const T*>(bytes)[i]);
+    const int code = BITS == 8 ? bytes[i] : bytes[i / 2] >> i % 2 * 4 & 15;
+    return (code - (HALF_OF_CODES - 0.5f)) * scale;
+  }
+};
+
+struct alignas(16) Page {
+  Kept<HEAD_DIM> keys[BLOCK_TOKENS];
+  Kept<VALUE_DIM> values[BLOCK_TOKENS];
+
+  // Only codes are followed by scales: those of the keys, then those of the values.
+  __device__ __nv_bfloat16* scales() const { return reinterpret_cast<__nv_bfloat16*>(const_cast<Page*>(this + 1)); }
+  __device__ float scale(int side, int token) const { return BITS ? float(scales()[side * BLOCK_TOKENS + token]) : 1; }
+};
+
+constexpr int PAGE_BYTES = sizeof(Page) + (BITS ? 2 * BLOCK_TOKENS * sizeof(__nv_bfloat16) : 0);
+static_assert(PAGE_BYTES * KV_HEADS == BLOCK_BYTES);
+
+__device__ inline Page* page_at(const T* slab, unsigned block, int kv_head) {
+  return reinterpret_cast<Page*>(reinterpret_cast<char*>(const_cast<T*>(slab)) + (size_t(block) * KV_HEADS + kv_head) * PAGE_BYTES);
+}
+
+// As hadamard in format.rs, by one warp, on a vector in shared memory. Floats are not turned.
+template <int DIM, int SIZE>
+__device__ void turn(float* x) {
+  if (BITS == 0) return;
+  const int lane = threadIdx.x % WARP;
+#pragma unroll
+  for (int distance = 1; distance < SIZE; distance *= 2) {
+    const float gain = distance == 1 ? rsqrtf(SIZE) : 1;
+    __syncwarp();
+    for (int pair = lane; pair < DIM / 2; pair += WARP) {
+      const int i = pair / distance * 2 * distance + pair % distance;
+      const float a = x[i] * gain, b = x[i + distance] * gain;
+      x[i] = a + b;
+      x[i + distance] = a - b;
+    }
+  }
+  __syncwarp();
 }

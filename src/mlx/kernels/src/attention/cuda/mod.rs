@@ -7,7 +7,8 @@ use mlx_rs::{Array, Dtype};
 use pieces::Grain;
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, checked_pairs};
+use super::format::hadamard_size;
+use super::{Attention, AttentionSpec, Reach, checked_pairs};
 use crate::batch::PagedRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::gpu_property;
@@ -21,6 +22,7 @@ const PADDING_SLOT: u32 = u32::MAX;
 pub struct Paged {
     backend: Backend,
     spec: AttentionSpec,
+    reach: Reach,
     store: Kernel<6, 1>,
     attend: Kernel<4, 3>,
     copy: Kernel<3, 1>,
@@ -40,8 +42,9 @@ struct Tables {
 impl Paged {
     pub fn new(backend: &Backend, spec: AttentionSpec) -> Result<Self> {
         let float = backend.float();
-        let shared_bytes = 2 * 4 * 2 * BLOCK_TOKENS * (spec.head_dim + 8) * float.bytes();
-        let constants = &constants(&spec, float, shared_bytes);
+        let shared_bytes =
+            2 * 4 * BLOCK_TOKENS * (spec.head_dim + spec.value_dim() + 16) * float.bytes();
+        let constants = &constants(backend, &spec, shared_bytes);
         let base = Source { float, constants, threads: 128, ..Source::default() };
 
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
@@ -52,18 +55,20 @@ impl Paged {
 
         let on_tensor_cores = float != Float::F32
             && spec.head_dim.is_multiple_of(16)
+            && spec.value_dim().is_multiple_of(16)
             && shared_bytes <= shared_limit()?;
         let (attend, grain) = if on_tensor_cores {
             let code = concat!(
                 include_str!("layout.cuh"),
                 include_str!("piece.cuh"),
                 include_str!("tensor_cores.cuh"),
+                include_str!("tiles.cuh"),
                 include_str!("attend.cu")
             );
-            let resident_blocks = if spec.head_dim <= 128 { 3 } else { 1 };
+            let resident_blocks = if spec.query_dim() <= 128 { 3 } else { 1 };
             (
                 Source { name: "attend", code, shared_bytes, resident_blocks, ..base },
-                Grain { queries: 64, splits_keys: true },
+                Grain { queries: 64, splits_keys: true, slices: spec.value_dim() / slice(&spec) },
             )
         } else {
             let code = concat!(
@@ -73,7 +78,7 @@ impl Paged {
             );
             (
                 Source { name: "attend_plain", code, ..base },
-                Grain { queries: 4, splits_keys: false },
+                Grain { queries: 4, splits_keys: false, slices: 1 },
             )
         };
 
@@ -83,6 +88,7 @@ impl Paged {
         };
         Ok(Self {
             backend: backend.clone(),
+            reach: backend.reach(&spec),
             store,
             attend: Kernel::new(attend)?,
             copy,
@@ -98,7 +104,7 @@ impl Paged {
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
         let mut slots = Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots));
         slots.resize(tokens, PADDING_SLOT);
-        let pieces = pieces::cut(rows, &self.spec, self.grain);
+        let pieces = pieces::cut(rows, &self.spec, self.reach, self.grain);
         Ok(Tables {
             slots: self.backend.upload(&slots)?,
             pieces: self.backend.upload(&pieces.words)?,
@@ -111,17 +117,17 @@ impl Paged {
 
 impl Stateful for Paged {
     fn kind(&self) -> StateKind {
-        self.spec.kind()
+        self.reach.kind()
     }
 
     fn unit_bytes(&self) -> usize {
-        self.spec.block_elements() * self.backend.float().bytes()
+        self.backend.block_bytes(&self.spec)
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
         self.backend.slab(
             blocks,
-            &dims([blocks, self.spec.block_elements()]),
+            &dims([blocks, self.unit_bytes() / self.backend.float().bytes()]),
             self.backend.activations(),
         )
     }
@@ -144,47 +150,63 @@ impl Attention for Paged {
         batch: &Batch,
         slab: &mut Slab,
     ) -> Result<Array> {
-        let AttentionSpec { heads, kv_heads, head_dim, frequencies, window, .. } = self.spec;
-        let (tokens, all_heads) = (batch.tokens(), heads + 2 * kv_heads);
+        let AttentionSpec { heads, kv_heads, frequencies, latent, .. } = self.spec;
+        let (tokens, [.., width]) = (batch.tokens(), self.spec.columns());
+        let (vectors, slices) =
+            (heads + 2 * kv_heads + latent.map_or(0, |_| heads), kv_heads * self.grain.slices);
         let rows = batch.paged_rows(slab, self.kind())?;
         ensure!(
-            qkv.shape() == dims([tokens, all_heads * head_dim])
+            qkv.shape() == dims([tokens, width])
                 && rotations.shape() == dims([tokens, 2, frequencies]),
             "attention cannot take {:?} with rotations {:?}",
             qkv.shape(),
             rotations.shape()
         );
-        let tables = batch.tables((slab.pool, heads, kv_heads, window, self.grain), || {
+        let tables = batch.tables((slab.pool, heads, kv_heads, self.reach, self.grain), || {
             self.tables(rows, tokens)
         })?;
-        let vectors = (&dims([tokens, heads * head_dim])[..], qkv.dtype());
+        let [queries, results] =
+            [self.spec.query_dim(), self.spec.value_dim()].map(|dim| dims([tokens, heads * dim]));
 
         // The queries stand for the ticket between the two kernels.
         let inputs =
             [qkv, rotations, &self.norm_weights, &tables.slots, &slab.storage, slab.ticket()];
-        let [queries] =
-            self.store.launch([tokens, all_heads.div_ceil(STORE_WARPS)], inputs, [vectors])?;
+        let [queries] = self.store.launch(
+            [tokens, vectors.div_ceil(STORE_WARPS)],
+            inputs,
+            [(&queries, qkv.dtype())],
+        )?;
 
-        let partials = dims([tables.partials, kv_heads, partial_words(&self.spec)]);
+        let partials = dims([tables.partials, slices, partial_words(&self.spec)]);
         let [attended, ticket, _] = self.attend.launch(
-            [tables.piece_count * kv_heads, 1],
+            [tables.piece_count * slices, 1],
             [&queries, &slab.storage, &tables.pieces, &self.sinks],
-            [vectors, TICKET, (&partials, Dtype::Float32)],
+            [(&results, qkv.dtype()), TICKET, (&partials, Dtype::Float32)],
         )?;
         slab.ticket = Some(ticket);
         Ok(attended)
     }
 }
 
-fn constants(spec: &AttentionSpec, float: Float, shared_bytes: usize) -> Vec<String> {
+fn constants(backend: &Backend, spec: &AttentionSpec, shared_bytes: usize) -> Vec<String> {
+    let (float, reach) = (backend.float(), backend.reach(spec));
+    let distance = |window: Option<usize>| window.unwrap_or(0).min(i32::MAX as usize);
     vec![
         format!("BLOCK_TOKENS = {BLOCK_TOKENS}"),
         format!("HEADS = {}", spec.heads),
         format!("KV_HEADS = {}", spec.kv_heads),
         format!("HEAD_DIM = {}", spec.head_dim),
+        format!("VALUE_DIM = {}", spec.value_dim()),
+        format!("LATENT = {}", spec.latent.is_some()),
+        format!("SLICES = {}", spec.value_dim() / slice(spec)),
+        format!("BITS = {}", backend.kv().format.codes().map_or(0, |codes| codes.bits)),
+        format!("KEY_HADAMARD = {}", hadamard_size(spec.head_dim)),
+        format!("VALUE_HADAMARD = {}", hadamard_size(spec.value_dim())),
+        format!("BLOCK_BYTES = {}", backend.block_bytes(spec)),
         format!("FREQUENCIES = {}", spec.frequencies),
         format!("SCALE = {:e}", spec.scale),
-        format!("WINDOW = {}", spec.window.unwrap_or(0)),
+        format!("WINDOW = {}", distance(reach.window)),
+        format!("ANCHOR = {}", distance(reach.anchor)),
         format!("SOFTCAP = {:e}", spec.softcap.unwrap_or(0.0)),
         format!("HAS_SINKS = {}", spec.sinks.is_some()),
         format!("NORMALISES = {}", spec.head_norms.is_some()),
@@ -196,7 +218,12 @@ fn constants(spec: &AttentionSpec, float: Float, shared_bytes: usize) -> Vec<Str
 }
 
 fn partial_words(spec: &AttentionSpec) -> usize {
-    spec.head_dim + 8
+    slice(spec) + 8
+}
+
+/// How many columns of the values one block of `attend.cu` adds up.
+fn slice(spec: &AttentionSpec) -> usize {
+    spec.latent.map_or(spec.head_dim, hadamard_size)
 }
 
 /// The shared memory that `attend.cu` may use; none on cards without its instructions.

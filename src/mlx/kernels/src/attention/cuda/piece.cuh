@@ -1,4 +1,7 @@
 // What both attention kernels share. One block computes one piece for one KV head.
+//
+// If a piece reads the first block apart from its window, that block takes the place of the one
+// before the window, so the keys are still one run.
 
 // As in pieces.rs. A row's queries are numbered by position, then by head within the group.
 struct alignas(16) Piece {
@@ -8,16 +11,23 @@ struct alignas(16) Piece {
   int first_key, end_key;
   int split, splits;
   int partials_at, counters_at;
-  int unused[2];
+  // The keys before anchor_end stand for those of the first block.
+  int anchor_end, anchor_block;
+
+  __device__ bool is_anchor(int key) const { return ANCHOR > 0 && key < anchor_end; }
+  __device__ unsigned block_of(int key, const unsigned* tables) const {
+    return is_anchor(key) ? anchor_block : tables[blocks_at + key / BLOCK_TOKENS];
+  }
+  __device__ int position_of_key(int key) const { return is_anchor(key) ? key % BLOCK_TOKENS : key; }
 
   // Queries past the end repeat the last one.
   __device__ int number(int query) const { return first_query + min(query, queries - 1); }
   __device__ int position(int query) const { return number(query) / GROUP; }
   __device__ int head(int query, int kv_head) const { return kv_head * GROUP + number(query) % GROUP; }
 
-  // Where the query, and its result, lie in [tokens][HEADS][HEAD_DIM].
+  // Where the query, and its result, lie in [tokens][HEADS].
   __device__ size_t vector_at(int query, int kv_head) const {
-    return (size_t(token_of_position_zero + position(query)) * HEADS + head(query, kv_head)) * HEAD_DIM;
+    return size_t(token_of_position_zero + position(query)) * HEADS + head(query, kv_head);
   }
 };
 
@@ -27,6 +37,7 @@ constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
 __device__ inline float score_of(float dot, int key, int position) {
   const float score = SOFTCAP > 0 ? float(SOFTCAP) * LOG2_E * tanhf(dot * float(SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)))
                                   : dot * (float(SCALE) * LOG2_E);
-  const bool visible = key <= position && (WINDOW == 0 || position - key < WINDOW);
+  const int window = ANCHOR > 0 && key < BLOCK_TOKENS ? ANCHOR : WINDOW;
+  const bool visible = key <= position && (WINDOW == 0 || position - key < window);
   return visible ? score : -infinity();
 }

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use slabserve_scheduler::BLOCK_TOKENS;
 
 use crate::AttentionSpec;
+use crate::attention::Reach;
 use crate::batch::PagedRow;
 
 /// About two for each block that a large card runs at once.
@@ -20,6 +21,8 @@ const MAX_SPLITS: usize = 64;
 pub struct Grain {
     pub queries: usize,
     pub splits_keys: bool,
+    /// How many blocks share the columns of one KV head's values.
+    pub slices: usize,
 }
 
 /// Some queries of one row against some of its keys. `piece.cuh` has the same fields.
@@ -38,29 +41,32 @@ struct Piece {
     splits: u32,
     partials_at: u32,
     counters_at: u32,
-    unused: [u32; 2],
+    /// The keys before this stand for those of the first block.
+    anchor_end: u32,
+    anchor_block: u32,
 }
 
 pub struct Pieces {
     /// The pieces, costliest first; then the block tables and counters that they point to.
     pub words: Vec<u32>,
     pub count: usize,
-    /// For each KV head.
+    /// For each slice of each KV head.
     pub partials: usize,
 }
 
-pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, grain: Grain) -> Pieces {
-    let group = spec.group();
+pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, reach: Reach, grain: Grain) -> Pieces {
+    let (group, slices) = (spec.group(), spec.kv_heads * grain.slices);
+    let reads_anchor = |queries: &Range<usize>| reach.reads_anchor(queries.start / group);
     let keys_of = |queries: &Range<usize>| {
-        let first = spec.first_visible(queries.start / group);
-        first - first % BLOCK_TOKENS..(queries.end - 1) / group + 1
+        let first = reach.first_visible(queries.start / group) / BLOCK_TOKENS;
+        (first - usize::from(reads_anchor(queries))) * BLOCK_TOKENS..(queries.end - 1) / group + 1
     };
     let tiles_of = |row: &PagedRow| {
         let (start, end) = (row.positions.start * group, row.positions.end * group);
         (start..end).step_by(grain.queries).map(move |first| first..end.min(first + grain.queries))
     };
     let all_keys: usize = rows.iter().flat_map(tiles_of).map(|tile| keys_of(&tile).len()).sum();
-    let fair_share = all_keys * spec.kv_heads / WANTED_BLOCKS;
+    let fair_share = all_keys * slices / WANTED_BLOCKS;
 
     let (mut pieces, mut tail, mut partials) = (Vec::new(), Vec::new(), 0);
     for row in rows {
@@ -68,6 +74,8 @@ pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, grain: Grain) -> Pieces {
         tail.extend(&row.blocks);
         for queries in tiles_of(row) {
             let keys = keys_of(&queries);
+            let anchor = reads_anchor(&queries).then(|| (keys.start + BLOCK_TOKENS, row.block(0)));
+            let (anchor_end, anchor_block) = anchor.unwrap_or_default();
             // A split must read much more than the partial results that it writes.
             let least =
                 (2 * TILE_KEYS).max(16 * queries.len()).max(keys.len().div_ceil(MAX_SPLITS));
@@ -86,11 +94,12 @@ pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, grain: Grain) -> Pieces {
                 splits: splits as u32,
                 partials_at: partials as u32,
                 counters_at: tail.len() as u32,
-                unused: [0; 2],
+                anchor_end: anchor_end as u32,
+                anchor_block,
             }));
             if splits > 1 {
                 partials += splits * queries.len();
-                tail.resize(tail.len() + spec.kv_heads, 0);
+                tail.resize(tail.len() + slices, 0);
             }
         }
     }
@@ -124,8 +133,8 @@ mod tests {
             let mut rng = SmallRng::seed_from_u64(seed);
             let (group, kv_heads) = (rng.random_range(1..20), rng.random_range(1..9));
             let window = rng.random_bool(0.3).then(|| rng.random_range(1..3000));
-            let spec =
-                AttentionSpec { window, ..AttentionSpec::plain(group * kv_heads, kv_heads, 64) };
+            let reach = Reach::new(window, rng.random_bool(0.3).then(|| rng.random_range(1..3000)));
+            let spec = AttentionSpec::plain(group * kv_heads, kv_heads, 64);
             let mut rows: Vec<PagedRow> = Vec::new();
             for id in 0..rng.random_range(1..6) {
                 let (start, count) =
@@ -136,18 +145,22 @@ mod tests {
                     offset,
                     positions: start..start + count,
                     first_block: 0,
+                    anchor: None,
                     blocks,
                 });
             }
 
             let Pieces { words, count, partials } =
-                cut(&rows, &spec, Grain { queries: 64, splits_keys: true });
+                cut(&rows, &spec, reach, Grain { queries: 64, splits_keys: true, slices: 1 });
             let (mut seen, mut written) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
             for piece in bytemuck::cast_slice::<_, Piece>(&words[..count * size_of::<Piece>() / 4])
             {
                 let row = words[piece.blocks_at as usize] as usize;
+                let has_anchor = reach.reads_anchor(piece.first_query as usize / group);
+                assert!(!has_anchor || piece.split > 0 || piece.anchor_end == piece.first_key + 16);
                 for query in 0..piece.queries {
                     let number = (piece.first_query + query) as usize;
+                    assert!(piece.anchor_end as usize <= reach.first_visible(number / group));
                     seen.entry((row, number)).or_default().push((piece.first_key, piece.end_key));
                     let token = piece.token_of_position_zero + (number / group) as i32;
                     assert_eq!(token as usize, rows[row].token(number / group));
@@ -167,7 +180,7 @@ mod tests {
                 runs.sort_unstable();
                 let (first, end) = (runs[0].0 as usize, runs[runs.len() - 1].1 as usize);
                 assert!(runs.windows(2).all(|pair| pair[0].1 == pair[1].0), "seed {seed}");
-                assert!(first <= spec.first_visible(number / group), "seed {seed}");
+                assert!(first <= reach.first_visible(number / group), "seed {seed}");
                 assert!(number / group < end && end <= rows[row].positions.end, "seed {seed}");
             }
         }

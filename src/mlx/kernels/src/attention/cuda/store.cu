@@ -1,43 +1,75 @@
-// One warp for each head of each token: normalise, rotate, and write to the queries or the slab.
+// One warp for each vector of each token: normalise, rotate, and write to the queries or the slab.
 
-constexpr int WARPS = THREADS / WARP, ALL_HEADS = HEADS + 2 * KV_HEADS;
+constexpr int WARPS = THREADS / WARP;
+// Queries and keys come first. Values and the queries' tails follow, and have no position.
+constexpr int ROTATED = HEADS + KV_HEADS, UNROTATED = KV_HEADS + (LATENT ? HEADS : 0);
+constexpr int WIDTH = ROTATED * HEAD_DIM + UNROTATED * VALUE_DIM;
 constexpr unsigned PADDING = 0xffffffff;
+
+// Writes element(i) for each i: as a query's if `query` is set, or else to a page. `x` is scratch.
+template <int DIM, int HADAMARD, class Element>
+__device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, __nv_bfloat16* kept_scale) {
+  const int lane = threadIdx.x % WARP;
+  T* floats = query ? query : reinterpret_cast<T*>(kept);
+#pragma unroll
+  for (int i = lane; i < DIM; i += WARP) {
+    if (BITS == 0) floats[i] = T(element(i)); else x[i] = element(i);
+  }
+  if constexpr (BITS > 0) {
+    turn<DIM, HADAMARD>(x);
+    if (query) {
+      for (int i = lane; i < DIM; i += WARP) query[i] = T(x[i]);
+      return;
+    }
+    // As bits, NaN is the largest.
+    unsigned largest = 0;
+    for (int i = lane; i < DIM; i += WARP) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffff);
+    const __nv_bfloat16 scale(__uint_as_float(warp_reduce(largest, Max())) / HALF_OF_CODES);
+    const auto code = [&](int i) { return unsigned(fminf(fmaxf(x[i] / float(scale) + HALF_OF_CODES, 0), 2 * HALF_OF_CODES - 1)); };
+    for (int i = lane; i < DIM * BITS / 8; i += WARP) kept->bytes[i] = BITS == 8 ? code(i) : code(2 * i) | code(2 * i + 1) << 4;
+    if (lane == 0) *kept_scale = scale;
+  }
+}
 
 __device__ void run(const T* qkv, const float* rotations, const float* norm_weights,
                     const unsigned* slots, const T* slab, const unsigned* ticket, T* queries) {
-  __shared__ float heads[WARPS][HEAD_DIM];
-  const int lane = threadIdx.x % WARP, head = blockIdx.y * WARPS + threadIdx.x / WARP;
+  __shared__ float inputs[WARPS][HEAD_DIM], turned[WARPS][BITS == 0 ? 1 : HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM];
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, vector = blockIdx.y * WARPS + warp;
   const size_t token = blockIdx.x;
-  if (head >= ALL_HEADS) return;
-  const unsigned slot = slots[token];
-  const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
+  if (vector >= ROTATED + UNROTATED) return;
+  const unsigned slot = slots[token], block = slot / BLOCK_TOKENS, place = slot % BLOCK_TOKENS;
+  const auto query_of = [&](int head) { return queries + (token * HEADS + head) * QUERY_DIM; };
 
-  float* x = heads[threadIdx.x / WARP];
-  float squares = 0;
+  if (vector >= ROTATED) {
+    const int index = vector - ROTATED;
+    const T* from = qkv + token * WIDTH + ROTATED * HEAD_DIM + index * VALUE_DIM;
+    if (slot == PADDING) return;
+    Page* page = page_at(slab, block, index % KV_HEADS);
+    T* tail = LATENT && index >= KV_HEADS ? query_of(index - KV_HEADS) + HEAD_DIM : nullptr;
+    return write<VALUE_DIM, VALUE_HADAMARD>([&](int i) { return float(from[i]); }, turned[warp], tail,
+                                            &page->values[place], page->scales() + BLOCK_TOKENS + place);
+  }
+
+  const bool is_query = vector < HEADS;
+  float *x = inputs[warp], squares = 0;
 #pragma unroll
   for (int i = lane; i < HEAD_DIM; i += WARP) {
-    x[i] = float(qkv[(token * ALL_HEADS + head) * HEAD_DIM + i]);
+    x[i] = float(qkv[token * WIDTH + vector * HEAD_DIM + i]);
     squares += x[i] * x[i];
   }
   if (slot == PADDING) return;
-  if (NORMALISES && !is_value) {
+  if (NORMALISES) {
     const float scale = rsqrtf(warp_reduce(squares, Sum()) / HEAD_DIM + float(EPS));
     for (int i = lane; i < HEAD_DIM; i += WARP) x[i] *= scale * norm_weights[(is_query ? 0 : HEAD_DIM) + i];
   }
   __syncwarp();
 
-  T* destination = is_query
-      ? queries + (token * HEADS + head) * HEAD_DIM
-      : const_cast<T*>(slab) + keys_at(slot / BLOCK_TOKENS, (head - HEADS) % KV_HEADS) +
-          is_value * PAGE_ELEMENTS + slot % BLOCK_TOKENS * HEAD_DIM;
   const float *cos = rotations + token * 2 * FREQUENCIES, *sin = cos + FREQUENCIES;
-#pragma unroll
-  for (int i = lane; i < HEAD_DIM; i += WARP) {
-    float value = x[i];
-    if (!is_value && i < 2 * FREQUENCIES) {
-      const float partner = i < FREQUENCIES ? -x[i + FREQUENCIES] : x[i - FREQUENCIES];
-      value = value * cos[i % FREQUENCIES] + partner * sin[i % FREQUENCIES];
-    }
-    destination[i] = T(value);
-  }
+  const auto rotated = [&](int i) {
+    if (i >= 2 * FREQUENCIES) return x[i];
+    const float partner = i < FREQUENCIES ? -x[i + FREQUENCIES] : x[i - FREQUENCIES];
+    return x[i] * cos[i % FREQUENCIES] + partner * sin[i % FREQUENCIES];
+  };
+  Page* page = page_at(slab, block, is_query ? 0 : vector - HEADS);
+  write<HEAD_DIM, KEY_HADAMARD>(rotated, turned[warp], is_query ? query_of(vector) : nullptr, &page->keys[place], page->scales() + place);
 }

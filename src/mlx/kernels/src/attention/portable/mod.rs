@@ -1,13 +1,16 @@
 //! Scatters into the slab, then gathers each sequence's keys into padded batches for MLX.
 
+mod codec;
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use codec::Codec;
 use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
 use mlx_rs::{Array, Dtype, fast, ops, transforms};
 use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, checked_pairs};
+use super::{Attention, AttentionSpec, Reach, checked_pairs};
 use crate::batch::PagedRow;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
@@ -19,10 +22,13 @@ const KEY_PADDING: usize = 64;
 /// such bound, because every row gets its own copy of a prefix that they share.
 const MAX_GATHERED_KEYS: usize = 1 << 17;
 
-/// The slab is `[slots, 2 * kv_heads, head_dim]`, keys first.
+/// The slab is `[slots, kv_heads, width]`: a key and then a value, as their codecs keep them.
 pub struct Gathered {
     backend: Backend,
     spec: AttentionSpec,
+    reach: Reach,
+    keys: Codec,
+    values: Codec,
     sinks: Option<Array>,
     head_norms: Option<([Array; 2], f32)>,
 }
@@ -52,14 +58,24 @@ impl Gathered {
             Some(norms) => Some(([vector(&norms.query)?, vector(&norms.key)?], norms.eps)),
             None => None,
         };
-        Ok(Self { backend: backend.clone(), spec, sinks, head_norms })
+        let (keys, values) =
+            (Codec::new(backend, spec.head_dim)?, Codec::new(backend, spec.value_dim())?);
+        Ok(Self {
+            backend: backend.clone(),
+            reach: backend.reach(&spec),
+            keys,
+            values,
+            spec,
+            sinks,
+            head_norms,
+        })
     }
 
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
         // Size classes keep one long row from padding all the others to its length.
         let mut classes = BTreeMap::<_, Vec<&PagedRow>>::new();
         for row in rows {
-            let (queries, keys) = (row.positions.len(), self.keys_of(row).len());
+            let (queries, keys) = (row.positions.len(), self.key_count(row));
             let class =
                 (queries.next_power_of_two().ilog2().div_ceil(2), keys.max(1024).ilog2() / 2);
             classes.entry(class).or_default().push(row);
@@ -82,16 +98,20 @@ impl Gathered {
         Ok(Tables { written_slots, groups, results: self.backend.upload(&results)? })
     }
 
-    fn keys_of(&self, row: &PagedRow) -> std::ops::Range<usize> {
-        self.spec.first_visible(row.positions.start)..row.positions.end
+    /// A row gathers the keys of its queries' windows, and any of the first block before them.
+    fn key_at(&self, row: &PagedRow, index: usize) -> usize {
+        let first = self.reach.first_visible(row.positions.start);
+        let anchored = self.reach.anchor.map_or(0, |_| first.min(BLOCK_TOKENS));
+        if index < anchored { index } else { first + index - anchored }
+    }
+
+    fn key_count(&self, row: &PagedRow) -> usize {
+        let skipped = self.key_at(row, BLOCK_TOKENS) - BLOCK_TOKENS;
+        row.positions.end - skipped
     }
 
     fn most_keys(&self, rows: &[&PagedRow]) -> usize {
-        rows.iter()
-            .map(|row| self.keys_of(row).len())
-            .max()
-            .unwrap_or(1)
-            .next_multiple_of(KEY_PADDING)
+        rows.iter().map(|row| self.key_count(row)).max().unwrap_or(1).next_multiple_of(KEY_PADDING)
     }
 
     fn group(&self, rows: &[&PagedRow]) -> Result<Group> {
@@ -107,26 +127,39 @@ impl Gathered {
         };
         let query_at =
             |row: &PagedRow, index: usize| (row.positions.start + index).min(row.positions.end - 1);
-        let key_at = |row: &PagedRow, index: usize| self.keys_of(row).start + index;
+        let key_at = |row: &PagedRow, index: usize| self.key_at(row, index);
 
         let last = table(queries, &query_at)?.expand_dims_axes(&[1, 3])?;
-        let first = table(queries, &|row, index| self.spec.first_visible(query_at(row, index)))?;
         let key = table(keys, &key_at)?.expand_dims_axes(&[1, 2])?;
+        let is_within = |reach: Reach| -> Result<Array> {
+            let first = table(queries, &|row, index| reach.first_visible(query_at(row, index)))?;
+            Ok(key.ge(first.expand_dims_axes(&[1, 3])?)?)
+        };
+        let mut within = is_within(self.reach)?;
+        if self.reach.anchor.is_some() {
+            let is_anchor = key.lt(Array::from_int(BLOCK_TOKENS as i32))?;
+            within = ops::select(is_anchor, is_within(self.reach.of_first_block())?, within)?;
+        }
         Ok(Group {
             queries: table(queries, &|row, index| row.token(query_at(row, index)))?,
             slots: table(keys, &|row, index| {
                 row.slot(key_at(row, index).min(row.positions.end - 1)) as usize
             })?,
-            visible: key.le(last)?.logical_and(key.ge(first.expand_dims_axes(&[1, 3])?)?)?,
+            visible: key.le(last)?.logical_and(within)?,
         })
     }
 
-    /// `[rows * queries, heads * head_dim]`.
+    /// `[rows * queries, heads * value_dim]`.
     fn attend(&self, queries: &Array, storage: &Array, group: &Group) -> Result<Array> {
         let queries = queries.take_axis(&group.queries, 0)?.swap_axes(1, 2)?;
-        let stored = storage.take_axis(&group.slots, 0)?.as_dtype(queries.dtype())?;
-        let stored = stored.swap_axes(1, 2)?.split_equal(2, 1)?;
-        let (keys, values) = (&stored[0], &stored[1]);
+        let stored = storage.take_axis(&group.slots, 0)?;
+        let stored = stored.split_at_indices(&dims([self.keys.width(self.spec.head_dim)]), 3)?;
+        let mut keys = self.keys.decode(&stored[0], queries.dtype())?;
+        let values = self.values.decode(&stored[1], queries.dtype())?;
+        if self.spec.latent.is_some() {
+            keys = ops::concatenate(&[&keys, &values], 3)?;
+        }
+        let (keys, values) = (&keys.swap_axes(1, 2)?, &values.swap_axes(1, 2)?);
         let attended = match self.spec.softcap {
             Some(cap) => self.attend_capped(&queries, keys, values, &group.visible, cap)?,
             None => {
@@ -143,7 +176,7 @@ impl Gathered {
         };
         Ok(attended
             .swap_axes(1, 2)?
-            .reshape(&[-1, (self.spec.heads * self.spec.head_dim) as i32])?)
+            .reshape(&[-1, (self.spec.heads * self.spec.value_dim()) as i32])?)
     }
 
     /// MLX's fused attention cannot cap scores.
@@ -172,16 +205,17 @@ impl Gathered {
 
 impl Stateful for Gathered {
     fn kind(&self) -> StateKind {
-        self.spec.kind()
+        self.reach.kind()
     }
 
     fn unit_bytes(&self) -> usize {
-        self.spec.block_elements() * self.backend.float().bytes()
+        self.backend.block_bytes(&self.spec)
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
-        let shape = dims([blocks * BLOCK_TOKENS, 2 * self.spec.kv_heads, self.spec.head_dim]);
-        self.backend.slab(blocks, &shape, self.backend.float().dtype())
+        let width = self.keys.width(self.spec.head_dim) + self.values.width(self.spec.value_dim());
+        let shape = dims([blocks * BLOCK_TOKENS, self.spec.kv_heads, width]);
+        self.backend.slab(blocks, &shape, self.keys.dtype())
     }
 
     fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
@@ -204,12 +238,12 @@ impl Attention for Gathered {
         slab: &mut Slab,
     ) -> Result<Array> {
         let rows = batch.paged_rows(slab, self.kind())?;
-        let tables =
-            batch.tables((slab.pool, self.spec.window), || self.tables(rows, batch.tokens()))?;
-        let [heads, kv_heads, head_dim] =
-            dims([self.spec.heads, self.spec.kv_heads, self.spec.head_dim]);
-        let qkv = qkv.reshape(&[qkv.dim(0), -1, head_dim])?;
-        let mut parts = qkv.split_at_indices(&[heads, heads + kv_heads], 1)?;
+        let tables = batch.tables((slab.pool, self.reach), || self.tables(rows, batch.tokens()))?;
+        let (spec, [_, keys, values, tails, _]) = (&self.spec, self.spec.columns());
+        let mut parts = qkv.split_at_indices(&dims([keys, values, tails]), 1)?;
+        for (part, dim) in parts.iter_mut().zip([spec.head_dim, spec.head_dim, spec.value_dim()]) {
+            *part = part.reshape(&[qkv.dim(0), -1, dim as i32])?;
+        }
         for (index, part) in parts[..2].iter_mut().enumerate() {
             if let Some((weights, eps)) = &self.head_norms {
                 *part = fast::rms_norm(&*part, Some(&weights[index]), *eps)?;
@@ -217,8 +251,15 @@ impl Attention for Gathered {
             *part = rotate(part, rotations)?;
         }
 
-        let stored = ops::concatenate(&parts[1..], 1)?.try_index(..tables.written_slots.dim(0))?;
-        let stored = stored.as_dtype(slab.storage.dtype())?.expand_dims(1)?;
+        let mut queries = self.keys.turn(&parts[0])?;
+        if let Some(latent) = spec.latent {
+            let tails = parts[3].reshape(&dims([batch.tokens(), spec.heads, latent]))?;
+            queries = ops::concatenate(&[queries, self.values.turn(&tails)?], 2)?;
+        }
+
+        let stored = [self.keys.encode(&parts[1])?, self.values.encode(&parts[2])?];
+        let stored = ops::concatenate(&stored, 2)?.try_index(..tables.written_slots.dim(0))?;
+        let stored = stored.expand_dims(1)?;
         slab.storage = scatter_single(&slab.storage, &tables.written_slots, stored, 0)?;
 
         let (mut attended, mut gathered) = (Vec::new(), 0);
@@ -228,9 +269,9 @@ impl Attention for Gathered {
                 transforms::eval(&attended)?;
                 gathered = group.slots.size();
             }
-            attended.push(self.attend(&parts[0], &slab.storage, group)?);
+            attended.push(self.attend(&queries, &slab.storage, group)?);
         }
-        Ok(ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
+        self.values.turn(&ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
     }
 }
 

@@ -1,0 +1,127 @@
+//! How keys and values are kept: in the checkpoint's type, or as short codes.
+//!
+//! A head's vector is first turned by a Hadamard matrix, which spreads its few large elements over
+//! all the others. Then one scale serves the whole vector. Queries are turned alike, which leaves
+//! their scores as they were, and results are turned back.
+
+use half::bf16;
+
+/// The lanes of a CUDA warp hold this many results, four each.
+const MAX_HADAMARD: usize = 128;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvFormat {
+    /// The checkpoint's own type.
+    #[default]
+    Float,
+    Q8,
+    Q4,
+}
+
+/// Element `x` is kept as the code nearest to `x / scale + middle`. The scale is a bf16.
+#[derive(Clone, Copy)]
+pub struct Codes {
+    pub bits: usize,
+}
+
+impl KvFormat {
+    pub(super) fn codes(self) -> Option<Codes> {
+        match self {
+            Self::Float => None,
+            Self::Q8 => Some(Codes { bits: 8 }),
+            Self::Q4 => Some(Codes { bits: 4 }),
+        }
+    }
+}
+
+impl Codes {
+    /// How many lie on each side of zero.
+    pub const fn half(self) -> f32 {
+        (1 << (self.bits - 1)) as f32
+    }
+
+    pub const fn middle(self) -> f32 {
+        self.half() - 0.5
+    }
+
+    /// Of one vector, with its scale.
+    pub fn bytes(self, dim: usize) -> usize {
+        dim * self.bits / 8 + size_of::<bf16>()
+    }
+
+    /// NaN if any element is, so that the row still fails.
+    #[inline(always)]
+    pub fn scale_of(self, turned: &[f32]) -> bf16 {
+        let largest = turned.iter().map(|element| element.abs().to_bits()).max().unwrap_or(0);
+        bf16::from_f32(f32::from_bits(largest) / self.half())
+    }
+
+    #[inline(always)]
+    pub fn encode(self, element: f32, scale: f32) -> u8 {
+        (element / scale + self.half()).min(2.0 * self.half() - 1.0) as u8
+    }
+}
+
+/// A vector is turned in runs of this many elements.
+pub fn hadamard_size(dim: usize) -> usize {
+    (1 << dim.trailing_zeros()).min(MAX_HADAMARD)
+}
+
+/// Its own inverse.
+#[inline(always)]
+pub fn hadamard(vector: &mut [f32]) {
+    let size = hadamard_size(vector.len());
+    let (mut before, gain) = ([0.0; MAX_HADAMARD], (size as f32).sqrt().recip());
+    for run in vector.chunks_exact_mut(size) {
+        // Every round has the same shape, which the compiler vectorises.
+        for _ in 0..size.ilog2() {
+            before[..size].copy_from_slice(run);
+            let (sums, differences) = run.split_at_mut(size / 2);
+            let pairs = before.as_chunks::<2>().0;
+            for ((sum, difference), [a, b]) in sums.iter_mut().zip(differences).zip(pairs) {
+                (*sum, *difference) = (a + b, a - b);
+            }
+        }
+        run.iter_mut().for_each(|element| *element *= gain);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_lone_outlier_is_spread_evenly() {
+        let mut vector = [0.0; 64];
+        vector[37] = 8.0;
+        hadamard(&mut vector);
+        assert_eq!(vector.map(f32::abs), [1.0; 64]);
+    }
+
+    #[test]
+    fn a_vector_comes_back_within_half_a_step() {
+        let mut rng = SmallRng::seed_from_u64(0);
+        for (dim, bits) in [10, 64, 96, 512].into_iter().flat_map(|dim| [(dim, 4), (dim, 8)]) {
+            for spread in [0.0, 1e-20, 1.0, 1e9] {
+                let vector = Vec::from_iter((0..dim).map(|_| spread * rng.random_range(-1.0..1.0)));
+                let (codes, mut kept) = (Codes { bits }, vector.clone());
+                hadamard(&mut kept);
+                let scale = codes.scale_of(&kept).to_f32();
+                for element in &mut kept {
+                    *element = (f32::from(codes.encode(*element, scale)) - codes.middle()) * scale;
+                }
+                hadamard(&mut kept);
+                let squares = kept.iter().zip(&vector).map(|(a, b)| f64::from(a - b).powi(2));
+                let error = (squares.sum::<f64>() / dim as f64).sqrt();
+                assert!(
+                    error <= f64::from(scale) / 2.0,
+                    "{dim} elements of {spread} in {bits} bits"
+                );
+            }
+        }
+        assert!(Codes { bits: 8 }.scale_of(&[1.0, f32::NAN, 2.0]).is_nan());
+    }
+}

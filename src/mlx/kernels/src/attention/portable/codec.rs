@@ -1,0 +1,80 @@
+//! Vectors of one size to what the slab keeps of them, and back. All work on the last axis.
+
+use anyhow::Result;
+use mlx_rs::{Array, Dtype, ops};
+
+use crate::Backend;
+use crate::attention::format::{Codes, hadamard_size};
+use crate::tensor::dims;
+
+pub enum Codec {
+    Float(Dtype),
+    /// A vector's codes and then its scale, as bytes. With four bits, its halves share the bytes.
+    Coded {
+        codes: Codes,
+        hadamard: Array,
+    },
+}
+
+impl Codec {
+    pub fn new(backend: &Backend, dim: usize) -> Result<Self> {
+        let Some(codes) = backend.kv().format.codes() else {
+            return Ok(Self::Float(backend.float().dtype()));
+        };
+        let size = hadamard_size(dim);
+        let entry = |at: usize| {
+            let is_negative = ((at / size) & (at % size)).count_ones() % 2 == 1;
+            (if is_negative { -1.0 } else { 1.0 }) / (size as f32).sqrt()
+        };
+        let entries =
+            backend.vector(&Vec::from_iter((0..size * size).map(entry)), Dtype::Float32)?;
+        Ok(Self::Coded { codes, hadamard: entries.reshape(&dims([size, size]))? })
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        if let Self::Float(dtype) = self { *dtype } else { Dtype::Uint8 }
+    }
+
+    /// How many elements of [`Self::dtype`] a vector becomes.
+    pub fn width(&self, dim: usize) -> usize {
+        if let Self::Coded { codes, .. } = self { codes.bytes(dim) } else { dim }
+    }
+
+    /// To the basis of the slab, or back.
+    pub fn turn(&self, vectors: &Array) -> Result<Array> {
+        let Self::Coded { hadamard, .. } = self else { return Ok(vectors.clone()) };
+        let turned = vectors.reshape(&[-1, hadamard.dim(0)])?.matmul(hadamard)?;
+        Ok(turned.reshape(vectors.shape())?.as_dtype(vectors.dtype())?)
+    }
+
+    pub fn encode(&self, vectors: &Array) -> Result<Array> {
+        let Self::Coded { codes, .. } = self else { return Ok(vectors.as_dtype(self.dtype())?) };
+        let (turned, half) =
+            (self.turn(&vectors.as_dtype(Dtype::Float32)?)?, Array::from_f32(codes.half()));
+        let scales = turned.abs()?.max_axis(-1, true)?.divide(&half)?.as_dtype(Dtype::Bfloat16)?;
+        let steps = turned.divide(&scales)?.add(&half)?.floor()?;
+        let mut bytes = ops::clip(&steps, (0.0, 2.0 * codes.half() - 1.0))?;
+        if codes.bits == 4 {
+            let halves = bytes.split_equal(2, -1)?;
+            bytes = halves[1].multiply(Array::from_f32(16.0))?.add(&halves[0])?;
+        }
+        Ok(ops::concatenate(
+            &[bytes.as_dtype(Dtype::Uint8)?, scales.view_dtype(Dtype::Uint8)?],
+            -1,
+        )?)
+    }
+
+    /// They stay in the basis of the slab.
+    pub fn decode(&self, kept: &Array, dtype: Dtype) -> Result<Array> {
+        let Self::Coded { codes, .. } = self else { return Ok(kept.as_dtype(dtype)?) };
+        let parts = kept.split_at_indices(&[kept.dim(-1) - 2], -1)?;
+        let mut steps = parts[0].as_dtype(Dtype::Float32)?;
+        if codes.bits == 4 {
+            let sixteen = Array::from_f32(16.0);
+            let high = steps.divide(&sixteen)?.floor()?;
+            steps = ops::concatenate(&[steps.subtract(high.multiply(&sixteen)?)?, high], -1)?;
+        }
+        let scales = parts[1].contiguous()?.view_dtype(Dtype::Bfloat16)?;
+        Ok(steps.subtract(Array::from_f32(codes.middle()))?.multiply(scales)?.as_dtype(dtype)?)
+    }
+}

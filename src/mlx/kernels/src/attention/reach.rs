@@ -1,0 +1,87 @@
+//! Which keys a query sees, given its layer's window and the bound on every sequence.
+
+use std::ops::Range;
+
+use slabserve_scheduler::{BLOCK_TOKENS, StateKind};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reach {
+    /// A query sees itself and the `window - 1` keys before it.
+    pub window: Option<usize>,
+    /// A longer window, which holds for the first block alone.
+    pub anchor: Option<usize>,
+}
+
+impl Reach {
+    /// A bound only hides keys: it never shows one that the layer's own window hides.
+    pub fn new(window: Option<usize>, bound: Option<usize>) -> Self {
+        let own = window.unwrap_or(usize::MAX);
+        match bound {
+            Some(bound) if bound < own => Self { window: Some(bound), anchor: Some(own) },
+            _ => Self { window, anchor: None },
+        }
+    }
+
+    pub fn kind(self) -> StateKind {
+        match (self.window, self.anchor) {
+            (None, _) => StateKind::PagedKv,
+            (Some(window), None) => StateKind::WindowedKv { window },
+            (Some(window), Some(_)) => StateKind::AnchoredKv { window },
+        }
+    }
+
+    /// The first key in the window of the query at `position`.
+    #[inline(always)]
+    pub fn first_visible(self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+
+    /// Whether queries from `position` on read the first block apart from their window's blocks.
+    pub fn reads_anchor(self, position: usize) -> bool {
+        self.anchor.is_some() && self.first_visible(position) >= BLOCK_TOKENS
+    }
+
+    /// The indices of the blocks that the queries at `positions` read, in order.
+    pub fn blocks(self, positions: &Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        let first = self.first_visible(positions.start) / BLOCK_TOKENS;
+        let anchor = self.reads_anchor(positions.start).then_some(0);
+        anchor.into_iter().chain(first..positions.end.div_ceil(BLOCK_TOKENS))
+    }
+
+    /// The slots that the query at `position` sees in the block with this index.
+    #[inline(always)]
+    pub fn slots(self, position: usize, block: usize) -> Range<usize> {
+        let slot = |key: usize| key.saturating_sub(block * BLOCK_TOKENS).min(BLOCK_TOKENS);
+        let reach = if block == 0 { self.of_first_block() } else { self };
+        slot(reach.first_visible(position))..slot(position + 1)
+    }
+
+    #[inline(always)]
+    pub fn of_first_block(self) -> Self {
+        Self { window: self.anchor.or(self.window), anchor: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bound_leaves_the_first_block_and_the_last_tokens_within_the_layers_window() {
+        for window in [None, Some(1), Some(20), Some(45)] {
+            for bound in [None, Some(1), Some(16), Some(20), Some(33)] {
+                let reach = Reach::new(window, bound);
+                for position in 0..100 {
+                    let keys = reach.blocks(&(position..position + 1)).flat_map(|block| {
+                        reach.slots(position, block).map(move |slot| block * BLOCK_TOKENS + slot)
+                    });
+                    let wanted = (0..=position).filter(|&key| {
+                        let within = |size: Option<usize>| size.is_none_or(|n| position - key < n);
+                        within(window) && (within(bound) || key < BLOCK_TOKENS)
+                    });
+                    assert!(keys.eq(wanted), "{window:?} {bound:?} {position}");
+                }
+            }
+        }
+    }
+}
