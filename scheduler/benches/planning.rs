@@ -11,6 +11,8 @@ use slabserve_scheduler::{
 const RUNNING: usize = 256;
 const STEPS: usize = 2_000;
 const SYSTEM_PROMPT_TOKENS: usize = 100;
+/// Every draw is zero, so two of these are accepted.
+const DRAFT: [u32; 4] = [0, 0, 1, 1];
 
 fn main() {
     let cases = [
@@ -20,7 +22,10 @@ fn main() {
         (10_000, 1_000, 20_000),
         (100_000, 1_000, 20_000),
     ];
-    for (model, state_slots) in [("plain", None), ("hybrid", Some(2 * RUNNING))] {
+    let models = [("plain", None), ("hybrid", Some(2 * RUNNING))];
+    for ((model, state_slots), drafted) in
+        models.into_iter().flat_map(|it| [(it, 0), (it, DRAFT.len())])
+    {
         for (waiting, tenants, blocks) in cases {
             let config = Config {
                 pools: vec![PoolConfig { window: None, anchored: false, blocks }],
@@ -31,16 +36,16 @@ fn main() {
                 max_waiting: waiting,
                 max_sequence_tokens: 4_096,
             };
-            let (plan, commit) = measure(Server::new(config, tenants));
+            let (plan, commit) = measure(Server::new(config, tenants, drafted));
             println!(
-                "{model}, {RUNNING} running, {waiting} waiting, {tenants} tenants, \
+                "{model}, {RUNNING} running with drafts of {drafted}, {waiting} waiting, {tenants} tenants, \
                  {blocks} blocks: plan {plan:.0?}, commit {commit:.0?}"
             );
         }
     }
 }
 
-/// The median times of `plan` and `commit`, once the cache has filled.
+/// The median times of `plan`, with the proposing of drafts, and of `commit`, once the cache has filled.
 fn measure(mut server: Server) -> (Duration, Duration) {
     while server.scheduler.stats().free_blocks > RUNNING {
         server.step();
@@ -52,19 +57,25 @@ fn measure(mut server: Server) -> (Duration, Duration) {
 struct Server {
     scheduler: Scheduler,
     tenants: usize,
+    drafted: usize,
     clients: usize,
     submitted: usize,
 }
 
 impl Server {
-    fn new(config: Config, tenants: usize) -> Self {
+    fn new(config: Config, tenants: usize, drafted: usize) -> Self {
         let clients = config.max_waiting;
         let scheduler = Scheduler::new(config).expect("the config is valid");
-        Self { scheduler, tenants, clients, submitted: 0 }
+        Self { scheduler, tenants, drafted, clients, submitted: 0 }
     }
 
     fn step(&mut self) -> (Duration, Duration) {
         let start = Instant::now();
+        if self.drafted > 0 {
+            for decoding in self.scheduler.outlook().decoding {
+                self.scheduler.propose(decoding.seq, DRAFT[..self.drafted].to_vec());
+            }
+        }
         let plan = self.scheduler.plan();
         let planning = start.elapsed();
 
@@ -73,7 +84,8 @@ impl Server {
             self.submit();
         }
         let Some(plan) = plan else { return (planning, Duration::ZERO) };
-        let draws = plan.rows.iter().filter(|row| row.samples).count();
+        let sampling = plan.rows.iter().filter(|row| row.samples);
+        let draws = sampling.map(|row| 1 + row.input.draft().len().min(2)).sum();
         let outcomes = vec![Outcome::Token(0); draws];
         let start = Instant::now();
         self.scheduler.commit(plan, &outcomes);
