@@ -61,7 +61,7 @@ pub struct Row {
 }
 
 /// Covers the first key that the row's first query sees, and on to the row's end but no further.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BlockTable {
     /// The index of `blocks[0]` in the sequence. Earlier blocks have left the window.
     pub first: usize,

@@ -6,8 +6,8 @@ use crate::checkpoints::Checkpoints;
 use crate::memory::{Family, Hit, Lease, Memory, Worth};
 use crate::queue::Bill;
 use crate::{
-    BlockCopy, End, Input, Media, MediaSpan, Outcome, Progress, Row, SeqId, Share, Submission,
-    TenantId, TokenId,
+    BLOCK_TOKENS, BlockCopy, BlockTable, End, Input, Media, MediaSpan, Outcome, Progress, Row,
+    SeqId, Share, Submission, TenantId, TokenId,
 };
 
 #[derive(Debug)]
@@ -38,6 +38,9 @@ pub struct Sequence {
     /// Positions that are computed once every plan so far has run.
     planned: usize,
     lease: Lease,
+    /// The buffers of a committed row, for the next: allocating them took a quarter of a plan.
+    spare_input: Vec<TokenId>,
+    spare_tables: Vec<BlockTable>,
 }
 
 /// A place in the order of submission. The lower, the older.
@@ -94,6 +97,8 @@ impl Sequence {
             drawing: 0,
             planned: 0,
             lease: Lease::default(),
+            spare_input: Vec::new(),
+            spare_tables: Vec::new(),
         }
     }
 
@@ -187,16 +192,21 @@ impl Sequence {
 
     /// Lengthens its newest row, if that decodes a known token, by as much of `draft` as fits.
     pub fn add_draft(&mut self, memory: &mut Memory, row: &mut Row, draft: &[TokenId]) {
-        let Input::Tokens(newest) = &row.input else { return };
+        let Input::Tokens(newest) = &mut row.input else { return };
         if !row.samples || newest.len() > 1 || row.start < self.prompt_len {
             return;
         }
         // One more token is drawn after the draft.
         let wanted = (self.planned + draft.len()).min(self.max_len - 1);
-        let end = self.lease.stretch(memory, &(row.start..wanted));
+        let has_blocks = wanted <= self.planned.next_multiple_of(BLOCK_TOKENS);
+        let end =
+            if has_blocks { wanted } else { self.lease.stretch(memory, &(row.start..wanted)) };
         if end > self.planned {
-            row.input = Input::Drafted([newest, &draft[..end - self.planned]].concat());
-            row.tables = self.lease.tables_up_to(end);
+            newest.extend(&draft[..end - self.planned]);
+            row.input = Input::Drafted(std::mem::take(newest));
+        }
+        if !has_blocks {
+            self.lease.copy_tables(end, &mut row.tables);
         }
     }
 
@@ -209,13 +219,16 @@ impl Sequence {
         let input = if start == self.tokens.len() {
             Input::LastSampled
         } else {
-            Input::Tokens(self.tokens[start..end].to_vec())
+            self.tokens[start..end].clone_into(&mut self.spare_input);
+            Input::Tokens(std::mem::take(&mut self.spare_input))
         };
         let samples = end == self.len() && end < self.max_len;
         self.planned = end;
         self.drawing += usize::from(samples);
         self.last_turn = step;
-        let (tables, state) = (self.lease.tables_up_to(end), self.lease.state_move(memory, start));
+        let mut tables = std::mem::take(&mut self.spare_tables);
+        self.lease.copy_tables(end, &mut tables);
+        let state = self.lease.state_move(memory, start);
         Some(Row { seq: self.id, start, input, samples, tables, state, media: self.media.clone() })
     }
 
@@ -245,20 +258,24 @@ impl Sequence {
     pub fn record(
         &mut self,
         memory: &mut Memory,
-        row: &Row,
+        row: Row,
         outcomes: &[Outcome],
         report: &mut Vec<Progress>,
     ) {
         self.drawing -= usize::from(row.samples);
         if outcomes.is_empty() {
-            report.extend(self.take_in(row, None));
+            report.extend(self.take_in(&row, None));
         }
-        report.extend(outcomes.iter().filter_map(|&outcome| self.take_in(row, Some(outcome))));
+        report.extend(outcomes.iter().filter_map(|&outcome| self.take_in(&row, Some(outcome))));
         if !row.input.draft().is_empty() {
             let accepted = outcomes.len() - 1;
             self.planned += accepted;
             self.publish(memory, None);
             self.lease.keep_accepted(memory, accepted, &self.ahead());
+        }
+        self.spare_tables = row.tables;
+        if let Input::Tokens(input) | Input::Drafted(input) = row.input {
+            self.spare_input = input;
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Lease, Memory};
-use crate::BLOCK_TOKENS;
+use crate::{BLOCK_TOKENS, SlotId};
 
 impl Lease {
     /// Takes blocks for as much of `row` as there is room for, and returns where that ends.
@@ -20,9 +20,16 @@ impl Lease {
             let kept = table.blocks.len().min(ahead.end.div_ceil(BLOCK_TOKENS) - table.first);
             table.blocks.drain(kept..).rev().for_each(|block| pool.blocks.release(block));
         }
-        if let Some(slot) = self.slot.filter(|_| accepted > 0) {
-            memory.unreplayed.insert(slot, accepted);
+        if let Some(slot) = self.slot {
+            *memory.unreplayed(slot) = accepted;
         }
         self.settle(memory, ahead);
+    }
+}
+
+impl Memory {
+    pub(super) fn unreplayed(&mut self, slot: SlotId) -> &mut usize {
+        self.unreplayed.resize(self.unreplayed.len().max(slot.0 as usize + 1), 0);
+        &mut self.unreplayed[slot.0 as usize]
     }
 }

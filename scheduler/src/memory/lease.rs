@@ -111,18 +111,18 @@ impl Lease {
     pub fn state_move(&self, memory: &mut Memory, start: usize) -> Option<StateMove> {
         let to = self.slot?;
         let from = (start > 0).then(|| self.source_slot.unwrap_or(to));
-        let replayed = from.and_then(|from| memory.unreplayed.get(&from).copied()).unwrap_or(0);
-        memory.unreplayed.remove(&to);
+        let replayed = from.map_or(0, |from| *memory.unreplayed(from));
+        *memory.unreplayed(to) = 0;
         Some(StateMove { from, to, replayed })
     }
 
-    pub fn tables_up_to(&self, end: usize) -> Vec<BlockTable> {
-        let cut = |BlockTable { first, blocks, anchor }: &BlockTable| BlockTable {
-            first: *first,
-            blocks: blocks[..end.div_ceil(BLOCK_TOKENS) - first].to_vec(),
-            anchor: *anchor,
-        };
-        self.tables.iter().map(cut).collect()
+    /// Overwrites `tables`, whose buffers are reused.
+    pub fn copy_tables(&self, end: usize, tables: &mut Vec<BlockTable>) {
+        tables.resize_with(self.tables.len(), BlockTable::default);
+        for (copy, BlockTable { first, blocks, anchor }) in tables.iter_mut().zip(&self.tables) {
+            (copy.first, copy.anchor) = (*first, *anchor);
+            blocks[..end.div_ceil(BLOCK_TOKENS) - first].clone_into(&mut copy.blocks);
+        }
     }
 
     pub fn copies(&self) -> &[BlockCopy] {

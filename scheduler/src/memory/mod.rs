@@ -11,7 +11,6 @@ mod pool;
 mod publish;
 mod tree;
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 pub use lease::Lease;
@@ -27,8 +26,8 @@ use crate::{BLOCK_TOKENS, BlockId, Config, PoolMap, SlotId, Stats};
 pub struct Memory {
     pools: Vec<KvPool>,
     slots: Option<Pool<SlotId>>,
-    /// The slots, live or cached, whose state lacks this many accepted draft tokens.
-    unreplayed: HashMap<SlotId, usize>,
+    /// For each slot so far used, live or cached, how many accepted draft tokens its state lacks.
+    unreplayed: Vec<usize>,
     tree: Tree,
     reuse: Reuse,
 }
@@ -67,7 +66,7 @@ impl Memory {
             (true, true) => Reuse::AtCheckpoints,
         };
         let (slots, tree) = (config.state_slots.map(Pool::new), Tree::new(config.pools.len()));
-        Self { pools: pools.collect(), slots, unreplayed: HashMap::new(), tree, reuse }
+        Self { pools: pools.collect(), slots, unreplayed: Vec::new(), tree, reuse }
     }
 
     pub fn uses_checkpoints(&self) -> bool {

@@ -10,7 +10,8 @@ use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId};
 /// A node lives while it lists something, has a child or is pinned.
 #[derive(Debug)]
 pub struct Tree {
-    /// Ordered, so that a node's children lie together, sorted by their tokens.
+    /// Ordered, so that a node's children lie together, sorted by their tokens. It lacks each
+    /// node's [`Node::near_child`].
     edges: BTreeMap<Edge, NodeId>,
     nodes: Vec<Option<Node>>,
     vacant: Vec<NodeId>,
@@ -38,6 +39,10 @@ pub struct Node {
     /// Its children, and the sequences that will add their next block below it.
     pins: usize,
     short_children: usize,
+    /// Most nodes have one child, which is kept here to spare a search.
+    near_child: Option<NodeId>,
+    /// How many more are in [`Tree::edges`].
+    far_children: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,6 +81,11 @@ impl Tree {
     }
 
     pub fn child(&self, parent: NodeId, tokens: &[TokenId]) -> Option<NodeId> {
+        let Node { near_child, far_children, .. } = self[parent];
+        let near = near_child.filter(|&it| self[it].edge.tokens_below(parent) == Some(tokens));
+        if near.is_some() || far_children == 0 {
+            return near;
+        }
         self.edges.get(&Edge::child(parent, tokens)).copied()
     }
 
@@ -90,8 +100,8 @@ impl Tree {
         lengths.filter_map(move |len| Some((self.child(parent, &tokens[..len])?, len)))
     }
 
-    /// The children that sort on either side of `tokens`, and how many tokens each has in common
-    /// with them. No other child has more.
+    /// The near child and those that sort on either side of `tokens`, and how many tokens each has
+    /// in common with them. No other child has more.
     pub fn closest_children(
         &self,
         parent: NodeId,
@@ -99,23 +109,24 @@ impl Tree {
     ) -> impl Iterator<Item = (NodeId, usize)> {
         let wanted = Edge::child(parent, &tokens[..tokens.len().min(BLOCK_TOKENS)]);
         let sides = [self.edges.range(..wanted).next_back(), self.edges.range(wanted..).next()];
-        sides.into_iter().flatten().filter_map(move |(edge, &child)| {
-            Some((child, common_prefix(edge.tokens_below(parent)?, tokens)))
+        let far = sides.into_iter().flatten().map(|(_, &child)| child);
+        far.chain(self[parent].near_child).filter_map(move |child| {
+            Some((child, common_prefix(self[child].edge.tokens_below(parent)?, tokens)))
         })
     }
 
     /// Finds or adds the root, and pins it.
     pub fn pin_root(&mut self, family: Family) -> NodeId {
-        self.pin_edge(Edge::Root(family))
+        self.pin_or_add(self.root(family), Edge::Root(family))
     }
 
     /// Finds or adds the child, and pins it.
     pub fn pin_child(&mut self, parent: NodeId, tokens: &[TokenId]) -> NodeId {
-        self.pin_edge(Edge::child(parent, tokens))
+        self.pin_or_add(self.child(parent, tokens), Edge::child(parent, tokens))
     }
 
-    fn pin_edge(&mut self, edge: Edge) -> NodeId {
-        let id = self.edges.get(&edge).copied().unwrap_or_else(|| self.add(edge));
+    fn pin_or_add(&mut self, found: Option<NodeId>, edge: Edge) -> NodeId {
+        let id = found.unwrap_or_else(|| self.add(edge));
         self.pin(id);
         id
     }
@@ -126,13 +137,23 @@ impl Tree {
             self.blocks.resize(self.nodes.len() * self.pools, None);
             NodeId(self.nodes.len() as u32 - 1)
         });
-        self.nodes[id.0 as usize] =
-            Some(Node { checkpoint: None, edge, pins: 0, short_children: 0 });
-        self.edges.insert(edge, id);
+        self.nodes[id.0 as usize] = Some(Node {
+            checkpoint: None,
+            edge,
+            pins: 0,
+            short_children: 0,
+            near_child: None,
+            far_children: 0,
+        });
         if let Edge::Child { parent, len, .. } = edge {
             self[parent].pins += 1;
             self[parent].short_children += usize::from(usize::from(len) < BLOCK_TOKENS);
+            if *self[parent].near_child.get_or_insert(id) == id {
+                return id;
+            }
+            self[parent].far_children += 1;
         }
+        self.edges.insert(edge, id);
         id
     }
 
@@ -167,6 +188,7 @@ impl Tree {
             let edges = self.edges.range(Edge::child(id, &[])..);
             pending
                 .extend(edges.map_while(|(edge, &child)| edge.tokens_below(id).and(Some(child))));
+            pending.extend(self[id].near_child);
             self.pin(id);
             pinned.push(id);
         }
@@ -175,8 +197,14 @@ impl Tree {
 
     fn remove(&mut self, id: NodeId) -> Node {
         let node = self.nodes[id.0 as usize].take().expect("the node is in the tree");
-        self.edges.remove(&node.edge);
         self.vacant.push(id);
+        if let Edge::Child { parent, .. } = node.edge {
+            if self[parent].near_child.take_if(|near| *near == id).is_some() {
+                return node;
+            }
+            self[parent].far_children -= 1;
+        }
+        self.edges.remove(&node.edge);
         node
     }
 }

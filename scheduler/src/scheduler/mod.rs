@@ -178,10 +178,11 @@ impl Scheduler {
         assert!(rest.is_empty(), "each outcome has a draw");
 
         let (mut report, mut rest) = (Vec::with_capacity(outcomes.len()), outcomes);
-        for row in &plan.rows {
-            let (outcomes, reported) = (drafts::take_outcomes(row, &mut rest), report.len());
+        for row in plan.rows {
+            let (seq, reported) = (row.seq, report.len());
+            let outcomes = drafts::take_outcomes(&row, &mut rest);
             // The sequence may have ended or been cancelled since this row was planned.
-            let Some(arrival) = self.arrivals.get(&row.seq) else { continue };
+            let Some(arrival) = self.arrivals.get(&seq) else { continue };
             let sequence = self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival));
             let sequence = sequence.expect("a live sequence is running or parked");
             sequence.record(&mut self.memory, row, outcomes, &mut report);
@@ -191,7 +192,7 @@ impl Scheduler {
                 self.waiting.charge_generated_token(sequence.tenant(), seats.max(1.0));
             }
             if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
-                self.cancel(row.seq);
+                self.cancel(seq);
             }
         }
         report
