@@ -11,6 +11,7 @@ pub mod engine;
 pub mod grpc;
 pub mod http;
 pub mod hub;
+pub mod media;
 pub mod request;
 pub mod server;
 pub mod service;

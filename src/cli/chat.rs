@@ -9,12 +9,15 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 
+use super::attachments::{self, AttachmentFlags};
 use super::model::ModelOptions;
 use super::printer::Printer;
-use crate::request::{Chat, Ending, Failure, FinishReason, Message, Prompt, ReplyOptions, Role};
+use crate::request::{
+    Chat, Ending, Failure, FinishReason, MediaKind, Message, Prompt, ReplyOptions, Role,
+};
 use crate::service::{Caller, Service};
 
-const HELP: &str = "Ctrl-C stops a reply, /clear forgets the conversation, Ctrl-D or /exit leaves";
+const HELP: &str = "Ctrl-C stops a reply, /image FILE or /video FILE goes with the next question, /clear forgets the conversation, Ctrl-D or /exit leaves";
 
 /// Old turns are forgotten until one part in this many of the context is free for the reply.
 const REPLY_SHARE: usize = 4;
@@ -26,6 +29,9 @@ pub struct Options {
     system: Option<String>,
 
     #[command(flatten)]
+    attachments: AttachmentFlags,
+
+    #[command(flatten)]
     model: ModelOptions,
 }
 
@@ -34,16 +40,26 @@ struct Conversation {
     system: Option<Message>,
     /// Each is a question and its answer.
     turns: Vec<[Message; 2]>,
+    /// What is attached to the next question.
+    begun: Message,
 }
 
-pub async fn run(Options { system, model }: Options) -> Result<()> {
+pub async fn run(Options { system, attachments, model }: Options) -> Result<()> {
+    let begun = attachments.read()?;
     let (service, engine) = model.load(None).await?;
     if let Some(problem) = service.chat_problem() {
         bail!("{problem}. Pass one with --chat-template-file");
     }
     let system = system.map(|text| Message::new(Role::System, text));
-    Conversation { service, system, turns: Vec::new() }.hold(io::stdin().is_terminal()).await?;
+    Conversation { service, system, turns: Vec::new(), begun }
+        .hold(io::stdin().is_terminal())
+        .await?;
     Ok(engine.stop().await?)
+}
+
+fn attachment_command(line: &str) -> Option<(MediaKind, &str)> {
+    let (command, name) = line.strip_prefix('/')?.split_once(' ')?;
+    Some((MediaKind::ALL.into_iter().find(|kind| kind.to_string() == command)?, name.trim()))
 }
 
 impl Conversation {
@@ -72,7 +88,13 @@ impl Conversation {
                 "/exit" => return Ok(()),
                 "/clear" => self.turns.clear(),
                 "/help" => writeln!(io::stderr(), "{HELP}")?,
-                _ => match self.answer(Message::new(Role::User, line), interrupt).await {
+                line if let Some((kind, name)) = attachment_command(line) => {
+                    match attachments::read(kind, name) {
+                        Ok(attachment) => self.begun.attach(attachment),
+                        Err(error) => writeln!(io::stderr(), "[{error:#}]")?,
+                    }
+                }
+                _ => match self.answer(&line, interrupt).await {
                     Err(error) if matches!(error.downcast_ref(), Some(Failure::Invalid { .. })) => {
                         writeln!(io::stderr(), "[not sent: {error}]")?;
                     }
@@ -83,8 +105,10 @@ impl Conversation {
     }
 
     /// A refused question leaves the conversation as it was. An interrupted answer stays in it.
-    async fn answer(&mut self, question: Message, interrupt: impl Future) -> Result<()> {
-        let forgotten = self.turns_to_forget(&question).await?;
+    async fn answer(&mut self, words: &str, interrupt: impl Future) -> Result<()> {
+        let mut question = std::mem::replace(&mut self.begun, Message::new(Role::User, ""));
+        question.content += words;
+        let forgotten = self.turns_to_forget(&question).await;
         let prompt = Prompt::Chat(self.chat(forgotten, &question));
         let replies = self
             .service
@@ -107,17 +131,17 @@ impl Conversation {
         Ok(())
     }
 
-    async fn turns_to_forget(&self, question: &Message) -> Result<usize, Failure> {
+    async fn turns_to_forget(&self, question: &Message) -> usize {
         let context = self.service.limits().max_sequence_tokens;
         for forgotten in 0..self.turns.len() {
-            let text = self.service.render(self.chat(forgotten, question)).await?;
-            // This fails only for a text that is longer still.
-            let tokens = self.service.tokenize(text, false).await;
-            if tokens.is_ok_and(|tokens| tokens.len() <= context - context / REPLY_SHARE) {
-                return Ok(forgotten);
+            // Any fault but the length shows again when the question is sent.
+            let tokens =
+                self.service.count_tokens(&Caller::default(), self.chat(forgotten, question)).await;
+            if tokens.is_ok_and(|tokens| tokens <= context - context / REPLY_SHARE) {
+                return forgotten;
             }
         }
-        Ok(self.turns.len())
+        self.turns.len()
     }
 
     fn chat(&self, forgotten: usize, question: &Message) -> Chat {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::attachments::AttachmentFlags;
 use super::model::ModelOptions;
 use super::printer::Printer;
 use crate::request::{Ending, Message, Prompt, ReplyOptions, Role, Usage};
@@ -22,19 +23,24 @@ pub struct Options {
     system: Option<String>,
 
     /// Continue TEXT as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["image", "video"])]
     raw: bool,
+
+    #[command(flatten)]
+    attachments: AttachmentFlags,
 
     #[command(flatten)]
     model: ModelOptions,
 }
 
-pub async fn run(Options { prompt, system, raw, model }: Options) -> Result<()> {
+pub async fn run(Options { prompt, system, raw, attachments, model }: Options) -> Result<()> {
     let prompt = if raw {
         Prompt::Text(prompt)
     } else {
         let system = system.map(|text| Message::new(Role::System, text));
-        let messages = system.into_iter().chain([Message::new(Role::User, prompt)]);
+        let mut question = attachments.read()?;
+        question.content += &prompt;
+        let messages = system.into_iter().chain([question]);
         Prompt::Chat(Vec::from_iter(messages).into())
     };
     let (service, engine) = model.load(None).await?;

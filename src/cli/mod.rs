@@ -1,5 +1,6 @@
 //! Flags and subcommands.
 
+mod attachments;
 mod chat;
 mod check;
 mod draft;

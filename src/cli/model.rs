@@ -12,7 +12,8 @@ use super::draft;
 use super::replies::ReplyFlags;
 use crate::engine::{self, EngineHandle, EngineOptions};
 use crate::hub::{self, DEFAULT_MODEL, HubOptions};
-use crate::request::Sampling;
+use crate::media::{MediaOptions, Vision};
+use crate::request::{Engine, Sampling};
 use crate::service::Service;
 use crate::text::ModelText;
 
@@ -41,6 +42,9 @@ pub struct ModelOptions {
 
     #[command(flatten)]
     engine: EngineOptions,
+
+    #[command(flatten)]
+    media: MediaOptions,
 }
 
 impl Source {
@@ -80,9 +84,12 @@ impl ModelOptions {
             Ok(text)
         };
         let text = async { spawn_blocking(load_text).await? };
-        let (engine, text) = tokio::try_join!(engine::start(dir, self.engine), text)?;
+        let (engine, text) = tokio::try_join!(engine::start(dir.clone(), self.engine), text)?;
         let engine = Arc::new(engine);
+        let vision =
+            engine.limits().geometry.map(|geometry| Vision::load(&dir, geometry, &self.media));
+        let vision = vision.transpose().context("cannot take images (--no-vision does without)")?;
         let settings = self.replies.into_settings(alias.unwrap_or(self.source.name()).to_owned());
-        Ok((Service::new(text, engine.clone(), settings)?, engine))
+        Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
     }
 }

@@ -43,7 +43,7 @@ pub struct Estimate {
 /// `free` replaces the device's own free memory, in order to plan for another machine.
 pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> Result<Estimate> {
     let open = |dir: &Path| Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir));
-    let blueprint = open(dir)?;
+    let blueprint = options.select_parts(open(dir)?);
     let (device, float) = (options.hardware.device(), blueprint.float());
     let is_tuned = options.is_tuned();
     let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?
@@ -64,7 +64,12 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
         Device::Gpu => (float.bytes(), GPU_WIDE_ARRAYS, GPU_PROGRAM_BYTES),
     };
     let logits = limits.parallel.min(limits.step_tokens) * model.vocabulary_size();
-    let activations = (wide_arrays * limits.step_tokens * widest + logits) * activation_bytes;
+    let pictures = (model.tower.as_ref()).map_or(0, |tower| {
+        options.encoder_limits(device).values(tower, options.context(model.context))
+    });
+    let activations = pictures
+        .saturating_add(wide_arrays * limits.step_tokens * widest + logits)
+        .saturating_mul(activation_bytes);
 
     let memory = match free {
         Some(free) => Memory::given(device, free.as_u64().try_into()?),

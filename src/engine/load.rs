@@ -12,6 +12,7 @@ use slabserve_scheduler::{BLOCK_TOKENS, Config, Scheduler};
 use super::buckets::Buckets;
 use super::capacity::{Capacity, Demand, Memory};
 use super::drafting::{DraftOutline, Drafter, Pace};
+use super::encoder::Encoder;
 use super::options::{EngineOptions, StepLimits};
 use super::queue_clock::QueueClock;
 use super::runner::Runner;
@@ -22,7 +23,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let began = Instant::now();
     let open =
         if options.random_weights { Blueprint::with_random_weights } else { Blueprint::open };
-    let blueprint = open(dir)?;
+    let blueprint = options.select_parts(open(dir)?);
     let backend = Backend::open(Settings {
         device: options.hardware.device(),
         tuned: options.is_tuned(),
@@ -42,20 +43,25 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let memory = Memory::measure(backend.device())?;
     let capacity = Capacity::new(memory, backend.is_tuned(), weight_bytes, cache_limit)?;
     mlx_rs::memory::set_cache_limit(cache_limit)?;
-    let model = blueprint.load(&backend)?;
+    let mut model = blueprint.load(&backend)?;
     let context = options.context(model.context);
     if context > model.context {
         tracing::warn!("--ctx-size is {context}, but the model was made for {}", model.context);
     }
+    let limits = options.encoder_limits(backend.device());
+    let picture_values = model.tower.as_ref().map_or(0, |tower| limits.values(tower, context));
+    let encoder = model.tower.take().map(|tower| Encoder::new(backend.clone(), tower, limits));
     let vocabulary = model.vocabulary_size();
     let mut runner =
         Runner::new(backend.clone(), model, Buckets::new(backend.device(), step_tokens))?;
+    runner.encoder = encoder;
     let loaded = Instant::now();
 
     let mut draft_model = draft.as_ref().map(|draft| draft.load(step_tokens)).transpose()?;
     let pools = runner.pools().beside(draft.as_ref().map(|draft| &draft.pools));
     let warm_rows = parallel.min(capacity.scratch_slots(runner.pools()));
     let peak = warm_up(&mut runner, warm_rows)?;
+    let peak = peak.saturating_add(picture_values.saturating_mul(backend.activation_bytes()));
     let sizes =
         capacity.pool_sizes(options, &pools, Demand { peak, parallel, context, step_tokens })?;
     runner.allocate(sizes)?;
@@ -68,7 +74,8 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         step_tokens: runner.pools().fitting_step(sizes, step_tokens, context),
         max_waiting: options.max_queue,
         max_sequence_tokens: context,
-    })?;
+    })?
+    .with_encoder(limits.scheduling);
     tracing::info!(
         "loaded {} of {:?} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
          {} tokens of KV and {} state slots take {}",

@@ -5,6 +5,7 @@ mod buckets;
 mod capacity;
 mod chooser;
 mod drafting;
+mod encoder;
 mod estimate;
 mod handle;
 mod load;

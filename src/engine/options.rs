@@ -6,6 +6,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::{Device, KvFormat, KvSettings};
+use slabserve_models::{Blueprint, Tower};
+use slabserve_scheduler::EncoderConfig;
 
 use super::drafting::DraftOptions;
 
@@ -59,6 +61,18 @@ pub struct EngineOptions {
     /// Never reuse what an earlier request computed
     #[arg(long)]
     pub no_prefix_cache: bool,
+
+    /// The vision encoder's work in one step, in GFLOP [default: 40 on a CPU, 10000 on a GPU]
+    #[arg(long, value_name = "GFLOP", value_parser = positive)]
+    pub encoder_budget: Option<f64>,
+
+    /// Tokens of encoded pictures to keep for later requests
+    #[arg(long, value_name = "N", default_value_t = 16_384)]
+    pub encoder_cache_tokens: usize,
+
+    /// Leave a vision model's tower out, and refuse images and video
+    #[arg(long)]
+    pub no_vision: bool,
 
     /// Most requests that may wait; one more is refused
     #[arg(long, value_name = "N", default_value_t = 1024)]
@@ -124,7 +138,36 @@ pub struct StepLimits {
     pub cache_limit: usize,
 }
 
+#[derive(Clone, Copy)]
+pub struct EncoderLimits {
+    pub scheduling: EncoderConfig,
+    /// The most patches that go through a block together.
+    pub pass_patches: usize,
+}
+
+impl EncoderLimits {
+    /// The cache, and one picture of the largest usual size on its way through the tower.
+    pub(super) fn values(self, tower: &Tower, context: usize) -> usize {
+        const LARGEST_PICTURE: usize = 16_384;
+        let picture =
+            context.min(LARGEST_PICTURE) * (tower.working_values() + tower.result_values());
+        self.scheduling.cache_tokens.saturating_mul(tower.result_values()).saturating_add(picture)
+    }
+}
+
 impl EngineOptions {
+    pub(super) fn encoder_limits(&self, device: Device) -> EncoderLimits {
+        let (gflop, pass_patches) =
+            if device == Device::Cpu { (40.0, 512) } else { (10_000.0, 8192) };
+        let budget = (self.encoder_budget.unwrap_or(gflop) * 1e9).ceil() as u64;
+        let cache_tokens = if self.no_prefix_cache { 0 } else { self.encoder_cache_tokens };
+        EncoderLimits { scheduling: EncoderConfig { budget, cache_tokens }, pass_patches }
+    }
+
+    pub(super) fn select_parts(&self, blueprint: Blueprint) -> Blueprint {
+        if self.no_vision { blueprint.without_vision() } else { blueprint }
+    }
+
     pub(super) fn is_tuned(&self) -> bool {
         self.kernels == Kernels::Tuned
     }
@@ -171,6 +214,12 @@ impl DeviceOptions {
             sysinfo::System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
         })
     }
+}
+
+fn positive(text: &str) -> Result<f64> {
+    let number: f64 = text.parse()?;
+    anyhow::ensure!(number > 0.0, "must be above zero");
+    Ok(number)
 }
 
 fn up_to(limit: u64) -> RangedU64ValueParser<usize> {

@@ -8,12 +8,14 @@ use anyhow::{Context, Result};
 use mlx_rs::{Array, ops, transforms};
 use slabserve_kernels::{Backend, Batch, Draw, Drawn, Gather, Sampled, Sampler, Slab};
 use slabserve_models::Model;
-use slabserve_scheduler::{Input, Plan, Row, SeqId};
+use slabserve_scheduler::{Input, MEDIA_BIT, Plan, Row, SeqId};
 
 use super::buckets::Buckets;
+use super::encoder::Encoder;
 use super::pools::{PoolSizes, Pools};
 
 pub struct Runner {
+    pub encoder: Option<Encoder>,
     backend: Backend,
     model: Model,
     pools: Pools,
@@ -45,7 +47,10 @@ pub struct InFlight {
 impl Runner {
     pub fn launch(&mut self, plan: Plan, previous: Option<&InFlight>) -> Result<Launched> {
         self.copy_blocks(&plan)?;
-        let batch = Batch::new(&plan.rows, self.buckets.pad(token_count(&plan)))?;
+        let mut batch = Batch::new(&plan.rows, self.buckets.pad(token_count(&plan)))?;
+        if let Some(encoder) = &self.encoder {
+            batch.inlays = encoder.inlays(&plan)?;
+        }
         let tokens = self.tokens(&plan, batch.tokens(), previous)?;
         let hidden = self.model.forward(&tokens, &batch, &mut self.slabs)?;
         let logits = self.logits(&hidden, sampling_tokens(&plan))?;
@@ -140,6 +145,8 @@ impl Runner {
             }
             at += row.input.token_count();
         }
+        // An inlay will replace whatever is looked up for a picture's token.
+        known.iter_mut().filter(|token| **token >= MEDIA_BIT).for_each(|token| *token = 0);
         let known = self.backend.upload(&known)?;
         let Some(sampled) = previous.and_then(|step| step.sampled.as_ref()) else {
             return Ok(known);
@@ -162,6 +169,7 @@ impl Runner {
     pub fn new(backend: Backend, model: Model, buckets: Buckets) -> Result<Self> {
         let (sampler, gather) = (backend.sampler(model.vocabulary_size())?, backend.gather()?);
         Ok(Self {
+            encoder: None,
             pools: Pools::of(&model.states()),
             backend,
             model,

@@ -7,10 +7,14 @@ use slabserve_scheduler::{End, Outcome, Row};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::chooser::Chooser;
-use crate::request::{Failure, FinishReason, Logprobs, Request, Token, TokenEvent, TokenId};
+use crate::request::{
+    Failure, FinishReason, Logprobs, PlacedPicture, Request, Token, TokenEvent, TokenId,
+};
 use crate::telemetry;
 
 pub struct Sequence {
+    /// Kept to the end, because a preemption may call for them again.
+    pub pictures: Vec<PlacedPicture>,
     chooser: Chooser,
     /// Never full, so a slow reader delays nobody. `max_tokens` bounds what it can hold.
     events: UnboundedSender<TokenEvent>,
@@ -26,8 +30,17 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(request: Request, events: UnboundedSender<TokenEvent>, at: Instant) -> Self {
         let scores = request.scores_prompt.then(Vec::new);
+        let pictures = request.pictures.clone();
         let chooser = Chooser::new(request);
-        Self { chooser, events, queued_at: Some(at), scores, started: false, failure: None }
+        Self {
+            pictures,
+            chooser,
+            events,
+            queued_at: Some(at),
+            scores,
+            started: false,
+            failure: None,
+        }
     }
 
     pub fn is_queued(&self) -> bool {

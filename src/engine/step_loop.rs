@@ -8,6 +8,7 @@ use slabserve_kernels::Draw;
 use slabserve_scheduler::{CacheScope, Plan, Refusal, Row, Scheduler, SeqId, Submission};
 
 use super::drafting::Drafter;
+use super::encoder::Encoder;
 use super::handle::{Arrival, Command, Link};
 use super::queue_clock::QueueClock;
 use super::runner::{InFlight, Runner, token_count};
@@ -57,6 +58,7 @@ impl StepLoop {
     /// n+1 are launched only then, so that they can depend on every earlier token.
     /// A step with drafts overlaps neither neighbour, since they start from the newest tokens.
     fn step(&mut self) -> Result<()> {
+        self.encode()?;
         let has_drafts = self.drafter.is_due(&self.scheduler, &self.sequences);
         if has_drafts {
             self.finish_in_flight()?;
@@ -75,6 +77,12 @@ impl StepLoop {
             self.finish_in_flight()?;
         }
         Ok(())
+    }
+
+    fn encode(&mut self) -> Result<()> {
+        let Some(encoder) = &mut self.runner.encoder else { return Ok(()) };
+        let turn = self.scheduler.plan_encoding();
+        encoder.run(turn, |seq, span| self.sequences[&seq].pictures[span].picture.clone())
     }
 
     fn finish_in_flight(&mut self) -> Result<()> {
@@ -124,7 +132,9 @@ impl StepLoop {
             scope: CacheScope(request.cache_scope),
             branch_points: request.branch_points.clone(),
             computes_whole_prompt: request.scores_prompt,
-            media: Vec::new(),
+            media: (self.runner.encoder.iter())
+                .flat_map(|encoder| request.pictures.iter().map(|it| encoder.span(it)))
+                .collect(),
         };
         self.scheduler.submit(submission).map_err(|refusal| match refusal {
             Refusal::QueueFull { limit } => Failure::QueueFull { limit },
@@ -186,6 +196,7 @@ impl StepLoop {
             vocab_size: self.vocab_size,
             max_sequence_tokens: self.scheduler.max_sequence_tokens(),
             parallel: self.scheduler.seats(),
+            geometry: self.runner.encoder.as_ref().map(Encoder::geometry),
         }
     }
 }

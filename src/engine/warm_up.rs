@@ -19,6 +19,9 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
     runner.allocate(scratch)?;
     mlx_rs::memory::reset_peak_memory()?;
 
+    if let Some(encoder) = runner.encoder.as_ref().filter(|_| !runner.step_sizes().is_empty()) {
+        encoder.warm_up()?;
+    }
     let mut in_flight: Option<InFlight> = None;
     for tokens in sizes {
         let plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());

@@ -3,10 +3,11 @@
 use serde::de::DeserializeOwned;
 
 use super::proto::generate_request::Format as WireFormat;
+use super::proto::media::Source;
 use super::proto::{self, GenerateRequest};
 use crate::request::{
-    Chat, ChatEnding, Failure, Format, Message, Prompt, ReplyOptions, Role, Tool, ToolCall,
-    ToolChoice, in_plain_words,
+    Attachment, Chat, ChatEnding, Failure, Format, MediaKind, MediaSource, Message, Prompt,
+    ReplyOptions, Role, Tool, ToolCall, ToolChoice, in_plain_words,
 };
 
 /// For all the fields that hold JSON together. Parsed, it takes up to forty times as much.
@@ -108,10 +109,28 @@ fn take_chat(
 }
 
 fn message((index, message): (usize, proto::Message)) -> Result<Message, Failure> {
-    let proto::Message { role, content, name, reasoning, tool_calls, tool_call_id } = message;
+    let proto::Message { role, content, name, reasoning, tool_calls, tool_call_id, media } =
+        message;
+    let (mut message, mut written) = (Message::new(Role::of_message(index, &role)?, ""), 0);
+    for (number, proto::Media { source, offset, low_detail }) in media.into_iter().enumerate() {
+        let invalid =
+            |problem| Failure::invalid(format!("messages[{index}].media[{number}]"), problem);
+        let (kind, source) = match source.ok_or_else(|| invalid("has no source"))? {
+            Source::Image(bytes) => (MediaKind::Image, MediaSource::Bytes(bytes.into())),
+            Source::Video(bytes) => (MediaKind::Video, MediaSource::Bytes(bytes.into())),
+            Source::ImageUrl(url) => (MediaKind::Image, MediaSource::Url(url.into())),
+            Source::VideoUrl(url) => (MediaKind::Video, MediaSource::Url(url.into())),
+        };
+        let before = content.get(std::mem::replace(&mut written, offset as usize)..offset as usize);
+        message.content += before.ok_or_else(|| {
+            invalid("offsets must not fall, and must lie between characters of the content")
+        })?;
+        message.attach(Attachment { kind, source, low_detail });
+    }
+    message.content += &content[written..];
     let call = |proto::ToolCall { id, name, arguments, index: _ }| ToolCall { id, name, arguments };
-    let (role, tool_calls) = (Role::of_message(index, &role)?, tool_calls.into_iter().map(call));
-    Ok(Message { role, content, name, reasoning, tool_calls: tool_calls.collect(), tool_call_id })
+    let tool_calls = tool_calls.into_iter().map(call).collect();
+    Ok(Message { name, reasoning, tool_calls, tool_call_id, ..message })
 }
 
 fn tool(index: usize, tool: proto::Tool, json: &mut JsonReader) -> Result<Tool, Failure> {

@@ -11,12 +11,15 @@ use super::listing::stays_inside;
 pub const ESSENTIAL: [&str; 2] = ["config.json", "tokenizer.json"];
 
 /// Fetched if the repository has them.
-pub const OPTIONAL: [&str; 6] = [
+pub const OPTIONAL: [&str; 9] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     INDEX,
 ];
 

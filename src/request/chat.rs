@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Failure;
+use super::{Attachment, Failure};
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -32,7 +32,9 @@ pub enum ChatEnding {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub role: Role,
+    /// It has the [mark](super::MediaKind::mark) of each of `media`.
     pub content: String,
+    pub media: Vec<Attachment>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
     /// Of an assistant's turn.
@@ -94,6 +96,14 @@ impl Chat {
         }
     }
 
+    pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
+        self.messages.iter().flat_map(|message| &message.media)
+    }
+
+    pub fn has_media(&self) -> bool {
+        self.attachments().next().is_some()
+    }
+
     /// About how much text it holds.
     pub fn bytes(&self) -> usize {
         let of_message = |it: &Message| {
@@ -113,11 +123,18 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            media: Vec::new(),
             name: None,
             reasoning: None,
             tool_calls: Vec::new(),
             tool_call_id: None,
         }
+    }
+
+    /// After the words so far.
+    pub fn attach(&mut self, attachment: Attachment) {
+        self.content.push(attachment.kind.mark());
+        self.media.push(attachment);
     }
 }
 

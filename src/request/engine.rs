@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
-use super::{Failure, FinishReason, Request, TokenId};
+use super::{Failure, FinishReason, Geometry, Request, TokenId};
 
 pub trait Engine: Send + Sync {
     fn limits(&self) -> Limits;
@@ -24,6 +24,8 @@ pub struct Limits {
     pub max_sequence_tokens: usize,
     /// The most sequences that run at once.
     pub parallel: usize,
+    /// Set if the model has a vision tower.
+    pub geometry: Option<Geometry>,
 }
 
 /// `Started`, tokens, then exactly one `Finished` or `Failed`. A request that fails in the queue

@@ -5,6 +5,7 @@ mod engine;
 mod event;
 mod failure;
 mod json;
+mod media;
 mod options;
 mod prompt;
 mod sampling;
@@ -19,6 +20,7 @@ pub use event::{
 };
 pub use failure::Failure;
 pub use json::{Whole, in_plain_words, optional_whole};
+pub use media::{Attachment, Geometry, Grid, MediaKind, MediaSource, Picture, PlacedPicture};
 pub use options::{Format, ReplyOptions};
 pub use prompt::{Piece, Prompt};
 pub use sampling::{Biases, Dry, Filters, Mirostat, Penalties, Pieces, Sampling, SamplingOptions};
@@ -36,6 +38,8 @@ pub struct Request {
     pub cache_scope: [u8; 32],
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
     pub prompt: Vec<TokenId>,
+    /// In the order of the prompt. Empty unless the engine has a [`Limits::geometry`].
+    pub pictures: Vec<PlacedPicture>,
     /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
     /// state is worth saving. Ascending, above zero and below the whole length.
     pub branch_points: Vec<usize>,

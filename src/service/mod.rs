@@ -41,6 +41,7 @@ pub use reply::Reply;
 use tenants::Tenant;
 pub use tenants::{Caller, TenantOptions, Tenants};
 
+use crate::media::Vision;
 use crate::request::{
     Chat, Engine, Failure, Format, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
 };
@@ -50,6 +51,7 @@ use crate::text::ModelText;
 pub struct Service {
     text: Arc<ModelText>,
     engine: Arc<dyn Engine>,
+    vision: Option<Arc<Vision>>,
     settings: Settings,
     lifecycle: Lifecycle,
     board: Board,
@@ -82,7 +84,7 @@ impl Service {
         mut settings: Settings,
     ) -> anyhow::Result<Self> {
         let text = Arc::new(text);
-        let encoder = PromptEncoder { text: text.clone(), limits: engine.limits() };
+        let encoder = PromptEncoder { text: text.clone(), limits: engine.limits(), vision: None };
         let check = |options: &_| steering::steering(&encoder, &Sampling::resolve(options)?);
         check(&settings.sampling).context("bad sampling flag")?;
         settings.sampling = settings.sampling.or(text.sampling.clone());
@@ -98,7 +100,12 @@ impl Service {
             tracing::warn!("only raw prompts will work: {reason}");
         }
         let (lifecycle, board) = Default::default();
-        Ok(Self { text, engine, settings, lifecycle, board, reader_patience: None })
+        Ok(Self { text, engine, vision: None, settings, lifecycle, board, reader_patience: None })
+    }
+
+    /// For an engine that has a [`Limits::geometry`].
+    pub fn with_vision(self, vision: Option<Vision>) -> Self {
+        Self { vision: vision.map(Arc::new), ..self }
     }
 
     pub fn watching_readers(self, patience: Duration) -> Self {
@@ -166,17 +173,16 @@ impl Service {
         tenant.rates.admit()?;
         for prompt in &mut prompts {
             if let Prompt::Chat(chat) = prompt {
-                self.add_template_variables(chat);
+                self.complete(chat).await?;
             }
         }
         let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
-        let binds_calls =
-            |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.binds_calls());
-        let has_grammar = options.format.is_some() || prompts.iter().any(binds_calls);
+        let is_slow = |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.binds_calls() || chat.has_media());
+        let is_slow = options.format.is_some() || prompts.iter().any(is_slow);
         let owner = tenant.clone();
         let job = move || prepare(&encoder, &owner, prompts, &options);
         let prepared =
-            if has_grammar { tenant.grammars.run(job).await? } else { offload(job).await? };
+            if is_slow { tenant.slow_lane.run(job).await? } else { offload(job).await? };
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
         let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
         let streams = submit_together(&self.engine, requests).await?;
@@ -206,6 +212,15 @@ impl Service {
         options
     }
 
+    /// Gives a chat the server's template variables, and the files that its URLs name.
+    async fn complete(&self, chat: &mut Chat) -> Result<(), Failure> {
+        self.add_template_variables(chat);
+        match self.encoder().vision_for(chat)? {
+            Some(vision) => vision.fetch(chat).await,
+            None => Ok(()),
+        }
+    }
+
     fn add_template_variables(&self, chat: &mut Chat) {
         for (name, value) in &self.settings.template_variables {
             chat.template_variables.entry(name).or_insert_with(|| value.clone());
@@ -216,7 +231,15 @@ impl Service {
     pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
         self.add_template_variables(&mut chat);
         let encoder = self.encoder();
-        offload(move || Ok(encoder.render(&chat)?.text)).await
+        offload(move || encoder.render_with_placeholders(&chat)).await
+    }
+
+    /// How long a chat's prompt is, with its pictures. It need not fit the context.
+    pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
+        self.complete(&mut chat).await?;
+        let (encoder, is_slow) = (self.encoder(), chat.has_media());
+        let job = move || encoder.count_tokens(&chat);
+        if is_slow { caller.tenant.slow_lane.run(job).await } else { offload(job).await }
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {
@@ -265,6 +288,10 @@ impl Service {
     }
 
     fn encoder(&self) -> PromptEncoder {
-        PromptEncoder { text: self.text.clone(), limits: self.limits() }
+        PromptEncoder {
+            text: self.text.clone(),
+            limits: self.limits(),
+            vision: self.vision.clone(),
+        }
     }
 }

@@ -35,7 +35,7 @@ pub fn prepare(
     let mut prepared = Vec::with_capacity(replies);
     let mut compiled_for = None;
     for prompt in prompts {
-        let EncodedPrompt { ids: prompt, branch_points, reply_shape } =
+        let EncodedPrompt { ids: prompt, pictures, branch_points, reply_shape } =
             encoder.encode(prompt, format.is_some())?;
         let shape = Arc::new(reply_shape);
         if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
@@ -49,6 +49,7 @@ pub fn prepare(
                 priority: options.priority,
                 cache_scope,
                 prompt: prompt.clone(),
+                pictures: pictures.clone(),
                 branch_points: branch_points.clone(),
                 scores_prompt: options.echo && sampling.logprobs.is_some(),
                 max_tokens: options.max_tokens.unwrap_or(room).min(room),

@@ -1,11 +1,15 @@
 //! Prompts to token ids that the engine can trust. All of it may be slow, so callers offload it.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use super::tools::check_tools;
-use crate::request::{Chat, ChatEnding, Failure, Format, Limits, Piece, Prompt, TokenId};
+use crate::media::Vision;
+use crate::request::{
+    Chat, ChatEnding, Failure, Format, Limits, Piece, PlacedPicture, Prompt, TokenId,
+};
 use crate::text::{
     ChatTemplate, Detokenizer, EncodeError, ModelText, RenderedChat, ReplyShape, SpecialTokens,
     Start,
@@ -24,6 +28,7 @@ const MIN_OPENING_TOKENS: usize = 16;
 
 pub struct EncodedPrompt {
     pub ids: Vec<TokenId>,
+    pub pictures: Vec<PlacedPicture>,
     /// As in [`crate::request::Request::branch_points`].
     pub branch_points: Vec<usize>,
     pub reply_shape: ReplyShape,
@@ -32,6 +37,7 @@ pub struct EncodedPrompt {
 pub struct PromptEncoder {
     pub text: Arc<ModelText>,
     pub limits: Limits,
+    pub vision: Option<Arc<Vision>>,
 }
 
 impl PromptEncoder {
@@ -40,6 +46,7 @@ impl PromptEncoder {
         let invalid = |problem| Failure::invalid(field, problem);
         let raw = |ids: Vec<TokenId>| EncodedPrompt {
             reply_shape: ReplyShape::raw(&self.text.tokenizer, &ids, has_format),
+            pictures: Vec::new(),
             branch_points: Vec::new(),
             ids,
         };
@@ -49,7 +56,7 @@ impl PromptEncoder {
             }
             Prompt::Tokens(ids) => raw(ids),
             Prompt::Mixed(pieces) => raw(self.encode_mixed(pieces).map_err(invalid)?),
-            Prompt::Chat(chat) => self.encode_chat(&chat, has_format)?,
+            Prompt::Chat(chat) => self.encode_chat(&chat, has_format, self.max_prompt())?,
         };
         self.check_prompt(&encoded.ids).map_err(invalid)?;
         Ok(encoded)
@@ -64,6 +71,22 @@ impl PromptEncoder {
             }
             EncodeError::Unencodable(_) => Failure::invalid("text", error.to_string()),
         })
+    }
+
+    /// Of a chat that may be longer than the context.
+    pub fn count_tokens(&self, chat: &Chat) -> Result<usize, Failure> {
+        if chat.has_media() {
+            return Ok(self.encode_chat(chat, false, self.conversion_limit())?.ids.len());
+        }
+        let ids = self.tokenize(&self.render(chat)?.text, false);
+        ids.map(|ids| ids.len()).map_err(|failure| failure.rename_field("text", "messages"))
+    }
+
+    /// `None` for a chat of text alone.
+    pub fn vision_for(&self, chat: &Chat) -> Result<Option<&Vision>, Failure> {
+        let text_only =
+            || Failure::invalid("messages", "this model takes only text, not images or video");
+        chat.has_media().then(|| self.vision.as_deref().ok_or_else(text_only)).transpose()
     }
 
     pub fn detokenize(&self, ids: &[TokenId]) -> Result<String, Failure> {
@@ -91,6 +114,12 @@ impl PromptEncoder {
         template.render(chat)
     }
 
+    /// Each image or video is left as one placeholder.
+    pub fn render_with_placeholders(&self, chat: &Chat) -> Result<String, Failure> {
+        let (vision, text) = (self.vision_for(chat)?, self.render(chat)?.text);
+        Ok(vision.map(|vision| vision.with_placeholders(&text)).unwrap_or(text))
+    }
+
     fn template(&self) -> Result<&ChatTemplate, Failure> {
         self.text.chat_template.as_ref().map_err(|reason| Failure::invalid("messages", reason))
     }
@@ -116,22 +145,37 @@ impl PromptEncoder {
     }
 
     /// Adds no BOS, because the template writes it.
-    fn encode_chat(&self, chat: &Chat, has_format: bool) -> Result<EncodedPrompt, Failure> {
+    fn encode_chat(
+        &self,
+        chat: &Chat,
+        has_format: bool,
+        limit: usize,
+    ) -> Result<EncodedPrompt, Failure> {
         let has_begun = chat.messages.last().is_some_and(|last| !last.content.is_empty());
         if has_format && chat.ending == ChatEnding::LastWords && has_begun {
             return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
         }
         let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
-        let marks = [rendered.opening_bytes, rendered.history_bytes];
-        let (ids, [opening, history]) = tokenizer
-            .encode_marked(&rendered.text, marks, self.max_prompt())
+        let sight = self.vision_for(chat)?.map(|vision| vision.look(chat, limit)).transpose()?;
+        let spell = |end: usize| match (&sight, &rendered.text[..end]) {
+            (Some(sight), text) => Cow::Owned(sight.spell(text)),
+            (None, text) => Cow::Borrowed(text),
+        };
+        let marks = [rendered.opening_bytes, rendered.history_bytes].map(|end| spell(end).len());
+        let (mut ids, mut marks) = tokenizer
+            .encode_marked(&spell(rendered.text.len()), marks, limit)
             .map_err(|error| Failure::invalid("messages", self.explain(error)))?;
+        let pictures = sight.map(|sight| sight.place(tokenizer, &mut ids, &mut marks));
+        let (pictures, [opening, history]) = (pictures.transpose()?.unwrap_or_default(), marks);
+
         let opening = (opening >= MIN_OPENING_TOKENS).then_some(opening);
-        let inside = opening.into_iter().chain([history]).filter(|at| (1..ids.len()).contains(at));
+        // Another question about the same pictures parts after them.
+        let points = opening.into_iter().chain(pictures.last().map(|it| it.tokens.end));
+        let inside = points.chain([history]).filter(|at| (1..ids.len()).contains(at));
         let branch_points = Vec::from_iter(inside.collect::<BTreeSet<_>>());
         let reply_shape =
             ReplyShape::of_chat(tokenizer, self.template()?, chat, &rendered.text, has_format);
-        Ok(EncodedPrompt { ids, branch_points, reply_shape })
+        Ok(EncodedPrompt { ids, pictures, branch_points, reply_shape })
     }
 
     fn explain(&self, error: EncodeError) -> String {

@@ -14,7 +14,8 @@ use crate::request::{
 };
 use crate::text::fixtures::{self, EOS};
 
-pub const LIMITS: Limits = Limits { vocab_size: 300, max_sequence_tokens: 128, parallel: 4 };
+pub const LIMITS: Limits =
+    Limits { vocab_size: 300, max_sequence_tokens: 128, parallel: 4, geometry: None };
 
 /// Inside the logits but not the tokenizer. It is every position's second-likeliest token.
 pub const PADDING: TokenId = 299;

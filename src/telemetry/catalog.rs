@@ -20,6 +20,7 @@ pub const REQUESTS: &str = "slabserve_requests_total";
 pub const PROMPT_TOKENS: &str = "slabserve_prompt_tokens_total";
 pub const GENERATED_TOKENS: &str = "slabserve_generated_tokens_total";
 pub const PREEMPTIONS: &str = "slabserve_preemptions_total";
+pub const ENCODED_TOKENS: &str = "slabserve_encoded_picture_tokens_total";
 pub const STEPS: &str = "slabserve_steps_total";
 pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
 pub const UNCHECKPOINTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
@@ -27,11 +28,12 @@ pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
 pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
 
-pub const COUNTERS: [(&str, &str); 10] = [
+pub const COUNTERS: [(&str, &str); 11] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
     (PREEMPTIONS, "Times that a running request gave up its blocks."),
+    (ENCODED_TOKENS, "Tokens that the vision encoder has made of images and video."),
     (STEPS, "Forward passes."),
     (CACHE_HIT_TOKENS, "Tokens taken from the prefix cache."),
     (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),

@@ -43,6 +43,7 @@ pub fn record_pool(stats: &Stats) {
     gauge!(catalog::RUNNING).set(stats.running as f64);
     gauge!(catalog::WAITING).set(stats.waiting as f64);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
+    counter!(catalog::ENCODED_TOKENS).absolute(stats.encoded_tokens);
     counter!(catalog::CACHE_HIT_TOKENS).absolute(stats.cache_hit_tokens);
     counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.uncheckpointed_tokens);
     counter!(catalog::SPEC_DRAFTED_TOKENS).absolute(stats.drafted_tokens);

@@ -21,6 +21,8 @@ mod isolation;
 mod kv;
 mod llama_flags;
 mod operations;
+mod picture_input;
+mod pictures;
 mod pools;
 mod refusals;
 mod replies;

@@ -98,7 +98,7 @@ def main() -> None:
     binary, model, name = sys.argv[1:]
     trial = {"long": long, "crowd": crowd, "soak": soak}[name]
     flags = ["--kv-tokens", "32768" if trial is crowd else "200000"]
-    with serve(binary, Path(model), "--random-weights", *flags) as daemon:
+    with serve(binary, model, "--device", "gpu", "--random-weights", *flags) as daemon:
         trial(daemon)
     print("SIGTERM exited 0")
 

@@ -5,6 +5,7 @@ mod device;
 mod drafts;
 mod fairness;
 mod overlap;
+mod pictures;
 mod pitfalls;
 mod reuse;
 mod script;

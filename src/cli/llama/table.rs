@@ -44,10 +44,12 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (
         SameOrAutomatic,
         "-t --threads _ $THREADS | -c --ctx-size _ $CTX_SIZE | -b --batch-size _ $BATCH
-         | -np --parallel --n-parallel _ $N_PARALLEL",
+         | -np --parallel --n-parallel _ $N_PARALLEL | --image-min-tokens _ $IMAGE_MIN_TOKENS
+         | --image-max-tokens _ $IMAGE_MAX_TOKENS",
     ),
     (Renamed("--ctx-size"), "--kv-unified-per-slot _ $KV_UNIFIED_PER_SLOT"),
     (Renamed("--no-prefix-cache"), "--no-cache-prompt $NO_CACHE_PROMPT"),
+    (Renamed("--no-vision"), "--no-mmproj --no-mmproj-auto"),
     (Renamed("--stop"), "-r --reverse-prompt _"),
     (Renamed("--tls-key"), "--ssl-key-file _ $SSL_KEY_FILE"),
     (Renamed("--tls-cert"), "--ssl-cert-file _ $SSL_CERT_FILE"),
@@ -169,7 +171,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
          --no-prefill-assistant
          | -to --timeout --sse-ping-interval --sleep-idle-seconds --tags --path --cors-* --ui-config*
          --webui-config* --tools-runtime --connect-code -mm -mmu -mmdev --mmproj* --image-* --video-*
-         --mtmd-batch-max-tokens --media-path --models-max --models-memory-margin --pooling
+         --mtmd-batch-max-tokens --models-max --models-memory-margin --pooling
          --embd-normalize --dynatemp-exp --adaptive-decay --reasoning-budget-message _",
     ),
 ];

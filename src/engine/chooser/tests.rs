@@ -23,6 +23,7 @@ fn options(options: Value) -> SamplingOptions {
 
 fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
     Chooser::new(Request {
+        pictures: Vec::new(),
         tenant: TenantId::default(),
         share: Default::default(),
         priority: 0,

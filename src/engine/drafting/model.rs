@@ -72,7 +72,7 @@ impl DraftOutline {
         let Some(dir) = drafts.draft_model.as_ref().filter(|_| drafts.longest() > 0) else {
             return Ok(None);
         };
-        let blueprint = open(dir).context("cannot use the draft model")?;
+        let blueprint = open(dir).context("cannot use the draft model")?.without_vision();
         let backend = backend.clone().with_draft_room(0).with_float(blueprint.float());
         let Outline { model, weight_bytes, .. } =
             blueprint.outline(&backend).context("cannot use the draft model")?;

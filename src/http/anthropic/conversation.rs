@@ -4,8 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::http::fields::{Text, TextOrList, append_line, each, not_one_of, required};
-use crate::request::{Failure, Message, Role, ToolCall};
+use crate::http::fields::{
+    BlockSource, Text, TextOrList, append, append_line, each, not_one_of, required,
+};
+use crate::request::{Failure, MediaKind, Message, Role, ToolCall};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with a role and content")]
@@ -18,9 +20,10 @@ pub struct InputMessage {
 
 #[derive(Deserialize, JsonSchema)]
 struct InputBlock {
-    /// text, thinking, redacted_thinking, tool_use or tool_result
+    /// text, image, video, thinking, redacted_thinking, tool_use or tool_result
     r#type: String,
     text: Option<String>,
+    source: Option<BlockSource>,
     thinking: Option<String>,
     id: Option<String>,
     name: Option<String>,
@@ -44,8 +47,8 @@ pub fn conversation(messages: Vec<InputMessage>) -> Result<Vec<Message>, Failure
     Ok(turns)
 }
 
-fn join(turn: &mut Message, next: Message) {
-    append_line(&mut turn.content, &next.content);
+fn join(turn: &mut Message, mut next: Message) {
+    append(turn, &mut next);
     if let Some(reasoning) = next.reasoning {
         append_line(turn.reasoning.get_or_insert_default(), &reasoning);
     }
@@ -69,9 +72,14 @@ impl InputMessage {
 
 impl InputBlock {
     fn convert(self, role: Role) -> Result<Message, Failure> {
-        let silent = Message::new(role, "");
+        let mut silent = Message::new(role, "");
         match (self.r#type.as_str(), role) {
             ("text", _) => Ok(Message::new(role, required("text", self.text)?)),
+            (name @ ("image" | "video"), _) => {
+                let kind = if name == "image" { MediaKind::Image } else { MediaKind::Video };
+                silent.attach(BlockSource::attachment(self.source, kind)?);
+                Ok(silent)
+            }
             ("thinking", Role::Assistant) => {
                 Ok(Message { reasoning: Some(required("thinking", self.thinking)?), ..silent })
             }
@@ -86,17 +94,21 @@ impl InputBlock {
                 Ok(Message { tool_calls: vec![call], ..silent })
             }
             ("tool_result", Role::User) => {
-                let result = self.content.map(|text| text.join("content")).transpose()?;
+                let result = self.content.unwrap_or(Text::Text(String::new()));
+                let mut result = result.into_message(Role::Tool, "content")?;
                 let tool_call_id = Some(required("tool_use_id", self.tool_use_id)?);
                 // Templates have no other place for it.
-                let flag = if self.is_error == Some(true) { "Error: " } else { "" };
-                let result = format!("{flag}{}", result.unwrap_or_default());
-                Ok(Message { tool_call_id, ..Message::new(Role::Tool, result) })
+                result
+                    .content
+                    .insert_str(0, if self.is_error == Some(true) { "Error: " } else { "" });
+                Ok(Message { tool_call_id, ..result })
             }
             (other, Role::Assistant) => {
                 Err(not_one_of("type", "text, thinking or tool_use", other))
             }
-            (other, Role::User) => Err(not_one_of("type", "text or tool_result", other)),
+            (other, Role::User) => {
+                Err(not_one_of("type", "text, image, video or tool_result", other))
+            }
             (other, _) => Err(not_one_of("type", "text", other)),
         }
     }

@@ -5,9 +5,9 @@ mod error;
 mod reply;
 mod request;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 pub use error::MessagesError;
 use reply::{MessageEvent, MessageReply, Stop};
 pub use request::CHAT_FIELDS;
@@ -23,7 +23,7 @@ use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
 use crate::request::{Completion, Ending, Failure, Output, Usage};
-use crate::service::{Gate, Service};
+use crate::service::{Caller, Gate, Service};
 
 pub struct Messages {
     model: String,
@@ -82,13 +82,15 @@ pub struct TokenCount {
     input_tokens: usize,
 }
 
-pub async fn count_tokens(State(gate): State<Gate>, body: Result<JsonBody, ApiError>) -> Response {
+pub async fn count_tokens(
+    State(gate): State<Gate>,
+    Extension(caller): Extension<Caller>,
+    body: Result<JsonBody, ApiError>,
+) -> Response {
     let counted = async {
         let service = gate.service()?;
-        let prompt = service.render(body?.read(read_chat).await?).await?;
-        let tokens = service.tokenize(prompt, false).await;
-        let tokens = tokens.map_err(|failure| failure.rename_field("text", "messages"))?;
-        Ok(Json(TokenCount { input_tokens: tokens.len() }).into_response())
+        let input_tokens = service.count_tokens(&caller, body?.read(read_chat).await?).await?;
+        Ok(Json(TokenCount { input_tokens }).into_response())
     };
     counted.await.unwrap_or_else(ApiError::into_response_as::<MessagesError>)
 }

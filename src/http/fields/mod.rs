@@ -1,6 +1,7 @@
 //! Request fields that several dialects take, and the means to read the rest.
 
 mod format;
+mod media;
 mod reply;
 mod samplers;
 mod template;
@@ -9,10 +10,11 @@ mod text_or_list;
 pub mod unsupported;
 
 pub use format::{FormatFields, ResponseFormat};
+pub use media::BlockSource;
 pub use reply::ReplyFields;
 pub use samplers::{SAMPLER_ORDER, SamplerFields};
 pub use template::{TemplateFields, set_reasoning_effort};
-pub use text::{Text, append_line};
+pub use text::{Text, append, append_line};
 pub use text_or_list::TextOrList;
 
 use crate::request::Failure;

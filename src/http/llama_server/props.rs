@@ -52,7 +52,7 @@ pub async fn props(State(gate): State<Gate>) -> Result<Json<Props>, ApiError> {
         chat_template: text.chat_template.as_ref().map_or("", |it| it.source()).to_owned(),
         bos_token: text.bos_text.clone().unwrap_or_default(),
         eos_token: text.eos_text.clone().unwrap_or_default(),
-        modalities: Modalities { vision: false, audio: false },
+        modalities: Modalities { vision: limits.geometry.is_some(), audio: false },
         endpoint_slots: true,
         endpoint_metrics: true,
         is_sleeping: false,

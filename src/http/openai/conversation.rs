@@ -63,16 +63,17 @@ impl ChatMessage {
         let role = Role::of_message(index, &self.role)?;
         let content = match self.content {
             // A turn that only calls tools has no words.
-            None if role == Role::Assistant => Ok(String::new()),
-            content => required("content", content).and_then(|text| text.join("content")),
+            None if role == Role::Assistant => Ok(Message::new(role, "")),
+            content => {
+                required("content", content).and_then(|text| text.into_message(role, "content"))
+            }
         };
         Ok(Message {
-            role,
-            content: content.map_err(|failure| inside(&format!("messages[{index}]"), failure))?,
             name: self.name,
             reasoning: self.reasoning_content.or(self.reasoning).or(self.thinking),
             tool_calls: self.tool_calls.into_iter().flatten().map(ToolCall::from).collect(),
             tool_call_id: self.tool_call_id,
+            ..content.map_err(|failure| inside(&format!("messages[{index}]"), failure))?
         })
     }
 }

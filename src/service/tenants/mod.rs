@@ -50,8 +50,8 @@ pub struct Tenant {
     pub name: Arc<str>,
     pub share: Share,
     pub rates: Arc<Rates>,
-    /// Compiling one cannot be interrupted, so a slow grammar must delay nobody else.
-    pub(super) grammars: Lane,
+    /// Compiling a grammar or decoding a clip cannot be interrupted, so it must delay nobody else.
+    pub(super) slow_lane: Lane,
 }
 
 pub struct Tenants {
@@ -158,7 +158,7 @@ impl Default for Tenant {
             name: DEFAULT_TENANT.into(),
             share,
             rates: Rates::new(rates).into(),
-            grammars: Lane::new(1),
+            slow_lane: Lane::new(1),
         }
     }
 }

@@ -19,6 +19,10 @@ pub struct Habits {
     pub drops_late_instructions: bool,
     /// It takes several calls in a turn, but writes only the first.
     pub drops_further_calls: bool,
+    /// It reads content that is a list of typed parts, as the templates of vision models do.
+    pub takes_parts: bool,
+    /// It skips content that is a string.
+    pub needs_parts: bool,
     pub writes_tools: bool,
     pub writes_results: bool,
     pub past_calls: PastCalls,
@@ -53,11 +57,19 @@ impl Habits {
             writes_two_instructions: true,
             drops_late_instructions: false,
             drops_further_calls: false,
+            takes_parts: false,
+            needs_parts: false,
             writes_tools: true,
             writes_results: true,
             past_calls: PastCalls::WithObjects,
         };
         let shows = |habits: Self, chat: Chat| render(&habits, &chat).contains(SOUGHT);
+        let words = || Chat::from(vec![Message::new(Role::User, SOUGHT)]);
+        let in_parts = render(&Self { needs_parts: true, ..habits }, &words());
+        // One that knows only strings prints the list as it is, with its keys.
+        habits.takes_parts = in_parts.contains(SOUGHT)
+            && !["'type'", "\"type\""].iter().any(|key| in_parts.contains(key));
+        habits.needs_parts = habits.takes_parts && !shows(habits, words());
         let system = vec![Message::new(Role::System, SOUGHT), question()];
         habits.writes_system_turn = shows(habits, system.into());
         let two = vec![

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::habits::{Habits, PastCalls};
-use crate::request::{Message, Role, Tool, ToolCall};
+use crate::request::{Attachment, MediaKind, Message, Role, Tool, ToolCall};
 use crate::text::reply::CallSyntax;
 use crate::text::reply::calls::{CALL_ID_LENGTH, hermes, lfm2};
 
@@ -67,7 +67,7 @@ fn shorten_id(id: &mut String) {
 
 fn join(run: &[Message]) -> Message {
     let content = Vec::from_iter(run.iter().map(|it| it.content.as_str())).join("\n\n");
-    Message { content, ..run[0].clone() }
+    Message { content, media: media_of(run), ..run[0].clone() }
 }
 
 /// A run of results becomes one turn of the user's, so that the roles still alternate.
@@ -76,7 +76,32 @@ fn relay(run: &[Message]) -> Message {
         return run[0].clone();
     }
     let quote = |it: &Message| format!("<tool_response>\n{}\n</tool_response>", it.content);
-    Message::new(Role::User, run.iter().map(quote).collect::<Vec<_>>().join("\n"))
+    let content = run.iter().map(quote).collect::<Vec<_>>().join("\n");
+    Message { media: media_of(run), ..Message::new(Role::User, content) }
+}
+
+fn media_of(run: &[Message]) -> Vec<Attachment> {
+    run.iter().flat_map(|message| message.media.clone()).collect()
+}
+
+/// A template that takes no parts gets the marks of the media in its text, and passes them on.
+fn content(habits: &Habits, Message { content, media, role, .. }: &Message) -> Value {
+    // Qwen's templates read parts only in some roles' turns, but a user's is always among them.
+    let has_media = habits.takes_parts && *role == Role::User && !media.is_empty();
+    if !has_media && !habits.needs_parts {
+        return content.as_str().into();
+    }
+    let mut parts = Vec::new();
+    for piece in content.split_inclusive(MediaKind::is_mark) {
+        let kind = piece.chars().next_back().and_then(MediaKind::of_mark).filter(|_| has_media);
+        let text = kind.and_then(|kind| piece.strip_suffix(kind.mark())).unwrap_or(piece);
+        parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+        parts.extend(kind.map(|kind| json!({"type": kind.to_string()})));
+    }
+    if parts.is_empty() {
+        parts.push(json!({"type": "text", "text": ""}));
+    }
+    parts.into()
 }
 
 fn explain_tools(habits: &Habits, offered: &[Tool], messages: &mut Vec<Message>) {
@@ -113,7 +138,7 @@ fn turn(habits: &Habits, message: &Message) -> Value {
     let has_room_to_think = !has_preamble || habits.syntax != CallSyntax::Harmony;
     let mut turn = json!({
         "role": message.role,
-        "content": message.content,
+        "content": content(habits, message),
         "name": message.name,
         "reasoning_content": message.reasoning,
         "thinking": message.reasoning.as_ref().filter(|_| has_room_to_think),

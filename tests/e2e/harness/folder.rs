@@ -54,8 +54,12 @@ pub async fn smollm2_folder() -> &'static Path {
 
 impl Folder {
     pub fn tiny(family: &str) -> Self {
+        Self::of_parts([fixtures().join("tokenizer"), family_folder(family)])
+    }
+
+    pub fn of_parts(sources: [PathBuf; 2]) -> Self {
         let folder = Self(TempDir::new().unwrap());
-        for source in [fixtures().join("tokenizer"), family_folder(family)] {
+        for source in sources {
             let files = fs::read_dir(source).unwrap().map(Result::unwrap);
             for file in files.filter(|file| file.file_name() != CONVERTED_WEIGHTS) {
                 fs::copy(file.path(), folder.0.path().join(file.file_name())).unwrap();

@@ -5,6 +5,7 @@ mod daemon;
 mod drafts;
 mod folder;
 mod metrics;
+pub mod pictures;
 mod process;
 pub mod reference;
 mod requests;

@@ -22,6 +22,8 @@ pub struct Case {
     /// One of these is what `prompt` was made from, for the real model.
     pub text: Option<String>,
     pub messages: Option<serde_json::Value>,
+    /// For a vision model, each turn's role and then its parts.
+    pub turns: Option<Vec<Vec<String>>>,
 }
 
 pub fn tiny(family: &str) -> Vec<Case> {
@@ -32,7 +34,7 @@ pub fn smollm2() -> Vec<Case> {
     read(&fixtures().join("smollm2.json"))
 }
 
-fn read(file: &Path) -> Vec<Case> {
+pub fn read(file: &Path) -> Vec<Case> {
     #[derive(Deserialize)]
     struct File {
         cases: Vec<Case>,

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::http::fields::{Text, TextOrList, append_line, each, not_one_of, required};
+use crate::http::fields::{Text, TextOrList, append, each, not_one_of, required};
 use crate::http::openai::tools::Arguments;
 use crate::request::{Failure, Message, Role, ToolCall};
 
@@ -32,10 +32,10 @@ pub fn conversation(
     };
     let instructions = instructions.filter(|text| !text.is_empty());
     let mut turns = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    for next in items {
+    for mut next in items {
         match turns.last_mut().filter(|turn| continues(turn, &next)) {
             Some(turn) => {
-                append_line(&mut turn.content, &next.content);
+                append(turn, &mut next);
                 turn.tool_calls.extend(next.tool_calls);
             }
             None => turns.push(next),
@@ -63,7 +63,7 @@ impl InputItem {
         match self.r#type.as_deref().unwrap_or("message") {
             "message" => {
                 let role = role(&required("role", self.role)?)?;
-                Ok(Message::new(role, required("content", self.content)?.join("content")?))
+                required("content", self.content)?.into_message(role, "content")
             }
             "reasoning" => {
                 let content = self.content.map(|text| text.join("content")).transpose()?;
@@ -81,7 +81,7 @@ impl InputItem {
             }
             "function_call_output" => Ok(Message {
                 tool_call_id: Some(required("call_id", self.call_id)?),
-                ..Message::new(Role::Tool, required("output", self.output)?.join("output")?)
+                ..required("output", self.output)?.into_message(Role::Tool, "output")?
             }),
             other => Err(not_one_of("type", TYPES, other)),
         }

@@ -108,6 +108,10 @@ impl Backend {
         }
     }
 
+    pub fn activation_bytes(&self) -> usize {
+        if self.device == Device::Cpu { size_of::<f32>() } else { self.float.bytes() }
+    }
+
     /// A step's ids or indices, as `[words]` of u32.
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
         match &self.kernels {

@@ -41,8 +41,12 @@ impl Config {
         Self(merged)
     }
 
+    pub fn of_vision_model(&self) -> Option<Self> {
+        Some(Self(self.0["vision_config"].clone())).filter(|config| config.0.is_object())
+    }
+
     /// With `value` for `key` if that is absent or null.
-    pub fn or(&self, key: &str, value: f64) -> Self {
+    pub fn or(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut filled = self.0.clone();
         if filled[key].is_null() {
             filled[key] = value.into();

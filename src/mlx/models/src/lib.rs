@@ -7,6 +7,7 @@ mod config;
 mod families;
 mod layers;
 mod model;
+mod vision;
 mod weights;
 
 use std::cell::RefCell;
@@ -17,6 +18,7 @@ pub use config::read_json;
 pub use model::Model;
 use slabserve_kernels::{Backend, Float};
 use tracing::subscriber::NoSubscriber;
+pub use vision::{Encoding, Geometry, Picture, Tower};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
@@ -53,6 +55,12 @@ impl Blueprint {
             source: Source::Random(config.float()),
             config,
         })
+    }
+
+    /// Leaves out the vision tower, if there is one.
+    pub fn without_vision(mut self) -> Self {
+        self.config.0["vision_config"] = serde_json::Value::Null;
+        self
     }
 
     pub fn float(&self) -> Float {

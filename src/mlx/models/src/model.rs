@@ -2,10 +2,11 @@
 
 use std::slice::IterMut;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
 use slabserve_kernels::{Batch, Norm, Rope, Scale, Slab, Stateful};
 
+use crate::Tower;
 use crate::layers::Vocabulary;
 
 pub struct Model {
@@ -17,6 +18,8 @@ pub struct Model {
     pub(crate) norm: Box<dyn Norm>,
     /// The longest sequence that the model was made for.
     pub context: usize,
+    /// Its results reach [`Self::forward`] as the batch's inlays.
+    pub tower: Option<Tower>,
 }
 
 /// `x += layer(norm(x))`.
@@ -46,12 +49,16 @@ impl Model {
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
         let mut step =
             Step { batch, rotations: self.rope.rotations(batch)?, slabs: slabs.iter_mut() };
-        let mut stream = self.vocabulary.embed(tokens)?;
+        let mut stream = batch.inlays.apply(0, self.vocabulary.embed(tokens)?)?;
         let mut normed = self.branches[0].norm.apply(&stream)?;
         // Each addition shares a kernel with the norm that follows it.
         let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
-        for (branch, next_norm) in self.branches.iter().zip(next_norms) {
-            let delta = self.branch_scale.apply(branch.layer.forward(&normed, &mut step)?)?;
+        for (index, (branch, next_norm)) in self.branches.iter().zip(next_norms).enumerate() {
+            let mut delta = self.branch_scale.apply(branch.layer.forward(&normed, &mut step)?)?;
+            // A model whose pictures have more levels has two branches in each layer.
+            if index % 2 == 1 {
+                delta = batch.inlays.apply(1 + index / 2, delta)?;
+            }
             [stream, normed] = next_norm.add_and_apply(&stream, &delta)?;
         }
         Ok(normed)
@@ -65,6 +72,15 @@ impl Model {
     /// All that the layers keep for a sequence.
     pub fn states(&self) -> Vec<&dyn Stateful> {
         self.branches.iter().flat_map(|branch| branch.layer.states()).collect()
+    }
+
+    pub(crate) fn with_tower(self, tower: Option<Tower>) -> Result<Self> {
+        let (hidden, outputs) = (self.vocabulary.hidden, tower.as_ref().map(|tower| tower.outputs));
+        ensure!(
+            outputs.is_none_or(|it| it == hidden),
+            "the vision tower's outputs are not {hidden} wide"
+        );
+        Ok(Self { tower, ..self })
     }
 
     pub fn vocabulary_size(&self) -> usize {

@@ -79,6 +79,16 @@ impl<'a> Weights<'a> {
         checkpoint.has_prefix(&self.at(path).prefix)
     }
 
+    /// The first of `paths` that has `part` under it. Random weights have everything.
+    pub fn first_under<const N: usize>(
+        &self,
+        paths: [&'static str; N],
+        part: &str,
+    ) -> Option<&'static str> {
+        let is_random = matches!(self.source, Source::Random(_));
+        paths.into_iter().find(|path| is_random || self.at(path).has_under(part))
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = format!("{}{name}", self.prefix);
         match *self.source {

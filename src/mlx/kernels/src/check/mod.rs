@@ -5,6 +5,7 @@
 
 mod attention;
 mod dense;
+mod patches;
 mod recurrent;
 mod sampler;
 
@@ -38,15 +39,16 @@ impl Finding {
 
 type Check = fn(&mut Trial) -> Result<()>;
 
-const CHECKS: [(&str, Check); 4] = [
+const CHECKS: [(&str, Check); 5] = [
     ("dense", dense::check),
     ("attention", attention::check),
+    ("patches", patches::check),
     ("recurrent", recurrent::check),
     ("sampler", sampler::check),
 ];
 
 /// The names by which [`run`] may be limited to some of the kernels.
-pub fn groups() -> [&'static str; 4] {
+pub fn groups() -> [&'static str; 5] {
     CHECKS.map(|(group, _)| group)
 }
 

@@ -61,6 +61,16 @@ pub fn rms_norm(values: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
+/// Turns element `i` with element `i + frequencies`. `rotation` is cosines, then sines.
+#[inline(always)]
+pub fn rotate(head: &mut [f32], rotation: &[f32]) {
+    let (cos, sin) = rotation.split_at(rotation.len() / 2);
+    let (xs, ys) = head.split_at_mut(cos.len());
+    for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cos.iter().zip(sin)) {
+        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+    }
+}
+
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a_panels, a_rest), (b_panels, b_rest)) = (a.as_chunks::<PANEL>(), b.as_chunks::<PANEL>());

@@ -29,6 +29,14 @@ pub fn accumulate<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
     panels: [&[[W; PANEL]]; PANELS],
     mut ahead: [Prefetch; PANELS],
 ) {
+    if size_of::<S::f32s>() == size_of::<f32>() {
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            sums.iter_mut()
+                .zip(panels)
+                .for_each(|(sums, panel)| accumulate_plainly(sums, row, panel));
+        }
+        return;
+    }
     // Slices of one known length need no bounds checks in the loop.
     let (depth, passes) = (panels[0].len(), panels[0].len() / UNROLL);
     let row_passes: [_; ROWS] = from_fn(|r| &rows[r].as_chunks::<UNROLL>().0[..passes]);
@@ -46,6 +54,16 @@ pub fn accumulate<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
     for k in passes * UNROLL..depth {
         for (p, panel) in panels.iter().enumerate() {
             add_products(simd, sums, p, |r| rows[r][k], &panel[k]);
+        }
+    }
+}
+
+/// For a processor without vectors. Unrolled for every tile, it would double the time to compile.
+#[inline(never)]
+fn accumulate_plainly<W: Stored>(sums: &mut Lanes, row: &[f32], panel: &[[W; PANEL]]) {
+    for (factor, columns) in row.iter().zip(panel) {
+        for (sum, column) in sums.0.iter_mut().zip(W::widen_lanes(pulp::Scalar, columns).0) {
+            *sum += factor * column;
         }
     }
 }

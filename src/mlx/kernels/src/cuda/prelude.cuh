@@ -3,6 +3,9 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
+// Attention scores are kept in base 2. The floor is finite, so that differences of maxima are never NaN.
+constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
+
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 
 // Elements that one instruction loads.

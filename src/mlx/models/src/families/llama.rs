@@ -46,7 +46,7 @@ impl Llama {
         let MlpFields { intermediate_size: Size(width), mlp_bias } = config.parse()?;
         let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
         outline.build(weights, rotary, |index| {
-            let block = weights.at("model.layers").at(index);
+            let block = weights.at(&outline.layers_path).at(index);
             let self_attn =
                 SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
             let mlp = GatedMlp::load(

@@ -1,6 +1,7 @@
 //! The registry: one line for each `model_type`.
 
 mod granite;
+mod idefics3;
 mod lfm2;
 mod llama;
 mod mamba2;
@@ -8,6 +9,7 @@ mod mistral;
 mod outline;
 mod qwen;
 mod qwen3_5;
+mod qwen_vl;
 
 use anyhow::{Context, Result};
 
@@ -19,17 +21,20 @@ pub type Family = fn(&Config, &Weights) -> Result<Model>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("granitemoehybrid", granite::load),
+    ("idefics3", idefics3::load),
     ("lfm2", lfm2::load),
     ("llama", llama::load),
     ("mamba2", mamba2::load),
     ("mistral", mistral::load),
     ("qwen2", qwen::load_qwen2),
+    ("qwen2_5_vl", qwen_vl::load_qwen2_5_vl),
     ("qwen3", qwen::load_qwen3),
     ("qwen3_5", qwen3_5::load),
     ("qwen3_5_moe", qwen3_5::load),
     ("qwen3_5_moe_text", qwen3_5::load),
     ("qwen3_5_text", qwen3_5::load),
     ("qwen3_next", qwen3_5::load),
+    ("qwen3_vl", qwen_vl::load_qwen3_vl),
 ];
 
 pub fn recognise(config: &Config) -> Result<Family> {

@@ -8,7 +8,7 @@ use slabserve_kernels::Scale;
 
 use crate::Model;
 use crate::config::{Config, Epsilon, Size};
-use crate::layers::{Rotary, Vocabulary};
+use crate::layers::{Rotary, Sections, Vocabulary};
 use crate::model::{Branch, Layer};
 use crate::weights::Weights;
 
@@ -23,6 +23,10 @@ pub struct Outline {
     pub tied: bool,
     /// The embedding, the last norm and the head.
     pub names: [String; 3],
+    /// The path of the layers.
+    pub layers_path: String,
+    /// Set if positions have three axes.
+    pub sections: Option<Sections>,
     vocabulary: usize,
 }
 
@@ -57,8 +61,26 @@ impl Outline {
             context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
             tied: fields.tie_word_embeddings == Some(true),
             names: ["model.embed_tokens", "model.norm", "lm_head"].map(String::from),
+            layers_path: "model.layers".into(),
+            sections: None,
             vocabulary: fields.vocab_size.0,
         })
+    }
+
+    /// A multimodal checkpoint nests the text model, in a way that depends on who saved it.
+    pub fn find_body(&mut self, weights: &Weights) {
+        let bodies = [
+            "model",
+            "model.language_model",
+            "model.text_model",
+            "language_model.model",
+            "language_model",
+        ];
+        let body = weights.first_under(bodies, "layers").unwrap_or("model");
+        let head =
+            if body.starts_with("language_model") { "language_model.lm_head" } else { "lm_head" };
+        self.names = [format!("{body}.embed_tokens"), format!("{body}.norm"), head.into()];
+        self.layers_path = format!("{body}.layers");
     }
 
     /// `layer` behind the norm of this name.
@@ -88,6 +110,8 @@ impl Outline {
     ) -> Result<Model> {
         let [embedding, norm, head] = &self.names;
         let blocks = (0..self.layers).map(block).collect::<Result<Vec<_>>>()?;
+        let axis = |frequency| self.sections.map_or(0, |sections| sections.axis(frequency));
+        let axes = (0..rotary.frequencies.len()).map(axis).collect();
         Ok(Model {
             vocabulary: Vocabulary::load(
                 weights,
@@ -95,11 +119,12 @@ impl Outline {
                 [self.vocabulary, self.hidden],
                 self.tied,
             )?,
-            rope: weights.backend.rope(rotary.frequencies, rotary.gain)?,
+            rope: weights.backend.axial_rope(axes, rotary.frequencies, rotary.gain)?,
             branches: blocks.into_iter().flatten().collect(),
             branch_scale: Scale::NONE,
             norm: weights.rms_norm(norm, self.hidden, self.eps)?,
             context: self.context,
+            tower: None,
         })
     }
 }

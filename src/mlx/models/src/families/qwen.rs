@@ -9,18 +9,26 @@ use crate::config::Config;
 use crate::layers::sliding_windows;
 use crate::weights::Weights;
 
-/// Queries, keys and values have biases.
 pub fn load_qwen2(config: &Config, weights: &Weights) -> Result<Model> {
+    read_qwen2(config)?.build(config, weights)
+}
+
+pub fn load_qwen3(config: &Config, weights: &Weights) -> Result<Model> {
+    read_qwen3(config)?.build(config, weights)
+}
+
+/// Queries, keys and values have biases.
+pub fn read_qwen2(config: &Config) -> Result<Llama> {
     let mut llama = read(config, None)?;
     (llama.attention.qkv_bias, llama.attention.o_bias) = (true, false);
-    llama.build(config, weights)
+    Ok(llama)
 }
 
 /// Each query and key head is normalised.
-pub fn load_qwen3(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn read_qwen3(config: &Config) -> Result<Llama> {
     let mut llama = read(config, Some(128))?;
     llama.attention.head_norms = Some((["q_norm", "k_norm"], llama.outline.eps));
-    llama.build(config, weights)
+    Ok(llama)
 }
 
 #[derive(Deserialize)]

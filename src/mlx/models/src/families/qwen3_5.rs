@@ -1,5 +1,5 @@
 //! Qwen3.5 and Qwen3-Next: Gated DeltaNet in most layers and gated attention in the others, each
-//! followed by an MLP or a mixture of experts. A vision tower in the checkpoint is not loaded.
+//! followed by an MLP or a mixture of experts. Qwen3.5 has Qwen3-VL's vision tower, without its taps.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -9,10 +9,11 @@ use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, LayerKind, Mixture, MixtureConfig, Rotary, SelfAttention,
+    AttentionConfig, GatedMlp, LayerKind, Mixture, MixtureConfig, Rotary, Sections, SelfAttention,
     is_raw_conv, layers_of_kind, load_delta_net,
 };
 use crate::model::Layer;
+use crate::vision;
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -36,12 +37,8 @@ struct ExpertFields {
 pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let config = &config.of_text_model();
     let (mut outline, fields): (_, Fields) = (Outline::read(config, 32_768)?, config.parse()?);
-    let (body, head) =
-        [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head")]
-            .into_iter()
-            .find(|(body, _)| weights.has_under(body))
-            .unwrap_or(("model", "lm_head"));
-    outline.names = [format!("{body}.embed_tokens"), format!("{body}.norm"), head.into()];
+    outline.find_body(weights);
+    outline.sections = Some(Sections::interleaved([11, 11, 10]).unless_in(config)?);
 
     let interval = fields.full_attention_interval.map_or(4, |size| size.0);
     let recurrent = layers_of_kind(config, outline.layers, LayerKind::Recurrent, |index| {
@@ -50,7 +47,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     // The converter that transposes convolutions also adds the one that norms are stored without.
     let mut weights = weights.clone();
     let is_raw =
-        |index| is_raw_conv(&weights.at(body).at("layers").at(index).at("linear_attn.conv1d"));
+        |index| is_raw_conv(&weights.at(&outline.layers_path).at(index).at("linear_attn.conv1d"));
     weights.norm_offset = if (0..outline.layers).all(is_raw) { 1.0 } else { 0.0 };
 
     let mut attention = AttentionConfig::read(config, Some(256))?;
@@ -59,8 +56,8 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
     attention.gated = true;
 
-    outline.build(&weights, rotary, |index| {
-        let block = weights.at(body).at("layers").at(index);
+    let decoder = outline.build(&weights, rotary, |index| {
+        let block = weights.at(&outline.layers_path).at(index);
         let mixer = if recurrent[index] {
             load_delta_net(&block.at("linear_attn"), &config.parse()?, outline.eps)?
         } else {
@@ -74,7 +71,8 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
             GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?
         };
         outline.block(&block, mixer, mlp)
-    })
+    })?;
+    decoder.with_tower(vision::qwen::load_qwen3(config, &weights, &[])?)
 }
 
 impl Fields {

@@ -9,6 +9,7 @@ mod mixture;
 mod mlp;
 mod recurrent;
 mod rotary;
+mod sections;
 mod vocabulary;
 
 pub use attention::{AttentionConfig, SelfAttention};
@@ -19,4 +20,5 @@ pub use mamba::{MambaConfig, load_mamba};
 pub use mixture::{Mixture, MixtureConfig};
 pub use mlp::{GatedMlp, Mlp, curve_named};
 pub use rotary::Rotary;
+pub use sections::Sections;
 pub use vocabulary::Vocabulary;

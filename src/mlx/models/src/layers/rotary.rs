@@ -105,7 +105,7 @@ impl Rotary {
         let (factor, shares, gain) = match rope.rope_type.as_deref().or(rope.older_type.as_deref())
         {
             // Dynamic scaling begins only past max_position_embeddings.
-            None | Some("default" | "dynamic") => (1.0, vec![0.0; plain.len()], 1.0),
+            None | Some("default" | "dynamic" | "mrope") => (1.0, vec![0.0; plain.len()], 1.0),
             Some("linear") => (factor?, vec![1.0; plain.len()], 1.0),
             Some("llama3") => (factor?, rope.llama3_shares(&plain, trained)?, 1.0),
             Some("yarn") => {

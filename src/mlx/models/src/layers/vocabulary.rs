@@ -7,6 +7,7 @@ use crate::weights::Weights;
 /// Ids to vectors at one end of a model, and vectors to logits at the other.
 pub struct Vocabulary {
     pub size: usize,
+    pub hidden: usize,
     pub embedding_scale: Scale,
     pub logit_scale: Scale,
     embedding: Box<dyn Matrix>,
@@ -39,6 +40,7 @@ impl Vocabulary {
         }
         Ok(Self {
             size: shape[0],
+            hidden: shape[1],
             embedding_scale: Scale::NONE,
             logit_scale: Scale::NONE,
             embedding: weights.linear(embedding, shape, false)?,

@@ -52,11 +52,7 @@ impl<P: Pages> Layer<P> {
     #[inline(always)]
     pub(super) fn rotate(&self, head: &mut [f32], inputs: Inputs, token: usize) {
         let count = self.spec.frequencies;
-        let (cos, sin) = inputs.rotations[token * 2 * count..][..2 * count].split_at(count);
-        let (xs, ys) = head.split_at_mut(count);
-        for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cos.iter().zip(sin)) {
-            (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
-        }
+        math::rotate(head, &inputs.rotations[token * 2 * count..][..2 * count]);
         self.pages.turn(head);
     }
 }

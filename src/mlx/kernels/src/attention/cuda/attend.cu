@@ -7,8 +7,7 @@
 // Registers cannot hold the sums of a whole latent, so each slice of it has a block of its own.
 
 constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = WARPS * BLOCK_TOKENS;
-constexpr int SLICE = VALUE_DIM / SLICES, ALL_SLICES = KV_HEADS * SLICES;
-constexpr int KEY_STEPS = HEAD_DIM / 16, QUERY_STEPS = QUERY_DIM / 16, STEPS = SLICE / 16;
+constexpr int ALL_SLICES = KV_HEADS * SLICES;
 
 // One query's softmax over some of its keys, before the division.
 struct alignas(16) Partial {
@@ -26,78 +25,19 @@ union Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && sizeof(Partial) == PARTIAL_WORDS * sizeof(float));
 
-// A warp's 16 queries. Index h picks between a lane's two rows.
-struct Softmax {
-  unsigned queries[QUERY_STEPS][4];
-  int position[2];
-  float sums[2 * STEPS][4] = {}, highest[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
-
-  template <int PAGES>
-  __device__ void take(const Tile* pages, const Piece& piece, int first_key, int first_column) {
-    const int lane = threadIdx.x % WARP;
-    unsigned loaded[4];
-    float scores[2 * PAGES][4] = {};
+__device__ void save(const Softmax& softmax, Partial* partials) {
+  const int lane = threadIdx.x % WARP;
 #pragma unroll
-    for (int step = 0; step < QUERY_STEPS; step++) {
+  for (int h = 0; h < 2; h++) {
+    Partial& partial = partials[lane / 4 + 8 * h];
+    partial.highest = softmax.highest[h];
+    partial.total = warp_reduce<4>(softmax.total[h], Sum());
 #pragma unroll
-      for (int p = 0; p < PAGES; p++) {
-        const int token = lane % 8 + lane / 16 * 8, column = step * 16 + lane / 8 % 2 * 8;
-        load_matrices(loaded, step < KEY_STEPS ? &pages[p].keys[token][column] : &pages[p].values[token][column - HEAD_DIM]);
-        multiply_add(scores[2 * p], queries[step], loaded[0], loaded[1]);
-        multiply_add(scores[2 * p + 1], queries[step], loaded[2], loaded[3]);
-      }
-    }
-
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      float raised = highest[h];
-#pragma unroll
-      for (int i = 0; i < 4 * PAGES; i++) {
-        float& score = scores[i / 2][2 * h + i % 2];
-        score = score_of(score, piece.position_of_key(first_key + i / 2 * 8 + lane % 4 * 2 + i % 2), position[h]);
-        raised = fmaxf(raised, score);
-      }
-      raised = warp_reduce<4>(raised, Max());
-      const float shrink = fast_exp2(highest[h] - raised);
-      highest[h] = raised;
-      total[h] *= shrink;
-#pragma unroll
-      for (int i = 0; i < 4 * PAGES; i++) {
-        float& score = scores[i / 2][2 * h + i % 2];
-        total[h] += score = fast_exp2(score - raised);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * STEPS; i++) sums[i / 2][2 * h + i % 2] *= shrink;
-    }
-
-#pragma unroll
-    for (int p = 0; p < PAGES; p++) {
-      const float *left = scores[2 * p], *right = scores[2 * p + 1];
-      const unsigned weights[4] = {narrow_pair(left[0], left[1]), narrow_pair(left[2], left[3]),
-                                   narrow_pair(right[0], right[1]), narrow_pair(right[2], right[3])};
-#pragma unroll
-      for (int step = 0; step < STEPS; step++) {
-        load_transposed(loaded, &pages[p].values[lane % 16][first_column + step * 16 + lane / 16 * 8]);
-        multiply_add(sums[2 * step], weights, loaded[0], loaded[1]);
-        multiply_add(sums[2 * step + 1], weights, loaded[2], loaded[3]);
-      }
+    for (int i = 0; i < 2 * STEPS; i++) {
+      *reinterpret_cast<float2*>(&partial.sums[i * 8 + lane % 4 * 2]) = {softmax.sums[i][2 * h], softmax.sums[i][2 * h + 1]};
     }
   }
-
-  __device__ void save(Partial* partials) const {
-    const int lane = threadIdx.x % WARP;
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      Partial& partial = partials[lane / 4 + 8 * h];
-      partial.highest = highest[h];
-      partial.total = warp_reduce<4>(total[h], Sum());
-#pragma unroll
-      for (int i = 0; i < 2 * STEPS; i++) {
-        *reinterpret_cast<float2*>(&partial.sums[i * 8 + lane % 4 * 2]) = {sums[i][2 * h], sums[i][2 * h + 1]};
-      }
-    }
-  }
-};
+}
 
 // Leaves each warp's results in `shared.partials`.
 template <bool WIDE>
@@ -122,11 +62,12 @@ __device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_
   load(piece.first_key, 0);
 
   Softmax softmax;
+  int position[2];
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const int query = (WIDE ? warp * WARP_QUERIES : 0) + lane / 4 + 8 * h;
     const unsigned* pairs = reinterpret_cast<const unsigned*>(queries + piece.vector_at(query, kv_head) * QUERY_DIM);
-    softmax.position[h] = piece.position(query);
+    position[h] = piece.position(query);
 #pragma unroll
     for (int i = 0; i < 2 * QUERY_STEPS; i++) softmax.queries[i / 2][h + i % 2 * 2] = pairs[i * 4 + lane % 4];
   }
@@ -137,12 +78,13 @@ __device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_
     Tile* tiles = BITS ? shared.coded.tiles : shared.stages[stage];
     if constexpr (BITS > 0) decode(tiles[warp], shared.coded.stages[stage][warp], piece.end_key - tile - own);
     barrier();
-    if (WIDE) softmax.take<WARPS>(tiles, piece, tile, first_column);
-    else softmax.take<1>(tiles + warp, piece, tile + own, first_column);
+    softmax.take<WIDE ? WARPS : 1>(WIDE ? tiles : tiles + warp, first_column, [&](float dot, int key, int h) {
+      return score_of(dot, piece.position_of_key(tile + (WIDE ? 0 : own) + key), position[h]);
+    });
     barrier();
   }
   __syncthreads();
-  softmax.save(shared.partials[warp]);
+  save(softmax, shared.partials[warp]);
   __syncthreads();
 }
 

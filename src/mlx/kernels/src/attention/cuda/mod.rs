@@ -62,6 +62,7 @@ impl Paged {
                 include_str!("layout.cuh"),
                 include_str!("piece.cuh"),
                 include_str!("tensor_cores.cuh"),
+                include_str!("softmax.cuh"),
                 include_str!("tiles.cuh"),
                 include_str!("attend.cu")
             );

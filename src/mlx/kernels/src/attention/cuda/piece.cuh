@@ -31,9 +31,6 @@ struct alignas(16) Piece {
   }
 };
 
-// Scores are kept in base 2. The floor is finite, so that differences of maxima are never NaN.
-constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
-
 __device__ inline float score_of(float dot, int key, int position) {
   const float score = SOFTCAP > 0 ? float(SOFTCAP) * LOG2_E * tanhf(dot * float(SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)))
                                   : dot * (float(SCALE) * LOG2_E);

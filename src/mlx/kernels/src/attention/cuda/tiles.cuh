@@ -1,10 +1,5 @@
 // From a page in the slab to a tile in shared memory that tensor cores can read. All by one warp.
 
-// Eight elements of padding put the rows of an ldmatrix in different banks.
-struct Tile {
-  T keys[BLOCK_TOKENS][HEAD_DIM + 8], values[BLOCK_TOKENS][VALUE_DIM + 8];
-};
-
 // A page of codes, as it is in the slab.
 struct Codes {
   uint4 words[PAGE_BYTES / sizeof(uint4)];

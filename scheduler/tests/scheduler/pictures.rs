@@ -1,0 +1,169 @@
+//! The vision encoder's budget and cache, with a fake encoder that checks every row.
+
+use std::collections::HashMap;
+
+use rand::{RngExt, SeedableRng};
+use slabserve_scheduler::{
+    Config, EncoderConfig, Grid, MediaKey, MediaSpan, Outcome, Scheduler, Submission, TenantId,
+};
+
+use crate::script::{every_model, line, plain, request, seq, text};
+use crate::workload::{Rng, pick};
+
+struct Bench {
+    scheduler: Scheduler,
+    budget: u64,
+    /// The work done on each result that has not been dropped.
+    results: HashMap<MediaKey, u64>,
+    cached_tokens: usize,
+    ended: usize,
+}
+
+impl Bench {
+    fn new(config: Config, budget: u64, cache_tokens: usize) -> Self {
+        let scheduler =
+            Scheduler::new(config).unwrap().with_encoder(EncoderConfig { budget, cache_tokens });
+        Self { scheduler, budget, results: HashMap::new(), cached_tokens: 0, ended: 0 }
+    }
+
+    /// The work of the encoder's turn, and then the plan.
+    fn step(&mut self) -> String {
+        let (turn, mut work) = (self.scheduler.plan_encoding(), 0);
+        turn.dropped.iter().for_each(|key| assert!(self.results.remove(key).is_some()));
+        for slice in turn.slices {
+            work += slice.until - self.results.insert(slice.key, slice.until).unwrap_or(0);
+        }
+        assert!(work <= self.budget);
+        let Some(plan) = self.scheduler.plan() else { return format!("{work}:") };
+        for row in &plan.rows {
+            for span in
+                MediaSpan::within(&row.media.spans, row.start..row.start + row.input.token_count())
+            {
+                assert_eq!(
+                    self.results.get(&row.media.key(span)),
+                    Some(&row.media.spans[span].work)
+                );
+            }
+        }
+        let (line, draws) = (line(&plan), plan.rows.iter().filter(|row| row.samples).count());
+        for progress in self.scheduler.commit(plan, &vec![Outcome::Token(1); draws]) {
+            self.ended += usize::from(progress.end.is_some());
+            self.cached_tokens = progress.cached_tokens;
+        }
+        format!("{work}: {line}")
+    }
+
+    fn finish(&mut self) -> Vec<String> {
+        let mut lines = Vec::new();
+        while self.scheduler.stats().running + self.scheduler.stats().waiting > 0 {
+            lines.push(self.step());
+            assert!(lines.len() < 50_000, "it does not end");
+        }
+        lines
+    }
+
+    /// Gives the prompt tokens that came from the cache, and the tokens that were encoded.
+    fn ask(&mut self, submission: Submission) -> (usize, u64) {
+        let before = self.scheduler.stats().encoded_tokens;
+        self.scheduler.submit(submission).unwrap();
+        self.finish();
+        (self.cached_tokens, self.scheduler.stats().encoded_tokens - before)
+    }
+}
+
+fn picture(content: u8, start: usize, tokens: usize, work: u64) -> MediaSpan {
+    MediaSpan { tokens: start..start + tokens, digest: [content; 32], work, grid: None }
+}
+
+#[test]
+fn a_stream_keeps_going_while_a_picture_is_encoded_in_slices() {
+    let mut bench = Bench::new(Config { step_tokens: 16, ..plain() }, 10, 0);
+    bench.scheduler.submit(request('A', &text(1, 2), 6)).unwrap();
+    let media = vec![picture(1, 4, 20, 25)];
+    bench.scheduler.submit(Submission { media, ..request('B', &text(2, 26), 1) }).unwrap();
+    let expected = [
+        "10: A 0..2?, B 0..4",
+        "10: A 2?",
+        "5: A 3?, B 4..19",
+        "0: A 4?, B 19..26?",
+        "0: A 5?",
+        "0: A 6?",
+    ];
+    assert_eq!(bench.finish(), expected);
+}
+
+#[test]
+fn tenants_take_turns_at_the_encoder() {
+    let mut bench = Bench::new(plain(), 10, 0);
+    for (tenant, name, work) in [(0, 'A', 1000), (0, 'B', 10), (1, 'C', 10)] {
+        let media = vec![picture(name as u8, 0, 4, work)];
+        let submission =
+            Submission { media, tenant: TenantId(tenant), ..request(name, &text(1, 5), 1) };
+        bench.scheduler.submit(submission).unwrap();
+    }
+    assert_eq!(bench.finish()[..3], ["10:", "10: C 0..5?", "10:"]);
+}
+
+#[test]
+fn c6_both_caches_go_by_a_pictures_content_and_its_tenant() {
+    let mut bench = Bench::new(plain(), 100, 100);
+    let showing = |name, topic, content| Submission {
+        media: vec![picture(content, 32, 40, 5)],
+        ..request(name, &text(topic, 81), 1)
+    };
+    assert_eq!(bench.ask(showing('A', 1, 1)), (0, 40));
+    assert_eq!(bench.ask(showing('B', 1, 1)), (80, 0));
+    assert_eq!(bench.ask(showing('C', 1, 2)), (32, 40));
+    assert_eq!(bench.ask(showing('D', 2, 1)), (0, 0));
+    assert_eq!(bench.ask(Submission { tenant: TenantId(1), ..showing('E', 1, 1) }), (0, 40));
+    // The cache holds two, and this one was used longest ago.
+    assert_eq!(bench.ask(showing('F', 3, 2)), (0, 40));
+}
+
+#[test]
+fn i6_places_follow_a_grid_and_then_carry_on_from_it() {
+    let grid = Some(Grid { origin: [2, 2, 2], columns: 3, next: 5 });
+    let spans = [MediaSpan { grid, ..picture(1, 2, 6, 1) }];
+    let places = [1, 2, 4, 6, 8, 9].map(|position| MediaSpan::place(&spans, position));
+    assert_eq!(places, [[1; 3], [2; 3], [2, 2, 4], [2, 3, 3], [5; 3], [6; 3]]);
+}
+
+#[test]
+fn every_request_ends_and_reads_only_finished_pictures_in_any_history() {
+    let mut preemptions = 0;
+    for seed in 0..300 {
+        let rng = &mut Rng::seed_from_u64(seed);
+        let mut config = every_model()[seed as usize % 4].clone();
+        config.step_tokens = pick(rng, &[1, 7, 64]);
+        config.pools.iter_mut().for_each(|pool| pool.blocks = 14);
+        let mut bench = Bench::new(config, pick(rng, &[1, 10, 1000]), pick(rng, &[0, 30, 1000]));
+        let mut cancelled = 0;
+        for (count, name) in ('A'..='T').enumerate() {
+            let (mut media, mut end) = (Vec::new(), 0);
+            for _ in 0..rng.random_range(0..4) {
+                let content = rng.random_range(1..8);
+                let span = picture(
+                    content,
+                    end + rng.random_range(0..3),
+                    3 * content as usize,
+                    7 * content as u64,
+                );
+                end = span.tokens.end;
+                media.push(span);
+            }
+            let plain = request(name, &vec![0; end + 2], rng.random_range(1..60));
+            let tenant = TenantId(rng.random_range(0..6));
+            bench.scheduler.submit(Submission { media, tenant, ..plain }).unwrap();
+            if rng.random_bool(0.2) {
+                bench.step();
+                bench.scheduler.cancel(seq(name));
+                let stats = bench.scheduler.stats();
+                cancelled = count + 1 - bench.ended - stats.running - stats.waiting;
+            }
+        }
+        bench.finish();
+        assert_eq!(bench.ended + cancelled, 20, "seed {seed}");
+        preemptions += bench.scheduler.stats().preemptions;
+    }
+    assert!(preemptions > 100, "only {preemptions} preemptions");
+}

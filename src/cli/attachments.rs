@@ -1,0 +1,41 @@
+//! `--image` and `--video`. The files are the user's own, so they need no `--media-path`.
+
+use anyhow::{Context, Result};
+
+use crate::request::{Attachment, MediaKind, MediaSource, Message, Role};
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct AttachmentFlags {
+    /// An image to show the model, as a file or a URL; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    image: Vec<String>,
+
+    /// A video, likewise. It needs ffmpeg
+    #[arg(long, value_name = "FILE")]
+    video: Vec<String>,
+}
+
+impl AttachmentFlags {
+    /// The start of a question: its images, then its videos, and no words yet.
+    pub fn read(&self) -> Result<Message> {
+        let mut question = Message::new(Role::User, "");
+        for (kind, names) in [(MediaKind::Image, &self.image), (MediaKind::Video, &self.video)] {
+            for name in names {
+                question.attach(read(kind, name)?);
+            }
+        }
+        Ok(question)
+    }
+}
+
+pub fn read(kind: MediaKind, name: &str) -> Result<Attachment> {
+    let source = if ["data:", "http://", "https://"].iter().any(|scheme| name.starts_with(scheme)) {
+        MediaSource::Url(name.into())
+    } else {
+        MediaSource::Bytes(
+            std::fs::read(name).with_context(|| format!("cannot read the {kind} {name}"))?.into(),
+        )
+    };
+    Ok(Attachment::new(kind, source))
+}

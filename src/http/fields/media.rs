@@ -1,0 +1,57 @@
+//! Images and video among a message's parts, as each dialect spells them.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{inside, not_one_of, required};
+use crate::request::{Attachment, Failure, MediaKind, MediaSource};
+
+/// Chat completions nest the URL in an object, and the Responses API does not.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a URL, or an object with a url")]
+pub enum Link {
+    Url(String),
+    Nested { url: String, detail: Option<String> },
+}
+
+/// Anthropic's.
+#[derive(Deserialize, JsonSchema)]
+pub struct BlockSource {
+    /// base64 or url
+    r#type: String,
+    data: Option<String>,
+    url: Option<String>,
+}
+
+impl Link {
+    /// `detail` is the part's own, if it has one.
+    pub fn attachment(
+        self,
+        kind: MediaKind,
+        detail: Option<String>,
+    ) -> Result<Attachment, Failure> {
+        let (url, detail) = match self {
+            Self::Url(url) => (url, detail),
+            Self::Nested { url, detail: nested } => (url, nested.or(detail)),
+        };
+        let low_detail = match detail.as_deref() {
+            Some("low") => true,
+            None | Some("auto" | "high" | "original") => false,
+            Some(other) => return Err(not_one_of("detail", "auto, low, high or original", other)),
+        };
+        Ok(Attachment { kind, source: MediaSource::Url(url.into()), low_detail })
+    }
+}
+
+impl BlockSource {
+    pub fn attachment(source: Option<Self>, kind: MediaKind) -> Result<Attachment, Failure> {
+        let Self { r#type, data, url } = required("source", source)?;
+        let url = match r#type.as_str() {
+            "base64" => required("data", data).map(|data| format!("data:;base64,{data}")),
+            "url" => required("url", url),
+            other => Err(not_one_of("type", "base64 or url", other)),
+        };
+        let url = url.map_err(|failure| inside("source", failure))?;
+        Ok(Attachment::new(kind, MediaSource::Url(url.into())))
+    }
+}

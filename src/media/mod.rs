@@ -1,0 +1,71 @@
+//! Images and video to the plain pictures that a vision tower takes. Knows nothing of tensors.
+//!
+//! [`Vision::fetch`] gets the files. [`Vision::look`] decodes and resizes them, which is slow, and
+//! gives a [`Sight`], which puts them into a prompt.
+
+mod options;
+mod processor;
+mod resize;
+mod sight;
+mod sources;
+mod still;
+#[cfg(test)]
+mod tests;
+mod video;
+
+use std::path::Path;
+
+use anyhow::Result;
+pub use options::MediaOptions;
+use processor::{Allowance, Processor};
+pub use sight::Sight;
+use sources::Sources;
+
+use crate::request::{Attachment, Chat, Failure, Geometry, MediaKind};
+
+pub struct Vision {
+    processor: Processor,
+    sources: Sources,
+}
+
+impl Vision {
+    /// For the model in `dir`, whose tower has this geometry.
+    pub fn load(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+        Ok(Self {
+            processor: Processor::read(dir, geometry, options)?,
+            sources: Sources::new(options)?,
+        })
+    }
+
+    /// Replaces each remote or local URL with its content, if the operator allows it.
+    pub async fn fetch(&self, chat: &mut Chat) -> Result<(), Failure> {
+        let mut fetch = self.sources.begin();
+        let attachments = chat.messages.iter_mut().flat_map(|message| &mut message.media);
+        for (index, attachment) in attachments.enumerate() {
+            let fetched = fetch.resolve(&mut attachment.source).await;
+            fetched.map_err(|problem| refusal(index, attachment.kind, problem))?;
+        }
+        Ok(())
+    }
+
+    /// A rendered chat with a placeholder for each file, even if its template knows none.
+    pub fn with_placeholders(&self, text: &str) -> String {
+        self.processor.with_placeholders(text)
+    }
+
+    /// Each file is refused on its header alone if the chat's would come to more than `tokens`.
+    pub fn look(&self, chat: &Chat, tokens: usize) -> Result<Sight<'_>, Failure> {
+        let mut allowance = Allowance::new(tokens);
+        let view = |(index, attachment): (usize, &Attachment)| {
+            let viewed = sources::content(&attachment.source)
+                .and_then(|bytes| self.processor.view(attachment, &bytes, &mut allowance));
+            viewed.map_err(|problem| refusal(index, attachment.kind, problem))
+        };
+        let views = chat.attachments().enumerate().map(view).collect::<Result<_, _>>()?;
+        Ok(Sight { processor: &self.processor, views })
+    }
+}
+
+fn refusal(index: usize, kind: MediaKind, problem: anyhow::Error) -> Failure {
+    Failure::invalid("messages", format!("attachment {} ({kind}): {problem:#}", index + 1))
+}

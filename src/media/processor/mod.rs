@@ -1,0 +1,156 @@
+//! Each family's own way of cutting a file into pictures, and of spelling them in a prompt.
+
+mod idefics;
+mod qwen;
+mod settings;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use idefics::Idefics;
+use image::RgbImage;
+use qwen::Qwen;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use slabserve_models::read_json;
+
+use super::MediaOptions;
+use super::still::{Image, Size};
+use super::video::Video;
+use crate::request::{Attachment, Geometry, MediaKind, Picture};
+
+/// Of all the images of one request, as they are sent. It bounds the time that decoding takes.
+const MAX_REQUEST_PIXELS: usize = 1 << 31;
+
+pub struct Processor {
+    pub geometry: Geometry,
+    family: Family,
+}
+
+enum Family {
+    Qwen(Qwen),
+    Idefics(Idefics),
+}
+
+/// What the model is shown of one file.
+pub struct View {
+    pub kind: MediaKind,
+    /// Replaces the template's placeholder. It has one placeholder for each picture.
+    pub text: String,
+    pub pictures: Vec<Shown>,
+}
+
+pub struct Shown {
+    pub picture: Arc<Picture>,
+    pub digest: [u8; 32],
+    /// Set if it lies over the picture before it: how far after the first of them it is in time.
+    pub later_by: Option<u32>,
+}
+
+/// What a request may still use.
+pub struct Allowance {
+    limit: usize,
+    tokens: usize,
+    pixels: usize,
+}
+
+impl Processor {
+    pub fn read(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+        let config: Value = read_json(&dir.join("config.json"))?;
+        let family = match config["model_type"].as_str().unwrap_or_default() {
+            "idefics3" => Family::Idefics(Idefics::read(dir, geometry, options)?),
+            "qwen2_5_vl" => Family::Qwen(Qwen::read_2_5(dir, &config, geometry, options)?),
+            "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" => {
+                Family::Qwen(Qwen::read_3(dir, geometry, options)?)
+            }
+            other => bail!("there is no image processor for {other:?}"),
+        };
+        Ok(Self { geometry, family })
+    }
+
+    pub fn view(
+        &self,
+        attachment: &Attachment,
+        bytes: &[u8],
+        allowance: &mut Allowance,
+    ) -> Result<View> {
+        let low_detail = attachment.low_detail;
+        match (&self.family, attachment.kind) {
+            (Family::Qwen(qwen), MediaKind::Image) => {
+                qwen.view_image(allowance.open(bytes)?, low_detail, allowance)
+            }
+            (Family::Qwen(qwen), MediaKind::Video) => {
+                qwen.view_video(Video::open(bytes)?, low_detail, allowance)
+            }
+            (Family::Idefics(idefics), MediaKind::Image) => {
+                idefics.view(allowance.open(bytes)?, low_detail, allowance)
+            }
+            (Family::Idefics(_), MediaKind::Video) => {
+                bail!("this model takes images, but not video")
+            }
+        }
+    }
+
+    /// The token that stands for a file in a rendered chat, and then for each token of its pictures.
+    pub fn placeholder(&self, kind: MediaKind) -> &'static str {
+        match self.family {
+            Family::Qwen(_) => qwen::placeholder(kind),
+            Family::Idefics(_) => idefics::PLACEHOLDER,
+        }
+    }
+
+    pub fn with_placeholders(&self, text: &str) -> String {
+        match &self.family {
+            Family::Qwen(qwen) => qwen.with_placeholders(text),
+            Family::Idefics(_) => text.replace(MediaKind::Image.mark(), idefics::PLACEHOLDER),
+        }
+    }
+
+    /// Whether a picture's tokens have places in three axes.
+    pub fn has_grids(&self) -> bool {
+        matches!(self.family, Family::Qwen(_))
+    }
+}
+
+impl Shown {
+    fn new(frames: Vec<RgbImage>, colours: [[f32; 3]; 2]) -> Self {
+        let (width, height) = frames[0].dimensions();
+        let mut digest = Sha256::new();
+        [width, height].iter().for_each(|side| digest.update(side.to_le_bytes()));
+        colours.as_flattened().iter().for_each(|value| digest.update(value.to_le_bytes()));
+        frames.iter().for_each(|frame| digest.update(frame.as_raw()));
+        let frames = frames.into_iter().map(RgbImage::into_raw).collect();
+        let picture = Picture { width: width as usize, height: height as usize, frames, colours };
+        Self { picture: picture.into(), digest: digest.finalize().into(), later_by: None }
+    }
+}
+
+impl Allowance {
+    pub fn new(tokens: usize) -> Self {
+        Self { limit: tokens, tokens: 0, pixels: 0 }
+    }
+
+    fn open<'a>(&mut self, bytes: &'a [u8]) -> Result<Image<'a>> {
+        let image = Image::open(bytes)?;
+        self.pixels += image.size[0] * image.size[1];
+        ensure!(
+            self.pixels <= MAX_REQUEST_PIXELS,
+            "too many pixels: the limit is {MAX_REQUEST_PIXELS} in one request"
+        );
+        Ok(image)
+    }
+
+    /// For `count` pictures of this size.
+    fn take(&mut self, count: usize, [height, width]: Size, geometry: Geometry) -> Result<()> {
+        self.tokens += count * (height / geometry.side()) * (width / geometry.side());
+        let Self { tokens, limit, .. } = self;
+        // Clients recognise an overflow by the first four words.
+        ensure!(
+            tokens <= limit,
+            "prompt is too long: its pictures have {tokens} tokens, but the limit is {limit}; \
+             send fewer pixels or frames, or set --image-max-tokens"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Puts a chat's pictures into its prompt: first into the text, and then among the tokens.
+
+use super::processor::{Processor, Shown, View};
+use crate::request::{Failure, Grid, MediaKind, PlacedPicture, TokenId};
+use crate::text::Tokenizer;
+
+pub struct Sight<'a> {
+    pub(super) processor: &'a Processor,
+    /// In the order of the chat.
+    pub(super) views: Vec<View>,
+}
+
+impl Sight<'_> {
+    /// A rendered chat, or the start of one, with one placeholder for each picture.
+    pub fn spell(&self, text: &str) -> String {
+        MediaKind::ALL.into_iter().fold(self.processor.with_placeholders(text), |text, kind| {
+            let placeholder = self.processor.placeholder(kind);
+            let mut spellings = self.of_kind(kind).map(|view| view.text.as_str());
+            let mut pieces = text.split(placeholder);
+            let first = pieces.next().unwrap_or_default().to_owned();
+            pieces
+                .fold(first, |whole, piece| whole + spellings.next().unwrap_or(placeholder) + piece)
+        })
+    }
+
+    /// Repeats each placeholder in `ids` for every token of its picture. `marks` are counts of
+    /// tokens, and move with them.
+    pub fn place(
+        &self,
+        tokenizer: &Tokenizer,
+        ids: &mut Vec<TokenId>,
+        marks: &mut [usize],
+    ) -> Result<Vec<PlacedPicture>, Failure> {
+        let mut found = Vec::new();
+        for kind in MediaKind::ALL.into_iter().filter(|&kind| self.of_kind(kind).next().is_some()) {
+            let placeholder = self.processor.placeholder(kind);
+            let id = tokenizer.id_of(placeholder);
+            let places = Vec::from_iter((0..ids.len()).filter(|&at| Some(ids[at]) == id));
+            let pictures = Vec::from_iter(self.of_kind(kind).flat_map(|view| &view.pictures));
+            if places.len() != pictures.len() {
+                let cause = match id {
+                    None => "the tokenizer has no such token",
+                    _ if places.len() > pictures.len() => "a message spells it out",
+                    _ => "the chat template has no place for one of them",
+                };
+                let problem = format!(
+                    "the prompt has {} of {placeholder} for {} pictures: {cause}",
+                    places.len(),
+                    pictures.len()
+                );
+                return Err(Failure::invalid("messages", problem));
+            }
+            found.extend(places.into_iter().zip(pictures));
+        }
+        found.sort_by_key(|&(at, _)| at);
+
+        let (short, mut copied) = (std::mem::take(ids), 0);
+        let mut placed: Vec<PlacedPicture> = Vec::with_capacity(found.len());
+        for (at, shown) in found {
+            ids.extend(&short[copied..at]);
+            let [rows, columns] = self.processor.geometry.grid(&shown.picture);
+            let tokens = ids.len()..ids.len() + rows * columns;
+            marks
+                .iter_mut()
+                .filter(|mark| **mark > tokens.start)
+                .for_each(|mark| *mark += tokens.len() - 1);
+            ids.resize(tokens.end, short[at]);
+            copied = at + 1;
+            let grid = self
+                .processor
+                .has_grids()
+                .then(|| grid(shown, [rows, columns], tokens.start, placed.last()));
+            placed.push(PlacedPicture {
+                picture: shown.picture.clone(),
+                digest: shown.digest,
+                tokens,
+                grid,
+            });
+        }
+        ids.extend(&short[copied..]);
+        Ok(placed)
+    }
+
+    fn of_kind(&self, kind: MediaKind) -> impl Iterator<Item = &View> {
+        self.views.iter().filter(move |view| view.kind == kind)
+    }
+}
+
+/// A picture starts where text would, in all three axes, and text goes on past its furthest place.
+fn grid(
+    shown: &Shown,
+    [rows, columns]: [usize; 2],
+    position: usize,
+    previous: Option<&PlacedPicture>,
+) -> Grid {
+    /// Places are multiplied as f32, which counts exactly up to 2^24.
+    const MAX_DELAY: u32 = 1 << 20;
+    let previous = previous.and_then(|picture| Some((picture.grid?, picture.tokens.end)));
+    let start = match (previous, shown.later_by) {
+        (Some((grid, _)), Some(_)) => grid.origin[1],
+        (Some((grid, end)), None) => grid.next + (position - end) as u32,
+        (None, _) => position as u32,
+    };
+    let delay = shown.later_by.unwrap_or(0).min(MAX_DELAY);
+    Grid {
+        origin: [start + delay, start, start],
+        columns,
+        next: start + (delay + 1).max(rows.max(columns) as u32),
+    }
+}

@@ -1,0 +1,78 @@
+use anyhow::Result;
+use mlx_rs::Array;
+
+use super::{PatchSpec, Prepared, Run, Version, all_queries, pieces};
+use crate::cuda::{Kernel, Source};
+use crate::device::gpu_property;
+use crate::tensor::dims;
+use crate::{Backend, Float};
+
+/// Four warps of sixteen.
+const PIECE_QUERIES: usize = 64;
+
+/// Wider heads would not fit the shared memory that a kernel gets without asking.
+const MAX_HEAD_DIM: usize = 80;
+
+pub struct Flash {
+    backend: Backend,
+    spec: PatchSpec,
+    prepare: Kernel<2, 1>,
+    attend: Kernel<2, 1>,
+}
+
+impl Flash {
+    pub fn suits(backend: &Backend, spec: PatchSpec) -> Result<bool> {
+        Ok(backend.float() != Float::F32
+            && spec.head_dim <= MAX_HEAD_DIM
+            && spec.head_dim.is_multiple_of(8)
+            && gpu_property(c"compute_capability_major")? >= 8)
+    }
+
+    pub fn new(backend: &Backend, spec: PatchSpec) -> Result<Self> {
+        let constants = &[
+            format!("HEADS = {}", spec.heads),
+            format!("USED_DIM = {}", spec.head_dim),
+            format!("HEAD_DIM = {}", spec.head_dim.next_multiple_of(16)),
+            "VALUE_DIM = HEAD_DIM, QUERY_DIM = HEAD_DIM, SLICES = 1, BLOCK_TOKENS = 16".into(),
+            format!("FREQUENCIES = {}", spec.frequencies),
+            format!("SCALE = {:e}f", spec.scale()),
+            format!("IS_BF16 = {}", backend.float() == Float::Bf16),
+        ];
+        let base = Source { float: backend.float(), constants, ..Source::default() };
+        let code = include_str!("prepare.cu");
+        let prepare = Kernel::new(Source { name: "rotate_patches", code, ..base })?;
+        let code = concat!(
+            include_str!("../attention/cuda/tensor_cores.cuh"),
+            include_str!("../attention/cuda/softmax.cuh"),
+            include_str!("attend.cu")
+        );
+        let attend = Source {
+            name: "attend_patches",
+            code,
+            threads: 2 * PIECE_QUERIES,
+            resident_blocks: 3,
+            ..base
+        };
+        Ok(Self { backend: backend.clone(), spec, prepare, attend: Kernel::new(attend)? })
+    }
+}
+
+impl Version for Flash {
+    /// The layout stays as it is.
+    fn prepare(&self, qkv: &Array, rotations: &Array) -> Result<Array> {
+        let outputs = [(qkv.shape(), qkv.dtype())];
+        self.prepare.launch([qkv.dim(0) as usize, 1], [qkv, rotations], outputs).map(|[it]| it)
+    }
+
+    fn attend(&self, prepared: &Prepared, runs: &[Run]) -> Result<Array> {
+        let words = |Run { queries, keys }| {
+            [queries.start, queries.end, keys.start, keys.end].map(|it| it as u32)
+        };
+        let pieces: Vec<_> = pieces(runs, PIECE_QUERIES).map(words).collect();
+        let table = self.backend.upload(pieces.as_flattened())?;
+        let shape = dims([all_queries(runs).len(), self.spec.width()]);
+        let (blocks, outputs) =
+            ([pieces.len(), self.spec.heads], [(&shape[..], prepared.array.dtype())]);
+        self.attend.launch(blocks, [&prepared.array, &table], outputs).map(|[it]| it)
+    }
+}

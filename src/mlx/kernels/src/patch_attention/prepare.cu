@@ -1,0 +1,19 @@
+// One block for each patch: rotates its queries and keys, and copies its values.
+
+constexpr int WIDTH = HEADS * USED_DIM;
+
+__device__ void run(const T* all, const float* rotations, T* rotated) {
+  const size_t patch = blockIdx.x;
+  const T* qkv = all + patch * 3 * WIDTH;
+  const float *cos = rotations + patch * 2 * FREQUENCIES, *sin = cos + FREQUENCIES;
+#pragma unroll 4
+  for (int at = threadIdx.x; at < 3 * WIDTH; at += THREADS) {
+    const int i = at % USED_DIM;
+    float value = float(__ldg(qkv + at));
+    if (at < 2 * WIDTH && i < 2 * FREQUENCIES) {
+      const float partner = float(__ldg(qkv + at + (i < FREQUENCIES ? FREQUENCIES : -FREQUENCIES)));
+      value = value * __ldg(cos + i % FREQUENCIES) + (i < FREQUENCIES ? -partner : partner) * __ldg(sin + i % FREQUENCIES);
+    }
+    rotated[patch * 3 * WIDTH + at] = T(value);
+  }
+}

@@ -1,0 +1,134 @@
+//! One picture on its way through a tower.
+//!
+//! The work is a series of passes, each of one chunk of tokens through one block. So it can stop
+//! after any amount, however large the picture is, and the result does not depend on where.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use mlx_rs::{Array, ops, transforms};
+use slabserve_kernels::{Backend, Prepared};
+
+use super::layout::Layout;
+use super::{Picture, Tower};
+
+pub struct Encoding {
+    picture: Arc<Picture>,
+    layout: Layout,
+    rotations: Array,
+    chunks: Vec<Chunk>,
+    /// What the current block attends to.
+    prepared: Option<Prepared>,
+    passes: usize,
+    work_done: u64,
+}
+
+struct Chunk {
+    tokens: Range<usize>,
+    /// The stream, and the queries, keys and values of the block that comes next.
+    state: Option<[Array; 2]>,
+    /// The main level last.
+    results: Vec<Array>,
+}
+
+impl Encoding {
+    /// A pass has at most `most_patches`, and about `most_work` if that is less.
+    pub fn new(
+        tower: &Tower,
+        picture: Arc<Picture>,
+        most_patches: usize,
+        most_work: u64,
+    ) -> Result<Self> {
+        let grid @ [rows, columns] = tower.geometry.grid(&picture);
+        let is_whole = |frame: &Vec<u8>| frame.len() == picture.width * picture.height * 3;
+        let is_sound =
+            rows * columns > 0 && !picture.frames.is_empty() && picture.frames.iter().all(is_whole);
+        ensure!(is_sound, "a picture is empty or lacks pixels");
+        let (layout, tokens) = (Layout::new(tower.geometry, grid, tower.window), rows * columns);
+
+        let dearest = tower.blocks.iter().map(|block| tower.work_a_token(block, tokens)).max();
+        let affordable = usize::try_from(most_work / dearest.unwrap_or(1)).unwrap_or(usize::MAX);
+        let count =
+            tokens.div_ceil(affordable.min(most_patches / tower.geometry.patches_a_token()).max(1));
+        let chunk = |at| Chunk {
+            tokens: tokens * at / count..tokens * (at + 1) / count,
+            state: None,
+            results: Vec::new(),
+        };
+
+        let place = |[row, column]: [usize; 2]| [0, row as u32, column as u32];
+        let places = Vec::from_iter(layout.patches(0..tokens).into_iter().map(place));
+        let (rotations, chunks) =
+            (tower.rope.rotations_at(&places)?, (0..count).map(chunk).collect());
+        Ok(Self { picture, layout, rotations, chunks, prepared: None, passes: 0, work_done: 0 })
+    }
+
+    /// Starts passes until `work` of [`Tower::work`] is under way. If that is all of it, gives the
+    /// result: `[tokens, outputs]` for each level, in reading order.
+    pub fn advance(
+        &mut self,
+        tower: &Tower,
+        backend: &Backend,
+        work: u64,
+    ) -> Result<Option<Vec<Array>>> {
+        let all_passes = (tower.blocks.len() + 1) * self.chunks.len();
+        while self.passes < all_passes && self.work_done < work {
+            self.pass(tower)?;
+        }
+        if self.passes < all_passes {
+            return Ok(None);
+        }
+        let (gather, order) = (backend.gather()?, backend.upload(&self.layout.reading_order())?);
+        let level = |level: usize| {
+            let parts = Vec::from_iter(self.chunks.iter().map(|chunk| &chunk.results[level]));
+            gather.rows(&ops::concatenate(&parts, 0)?, &order)
+        };
+        let mut levels =
+            (0..self.chunks[0].results.len()).map(level).collect::<Result<Vec<_>>>()?;
+        levels.rotate_right(1);
+        transforms::async_eval(&levels)?;
+        Ok(Some(levels))
+    }
+
+    /// Finishes one block for a chunk, or embeds it, and begins the next block.
+    fn pass(&mut self, tower: &Tower) -> Result<()> {
+        let (stage, index) = (self.passes / self.chunks.len(), self.passes % self.chunks.len());
+        let block = stage.checked_sub(1).map(|block| &tower.blocks[block]);
+        if let Some(block) = block.filter(|_| index == 0) {
+            let qkv = Vec::from_iter(
+                self.chunks.iter().flat_map(|chunk| &chunk.state).map(|[_, qkv]| qkv),
+            );
+            self.prepared =
+                Some(block.attention.prepare(&ops::concatenate(&qkv, 0)?, &self.rotations)?);
+        }
+
+        let Chunk { tokens, state, results } = &mut self.chunks[index];
+        let x = match (block, state.take()) {
+            (Some(block), Some([x, _])) => {
+                self.work_done +=
+                    tower.work_a_token(block, self.layout.token_count()) * tokens.len() as u64;
+                let all = self.prepared.as_ref().context("the block has not begun")?;
+                let x =
+                    block.finish(&x, all, &self.layout.runs(tokens.clone(), block.is_windowed))?;
+                results
+                    .extend(block.tap.as_ref().map(|tap| tap.apply(&x, tokens.len())).transpose()?);
+                x
+            }
+            _ => tower.embedding.apply(&self.picture, &self.layout.patches(tokens.clone()))?,
+        };
+        match tower.blocks.get(stage) {
+            Some(next) => *state = Some([x.clone(), next.begin(&x)?]),
+            None => results.push(tower.merger.apply(&x, tokens.len())?),
+        }
+        self.passes += 1;
+        Ok(transforms::async_eval(state.iter().flatten().chain(&*results))?)
+    }
+
+    /// Waits for all that has been started.
+    pub fn wait(&self) -> Result<()> {
+        Ok(transforms::eval(
+            self.chunks.iter().flat_map(|chunk| chunk.state.iter().flatten().chain(&chunk.results)),
+        )?)
+    }
+}

@@ -1,0 +1,77 @@
+//! The order in which a tower takes a picture's patches: window by window, and token by token.
+
+use std::ops::Range;
+
+use slabserve_kernels::Run;
+
+use super::Geometry;
+
+pub struct Layout {
+    geometry: Geometry,
+    /// Rows and columns of tokens.
+    pub grid: [usize; 2],
+    /// The row and column of each.
+    tokens: Vec<[usize; 2]>,
+    /// In patches.
+    windows: Vec<Range<usize>>,
+}
+
+impl Layout {
+    pub fn new(
+        geometry: Geometry,
+        grid @ [rows, columns]: [usize; 2],
+        window: Option<usize>,
+    ) -> Self {
+        let (side, patches) = (window.unwrap_or(rows.max(columns)), geometry.patches_a_token());
+        let (mut tokens, mut windows) = (Vec::with_capacity(rows * columns), Vec::new());
+        for top in (0..rows).step_by(side) {
+            for left in (0..columns).step_by(side) {
+                let start = tokens.len();
+                for row in top..rows.min(top + side) {
+                    tokens.extend((left..columns.min(left + side)).map(|column| [row, column]));
+                }
+                windows.push(start * patches..tokens.len() * patches);
+            }
+        }
+        Self { geometry, grid, tokens, windows }
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The row and column of each patch of these tokens.
+    pub fn patches(&self, tokens: Range<usize>) -> Vec<[usize; 2]> {
+        let merge = self.geometry.merge;
+        let of_token = |&[row, column]: &[usize; 2]| {
+            (0..merge * merge)
+                .map(move |at| [row * merge + at / merge, column * merge + at % merge])
+        };
+        self.tokens[tokens].iter().flat_map(of_token).collect()
+    }
+
+    /// What the patches of these tokens see.
+    pub fn runs(&self, tokens: Range<usize>, is_windowed: bool) -> Vec<Run> {
+        let patches = self.geometry.patches_a_token();
+        let (start, end) = (tokens.start * patches, tokens.end * patches);
+        if !is_windowed {
+            return vec![Run { queries: start..end, keys: 0..self.tokens.len() * patches }];
+        }
+        let touched = self.windows.iter().filter(|window| window.start < end && start < window.end);
+        touched
+            .map(|keys| Run {
+                queries: start.max(keys.start)..end.min(keys.end),
+                keys: keys.clone(),
+            })
+            .collect()
+    }
+
+    /// For each token in reading order, where it lies in this one.
+    pub fn reading_order(&self) -> Vec<u32> {
+        let mut order = vec![0; self.tokens.len()];
+        for (index, [row, column]) in self.tokens.iter().enumerate() {
+            order[row * self.grid[1] + column] = index as u32;
+        }
+        order
+    }
+}

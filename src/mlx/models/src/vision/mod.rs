@@ -1,0 +1,142 @@
+//! Vision towers: a transformer over a picture's patches, then a merger that makes one token of each
+//! square of them. `encoding.rs` runs one in slices, and `qwen.rs` and `siglip.rs` load them.
+
+mod embedding;
+mod encoding;
+mod layout;
+pub(crate) mod qwen;
+pub(crate) mod siglip;
+
+use anyhow::Result;
+use embedding::PatchEmbedding;
+pub use encoding::Encoding;
+use mlx_rs::Array;
+use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
+
+use crate::layers::Mlp;
+
+/// What one run of the tower sees, already resized. Plain data, for any thread.
+#[derive(Debug, PartialEq)]
+pub struct Picture {
+    pub width: usize,
+    pub height: usize,
+    /// Rows of 8-bit RGB. The last frame is repeated up to [`Geometry::frames`].
+    pub frames: Vec<Vec<u8>>,
+    /// Each channel's mean and then its deviation, on a scale of 0 to 1.
+    pub colours: [[f32; 3]; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// The side of a patch, in pixels.
+    pub patch: usize,
+    /// The side of a token, in patches.
+    pub merge: usize,
+    /// The depth of a patch, in frames.
+    pub frames: usize,
+}
+
+pub struct Tower {
+    pub geometry: Geometry,
+    hidden: usize,
+    /// The width of a token's vectors.
+    pub(crate) outputs: usize,
+    embedding: PatchEmbedding,
+    rope: Box<dyn Rope>,
+    /// The side of a window in tokens, for the blocks that have one.
+    window: Option<usize>,
+    blocks: Vec<Block>,
+    /// In the matrices of one block.
+    block_parameters: usize,
+    merger: Merger,
+}
+
+struct Block {
+    norm1: Box<dyn Norm>,
+    qkv: Box<dyn Matrix>,
+    attention: PatchAttention,
+    is_windowed: bool,
+    proj: Box<dyn Matrix>,
+    norm2: Box<dyn Norm>,
+    mlp: Mlp,
+    /// Makes a further level of the result from this block's output.
+    tap: Option<Merger>,
+}
+
+struct Merger {
+    norm: Box<dyn Norm>,
+    /// Of one patch or of a whole token: what `norm` takes.
+    norm_width: usize,
+    projection: Projection,
+}
+
+enum Projection {
+    Linear(Box<dyn Matrix>),
+    Mlp(Mlp),
+}
+
+impl Block {
+    /// The half that needs no other patch.
+    fn begin(&self, x: &Array) -> Result<Array> {
+        self.qkv.apply(&self.norm1.apply(x)?)
+    }
+
+    /// The rest, once every patch has begun.
+    fn finish(&self, x: &Array, all: &Prepared, runs: &[Run]) -> Result<Array> {
+        let attended = self.proj.apply(&self.attention.attend(all, runs)?)?;
+        let [x, normed] = self.norm2.add_and_apply(x, &attended)?;
+        Ok(x.add(self.mlp.apply(&normed)?)?)
+    }
+}
+
+impl Merger {
+    /// `[patches, hidden]` to `[tokens, outputs]`.
+    fn apply(&self, x: &Array, tokens: usize) -> Result<Array> {
+        let normed = self.norm.apply(&x.reshape(&[-1, self.norm_width as i32])?)?;
+        let merged = normed.reshape(&[tokens as i32, -1])?;
+        match &self.projection {
+            Projection::Linear(matrix) => matrix.apply(&merged),
+            Projection::Mlp(mlp) => mlp.apply(&merged),
+        }
+    }
+}
+
+impl Geometry {
+    /// The side of a token, in pixels.
+    pub fn side(self) -> usize {
+        self.patch * self.merge
+    }
+
+    /// The rows and columns of tokens. Pixels past the last whole token are not seen.
+    pub fn grid(self, picture: &Picture) -> [usize; 2] {
+        [picture.height / self.side(), picture.width / self.side()]
+    }
+
+    fn patches_a_token(self) -> usize {
+        self.merge * self.merge
+    }
+}
+
+impl Tower {
+    /// The floating-point operations in the blocks, for a picture of this many tokens.
+    pub fn work(&self, tokens: usize) -> u64 {
+        self.blocks.iter().map(|block| self.work_a_token(block, tokens) * tokens as u64).sum()
+    }
+
+    fn work_a_token(&self, block: &Block, tokens: usize) -> u64 {
+        let window = self.window.filter(|_| block.is_windowed);
+        let seen = window.map_or(tokens, |side| tokens.min(side * side));
+        let patches = self.geometry.patches_a_token();
+        (patches * (2 * self.block_parameters + 4 * seen * patches * self.hidden)) as u64
+    }
+
+    /// How many values a token's result has, in all its levels.
+    pub fn result_values(&self) -> usize {
+        self.outputs * (1 + self.blocks.iter().filter(|block| block.tap.is_some()).count())
+    }
+
+    /// How many it has between slices: its stream, and three copies of its queries, keys and values.
+    pub fn working_values(&self) -> usize {
+        self.geometry.patches_a_token() * self.hidden * 10
+    }
+}

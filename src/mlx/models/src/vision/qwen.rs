@@ -1,0 +1,226 @@
+//! The towers of Qwen2.5-VL (arXiv 2502.13923) and Qwen3-VL (arXiv 2511.21631), which Qwen3.5 shares.
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use slabserve_kernels::{Curve, PatchSpec};
+
+use super::embedding::PatchEmbedding;
+use super::{Block, Geometry, Merger, Projection, Tower};
+use crate::config::{Config, Size};
+use crate::layers::{GatedMlp, Mlp, curve_named};
+use crate::weights::Weights;
+
+const EPS: f32 = 1e-6;
+
+/// The defaults are transformers'.
+#[derive(Deserialize)]
+struct Fields {
+    depth: Option<Size<1, 1024>>,
+    hidden_size: Size,
+    intermediate_size: Option<Size>,
+    out_hidden_size: Option<Size>,
+    num_heads: Option<Size>,
+    hidden_act: Option<String>,
+    patch_size: Option<Size<1, 256>>,
+    spatial_merge_size: Option<Size<1, 16>>,
+    temporal_patch_size: Option<Size<1, 16>>,
+    window_size: Option<Size>,
+    fullatt_block_indexes: Option<Vec<usize>>,
+    num_position_embeddings: Option<Size>,
+    deepstack_visual_indexes: Option<Vec<usize>>,
+    rope_parameters: Option<RopeFields>,
+}
+
+#[derive(Deserialize)]
+struct RopeFields {
+    rope_theta: Option<f32>,
+}
+
+/// What the two generations share.
+struct Shape<'a> {
+    fields: Fields,
+    weights: Weights<'a>,
+    geometry: Geometry,
+    spec: PatchSpec,
+    hidden: usize,
+    /// Of a token's patches, side by side.
+    merged: usize,
+    outputs: usize,
+}
+
+/// RMS norms, gated MLPs, and windows in most blocks.
+pub fn load_qwen2_5(config: &Config, weights: &Weights) -> Result<Option<Tower>> {
+    let Some(shape) = Shape::read(config, weights, 14)? else { return Ok(None) };
+    let Shape { ref fields, ref weights, hidden, merged, outputs, .. } = shape;
+    let (width, curve) = (
+        or(fields.intermediate_size, 3420),
+        curve_named(fields.hidden_act.as_deref().unwrap_or("silu"))?,
+    );
+    let window = or(fields.window_size, 112) / shape.geometry.side();
+    ensure!(window > 0, "vision_config's window_size is less than one token");
+    let full = fields.fullatt_block_indexes.as_deref().unwrap_or(&[7, 15, 23, 31]);
+
+    let block = |index: usize| {
+        let block = weights.at("blocks").at(index);
+        let norms = [block.rms_norm("norm1", hidden, EPS)?, block.rms_norm("norm2", hidden, EPS)?];
+        let mlp =
+            Mlp::gated(&block.at("mlp"), GatedMlp::USUAL_NAMES, [hidden, width], curve, true)?;
+        Ok(Block { is_windowed: !full.contains(&index), ..shape.block(&block, norms, mlp)? })
+    };
+    let mlp = Mlp::plain(
+        &weights.at("merger.mlp"),
+        ["0", "2"],
+        [merged, merged, outputs],
+        Curve::Gelu,
+        true,
+    )?;
+    let merger = Merger {
+        norm: weights.rms_norm("merger.ln_q", hidden, EPS)?,
+        norm_width: hidden,
+        projection: Projection::Mlp(mlp),
+    };
+    let blocks = (0..or(fields.depth, 32)).map(block).collect::<Result<_>>()?;
+    let tower = shape.tower(shape.embedding(false)?, blocks, 3 * hidden * width, merger)?;
+    Ok(Some(Tower { window: Some(window), ..tower }))
+}
+
+/// Layer norms, plain MLPs, learned positions, and taps after the blocks in `usual_taps` unless
+/// the config lists others.
+pub fn load_qwen3(
+    config: &Config,
+    weights: &Weights,
+    usual_taps: &[usize],
+) -> Result<Option<Tower>> {
+    const MLP: [&str; 2] = ["linear_fc1", "linear_fc2"];
+    let Some(shape) = Shape::read(config, weights, 16)? else { return Ok(None) };
+    let Shape { ref fields, ref weights, hidden, merged, outputs, .. } = shape;
+    let (width, curve) = (
+        or(fields.intermediate_size, 4304),
+        curve_named(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?,
+    );
+    let taps = fields
+        .deepstack_visual_indexes
+        .as_deref()
+        .filter(|_| !usual_taps.is_empty())
+        .unwrap_or(usual_taps);
+
+    let merger = |weights: Weights, norm_width| {
+        let mlp = Mlp::plain(&weights, MLP, [merged, merged, outputs], Curve::Gelu, true)?;
+        anyhow::Ok(Merger {
+            norm: weights.layer_norm("norm", norm_width, EPS, true)?,
+            norm_width,
+            projection: Projection::Mlp(mlp),
+        })
+    };
+    let block = |index: usize| {
+        let block = weights.at("blocks").at(index);
+        let norm = |name| block.layer_norm(name, hidden, EPS, true);
+        let mlp = Mlp::plain(&block.at("mlp"), MLP, [hidden, width, hidden], curve, true)?;
+        let tap = taps.iter().position(|&after| after == index);
+        let tap = tap.map(|tap| merger(weights.at("deepstack_merger_list").at(tap), merged));
+        Ok(Block {
+            tap: tap.transpose()?,
+            ..shape.block(&block, [norm("norm1")?, norm("norm2")?], mlp)?
+        })
+    };
+    let side = or(fields.num_position_embeddings, 2304).isqrt();
+    let embedding = shape.embedding(true)?.with_positions(weights, "pos_embed", side, hidden)?;
+    let blocks = (0..or(fields.depth, 27)).map(block).collect::<Result<_>>()?;
+    shape
+        .tower(embedding, blocks, 2 * hidden * width, merger(weights.at("merger"), hidden)?)
+        .map(Some)
+}
+
+impl<'a> Shape<'a> {
+    /// Converters for text alone keep the tower's config, and drop its weights.
+    fn read(config: &Config, weights: &Weights<'a>, usual_patch: usize) -> Result<Option<Self>> {
+        let place = weights.first_under(["visual", "model.visual", "vision_tower"], "blocks");
+        let (Some(vision), Some(place)) = (config.of_vision_model(), place) else {
+            return Ok(None);
+        };
+        let fields: Fields = vision.parse().context("in vision_config")?;
+        let (hidden, heads) = (fields.hidden_size.0, or(fields.num_heads, 16));
+        ensure!(
+            hidden.is_multiple_of(4 * heads),
+            "vision_config's hidden_size must be a multiple of four times num_heads"
+        );
+        let geometry = Geometry {
+            patch: or(fields.patch_size, usual_patch),
+            merge: or(fields.spatial_merge_size, 2),
+            frames: or(fields.temporal_patch_size, 2),
+        };
+        Ok(Some(Self {
+            weights: weights.at(place).without_norm_offset(),
+            spec: PatchSpec { heads, head_dim: hidden / heads, frequencies: hidden / heads / 2 },
+            merged: hidden * geometry.patches_a_token(),
+            outputs: or(fields.out_hidden_size, 3584),
+            fields,
+            geometry,
+            hidden,
+        }))
+    }
+
+    fn embedding(&self, biased: bool) -> Result<PatchEmbedding> {
+        let Geometry { patch, frames, .. } = self.geometry;
+        PatchEmbedding::load(
+            &self.weights.at("patch_embed.proj"),
+            self.geometry,
+            self.hidden,
+            &[frames, patch, patch],
+            biased,
+        )
+    }
+
+    fn block(
+        &self,
+        block: &Weights,
+        [norm1, norm2]: [Box<dyn slabserve_kernels::Norm>; 2],
+        mlp: Mlp,
+    ) -> Result<Block> {
+        Ok(Block {
+            norm1,
+            qkv: block.linear("attn.qkv", [3 * self.hidden, self.hidden], true)?,
+            attention: block.backend.patch_attention(self.spec)?,
+            is_windowed: false,
+            proj: block.linear("attn.proj", [self.hidden, self.hidden], true)?,
+            norm2,
+            mlp,
+            tap: None,
+        })
+    }
+
+    /// Half of a head's pairs turn with the patch's row, and half with its column.
+    fn tower(
+        &self,
+        embedding: PatchEmbedding,
+        blocks: Vec<Block>,
+        mlp_parameters: usize,
+        merger: Merger,
+    ) -> Result<Tower> {
+        let theta = self
+            .fields
+            .rope_parameters
+            .as_ref()
+            .and_then(|rope| rope.rope_theta)
+            .unwrap_or(10_000.0);
+        let half = self.spec.frequencies / 2;
+        let pair =
+            |index: usize| (1 + index / half, theta.powf(-((index % half) as f32) / half as f32));
+        let (axes, frequencies) = (0..2 * half).map(pair).unzip();
+        Ok(Tower {
+            geometry: self.geometry,
+            hidden: self.hidden,
+            outputs: self.outputs,
+            embedding,
+            rope: self.weights.backend.axial_rope(axes, frequencies, 1.0)?,
+            window: None,
+            blocks,
+            block_parameters: 4 * self.hidden * self.hidden + mlp_parameters,
+            merger,
+        })
+    }
+}
+
+fn or<const MOST: usize>(size: Option<Size<1, MOST>>, usual: usize) -> usize {
+    size.map_or(usual, |size| size.0)
+}

@@ -1,0 +1,62 @@
+"""Starts slabserve and talks to it, with the standard library alone."""
+
+import json
+import re
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Daemon:
+    url: str
+    process: subprocess.Popen[bytes]
+
+    def complete(self, **body: Any) -> Any:
+        """The reply of /v1/completions: greedy, and to the full length."""
+        with self.post(body) as reply:
+            return json.load(reply)
+
+    def stream(self, **body: Any) -> Iterator[Any]:
+        with self.post(body | {"stream": True}) as reply:
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    chunk = json.loads(line[6:])
+                    if "error" in chunk:
+                        raise RuntimeError(chunk["error"])
+                    yield chunk
+
+    def post(self, body: dict[str, Any]) -> Any:
+        data = json.dumps({"temperature": 0, "ignore_eos": True} | body).encode()
+        return urllib.request.urlopen(f"{self.url}/v1/completions", data, timeout=300)
+
+    def metric(self, name: str) -> float:
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=10) as reply:
+            lines = reply.read().decode().splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+
+@contextmanager
+def serve(binary: str, *arguments: str | Path) -> Iterator[Daemon]:
+    """Afterwards SIGTERM must end the daemon with status 0."""
+    ports = ["--port", "0", "--grpc-port", "0"]
+    with tempfile.NamedTemporaryFile("w") as log:
+        command = [binary, "serve", *map(str, arguments), *ports]
+        process = subprocess.Popen(command, stderr=log)
+        try:
+            while " serving " not in (text := Path(log.name).read_text()):
+                if process.poll() is not None:
+                    raise RuntimeError(Path(log.name).read_text())
+                time.sleep(0.1)
+            yield Daemon("http://" + re.findall(r"HTTP listening on (\S+)", text)[0], process)
+            process.terminate()
+            if (status := process.wait(60)) != 0:
+                raise RuntimeError(f"SIGTERM gave status {status}: {Path(log.name).read_text()}")
+        finally:
+            process.kill()

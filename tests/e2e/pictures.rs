@@ -1,0 +1,146 @@
+//! Vision models: their answers, their company and their caches.
+
+use serde_json::json;
+
+use crate::harness::pictures::{FAMILIES, asking, cases, model, request, smolvlm_case};
+use crate::harness::reference::{TOLERANCE, error_at, worst_error};
+use crate::harness::{Ask, Daemon, KERNELS, MAX_ROUNDS, assert_identical, cached};
+
+/// Resamplers round differently, by a level or two in a few pixels.
+const RESAMPLED_TOLERANCE: f32 = 0.3;
+
+async fn encoded(daemon: &Daemon) -> usize {
+    daemon.metrics().await.count("encoded_picture_tokens_total")
+}
+
+#[tokio::test]
+async fn i5_accuracy_of_images_and_video_in_any_turn() {
+    for (family, kernels) in FAMILIES.into_iter().flat_map(|family| KERNELS.map(|it| (family, it)))
+    {
+        let (folder, cases) = (model(family), cases(family));
+        let daemon = Daemon::serve(&folder, &format!("--kernels {kernels}")).await;
+        let replies = daemon.all_at_once(&Vec::from_iter(cases.iter().map(request))).await;
+        for (case, reply) in cases.iter().zip(&replies) {
+            assert_eq!(reply.usage.unwrap().prompt_tokens as usize, case.prompt.len(), "{family}");
+        }
+        let last = cases.len() - 1;
+        let exact = worst_error(&cases[..last], &replies);
+        let resampled =
+            error_at(&replies[last].logprobs[0], cases[last].top_logprobs[0].iter().copied());
+        println!("{family}, {kernels}: {exact:.1e}, and {resampled:.1e} resampled");
+        assert!(
+            exact < TOLERANCE && resampled < RESAMPLED_TOLERANCE,
+            "{family}: {exact}, {resampled}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn accuracy_of_the_real_smolvlm() {
+    let daemon =
+        Daemon::serve("HuggingFaceTB/SmolVLM-256M-Instruct", "--threads 2 --kv-tokens 2048").await;
+    let case = smolvlm_case();
+    let reply = daemon.generate(&request(&case)).await;
+    assert_eq!(reply.usage.unwrap().prompt_tokens as usize, case.prompt.len());
+    let error = worst_error(&[case], std::slice::from_ref(&reply));
+    println!("SmolVLM: {error:.1e}, {:?}", reply.text);
+    assert!(error < RESAMPLED_TOLERANCE, "{error}");
+}
+
+/// Chunks end inside pictures, slices are single passes, and the pool forces preemptions.
+#[tokio::test]
+async fn i6_pictures_and_text_in_one_batch_each_equal_their_solo_run() {
+    for family in FAMILIES {
+        let folder = model(family);
+        let longer = |case| slabserve::grpc::proto::GenerateRequest {
+            max_tokens: Some(60),
+            ..request(case)
+        };
+        let cases = cases(family);
+        let requests = Vec::from_iter(cases.iter().map(longer));
+        let solo = Daemon::serve(&folder, "--no-prefix-cache").await.one_by_one(&requests).await;
+        let flags = "--batch-size 7 --encoder-budget 0.0001 --encoder-cache-tokens 10 --kv-tokens 272 --threads 2";
+        let daemon = Daemon::serve(&folder, flags).await;
+        for round in 0.. {
+            let salted = Vec::from_iter(requests.iter().map(|request| request.salted(round)));
+            for (index, reply) in daemon.all_at_once(&salted).await.iter().enumerate() {
+                assert_identical(reply, &solo[index], &format!("{family}, request {index}"));
+            }
+            if daemon.metrics().await.preemptions() > 0 {
+                break;
+            }
+            assert!(round < MAX_ROUNDS, "{family}: nobody was preempted");
+        }
+    }
+}
+
+#[tokio::test]
+async fn c6_caches_go_by_what_a_picture_shows() {
+    const OPENING: &str = "Some words that come first, and fill a block or two. ";
+    for family in FAMILIES {
+        // Both test cards are 32 by 32, which is 16 tokens, and differ only by their rounding.
+        let folder = model(family);
+        let (daemon, cold) =
+            (Daemon::serve(&folder, "").await, Daemon::serve(&folder, "--no-prefix-cache").await);
+        let ask = async |parts: &[&str]| {
+            let (before, reply) = (encoded(&daemon).await, daemon.generate(&asking(parts)).await);
+            assert_identical(&reply, &cold.generate(&asking(parts)).await, family);
+            (cached(&reply), encoded(&daemon).await - before)
+        };
+        let echoed = slabserve::grpc::proto::GenerateRequest {
+            echo: true,
+            ..asking(&[OPENING, "cmyk.jpg"])
+        };
+        let ids = cold.generate(&echoed).await.echo.unwrap().token_ids;
+        let start = ids.iter().position(|&id| id == 302).unwrap();
+
+        assert_eq!(ask(&[OPENING, "cmyk.jpg", "What is this?"]).await, (0, 16));
+        let (reused, made) = ask(&[OPENING, "cmyk.jpg", "And its colours?"]).await;
+        assert!(reused > start && made == 0, "{family}: {reused}, {made}");
+        let (reused, made) = ask(&[OPENING, "ycck.jpg", "What is this?"]).await;
+        assert!(reused <= start && made == 16, "{family}: {reused}, {made}");
+        assert_eq!(ask(&["Other words. ", "ycck.jpg"]).await, (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn other_layouts_and_templates_give_the_same_answers() {
+    let strings_only = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n\
+                        {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+    for family in ["qwen2_5_vl", "qwen3_vl"] {
+        // As mlx-vlm's converter names the tensors and orders the convolution.
+        let folder =
+            model(family).with_text("chat_template.jinja", strings_only).with_tensors(|tensors| {
+                for (name, mut tensor) in std::mem::take(tensors) {
+                    if let [outputs, 3, frames, height, width] = tensor.shape[..] {
+                        let pixels = frames * height * width;
+                        let source = |at: usize| {
+                            at / (3 * pixels) * 3 * pixels + at % 3 * pixels + at / 3 % pixels
+                        };
+                        tensor.values =
+                            (0..tensor.values.len()).map(|at| tensor.values[source(at)]).collect();
+                        tensor.shape = vec![outputs, frames, height, width, 3];
+                    }
+                    let name = match name.split_once("visual.") {
+                        Some((_, rest)) => format!("vision_tower.{rest}"),
+                        None => format!("language_model.{}", name.replace("language_model.", "")),
+                    };
+                    tensors.insert(name, tensor);
+                }
+            });
+        // As transformers 5 saves a processor.
+        let part = |file| slabserve_models::read_json(&folder.file(file)).unwrap_or(json!(null));
+        let mut nested = json!({"image_processor": part("preprocessor_config.json"), "video_processor": part("video_preprocessor_config.json")});
+        nested.as_object_mut().unwrap().retain(|_, part| !part.is_null());
+        let folder = folder
+            .without("preprocessor_config.json")
+            .with_text("processor_config.json", &nested.to_string());
+
+        let cases = &cases(family)[..4];
+        let replies = Daemon::serve(&folder, "")
+            .await
+            .all_at_once(&Vec::from_iter(cases.iter().map(request)))
+            .await;
+        assert!(worst_error(cases, &replies) < TOLERANCE, "{family}");
+    }
+}
