@@ -109,6 +109,7 @@ impl Server {
             branch_points: vec![SYSTEM_PROMPT_TOKENS],
             computes_whole_prompt: false,
             media: Vec::new(),
+            adapter: None,
         };
         self.scheduler.submit(submission).expect("the queue has room");
     }

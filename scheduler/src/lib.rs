@@ -11,8 +11,8 @@
 //!   prefix; or waiting, with nothing.
 //! - Every accepted sequence fits the pools alone, and the oldest running one is never preempted,
 //!   so some sequence always advances. The cache is evicted before anyone is preempted.
-//! - What the cache lists was computed from exactly the tokens of its key, for the same tenant and
-//!   [`CacheScope`], and is not overwritten while it is listed.
+//! - What the cache lists was computed from exactly the tokens of its key, for the same tenant,
+//!   [`Variant`] and [`CacheScope`], and is not overwritten while it is listed.
 //! - A sequence that is not cancelled reports each of its tokens once, and then one [`End`].
 //! - At most two plans are uncommitted, and they are executed and committed in order. That is why
 //!   a block or slot may be freed, or shared, while a plan still names it: its next user comes in a
@@ -39,8 +39,8 @@ pub use config::{Config, ConfigError, PoolConfig};
 pub use encoder::{EncoderConfig, EncoderTurn, Media, MediaKey, Slice};
 pub use media::{Grid, MEDIA_BIT, MediaSpan, Place};
 pub use plan::{
-    BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId, SlotId,
-    StateMove, TenantId, TokenId,
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId,
+    SlotId, StateMove, TenantId, TokenId, Variant,
 };
 pub use scheduler::{Decoding, Outlook, Scheduler};
 pub use state::StateKind;

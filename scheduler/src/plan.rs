@@ -58,7 +58,20 @@ pub struct Row {
     pub state: Option<StateMove>,
     /// All of the sequence's. The spans that the row reads are encoded.
     pub media: Media,
+    pub variant: Variant,
 }
+
+/// The form of the model that computes a sequence. Two forms share nothing in the cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variant {
+    pub adapter: Option<AdapterId>,
+    /// It has outgrown the model's [short context](crate::Scheduler::with_short_context).
+    pub is_long: bool,
+}
+
+/// An index into the adapters that the model was loaded with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AdapterId(pub usize);
 
 /// Covers the first key that the row's first query sees, and on to the row's end but no further.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

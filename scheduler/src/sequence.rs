@@ -7,7 +7,7 @@ use crate::memory::{Family, Hit, Lease, Memory, Worth};
 use crate::queue::Bill;
 use crate::{
     BLOCK_TOKENS, BlockCopy, BlockTable, End, Input, Media, MediaSpan, Outcome, Progress, Row,
-    SeqId, Share, Submission, TenantId, TokenId,
+    SeqId, Share, Submission, TenantId, TokenId, Variant,
 };
 
 #[derive(Debug)]
@@ -32,6 +32,8 @@ pub struct Sequence {
     prompt_len: usize,
     computes_whole_prompt: bool,
     /// The length at which it ends.
+    final_len: usize,
+    /// No plan goes past this: the final length, or the first that is too long for its variant.
     max_len: usize,
     /// Tokens that uncommitted plans are drawing. They follow `tokens`, with values yet unknown.
     drawing: usize,
@@ -63,6 +65,7 @@ impl Sequence {
         submission: Submission,
         arrival: Arrival,
         max_sequence_tokens: usize,
+        short_context: Option<usize>,
         checkpoints: Checkpoints,
     ) -> Self {
         let Submission {
@@ -75,12 +78,17 @@ impl Sequence {
             max_tokens,
             computes_whole_prompt,
             media,
+            adapter,
             ..
         } = submission;
         media.iter().for_each(|span| span.stamp(&mut prompt));
+        let final_len = prompt.len().saturating_add(max_tokens).min(max_sequence_tokens);
+        let is_long = short_context.is_some_and(|short| prompt.len() > short);
+        let first_long_len = short_context.filter(|_| !is_long).map(|short| short + 1);
+        let variant = Variant { adapter, is_long };
         Self {
             id: seq,
-            family: Family { tenant, scope, first_token: prompt[0] },
+            family: Family { tenant, scope, variant, first_token: prompt[0] },
             arrival,
             share,
             priority,
@@ -92,7 +100,8 @@ impl Sequence {
             encoded: 0,
             prompt_len: prompt.len(),
             computes_whole_prompt,
-            max_len: prompt.len().saturating_add(max_tokens).min(max_sequence_tokens),
+            final_len,
+            max_len: final_len.min(first_long_len.unwrap_or(final_len)),
             tokens: prompt,
             drawing: 0,
             planned: 0,
@@ -171,6 +180,16 @@ impl Sequence {
         self.planned = 0;
     }
 
+    /// Whether it goes on past the short context, and has just got there.
+    pub fn is_too_long_for_variant(&self) -> bool {
+        self.tokens.len() == self.max_len && self.max_len < self.final_len
+    }
+
+    /// It must hold no memory.
+    pub fn become_long(&mut self) {
+        (self.family.variant.is_long, self.max_len) = (true, self.final_len);
+    }
+
     pub fn stop_publishing(&mut self, memory: &mut Memory) {
         self.lease.stop_publishing(memory);
     }
@@ -229,7 +248,16 @@ impl Sequence {
         let mut tables = std::mem::take(&mut self.spare_tables);
         self.lease.copy_tables(end, &mut tables);
         let state = self.lease.state_move(memory, start);
-        Some(Row { seq: self.id, start, input, samples, tables, state, media: self.media.clone() })
+        Some(Row {
+            seq: self.id,
+            start,
+            input,
+            samples,
+            tables,
+            state,
+            media: self.media.clone(),
+            variant: self.family.variant,
+        })
     }
 
     /// What must be copied before its next row is run.
@@ -282,7 +310,7 @@ impl Sequence {
     fn take_in(&mut self, row: &Row, outcome: Option<Outcome>) -> Option<Progress> {
         let (token, end) = match outcome {
             Some(Outcome::Token(token)) => {
-                (Some(token), (self.tokens.len() + 1 == self.max_len).then_some(End::Length))
+                (Some(token), (self.tokens.len() + 1 == self.final_len).then_some(End::Length))
             }
             Some(Outcome::Stop(token)) => (Some(token), Some(End::Stop)),
             Some(Outcome::Failed) => (None, Some(End::Failed)),

@@ -1,6 +1,6 @@
 //! What a caller hands in, and what it hears back.
 
-use crate::{MediaSpan, SeqId, TenantId, TokenId};
+use crate::{AdapterId, MediaSpan, SeqId, TenantId, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -21,6 +21,7 @@ pub struct Submission {
     pub computes_whole_prompt: bool,
     /// In order, apart from each other and inside the prompt.
     pub media: Vec<MediaSpan>,
+    pub adapter: Option<AdapterId>,
 }
 
 /// What a tenant may have.

@@ -52,6 +52,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let picture_values = model.tower.as_ref().map_or(0, |tower| limits.values(tower, context));
     let encoder = model.tower.take().map(|tower| Encoder::new(backend.clone(), tower, limits));
     let vocabulary = model.vocabulary_size();
+    let short_context = model.short_context;
     let mut runner =
         Runner::new(backend.clone(), model, Buckets::new(backend.device(), step_tokens))?;
     runner.encoder = encoder;
@@ -75,7 +76,8 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
         max_waiting: options.max_queue,
         max_sequence_tokens: context,
     })?
-    .with_encoder(limits.scheduling);
+    .with_encoder(limits.scheduling)
+    .with_short_context(short_context);
     tracing::info!(
         "loaded {} of {:?} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
          {} tokens of KV and {} state slots take {}",

@@ -131,6 +131,7 @@ impl StepLoop {
             max_tokens: request.max_tokens,
             scope: CacheScope(request.cache_scope),
             branch_points: request.branch_points.clone(),
+            adapter: None,
             computes_whole_prompt: request.scores_prompt,
             media: (self.runner.encoder.iter())
                 .flat_map(|encoder| request.pictures.iter().map(|it| encoder.span(it)))

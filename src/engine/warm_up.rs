@@ -66,6 +66,7 @@ fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
             input: if from_device { Input::LastSampled } else { Input::Tokens(vec![0; count]) },
             samples: true,
             media: Default::default(),
+            variant: Default::default(),
             tables: vec![BlockTable { first: 0, blocks, anchor: None }; pools.count()],
             state: pools.is_recurrent().then_some(StateMove {
                 from: None,

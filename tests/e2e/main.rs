@@ -14,6 +14,7 @@ mod command_line;
 mod company;
 mod dialects;
 mod estimate;
+mod families;
 mod harness;
 mod hybrid_accuracy;
 mod in_process;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
-use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId};
+use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId, Variant};
 
 /// A *short* node has less than a block of tokens. It marks a checkpoint, and is always a leaf.
 ///
@@ -25,6 +25,7 @@ pub struct Tree {
 pub struct Family {
     pub tenant: TenantId,
     pub scope: CacheScope,
+    pub variant: Variant,
     pub first_token: TokenId,
 }
 

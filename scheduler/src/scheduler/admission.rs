@@ -40,11 +40,22 @@ impl Scheduler {
             .max_by_key(|it| (self.waiting.served(it.tenant()), it.priority, it.arrival))
             .expect("a sequence that runs alone fits the pools")
             .arrival;
-        let mut sequence = self.running.remove(&victim).expect("the victim is running");
+        self.send_back(victim);
+        self.totals.preemptions += 1;
+    }
+
+    pub(super) fn restart_as_long(&mut self, arrival: Arrival) {
+        if self.running.contains_key(&arrival) {
+            self.send_back(arrival);
+        }
+        self.parked.get_mut(&arrival).expect("it is parked").become_long();
+    }
+
+    fn send_back(&mut self, arrival: Arrival) {
+        let mut sequence = self.running.remove(&arrival).expect("it is running");
         sequence.stop_running(&mut self.memory);
         self.waiting.unseat(&sequence);
         self.enqueue(sequence);
-        self.totals.preemptions += 1;
     }
 
     /// Stops at the first sequence that does not fit: if smaller ones could pass, it might starve.

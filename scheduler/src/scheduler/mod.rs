@@ -30,6 +30,7 @@ pub struct Scheduler {
     waiting: FairQueue,
     memory: Memory,
     encoder: Encoder,
+    short_context: Option<usize>,
     submissions: u64,
     planned_steps: u64,
     /// For each uncommitted plan, the family of each row that samples. A row can fail after its
@@ -54,6 +55,7 @@ impl Scheduler {
             waiting: FairQueue::default(),
             memory: Memory::new(&config),
             encoder: Encoder::new(EncoderConfig::default()),
+            short_context: None,
             submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
@@ -66,6 +68,12 @@ impl Scheduler {
 
     pub fn with_encoder(self, config: EncoderConfig) -> Self {
         Self { encoder: Encoder::new(config), ..self }
+    }
+
+    /// For a model that turns all positions by other frequencies in a sequence longer than this. One
+    /// that grows past it is computed again from its start.
+    pub fn with_short_context(self, short_context: Option<usize>) -> Self {
+        Self { short_context, ..self }
     }
 
     /// The most tokens in a prompt and its reply together.
@@ -97,7 +105,7 @@ impl Scheduler {
         assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
         let (tenant, is_unopposed) = (submission.tenant, self.waiting.front().is_none());
         self.waiting.set_share(tenant, submission.share);
-        self.enqueue(Sequence::new(submission, arrival, limit, checkpoints));
+        self.enqueue(Sequence::new(submission, arrival, limit, self.short_context, checkpoints));
 
         if is_unopposed && self.try_admit(arrival, 0) {
             return Ok(());
@@ -193,6 +201,9 @@ impl Scheduler {
             }
             if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
                 self.cancel(seq);
+            } else if sequence.is_too_long_for_variant() {
+                let arrival = sequence.arrival;
+                self.restart_as_long(arrival);
             }
         }
         report

@@ -74,6 +74,7 @@ pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission 
         branch_points: Vec::new(),
         computes_whole_prompt: false,
         media: Vec::new(),
+        adapter: None,
     }
 }
 

@@ -77,6 +77,7 @@ impl Workload {
             branch_points: (0..rng.random_range(0..3)).map(|_| rng.random_range(0..60)).collect(),
             computes_whole_prompt: rng.random_bool(0.1),
             media: Vec::new(),
+            adapter: None,
         };
         if !self.earlier.is_empty() && rng.random_bool(0.7) {
             let (model, reply) = &self.earlier[rng.random_range(0..self.earlier.len())];

@@ -265,6 +265,7 @@ impl DraftModel {
             ],
             state: slot(lease).map(|to| StateMove { from, to, replayed: 0 }),
             media: Default::default(),
+            variant: Default::default(),
         }
     }
 }

@@ -13,7 +13,7 @@ use slabserve_models::read_json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::{HYBRIDS, Process, VOCABULARY, slabserve};
+use super::{HYBRIDS, MORE_FAMILIES, Process, VOCABULARY, slabserve};
 
 pub const WEIGHTS: &str = "model.safetensors";
 
@@ -39,6 +39,9 @@ pub fn fixtures() -> PathBuf {
 }
 
 pub fn family_folder(family: &str) -> PathBuf {
+    if MORE_FAMILIES.contains(&family) {
+        return fixtures().join("families").join(family);
+    }
     fixtures().join(if HYBRIDS.contains(&family) { "hybrids" } else { "models" }).join(family)
 }
 
@@ -68,7 +71,7 @@ impl Folder {
         folder
     }
 
-    /// A hybrid as MLX's converter writes it.
+    /// A model as MLX's converter writes it.
     pub fn converted(family: &str) -> Self {
         let folder = Self::tiny(family);
         fs::copy(family_folder(family).join(CONVERTED_WEIGHTS), folder.file(WEIGHTS)).unwrap();

@@ -24,6 +24,19 @@ pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greed
 pub use terminal::Terminal;
 
 pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
+pub const MORE_FAMILIES: [&str; 11] = [
+    "cohere2",
+    "gemma2",
+    "gemma3",
+    "glm",
+    "glm4",
+    "gpt_oss",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "qwen3_moe",
+    "starcoder2",
+];
 pub const HYBRIDS: [&str; 7] =
     ["granite4", "granite4-dense", "lfm2", "mamba2", "qwen3_5", "qwen3_5_moe", "qwen3_next"];
 pub const KERNELS: [&str; 2] = ["tuned", "portable"];

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, MediaSpan, Place, StateKind};
+use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, MediaSpan, Place, StateKind, Variant};
 
 use crate::{Inlays, Slab};
 
@@ -17,6 +17,7 @@ pub struct Batch {
     /// Set for the rows that read pictures.
     pub inlays: Inlays,
     places: Vec<Place>,
+    variants: Vec<Variant>,
     pools: Vec<Pool>,
     recurrent: Arc<[RecurrentRow]>,
     highest_slot: u32,
@@ -66,12 +67,14 @@ impl Batch {
     pub fn new(rows: &[scheduler::Row], tokens: usize) -> Result<Self> {
         let pool_count = rows.first().context("a batch needs a row")?.tables.len();
         let (mut places, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
+        let mut variants = Vec::with_capacity(tokens);
         for row in rows {
             let (offset, run) = (places.len(), row.start..row.start + row.input.token_count());
             let is_like_first =
                 row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
             ensure!(!run.is_empty() && is_like_first, "a row is empty or lacks a table or a slot");
             places.extend(run.clone().map(|position| MediaSpan::place(&row.media.spans, position)));
+            variants.resize(places.len(), row.variant);
             for (pool, table) in pools.iter_mut().zip(&row.tables) {
                 let blocks = table.blocks.iter().map(|block| block.0).collect();
                 pool.push(PagedRow {
@@ -92,9 +95,11 @@ impl Batch {
         }
         ensure!(places.len() <= tokens, "{} tokens exceed a batch of {tokens}", places.len());
         places.resize(tokens, [0; 3]);
+        variants.resize(tokens, Variant::default());
         Ok(Self {
             inlays: Inlays::default(),
             places,
+            variants,
             pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,
             highest_slot: check_slots(&recurrent)?,
             longest_draft: recurrent
@@ -115,6 +120,11 @@ impl Batch {
     /// The rotary position of every token; zero for padding.
     pub(crate) fn places(&self) -> &[Place] {
         &self.places
+    }
+
+    /// Of every token.
+    pub(crate) fn variants(&self) -> &[Variant] {
+        &self.variants
     }
 
     pub(crate) fn paged_rows(&self, slab: &Slab, kind: StateKind) -> Result<&Arc<[PagedRow]>> {

@@ -21,6 +21,8 @@ pub struct Tensor {
 
 #[derive(Clone, Debug)]
 pub enum Origin {
+    /// Row-major, from this byte on.
+    Memory { bytes: Arc<Vec<u8>>, offset: usize },
     /// Row-major and little-endian, from this byte on.
     File { file: Arc<File>, offset: u64 },
     /// Uniform within `spread` of `mean`.
@@ -45,6 +47,7 @@ impl Tensor {
         assert!(rows.end * width <= self.element_count(), "rows {rows:?} of {:?}", self.shape);
         let mut origin = self.origin.clone();
         match &mut origin {
+            Origin::Memory { offset, .. } => *offset += rows.start * width * self.float.bytes(),
             Origin::File { offset, .. } => {
                 *offset += (rows.start * width * self.float.bytes()) as u64
             }
@@ -66,6 +69,12 @@ impl Tensor {
             });
         }
         match self.origin {
+            Origin::Memory { ref bytes, offset } => {
+                let start = offset + elements.start * size_of::<W>();
+                let bytes =
+                    bytes[start..][..elements.len() * size_of::<W>()].chunks(size_of::<W>());
+                Ok(bytes.map(bytemuck::pod_read_unaligned).collect())
+            }
             Origin::File { ref file, offset } => {
                 let mut values = vec![W::zeroed(); elements.len()];
                 let at = offset + (elements.start * size_of::<W>()) as u64;
@@ -82,6 +91,27 @@ impl Tensor {
                 Ok(rows.skip(elements.start % width).take(elements.len()).map(W::narrow).collect())
             }
         }
+    }
+}
+
+impl Tensor {
+    /// Transposes each matrix of a stack. Unlike other tensors, the result is held in memory.
+    pub fn transposed(&self) -> Result<Self> {
+        let [count, rows, columns] = self.shape[..] else {
+            anyhow::bail!("this is no stack of matrices")
+        };
+        let mut bytes = Vec::with_capacity(self.element_count() * self.float.bytes());
+        for start in (0..count).map(|matrix| matrix * rows * columns) {
+            with_stored!(self.float, |W| {
+                let values = self.read::<W>(start..start + rows * columns)?;
+                for column in 0..columns {
+                    let line = Vec::from_iter(values[column..].iter().step_by(columns).copied());
+                    bytes.extend_from_slice(bytemuck::cast_slice(&line));
+                }
+            });
+        }
+        let origin = Origin::Memory { bytes: Arc::new(bytes), offset: 0 };
+        Ok(Self { shape: vec![count, columns, rows], float: self.float, origin })
     }
 }
 

@@ -54,6 +54,14 @@ impl Config {
         Self(filled)
     }
 
+    /// With those of these fields that it lacks. A null stays, since it can turn something off.
+    pub fn with_defaults(&self, mut defaults: Value) -> Self {
+        for (key, value) in self.0.as_object().into_iter().flatten() {
+            defaults[key] = value.clone();
+        }
+        Self(defaults)
+    }
+
     /// The type that the config claims for its weights.
     pub fn float(&self) -> Float {
         let Self(config) = self.of_text_model();
@@ -77,6 +85,21 @@ impl TryFrom<f32> for Epsilon {
         (eps.is_finite() && eps >= 0.0)
             .then_some(Self(eps))
             .ok_or(format!("must be 0 or more, not {eps}"))
+    }
+}
+
+/// A scale, a cap or a divisor.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f32")]
+pub struct Positive(pub f32);
+
+impl TryFrom<f32> for Positive {
+    type Error = String;
+
+    fn try_from(value: f32) -> Result<Self, String> {
+        (value.is_normal() && value > 0.0)
+            .then_some(Self(value))
+            .ok_or(format!("must be above 0, not {value}"))
     }
 }
 

@@ -12,6 +12,8 @@ use crate::layers::Vocabulary;
 pub struct Model {
     pub(crate) vocabulary: Vocabulary,
     pub(crate) rope: Box<dyn Rope>,
+    /// Takes the place of `rope` in layers with a window.
+    pub(crate) sliding_rope: Option<Box<dyn Rope>>,
     pub(crate) branches: Vec<Branch>,
     /// Multiplies what each branch adds.
     pub(crate) branch_scale: Scale,
@@ -20,6 +22,8 @@ pub struct Model {
     pub context: usize,
     /// Its results reach [`Self::forward`] as the batch's inlays.
     pub tower: Option<Tower>,
+    /// A sequence longer than this has other rotary frequencies, at all of its positions.
+    pub short_context: Option<usize>,
 }
 
 /// `x += layer(norm(x))`.
@@ -41,14 +45,23 @@ pub trait Layer {
 pub struct Step<'a> {
     pub batch: &'a Batch,
     pub rotations: Array,
+    pub sliding_rotations: Option<Array>,
     slabs: IterMut<'a, Slab>,
 }
 
 impl Model {
     /// `[tokens]` of ids to `[tokens, hidden]`. `slabs` go with [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
-        let mut step =
-            Step { batch, rotations: self.rope.rotations(batch)?, slabs: slabs.iter_mut() };
+        let mut step = Step {
+            batch,
+            rotations: self.rope.rotations(batch)?,
+            sliding_rotations: self
+                .sliding_rope
+                .as_ref()
+                .map(|it| it.rotations(batch))
+                .transpose()?,
+            slabs: slabs.iter_mut(),
+        };
         let mut stream = batch.inlays.apply(0, self.vocabulary.embed(tokens)?)?;
         let mut normed = self.branches[0].norm.apply(&stream)?;
         // Each addition shares a kernel with the norm that follows it.

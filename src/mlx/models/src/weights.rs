@@ -104,6 +104,16 @@ impl<'a> Weights<'a> {
         }
     }
 
+    /// A stack of matrices of this shape, each of which is stored with its inputs first.
+    pub fn transposed(&self, name: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Tensor> {
+        let stored = self.tensor(name, &[count, inputs, outputs])?;
+        if self.rehearsal.is_some() {
+            Ok(Tensor { shape: vec![count, outputs, inputs], ..stored })
+        } else {
+            stored.transposed()
+        }
+    }
+
     /// A small tensor, flat.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = self.tensor(name, shape)?;

@@ -27,11 +27,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         (Activation::Plain(Curve::Gelu), 576),
         (Activation::Plain(Curve::GeluTanh), 42),
         (Activation::Gated(Curve::GeluTanh), 576),
+        (Activation::Capped(3.0), 576),
         (clamped(false), 42),
         (clamped(true), 576),
     ] {
         activation(trial, kind, width)?;
     }
+    shuffle(trial, 700)?;
     gated_norm(trial, 12, false)?;
     gated_norm(trial, 300, true)?;
     experts(trial, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
@@ -86,6 +88,14 @@ fn activation(trial: &mut Trial, kind: Activation, width: usize) -> Result<()> {
     x.values[0] = -200.0;
     trial.compare(format!("{kind:?} {width}"), |backend| {
         Ok(vec![backend.activation(kind, width)?.apply(&x.on(backend)?)?])
+    })
+}
+
+fn shuffle(trial: &mut Trial, width: u32) -> Result<()> {
+    let sources: Vec<_> = (0..width).map(|_| trial.rng.random_range(0..width)).collect();
+    let x = trial.matrix(9, width as usize, 1.0);
+    trial.compare(format!("shuffle {width}"), |backend| {
+        Ok(vec![backend.shuffle(&sources)?.apply(&x.on(backend)?)?])
     })
 }
 

@@ -166,6 +166,7 @@ fn row(positions: std::ops::Range<usize>) -> Row {
         tables: vec![],
         state: None,
         media: Default::default(),
+        variant: Default::default(),
     }
 }
 

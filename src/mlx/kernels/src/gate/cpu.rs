@@ -34,6 +34,11 @@ impl Activation {
     pub(crate) fn of_row(self, x: &[f32], y: &mut [f32]) {
         vectorized!(|_simd| match self {
             Self::Plain(curve) => curve.of_each(x, y),
+            Self::Capped(cap) => {
+                for (y, x) in y.iter_mut().zip(x) {
+                    *y = cap * (2.0 * math::sigmoid(x * (2.0 / cap)) - 1.0);
+                }
+            }
             Self::Gated(curve) => {
                 let (gates, values) = x.split_at(y.len());
                 curve.of_each(gates, y);

@@ -1,9 +1,9 @@
-// A row of blocks for each token. FORM and CURVE name a variant of the Rust enums.
+// A row of blocks for each token. FORM and CURVE index the enums below.
 
 constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 using Packed = Pack<T, PACK>;
 
-enum class Form { Plain, Gated, Clamped, Interleaved };
+enum class Form { Plain, Gated, Clamped, Interleaved, Capped };
 enum class Curve { Silu, Gelu, GeluTanh };
 
 __device__ inline float curve(float x) {
@@ -17,13 +17,14 @@ __device__ inline float at_most(float x) { return x > float(LIMIT) ? float(LIMIT
 
 __device__ inline float activate(float gate, float up) {
   if (Form(FORM) == Form::Plain) return curve(gate);
+  if (Form(FORM) == Form::Capped) return float(LIMIT) * tanhf(gate / float(LIMIT));
   if (Form(FORM) == Form::Gated) return curve(gate) * up;
   gate = at_most(gate);
   return gate * sigmoid(float(STEEPNESS) * gate) * (1 - at_most(-at_most(up)));
 }
 
 __device__ void run(const T* x, T* y) {
-  constexpr int PARTS = Form(FORM) == Form::Plain ? 1 : 2;
+  constexpr int PARTS = Form(FORM) == Form::Plain || Form(FORM) == Form::Capped ? 1 : 2;
   constexpr bool ALTERNATES = Form(FORM) == Form::Interleaved;
   const Packed* row = reinterpret_cast<const Packed*>(x) + size_t(blockIdx.x) * PARTS * PACKS;
   for (int pack = blockIdx.y * THREADS + threadIdx.x; pack < PACKS; pack += gridDim.y * THREADS) {

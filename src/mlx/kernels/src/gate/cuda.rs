@@ -19,6 +19,7 @@ impl Fused {
     pub fn new(float: Float, activation: Activation, width: usize) -> Result<Self> {
         let (form, curve, steepness, limit) = match activation {
             Activation::Plain(curve) => (0, curve, 0.0, 0.0),
+            Activation::Capped(cap) => (4, Curve::Silu, 0.0, cap),
             Activation::Gated(curve) => (1, curve, 0.0, 0.0),
             Activation::Clamped { steepness, limit, interleaved } => {
                 (2 + u8::from(interleaved), Curve::Silu, steepness, limit)

@@ -21,6 +21,8 @@ pub trait Gate {
 pub enum Activation {
     /// `curve(x)`.
     Plain(Curve),
+    /// `cap * tanh(x / cap)`.
+    Capped(f32),
     /// `curve(gate) * up`, of a row that has all gates and then all values.
     Gated(Curve),
     /// gpt-oss's `gate * sigmoid(steepness * gate) * (up + 1)`, with `gate` at most `limit` and `up`
@@ -41,7 +43,7 @@ impl Activation {
 
     /// How many inputs make `width` outputs.
     pub fn inputs(self, width: usize) -> usize {
-        if let Self::Plain(_) = self { width } else { 2 * width }
+        if let Self::Plain(_) | Self::Capped(_) = self { width } else { 2 * width }
     }
 }
 

@@ -11,6 +11,7 @@ impl Gate for Composed {
     fn apply(&self, x: &Array) -> Result<Array> {
         let y = match self.0 {
             Activation::Plain(curve) => curved(curve, x)?,
+            Activation::Capped(cap) => ops::tanh(x.divide(number(cap))?)?.multiply(number(cap))?,
             Activation::Gated(curve) => {
                 let halves = x.split_equal(2, 1)?;
                 curved(curve, &halves[0])?.multiply(&halves[1])?

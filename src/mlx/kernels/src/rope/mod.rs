@@ -1,9 +1,11 @@
 //! The rotation of each token of a step, computed once for all layers. Attention applies it.
 
+mod by_length;
 mod cpu;
 mod portable;
 
 use anyhow::{Result, ensure};
+pub use by_length::ByLength;
 use mlx_rs::Array;
 use slabserve_scheduler::Place;
 

@@ -1,15 +1,24 @@
 //! The registry: one line for each `model_type`.
 
+mod cohere2;
+mod gemma;
+mod glm4;
+mod gpt_oss;
 mod granite;
 mod idefics3;
 mod lfm2;
 mod llama;
 mod mamba2;
 mod mistral;
+mod mixtral;
+mod olmo2;
 mod outline;
+mod phi3;
 mod qwen;
 mod qwen3_5;
 mod qwen_vl;
+mod qwen3_moe;
+mod starcoder2;
 
 use anyhow::{Context, Result};
 
@@ -20,12 +29,22 @@ use crate::weights::Weights;
 pub type Family = fn(&Config, &Weights) -> Result<Model>;
 
 const FAMILIES: &[(&str, Family)] = &[
+    ("cohere2", cohere2::load),
+    ("gemma2", gemma::load_gemma2),
+    ("gemma3", gemma::load_gemma3),
+    ("gemma3_text", gemma::load_gemma3),
+    ("glm", glm4::load),
+    ("glm4", glm4::load),
+    ("gpt_oss", gpt_oss::load),
     ("granitemoehybrid", granite::load),
     ("idefics3", idefics3::load),
     ("lfm2", lfm2::load),
     ("llama", llama::load),
     ("mamba2", mamba2::load),
     ("mistral", mistral::load),
+    ("mixtral", mixtral::load),
+    ("olmo2", olmo2::load),
+    ("phi3", phi3::load),
     ("qwen2", qwen::load_qwen2),
     ("qwen2_5_vl", qwen_vl::load_qwen2_5_vl),
     ("qwen3", qwen::load_qwen3),
@@ -33,8 +52,10 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_5_moe", qwen3_5::load),
     ("qwen3_5_moe_text", qwen3_5::load),
     ("qwen3_5_text", qwen3_5::load),
+    ("qwen3_moe", qwen3_moe::load),
     ("qwen3_next", qwen3_5::load),
     ("qwen3_vl", qwen_vl::load_qwen3_vl),
+    ("starcoder2", starcoder2::load),
 ];
 
 pub fn recognise(config: &Config) -> Result<Family> {

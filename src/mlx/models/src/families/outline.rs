@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use slabserve_kernels::Scale;
+use slabserve_kernels::{Norm, Scale};
 
 use crate::Model;
 use crate::config::{Config, Epsilon, Size};
-use crate::layers::{Rotary, Sections, Vocabulary};
+use crate::layers::{PostNormed, Rotary, Sections, Vocabulary};
 use crate::model::{Branch, Layer};
 use crate::weights::Weights;
 
@@ -18,6 +18,7 @@ const MAX_LAYERS: usize = 1024;
 pub struct Outline {
     pub hidden: usize,
     pub layers: usize,
+    pub norm: NormKind,
     pub eps: f32,
     pub context: usize,
     pub tied: bool,
@@ -28,6 +29,12 @@ pub struct Outline {
     /// Set if positions have three axes.
     pub sections: Option<Sections>,
     vocabulary: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum NormKind {
+    Rms,
+    Layer { biased: bool },
 }
 
 #[derive(Deserialize)]
@@ -49,6 +56,12 @@ impl Outline {
             matches!(activation, "silu" | "swish"),
             "hidden_act {activation:?} is not supported"
         );
+        Self::of_any_activation(config, usual_context)
+    }
+
+    /// For a family that reads its activation itself.
+    pub fn of_any_activation(config: &Config, usual_context: usize) -> Result<Self> {
+        let fields: Fields = config.parse()?;
         let layers = fields.num_hidden_layers.0;
         ensure!(
             layers <= MAX_LAYERS,
@@ -57,6 +70,7 @@ impl Outline {
         Ok(Self {
             hidden: fields.hidden_size.0,
             layers,
+            norm: NormKind::Rms,
             eps: fields.rms_norm_eps.map_or(1e-6, |eps| eps.0),
             context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
             tied: fields.tie_word_embeddings == Some(true),
@@ -85,7 +99,33 @@ impl Outline {
 
     /// `layer` behind the norm of this name.
     pub fn branch(&self, block: &Weights, norm: &str, layer: Box<dyn Layer>) -> Result<Branch> {
-        Ok(Branch { norm: block.rms_norm(norm, self.hidden, self.eps)?, layer })
+        Ok(Branch { norm: self.load_norm(block, norm)?, layer })
+    }
+
+    /// `layer` between two norms.
+    pub fn sandwich(
+        &self,
+        block: &Weights,
+        [before, after]: [&str; 2],
+        layer: Box<dyn Layer>,
+    ) -> Result<Branch> {
+        self.branch(block, before, self.post_normed(block, after, layer)?)
+    }
+
+    pub fn post_normed(
+        &self,
+        block: &Weights,
+        norm: &str,
+        layer: Box<dyn Layer>,
+    ) -> Result<Box<dyn Layer>> {
+        Ok(Box::new(PostNormed { layer, norm: self.load_norm(block, norm)? }))
+    }
+
+    fn load_norm(&self, weights: &Weights, name: &str) -> Result<Box<dyn Norm>> {
+        match self.norm {
+            NormKind::Rms => weights.rms_norm(name, self.hidden, self.eps),
+            NormKind::Layer { biased } => weights.layer_norm(name, self.hidden, self.eps, biased),
+        }
     }
 
     /// A token mixer and then an MLP, behind norms with the usual names.
@@ -122,7 +162,9 @@ impl Outline {
             rope: weights.backend.axial_rope(axes, rotary.frequencies, rotary.gain)?,
             branches: blocks.into_iter().flatten().collect(),
             branch_scale: Scale::NONE,
-            norm: weights.rms_norm(norm, self.hidden, self.eps)?,
+            norm: self.load_norm(weights, norm)?,
+            sliding_rope: None,
+            short_context: None,
             context: self.context,
             tower: None,
         })

@@ -3,6 +3,7 @@ use mlx_rs::Array;
 use serde::Deserialize;
 use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Matrix, Stateful};
 
+use super::qkv::{QkChange, QkForm};
 use crate::config::{Config, Size};
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
@@ -10,7 +11,9 @@ use crate::weights::Weights;
 /// Grouped-query attention with rotary positions.
 pub struct SelfAttention {
     qkv_proj: Box<dyn Matrix>,
+    qk_change: QkChange,
     attention: Box<dyn Attention>,
+    slides: bool,
     gate_proj: Option<Box<dyn Matrix>>,
     o_proj: Box<dyn Matrix>,
     backend: Backend,
@@ -19,7 +22,9 @@ pub struct SelfAttention {
 impl Layer for SelfAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let (qkv, slab) = (self.qkv_proj.apply(x)?, step.next_slab()?);
-        let mut attended = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
+        let rotations = step.sliding_rotations.as_ref().filter(|_| self.slides);
+        let (qkv, rotations) = (self.qk_change.apply(qkv)?, rotations.unwrap_or(&step.rotations));
+        let mut attended = self.attention.apply(&qkv, rotations, step.batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
             attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x)?)?;
         }
@@ -43,6 +48,9 @@ pub struct AttentionConfig {
     pub head_norms: Option<([&'static str; 2], f32)>,
     /// `q_proj` follows each head with a gate for that head's output.
     pub gated: bool,
+    /// The one projection that makes queries, keys and values, if they have none of their own.
+    pub fused_name: Option<&'static str>,
+    pub qk_form: QkForm,
 }
 
 #[derive(Deserialize)]
@@ -77,6 +85,8 @@ impl AttentionConfig {
             o_name: "o_proj",
             head_norms: None,
             gated: false,
+            fused_name: None,
+            qk_form: QkForm::Plain,
         })
     }
 }
@@ -95,10 +105,14 @@ impl SelfAttention {
             let both = project("q_proj", 2 * heads)?;
             let half = |head, half| both.outputs((2 * head + half) * head_dim, head_dim);
             (0..heads).map(|head| (half(head, 0), half(head, 1))).unzip()
+        } else if let Some(name) = config.fused_name {
+            (vec![project(name, heads + 2 * kv_heads)?], vec![])
         } else {
             (vec![project("q_proj", heads)?], vec![])
         };
-        qkv.extend([project("k_proj", kv_heads)?, project("v_proj", kv_heads)?]);
+        if config.fused_name.is_none() {
+            qkv.extend([project("k_proj", kv_heads)?, project("v_proj", kv_heads)?]);
+        }
 
         let head_norms = config.head_norms.map(|([query, key], eps)| -> Result<_> {
             Ok(HeadNorms {
@@ -111,6 +125,8 @@ impl SelfAttention {
             AttentionSpec { window, head_norms: head_norms.transpose()?, ..config.spec.clone() };
         Ok(Box::new(Self {
             qkv_proj: weights.fuse(&qkv)?,
+            qk_change: QkChange::load(weights, config.qk_form, &spec)?,
+            slides: window.is_some(),
             attention: weights.backend.attention(spec)?,
             gate_proj: config.gated.then(|| weights.fuse(&gates)).transpose()?,
             o_proj: weights.linear(

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use crate::config::Config;
+use crate::config::{Config, Size};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 pub enum LayerKind {
@@ -58,7 +58,30 @@ fn usual_window() -> Option<NonZeroUsize> {
 
 /// The window of each layer. Unless the config lists them, those from `first` on slide.
 pub fn sliding_windows(config: &Config, layers: usize, first: usize) -> Result<Vec<Option<usize>>> {
+    windows(config, layers, |layer| layer >= first)
+}
+
+#[derive(Deserialize)]
+struct Pattern {
+    sliding_window_pattern: Option<Size>,
+}
+
+/// The same, where the last of each few layers has full attention and the others slide.
+pub fn patterned_windows(
+    config: &Config,
+    layers: usize,
+    usual: usize,
+) -> Result<Vec<Option<usize>>> {
+    let period = config.parse::<Pattern>()?.sliding_window_pattern.map_or(usual, |size| size.0);
+    windows(config, layers, |layer| !(layer + 1).is_multiple_of(period))
+}
+
+fn windows(
+    config: &Config,
+    layers: usize,
+    usually: impl Fn(usize) -> bool,
+) -> Result<Vec<Option<usize>>> {
     let window = config.parse::<Window>()?.sliding_window.map(NonZeroUsize::get);
-    let slides = layers_of_kind(config, layers, LayerKind::Sliding, |layer| layer >= first)?;
+    let slides = layers_of_kind(config, layers, LayerKind::Sliding, usually)?;
     Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }

@@ -36,6 +36,17 @@ pub struct MixtureConfig {
 }
 
 impl MixtureConfig {
+    /// A router named `gate` and its experts, with no shared one.
+    pub fn load_unshared(&self, weights: &Weights) -> Result<Box<dyn Layer>> {
+        Ok(Box::new(Mixture {
+            router: weights.linear("gate", [self.experts, self.hidden], false)?,
+            experts: self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
+            shared_expert: None,
+            shared_expert_gate: None,
+            backend: weights.backend.clone(),
+        }))
+    }
+
     /// A checkpoint has its experts one by one, stacked by MLX's converter, or stacked with gate
     /// and up fused, under `fused_names`.
     pub fn load_experts(
@@ -49,7 +60,11 @@ impl MixtureConfig {
             (1..=count).contains(&chosen),
             "num_experts_per_tok must be 1 to {count}, not {chosen}"
         );
-        let [gate, up, down] = GatedMlp::USUAL_NAMES;
+        let [gate, up, down] = if weights.has_under("experts.0.w1") {
+            ["w1", "w3", "w2"]
+        } else {
+            GatedMlp::USUAL_NAMES
+        };
         let is_fused = fused_names.iter().any(|name| weights.has(name));
         let is_stacked = weights.has_under("switch_mlp");
         let expert = |id: usize| {

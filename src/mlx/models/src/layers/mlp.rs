@@ -98,6 +98,6 @@ pub fn curve_named(name: &str) -> Result<Curve> {
         "silu" | "swish" => Curve::Silu,
         "gelu" => Curve::Gelu,
         "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Curve::GeluTanh,
-        _ => bail!("hidden_act {name:?} is not supported"),
+        _ => bail!("the activation {name:?} is not supported"),
     })
 }

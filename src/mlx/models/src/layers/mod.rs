@@ -1,24 +1,28 @@
 //! The parts that families share. Fields carry the names that checkpoints use.
 
 mod attention;
+mod combined;
 mod conv;
 mod delta_net;
 mod kinds;
 mod mamba;
 mod mixture;
 mod mlp;
+mod qkv;
 mod recurrent;
 mod rotary;
 mod sections;
 mod vocabulary;
 
 pub use attention::{AttentionConfig, SelfAttention};
+pub use combined::{NoNorm, PostNormed, SideBySide};
 pub use conv::{ShortConv, is_raw_conv};
 pub use delta_net::load_delta_net;
-pub use kinds::{LayerKind, layers_of_kind, sliding_windows};
+pub use kinds::{LayerKind, layers_of_kind, patterned_windows, sliding_windows};
 pub use mamba::{MambaConfig, load_mamba};
 pub use mixture::{Mixture, MixtureConfig};
 pub use mlp::{GatedMlp, Mlp, curve_named};
+pub use qkv::QkForm;
 pub use rotary::Rotary;
 pub use sections::Sections;
 pub use vocabulary::Vocabulary;

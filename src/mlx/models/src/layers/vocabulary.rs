@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{Matrix, Scale};
+use slabserve_kernels::{Gate, Matrix, Scale};
 
 use crate::weights::Weights;
 
@@ -10,6 +10,7 @@ pub struct Vocabulary {
     pub hidden: usize,
     pub embedding_scale: Scale,
     pub logit_scale: Scale,
+    pub logit_cap: Option<Box<dyn Gate>>,
     embedding: Box<dyn Matrix>,
     /// Absent if tied to the embedding, even where the checkpoint has a spare one.
     head: Option<Box<dyn Matrix>>,
@@ -21,7 +22,9 @@ impl Vocabulary {
     }
 
     pub fn logits(&self, hidden: &Array) -> Result<Array> {
-        self.logit_scale.apply(self.head.as_ref().unwrap_or(&self.embedding).apply(hidden)?)
+        let logits =
+            self.logit_scale.apply(self.head.as_ref().unwrap_or(&self.embedding).apply(hidden)?)?;
+        self.logit_cap.iter().try_fold(logits, |logits, cap| cap.apply(&logits))
     }
 
     pub fn load(
@@ -43,6 +46,7 @@ impl Vocabulary {
             hidden: shape[1],
             embedding_scale: Scale::NONE,
             logit_scale: Scale::NONE,
+            logit_cap: None,
             embedding: weights.linear(embedding, shape, false)?,
             head: (!tied).then(|| weights.linear(head, shape, false)).transpose()?,
         })

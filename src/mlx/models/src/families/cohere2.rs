@@ -1,0 +1,49 @@
+//! Cohere 2 (Command R7B, and Command A, arXiv 2504.00698): attention beside the MLP, behind one
+//! layer norm. Three layers in four slide, and only those have positions.
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::outline::{NormKind, Outline};
+use crate::Model;
+use crate::config::{Config, Epsilon, Positive, Size};
+use crate::layers::{
+    AttentionConfig, GatedMlp, QkForm, Rotary, SelfAttention, SideBySide, patterned_windows,
+};
+use crate::weights::Weights;
+
+#[derive(Deserialize)]
+struct Fields {
+    intermediate_size: Size,
+    layer_norm_eps: Epsilon,
+    logit_scale: Positive,
+}
+
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let config = &config.with_defaults(json!({
+        "layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": true,
+    }));
+    let (mut outline, fields): (_, Fields) = (Outline::read(config, 8192)?, config.parse()?);
+    (outline.norm, outline.eps) = (NormKind::Layer { biased: false }, fields.layer_norm_eps.0);
+    let windows = patterned_windows(config, outline.layers, 4)?;
+
+    let mut full = AttentionConfig::read(config, None)?;
+    let sliding = AttentionConfig { qk_form: QkForm::Interleaved, ..full.clone() };
+    let rotary = Rotary::read(config, sliding.spec.head_dim, outline.context)?;
+    full.spec.frequencies = Rotary::none().frequencies.len();
+
+    let mut model = outline.build(weights, Rotary::none(), |index| {
+        let block = weights.at("model.layers").at(index);
+        let attention = if windows[index].is_some() { &sliding } else { &full };
+        let Size(width) = fields.intermediate_size;
+        let both = SideBySide([
+            SelfAttention::load(&block.at("self_attn"), attention, windows[index])?,
+            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?,
+        ]);
+        Ok([outline.branch(&block, "input_layernorm", Box::new(both))?])
+    })?;
+    model.sliding_rope = Some(weights.backend.rope(rotary.frequencies, rotary.gain)?);
+    model.vocabulary.logit_scale = weights.backend.scale(fields.logit_scale.0)?;
+    Ok(model)
+}

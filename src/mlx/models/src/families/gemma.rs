@@ -1,0 +1,113 @@
+//! Gemma 2 (arXiv 2408.00118) and Gemma 3 (arXiv 2503.19786): a norm before and after each branch,
+//! and a sliding window in most layers.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::json;
+use slabserve_kernels::Activation;
+
+use super::outline::Outline;
+use crate::Model;
+use crate::config::{Config, Positive, Size};
+use crate::layers::{
+    AttentionConfig, GatedMlp, Mlp, Rotary, SelfAttention, curve_named, patterned_windows,
+};
+use crate::weights::Weights;
+
+#[derive(Deserialize)]
+struct Fields {
+    intermediate_size: Size,
+    hidden_activation: Option<String>,
+    query_pre_attn_scalar: Positive,
+    attn_logit_softcapping: Option<Positive>,
+    final_logit_softcapping: Option<Positive>,
+    use_bidirectional_attention: Option<bool>,
+}
+
+/// Scores and logits are capped, and every other layer slides.
+pub fn load_gemma2(config: &Config, weights: &Weights) -> Result<Model> {
+    let config = &with_shared_defaults(config).with_defaults(json!({
+        "vocab_size": 256_000, "attn_logit_softcapping": 50, "final_logit_softcapping": 30,
+    }));
+    let (outline, fields): (_, Fields) =
+        (Outline::of_any_activation(config, 8192)?, config.parse()?);
+    let mut attention = AttentionConfig::read(config, None)?;
+    attention.spec.softcap = fields.attn_logit_softcapping.map(|cap| cap.0);
+    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
+    build(config, weights, outline, attention, rotary, 2)
+}
+
+/// Heads are normalised, and the five layers in six that slide have frequencies of their own.
+pub fn load_gemma3(config: &Config, weights: &Weights) -> Result<Model> {
+    let config = &with_shared_defaults(&config.of_text_model()).with_defaults(json!({
+        "vocab_size": 262_208, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+    }));
+    let outline = Outline::of_any_activation(config, 131_072)?;
+    let mut attention = AttentionConfig::read(config, None)?;
+    attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
+
+    let rotary = |kind: &str, theta: &str, scaling| {
+        let own = json!({
+            "rope_parameters": config.0["rope_parameters"][kind],
+            "rope_theta": config.0["rope_parameters"][kind].get("rope_theta").unwrap_or(&config.0[theta]),
+            "rope_scaling": scaling,
+        });
+        Rotary::read(&Config(own), attention.spec.head_dim, outline.context)
+    };
+    let full = rotary("full_attention", "rope_theta", config.0.get("rope_scaling"))?;
+    let sliding = rotary("sliding_attention", "rope_local_base_freq", None)?;
+    let mut model = build(config, weights, outline, attention, full, 6)?;
+    model.sliding_rope = Some(weights.backend.rope(sliding.frequencies, sliding.gain)?);
+    Ok(model)
+}
+
+/// The multimodal checkpoints leave out every field that has its usual value.
+fn with_shared_defaults(config: &Config) -> Config {
+    config.with_defaults(json!({
+        "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "query_pre_attn_scalar": 256, "tie_word_embeddings": true,
+    }))
+}
+
+fn build(
+    config: &Config,
+    weights: &Weights,
+    mut outline: Outline,
+    mut attention: AttentionConfig,
+    rotary: Rotary,
+    usual_pattern: usize,
+) -> Result<Model> {
+    let fields: Fields = config.parse()?;
+    ensure!(
+        fields.use_bidirectional_attention != Some(true),
+        "use_bidirectional_attention is for embeddings, which are not supported"
+    );
+    let curve = curve_named(fields.hidden_activation.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
+    let windows = patterned_windows(config, outline.layers, usual_pattern)?;
+    attention.spec.scale = fields.query_pre_attn_scalar.0.sqrt().recip();
+    outline.find_body(weights);
+    let mut weights = weights.clone();
+    weights.norm_offset = 1.0;
+
+    let mut model = outline.build(&weights, rotary, |index| {
+        let block = weights.at(&outline.layers_path).at(index);
+        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
+        let sizes = [outline.hidden, fields.intermediate_size.0];
+        let mlp = Mlp::gated(&block.at("mlp"), GatedMlp::USUAL_NAMES, sizes, curve, false)?;
+        Ok([
+            outline.sandwich(&block, ["input_layernorm", "post_attention_layernorm"], self_attn)?,
+            outline.sandwich(
+                &block,
+                ["pre_feedforward_layernorm", "post_feedforward_layernorm"],
+                Box::new(mlp),
+            )?,
+        ])
+    })?;
+    let (backend, vocabulary) = (weights.backend, &mut model.vocabulary);
+    vocabulary.embedding_scale = backend.scale((outline.hidden as f32).sqrt())?;
+    if let Some(Positive(cap)) = fields.final_logit_softcapping {
+        vocabulary.logit_cap = Some(backend.activation(Activation::Capped(cap), vocabulary.size)?);
+    }
+    Ok(model)
+}

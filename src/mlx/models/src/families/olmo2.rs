@@ -1,0 +1,39 @@
+//! OLMo 2 (arXiv 2501.00656): a norm after each branch and none before it, and queries and keys
+//! that are normalised across all heads.
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::outline::Outline;
+use crate::Model;
+use crate::config::{Config, Size};
+use crate::layers::{AttentionConfig, GatedMlp, NoNorm, QkForm, Rotary, SelfAttention};
+use crate::model::Branch;
+use crate::weights::Weights;
+
+#[derive(Deserialize)]
+struct Fields {
+    intermediate_size: Size,
+}
+
+pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+    let outline = Outline::read(&config.or("rms_norm_eps", 1e-5), 2048)?;
+    let Fields { intermediate_size: Size(width) } = config.parse()?;
+    let mut attention = AttentionConfig::read(config, None)?;
+    attention.qk_form = QkForm::Normed { eps: outline.eps };
+
+    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
+    outline.build(weights, rotary, |index| {
+        let block = weights.at("model.layers").at(index);
+        let branch = |layer, norm| -> Result<_> {
+            Ok(Branch { norm: Box::new(NoNorm), layer: outline.post_normed(&block, norm, layer)? })
+        };
+        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, None)?;
+        let mlp =
+            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?;
+        Ok([
+            branch(self_attn, "post_attention_layernorm")?,
+            branch(mlp, "post_feedforward_layernorm")?,
+        ])
+    })
+}

@@ -1,0 +1,51 @@
+//! Blocks that are not simply a norm and then a layer.
+
+use anyhow::Result;
+use mlx_rs::Array;
+use slabserve_kernels::{Norm, Stateful};
+
+use crate::model::{Layer, Step};
+
+/// `norm(layer(x))`.
+pub struct PostNormed {
+    pub layer: Box<dyn Layer>,
+    pub norm: Box<dyn Norm>,
+}
+
+impl Layer for PostNormed {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.norm.apply(&self.layer.forward(x, step)?)
+    }
+
+    fn states(&self) -> Vec<&dyn Stateful> {
+        self.layer.states()
+    }
+}
+
+/// The sum of two layers that read the same input.
+pub struct SideBySide(pub [Box<dyn Layer>; 2]);
+
+impl Layer for SideBySide {
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let [first, second] = &self.0;
+        Ok(first.forward(x, step)?.add(second.forward(x, step)?)?)
+    }
+
+    fn states(&self) -> Vec<&dyn Stateful> {
+        self.0.iter().flat_map(|layer| layer.states()).collect()
+    }
+}
+
+/// For a branch that reads the residual stream as it is.
+pub struct NoNorm;
+
+impl Norm for NoNorm {
+    fn apply(&self, x: &Array) -> Result<Array> {
+        Ok(x.clone())
+    }
+
+    fn add_and_apply(&self, x: &Array, delta: &Array) -> Result<[Array; 2]> {
+        let sum = x.add(delta)?;
+        Ok([sum.clone(), sum])
+    }
+}
