@@ -66,6 +66,7 @@ async fn no_bit_changes_with_company_chunks_the_cache_or_preemption() {
         ("llama", "--kv-cache-type q8"),
         ("qwen2", "--kv-cache-type q4"),
         ("llama", "--max-kv-size 40"),
+        ("deepseek_v3", "--kv-cache-type q4"),
         ("qwen3_5", "--kv-cache-type q8 --max-kv-size 21"),
     ] {
         let model = Folder::tiny(family);

@@ -12,6 +12,7 @@ mod chat_turns;
 mod checkpoints;
 mod command_line;
 mod company;
+mod deepseek;
 mod dialects;
 mod estimate;
 mod families;

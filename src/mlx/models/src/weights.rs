@@ -7,7 +7,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Result, bail};
 use mlx_rs::Array;
 use slabserve_kernels::{
-    Activation, Backend, Expert, Experts, Float, Matrix, Norm, Origin, Routing, Tensor,
+    Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, Matrix, Norm, Origin,
+    Routing, Tensor,
 };
 
 use crate::checkpoint::Checkpoint;
@@ -163,6 +164,18 @@ impl<'a> Weights<'a> {
         self.backend.experts(experts, routing, activation)
     }
 
+    pub fn head_matrices(&self, weights: &HeadWeights) -> Result<Box<dyn HeadMatrices>> {
+        let [heads, outputs, inputs] = weights.shape();
+        // They are kept as floats, however they are stored.
+        let origin = Origin::Random { seed: 0, mean: 0.0, spread: 0.0 };
+        let floats =
+            Tensor { shape: vec![heads * outputs, inputs], float: self.source.float(), origin };
+        if self.rehearses([&floats], heads * outputs) {
+            return Ok(Box::new(Unloaded));
+        }
+        self.backend.head_matrices(weights)
+    }
+
     pub fn rms_norm(&self, name: &str, size: usize, eps: f32) -> Result<Box<dyn Norm>> {
         let weight = self.norm_weight(name, size)?;
         if self.rehearsal.is_some() {
@@ -234,6 +247,12 @@ impl Matrix for Unloaded {
     }
 
     fn rows(&self, _: &Array) -> Result<Array> {
+        unloaded()
+    }
+}
+
+impl HeadMatrices for Unloaded {
+    fn apply(&self, _: &Array) -> Result<Array> {
         unloaded()
     }
 }

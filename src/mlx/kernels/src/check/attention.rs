@@ -104,7 +104,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         let tuned = noise(&values(play(&trial.tuned, format)?)?, &exact);
         trial.record(name, tuned, if portable < most_noise { 1.05 * portable } else { f32::NAN });
     }
-    Ok(())
+    super::head_matrices::check(trial)
 }
 
 impl Case {

@@ -5,6 +5,7 @@
 
 mod attention;
 mod dense;
+mod head_matrices;
 mod patches;
 mod recurrent;
 mod sampler;

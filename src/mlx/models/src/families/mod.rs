@@ -4,6 +4,7 @@ mod cohere2;
 mod gemma;
 mod glm4;
 mod gpt_oss;
+mod deepseek_v3;
 mod granite;
 mod idefics3;
 mod lfm2;
@@ -30,6 +31,7 @@ pub type Family = fn(&Config, &Weights) -> Result<Model>;
 
 const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::load),
+    ("deepseek_v3", deepseek_v3::load),
     ("gemma2", gemma::load_gemma2),
     ("gemma3", gemma::load_gemma3),
     ("gemma3_text", gemma::load_gemma3),
