@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use slabserve_kernels::{Backend, Device, Float, Settings};
+use slabserve_kernels::{Backend, Device, Settings};
 use slabserve_models::{Blueprint, Outline};
 use slabserve_scheduler::BLOCK_TOKENS;
 
@@ -28,7 +28,7 @@ const GPU_WIDE_ARRAYS: usize = 160;
 
 pub struct Estimate {
     device: Device,
-    float: Float,
+    formats: String,
     weights: usize,
     /// Its weights and slots.
     draft_model: Option<usize>,
@@ -43,7 +43,7 @@ pub struct Estimate {
 /// `free` replaces the device's own free memory, in order to plan for another machine.
 pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> Result<Estimate> {
     let open = |dir: &Path| Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir));
-    let blueprint = options.select_parts(open(dir)?);
+    let blueprint = options.shape(open(dir)?)?;
     let (device, float) = (options.hardware.device(), blueprint.float());
     let is_tuned = options.is_tuned();
     let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?
@@ -54,7 +54,7 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let outline = blueprint.outline(&backend)?;
     let draft = DraftOutline::new(options, open, &backend, &outline, limits.parallel)?;
     let draft_model = draft.as_ref().map(|draft| draft.fixed_bytes);
-    let Outline { model, weight_bytes: weights, widest } = outline;
+    let Outline { model, weight_bytes: weights, formats, widest } = outline;
 
     let (activation_bytes, wide_arrays, program) = match device {
         Device::Cpu => {
@@ -88,7 +88,7 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let sizes = capacity.pool_sizes(options, &pools, demand)?;
     Ok(Estimate {
         device,
-        float,
+        formats,
         weights,
         draft_model,
         pools,
@@ -109,7 +109,7 @@ impl Estimate {
         };
         let tokens = each(blocks * BLOCK_TOKENS, "tokens", pools.block_bytes / BLOCK_TOKENS);
         let mut parts = vec![
-            ("weights", self.weights, format!("{:?}", self.float)),
+            ("weights", self.weights, self.formats.clone()),
             ("KV pool", blocks * pools.block_bytes, tokens),
             ("state slots", slots * pools.slot_bytes, each(slots, "slots", pools.slot_bytes)),
             (

@@ -23,7 +23,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let began = Instant::now();
     let open =
         if options.random_weights { Blueprint::with_random_weights } else { Blueprint::open };
-    let blueprint = options.select_parts(open(dir)?);
+    let blueprint = options.shape(open(dir)?)?;
     let backend = Backend::open(Settings {
         device: options.hardware.device(),
         tuned: options.is_tuned(),
@@ -39,6 +39,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let outline = blueprint.outline(&backend)?;
     let draft = DraftOutline::new(options, open, &backend, &outline, parallel)?;
     let weight_bytes = outline.weight_bytes + draft.as_ref().map_or(0, |it| it.fixed_bytes);
+    let formats = outline.formats.clone();
     drop(outline);
     let memory = Memory::measure(backend.device())?;
     let capacity = Capacity::new(memory, backend.is_tuned(), weight_bytes, cache_limit)?;
@@ -79,10 +80,9 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     .with_encoder(limits.scheduling)
     .with_short_context(short_context);
     tracing::info!(
-        "loaded {} of {:?} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
+        "loaded {} of {formats} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
          {} tokens of KV and {} state slots take {}",
         ByteSize(weight_bytes as u64),
-        blueprint.float(),
         loaded - began,
         loaded.elapsed(),
         sizes.blocks * BLOCK_TOKENS,

@@ -26,6 +26,10 @@ pub struct EngineOptions {
     #[arg(long, value_enum, default_value_t = Kernels::Tuned)]
     pub kernels: Kernels,
 
+    /// Quantise the weights as they load
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub quantize: Option<Quantize>,
+
     /// Most sequences in a step [default: 32 on a CPU, 256 on a GPU]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
     pub parallel: Option<usize>,
@@ -131,6 +135,12 @@ pub enum KvCacheType {
     Q4,
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Quantize {
+    Q8 = 8,
+    Q4 = 4,
+}
+
 /// The flags whose defaults depend on the device.
 pub struct StepLimits {
     pub parallel: usize,
@@ -164,8 +174,10 @@ impl EngineOptions {
         EncoderLimits { scheduling: EncoderConfig { budget, cache_tokens }, pass_patches }
     }
 
-    pub(super) fn select_parts(&self, blueprint: Blueprint) -> Blueprint {
-        if self.no_vision { blueprint.without_vision() } else { blueprint }
+    /// Applies the flags that change which weights load, and how.
+    pub(super) fn shape(&self, blueprint: Blueprint) -> Result<Blueprint> {
+        let blueprint = if self.no_vision { blueprint.without_vision() } else { blueprint };
+        blueprint.quantized(self.quantize.map(|bits| bits as usize))
     }
 
     pub(super) fn is_tuned(&self) -> bool {

@@ -26,6 +26,7 @@ mod operations;
 mod picture_input;
 mod pictures;
 mod pools;
+mod quantized;
 mod refusals;
 mod replies;
 mod sampling;

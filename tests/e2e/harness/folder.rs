@@ -42,6 +42,9 @@ pub fn family_folder(family: &str) -> PathBuf {
     if MORE_FAMILIES.contains(&family) {
         return fixtures().join("families").join(family);
     }
+    if super::QUANTIZED.contains(&family) {
+        return fixtures().join("quantized").join(family);
+    }
     fixtures().join(if HYBRIDS.contains(&family) { "hybrids" } else { "models" }).join(family)
 }
 

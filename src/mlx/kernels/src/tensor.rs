@@ -11,6 +11,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::cpu::{Stored, with_stored};
+use crate::quantized::{Quantized, Rows};
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -27,6 +28,8 @@ pub enum Origin {
     File { file: Arc<File>, offset: u64 },
     /// Uniform within `spread` of `mean`.
     Random { seed: u64, mean: f32, spread: f32 },
+    /// The rows of `whole` from `first` on.
+    Quantized { whole: Arc<Quantized>, first: usize },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,9 +44,13 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    pub(crate) fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
     /// Some rows of a matrix. Any dimensions before the last count as one.
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let width = self.shape[self.shape.len() - 1];
+        let width = self.width();
         assert!(rows.end * width <= self.element_count(), "rows {rows:?} of {:?}", self.shape);
         let mut origin = self.origin.clone();
         match &mut origin {
@@ -52,6 +59,7 @@ impl Tensor {
                 *offset += (rows.start * width * self.float.bytes()) as u64
             }
             Origin::Random { seed, .. } => *seed = seed.wrapping_add(rows.start as u64),
+            Origin::Quantized { first, .. } => *first += rows.start,
         }
         Self { shape: vec![rows.len(), width], float: self.float, origin }
     }
@@ -62,7 +70,7 @@ impl Tensor {
 
     /// Reads a run of elements as `W`. A mapping of the file would count as resident memory.
     pub(crate) fn read<W: Stored>(&self, elements: Range<usize>) -> Result<Vec<W>> {
-        if W::FLOAT != self.float {
+        if W::FLOAT != self.float && self.scheme().is_none() {
             return with_stored!(self.float, |Own| {
                 let own = self.read::<Own>(elements)?;
                 Ok(own.into_iter().map(|value| W::narrow(Stored::widen(value))).collect())
@@ -83,12 +91,18 @@ impl Tensor {
             }
             Origin::Random { seed, mean, spread } => {
                 // A generator for each row makes the values independent of how they are read.
-                let width = self.shape.last().copied().unwrap_or(1);
+                let width = self.width();
                 let rows = (elements.start / width..).flat_map(|row| {
                     let mut rng = SmallRng::seed_from_u64(seed ^ ((row as u64) << 32));
                     (0..width).map(move |_| mean + spread * (2.0 * rng.random::<f32>() - 1.0))
                 });
                 Ok(rows.skip(elements.start % width).take(elements.len()).map(W::narrow).collect())
+            }
+            Origin::Quantized { ref whole, .. } => {
+                let (width, mut rows) = (self.width(), Rows::default());
+                self.read_codes(elements.start / width..elements.end.div_ceil(width), &mut rows)?;
+                let values = &rows.values(whole.scheme)[elements.start % width..][..elements.len()];
+                Ok(values.iter().copied().map(W::narrow).collect())
             }
         }
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
-use slabserve_kernels::{Float, Origin, Tensor};
+use slabserve_kernels::{Bytes, Codes, Float, Origin, Scheme, Tensor};
 
 use crate::config::read_json;
 
@@ -76,22 +76,94 @@ impl Checkpoint {
         self.tensors.keys().any(|name| name.starts_with(prefix))
     }
 
+    pub fn is_quantized(&self) -> bool {
+        self.tensors.keys().any(|name| name.ends_with(".scales") || name.ends_with("_blocks"))
+    }
+
+    /// `shape` is that of the values, even if they are stored as codes.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let Entry { info, file, data_start } = self
-            .tensors
-            .get(name)
-            .with_context(|| format!("the checkpoint has no tensor {name}"))?;
+        let has = |name: String| self.tensors.contains_key(&name);
+        let is_packed = self.tensors.get(name).is_some_and(|it| it.info.dtype == Dtype::U32);
+        match name.strip_suffix(".weight") {
+            Some(module) if is_packed => self.quantized(module, shape),
+            _ if has(format!("{name}_blocks")) => self.in_blocks(name, shape),
+            _ => self.plain(name, shape),
+        }
+    }
+
+    /// As MLX stores it. Packed shapes alone do not tell 4 bits in groups of 64 from 8 bits in groups
+    /// of 32, but with the true width they do, whatever the config calls this module.
+    fn quantized(&self, module: &str, shape: &[usize]) -> Result<Tensor> {
+        let [weight, scales, biases] =
+            ["weight", "scales", "biases"].map(|it| format!("{module}.{it}"));
+        let [packed, factors] = [&self.entry(&weight)?.info, &self.entry(&scales)?.info];
+        let [width, words, groups] =
+            [shape, &packed.shape, &factors.shape].map(|shape| shape.last().copied().unwrap_or(0));
+        let bits = words.saturating_mul(32).checked_div(width).unwrap_or(0);
+        let group = width.checked_div(groups).unwrap_or(0);
+        let scheme = match factors.dtype {
+            Dtype::U8 => ((bits, group) == (4, 32)).then_some(Scheme::Mxfp4),
+            _ => Scheme::affine(bits, group).ok(),
+        };
+        let Some(scheme) = scheme.filter(|_| width.is_multiple_of(group)) else {
+            bail!(
+                "{weight} has shape {:?} and scales of {:?}, which in no supported quantisation is \
+                 the {shape:?} that config.json implies",
+                packed.shape,
+                factors.shape
+            )
+        };
+        let rows_of = |last: usize| [&shape[..shape.len() - 1], &[last]].concat();
+        let packed = self.bytes(&weight, &rows_of(width * bits / 32), Dtype::U32)?;
+        let groups = rows_of(width / group);
+        if scheme == Scheme::Mxfp4 {
+            let codes =
+                Codes::Mxfp4 { packed, exponents: self.bytes(&scales, &groups, Dtype::U8)? };
+            return Ok(Tensor::from_codes(shape, self.float, scheme, codes));
+        }
+        let (scales, biases) = (self.plain(&scales, &groups)?, self.plain(&biases, &groups)?);
+        Ok(Tensor::from_codes(
+            shape,
+            scales.float,
+            scheme,
+            Codes::Affine { packed, scales, biases },
+        ))
+    }
+
+    /// mxfp4 as OpenAI stores it, which differs from MLX's way only in names and shapes.
+    fn in_blocks(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let (scheme, mut groups) = (Scheme::Mxfp4, shape.to_vec());
+        let width = groups.last_mut().filter(|width| width.is_multiple_of(scheme.group()));
+        *width.with_context(|| {
+            format!("{name}_blocks cannot hold the {shape:?} that config.json implies")
+        })? /= scheme.group();
+        let blocks = [&groups[..], &[scheme.group() / 2]].concat();
+        let packed = self.bytes(&format!("{name}_blocks"), &blocks, Dtype::U8)?;
+        let exponents = self.bytes(&format!("{name}_scales"), &groups, Dtype::U8)?;
+        Ok(Tensor::from_codes(shape, self.float, scheme, Codes::Mxfp4 { packed, exponents }))
+    }
+
+    fn plain(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let dtype = self.entry(name)?.info.dtype;
+        let Bytes { file, offset } = self.bytes(name, shape, dtype)?;
+        let float = float_of(dtype)
+            .with_context(|| format!("{name} is {dtype}; only F32, BF16 and F16 are supported"))?;
+        Ok(Tensor { shape: shape.to_vec(), float, origin: Origin::File { file, offset } })
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))
+    }
+
+    fn bytes(&self, name: &str, shape: &[usize], dtype: Dtype) -> Result<Bytes> {
+        let Entry { info, file, data_start } = self.entry(name)?;
         ensure!(
             info.shape == shape,
             "{name} has shape {:?}, but config.json implies {shape:?}",
             info.shape
         );
-        let float = float_of(info.dtype).with_context(|| {
-            format!("{name} is {}; only F32, BF16 and F16 are supported", info.dtype)
-        })?;
-        let origin =
-            Origin::File { file: file.clone(), offset: data_start + info.data_offsets.0 as u64 };
-        Ok(Tensor { shape: shape.to_vec(), float, origin })
+        ensure!(info.dtype == dtype, "{name} is {}, not {dtype}", info.dtype);
+        Ok(Bytes { file: file.clone(), offset: data_start + info.data_offsets.0 as u64 })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -13,14 +13,7 @@ pub struct Config(pub Value);
 
 impl Config {
     pub fn read(dir: &Path) -> Result<Self> {
-        let config: Value = read_json(&dir.join("config.json"))?;
-        for key in ["quantization", "quantization_config"] {
-            ensure!(
-                config[key].is_null(),
-                "config.json has `{key}`, but only f32, bf16 and f16 checkpoints are supported"
-            );
-        }
-        Ok(Self(config))
+        read_json(&dir.join("config.json")).map(Self)
     }
 
     /// Each part of a model reads the fields that it knows and ignores the rest.

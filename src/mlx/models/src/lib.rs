@@ -7,13 +7,14 @@ mod config;
 mod families;
 mod layers;
 mod model;
+mod quantization;
 mod vision;
 mod weights;
 
 use std::cell::RefCell;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use config::read_json;
 pub use model::Model;
 use slabserve_kernels::{Backend, Float};
@@ -23,6 +24,7 @@ pub use vision::{Encoding, Geometry, Picture, Tower};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::families::Family;
+use crate::quantization::Quantization;
 use crate::weights::{Source, Tally, Weights};
 
 /// A model folder whose family is known and whose file headers are sound, with no weight read yet.
@@ -30,12 +32,15 @@ pub struct Blueprint {
     config: Config,
     family: Family,
     source: Source,
+    quantization: Quantization,
 }
 
 /// A model's sizes. Its `model` has no weights, and cannot be run.
 pub struct Outline {
     pub model: Model,
     pub weight_bytes: usize,
+    /// Of the weights, in words, the commonest first.
+    pub formats: String,
     /// The most values that any layer makes of one token.
     pub widest: usize,
 }
@@ -44,7 +49,16 @@ impl Blueprint {
     pub fn open(dir: &Path) -> Result<Self> {
         let config = Config::read(dir)?;
         let family = families::recognise(&config)?;
-        Ok(Self { family, source: Source::Stored(Checkpoint::open(dir)?), config })
+        let declared = Quantization::declared(&config)?;
+        let checkpoint = Checkpoint::open(dir)?;
+        if let Some((key, _)) = declared {
+            ensure!(
+                checkpoint.is_quantized(),
+                "config.json has `{key}`, but no tensor is quantised"
+            );
+        }
+        let quantization = Quantization::default();
+        Ok(Self { family, source: Source::Stored(checkpoint), quantization, config })
     }
 
     /// Needs no file but `config.json`.
@@ -53,6 +67,7 @@ impl Blueprint {
         Ok(Self {
             family: families::recognise(&config)?,
             source: Source::Random(config.float()),
+            quantization: Quantization::declared(&config)?.map(|it| it.1).unwrap_or_default(),
             config,
         })
     }
@@ -63,6 +78,18 @@ impl Blueprint {
         self
     }
 
+    /// Quantises plain matrices to `bits` as they load, unless the checkpoint is quantised already.
+    pub fn quantized(mut self, bits: Option<usize>) -> Result<Self> {
+        let Some(bits) = bits else { return Ok(self) };
+        let is_stored_so = matches!(&self.source, Source::Stored(it) if it.is_quantized());
+        if is_stored_so || !self.quantization.is_none() {
+            tracing::warn!("the checkpoint is already quantised, so --quantize changes nothing");
+        } else {
+            self.quantization = Quantization::to_bits(bits)?;
+        }
+        Ok(self)
+    }
+
     pub fn float(&self) -> Float {
         self.source.float()
     }
@@ -71,18 +98,21 @@ impl Blueprint {
     /// the config and every tensor that is missing or misshapen.
     pub fn outline(&self, backend: &Backend) -> Result<Outline> {
         let tally = RefCell::default();
-        let rehearsal = Weights::new(&self.source, backend, Some(&tally));
+        let rehearsal = Weights::new(&self.source, &self.quantization, backend, Some(&tally));
         // The real load will give any warnings.
         let model = tracing::subscriber::with_default(NoSubscriber::new(), || {
             (self.family)(&self.config, &rehearsal)
         })?;
-        let Tally { parameters, mut widths } = tally.take();
+        let Tally { bytes, mut widths } = tally.take();
         widths.remove(&model.vocabulary_size());
-        let weight_bytes = parameters.saturating_mul(self.float().bytes());
-        Ok(Outline { model, weight_bytes, widest: widths.pop_last().unwrap_or(0) })
+        let weight_bytes = bytes.values().copied().fold(0, usize::saturating_add);
+        let mut formats: Vec<_> = bytes.keys().map(String::as_str).collect();
+        formats.sort_by_key(|&format| std::cmp::Reverse(bytes[format]));
+        let formats = formats.join(" and ");
+        Ok(Outline { model, weight_bytes, formats, widest: widths.pop_last().unwrap_or(0) })
     }
 
     pub fn load(&self, backend: &Backend) -> Result<Model> {
-        (self.family)(&self.config, &Weights::new(&self.source, backend, None))
+        (self.family)(&self.config, &Weights::new(&self.source, &self.quantization, backend, None))
     }
 }

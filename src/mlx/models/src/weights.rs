@@ -1,7 +1,7 @@
 //! Turns names in a checkpoint into operations on the backend.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::{Result, bail};
@@ -12,6 +12,7 @@ use slabserve_kernels::{
 };
 
 use crate::checkpoint::Checkpoint;
+use crate::quantization::Quantization;
 
 pub enum Source {
     Stored(Checkpoint),
@@ -25,6 +26,7 @@ pub struct Weights<'a> {
     /// Added to the weight of each norm. Some families store that less one.
     pub norm_offset: f32,
     source: &'a Source,
+    quantization: &'a Quantization,
     prefix: String,
     /// In a rehearsal nothing is read, and this measures the matrices.
     rehearsal: Option<&'a RefCell<Tally>>,
@@ -32,7 +34,8 @@ pub struct Weights<'a> {
 
 #[derive(Default)]
 pub struct Tally {
-    pub parameters: usize,
+    /// The bytes in each format, by its name.
+    pub bytes: BTreeMap<String, usize>,
     /// How many outputs the matrices have for one token.
     pub widths: BTreeSet<usize>,
 }
@@ -49,10 +52,11 @@ impl Source {
 impl<'a> Weights<'a> {
     pub fn new(
         source: &'a Source,
+        quantization: &'a Quantization,
         backend: &'a Backend,
         rehearsal: Option<&'a RefCell<Tally>>,
     ) -> Self {
-        Self { backend, norm_offset: 0.0, source, prefix: String::new(), rehearsal }
+        Self { backend, norm_offset: 0.0, source, quantization, prefix: String::new(), rehearsal }
     }
 
     pub fn at(&self, name: impl std::fmt::Display) -> Self {
@@ -133,7 +137,9 @@ impl<'a> Weights<'a> {
         biased: bool,
     ) -> Result<Projection> {
         let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
-        Ok(Projection { weight: self.at(name).tensor("weight", &[outputs, inputs])?, bias })
+        let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
+        let module = format!("{}{name}", self.prefix);
+        Ok(Projection { weight: self.quantization.of_projection(&module, weight), bias })
     }
 
     pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Box<dyn Matrix>> {
@@ -156,6 +162,12 @@ impl<'a> Weights<'a> {
         routing: Routing,
         activation: Activation,
     ) -> Result<Box<dyn Experts>> {
+        let quantize = |expert: &Expert| {
+            let [gate, up, down] = [&expert.gate, &expert.up, &expert.down]
+                .map(|weight| self.quantization.of_expert(weight.clone()));
+            Expert { gate, up, down, ..expert.clone() }
+        };
+        let experts = &Vec::from_iter(experts.iter().map(quantize));
         let tensors = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
         let chosen = experts.iter().take(routing.chosen);
         if self.rehearses(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum()) {
@@ -213,8 +225,15 @@ impl<'a> Weights<'a> {
     /// Counts `tensors` if this is a rehearsal.
     fn rehearses<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>, width: usize) -> bool {
         let Some(mut tally) = self.rehearsal.map(RefCell::borrow_mut) else { return false };
-        let counts = tensors.into_iter().map(Tensor::element_count);
-        tally.parameters = counts.fold(tally.parameters, usize::saturating_add);
+        for tensor in tensors {
+            let (count, float) = (tensor.element_count(), self.source.float());
+            let (format, bytes) = match tensor.scheme() {
+                Some(scheme) => (scheme.to_string(), scheme.bytes(count, float)),
+                None => (format!("{float:?}"), count.saturating_mul(float.bytes())),
+            };
+            let total = tally.bytes.entry(format).or_default();
+            *total = total.saturating_add(bytes);
+        }
         tally.widths.insert(width);
         true
     }

@@ -146,7 +146,6 @@ fn experts(
     let experts: Vec<_> = (0..count).map(expert).collect();
     let inputs = [1, 5, 50]
         .map(|tokens| (trial.matrix(tokens, hidden, 2.0), trial.matrix(tokens, count, 3.0)));
-    // On a GPU both versions are the same code, so the reference must be other code.
     let reference = inputs.iter().map(|(x, logits)| {
         every_expert(&trial.reference, &experts, &routing, activation, x, logits)
     });
@@ -161,7 +160,7 @@ fn experts(
 }
 
 /// Runs all tokens through all experts, with a share of zero for those not chosen.
-fn every_expert(
+pub fn every_expert(
     backend: &Backend,
     experts: &[Expert],
     routing: &Routing,
@@ -184,7 +183,7 @@ fn every_expert(
     Ok(sum)
 }
 
-fn weight(trial: &mut Trial, outputs: usize, inputs: usize) -> Tensor {
+pub fn weight(trial: &mut Trial, outputs: usize, inputs: usize) -> Tensor {
     let origin = Origin::Random { seed: trial.rng.random(), mean: 0.0, spread: 0.2 };
     Tensor { shape: vec![outputs, inputs], float: trial.tuned.float(), origin }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod dense;
 mod head_matrices;
 mod patches;
+mod quantized;
 mod recurrent;
 mod sampler;
 
@@ -40,8 +41,9 @@ impl Finding {
 
 type Check = fn(&mut Trial) -> Result<()>;
 
-const CHECKS: [(&str, Check); 5] = [
+const CHECKS: [(&str, Check); 6] = [
     ("dense", dense::check),
+    ("quantized", quantized::check),
     ("attention", attention::check),
     ("patches", patches::check),
     ("recurrent", recurrent::check),

@@ -15,6 +15,6 @@ pub use disjoint::Disjoint;
 pub use dispatch::{Vectors, with_features};
 pub(crate) use dispatch::{vectorized, with_stored, with_tile_rows};
 pub use node::node;
-pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned};
+pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned, prefetch};
 pub use stored::Stored;
 pub use workers::Workers;

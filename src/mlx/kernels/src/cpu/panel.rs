@@ -110,12 +110,17 @@ impl Prefetch {
 
     #[inline(always)]
     fn advance(&mut self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.next.cast());
-        }
+        prefetch(self.next);
         self.next = self.next.wrapping_add(self.step);
+    }
+}
+
+#[inline(always)]
+pub fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
 }
 
@@ -125,6 +130,14 @@ impl Prefetch {
 pub struct Lanes(pub [f32; PANEL]);
 
 impl Lanes {
+    /// `self += other * factor`.
+    #[inline(always)]
+    pub fn add_scaled<S: Simd>(&mut self, simd: S, factor: f32, other: &Self) {
+        for (own, &other) in self.vectors_mut::<S>().iter_mut().zip(other.vectors::<S>()) {
+            *own = simd.mul_add_e_f32s(other, simd.splat_f32s(factor), *own);
+        }
+    }
+
     /// `self * scale + other * factor`.
     #[inline(always)]
     pub fn scale_and_add<S: Simd>(

@@ -8,84 +8,103 @@ use mlx_rs::{Array, Dtype};
 
 use super::{Expert, Experts, Routing};
 use crate::Activation;
-use crate::cpu::{Stored, Workers, node};
-use crate::matmul::Panels;
+use crate::cpu::{Workers, node};
+use crate::matmul::{Product, product, runs_of_one_format};
 
-pub struct ByExpert<W> {
-    /// The gate and up projections, then the down projection.
-    experts: Arc<[[Panels<W>; 2]]>,
-    routing: Arc<Routing>,
+pub struct ByExpert {
+    experts: Vec<Mlp>,
+    routing: Routing,
     activation: Activation,
-    width: usize,
+    workers: Arc<Workers>,
+    /// For a product inside a piece of `workers`.
+    alone: Workers,
 }
 
-impl<W: Stored> ByExpert<W> {
+struct Mlp {
+    /// One product, or two if they differ in format.
+    gate_up: Vec<Arc<dyn Product>>,
+    down: Arc<dyn Product>,
+}
+
+impl ByExpert {
     pub fn load(
         experts: &[Expert],
         routing: Routing,
         activation: Activation,
         workers: &Arc<Workers>,
     ) -> Result<Self> {
-        let pack = |parts: &[_], bias| Panels::load(parts, bias, workers.clone());
         let load = |Expert { gate, up, down, biases }| {
             let [first, second] = biases.map_or([None, None], |both| both.map(Some));
-            Ok([pack(&[gate, up], first)?, pack(&[down], second)?])
+            let gate_up = runs_of_one_format(&[gate, up], first)
+                .map(|(parts, bias)| product(parts, bias, workers))
+                .collect::<Result<_>>()?;
+            Ok(Mlp { gate_up, down: product(&[down], second, workers)? })
         };
-        let width = experts[0].gate.shape[0];
-        Ok(Self {
-            experts: experts.iter().cloned().map(load).collect::<Result<_>>()?,
-            routing: Arc::new(routing),
-            activation,
-            width,
-        })
+        let experts = experts.iter().cloned().map(load).collect::<Result<_>>()?;
+        Ok(Self { experts, routing, activation, workers: workers.clone(), alone: Workers::new(1)? })
+    }
+
+    fn mix(&self, x: &[f32], logits: &[f32], y: &mut [f32]) {
+        let (count, threads) = (self.experts.len(), self.workers.count());
+        let ([hidden, _], mut tokens_of) = (self.experts[0].down.shape(), vec![Vec::new(); count]);
+        let choices: Vec<_> = logits.chunks(count).map(|it| self.routing.choose(it)).collect();
+        for (token, chosen) in choices.iter().enumerate() {
+            chosen.iter().for_each(|&(id, _)| tokens_of[id].push(token));
+        }
+
+        // An expert with a large part of the work is shared among the threads. The others take one
+        // thread each, the largest first, which saves waiting for all threads at each product.
+        let pairs = choices.len() * self.routing.chosen;
+        let mut ids: Vec<_> = (0..count).filter(|&id| !tokens_of[id].is_empty()).collect();
+        ids.sort_by_key(|&id| std::cmp::Reverse(tokens_of[id].len()));
+        let large = ids.partition_point(|&id| tokens_of[id].len() * 4 * threads > pairs);
+        let run = |id: usize, workers| self.run(&self.experts[id], x, &tokens_of[id], workers);
+        let mut results: Vec<_> = ids[..large].iter().map(|&id| run(id, &self.workers)).collect();
+        results.extend(self.workers.map(ids.len() - large, |it| run(ids[large + it], &self.alone)));
+        let mut outputs_of = vec![Vec::new(); count];
+        ids.iter().zip(results).for_each(|(&id, outputs)| outputs_of[id] = outputs);
+
+        self.workers.fill_rows(y, hidden, |token, y| {
+            let mut chosen = choices[token].clone();
+            chosen.sort_by_key(|&(id, _)| id);
+            y.fill(0.0);
+            for (id, share) in chosen {
+                let place = tokens_of[id].partition_point(|&other| other < token);
+                let output = &outputs_of[id][place * hidden..];
+                y.iter_mut().zip(output).for_each(|(y, output)| *y += share * output);
+            }
+        });
+    }
+
+    fn run(&self, expert: &Mlp, x: &[f32], tokens: &[usize], workers: &Workers) -> Vec<f32> {
+        let [hidden, width] = expert.down.shape();
+        let multiply = |matrix: &Arc<dyn Product>, x: &[f32]| {
+            let mut y = vec![0.0; tokens.len() * matrix.shape()[0]];
+            matrix.multiply(x, &mut y, workers);
+            y
+        };
+        let rows: Vec<_> = tokens.iter().map(|token| &x[token * hidden..][..hidden]).collect();
+        let inputs = rows.concat();
+        let mut both = multiply(&expert.gate_up[0], &inputs);
+        if let Some(up) = expert.gate_up.get(1) {
+            let values = multiply(up, &inputs);
+            let halves = both.chunks(width).zip(values.chunks(width));
+            both = halves.flat_map(<[_; 2]>::from).flatten().copied().collect();
+        }
+        let mut gated = vec![0.0; tokens.len() * width];
+        workers.fill_rows(&mut gated, width, |row, gated| {
+            self.activation.of_row(&both[row * 2 * width..][..2 * width], gated)
+        });
+        multiply(&expert.down, &gated)
     }
 }
 
-impl<W: Stored> Experts for ByExpert<W> {
+impl Experts for Arc<ByExpert> {
     fn apply(&self, x: &Array, logits: &Array) -> Result<Array> {
-        let (experts, routing, width, hidden) =
-            (self.experts.clone(), self.routing.clone(), self.width, x.dim(1) as usize);
-        let activation = self.activation;
+        let experts = self.clone();
         let [y] = node([x, logits], [(x.shape(), Dtype::Float32)], move |[x, logits], [y]| {
-            let (x, y) = (x.read::<f32>(), y.write::<f32>());
-            y.fill(0.0);
-            let [mut inputs, mut both, mut gated, mut outputs]: [Vec<f32>; 4] = Default::default();
-            let assigned = assign(logits.read(), experts.len(), &routing);
-            for ([gate_up, down], tokens) in
-                experts.iter().zip(assigned).filter(|(_, tokens)| !tokens.is_empty())
-            {
-                inputs.clear();
-                tokens.iter().for_each(|&(token, _)| inputs.extend(&x[token * hidden..][..hidden]));
-                for (buffer, size) in
-                    [(&mut both, 2 * width), (&mut gated, width), (&mut outputs, hidden)]
-                {
-                    buffer.resize(tokens.len() * size, 0.0);
-                }
-                gate_up.multiply(&inputs, &mut both);
-                for (gated, both) in gated.chunks_mut(width).zip(both.chunks(2 * width)) {
-                    activation.of_row(both, gated);
-                }
-                down.multiply(&gated, &mut outputs);
-                for ((token, share), output) in tokens.into_iter().zip(outputs.chunks(hidden)) {
-                    y[token * hidden..]
-                        .iter_mut()
-                        .zip(output)
-                        .for_each(|(y, output)| *y += share * output);
-                }
-            }
+            experts.mix(x.read(), logits.read(), y.write())
         })?;
         Ok(y)
     }
-}
-
-/// For each expert, its tokens and its share in each.
-fn assign(logits: &[f32], experts: usize, routing: &Routing) -> Vec<Vec<(usize, f32)>> {
-    let mut assigned = vec![Vec::new(); experts];
-    for (token, logits) in logits.chunks(experts).enumerate() {
-        routing
-            .choose(logits)
-            .into_iter()
-            .for_each(|(id, share)| assigned[id].push((token, share)));
-    }
-    assigned
 }

@@ -4,12 +4,14 @@ mod cpu;
 mod portable;
 mod routing;
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
 use mlx_rs::Array;
 pub use routing::{Routing, SigmoidScores};
 
 use crate::backend::Kernels;
-use crate::cpu::with_stored;
+use crate::matmul::runs_of_one_format;
 use crate::{Activation, Backend, Tensor};
 
 pub trait Experts {
@@ -36,12 +38,44 @@ impl Backend {
         activation: Activation,
     ) -> Result<Box<dyn Experts>> {
         routing.ensure_fits(experts.len())?;
+        let formats = |it: &Expert| [&it.gate, &it.up, &it.down].map(Tensor::scheme);
+        ensure!(
+            experts.iter().all(|expert| formats(expert) == formats(&experts[0])),
+            "the experts of a layer must all be quantised alike"
+        );
         Ok(match &self.kernels {
-            Kernels::Cpu(workers) => with_stored!(experts[0].gate.float, |W| {
-                Box::new(cpu::ByExpert::<W>::load(experts, routing, activation, workers)?)
-            }),
+            Kernels::Cpu(workers) => {
+                Box::new(Arc::new(cpu::ByExpert::load(experts, routing, activation, workers)?))
+            }
             // On a GPU, MLX has a grouped product for tokens that are sorted by expert.
             _ => Box::new(portable::Stacked::load(self, experts, routing, activation)?),
         })
     }
+}
+
+/// One projection of every expert, in one format.
+struct Stack {
+    /// Each expert's in turn.
+    parts: Vec<Tensor>,
+    bias: Option<Vec<f32>>,
+}
+
+/// The stacks for the gate and up projections, which are one if their formats agree, and the last for
+/// the down projection.
+fn stacks(experts: &[Expert]) -> Vec<Stack> {
+    let mut stacks = Vec::new();
+    for Expert { gate, up, down, biases } in experts.iter().cloned() {
+        let [first, second] = biases.map_or([None, None], |both| both.map(Some));
+        let (gate_up, down) = ([gate, up], [down]);
+        let runs = runs_of_one_format(&gate_up, first).chain([(&down[..], second)]);
+        for (index, (parts, bias)) in runs.enumerate() {
+            let Some(Stack { parts: all, bias: biases }) = stacks.get_mut(index) else {
+                stacks.push(Stack { parts: parts.to_vec(), bias });
+                continue;
+            };
+            all.extend_from_slice(parts);
+            biases.iter_mut().zip(bias).for_each(|(biases, bias)| biases.extend(bias));
+        }
+    }
+    stacks
 }

@@ -1,10 +1,10 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mlx_rs::{Array, ops};
 
 use super::routing::Router;
-use super::{Expert, Experts, Routing};
-use crate::matmul::stack;
-use crate::{Activation, Backend, Gate, Tensor};
+use super::{Expert, Experts, Routing, Stack, stacks};
+use crate::matmul::{Packed, stack};
+use crate::{Activation, Backend, Gate};
 
 /// From this many pairs of a token and an expert on, sorting them by expert pays.
 const SORT_FROM: usize = 64;
@@ -13,13 +13,22 @@ const SORT_FROM: usize = 64;
 const MAX_SORTED_BYTES: usize = 1 << 31;
 
 pub struct Stacked {
-    /// `[experts, inputs, outputs]`.
-    gate_up: Array,
-    down: Array,
-    /// `[experts, outputs]`, for each of the two.
-    biases: [Option<Array>; 2],
+    gate_up: Vec<Projection>,
+    down: Projection,
     activation: Box<dyn Gate>,
     router: Router,
+}
+
+struct Projection {
+    weights: Weights,
+    /// `[experts, outputs]`.
+    bias: Option<Array>,
+}
+
+enum Weights {
+    /// `[experts, inputs, outputs]`.
+    Plain(Array),
+    Quantized(Packed),
 }
 
 impl Stacked {
@@ -29,27 +38,11 @@ impl Stacked {
         routing: Routing,
         activation: Activation,
     ) -> Result<Self> {
-        let stacked = |parts: Vec<Tensor>| -> Result<Array> {
-            let shape = [experts.len() as i32, -1, parts[0].shape[1] as i32];
-            let weights = stack(backend, &parts)?.reshape(&shape)?.swap_axes(1, 2)?;
-            weights.eval()?;
-            Ok(weights)
-        };
-        let bias = |which: usize| -> Result<Option<Array>> {
-            let each = experts.iter().map(|expert| Some(&expert.biases.as_ref()?[which][..]));
-            let Some(each) = each.collect::<Option<Vec<_>>>() else { return Ok(None) };
-            let flat = backend.vector(&each.concat(), backend.activations())?;
-            Ok(Some(flat.reshape(&[experts.len() as i32, -1])?))
-        };
+        let load = |stack| Projection::load(backend, stack, experts.len() as i32);
+        let mut gate_up = stacks(experts).into_iter().map(load).collect::<Result<Vec<_>>>()?;
         Ok(Self {
-            gate_up: stacked(
-                experts
-                    .iter()
-                    .flat_map(|expert| [expert.gate.clone(), expert.up.clone()])
-                    .collect(),
-            )?,
-            down: stacked(experts.iter().map(|expert| expert.down.clone()).collect())?,
-            biases: [bias(0)?, bias(1)?],
+            down: gate_up.pop().context("there are no experts")?,
+            gate_up,
             activation: backend.activation(activation, experts[0].gate.shape[0])?,
             router: Router::new(backend, routing, experts.len())?,
         })
@@ -57,14 +50,44 @@ impl Stacked {
 
     /// Row `i` of `x` through expert `ids[i]`.
     fn run(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
-        // Not `expand_dims`: MLX's grouped product takes that axis's stride, 1, for the row length.
-        let product = |x: &Array, weights, bias: &Option<Array>| {
-            let y = ops::gather_mm(x.reshape(&[x.dim(0), 1, -1])?, weights, None, ids, sorted)?
-                .squeeze_axes(&[1])?;
-            bias.iter().try_fold(y, |y, bias| y.add(bias.take_axis(ids, 0)?))
+        let halves = self.gate_up.iter().map(|projection| projection.apply(x, ids, sorted));
+        let both = ops::concatenate(&halves.collect::<Result<Vec<_>>>()?, 1)?;
+        self.down.apply(&self.activation.apply(&both)?, ids, sorted)
+    }
+}
+
+impl Projection {
+    fn load(backend: &Backend, Stack { parts, bias }: Stack, experts: i32) -> Result<Self> {
+        let by_expert = |rows: &Array| rows.reshape(&[experts, -1, rows.dim(1)]);
+        let weights = match parts[0].scheme() {
+            Some(scheme) => {
+                Weights::Quantized(Packed::load(backend, &parts, scheme)?.map(by_expert)?)
+            }
+            None => {
+                let weights = by_expert(&stack(backend, &parts)?)?.swap_axes(1, 2)?;
+                weights.eval()?;
+                Weights::Plain(weights)
+            }
         };
-        let gated = self.activation.apply(&product(x, &self.gate_up, &self.biases[0])?)?;
-        Ok(product(&gated, &self.down, &self.biases[1])?)
+        let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
+        Ok(Self { weights, bias: bias.map(|bias| bias.reshape(&[experts, -1])).transpose()? })
+    }
+
+    fn apply(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
+        // Not `expand_dims`: MLX's grouped product takes that axis's stride, 1, for the row length.
+        let x = x.reshape(&[x.dim(0), 1, -1])?;
+        let y = match &self.weights {
+            Weights::Plain(weights) => ops::gather_mm(
+                x,
+                weights,
+                None,
+                ids,
+                sorted && weights.nbytes() <= MAX_SORTED_BYTES,
+            )?,
+            Weights::Quantized(weights) => weights.multiply_each(&x, ids, sorted)?,
+        };
+        let y = y.squeeze_axes(&[1])?;
+        Ok(self.bias.iter().try_fold(y, |y, bias| y.add(bias.take_axis(ids, 0)?))?)
     }
 }
 
@@ -74,7 +97,7 @@ impl Experts for Stacked {
         let count = chosen.dim(1);
         let (ids, copies) =
             (chosen.flatten(None, None)?, ops::repeat_axis::<f32>(x.clone(), count, 0)?);
-        let outputs = if ids.size() < SORT_FROM || self.gate_up.nbytes() > MAX_SORTED_BYTES {
+        let outputs = if ids.size() < SORT_FROM {
             self.run(&copies, &ids, false)?
         } else {
             let order = ops::argsort(&ids)?;

@@ -2,17 +2,18 @@
 
 mod cpu;
 mod cuda;
+mod floats;
+mod integer;
+mod packed;
 mod portable;
 
-use std::sync::Arc;
-
-use anyhow::{Result, ensure};
-pub(crate) use cpu::Panels;
-use mlx_rs::Array;
+use anyhow::{Result, bail, ensure};
+pub(crate) use cpu::{Product, product};
+use mlx_rs::{Array, ops};
+pub(crate) use packed::Packed;
 pub(crate) use portable::stack;
 
 use crate::backend::Kernels;
-use crate::cpu::with_stored;
 use crate::{Backend, Tensor};
 
 pub trait Matrix {
@@ -29,12 +30,49 @@ impl Backend {
         let same_inputs =
             |part: &Tensor| part.shape.len() == 2 && part.shape[1] == parts[0].shape[1];
         ensure!(!parts.is_empty() && parts.iter().all(same_inputs), "these matrices do not stack");
-        Ok(match &self.kernels {
-            Kernels::Cpu(workers) => with_stored!(parts[0].float, |W| {
-                Box::new(Arc::new(Panels::<W>::load(parts, bias, workers.clone())?))
+        let load = |(parts, bias)| self.uniform_matrix(parts, bias);
+        let mut runs = runs_of_one_format(parts, bias).map(load).collect::<Result<Vec<_>>>()?;
+        Ok(if runs.len() == 1 { runs.remove(0) } else { Box::new(Mixed(runs)) })
+    }
+
+    fn uniform_matrix(&self, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Box<dyn Matrix>> {
+        Ok(match (&self.kernels, parts[0].scheme()) {
+            (Kernels::Cpu(workers), _) => Box::new(cpu::InGraph {
+                product: product(parts, bias, workers)?,
+                workers: workers.clone(),
             }),
-            Kernels::Cuda(_) => cuda::speed_up(self, portable::Dense::load(self, parts, bias)?)?,
-            Kernels::Portable => Box::new(portable::Dense::load(self, parts, bias)?),
+            (_, Some(scheme)) => {
+                Box::new(packed::Linear::new(self, Packed::load(self, parts, scheme)?, bias)?)
+            }
+            (Kernels::Cuda(_), None) => {
+                cuda::speed_up(self, portable::Dense::load(self, parts, bias)?)?
+            }
+            (Kernels::Portable, None) => Box::new(portable::Dense::load(self, parts, bias)?),
         })
+    }
+}
+
+/// Each with its part of the bias. A checkpoint may give, say, only the values more bits.
+pub(crate) fn runs_of_one_format(
+    parts: &[Tensor],
+    mut bias: Option<Vec<f32>>,
+) -> impl Iterator<Item = (&[Tensor], Option<Vec<f32>>)> {
+    parts.chunk_by(|a, b| a.scheme() == b.scheme()).map(move |run| {
+        let outputs: usize = run.iter().map(|part| part.shape[0]).sum();
+        (run, bias.as_mut().map(|bias| bias.drain(..outputs).collect()))
+    })
+}
+
+/// Matrices in different formats, whose outputs lie side by side.
+struct Mixed(Vec<Box<dyn Matrix>>);
+
+impl Matrix for Mixed {
+    fn apply(&self, x: &Array) -> Result<Array> {
+        let outputs = self.0.iter().map(|run| run.apply(x)).collect::<Result<Vec<_>>>()?;
+        Ok(ops::concatenate(&outputs, 1)?)
+    }
+
+    fn rows(&self, _: &Array) -> Result<Array> {
+        bail!("an embedding must be in one format")
     }
 }

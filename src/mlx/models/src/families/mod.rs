@@ -1,10 +1,10 @@
 //! The registry: one line for each `model_type`.
 
 mod cohere2;
+mod deepseek_v3;
 mod gemma;
 mod glm4;
 mod gpt_oss;
-mod deepseek_v3;
 mod granite;
 mod idefics3;
 mod lfm2;
@@ -17,8 +17,8 @@ mod outline;
 mod phi3;
 mod qwen;
 mod qwen3_5;
-mod qwen_vl;
 mod qwen3_moe;
+mod qwen_vl;
 mod starcoder2;
 
 use anyhow::{Context, Result};

@@ -1,0 +1,128 @@
+//! Quantised products. The reference is a plain product of the dequantised weights.
+
+use anyhow::Result;
+use mlx_rs::Array;
+use rand::RngExt;
+
+use super::dense::{every_expert, weight};
+use super::{F32_TOLERANCE, Matrix, Trial, distance, values};
+use crate::tensor::dims;
+use crate::{Activation, Backend, Device, Expert, Routing, Scheme, Tensor};
+
+pub fn check(trial: &mut Trial) -> Result<()> {
+    let affine = |bits, group| Scheme::affine(bits, group).map(Some);
+    let (usual, fp4) = (affine(4, 64)?, Some(Scheme::Mxfp4));
+    let small = [
+        (192, [(usual, 37), (usual, 20)]),
+        (96, [(fp4, 18), (affine(8, 32)?, 1)]),
+        (256, [(affine(2, 128)?, 16), (affine(3, 64)?, 5)]),
+        (160, [(affine(5, 32)?, 33), (affine(6, 32)?, 8)]),
+        (128, [(None, 7), (affine(8, 128)?, 24)]),
+    ];
+    let large =
+        [(4096, [(usual, 4096), (usual, 2048)]), (576, [(usual, 20_001), (affine(8, 64)?, 9000)])];
+    for (inputs, parts) in trial.cases(small, large) {
+        matmul(trial, inputs, parts)?;
+    }
+    let small = [(5, 64, [usual; 3]), (4, 96, [fp4; 3]), (3, 64, [affine(8, 32)?, usual, None])];
+    for (count, width, schemes) in trial.cases(small, [(40, 192, [usual; 3]), (9, 200, [None; 3])])
+    {
+        experts(trial, count, width, schemes)?;
+    }
+    Ok(())
+}
+
+fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2]) -> Result<()> {
+    let (names, rows) = (parts.map(|part| name(part.0)).join(" and "), parts[0].1 + parts[1].1);
+    let is_uniform = parts[0].0 == parts[1].0;
+    let parts = parts.map(|(scheme, rows)| quantized(trial, scheme, rows, inputs));
+    let bias = (rows % 2 == 1).then(|| trial.vector(rows, 1.0));
+    let counts = trial.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
+    let xs: Vec<_> = counts.into_iter().map(|tokens| whole_blocks(trial, tokens, inputs)).collect();
+    let ids: Vec<_> = (0..20).map(|_| trial.rng.random_range(0..rows as u32)).collect();
+
+    let compute = |backend: &Backend| {
+        let matrix = backend.matrix(&parts, bias.clone())?;
+        let products = xs.iter().map(|x| matrix.apply(&x.on(backend)?));
+        products.chain(is_uniform.then(|| matrix.rows(&backend.upload(&ids)?))).collect()
+    };
+    let case = format!("{names} matmul {inputs} to {rows}");
+    // A GPU makes up large random matrices itself.
+    if rows > 1000 {
+        return trial.compare(case, compute);
+    }
+    let plain = [parts[0].to_f32()?, parts[1].to_f32()?].concat();
+    let plain = Array::from_slice(&plain, &dims([rows, inputs]));
+    let bias = Array::from_slice(&bias.clone().unwrap_or(vec![0.0; rows]), &dims([rows]));
+    let product =
+        |x: &Matrix| Ok(x.on(&trial.reference)?.matmul(plain.transpose()?)?.add(&bias)?);
+    let mut reference = xs.iter().map(product).collect::<Result<Vec<_>>>()?;
+    if is_uniform {
+        reference.push(plain.take_axis(trial.reference.upload(&ids)?, 0)?);
+    }
+    trial.compare_with(case, reference, compute)
+}
+
+fn experts(
+    trial: &mut Trial,
+    count: usize,
+    width: usize,
+    schemes: [Option<Scheme>; 3],
+) -> Result<()> {
+    let (hidden, routing, activation) = (128, Routing::softmax(2, true), Activation::SWIGLU);
+    let expert = |_| Expert {
+        gate: quantized(trial, schemes[0], width, hidden),
+        up: quantized(trial, schemes[1], width, hidden),
+        down: quantized(trial, schemes[2], hidden, width),
+        biases: (count < 5).then(|| [2 * width, hidden].map(|size| trial.vector(size, 1.0))),
+    };
+    let experts: Vec<_> = (0..count).map(expert).collect();
+    let inputs = trial.cases([1, 5, 40], [700]).into_iter();
+    let inputs = Vec::from_iter(
+        inputs.map(|it| (trial.matrix(it, hidden, 2.0), trial.matrix(it, count, 3.0))),
+    );
+    let one_by_one = |backend| -> Result<Vec<_>> {
+        let every =
+            |(x, logits): &_| every_expert(backend, &experts, &routing, activation, x, logits);
+        inputs.iter().map(every).collect()
+    };
+    let grouped = |backend: &Backend| -> Result<Vec<_>> {
+        let mixture = backend.experts(&experts, routing.clone(), activation)?;
+        inputs
+            .iter()
+            .map(|(x, logits)| mixture.apply(&x.on(backend)?, &logits.on(backend)?))
+            .collect()
+    };
+    let case = format!("{count} experts in {}", schemes.map(name).join(", "));
+    if trial.tuned.device() == Device::Gpu {
+        return trial.compare_with(case, one_by_one(&trial.reference)?, grouped);
+    }
+    // The CPU rounds the activations between the products, so each backend is its own reference.
+    let error =
+        |backend| anyhow::Ok(distance(&values(grouped(backend)?)?, &values(one_by_one(backend)?)?));
+    let (tuned, portable) = (error(&trial.tuned)?, error(&trial.portable)?);
+    trial.record(case.clone(), tuned, F32_TOLERANCE);
+    trial.record(format!("portable {case}"), portable, F32_TOLERANCE);
+    Ok(())
+}
+
+fn quantized(trial: &mut Trial, scheme: Option<Scheme>, outputs: usize, inputs: usize) -> Tensor {
+    scheme.into_iter().fold(weight(trial, outputs, inputs), Tensor::quantized)
+}
+
+/// Blocks of whole numbers that reach 127, times a power of two. The CPU's rounding keeps them, so
+/// its products must be as exact as plain ones.
+fn whole_blocks(trial: &mut Trial, tokens: usize, width: usize) -> Matrix {
+    let mut values = Vec::new();
+    for _ in 0..tokens * width / 32 {
+        let mut block: [i8; 32] = std::array::from_fn(|_| trial.rng.random_range(-127..=127));
+        block[trial.rng.random_range(0..32)] = if trial.rng.random() { 127 } else { -127 };
+        let scale = 0.5f32.powi(trial.rng.random_range(6..9));
+        values.extend(block.map(|whole| f32::from(whole) * scale));
+    }
+    Matrix { values, width }
+}
+
+fn name(scheme: Option<Scheme>) -> String {
+    scheme.map_or("plain".into(), |scheme| scheme.to_string())
+}

@@ -1,0 +1,182 @@
+//! Plain weights on the CPU, packed at load into panels of sixteen outputs, `[panel][input][output]`,
+//! so that a product reads them once, in order.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::Result;
+use memmap2::MmapMut;
+use pulp::Simd;
+
+use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use crate::cpu::{
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, vectorized,
+    with_tile_rows,
+};
+use crate::{Float, Tensor};
+
+pub struct Panels<W> {
+    memory: MmapMut,
+    inputs: usize,
+    outputs: usize,
+    /// What each sum starts from: zeros if there is no bias.
+    bias: Vec<Lanes>,
+    stored: PhantomData<W>,
+}
+
+impl<W: Stored> Panels<W> {
+    pub fn load(parts: &[Tensor], bias: Option<Vec<f32>>, workers: &Workers) -> Result<Self> {
+        let inputs = parts[0].shape[1];
+        let outputs: usize = parts.iter().map(|part| part.shape[0]).sum();
+        let bytes = inputs * size_of::<[W; PANEL]>();
+        let memory = map_panels(outputs.div_ceil(PANEL), bytes, workers, |index, panel| {
+            pack::<W>(parts, index * PANEL, bytemuck::cast_slice_mut(panel))
+        })?;
+        Ok(Self {
+            memory,
+            inputs,
+            outputs,
+            bias: starting_sums(bias, outputs),
+            stored: PhantomData,
+        })
+    }
+
+    #[inline(always)]
+    fn panel(&self, index: usize) -> &[[W; PANEL]] {
+        &bytemuck::cast_slice(&self.memory)[index * self.inputs..][..self.inputs]
+    }
+}
+
+/// Fills the panel whose first output is row `first` of the stacked parts.
+fn pack<W: Stored>(parts: &[Tensor], first: usize, panel: &mut [[W; PANEL]]) -> Result<()> {
+    let (inputs, mut places) = (panel.len(), (0..PANEL).map(W::place));
+    for (part, rows) in rows_of_parts(parts, first..first + PANEL) {
+        let values = part.read::<W>(rows.start * inputs..rows.end * inputs)?;
+        for (row, place) in values.chunks(inputs).zip(&mut places) {
+            panel.iter_mut().zip(row).for_each(|(packed, &weight)| packed[place] = weight);
+        }
+    }
+    Ok(())
+}
+
+impl<W: Stored> Product for Panels<W> {
+    fn shape(&self) -> [usize; 2] {
+        [self.outputs, self.inputs]
+    }
+
+    fn row(&self, id: usize, row: &mut [f32]) {
+        for (value, packed) in row.iter_mut().zip(self.panel(id / PANEL)) {
+            *value = packed[W::place(id % PANEL)].widen();
+        }
+    }
+
+    fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
+        let [across, down] = pieces(panels, self.memory.len(), tokens, size_of_val(x), workers);
+        let tiles = tokens.div_ceil(MAX_TILE_ROWS);
+        let job = Job { matrix: self, x, y: Disjoint::new(y), tokens, tiles };
+        workers.run(across * down, |piece| {
+            let panels = share(0..panels, across, piece / down);
+            if tiles == 1 {
+                job.stream(panels);
+            } else {
+                job.reuse(panels, share(0..tiles, down, piece % down));
+            }
+        });
+    }
+}
+
+/// `y = x · Wᵀ + bias`, with the tokens cut into nearly equal tiles.
+struct Job<'a, W> {
+    matrix: &'a Panels<W>,
+    x: &'a [f32],
+    y: Disjoint<'a, f32>,
+    tokens: usize,
+    tiles: usize,
+}
+
+impl<W: Stored> Job<'_, W> {
+    /// For a single tile, which is as fast as the weights arrive from memory.
+    fn stream(&self, mut panels: Range<usize>) {
+        with_tile_rows!(self.tokens, |ROWS| vectorized!(|simd| {
+            // With few rows, one panel has too few independent sums to hide an FMA's latency.
+            while ROWS <= MAX_TILE_ROWS / 2 && panels.len() >= 2 {
+                let pair = [self.matrix.panel(panels.start), self.matrix.panel(panels.start + 1)];
+                self.tile::<_, W, ROWS, 2>(
+                    simd,
+                    0,
+                    panels.start,
+                    pair,
+                    pair.map(Prefetch::ahead_in),
+                );
+                panels.start += 2;
+            }
+            for index in panels {
+                let panel = self.matrix.panel(index);
+                self.tile::<_, W, ROWS, 1>(simd, 0, index, [panel], [Prefetch::ahead_in(panel)]);
+            }
+        }));
+    }
+
+    /// Passes several tiles over each panel. Many tiles repay widening it to f32 just once.
+    fn reuse(&self, panels: Range<usize>, tiles: Range<usize>) {
+        let widens = match W::FLOAT {
+            Float::F32 => false,
+            Float::Bf16 => tiles.len() >= 6,
+            Float::F16 => true,
+        };
+        let mut wide = vec![Lanes::default(); if widens { self.matrix.inputs } else { 0 }];
+        for index in panels {
+            let panel = self.matrix.panel(index);
+            if widens {
+                vectorized!(|simd| for (wide, stored) in wide.iter_mut().zip(panel) {
+                    *wide = W::widen_lanes(simd, stored);
+                });
+                self.pass_over::<f32>(index, bytemuck::cast_slice(&wide), tiles.clone());
+            } else {
+                self.pass_over(index, panel, tiles.clone());
+            }
+        }
+    }
+
+    /// Meanwhile each tile fetches its share of the next panel.
+    fn pass_over<V: Stored>(&self, index: usize, panel: &[[V; PANEL]], tiles: Range<usize>) {
+        let next = self.matrix.panel((index + 1).min(self.matrix.bias.len() - 1));
+        for (part, tile) in tiles.clone().enumerate() {
+            let tokens = share(0..self.tokens, self.tiles, tile);
+            let ahead = Prefetch::share_of(next, part, tiles.len());
+            with_tile_rows!(tokens.len(), |ROWS| vectorized!(|simd| {
+                self.tile::<_, V, ROWS, 1>(simd, tokens.start, index, [panel], [ahead])
+            }));
+        }
+    }
+
+    #[inline(always)]
+    fn tile<S: Simd, V: Stored, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        token: usize,
+        index: usize,
+        panels: [&[[V; PANEL]]; PANELS],
+        ahead: [Prefetch; PANELS],
+    ) {
+        let Panels { inputs, outputs, bias, .. } = self.matrix;
+        let mut sums = [std::array::from_fn(|p| bias[index + p]); ROWS];
+        let rows = std::array::from_fn(|r| &self.x[(token + r) * inputs..]);
+        accumulate(simd, &mut sums, rows, panels, ahead);
+
+        let width = (PANELS * PANEL).min(outputs - index * PANEL);
+        for (r, sums) in sums.into_iter().enumerate() {
+            let start = (token + r) * outputs + index * PANEL;
+            // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
+            let y = unsafe { self.y.part(start..start + width) };
+            // Whole panels are a few stores, where a copy of any length would be a call.
+            let (whole, rest) = y.as_chunks_mut::<PANEL>();
+            let mut sums = sums.iter();
+            whole.iter_mut().zip(&mut sums).take(PANELS).for_each(|(y, sums)| *y = sums.0);
+            if let Some(last) = sums.next() {
+                rest.copy_from_slice(&last.0[..rest.len()]);
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! How a panel's codes lie in memory.
+//!
+//! A block is 32 inputs of 16 outputs. Unpacked, each half of it is eight vectors, whose 32-bit lanes
+//! hold four codes of one output. Packed, several such vectors share one: a code's low bits are in one
+//! plane of vectors, and any that remain are in a second.
+
+/// Inputs in a block.
+pub const BLOCK: usize = 32;
+/// Unpacked vectors in half a block.
+pub const STEPS: usize = BLOCK / 4;
+pub const LANES: usize = 8;
+
+pub type Vector = [u32; LANES];
+
+/// mxfp4's values, doubled and raised by [`FP4_OFFSET`] to be whole and not negative.
+pub const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+pub const FP4_OFFSET: f32 = 12.0;
+
+/// The bits of a code that are in one plane.
+#[derive(Clone, Copy)]
+pub struct Plane {
+    pub width: usize,
+    /// How many bits of the code, and so how many vectors, come before.
+    pub after: usize,
+}
+
+impl Plane {
+    /// The second may have no width.
+    #[inline(always)]
+    pub const fn both(bits: usize) -> [Self; 2] {
+        let low = 1 << bits.ilog2();
+        [Self { width: low, after: 0 }, Self { width: bits - low, after: low }]
+    }
+
+    /// Which packed vector has this step's codes, and at which bit of each byte.
+    #[inline(always)]
+    pub fn place(self, step: usize) -> (usize, usize) {
+        (self.after + step * self.width / 8, step * self.width % 8)
+    }
+
+    #[inline(always)]
+    pub fn mask(self) -> u32 {
+        0x0101_0101 * ((1 << self.width) - 1)
+    }
+}
+
+/// Adds one output's codes to a block, which starts as zeros.
+#[inline(always)]
+pub fn pack(block: &mut [Vector], output: usize, codes: &[u8; BLOCK]) {
+    let bits = block.len() / 2;
+    let half = &mut block[output / LANES * bits..];
+    for plane in Plane::both(bits).into_iter().filter(|plane| plane.width > 0) {
+        for (step, &four) in codes.as_chunks().0.iter().enumerate() {
+            let (vector, shift) = plane.place(step);
+            let part = u32::from_le_bytes(four) >> plane.after & plane.mask();
+            half[vector][output % LANES] |= part << shift;
+        }
+    }
+}
+
+/// Four codes of one output, as the whole numbers that the scale multiplies.
+#[inline(always)]
+pub fn levels(block: &[Vector], output: usize, step: usize, is_fp4: bool) -> [u8; 4] {
+    let bits = block.len() / 2;
+    let mut four = 0;
+    for plane in Plane::both(bits).into_iter().filter(|plane| plane.width > 0) {
+        let (vector, shift) = plane.place(step);
+        let word = block[output / LANES * bits + vector][output % LANES];
+        four |= (word >> shift & plane.mask()) << plane.after;
+    }
+    four.to_le_bytes().map(|code| if is_fp4 { FP4_LEVELS[usize::from(code & 15)] } else { code })
+}

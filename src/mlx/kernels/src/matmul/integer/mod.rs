@@ -1,0 +1,239 @@
+//! Quantised products on the CPU. Codes stay packed, in panels of sixteen outputs, and meet
+//! activations that are rounded to whole numbers too.
+//!
+//! A block's dot product is exact, and blocks add up in the order of the inputs. So an output has the
+//! same bits in a tile of any shape.
+
+mod activations;
+mod dots;
+mod format;
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use activations::{Activations, Token, words};
+use anyhow::Result;
+use dots::Dots;
+use format::{BLOCK, FP4_OFFSET, STEPS, Vector};
+use memmap2::MmapMut;
+
+use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use crate::cpu::{
+    Disjoint, Lanes, PANEL, Stored, Workers, vectorized, with_stored, with_tile_rows,
+};
+use crate::quantized::{Rows, exponent_of, power_of_two};
+use crate::{Float, Scheme, Tensor};
+
+/// With more, the sums and the unpacked codes do not fit AVX2's registers.
+const TILE_ROWS: usize = 4;
+const CACHE_LINE: usize = 64;
+const PREFETCH_BYTES: usize = 2048;
+
+pub struct CodePanels {
+    /// Each panel has its groups' factors, and then its blocks.
+    memory: MmapMut,
+    layout: Layout,
+    outputs: usize,
+    bias: Vec<Lanes>,
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    scheme: Scheme,
+    /// Of the factors.
+    float: Float,
+    inputs: usize,
+    factor_bytes: usize,
+    panel_bytes: usize,
+}
+
+/// A group's scales and biases.
+type Factors = [Lanes; 2];
+
+impl CodePanels {
+    pub fn load(
+        parts: &[Tensor],
+        scheme: Scheme,
+        bias: Option<Vec<f32>>,
+        workers: &Workers,
+    ) -> Result<Self> {
+        let (inputs, float) = (parts[0].shape[1], parts[0].float);
+        let outputs: usize = parts.iter().map(|part| part.shape[0]).sum();
+        let factor_bytes = PANEL * inputs / scheme.group() * scheme.factor_bytes(float);
+        let factor_bytes = factor_bytes.next_multiple_of(size_of::<Vector>());
+        let panel_bytes = factor_bytes + PANEL * inputs * scheme.bits() / 8;
+        let layout = Layout { scheme, float, inputs, factor_bytes, panel_bytes };
+        let memory = map_panels(outputs.div_ceil(PANEL), panel_bytes, workers, |index, panel| {
+            let mut rows = Rows::default();
+            for (part, wanted) in rows_of_parts(parts, index * PANEL..(index + 1) * PANEL) {
+                part.read_codes(wanted, &mut rows)?;
+            }
+            layout.pack(&rows, panel);
+            Ok(())
+        })?;
+        Ok(Self { memory, layout, outputs, bias: starting_sums(bias, outputs) })
+    }
+
+    /// Widens the panel's factors into `factors`, and returns its blocks.
+    fn open(&self, index: usize, factors: &mut [Factors]) -> &[Vector] {
+        let Layout { scheme, float, factor_bytes, panel_bytes, .. } = self.layout;
+        let (stored, blocks) =
+            self.memory[index * panel_bytes..][..panel_bytes].split_at(factor_bytes);
+        if scheme == Scheme::Mxfp4 {
+            vectorized!(|_simd| for (factors, exponents) in
+                factors.iter_mut().zip(stored.as_chunks::<PANEL>().0)
+            {
+                let halves = exponents.map(|exponent| power_of_two(exponent) / 2.0);
+                *factors = [Lanes(halves), Lanes(halves.map(|half| -FP4_OFFSET * half))];
+            });
+        } else {
+            with_stored!(float, |W| vectorized!(|simd| {
+                let stored = bytemuck::cast_slice::<_, [W; PANEL]>(stored);
+                for (wide, stored) in factors.as_flattened_mut().iter_mut().zip(stored) {
+                    *wide = W::widen_lanes(simd, stored);
+                }
+            }));
+        }
+        bytemuck::cast_slice(blocks)
+    }
+
+    fn room_for_factors(&self) -> Vec<Factors> {
+        vec![Factors::default(); self.layout.inputs / self.layout.scheme.group()]
+    }
+}
+
+impl Layout {
+    fn pack(self, rows: &Rows, panel: &mut [u8]) {
+        let (bits, groups) = (self.scheme.bits(), self.inputs / self.scheme.group());
+        let (factors, blocks) = panel.split_at_mut(self.factor_bytes);
+        let blocks: &mut [Vector] = bytemuck::cast_slice_mut(blocks);
+        for (output, codes) in rows.codes(bits).chunks(self.inputs).enumerate() {
+            for (block, codes) in blocks.chunks_mut(2 * bits).zip(codes.as_chunks().0) {
+                format::pack(block, output, codes);
+            }
+            for (group, at) in (output * groups..(output + 1) * groups).enumerate() {
+                if self.scheme == Scheme::Mxfp4 {
+                    factors[group * PANEL + output] = exponent_of(rows.scales[at]);
+                    continue;
+                }
+                with_stored!(self.float, |W| {
+                    let both = &mut bytemuck::cast_slice_mut::<_, [[W; PANEL]; 2]>(factors)[group];
+                    both[0][W::place(output)] = W::narrow(rows.scales[at]);
+                    both[1][W::place(output)] = W::narrow(rows.biases[at]);
+                });
+            }
+        }
+    }
+}
+
+impl Product for CodePanels {
+    fn shape(&self) -> [usize; 2] {
+        [self.outputs, self.layout.inputs]
+    }
+
+    fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        let Layout { scheme, inputs, .. } = self.layout;
+        let (tokens, panels) = (x.len() / inputs, self.bias.len());
+        let rounded = Activations::new(x, tokens, scheme.bits(), scheme.group(), workers);
+        let input_bytes = x.len() / BLOCK * words(scheme.bits()) * size_of::<u32>();
+        let [across, down] = pieces(panels, self.memory.len(), tokens, input_bytes, workers);
+        let pass = match (scheme, scheme.bits()) {
+            (Scheme::Mxfp4, _) => Job::pass::<4, true>,
+            (_, 2) => Job::pass::<2, false>,
+            (_, 3) => Job::pass::<3, false>,
+            (_, 4) => Job::pass::<4, false>,
+            (_, 5) => Job::pass::<5, false>,
+            (_, 6) => Job::pass::<6, false>,
+            _ => Job::pass::<8, false>,
+        };
+        let job = Job { matrix: self, x: &rounded, y: Disjoint::new(y), tokens };
+        workers.run(across * down, |piece| {
+            let tiles = share(0..tokens.div_ceil(TILE_ROWS), down, piece % down);
+            pass(&job, share(0..panels, across, piece / down), tiles);
+        });
+    }
+
+    fn row(&self, id: usize, row: &mut [f32]) {
+        let (scheme, output) = (self.layout.scheme, id % PANEL);
+        let mut factors = self.room_for_factors();
+        let blocks = self.open(id / PANEL, &mut factors).chunks(2 * scheme.bits());
+        for (index, (block, values)) in blocks.zip(row.chunks_mut(BLOCK)).enumerate() {
+            let [scale, bias] =
+                factors[index * BLOCK / scheme.group()].map(|lanes| lanes.0[output]);
+            let levels = (0..STEPS)
+                .flat_map(|step| format::levels(block, output, step, scheme == Scheme::Mxfp4));
+            for (value, level) in values.iter_mut().zip(levels) {
+                *value = f32::from(level) * scale + bias;
+            }
+        }
+    }
+}
+
+struct Job<'a> {
+    matrix: &'a CodePanels,
+    x: &'a Activations,
+    y: Disjoint<'a, f32>,
+    tokens: usize,
+}
+
+impl Job<'_> {
+    fn pass<const BITS: usize, const FP4: bool>(&self, panels: Range<usize>, tiles: Range<usize>) {
+        let CodePanels { outputs, bias, .. } = self.matrix;
+        let tokens = tiles.start * TILE_ROWS..self.tokens.min(tiles.end * TILE_ROWS);
+        let rows: Vec<_> = tokens.clone().map(|token| self.x.token(token)).collect();
+        let mut factors = self.matrix.room_for_factors();
+        for index in panels {
+            let blocks = self.matrix.open(index, &mut factors);
+            let width = PANEL.min(outputs - index * PANEL);
+            for (rows, first) in rows.chunks(TILE_ROWS).zip(tokens.clone().step_by(TILE_ROWS)) {
+                with_tile_rows!(rows.len(), ROWS, vectorized!(|simd| {
+                    let mut sums = [bias[index]; ROWS];
+                    tile::<_, BITS, FP4, ROWS>(simd, &mut sums, from_fn(|r| rows[r]), blocks, &factors);
+                    for (token, sums) in (first..).zip(&sums) {
+                        let start = token * outputs + index * PANEL;
+                        // SAFETY: `multiply` gives each pair of a token and a panel to one piece.
+                        let y = unsafe { self.y.part(start..start + width) };
+                        // A whole panel is two stores, where a copy of any length would be a call.
+                        match y.first_chunk_mut() {
+                            Some(whole) => *whole = sums.0,
+                            None => y.copy_from_slice(&sums.0[..width]),
+                        }
+                    }
+                }), 1 2 3 4);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn tile<S: Dots, const BITS: usize, const FP4: bool, const ROWS: usize>(
+    simd: S,
+    sums: &mut [Lanes; ROWS],
+    tokens: [Token; ROWS],
+    blocks: &[Vector],
+    factors: &[Factors],
+) {
+    // Slices of one known length need no bounds checks in the loop.
+    let count = blocks.len() / (2 * BITS);
+    let codes: [_; ROWS] = from_fn(|r| &tokens[r].codes[..count * words(BITS)]);
+    let scales: [_; ROWS] = from_fn(|r| &tokens[r].scales[..count]);
+    let to_group = count.trailing_zeros() - factors.len().trailing_zeros();
+    for (index, block) in blocks.chunks_exact(2 * BITS).enumerate().take(count) {
+        for line in (0..size_of_val(block)).step_by(CACHE_LINE) {
+            crate::cpu::prefetch(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
+        }
+        let x = from_fn(|r| &codes[r][index * words(BITS)..][..words(BITS)]);
+        let dots = simd.dots::<BITS, FP4, ROWS>(block, x);
+        let [weight_scales, _] = &factors[index >> to_group];
+        for row in 0..ROWS {
+            let scaled = Lanes(from_fn(|lane| dots[row][lane] as f32 * weight_scales.0[lane]));
+            sums[row].add_scaled(simd, scales[row][index], &scaled);
+        }
+    }
+    let totals: [_; ROWS] = from_fn(|r| &tokens[r].sums[..factors.len()]);
+    for (group, [_, biases]) in factors.iter().enumerate() {
+        for row in 0..ROWS {
+            sums[row].add_scaled(simd, totals[row][group], biases);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Quantises plain weights at load.
+
+use super::{Rows, Scheme};
+use crate::cpu::{Stored, math, vectorized};
+
+const MAX_GROUP: usize = 128;
+
+/// Each lowers the squared error, and later ones by very little.
+const REFITS: usize = 2;
+
+/// Appends `values` in an affine `scheme`, with factors that are exact in `W`.
+pub fn round<W: Stored>(values: &[f32], scheme: Scheme, into: &mut Rows) {
+    let (bits, top) = (scheme.bits(), ((1 << scheme.bits()) - 1) as f32);
+    let mut codes = [0.0; MAX_GROUP];
+    vectorized!(|_simd| for group in values.chunks_exact(scheme.group()) {
+        let codes = &mut codes[..group.len()];
+        codes.iter_mut().zip(group).for_each(|(negated, value)| *negated = -value);
+        let (least, most) = (-math::max(codes), math::max(group));
+        let mut factors = [(most - least) / top, least];
+        for _ in 0..REFITS {
+            nearest_codes(group, factors, top, codes);
+            factors = fit(group, codes).unwrap_or(factors);
+        }
+        let factors = factors.map(|factor| W::narrow(factor).widen());
+        nearest_codes(group, factors, top, codes);
+        for eight in codes.as_chunks::<8>().0 {
+            let word = eight.iter().rev().fold(0, |word, &code| word << bits | whole(code));
+            into.packed.extend(&word.to_le_bytes()[..bits]);
+        }
+        into.scales.push(factors[0]);
+        into.biases.push(factors[1]);
+    });
+}
+
+/// The same as a cast for 0 to 255, without the cast's checks.
+#[inline(always)]
+fn whole(code: f32) -> u64 {
+    u64::from((code + (1 << 23) as f32).to_bits() as u8)
+}
+
+#[inline(always)]
+fn nearest_codes(values: &[f32], [scale, bias]: [f32; 2], top: f32, codes: &mut [f32]) {
+    let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = ((value - bias) * inverse).round_ties_even().clamp(0.0, top);
+    }
+}
+
+/// The scale and the bias with the least squared error for these codes, unless all are the same.
+/// A NaN among the values makes both NaN.
+#[inline(always)]
+fn fit(values: &[f32], codes: &[f32]) -> Option<[f32; 2]> {
+    let count = values.len() as f32;
+    let (code_sum, value_sum) = (math::sum(codes), math::sum(values));
+    let variance = math::dot(codes, codes) - code_sum * code_sum / count;
+    let scale = (math::dot(codes, values) - code_sum * value_sum / count) / variance;
+    (variance != 0.0).then_some([scale, (value_sum - scale * code_sum) / count])
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+    use rand::rngs::SmallRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    fn through_codes(values: &[f32], scheme: Scheme) -> Vec<f32> {
+        let mut rows = Rows::default();
+        round::<bf16>(values, scheme, &mut rows);
+        rows.values(scheme)
+    }
+
+    #[test]
+    fn the_error_is_that_of_evenly_spaced_codes() {
+        let mut rng = SmallRng::seed_from_u64(1);
+        for (bits, group) in [(2, 32), (3, 64), (4, 64), (5, 128), (6, 32), (8, 64)] {
+            let values: Vec<f32> = (0..4096).map(|_| rng.random_range(-1.0..1.0)).collect();
+            let rounded = through_codes(&values, Scheme::affine(bits, group).unwrap());
+            let squares: f32 = values.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
+            let step = 2.0 / ((1 << bits) - 1) as f32;
+            assert!(squares / 4096.0 < 1.1 * step * step / 12.0, "{bits} bits: {squares}");
+        }
+    }
+
+    #[test]
+    fn a_constant_group_is_exact_and_a_nan_stays() {
+        let scheme = Scheme::affine(4, 32).unwrap();
+        for constant in [0.0, -1.5] {
+            assert_eq!(through_codes(&[constant; 32], scheme), [constant; 32]);
+        }
+        let mut values = [1.0; 32];
+        values[7] = f32::NAN;
+        assert!(through_codes(&values, scheme)[7].is_nan());
+    }
+}

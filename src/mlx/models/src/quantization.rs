@@ -1,0 +1,107 @@
+//! Which matrices are to be quantised as they load. Those stored quantised need no plan: their
+//! shapes and the true width of their rows tell their scheme.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use slabserve_kernels::{Scheme, Tensor};
+
+use crate::config::Config;
+
+/// MLX's converter uses the first. A row that it does not divide may still take the second.
+const GROUPS: [usize; 2] = [64, 32];
+
+/// Routers are tiny, and an error in one changes which experts run.
+const ROUTERS: [&str; 4] = ["gate", "router", "router.layer", "shared_expert_gate"];
+
+/// A vision tower runs once for a picture, so it gains no speed, and it loses more than text layers.
+const TOWERS: [&str; 2] = ["visual", "vision"];
+
+#[derive(Default)]
+pub struct Quantization {
+    /// For a projection, in order of preference.
+    usual: Vec<Scheme>,
+    experts: Vec<Scheme>,
+    /// By module, where a config departs from the usual.
+    exceptions: HashMap<String, Option<Scheme>>,
+}
+
+impl Quantization {
+    pub fn to_bits(bits: usize) -> Result<Self> {
+        let usual: Vec<_> =
+            GROUPS.into_iter().map(|group| Scheme::affine(bits, group)).collect::<Result<_>>()?;
+        Ok(Self { experts: usual.clone(), usual, ..Self::default() })
+    }
+
+    /// What the config says of its checkpoint, under which key. Refuses other tools' formats.
+    pub fn declared(config: &Config) -> Result<Option<(&'static str, Self)>> {
+        let Config(config) = config.of_text_model();
+        let keys = ["quantization", "quantization_config"];
+        let Some(key) = keys.into_iter().find(|key| !config[key].is_null()) else {
+            return Ok(None);
+        };
+        let declared = Self::parse(&config[key]);
+        Ok(Some((
+            key,
+            declared.with_context(|| format!("config.json's `{key}` is not supported"))?,
+        )))
+    }
+
+    fn parse(fields: &Value) -> Result<Self> {
+        if let Some(method) = fields.get("quant_method") {
+            ensure!(
+                method == "mxfp4",
+                "quant_method is {method}; use a checkpoint converted for MLX"
+            );
+            return Ok(Self { experts: vec![Scheme::Mxfp4], ..Self::default() });
+        }
+        let usual = vec![scheme(fields)?];
+        let mut exceptions = HashMap::new();
+        for (module, own) in fields.as_object().into_iter().flatten() {
+            let own = match own {
+                Value::Bool(false) => None,
+                Value::Object(_) => Some(scheme(own).with_context(|| module.clone())?),
+                _ => continue,
+            };
+            exceptions.insert(module.clone(), own);
+        }
+        Ok(Self { experts: usual.clone(), usual, exceptions })
+    }
+
+    pub fn is_none(&self) -> bool {
+        self.experts.is_empty()
+    }
+
+    pub fn of_projection(&self, module: &str, weight: Tensor) -> Tensor {
+        let is_router = |name: &&str| module.strip_suffix(name).is_some_and(|it| it.ends_with('.'));
+        match self.exceptions.get(module) {
+            Some(own) => first_that_fits(own.as_slice(), weight),
+            None if ROUTERS.iter().any(is_router) => weight,
+            None if TOWERS.iter().any(|tower| module.contains(tower)) => weight,
+            None => first_that_fits(&self.usual, weight),
+        }
+    }
+
+    pub fn of_expert(&self, weight: Tensor) -> Tensor {
+        first_that_fits(&self.experts, weight)
+    }
+}
+
+fn first_that_fits(schemes: &[Scheme], weight: Tensor) -> Tensor {
+    schemes.iter().copied().fold(weight, Tensor::quantized)
+}
+
+fn scheme(fields: &Value) -> Result<Scheme> {
+    let number = |key: &str, usual| match &fields[key] {
+        Value::Null => Ok(usual),
+        given => given.as_u64().map(|it| it as usize).with_context(|| format!("{key} is {given}")),
+    };
+    match &fields["mode"] {
+        mode if mode == "mxfp4" => Ok(Scheme::Mxfp4),
+        mode if mode == "affine" || mode.is_null() => {
+            Scheme::affine(number("bits", 4)?, number("group_size", 64)?)
+        }
+        mode => bail!("mode must be affine or mxfp4, not {mode}"),
+    }
+}
