@@ -35,6 +35,7 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
         cache_scope: [0; 32],
         prompt,
         branch_points: Vec::new(),
+        pictures: Vec::new(),
         max_tokens,
         stop_tokens: Vec::new(),
         sampling,

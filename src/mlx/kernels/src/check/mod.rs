@@ -51,7 +51,7 @@ const CHECKS: [(&str, Check); 6] = [
 ];
 
 /// The names by which [`run`] may be limited to some of the kernels.
-pub fn groups() -> [&'static str; 5] {
+pub fn groups() -> [&'static str; CHECKS.len()] {
     CHECKS.map(|(group, _)| group)
 }
 
