@@ -46,7 +46,7 @@ struct Conversation {
 
 pub async fn run(Options { system, attachments, model }: Options) -> Result<()> {
     let begun = attachments.read()?;
-    let (service, engine) = model.load(None).await?;
+    let (service, engine) = model.load_for_terminal().await?;
     if let Some(problem) = service.chat_problem() {
         bail!("{problem}. Pass one with --chat-template-file");
     }

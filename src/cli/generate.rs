@@ -43,7 +43,7 @@ pub async fn run(Options { prompt, system, raw, attachments, model }: Options) -
         let messages = system.into_iter().chain([question]);
         Prompt::Chat(Vec::from_iter(messages).into())
     };
-    let (service, engine) = model.load(None).await?;
+    let (service, engine) = model.load_for_terminal().await?;
     print_replies(&service, prompt).await?;
     Ok(engine.stop().await?)
 }

@@ -13,8 +13,8 @@ use super::replies::ReplyFlags;
 use crate::engine::{self, EngineHandle, EngineOptions};
 use crate::hub::{self, DEFAULT_MODEL, HubOptions};
 use crate::media::{MediaOptions, Vision};
-use crate::request::{Engine, Sampling};
-use crate::service::Service;
+use crate::request::{AdapterId, Engine, Sampling};
+use crate::service::{Service, Settings};
 use crate::text::ModelText;
 
 #[derive(clap::Args)]
@@ -69,9 +69,28 @@ impl ModelOptions {
         Ok(write!(io::stdout(), "{estimate}")?)
     }
 
-    pub async fn load(mut self, alias: Option<&str>) -> Result<(Service, Arc<EngineHandle>)> {
+    pub async fn load_for_terminal(self) -> Result<(Service, Arc<EngineHandle>)> {
+        let adapter = self.engine.adapters.default(false)?;
+        self.load(None, adapter).await
+    }
+
+    pub async fn load_for_clients(
+        self,
+        alias: Option<&str>,
+    ) -> Result<(Service, Arc<EngineHandle>)> {
+        let adapter = self.engine.adapters.default(true)?;
+        self.load(alias, adapter).await
+    }
+
+    async fn load(
+        mut self,
+        alias: Option<&str>,
+        default_adapter: Option<AdapterId>,
+    ) -> Result<(Service, Arc<EngineHandle>)> {
+        let name = alias.unwrap_or(self.source.name()).to_owned();
         // A mistake in a flag should not cost a download.
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
+        let adapters = self.engine.adapters.names(&name)?;
         let dir = self.source.locate().await?;
         let (text_dir, template) = (dir.clone(), self.replies.template());
         draft::locate(&mut self.engine, &self.source.hub).await?;
@@ -89,7 +108,7 @@ impl ModelOptions {
         let vision =
             engine.limits().geometry.map(|geometry| Vision::load(&dir, geometry, &self.media));
         let vision = vision.transpose().context("cannot take images (--no-vision does without)")?;
-        let settings = self.replies.into_settings(alias.unwrap_or(self.source.name()).to_owned());
+        let settings = Settings { adapters, default_adapter, ..self.replies.into_settings(name) };
         Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
     }
 }

@@ -86,6 +86,7 @@ impl ReplyFlags {
             ignore_eos: self.ignore_eos,
             format: self.format.chosen(),
             template_variables: self.chat_template_kwargs.into_iter().flatten().collect(),
+            ..Settings::default()
         }
     }
 }

@@ -49,7 +49,7 @@ pub async fn run(options: Options) -> Result<()> {
     tokio::spawn(reload_on(arrivals(SignalKind::hangup())?, tenants.clone()));
     let server = Server::start(&options.listen, tenants).await?;
     let (service, engine) = tokio::select! {
-        loaded = options.model.load(alias) => loaded?,
+        loaded = options.model.load_for_clients(alias) => loaded?,
         _ = stop_signals.next() => return Ok(()),
     };
     tracing::info!("serving {}", service.model_name());

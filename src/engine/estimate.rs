@@ -30,6 +30,7 @@ pub struct Estimate {
     device: Device,
     formats: String,
     weights: usize,
+    adapters: usize,
     /// Its weights and slots.
     draft_model: Option<usize>,
     pools: Pools,
@@ -54,7 +55,8 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
     let outline = blueprint.outline(&backend)?;
     let draft = DraftOutline::new(options, open, &backend, &outline, limits.parallel)?;
     let draft_model = draft.as_ref().map(|draft| draft.fixed_bytes);
-    let Outline { model, weight_bytes: weights, formats, widest } = outline;
+    let Outline { model, weight_bytes: weights, adapter_bytes: adapters, formats, widest } =
+        outline;
 
     let (activation_bytes, wide_arrays, program) = match device {
         Device::Cpu => {
@@ -75,7 +77,7 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
         Some(free) => Memory::given(device, free.as_u64().try_into()?),
         None => Memory::measure(device)?,
     };
-    let fixed = weights + draft_model.unwrap_or(0);
+    let fixed = weights + adapters + draft_model.unwrap_or(0);
     let capacity = Capacity::new(memory, is_tuned, fixed, limits.cache_limit)?;
     let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
     let context = options.context(model.context);
@@ -90,6 +92,7 @@ pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> 
         device,
         formats,
         weights,
+        adapters,
         draft_model,
         pools,
         sizes,
@@ -124,6 +127,7 @@ impl Estimate {
             1..1,
             self.draft_model.map(|bytes| ("draft model", bytes, "its KV is in the pool".into())),
         );
+        parts.splice(1..1, (self.adapters > 0).then(|| ("adapters", self.adapters, String::new())));
         parts
     }
 

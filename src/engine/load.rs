@@ -38,7 +38,9 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let backend = backend.with_draft_room(pace.longest);
     let outline = blueprint.outline(&backend)?;
     let draft = DraftOutline::new(options, open, &backend, &outline, parallel)?;
-    let weight_bytes = outline.weight_bytes + draft.as_ref().map_or(0, |it| it.fixed_bytes);
+    let weight_bytes = outline.weight_bytes
+        + outline.adapter_bytes
+        + draft.as_ref().map_or(0, |it| it.fixed_bytes);
     let formats = outline.formats.clone();
     drop(outline);
     let memory = Memory::measure(backend.device())?;
@@ -57,6 +59,7 @@ pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
     let mut runner =
         Runner::new(backend.clone(), model, Buckets::new(backend.device(), step_tokens))?;
     runner.encoder = encoder;
+    runner.adapters = options.adapters.all().count();
     let loaded = Instant::now();
 
     let mut draft_model = draft.as_ref().map(|draft| draft.load(step_tokens)).transpose()?;

@@ -1,6 +1,7 @@
 //! The one thread that touches MLX. It loads the model, steps every request in one loop, and
 //! drops every array. Only plain data crosses to other threads.
 
+mod adapters;
 mod buckets;
 mod capacity;
 mod chooser;

@@ -9,6 +9,7 @@ use slabserve_kernels::{Device, KvFormat, KvSettings};
 use slabserve_models::{Blueprint, Tower};
 use slabserve_scheduler::EncoderConfig;
 
+use super::adapters::AdapterOptions;
 use super::drafting::DraftOptions;
 
 const MAX_THREADS: u64 = 1024;
@@ -100,6 +101,9 @@ pub struct EngineOptions {
 
     #[command(flatten)]
     pub drafts: DraftOptions,
+
+    #[command(flatten)]
+    pub adapters: AdapterOptions,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -177,7 +181,9 @@ impl EngineOptions {
     /// Applies the flags that change which weights load, and how.
     pub(super) fn shape(&self, blueprint: Blueprint) -> Result<Blueprint> {
         let blueprint = if self.no_vision { blueprint.without_vision() } else { blueprint };
-        blueprint.quantized(self.quantize.map(|bits| bits as usize))
+        let blueprint = blueprint.quantized(self.quantize.map(|bits| bits as usize))?;
+        (self.adapters.all())
+            .try_fold(blueprint, |it, own| it.with_adapter(&own.name, &own.dir, own.scale))
     }
 
     pub(super) fn is_tuned(&self) -> bool {

@@ -3,6 +3,7 @@
 //! Only `read` has to wait for the device, so the next step can be launched before it.
 
 use std::collections::HashMap;
+use std::iter::repeat_n;
 
 use anyhow::{Context, Result};
 use mlx_rs::{Array, ops, transforms};
@@ -16,6 +17,8 @@ use super::pools::{PoolSizes, Pools};
 
 pub struct Runner {
     pub encoder: Option<Encoder>,
+    /// How many the model has.
+    pub adapters: usize,
     backend: Backend,
     model: Model,
     pools: Pools,
@@ -53,7 +56,7 @@ impl Runner {
         }
         let tokens = self.tokens(&plan, batch.tokens(), previous)?;
         let hidden = self.model.forward(&tokens, &batch, &mut self.slabs)?;
-        let logits = self.logits(&hidden, sampling_tokens(&plan))?;
+        let logits = self.logits(&plan, &hidden, sampling_tokens(&plan))?;
         let tickets: Vec<_> = self.slabs.iter().map(|slab| slab.ticket().clone()).collect();
         transforms::async_eval(logits.iter().chain(&tickets))?;
         Ok(Launched { plan, hidden, logits, tickets })
@@ -92,7 +95,8 @@ impl Runner {
     ) -> Result<Vec<Option<Drawn>>> {
         let (tokens, draws) =
             draws.iter().map(|(at, it)| ((first + at) as u32, it.clone())).unzip();
-        let logits = self.logits(&step.hidden, tokens)?.context("there is nothing to score")?;
+        let logits =
+            self.logits(&step.plan, &step.hidden, tokens)?.context("there is nothing to score")?;
         self.sampler.launch(&logits, draws)?.read()
     }
 
@@ -156,13 +160,16 @@ impl Runner {
         Ok(tokens.squeeze_axes(&[1])?)
     }
 
-    fn logits(&self, hidden: &Array, mut tokens: Vec<u32>) -> Result<Option<Array>> {
+    fn logits(&self, plan: &Plan, hidden: &Array, mut tokens: Vec<u32>) -> Result<Option<Array>> {
         if tokens.is_empty() {
             return Ok(None);
         }
         tokens.resize(self.buckets.pad(tokens.len()), 0);
         let chosen = self.gather.rows(hidden, &self.backend.upload(&tokens)?)?;
-        self.model.logits(&chosen).map(Some)
+        let of_row = |row: &Row| repeat_n(row.variant.adapter, row.input.token_count());
+        let adapters = Vec::from_iter(plan.rows.iter().flat_map(of_row));
+        let adapters = tokens.iter().map(|&token| adapters[token as usize]).collect();
+        self.model.logits(&chosen, &adapters).map(Some)
     }
 
     /// It has no slabs until [`Self::allocate`].
@@ -170,6 +177,7 @@ impl Runner {
         let (sampler, gather) = (backend.sampler(model.vocabulary_size())?, backend.gather()?);
         Ok(Self {
             encoder: None,
+            adapters: 0,
             pools: Pools::of(&model.states()),
             backend,
             model,

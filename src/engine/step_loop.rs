@@ -122,6 +122,9 @@ impl StepLoop {
     }
 
     fn submit(&mut self, Arrival { seq, request, events, at }: Arrival) -> Result<(), Failure> {
+        if request.adapter.is_some_and(|adapter| adapter.0 >= self.runner.adapters) {
+            return Err(Failure::invalid("model", "there is no such adapter"));
+        }
         let submission = Submission {
             seq,
             tenant: request.tenant,
@@ -131,7 +134,7 @@ impl StepLoop {
             max_tokens: request.max_tokens,
             scope: CacheScope(request.cache_scope),
             branch_points: request.branch_points.clone(),
-            adapter: None,
+            adapter: request.adapter,
             computes_whole_prompt: request.scores_prompt,
             media: (self.runner.encoder.iter())
                 .flat_map(|encoder| request.pictures.iter().map(|it| encoder.span(it)))

@@ -4,7 +4,8 @@
 use anyhow::Result;
 use slabserve_kernels::{Draw, Edit, Rules};
 use slabserve_scheduler::{
-    BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove,
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId,
+    StateMove,
 };
 
 use super::pools::{PoolSizes, Pools};
@@ -22,9 +23,11 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
     if let Some(encoder) = runner.encoder.as_ref().filter(|_| !runner.step_sizes().is_empty()) {
         encoder.warm_up()?;
     }
+    let mut adapters = (0..runner.adapters).map(AdapterId).cycle();
     let mut in_flight: Option<InFlight> = None;
     for tokens in sizes {
-        let plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
+        let mut plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
+        plan.rows.iter_mut().for_each(|row| row.variant.adapter = adapters.next());
         let launched = runner.launch(plan, in_flight.as_ref())?;
         in_flight.take().map(|step| runner.read(step)).transpose()?;
         in_flight = Some(runner.sample(launched, demanding_draw)?);

@@ -74,6 +74,7 @@ impl inference_server::Inference for Inference {
         let service = self.0.service()?;
         Ok(Response::new(proto::GetModelResponse {
             name: service.model_name().to_owned(),
+            adapters: service.adapter_names().to_vec(),
             vocab_size: count(service.limits().vocab_size),
             max_sequence_tokens: count(service.limits().max_sequence_tokens),
         }))

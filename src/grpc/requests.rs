@@ -36,6 +36,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
         Some(WireFormat::Grammar(grammar)) => Some(Format::Grammar(grammar)),
     };
     let options = ReplyOptions {
+        model: request.model,
         sampling: request.sampling.unwrap_or_default().try_into()?,
         without_logprobs: request.without_logprobs,
         echo: request.echo,

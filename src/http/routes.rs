@@ -28,9 +28,9 @@ pub fn all() -> Vec<Route> {
         Route::generating::<Responses>(&["/v1/responses", "/responses"])
             .summary("Answer a list of items, keeping no state"),
         Route::get(&["/v1/models", "/models"], status::models)
-            .giving::<status::Models>().summary("List the model"),
+            .giving::<status::Models>().summary("List the model and its adapters"),
         Route::get(&["/v1/models/{*id}"], status::model)
-            .giving::<status::Model>().summary("Describe the model"),
+            .giving::<status::Model>().summary("Describe the model or an adapter"),
         // Anthropic.
         Route::generating::<Messages>(&["/v1/messages"])
             .summary("Answer a chat in Anthropic's dialect"),

@@ -22,7 +22,7 @@ pub struct Health {
 #[derive(Serialize, JsonSchema)]
 pub struct Models {
     object: &'static str,
-    data: [Model; 1],
+    data: Vec<Model>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -33,6 +33,9 @@ pub struct Model {
     owned_by: &'static str,
     /// The most tokens in a prompt and its reply together
     max_model_len: usize,
+    /// For an adapter, the model that it adapts
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
 }
 
 pub async fn health(State(gate): State<Gate>) -> Result<Json<Health>, ApiError> {
@@ -42,30 +45,34 @@ pub async fn health(State(gate): State<Gate>) -> Result<Json<Health>, ApiError> 
 }
 
 pub async fn models(State(shared): State<Shared>) -> Result<Json<Models>, ApiError> {
-    Ok(Json(Models { object: "list", data: [describe_model(&shared)?] }))
+    Ok(Json(Models { object: "list", data: describe_models(&shared)? }))
 }
 
 pub async fn model(
     State(shared): State<Shared>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, ApiError> {
-    let served = shared.gate.service()?.model_name();
-    if !id.is_ok_and(|Path(id)| id == served) {
-        let message = format!("there is no such model: this server has only {served}");
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message));
-    }
-    Ok(Json(describe_model(&shared)?))
+    let (models, id) = (describe_models(&shared)?, id.ok().map(|Path(id)| id));
+    let served = Vec::from_iter(models.iter().map(|model| &*model.id)).join(", ");
+    let found = models.into_iter().find(|model| Some(&model.id) == id.as_ref());
+    let message = format!("there is no such model: this server has only {served}");
+    found.map(Json).ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message))
 }
 
-fn describe_model(shared: &Shared) -> Result<Model, ApiError> {
+/// The model, and then its adapters.
+fn describe_models(shared: &Shared) -> Result<Vec<Model>, ApiError> {
     let service = shared.gate.service()?;
-    Ok(Model {
-        id: service.model_name().to_owned(),
+    let describe = |id: &str, parent: Option<&str>| Model {
+        id: id.into(),
         object: "model",
         created: shared.started,
         owned_by: "slabserve",
         max_model_len: service.limits().max_sequence_tokens,
-    })
+        parent: parent.map(String::from),
+    };
+    let own = service.model_name();
+    let adapters = service.adapter_names().iter().map(|name| describe(name, Some(own)));
+    Ok([describe(own, None)].into_iter().chain(adapters).collect())
 }
 
 pub async fn pool() -> Json<telemetry::PoolMap> {

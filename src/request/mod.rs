@@ -24,7 +24,7 @@ pub use media::{Attachment, Geometry, Grid, MediaKind, MediaSource, Picture, Pla
 pub use options::{Format, ReplyOptions};
 pub use prompt::{Piece, Prompt};
 pub use sampling::{Biases, Dry, Filters, Mirostat, Penalties, Pieces, Sampling, SamplingOptions};
-pub use slabserve_scheduler::{Share, TenantId, TokenId};
+pub use slabserve_scheduler::{AdapterId, Share, TenantId, TokenId};
 pub use steering::{Breakers, Grammar, GrammarState, Steering};
 
 /// One validated generation, whichever entrance it came by.
@@ -36,6 +36,8 @@ pub struct Request {
     pub priority: i32,
     /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
     pub cache_scope: [u8; 32],
+    /// Counted in the order in which the engine loaded them.
+    pub adapter: Option<AdapterId>,
     /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
     pub prompt: Vec<TokenId>,
     /// In the order of the prompt. Empty unless the engine has a [`Limits::geometry`].

@@ -5,6 +5,8 @@ use super::{SamplingOptions, TokenId};
 /// How to draw a reply and when to end it.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyOptions {
+    /// The name of an adapter, or of the model itself. Any other gets the server's default.
+    pub model: Option<String>,
     pub sampling: SamplingOptions,
     /// Reports none even if the server does by default.
     pub without_logprobs: bool,

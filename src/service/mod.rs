@@ -43,7 +43,8 @@ pub use tenants::{Caller, TenantOptions, Tenants};
 
 use crate::media::Vision;
 use crate::request::{
-    Chat, Engine, Failure, Format, Limits, Prompt, ReplyOptions, Sampling, SamplingOptions, TokenId,
+    AdapterId, Chat, Engine, Failure, Format, Limits, Prompt, ReplyOptions, Sampling,
+    SamplingOptions, TokenId,
 };
 use crate::telemetry::RequestMeter;
 use crate::text::ModelText;
@@ -63,6 +64,10 @@ pub struct Service {
 pub struct Settings {
     /// The name that replies and `/v1/models` report.
     pub model_name: String,
+    /// The names of the engine's adapters, in the order of their ids.
+    pub adapters: Vec<String>,
+    /// For a request that names neither an adapter nor the model.
+    pub default_adapter: Option<AdapterId>,
     /// Defaults for requests. They outrank the model's own.
     pub sampling: SamplingOptions,
     /// No reply is longer, whatever its request asks.
@@ -94,7 +99,7 @@ impl Service {
             format: settings.format.clone(),
             ..ReplyOptions::default()
         };
-        prepare(&encoder, &Tenant::default(), vec![Prompt::Tokens(vec![0])], &options)
+        prepare(&encoder, &Tenant::default(), vec![Prompt::Tokens(vec![0])], None, &options)
             .context("bad reply flag")?;
         if let Err(reason) = &text.chat_template {
             tracing::warn!("only raw prompts will work: {reason}");
@@ -179,8 +184,8 @@ impl Service {
         let (encoder, options) = (self.encoder(), self.with_defaults(options.clone()));
         let is_slow = |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.binds_calls() || chat.has_media());
         let is_slow = options.format.is_some() || prompts.iter().any(is_slow);
-        let owner = tenant.clone();
-        let job = move || prepare(&encoder, &owner, prompts, &options);
+        let (owner, adapter) = (tenant.clone(), self.adapter_for(&options));
+        let job = move || prepare(&encoder, &owner, prompts, adapter, &options);
         let prepared =
             if is_slow { tenant.slow_lane.run(job).await? } else { offload(job).await? };
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
@@ -264,6 +269,22 @@ impl Service {
 
     pub fn model_name(&self) -> &str {
         &self.settings.model_name
+    }
+
+    pub fn adapter_names(&self) -> &[String] {
+        &self.settings.adapters
+    }
+
+    /// What will answer a request: an adapter, or the model itself.
+    pub fn name_for(&self, options: &ReplyOptions) -> &str {
+        self.adapter_for(options).map_or(self.model_name(), |id| &self.settings.adapters[id.0])
+    }
+
+    fn adapter_for(&self, options: &ReplyOptions) -> Option<AdapterId> {
+        let Settings { model_name, adapters, default_adapter, .. } = &self.settings;
+        let is_asked_for = |name: &String| options.model.as_ref() == Some(name);
+        let named = adapters.iter().position(is_asked_for).map(AdapterId);
+        named.or(default_adapter.filter(|_| !is_asked_for(model_name)))
     }
 
     /// Why chats are refused, if they are.

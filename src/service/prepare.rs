@@ -7,7 +7,7 @@ use super::prompt::{EncodedPrompt, PromptEncoder};
 use super::steering::steering;
 use super::tenants::Tenant;
 use super::transcriber::Transcriber;
-use crate::request::{Failure, Prompt, ReplyOptions, Request, Sampling};
+use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling};
 use crate::text::grammar::{self, StopTokens};
 
 /// Prompts times choices.
@@ -19,6 +19,7 @@ pub fn prepare(
     encoder: &PromptEncoder,
     tenant: &Tenant,
     prompts: Vec<Prompt>,
+    adapter: Option<AdapterId>,
     options: &ReplyOptions,
 ) -> Result<Vec<(Request, Transcriber)>, Failure> {
     let sampling = Sampling::resolve(&options.sampling)?;
@@ -48,6 +49,7 @@ pub fn prepare(
                 share: tenant.share,
                 priority: options.priority,
                 cache_scope,
+                adapter,
                 prompt: prompt.clone(),
                 pictures: pictures.clone(),
                 branch_points: branch_points.clone(),

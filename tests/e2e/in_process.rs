@@ -33,6 +33,7 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
         share: Default::default(),
         priority: 0,
         cache_scope: [0; 32],
+        adapter: None,
         prompt,
         branch_points: Vec::new(),
         pictures: Vec::new(),

@@ -67,7 +67,6 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Rewritten(cache_type), "-ctk --cache-type-k _ $CACHE_TYPE_K | -ctv --cache-type-v _ $CACHE_TYPE_V"),
     (Rewritten(thinking), "-rea --reasoning _ $REASONING"),
     (Rewritten(effort), "--reasoning-effort _ $REASONING_EFFORT"),
-    (Refused("there are no adapters"), "--lora --adapter _ | --lora-scaled _ | --lora-init-without-apply"),
     (
         Refused("slabserve reads safetensors, so give -m the hub id or the folder of the original"),
         "-hff --hf-file _ $HF_FILE | -mu --model-url _ $MODEL_URL | --ple --shard _ $SHARD

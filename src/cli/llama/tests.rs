@@ -80,7 +80,7 @@ fn variables_apply_to_serve_unless_a_flag_says_otherwise() {
 
 #[test]
 fn what_would_change_answers_or_security_is_refused_without_its_value() {
-    let cases = ["--lora", "--adapter", "--rope-scale", "--samplers"];
+    let cases = ["--control-vector", "--rope-scale", "--samplers"];
     let lines = cases.map(|flag| (format!("{flag} secret"), flag));
     for (line, name) in
         lines.into_iter().chain([("LLAMA_ARG_HF_FILE=secret".into(), "LLAMA_ARG_HF_FILE")])

@@ -28,6 +28,7 @@ fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
         share: Default::default(),
         priority: 0,
         cache_scope: [0; 32],
+        adapter: None,
         prompt: prompt.to_vec(),
         branch_points: Vec::new(),
         scores_prompt: false,

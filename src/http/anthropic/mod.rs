@@ -40,8 +40,9 @@ impl Dialect for Messages {
     type Error = MessagesError;
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
-        let model = service.model_name().to_owned();
-        Ok((read_job(body)?, Self { model, has_started: false, blocks: Blocks::default() }))
+        let job = read_job(body)?;
+        let model = service.name_for(&job.options).to_owned();
+        Ok((job, Self { model, has_started: false, blocks: Blocks::default() }))
     }
 
     fn whole(self, mut replies: Vec<Completion>) -> MessageReply {

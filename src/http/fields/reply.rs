@@ -15,6 +15,8 @@ const DEFAULT_PING_SECONDS: i32 = 30;
 // The length has four fields, not aliases of one, because clients send several of them together.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReplyFields {
+    /// An adapter's name picks that adapter. An unknown name is ignored
+    model: Option<String>,
     /// The most tokens in a reply, reasoning included; -1 is no limit
     #[serde(default, deserialize_with = "optional_whole")]
     max_completion_tokens: Option<i64>,
@@ -64,6 +66,7 @@ impl ReplyFields {
             stop_token_ids: self.stop_token_ids.into_iter().flatten().map(|Whole(id)| id).collect(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             cache_salt: unshared_salt.or(self.cache_salt),
+            model: self.model,
             priority: self.priority.unwrap_or(0),
             ..ReplyOptions::default()
         })

@@ -66,7 +66,7 @@ impl Dialect for RawCompletion {
         }
         let settings = GenerationSettings::of(job.options.clone(), service);
         let completion = Self {
-            model: service.model_name().to_owned(),
+            model: service.name_for(&job.options).to_owned(),
             prompts: spelt,
             settings: settings.map_err(|failure| job.names.translate(failure))?,
             returns_tokens: return_tokens == Some(true),

@@ -77,7 +77,7 @@ impl<S: Style> Dialect for Choices<S> {
                 id: new_id(S::ID_PREFIX),
                 object: if is_whole { S::OBJECT } else { S::CHUNK_OBJECT },
                 created: unix_time(),
-                model: service.model_name().to_owned(),
+                model: service.name_for(&job.options).to_owned(),
             },
             usage_at_end: options.include_usage == Some(true),
             usage_on_every_chunk: options.continuous_usage_stats == Some(true),

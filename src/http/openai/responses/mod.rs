@@ -37,7 +37,7 @@ impl Dialect for Responses {
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
         let job = read_job(body)?;
-        let response = Response::new(service.model_name(), body.parse()?);
+        let response = Response::new(service.name_for(&job.options), body.parse()?);
         Ok((job, Self { response, blocks: Blocks::default(), events_sent: 0 }))
     }
 

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, MediaSpan, Place, StateKind, Variant};
 
-use crate::{Inlays, Slab};
+use crate::{AdapterChoices, Inlays, Slab};
 
 /// Kernels write in place on the strength of the checks made here.
 pub struct Batch {
     /// Set for the rows that read pictures.
     pub inlays: Inlays,
+    pub adapters: AdapterChoices,
     places: Vec<Place>,
     variants: Vec<Variant>,
     pools: Vec<Pool>,
@@ -98,6 +99,7 @@ impl Batch {
         variants.resize(tokens, Variant::default());
         Ok(Self {
             inlays: Inlays::default(),
+            adapters: variants.iter().map(|variant| variant.adapter).collect(),
             places,
             variants,
             pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,

@@ -43,8 +43,20 @@ impl Checkpoint {
             Some(owners) => owners.values().cloned().collect(),
             None => find_shards(dir)?,
         };
+        Self::of_shards(dir, &shards, owners)
+    }
+
+    pub fn of_file(dir: &Path, name: &str) -> Result<Self> {
+        Self::of_shards(dir, &[name.to_owned()].into(), None)
+    }
+
+    fn of_shards(
+        dir: &Path,
+        shards: &BTreeSet<String>,
+        owners: Option<BTreeMap<String, String>>,
+    ) -> Result<Self> {
         let mut tensors = HashMap::new();
-        for shard in &shards {
+        for shard in shards {
             let path = dir.join(shard);
             let file =
                 File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
@@ -70,6 +82,20 @@ impl Checkpoint {
 
     pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
         self.tensors.get(name).map(|entry| &entry.info.shape[..])
+    }
+
+    pub fn names(&self) -> BTreeSet<&str> {
+        self.tensors.keys().map(String::as_str).collect()
+    }
+
+    /// Of floats, in whatever size it has.
+    pub fn matrix(&self, name: &str) -> Result<Tensor> {
+        let shape = &self.entry(name)?.info.shape;
+        ensure!(
+            shape.len() == 2 && !shape.contains(&0),
+            "{name} has shape {shape:?}, and is no matrix"
+        );
+        self.plain(name, shape)
     }
 
     pub fn has_prefix(&self, prefix: &str) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! Weights are immutable and state is an argument. Nothing here knows of requests or devices.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod families;
@@ -21,6 +22,7 @@ use slabserve_kernels::{Backend, Float};
 use tracing::subscriber::NoSubscriber;
 pub use vision::{Encoding, Geometry, Picture, Tower};
 
+use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::families::Family;
@@ -33,12 +35,14 @@ pub struct Blueprint {
     family: Family,
     source: Source,
     quantization: Quantization,
+    adapters: Vec<Adapter>,
 }
 
 /// A model's sizes. Its `model` has no weights, and cannot be run.
 pub struct Outline {
     pub model: Model,
     pub weight_bytes: usize,
+    pub adapter_bytes: usize,
     /// Of the weights, in words, the commonest first.
     pub formats: String,
     /// The most values that any layer makes of one token.
@@ -58,7 +62,13 @@ impl Blueprint {
             );
         }
         let quantization = Quantization::default();
-        Ok(Self { family, source: Source::Stored(checkpoint), quantization, config })
+        Ok(Self {
+            family,
+            source: Source::Stored(checkpoint),
+            quantization,
+            config,
+            adapters: Vec::new(),
+        })
     }
 
     /// Needs no file but `config.json`.
@@ -69,6 +79,7 @@ impl Blueprint {
             source: Source::Random(config.float()),
             quantization: Quantization::declared(&config)?.map(|it| it.1).unwrap_or_default(),
             config,
+            adapters: Vec::new(),
         })
     }
 
@@ -90,6 +101,13 @@ impl Blueprint {
         Ok(self)
     }
 
+    /// Adds the LoRA adapter in `dir`, with the next id. `gain` multiplies its effect.
+    pub fn with_adapter(mut self, name: &str, dir: &Path, gain: f32) -> Result<Self> {
+        let has_tower = self.config.of_vision_model().is_some();
+        self.adapters.push(Adapter::open(name, dir, gain, has_tower)?);
+        Ok(self)
+    }
+
     pub fn float(&self) -> Float {
         self.source.float()
     }
@@ -98,10 +116,9 @@ impl Blueprint {
     /// the config and every tensor that is missing or misshapen.
     pub fn outline(&self, backend: &Backend) -> Result<Outline> {
         let tally = RefCell::default();
-        let rehearsal = Weights::new(&self.source, &self.quantization, backend, Some(&tally));
         // The real load will give any warnings.
         let model = tracing::subscriber::with_default(NoSubscriber::new(), || {
-            (self.family)(&self.config, &rehearsal)
+            self.build(backend, Some(&tally))
         })?;
         let Tally { bytes, mut widths } = tally.take();
         widths.remove(&model.vocabulary_size());
@@ -109,10 +126,26 @@ impl Blueprint {
         let mut formats: Vec<_> = bytes.keys().map(String::as_str).collect();
         formats.sort_by_key(|&format| std::cmp::Reverse(bytes[format]));
         let formats = formats.join(" and ");
-        Ok(Outline { model, weight_bytes, formats, widest: widths.pop_last().unwrap_or(0) })
+        let adapter_bytes =
+            self.adapters.iter().map(Adapter::parameters).sum::<usize>() * self.float().bytes();
+        Ok(Outline {
+            model,
+            weight_bytes,
+            adapter_bytes,
+            formats,
+            widest: widths.pop_last().unwrap_or(0),
+        })
     }
 
     pub fn load(&self, backend: &Backend) -> Result<Model> {
-        (self.family)(&self.config, &Weights::new(&self.source, &self.quantization, backend, None))
+        self.build(backend, None)
+    }
+
+    fn build(&self, backend: &Backend, rehearsal: Option<&RefCell<Tally>>) -> Result<Model> {
+        let Self { config, family, source, quantization, adapters } = self;
+        let model =
+            family(config, &Weights::new(source, quantization, adapters, backend, rehearsal))?;
+        adapters.iter().try_for_each(Adapter::check_all_is_placed)?;
+        Ok(model)
     }
 }

@@ -4,7 +4,7 @@ use std::slice::IterMut;
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
-use slabserve_kernels::{Batch, Norm, Rope, Scale, Slab, Stateful};
+use slabserve_kernels::{AdapterChoices, Batch, Norm, Rope, Scale, Slab, Stateful};
 
 use crate::Tower;
 use crate::layers::Vocabulary;
@@ -78,8 +78,8 @@ impl Model {
     }
 
     /// Some rows of `forward`'s result to `[rows, vocabulary]`.
-    pub fn logits(&self, hidden: &Array) -> Result<Array> {
-        self.vocabulary.logits(hidden)
+    pub fn logits(&self, hidden: &Array, adapters: &AdapterChoices) -> Result<Array> {
+        self.vocabulary.logits(hidden, adapters)
     }
 
     /// All that the layers keep for a sequence.

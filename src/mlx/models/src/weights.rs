@@ -7,11 +7,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Result, bail};
 use mlx_rs::Array;
 use slabserve_kernels::{
-    Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, Matrix, Norm, Origin,
-    Routing, Tensor,
+    Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, LowRank, Matrix, Norm,
+    Origin, Routing, Tensor,
 };
 
+use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
+use crate::layers::Linear;
 use crate::quantization::Quantization;
 
 pub enum Source {
@@ -27,6 +29,7 @@ pub struct Weights<'a> {
     pub norm_offset: f32,
     source: &'a Source,
     quantization: &'a Quantization,
+    adapters: &'a [Adapter],
     prefix: String,
     /// In a rehearsal nothing is read, and this measures the matrices.
     rehearsal: Option<&'a RefCell<Tally>>,
@@ -53,10 +56,19 @@ impl<'a> Weights<'a> {
     pub fn new(
         source: &'a Source,
         quantization: &'a Quantization,
+        adapters: &'a [Adapter],
         backend: &'a Backend,
         rehearsal: Option<&'a RefCell<Tally>>,
     ) -> Self {
-        Self { backend, norm_offset: 0.0, source, quantization, prefix: String::new(), rehearsal }
+        Self {
+            backend,
+            norm_offset: 0.0,
+            source,
+            quantization,
+            adapters,
+            prefix: String::new(),
+            rehearsal,
+        }
     }
 
     pub fn at(&self, name: impl std::fmt::Display) -> Self {
@@ -139,15 +151,33 @@ impl<'a> Weights<'a> {
         let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
         let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
         let module = format!("{}{name}", self.prefix);
-        Ok(Projection { weight: self.quantization.of_projection(&module, weight), bias })
+        let place = Place { module, whole: weight.clone(), first: 0 };
+        let weight = self.quantization.of_projection(&place.module, weight);
+        Ok(Projection { weight, bias, place: Some(place) })
     }
 
-    pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Box<dyn Matrix>> {
+    pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
         self.fuse(&[self.projection(name, shape, biased)?])
     }
 
-    /// One matrix for several projections of the same input. All have a bias, or none has.
-    pub fn fuse(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
+    /// One product for several projections of the same input. All have a bias, or none has.
+    pub fn fuse(&self, parts: &[Projection]) -> Result<Linear> {
+        Ok(Linear { matrix: self.matrix(parts)?, updates: self.updates(parts)? })
+    }
+
+    /// What the adapters add to that product, if anything.
+    pub fn updates(&self, parts: &[Projection]) -> Result<Option<LowRank>> {
+        let updates = self.adapters.iter().map(|adapter| adapter.updates(parts));
+        let updates = updates.collect::<Result<Vec<_>>>()?;
+        if self.rehearsal.is_some() || updates.iter().all(Vec::is_empty) {
+            return Ok(None);
+        }
+        let outputs = parts.iter().map(|part| part.weight.shape[0]).sum();
+        self.backend.low_rank([outputs, parts[0].weight.shape[1]], &updates).map(Some)
+    }
+
+    /// The same product, which no adapter reaches.
+    pub fn matrix(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
         let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
         if self.rehearses(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
             return Ok(Box::new(Unloaded));
@@ -243,13 +273,24 @@ impl<'a> Weights<'a> {
 pub struct Projection {
     pub weight: Tensor,
     pub bias: Option<Vec<f32>>,
+    /// By which adapters find it.
+    pub place: Option<Place>,
+}
+
+/// The outputs of `module`, whose weight is `whole`, from `first` on.
+#[derive(Clone)]
+pub struct Place {
+    pub module: String,
+    pub whole: Tensor,
+    pub first: usize,
 }
 
 impl Projection {
     /// `count` of its outputs, from `first` on.
     pub fn outputs(&self, first: usize, count: usize) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
-        Self { weight: self.weight.rows(first..first + count), bias }
+        let place = self.place.clone().map(|it| Place { first: it.first + first, ..it });
+        Self { weight: self.weight.rows(first..first + count), bias, place }
     }
 }
 

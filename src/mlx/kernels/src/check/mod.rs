@@ -6,6 +6,7 @@
 mod attention;
 mod dense;
 mod head_matrices;
+mod low_rank;
 mod patches;
 mod quantized;
 mod recurrent;
@@ -41,9 +42,10 @@ impl Finding {
 
 type Check = fn(&mut Trial) -> Result<()>;
 
-const CHECKS: [(&str, Check); 6] = [
+const CHECKS: [(&str, Check); 7] = [
     ("dense", dense::check),
     ("quantized", quantized::check),
+    ("adapters", low_rank::check),
     ("attention", attention::check),
     ("patches", patches::check),
     ("recurrent", recurrent::check),

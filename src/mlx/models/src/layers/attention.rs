@@ -1,8 +1,9 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 use serde::Deserialize;
-use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Matrix, Stateful};
+use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Stateful};
 
+use super::Linear;
 use super::qkv::{QkChange, QkForm};
 use crate::config::{Config, Size};
 use crate::model::{Layer, Step};
@@ -10,25 +11,26 @@ use crate::weights::Weights;
 
 /// Grouped-query attention with rotary positions.
 pub struct SelfAttention {
-    qkv_proj: Box<dyn Matrix>,
+    qkv_proj: Linear,
     qk_change: QkChange,
     attention: Box<dyn Attention>,
     slides: bool,
-    gate_proj: Option<Box<dyn Matrix>>,
-    o_proj: Box<dyn Matrix>,
+    gate_proj: Option<Linear>,
+    o_proj: Linear,
     backend: Backend,
 }
 
 impl Layer for SelfAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let (qkv, slab) = (self.qkv_proj.apply(x)?, step.next_slab()?);
+        let adapters = &step.batch.adapters;
+        let (qkv, slab) = (self.qkv_proj.apply(x, adapters)?, step.next_slab()?);
         let rotations = step.sliding_rotations.as_ref().filter(|_| self.slides);
         let (qkv, rotations) = (self.qk_change.apply(qkv)?, rotations.unwrap_or(&step.rotations));
         let mut attended = self.attention.apply(&qkv, rotations, step.batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
-            attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x)?)?;
+            attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x, adapters)?)?;
         }
-        self.o_proj.apply(&attended)
+        self.o_proj.apply(&attended, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {

@@ -1,24 +1,23 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{Conv, ConvForm, ConvSpec, Matrix, Stateful};
+use slabserve_kernels::{Conv, ConvForm, ConvSpec, Stateful};
 
+use super::Linear;
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
 /// LFM2's mixer: `out(c * conv(b * x))`, where `b`, `c` and `x` are projections of the input.
 pub struct ShortConv {
-    in_proj: Box<dyn Matrix>,
+    in_proj: Linear,
     conv: Conv,
-    out_proj: Box<dyn Matrix>,
+    out_proj: Linear,
 }
 
 impl Layer for ShortConv {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.out_proj.apply(&self.conv.apply(
-            &self.in_proj.apply(x)?,
-            step.batch,
-            step.next_slab()?,
-        )?)
+        let adapters = &step.batch.adapters;
+        let projected = self.in_proj.apply(x, adapters)?;
+        self.out_proj.apply(&self.conv.apply(&projected, step.batch, step.next_slab()?)?, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {

@@ -5,10 +5,9 @@
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, ops};
 use serde::Deserialize;
-use slabserve_kernels::{
-    Attention, AttentionSpec, HeadMatrices, HeadWeights, Matrix, Norm, Stateful,
-};
+use slabserve_kernels::{Attention, AttentionSpec, HeadMatrices, HeadWeights, Norm, Stateful};
 
+use super::Linear;
 use crate::config::{Config, Size, derived_size};
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
@@ -18,14 +17,14 @@ const EPS: f32 = 1e-6;
 
 pub struct LatentAttention {
     /// `q_a_proj` and its norm, if queries have a latent of their own.
-    q_a: Option<(Box<dyn Matrix>, Box<dyn Norm>)>,
-    q_proj: Box<dyn Matrix>,
-    kv_a_proj: Box<dyn Matrix>,
+    q_a: Option<(Linear, Box<dyn Norm>)>,
+    q_proj: Linear,
+    kv_a_proj: Linear,
     kv_a_layernorm: Box<dyn Norm>,
     embed_q: Box<dyn HeadMatrices>,
     attention: Box<dyn Attention>,
     unembed_out: Box<dyn HeadMatrices>,
-    o_proj: Box<dyn Matrix>,
+    o_proj: Linear,
     config: LatentConfig,
 }
 
@@ -47,15 +46,19 @@ pub struct LatentConfig {
 
 impl Layer for LatentAttention {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        let adapters = &step.batch.adapters;
         let LatentConfig { num_attention_heads, kv_lora_rank, qk_nope_head_dim, .. } = self.config;
         let by_head = [x.dim(0), num_attention_heads.0 as i32, -1];
         let queries = match &self.q_a {
-            Some((q_a_proj, norm)) => self.q_proj.apply(&norm.apply(&q_a_proj.apply(x)?)?)?,
-            None => self.q_proj.apply(x)?,
+            Some((q_a_proj, norm)) => {
+                self.q_proj.apply(&norm.apply(&q_a_proj.apply(x, adapters)?)?, adapters)?
+            }
+            None => self.q_proj.apply(x, adapters)?,
         };
         // Each is split before its rotary part.
         let q = queries.reshape(&by_head)?.split_at_indices(&[qk_nope_head_dim.0 as i32], 2)?;
-        let kv = self.kv_a_proj.apply(x)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
+        let kv =
+            self.kv_a_proj.apply(x, adapters)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
         let parts = [
             self.in_halves(&q[1])?,
             self.in_halves(&kv[1])?,
@@ -64,7 +67,7 @@ impl Layer for LatentAttention {
         ];
         let (qkv, slab) = (ops::concatenate(&parts, 1)?, step.next_slab()?);
         let latents = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
-        self.o_proj.apply(&self.unembed_out.apply(&latents.reshape(&by_head)?)?)
+        self.o_proj.apply(&self.unembed_out.apply(&latents.reshape(&by_head)?)?, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {

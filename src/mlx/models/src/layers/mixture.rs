@@ -1,27 +1,29 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
-use slabserve_kernels::{Activation, Backend, Expert, Experts, Matrix, Routing};
+use slabserve_kernels::{Activation, Backend, Expert, Experts, Routing};
 
 use super::GatedMlp;
+use super::Linear;
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
 /// A few routed experts for each token, and perhaps one that all tokens share.
 pub struct Mixture {
-    pub router: Box<dyn Matrix>,
+    pub router: Linear,
     pub experts: Box<dyn Experts>,
     pub shared_expert: Option<Box<dyn Layer>>,
-    pub shared_expert_gate: Option<Box<dyn Matrix>>,
+    pub shared_expert_gate: Option<Linear>,
     pub backend: Backend,
 }
 
 impl Layer for Mixture {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let routed = self.experts.apply(x, &self.router.apply(x)?)?;
+        let adapters = &step.batch.adapters;
+        let routed = self.experts.apply(x, &self.router.apply(x, adapters)?)?;
         let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
         let mut shared = shared_expert.forward(x, step)?;
         if let Some(gate) = &self.shared_expert_gate {
-            shared = self.backend.sigmoid_gate(&shared, &gate.apply(x)?)?;
+            shared = self.backend.sigmoid_gate(&shared, &gate.apply(x, adapters)?)?;
         }
         Ok(routed.add(shared)?)
     }

@@ -1,26 +1,31 @@
 use anyhow::{Result, bail};
 use mlx_rs::Array;
-use slabserve_kernels::{Activation, Curve, Gate, Matrix};
+use slabserve_kernels::{Activation, AdapterChoices, Curve, Gate};
 
+use super::Linear;
 use crate::model::{Layer, Step};
 use crate::weights::{Projection, Weights};
 
 /// `down(activation(up(x)))`. It needs no step, so it also serves outside the decoder.
 pub struct Mlp {
-    up_proj: Box<dyn Matrix>,
+    up_proj: Linear,
     activation: Box<dyn Gate>,
-    down_proj: Box<dyn Matrix>,
+    down_proj: Linear,
 }
 
 impl Layer for Mlp {
-    fn forward(&self, x: &Array, _: &mut Step) -> Result<Array> {
-        self.apply(x)
+    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+        self.adapted(x, &step.batch.adapters)
     }
 }
 
 impl Mlp {
     pub fn apply(&self, x: &Array) -> Result<Array> {
-        self.down_proj.apply(&self.activation.apply(&self.up_proj.apply(x)?)?)
+        self.adapted(x, &AdapterChoices::default())
+    }
+
+    fn adapted(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
+        self.down_proj.apply(&self.activation.apply(&self.up_proj.apply(x, adapters)?)?, adapters)
     }
 
     /// Two linear layers with `curve` between them.

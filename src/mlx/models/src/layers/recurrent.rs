@@ -1,26 +1,28 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{Conv, GatedNorm, Head, Matrix, Recurrence, Stateful};
+use slabserve_kernels::{Conv, GatedNorm, Head, Recurrence, Stateful};
 
+use super::Linear;
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
 /// The outline that Gated DeltaNet and Mamba-2 share.
 pub struct RecurrentMixer {
     /// Its outputs are the queries, keys and values, then the gates, then each head's controls.
-    pub in_proj: Box<dyn Matrix>,
+    pub in_proj: Linear,
     pub conv1d: Conv,
     pub recurrence: Recurrence,
     pub norm: Box<dyn GatedNorm>,
-    pub out_proj: Box<dyn Matrix>,
+    pub out_proj: Linear,
 }
 
 impl Layer for RecurrentMixer {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let projected = self.in_proj.apply(x)?;
+        let adapters = &step.batch.adapters;
+        let projected = self.in_proj.apply(x, adapters)?;
         let qkv = self.conv1d.apply(&projected, step.batch, step.next_slab()?)?;
         let recalled = self.recurrence.apply(&qkv, &projected, step.batch, step.next_slab()?)?;
-        self.out_proj.apply(&self.norm.apply(&recalled, &projected)?)
+        self.out_proj.apply(&self.norm.apply(&recalled, &projected)?, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {

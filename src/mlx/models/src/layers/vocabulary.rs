@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{Gate, Matrix, Scale};
+use slabserve_kernels::{AdapterChoices, Gate, LowRank, Matrix, Scale};
 
 use crate::weights::Weights;
 
@@ -14,6 +14,8 @@ pub struct Vocabulary {
     embedding: Box<dyn Matrix>,
     /// Absent if tied to the embedding, even where the checkpoint has a spare one.
     head: Option<Box<dyn Matrix>>,
+    /// They leave a tied embedding as it is.
+    head_updates: Option<LowRank>,
 }
 
 impl Vocabulary {
@@ -21,9 +23,11 @@ impl Vocabulary {
         self.embedding_scale.apply(self.embedding.rows(tokens)?)
     }
 
-    pub fn logits(&self, hidden: &Array) -> Result<Array> {
+    pub fn logits(&self, hidden: &Array, adapters: &AdapterChoices) -> Result<Array> {
+        let logits = self.head.as_ref().unwrap_or(&self.embedding).apply(hidden)?;
         let logits =
-            self.logit_scale.apply(self.head.as_ref().unwrap_or(&self.embedding).apply(hidden)?)?;
+            self.head_updates.iter().try_fold(logits, |y, it| it.add(hidden, y, adapters))?;
+        let logits = self.logit_scale.apply(logits)?;
         self.logit_cap.iter().try_fold(logits, |logits, cap| cap.apply(&logits))
     }
 
@@ -41,14 +45,17 @@ impl Vocabulary {
                 );
             }
         }
+        let mut output = [weights.projection(if tied { embedding } else { head }, shape, false)?];
+        output[0].place.iter_mut().for_each(|place| place.module = head.into());
         Ok(Self {
             size: shape[0],
             hidden: shape[1],
             embedding_scale: Scale::NONE,
             logit_scale: Scale::NONE,
             logit_cap: None,
-            embedding: weights.linear(embedding, shape, false)?,
-            head: (!tied).then(|| weights.linear(head, shape, false)).transpose()?,
+            embedding: weights.matrix(&[weights.projection(embedding, shape, false)?])?,
+            head: (!tied).then(|| weights.matrix(&output)).transpose()?,
+            head_updates: weights.updates(&output)?,
         })
     }
 }

@@ -33,7 +33,7 @@ impl PatchEmbedding {
         let stored = conv.tensor("weight", if is_planar { &planar } else { &packed })?;
         let weight = Tensor { shape: vec![hidden, stored.element_count() / hidden], ..stored };
         let bias = biased.then(|| conv.values("bias", &[hidden])).transpose()?;
-        let kernel = conv.fuse(&[Projection { weight, bias }])?;
+        let kernel = conv.matrix(&[Projection { weight, bias, place: None }])?;
         Ok(Self { backend: conv.backend.clone(), geometry, kernel, is_planar, positions: None })
     }
 
@@ -45,7 +45,7 @@ impl PatchEmbedding {
         hidden: usize,
     ) -> Result<Self> {
         Ok(Self {
-            positions: Some((weights.linear(name, [side * side, hidden], false)?, side)),
+            positions: Some((weights.linear(name, [side * side, hidden], false)?.matrix, side)),
             ..self
         })
     }

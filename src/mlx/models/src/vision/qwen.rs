@@ -179,10 +179,10 @@ impl<'a> Shape<'a> {
     ) -> Result<Block> {
         Ok(Block {
             norm1,
-            qkv: block.linear("attn.qkv", [3 * self.hidden, self.hidden], true)?,
+            qkv: block.linear("attn.qkv", [3 * self.hidden, self.hidden], true)?.matrix,
             attention: block.backend.patch_attention(self.spec)?,
             is_windowed: false,
-            proj: block.linear("attn.proj", [self.hidden, self.hidden], true)?,
+            proj: block.linear("attn.proj", [self.hidden, self.hidden], true)?.matrix,
             norm2,
             mlp,
             tap: None,

@@ -62,14 +62,14 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
         let project = |name| block.at("self_attn").projection(name, [hidden, hidden], true);
         Ok(Block {
             norm1: block.layer_norm("layer_norm1", hidden, eps, true)?,
-            qkv: block.fuse(&[project("q_proj")?, project("k_proj")?, project("v_proj")?])?,
+            qkv: block.matrix(&[project("q_proj")?, project("k_proj")?, project("v_proj")?])?,
             attention: weights.backend.patch_attention(PatchSpec {
                 heads,
                 head_dim: hidden / heads,
                 frequencies: 1,
             })?,
             is_windowed: false,
-            proj: block.fuse(&[project("out_proj")?])?,
+            proj: block.matrix(&[project("out_proj")?])?,
             norm2: block.layer_norm("layer_norm2", hidden, eps, true)?,
             mlp: Mlp::plain(
                 &block.at("mlp"),
@@ -82,7 +82,7 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
         })
     };
     let connector = place.replace("vision_model", "connector.modality_projection.proj");
-    let connector = weights.linear(&connector, [outputs, hidden * merge * merge], false)?;
+    let connector = weights.linear(&connector, [outputs, hidden * merge * merge], false)?.matrix;
     Ok(Some(Tower {
         geometry,
         hidden,

@@ -1,0 +1,102 @@
+//! The flags that load LoRA adapters.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use slabserve_scheduler::AdapterId;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Adapters")]
+pub struct AdapterOptions {
+    /// A LoRA adapter from PEFT or mlx-lm, which a request picks with `model: NAME`; may be repeated
+    #[arg(long, value_name = "[NAME=]DIR", value_parser = Adapter::parse, value_delimiter = ',')]
+    #[arg(aliases = ["adapter", "adapter-path"])]
+    lora: Vec<Adapter>,
+
+    /// The same, with its effect multiplied by SCALE
+    #[arg(long, value_name = "[NAME=]DIR:SCALE", value_delimiter = ',')]
+    #[arg(value_parser = Adapter::parse_scaled)]
+    lora_scaled: Vec<Adapter>,
+
+    /// The adapter for requests that pick none [default: a lone DIR without a NAME]
+    #[arg(long, value_name = "NAME")]
+    default_lora: Option<String>,
+
+    /// Apply no adapter unless a request picks it
+    #[arg(long, conflicts_with = "default_lora")]
+    lora_init_without_apply: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Adapter {
+    pub name: String,
+    pub dir: PathBuf,
+    pub scale: f32,
+    is_named: bool,
+}
+
+impl AdapterOptions {
+    /// In the order of their ids.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Adapter> {
+        self.lora.iter().chain(&self.lora_scaled)
+    }
+
+    /// In the order of their ids. None may be another's, or the model's.
+    pub fn names(&self, model: &str) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for Adapter { name, .. } in self.all() {
+            ensure!(name != model, "the adapter {name} has the model's name: use --lora NAME=DIR");
+            ensure!(!names.contains(name), "two adapters are named {name}: use --lora NAME=DIR");
+            names.push(name.clone());
+        }
+        Ok(names)
+    }
+
+    /// For requests that pick none. In a terminal, none can.
+    pub fn default(&self, requests_can_pick: bool) -> Result<Option<AdapterId>> {
+        if let Some(name) = &self.default_lora {
+            let found = self.all().position(|adapter| adapter.name == *name);
+            let problem = || format!("--default-lora is {name}, but no --lora has that name");
+            return Ok(Some(AdapterId(found.with_context(problem)?)));
+        }
+        let is_meant = |it: &Adapter| !(it.is_named && requests_can_pick);
+        let meant = self.all().enumerate().filter(|(_, it)| is_meant(it)).map(|(id, _)| id);
+        match Vec::from_iter(meant.filter(|_| !self.lora_init_without_apply))[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(AdapterId(only))),
+            _ if requests_can_pick => {
+                tracing::warn!("adapters are never stacked: a request gets the one that it names");
+                Ok(None)
+            }
+            _ => bail!("there are several adapters: choose one with --default-lora NAME"),
+        }
+    }
+}
+
+impl Adapter {
+    /// A bare folder gives its own name.
+    fn parse(text: &str) -> Result<Self> {
+        let named = text.split_once('=').filter(|_| !Path::new(text).is_dir());
+        let dir = PathBuf::from(named.map_or(text, |(_, dir)| dir));
+        let name = match named {
+            Some((name, _)) => name.into(),
+            None => {
+                let whole = dir.canonicalize().unwrap_or_default();
+                dir.file_name().or(whole.file_name()).unwrap_or_default().to_string_lossy().into()
+            }
+        };
+        let adapter = Self { name, dir, scale: 1.0, is_named: named.is_some() };
+        ensure!(
+            !adapter.name.is_empty() && adapter.dir != Path::new(""),
+            "must be NAME=DIR or DIR"
+        );
+        Ok(adapter)
+    }
+
+    fn parse_scaled(text: &str) -> Result<Self> {
+        let parts = text.rsplit_once(':').and_then(|(it, scale)| Some((it, scale.parse().ok()?)));
+        let parts = parts.filter(|&(_, scale)| f32::is_finite(scale));
+        let (adapter, scale) = parts.context("must end in a colon and a number, as in DIR:0.5")?;
+        Ok(Self { scale, ..Self::parse(adapter)? })
+    }
+}

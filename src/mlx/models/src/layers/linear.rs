@@ -1,0 +1,15 @@
+use anyhow::Result;
+use mlx_rs::Array;
+use slabserve_kernels::{AdapterChoices, LowRank, Matrix};
+
+/// One or more projections of the same input, and what adapters add to them.
+pub struct Linear {
+    pub matrix: Box<dyn Matrix>,
+    pub updates: Option<LowRank>,
+}
+
+impl Linear {
+    pub fn apply(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
+        self.updates.iter().try_fold(self.matrix.apply(x)?, |y, it| it.add(x, y, adapters))
+    }
+}
