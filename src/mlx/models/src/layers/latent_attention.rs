@@ -62,8 +62,8 @@ impl Layer for LatentAttention {
         let parts = [
             self.in_halves(&q[1])?,
             self.in_halves(&kv[1])?,
-            self.kv_a_layernorm.apply(&kv[0])?,
-            self.embed_q.apply(&q[0])?,
+            self.kv_a_layernorm.apply(&kv[0].contiguous()?)?,
+            self.embed_q.apply(&q[0].contiguous()?)?,
         ];
         let (qkv, slab) = (ops::concatenate(&parts, 1)?, step.next_slab()?);
         let latents = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
