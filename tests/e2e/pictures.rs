@@ -3,8 +3,9 @@
 use serde_json::json;
 
 use crate::harness::pictures::{FAMILIES, asking, cases, model, request, smolvlm_case};
-use crate::harness::reference::{TOLERANCE, error_at, worst_error};
+use crate::harness::reference::{TOLERANCE, error_at, worst_error, worst_error_in_chosen};
 use crate::harness::{Ask, Daemon, KERNELS, MAX_ROUNDS, assert_identical, cached};
+use crate::quantized::ROUNDED_TOLERANCE;
 
 /// Resamplers round differently, by a level or two in a few pixels.
 const RESAMPLED_TOLERANCE: f32 = 0.3;
@@ -32,6 +33,29 @@ async fn i5_accuracy_of_images_and_video_in_any_turn() {
             exact < TOLERANCE && resampled < RESAMPLED_TOLERANCE,
             "{family}: {exact}, {resampled}"
         );
+    }
+}
+
+/// The first has a plain tower and is in f32, where portable kernels are exact. The second has part
+/// of its tower quantised, and keeps keys and values in f16.
+#[tokio::test]
+async fn k4_a_4_bit_qwen2_5_vl_from_mlx_vlm_matches_its_dequantised_weights() {
+    for name in ["qwen2_5_vl-4bit", "qwen2_5_vl-4bit-f16"] {
+        let (folder, cases) = (model(name), cases(name));
+        for kernels in KERNELS {
+            let daemon = Daemon::serve(&folder, &format!("--kernels {kernels}")).await;
+            let replies = daemon.all_at_once(&Vec::from_iter(cases.iter().map(request))).await;
+            let (error, tolerance) = if kernels == "portable" && !name.ends_with("f16") {
+                (worst_error(&cases, &replies), TOLERANCE)
+            } else {
+                (worst_error_in_chosen(&cases, &replies), ROUNDED_TOLERANCE)
+            };
+            println!("{name}, {kernels}: off by {error:.1e}");
+            assert!(
+                error < tolerance && daemon.process.log().contains("4-bit"),
+                "{name}, {kernels}"
+            );
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::harness::{
 };
 
 /// The tuned CPU kernels round activations to 8 bits, where the weights have fewer than 8.
-const ROUNDED_TOLERANCE: f32 = 0.1;
+pub const ROUNDED_TOLERANCE: f32 = 0.1;
 
 /// The error in the logprob of each token of the cases. Rounding may change a greedy token, so each
 /// request follows the reference up to one token.

@@ -59,6 +59,16 @@ pub fn worst_error(cases: &[Case], replies: &[Reply]) -> f32 {
     worst
 }
 
+/// The same for the reference's own tokens, up to the first that rounding has changed.
+pub fn worst_error_in_chosen(cases: &[Case], replies: &[Reply]) -> f32 {
+    let errors = cases.iter().zip(replies).flat_map(|(case, reply)| {
+        let agreed = case.tokens.iter().zip(&reply.token_ids).take_while(|(a, b)| a == b).count();
+        let places = reply.logprobs.iter().zip(&case.top_logprobs).take(agreed + 1);
+        places.map(|(actual, expected)| error_at(actual, expected.iter().copied().take(1)))
+    });
+    errors.max_by(f32::total_cmp).unwrap()
+}
+
 /// Matches by id, because tokens that nearly tie may change places.
 pub fn error_at(actual: &TokenLogprobs, expected: impl Iterator<Item = (u32, f32)>) -> f32 {
     let error = |(id, logprob): (u32, f32)| {
