@@ -4,12 +4,14 @@
 //! `cargo test --test e2e -- --nocapture accuracy`
 
 mod accuracy;
+mod adapters;
 mod bad_checkpoints;
 mod cache_bits;
 mod cache_reuse;
 mod cancellation;
 mod chat_turns;
 mod checkpoints;
+mod combinations;
 mod command_line;
 mod company;
 mod deepseek;

@@ -63,7 +63,7 @@ impl Folder {
         Self::of_parts([fixtures().join("tokenizer"), family_folder(family)])
     }
 
-    pub fn of_parts(sources: [PathBuf; 2]) -> Self {
+    pub fn of_parts(sources: impl IntoIterator<Item = PathBuf>) -> Self {
         let folder = Self(TempDir::new().unwrap());
         for source in sources {
             let files = fs::read_dir(source).unwrap().map(Result::unwrap);
@@ -143,9 +143,13 @@ impl Folder {
     }
 
     pub fn with_tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {
-        let mut tensors = self.tensors();
+        self.with_tensors_in(WEIGHTS, edit)
+    }
+
+    pub fn with_tensors_in(self, file: &str, edit: impl FnOnce(&mut Tensors)) -> Self {
+        let mut tensors = self.tensors_in(file);
         edit(&mut tensors);
-        self.with_weights_file(WEIGHTS, &tensors)
+        self.with_weights_file(file, &tensors)
     }
 
     /// Deals the tensors out to three shards, so that the parts of a fused matrix lie apart.
@@ -175,7 +179,11 @@ impl Folder {
 
     /// They must still be f32, in one file.
     pub fn tensors(&self) -> Tensors {
-        let bytes = fs::read(self.file(WEIGHTS)).unwrap();
+        self.tensors_in(WEIGHTS)
+    }
+
+    fn tensors_in(&self, file: &str) -> Tensors {
+        let bytes = fs::read(self.file(file)).unwrap();
         let read = |(name, view): (String, TensorView)| {
             assert_eq!(view.dtype(), Dtype::F32);
             let values = view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes);

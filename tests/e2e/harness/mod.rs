@@ -1,5 +1,6 @@
 //! Starts the binary, talks to it, and makes model folders for it.
 
+pub mod adapters;
 mod crowd;
 mod daemon;
 mod drafts;
