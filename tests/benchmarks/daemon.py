@@ -19,7 +19,7 @@ class Daemon:
     process: subprocess.Popen[bytes]
 
     def complete(self, **body: Any) -> Any:
-        """The reply of /v1/completions: greedy, and to the full length."""
+        """The reply to a prompt or to messages: greedy, and to the full length."""
         with self.post(body) as reply:
             return json.load(reply)
 
@@ -34,7 +34,8 @@ class Daemon:
 
     def post(self, body: dict[str, Any]) -> Any:
         data = json.dumps({"temperature": 0, "ignore_eos": True} | body).encode()
-        return urllib.request.urlopen(f"{self.url}/v1/completions", data, timeout=300)
+        route = "chat/completions" if "messages" in body else "completions"
+        return urllib.request.urlopen(f"{self.url}/v1/{route}", data, timeout=300)
 
     def metric(self, name: str) -> float:
         with urllib.request.urlopen(f"{self.url}/metrics", timeout=10) as reply:
