@@ -77,3 +77,15 @@ async fn b1_the_real_model_gives_the_same_bits_in_a_crowd_and_after_preemption()
     let daemon = Daemon::serve(model, "--kv-tokens 816 --batch-size 100 --threads 2").await;
     crowd.check_under_preemption(&daemon, "SmolLM2").await;
 }
+
+/// On a processor without AVX-512, both daemons take the same path.
+#[tokio::test]
+async fn the_instruction_set_changes_no_bit() {
+    for family in ["llama", "llama-biased", "qwen3_5", "mixed"] {
+        let model = Folder::tiny(family);
+        let crowd = Crowd::new(model.as_ref(), &[1, 3, 40], 6).await;
+        let mut command = Daemon::command("");
+        let narrow = Daemon::launch(command.arg(model.as_ref()).env("SLABSERVE_AVX512", "0")).await;
+        crowd.check(&narrow.ready().await, family).await;
+    }
+}

@@ -1,10 +1,20 @@
 //! From what is known only at run time to code that is compiled for it.
 
+use std::sync::LazyLock;
+
 use pulp::Simd;
 #[cfg(target_arch = "aarch64")]
-pub use pulp::aarch64::Neon as Vectors;
+pub use pulp::aarch64::{Neon as Vectors, Neon as WideVectors};
 #[cfg(target_arch = "x86_64")]
-pub use pulp::x86::V3 as Vectors;
+pub use pulp::x86::{V3 as Vectors, V4 as WideVectors};
+
+/// AVX-512, in which a panel's row is one vector. It gives the same bits as AVX2.
+#[inline(always)]
+pub fn wide_vectors() -> Option<WideVectors> {
+    static ALLOWED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("SLABSERVE_AVX512").is_none_or(|value| value != "0"));
+    WideVectors::try_new().filter(|_| cfg!(target_arch = "x86_64") && *ALLOWED)
+}
 
 /// The `FnOnce` bound matters: a closure of another kind is called through a shim, which is not
 /// inlined and so is compiled without the instruction set.
@@ -27,6 +37,20 @@ macro_rules! vectorized {
                 let $simd = pulp::Scalar;
                 $body
             }
+        }
+    };
+}
+
+/// As `vectorized!`, but with AVX-512 too. It compiles the body once more, so it is for hot loops.
+macro_rules! widest {
+    (|$simd:ident| $body:expr) => {
+        match $crate::cpu::wide_vectors() {
+            Some($simd) => $crate::cpu::with_features(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            None => $crate::cpu::vectorized!(|$simd| $body),
         }
     };
 }
@@ -64,4 +88,4 @@ macro_rules! with_tile_rows {
     };
 }
 
-pub(crate) use {vectorized, with_stored, with_tile_rows};
+pub(crate) use {vectorized, widest, with_stored, with_tile_rows};

@@ -12,8 +12,8 @@ mod stored;
 mod workers;
 
 pub use disjoint::Disjoint;
-pub use dispatch::{Vectors, with_features};
-pub(crate) use dispatch::{vectorized, with_stored, with_tile_rows};
+pub use dispatch::{Vectors, WideVectors, wide_vectors, with_features};
+pub(crate) use dispatch::{vectorized, widest, with_stored, with_tile_rows};
 pub use node::node;
 pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned, prefetch};
 pub use stored::Stored;

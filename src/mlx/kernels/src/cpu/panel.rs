@@ -124,7 +124,7 @@ pub fn prefetch(_address: *const u8) {
     }
 }
 
-/// One row of a panel in f32: two AVX2 vectors, or four of NEON.
+/// One row of a panel in f32: one AVX-512 vector, two AVX2 vectors, or four of NEON.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct Lanes(pub [f32; PANEL]);

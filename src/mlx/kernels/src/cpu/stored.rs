@@ -95,6 +95,17 @@ impl Stored for f16 {
 /// Puts each 16-bit half in the top of a lane: the low halves first.
 #[inline(always)]
 fn split_words<S: Simd>(simd: S, words: [u32; PANEL / 2]) -> Lanes {
+    #[cfg(target_arch = "x86_64")]
+    if S::F32_LANES == PANEL {
+        use std::arch::x86_64::_mm512_shuffle_epi8;
+        // A byte with its top bit set selects zero, and the rest count within their quarter.
+        let order: [u32; PANEL] = std::array::from_fn(|lane| {
+            0x0100_8080 + 0x0101_0000 * (lane % 4 * 4 + lane / 8 * 2) as u32
+        });
+        let (twice, order) = (bytemuck::cast([words; 2]), bytemuck::cast(order));
+        // SAFETY: only AVX-512 has vectors of this width.
+        return bytemuck::cast(unsafe { _mm512_shuffle_epi8(twice, order) });
+    }
     let mut lanes = Lanes::default();
     let (low, high) = lanes.vectors_mut::<S>().split_at_mut(PANEL / 2 / S::F32_LANES);
     for v in 0..low.len() {
@@ -109,14 +120,16 @@ fn split_words<S: Simd>(simd: S, words: [u32; PANEL / 2]) -> Lanes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cpu::vectorized;
+    use crate::cpu::{vectorized, widest};
 
     fn widens_every_value<W: Stored>() {
         let all: Vec<u16> = (0..=u16::MAX).collect();
         for row in bytemuck::cast_slice::<_, [W; PANEL]>(&all) {
-            for lanes in
-                [vectorized!(|simd| W::widen_lanes(simd, row)), W::widen_lanes(pulp::Scalar, row)]
-            {
+            for lanes in [
+                widest!(|simd| W::widen_lanes(simd, row)),
+                vectorized!(|simd| W::widen_lanes(simd, row)),
+                W::widen_lanes(pulp::Scalar, row),
+            ] {
                 for (column, got) in lanes.0.into_iter().enumerate() {
                     let want = row[W::place(column)].widen();
                     assert!(

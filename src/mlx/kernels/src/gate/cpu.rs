@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 
 use super::{Activation, Curve, Gate};
-use crate::cpu::{Workers, math, node, vectorized};
+use crate::cpu::{Workers, math, node, widest};
 use crate::tensor::dims;
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ impl Gate for ByRow {
 impl Activation {
     /// One token, on the host.
     pub(crate) fn of_row(self, x: &[f32], y: &mut [f32]) {
-        vectorized!(|_simd| match self {
+        widest!(|_simd| match self {
             Self::Plain(curve) => curve.of_each(x, y),
             Self::Capped(cap) => {
                 for (y, x) in y.iter_mut().zip(x) {

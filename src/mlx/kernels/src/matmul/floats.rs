@@ -1,6 +1,7 @@
 //! Plain weights on the CPU, packed at load into panels of sixteen outputs, `[panel][input][output]`,
 //! so that a product reads them once, in order.
 
+use std::array::from_fn;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use pulp::Simd;
 use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, vectorized,
-    with_tile_rows,
+    wide_vectors, with_features, with_tile_rows,
 };
 use crate::{Float, Tensor};
 
@@ -72,16 +73,24 @@ impl<W: Stored> Product for Panels<W> {
 
     fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
         let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
-        let [across, down] = pieces(panels, self.memory.len(), tokens, size_of_val(x), workers);
+        let pairs = panels.div_ceil(2);
+        let [across, down] = pieces(pairs, self.memory.len(), tokens, size_of_val(x), workers);
         let tiles = tokens.div_ceil(MAX_TILE_ROWS);
         let job = Job { matrix: self, x, y: Disjoint::new(y), tokens, tiles };
         workers.run(across * down, |piece| {
-            let panels = share(0..panels, across, piece / down);
-            if tiles == 1 {
-                job.stream(panels);
-            } else {
-                job.reuse(panels, share(0..tiles, down, piece % down));
-            }
+            let pairs = share(0..pairs, across, piece / down);
+            let (own, tiles) =
+                (2 * pairs.start..panels.min(2 * pairs.end), share(0..tiles, down, piece % down));
+            // A pair of panels has twice the independent sums to hide an FMA's latency, if they
+            // fit the registers.
+            let rest = match wide_vectors() {
+                Some(simd) => job.run::<_, 2>(simd, own, &tiles),
+                None if tokens <= MAX_TILE_ROWS / 2 => {
+                    vectorized!(|simd| job.stream::<_, 2>(simd, own))
+                }
+                None => own,
+            };
+            vectorized!(|simd| job.run::<_, 1>(simd, rest, &tiles));
         });
     }
 }
@@ -96,58 +105,97 @@ struct Job<'a, W> {
 }
 
 impl<W: Stored> Job<'_, W> {
-    /// For a single tile, which is as fast as the weights arrive from memory.
-    fn stream(&self, mut panels: Range<usize>) {
-        with_tile_rows!(self.tokens, |ROWS| vectorized!(|simd| {
-            // With few rows, one panel has too few independent sums to hide an FMA's latency.
-            while ROWS <= MAX_TILE_ROWS / 2 && panels.len() >= 2 {
-                let pair = [self.matrix.panel(panels.start), self.matrix.panel(panels.start + 1)];
-                self.tile::<_, W, ROWS, 2>(
-                    simd,
-                    0,
-                    panels.start,
-                    pair,
-                    pair.map(Prefetch::ahead_in),
-                );
-                panels.start += 2;
-            }
-            for index in panels {
-                let panel = self.matrix.panel(index);
-                self.tile::<_, W, ROWS, 1>(simd, 0, index, [panel], [Prefetch::ahead_in(panel)]);
-            }
-        }));
-    }
-
-    /// Passes several tiles over each panel. Many tiles repay widening it to f32 just once.
-    fn reuse(&self, panels: Range<usize>, tiles: Range<usize>) {
-        let widens = match W::FLOAT {
-            Float::F32 => false,
-            Float::Bf16 => tiles.len() >= 6,
-            Float::F16 => true,
-        };
-        let mut wide = vec![Lanes::default(); if widens { self.matrix.inputs } else { 0 }];
-        for index in panels {
-            let panel = self.matrix.panel(index);
-            if widens {
-                vectorized!(|simd| for (wide, stored) in wide.iter_mut().zip(panel) {
-                    *wide = W::widen_lanes(simd, stored);
-                });
-                self.pass_over::<f32>(index, bytemuck::cast_slice(&wide), tiles.clone());
-            } else {
-                self.pass_over(index, panel, tiles.clone());
-            }
+    /// Takes `panels` by `PANELS`, and returns those left over.
+    fn run<S: Simd, const PANELS: usize>(
+        &self,
+        simd: S,
+        panels: Range<usize>,
+        tiles: &Range<usize>,
+    ) -> Range<usize> {
+        if self.tiles == 1 {
+            self.stream::<S, PANELS>(simd, panels)
+        } else {
+            self.reuse::<S, PANELS>(simd, panels, tiles)
         }
     }
 
-    /// Meanwhile each tile fetches its share of the next panel.
-    fn pass_over<V: Stored>(&self, index: usize, panel: &[[V; PANEL]], tiles: Range<usize>) {
-        let next = self.matrix.panel((index + 1).min(self.matrix.bias.len() - 1));
+    /// For a single tile, which is as fast as the weights arrive from memory.
+    fn stream<S: Simd, const PANELS: usize>(
+        &self,
+        simd: S,
+        mut panels: Range<usize>,
+    ) -> Range<usize> {
+        with_tile_rows!(self.tokens, |ROWS| with_features(
+            simd,
+            #[inline(always)]
+            || {
+                while panels.len() >= PANELS {
+                    let group = from_fn(|p| self.matrix.panel(panels.start + p));
+                    let ahead = from_fn(|p| Prefetch::ahead_in(group[p]));
+                    self.tile::<S, W, ROWS, PANELS>(simd, 0, panels.start, group, ahead);
+                    panels.start += PANELS;
+                }
+                panels
+            }
+        ))
+    }
+
+    /// Passes several tiles over each panel. Many tiles may repay widening it to f32 just once.
+    fn reuse<S: Simd, const PANELS: usize>(
+        &self,
+        simd: S,
+        mut panels: Range<usize>,
+        tiles: &Range<usize>,
+    ) -> Range<usize> {
+        let widens = match W::FLOAT {
+            Float::F32 => false,
+            Float::Bf16 => tiles.len() >= 6 && S::F32_LANES < PANEL,
+            Float::F16 => true,
+        };
+        let (inputs, mut wide) = (self.matrix.inputs, Vec::new());
+        while panels.len() >= PANELS {
+            let group: [_; PANELS] = from_fn(|p| self.matrix.panel(panels.start + p));
+            if widens {
+                wide.resize(PANELS * inputs, Lanes::default());
+                with_features(
+                    simd,
+                    #[inline(always)]
+                    || {
+                        for (wide, panel) in wide.chunks_mut(inputs).zip(group) {
+                            for (wide, stored) in wide.iter_mut().zip(panel) {
+                                *wide = W::widen_lanes(simd, stored);
+                            }
+                        }
+                    },
+                );
+                let group = from_fn(|p| bytemuck::cast_slice(&wide[p * inputs..][..inputs]));
+                self.pass_over::<S, f32, PANELS>(simd, panels.start, group, tiles);
+            } else {
+                self.pass_over(simd, panels.start, group, tiles);
+            }
+            panels.start += PANELS;
+        }
+        panels
+    }
+
+    /// Meanwhile each tile fetches its share of the next panels.
+    fn pass_over<S: Simd, V: Stored, const PANELS: usize>(
+        &self,
+        simd: S,
+        index: usize,
+        group: [&[[V; PANEL]]; PANELS],
+        tiles: &Range<usize>,
+    ) {
+        let last = self.matrix.bias.len() - 1;
+        let next: [_; PANELS] = from_fn(|p| self.matrix.panel(last.min(index + PANELS + p)));
         for (part, tile) in tiles.clone().enumerate() {
             let tokens = share(0..self.tokens, self.tiles, tile);
-            let ahead = Prefetch::share_of(next, part, tiles.len());
-            with_tile_rows!(tokens.len(), |ROWS| vectorized!(|simd| {
-                self.tile::<_, V, ROWS, 1>(simd, tokens.start, index, [panel], [ahead])
-            }));
+            let ahead = next.map(|next| Prefetch::share_of(next, part, tiles.len()));
+            with_tile_rows!(tokens.len(), |ROWS| with_features(
+                simd,
+                #[inline(always)]
+                || { self.tile::<S, V, ROWS, PANELS>(simd, tokens.start, index, group, ahead) }
+            ));
         }
     }
 
@@ -161,8 +209,8 @@ impl<W: Stored> Job<'_, W> {
         ahead: [Prefetch; PANELS],
     ) {
         let Panels { inputs, outputs, bias, .. } = self.matrix;
-        let mut sums = [std::array::from_fn(|p| bias[index + p]); ROWS];
-        let rows = std::array::from_fn(|r| &self.x[(token + r) * inputs..]);
+        let mut sums = [from_fn(|p| bias[index + p]); ROWS];
+        let rows = from_fn(|r| &self.x[(token + r) * inputs..]);
         accumulate(simd, &mut sums, rows, panels, ahead);
 
         let width = (PANELS * PANEL).min(outputs - index * PANEL);

@@ -12,6 +12,7 @@ use pulp::Simd;
 use super::{PatchSpec, Prepared, Run, Version, all_queries, pieces};
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Workers, accumulate, math, node, vectorized,
+    widest,
 };
 use crate::tensor::dims;
 
@@ -80,7 +81,7 @@ impl Version for Tiled {
                 workers.run(heads * pieces.len(), |index| {
                     let (head, piece) = (index / pieces.len(), &pieces[index % pieces.len()]);
                     let parts = &all[head * 3 * layout.part_len()..][..3 * layout.part_len()];
-                    let attended = vectorized!(|simd| layout.attend(simd, parts, piece));
+                    let attended = widest!(|simd| layout.attend(simd, parts, piece));
                     for (query, row) in
                         piece.queries.clone().zip(cast_slice(&attended).chunks(layout.columns))
                     {

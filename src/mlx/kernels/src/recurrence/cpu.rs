@@ -10,7 +10,7 @@ use pulp::Simd;
 use super::{LENGTH_EPS, RecurrenceSpec, Rule, Version};
 use crate::batch::RecurrentRow;
 use crate::cpu::{
-    Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, vectorized,
+    Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, widest,
 };
 use crate::slab::TICKET;
 use crate::tensor::dims;
@@ -67,7 +67,7 @@ impl Version for ByPanel {
                 };
                 let heads = spec.heads.len();
                 workers.run(rows.len() * heads, |piece| {
-                    vectorized!(|simd| job.scan(
+                    widest!(|simd| job.scan(
                         simd,
                         &rows[rows.len() - 1 - piece / heads],
                         piece % heads

@@ -11,7 +11,7 @@ use super::pages::{Pages, Rows};
 use super::{Inputs, Layer};
 use crate::batch::PagedRow;
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized,
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized, widest,
     with_tile_rows,
 };
 
@@ -80,8 +80,8 @@ impl<P: Pages> Layer<P> {
             let piece = &pieces[pieces.len() - 1 - index];
             SCRATCH.with_borrow_mut(|scratch| {
                 vectorized!(|_simd| self.prepare(piece, inputs, scratch));
-                vectorized!(|simd| self.score(simd, slab, scratch));
-                vectorized!(|simd| self.weigh(simd, slab, scratch));
+                widest!(|simd| self.score(simd, slab, scratch));
+                widest!(|simd| self.weigh(simd, slab, scratch));
                 vectorized!(|_simd| self.finish(piece, scratch, &results));
             });
         });

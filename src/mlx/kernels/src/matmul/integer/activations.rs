@@ -4,7 +4,7 @@
 use std::array::from_fn;
 
 use super::format::BLOCK;
-use crate::cpu::{Disjoint, Workers, vectorized};
+use crate::cpu::{Disjoint, Workers, widest};
 
 /// Adding this rounds to a whole number and leaves it in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -58,7 +58,7 @@ impl Activations {
                 )
             };
             let places = codes.chunks_exact_mut(words).zip(scales).enumerate();
-            vectorized!(|_simd| for (values, (index, (codes, scale))) in
+            widest!(|_simd| for (values, (index, (codes, scale))) in
                 x[own(group)].as_chunks().0.iter().zip(places)
             {
                 sums[index >> blocks.ilog2()] += round(values, codes, scale);

@@ -1,16 +1,17 @@
 //! How a panel's codes lie in memory.
 //!
-//! A block is 32 inputs of 16 outputs. Unpacked, each half of it is eight vectors, whose 32-bit lanes
-//! hold four codes of one output. Packed, several such vectors share one: a code's low bits are in one
-//! plane of vectors, and any that remain are in a second.
+//! A block is 32 inputs of 16 outputs. Unpacked, it is eight vectors, whose 32-bit lanes hold four
+//! codes of one output. Packed, several such vectors share one: a code's low bits are in one plane of
+//! vectors, and any that remain are in a second.
+
+use crate::cpu::PANEL;
 
 /// Inputs in a block.
 pub const BLOCK: usize = 32;
-/// Unpacked vectors in half a block.
+/// Unpacked vectors in a block.
 pub const STEPS: usize = BLOCK / 4;
-pub const LANES: usize = 8;
 
-pub type Vector = [u32; LANES];
+pub type Vector = [u32; PANEL];
 
 /// mxfp4's values, doubled and raised by [`FP4_OFFSET`] to be whole and not negative.
 pub const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
@@ -47,13 +48,11 @@ impl Plane {
 /// Adds one output's codes to a block, which starts as zeros.
 #[inline(always)]
 pub fn pack(block: &mut [Vector], output: usize, codes: &[u8; BLOCK]) {
-    let bits = block.len() / 2;
-    let half = &mut block[output / LANES * bits..];
-    for plane in Plane::both(bits).into_iter().filter(|plane| plane.width > 0) {
+    for plane in Plane::both(block.len()).into_iter().filter(|plane| plane.width > 0) {
         for (step, &four) in codes.as_chunks().0.iter().enumerate() {
             let (vector, shift) = plane.place(step);
             let part = u32::from_le_bytes(four) >> plane.after & plane.mask();
-            half[vector][output % LANES] |= part << shift;
+            block[vector][output] |= part << shift;
         }
     }
 }
@@ -61,12 +60,10 @@ pub fn pack(block: &mut [Vector], output: usize, codes: &[u8; BLOCK]) {
 /// Four codes of one output, as the whole numbers that the scale multiplies.
 #[inline(always)]
 pub fn levels(block: &[Vector], output: usize, step: usize, is_fp4: bool) -> [u8; 4] {
-    let bits = block.len() / 2;
     let mut four = 0;
-    for plane in Plane::both(bits).into_iter().filter(|plane| plane.width > 0) {
+    for plane in Plane::both(block.len()).into_iter().filter(|plane| plane.width > 0) {
         let (vector, shift) = plane.place(step);
-        let word = block[output / LANES * bits + vector][output % LANES];
-        four |= (word >> shift & plane.mask()) << plane.after;
+        four |= (block[vector][output] >> shift & plane.mask()) << plane.after;
     }
     four.to_le_bytes().map(|code| if is_fp4 { FP4_LEVELS[usize::from(code & 15)] } else { code })
 }

@@ -5,8 +5,12 @@
 //! same bits in a tile of any shape.
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod dots;
 mod format;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -16,10 +20,11 @@ use anyhow::Result;
 use dots::Dots;
 use format::{BLOCK, FP4_OFFSET, STEPS, Vector};
 use memmap2::MmapMut;
+use pulp::Simd;
 
 use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
-    Disjoint, Lanes, PANEL, Stored, Workers, vectorized, with_stored, with_tile_rows,
+    Disjoint, Lanes, PANEL, Stored, Workers, vectorized, widest, with_stored, with_tile_rows,
 };
 use crate::quantized::{Rows, exponent_of, power_of_two};
 use crate::{Float, Scheme, Tensor};
@@ -87,7 +92,7 @@ impl CodePanels {
                 *factors = [Lanes(halves), Lanes(halves.map(|half| -FP4_OFFSET * half))];
             });
         } else {
-            with_stored!(float, |W| vectorized!(|simd| {
+            with_stored!(float, |W| widest!(|simd| {
                 let stored = bytemuck::cast_slice::<_, [W; PANEL]>(stored);
                 for (wide, stored) in factors.as_flattened_mut().iter_mut().zip(stored) {
                     *wide = W::widen_lanes(simd, stored);
@@ -108,7 +113,7 @@ impl Layout {
         let (factors, blocks) = panel.split_at_mut(self.factor_bytes);
         let blocks: &mut [Vector] = bytemuck::cast_slice_mut(blocks);
         for (output, codes) in rows.codes(bits).chunks(self.inputs).enumerate() {
-            for (block, codes) in blocks.chunks_mut(2 * bits).zip(codes.as_chunks().0) {
+            for (block, codes) in blocks.chunks_mut(bits).zip(codes.as_chunks().0) {
                 format::pack(block, output, codes);
             }
             for (group, at) in (output * groups..(output + 1) * groups).enumerate() {
@@ -156,7 +161,7 @@ impl Product for CodePanels {
     fn row(&self, id: usize, row: &mut [f32]) {
         let (scheme, output) = (self.layout.scheme, id % PANEL);
         let mut factors = self.room_for_factors();
-        let blocks = self.open(id / PANEL, &mut factors).chunks(2 * scheme.bits());
+        let blocks = self.open(id / PANEL, &mut factors).chunks(scheme.bits());
         for (index, (block, values)) in blocks.zip(row.chunks_mut(BLOCK)).enumerate() {
             let [scale, bias] =
                 factors[index * BLOCK / scheme.group()].map(|lanes| lanes.0[output]);
@@ -176,54 +181,93 @@ struct Job<'a> {
     tokens: usize,
 }
 
+/// A panel, ready to be multiplied.
+struct Panel<'a> {
+    index: usize,
+    blocks: &'a [Vector],
+    factors: &'a [Factors],
+}
+
 impl Job<'_> {
     fn pass<const BITS: usize, const FP4: bool>(&self, panels: Range<usize>, tiles: Range<usize>) {
-        let CodePanels { outputs, bias, .. } = self.matrix;
         let tokens = tiles.start * TILE_ROWS..self.tokens.min(tiles.end * TILE_ROWS);
         let rows: Vec<_> = tokens.clone().map(|token| self.x.token(token)).collect();
         let mut factors = self.matrix.room_for_factors();
         for index in panels {
             let blocks = self.matrix.open(index, &mut factors);
-            let width = PANEL.min(outputs - index * PANEL);
+            let panel = Panel { index, blocks, factors: &factors };
             for (rows, first) in rows.chunks(TILE_ROWS).zip(tokens.clone().step_by(TILE_ROWS)) {
-                with_tile_rows!(rows.len(), ROWS, vectorized!(|simd| {
-                    let mut sums = [bias[index]; ROWS];
-                    tile::<_, BITS, FP4, ROWS>(simd, &mut sums, from_fn(|r| rows[r]), blocks, &factors);
-                    for (token, sums) in (first..).zip(&sums) {
-                        let start = token * outputs + index * PANEL;
-                        // SAFETY: `multiply` gives each pair of a token and a panel to one piece.
-                        let y = unsafe { self.y.part(start..start + width) };
-                        // A whole panel is two stores, where a copy of any length would be a call.
-                        match y.first_chunk_mut() {
-                            Some(whole) => *whole = sums.0,
-                            None => y.copy_from_slice(&sums.0[..width]),
-                        }
-                    }
-                }), 1 2 3 4);
+                with_tile_rows!(rows.len(), ROWS, {
+                    self.tile::<BITS, FP4, ROWS>(first, from_fn(|r| rows[r]), &panel)
+                }, 1 2 3 4);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tile<const BITS: usize, const FP4: bool, const ROWS: usize>(
+        &self,
+        first: usize,
+        rows: [Token; ROWS],
+        panel: &Panel,
+    ) {
+        let start = [self.matrix.bias[panel.index]; ROWS];
+        #[cfg(target_arch = "x86_64")]
+        if let Some(vnni) = vnni::Vnni::try_new() {
+            return vnni.run(
+                #[inline(always)]
+                || {
+                    let sums =
+                        add_products::<BITS, FP4, ROWS>(vnni.vectors(), vnni, start, rows, panel);
+                    self.store(first, panel.index, &sums);
+                },
+            );
+        }
+        vectorized!(|simd| {
+            self.store(
+                first,
+                panel.index,
+                &add_products::<BITS, FP4, ROWS>(simd, simd, start, rows, panel),
+            )
+        });
+    }
+
+    #[inline(always)]
+    fn store(&self, first: usize, index: usize, sums: &[Lanes]) {
+        let (outputs, column) = (self.matrix.outputs, index * PANEL);
+        let width = PANEL.min(outputs - column);
+        for (token, sums) in (first..).zip(sums) {
+            let start = token * outputs + column;
+            // SAFETY: `multiply` gives each pair of a token and a panel to one piece.
+            let y = unsafe { self.y.part(start..start + width) };
+            // A whole panel is a store or two, where a copy of any length would be a call.
+            match y.first_chunk_mut() {
+                Some(whole) => *whole = sums.0,
+                None => y.copy_from_slice(&sums.0[..width]),
             }
         }
     }
 }
 
 #[inline(always)]
-fn tile<S: Dots, const BITS: usize, const FP4: bool, const ROWS: usize>(
-    simd: S,
-    sums: &mut [Lanes; ROWS],
+fn add_products<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    simd: impl Simd,
+    integers: impl Dots,
+    mut sums: [Lanes; ROWS],
     tokens: [Token; ROWS],
-    blocks: &[Vector],
-    factors: &[Factors],
-) {
+    &Panel { blocks, factors, .. }: &Panel,
+) -> [Lanes; ROWS] {
     // Slices of one known length need no bounds checks in the loop.
-    let count = blocks.len() / (2 * BITS);
+    let count = blocks.len() / BITS;
     let codes: [_; ROWS] = from_fn(|r| &tokens[r].codes[..count * words(BITS)]);
     let scales: [_; ROWS] = from_fn(|r| &tokens[r].scales[..count]);
     let to_group = count.trailing_zeros() - factors.len().trailing_zeros();
-    for (index, block) in blocks.chunks_exact(2 * BITS).enumerate().take(count) {
+    for (index, block) in blocks.chunks_exact(BITS).enumerate().take(count) {
         for line in (0..size_of_val(block)).step_by(CACHE_LINE) {
             crate::cpu::prefetch(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
         }
         let x = from_fn(|r| &codes[r][index * words(BITS)..][..words(BITS)]);
-        let dots = simd.dots::<BITS, FP4, ROWS>(block, x);
+        let dots = integers.dots::<BITS, FP4, ROWS>(block, x);
         let [weight_scales, _] = &factors[index >> to_group];
         for row in 0..ROWS {
             let scaled = Lanes(from_fn(|lane| dots[row][lane] as f32 * weight_scales.0[lane]));
@@ -236,4 +280,5 @@ fn tile<S: Dots, const BITS: usize, const FP4: bool, const ROWS: usize>(
             sums[row].add_scaled(simd, totals[row][group], biases);
         }
     }
+    sums
 }

@@ -1,0 +1,129 @@
+//! [`Dots`] with AVX2, in which a vector of codes is two registers.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::array::from_fn;
+
+use bytemuck::cast;
+
+use super::dots::{Dots, each_step};
+use super::format::{FP4_LEVELS, Plane, STEPS, Vector};
+use crate::cpu::PANEL;
+
+impl Dots for pulp::x86::V3 {
+    #[inline(always)]
+    fn dots<const BITS: usize, const FP4: bool, const ROWS: usize>(
+        self,
+        block: &[Vector],
+        tokens: [&[u32]; ROWS],
+    ) -> [[i32; PANEL]; ROWS] {
+        // SAFETY: `self` shows that the processor has AVX2.
+        let sums = unsafe {
+            if BITS == 8 {
+                in_halves(block, tokens)
+            } else {
+                in_bytes::<BITS, FP4, ROWS>(block, tokens)
+            }
+        };
+        from_fn(|row| cast(sums[row]))
+    }
+}
+
+/// Sums stay in 16 bits for as many steps as cannot overflow them.
+#[inline(always)]
+unsafe fn in_bytes<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    block: &[Vector],
+    tokens: [&[u32]; ROWS],
+) -> [[__m256i; 2]; ROWS] {
+    let top = if FP4 { 24 } else { (1 << BITS) - 1 };
+    let run = STEPS.min(1 << (i16::MAX as usize / (2 * 127 * top)).max(1).ilog2());
+    // SAFETY: the caller vouches for AVX2.
+    unsafe {
+        let zeros = [[_mm256_setzero_si256(); 2]; ROWS];
+        let (mut narrow, mut wide) = (zeros, zeros);
+        each_step!(|step| {
+            let columns =
+                [unpack::<BITS, FP4>(block, 0, step), unpack::<BITS, FP4>(block, 1, step)];
+            for row in 0..ROWS {
+                let x = _mm256_set1_epi32(tokens[row][step] as i32);
+                for half in 0..2 {
+                    let mut sum = _mm256_maddubs_epi16(columns[half], x);
+                    if !step.is_multiple_of(run) {
+                        sum = _mm256_add_epi16(narrow[row][half], sum);
+                    }
+                    narrow[row][half] = in_order(sum);
+                    if (step + 1).is_multiple_of(run) {
+                        let pairs = _mm256_madd_epi16(narrow[row][half], _mm256_set1_epi16(1));
+                        wide[row][half] = _mm256_add_epi32(wide[row][half], pairs);
+                    }
+                }
+            }
+        });
+        wide
+    }
+}
+
+#[inline(always)]
+unsafe fn in_halves<const ROWS: usize>(
+    block: &[Vector],
+    tokens: [&[u32]; ROWS],
+) -> [[__m256i; 2]; ROWS] {
+    // SAFETY: the caller vouches for AVX2.
+    unsafe {
+        let mut sums = [[_mm256_setzero_si256(); 2]; ROWS];
+        each_step!(|step| {
+            let [left, right]: [__m256i; 2] = cast(block[step]);
+            for odd in 0..2 {
+                let low_bytes = _mm256_set1_epi16(0xff);
+                let columns = match odd {
+                    0 => [_mm256_and_si256(left, low_bytes), _mm256_and_si256(right, low_bytes)],
+                    _ => [_mm256_srli_epi16::<8>(left), _mm256_srli_epi16::<8>(right)],
+                };
+                for row in 0..ROWS {
+                    let x = _mm256_set1_epi32(tokens[row][2 * step + odd] as i32);
+                    for half in 0..2 {
+                        let mut sum = _mm256_madd_epi16(columns[half], x);
+                        if step + odd > 0 {
+                            sum = _mm256_add_epi32(sums[row][half], sum);
+                        }
+                        sums[row][half] = in_order(sum);
+                    }
+                }
+            }
+        });
+        sums
+    }
+}
+
+#[inline(always)]
+unsafe fn unpack<const BITS: usize, const FP4: bool>(
+    block: &[Vector],
+    half: usize,
+    step: usize,
+) -> __m256i {
+    // SAFETY: the caller vouches for AVX2.
+    unsafe {
+        let mut codes = _mm256_setzero_si256();
+        for plane in Plane::both(BITS) {
+            if plane.width > 0 {
+                let (vector, shift) = plane.place(step);
+                let halves: [__m256i; 2] = cast(block[vector]);
+                let moved = _mm256_srl_epi32(halves[half], _mm_cvtsi32_si128(shift as i32));
+                let part = _mm256_and_si256(moved, _mm256_set1_epi32(plane.mask() as i32));
+                let raised = _mm256_sll_epi32(part, _mm_cvtsi32_si128(plane.after as i32));
+                codes = _mm256_or_si256(codes, raised);
+            }
+        }
+        if FP4 { _mm256_shuffle_epi8(cast([FP4_LEVELS; 2]), codes) } else { codes }
+    }
+}
+
+/// Hides a partial sum from the compiler, which would otherwise regroup the whole-number sums
+/// into trees that do not fit the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
