@@ -37,10 +37,23 @@ class Daemon:
         route = "chat/completions" if "messages" in body else "completions"
         return urllib.request.urlopen(f"{self.url}/v1/{route}", data, timeout=300)
 
+    def tokenize(self, text: str) -> list[int]:
+        data = json.dumps({"content": text}).encode()
+        with urllib.request.urlopen(f"{self.url}/tokenize", data, timeout=60) as reply:
+            return list(json.load(reply)["tokens"])
+
+    def get(self, path: str) -> str:
+        with urllib.request.urlopen(self.url + path, timeout=60) as reply:
+            return str(reply.read().decode())
+
     def metric(self, name: str) -> float:
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=10) as reply:
-            lines = reply.read().decode().splitlines()
+        lines = self.get("/metrics").splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
+    def peak_mebibytes(self) -> float:
+        """Of resident memory. Linux only."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0]) / 1024
 
 
 @contextmanager

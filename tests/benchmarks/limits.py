@@ -7,46 +7,29 @@ memory    `estimate` is within 10% of the peak with full pools; give a small --k
 samplers  a batch of mixed samplers keeps 95% of the greedy throughput
 """
 
-import json
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
-from dataclasses import dataclass
 from pathlib import Path
+
+from daemon import Daemon, serve
+from load import USUAL, bench, bench_command
 
 SAMPLERS = Path(__file__).parents[1] / "fixtures/mixed-samplers.json"
 
 
-@dataclass
-class Daemon:
-    binary: str
-    flags: list[str]
-    url: str
-    pid: int
-
-    def get(self, path: str) -> str:
-        with urllib.request.urlopen(self.url + path, timeout=60) as reply:
-            return str(reply.read().decode())
-
-    def bench(self, flags: str, *more: str) -> list[str]:
-        return [self.binary, "bench", "--url", self.url, "--json", *flags.split(), *more]
-
-    def open_requests(self) -> int:
-        gauges = re.findall(
-            r"^slabserve_requests_(?:running|waiting) (\d+)", self.get("/metrics"), re.MULTILINE
-        )
-        return sum(map(int, gauges))
+def open_requests(daemon: Daemon) -> float:
+    return sum(daemon.metric(f"slabserve_requests_{state}") for state in ("running", "waiting"))
 
 
-def probes(daemon: Daemon) -> bool:
-    load = daemon.bench("--clients 1000 --requests 9000 --prompt 8:32 --reply 200:400")
+def probes(binary: str, daemon: Daemon, _: list[str]) -> bool:
+    flags = "--clients 1000 --requests 9000 --prompt 8:32 --reply 200:400"
+    load = bench_command(binary, daemon.url, flags)
     with subprocess.Popen(load, stdout=subprocess.DEVNULL) as streams:
         try:
-            while daemon.open_requests() < 1000:
+            while open_requests(daemon) < 1000:
                 if streams.poll() is not None:
                     raise RuntimeError("the load ended early")
                 time.sleep(0.1)
@@ -56,7 +39,7 @@ def probes(daemon: Daemon) -> bool:
                 daemon.get(path)
                 times[path].append(1e3 * (time.perf_counter() - began))
                 time.sleep(0.03)
-            print(f"{daemon.open_requests()} streams are open")
+            print(f"{open_requests(daemon):.0f} streams are open")
         finally:
             streams.terminate()
     for path, each in times.items():
@@ -64,23 +47,19 @@ def probes(daemon: Daemon) -> bool:
     return all(max(each) < 50 for each in times.values())
 
 
-def memory(daemon: Daemon) -> bool:
-    report = subprocess.check_output([daemon.binary, "estimate", *daemon.flags], text=True)
+def memory(binary: str, daemon: Daemon, flags: list[str]) -> bool:
+    report = subprocess.check_output([binary, "estimate", *flags], text=True)
     estimate = int(re.findall(r"total +(\d+) MiB", report)[0])
-    subprocess.check_output(
-        daemon.bench("--clients 32 --requests 48 --prompt 64:400 --reply 16:48")
-    )
-    status = Path(f"/proc/{daemon.pid}/status").read_text()
-    peak = int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0]) / 1024
+    bench(binary, daemon.url, "--clients 32 --requests 48 --prompt 64:400 --reply 16:48")
+    peak = daemon.peak_mebibytes()
     print(f"estimate {estimate} MiB, peak {peak:.0f} MiB: {estimate / peak - 1:+.1%}")
     return abs(estimate / peak - 1) < 0.1
 
 
-def samplers(daemon: Daemon) -> bool:
+def samplers(binary: str, daemon: Daemon, _: list[str]) -> bool:
     def speed(extra: str) -> float:
-        flags = "--clients 16 --requests 16 --prompt 64:192 --reply 32:96"
-        report = subprocess.check_output(daemon.bench(flags, "--extra", extra))
-        return float(json.loads(report)["output_tok_s"])
+        report = bench(binary, daemon.url, f"--clients 16 --requests 16 {USUAL}", "--extra", extra)
+        return float(report["output_tok_s"])
 
     # In turns, because a shared machine's speed drifts.
     pairs = [(speed('{"temperature": 0}'), speed(SAMPLERS.read_text())) for _ in range(7)]
@@ -92,17 +71,8 @@ def samplers(daemon: Daemon) -> bool:
 def main(binary: str, name: str, *flags: str) -> bool:
     measure = {"probes": probes, "memory": memory, "samplers": samplers}[name]
     engine = ["--device", "cpu", *flags]
-    command = [binary, "serve", "--port", "0", "--grpc-port", "0", *engine]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while " serving " not in (text := Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise RuntimeError(Path(log.name).read_text())
-                time.sleep(0.1)
-            url = "http://" + re.findall(r"HTTP listening on (\S+)", text)[0]
-            return measure(Daemon(binary, engine, url, process.pid))
-        finally:
-            process.kill()
+    with serve(binary, *engine) as daemon:
+        return measure(binary, daemon, engine)
 
 
 if __name__ == "__main__":

@@ -6,51 +6,25 @@ Each is compared with the first, token by token. The text is cut into passages t
 """
 
 import argparse
-import json
 import math
-import re
 import shlex
 import statistics
-import subprocess
-import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+from daemon import Daemon, serve
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ["tenants", "downloads", "operations", "structured", "deploying", "anthropic"]
 
 
-@contextmanager
-def serve(binary: str, flags: str) -> Iterator[str]:
-    """Gives the daemon's URL."""
-    command = [binary, "serve", "--port", "0", "--grpc-port", "0", *shlex.split(flags)]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while " serving " not in (text := Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise RuntimeError(Path(log.name).read_text())
-                time.sleep(0.1)
-            yield "http://" + re.findall(r"HTTP listening on (\S+)", text)[0]
-        finally:
-            process.kill()
-
-
-def post(url: str, **body: Any) -> Any:
-    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=3600) as reply:
-        return json.load(reply)
-
-
-def logprobs(url: str, text: str, tokens: int, passage: int) -> list[float]:
+def logprobs(daemon: Daemon, text: str, tokens: int, passage: int) -> list[float]:
     """Of every token but the first of each passage."""
-    ids = post(f"{url}/tokenize", content=text)["tokens"][:tokens]
+    ids = daemon.tokenize(text)[:tokens]
     scores = []
     for start in range(0, len(ids), passage):
-        prompt = ids[start : start + passage]
-        reply = post(f"{url}/v1/completions", prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+        reply = daemon.complete(
+            prompt=ids[start : start + passage], max_tokens=0, echo=True, logprobs=0
+        )
         scores += reply["choices"][0]["logprobs"]["token_logprobs"][1:]
     return scores
 
@@ -78,8 +52,8 @@ def main() -> None:
 
     baseline: list[float] = []
     for flags in options.flags:
-        with serve(options.binary, flags) as url:
-            scores = logprobs(url, text, options.tokens, options.passage)
+        with serve(options.binary, *shlex.split(flags)) as daemon:
+            scores = logprobs(daemon, text, options.tokens, options.passage)
         if len(scores) < 2:
             parser.error("the text is too short to score")
         line = f"{flags or 'defaults'}: {math.exp(-statistics.fmean(scores)):.3f}"

@@ -8,19 +8,13 @@ sixteen  sixteen clients lose at most 5%; their prompts are cached, so that pref
 Without a draft model it measures --spec-type ngram. Every reply must equal that without drafts.
 """
 
-import json
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
+
+from daemon import Daemon, serve
 
 CODE = '''def restock(items, minimum):
     """Orders more of every item that is running low."""
@@ -48,60 +42,44 @@ STORIES = [f"Write a story about {it}." for it in ("a lighthouse", "two rival ba
 Request = dict[str, Any]
 
 
-@contextmanager
-def serve(binary: str, *flags: str) -> Iterator[str]:
-    command = [binary, "serve", "--device", "cpu", "--port", "0", "--grpc-port", "0", *flags]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while " serving " not in (text := Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise RuntimeError(Path(log.name).read_text())
-                time.sleep(0.1)
-            yield "http://" + re.findall(r"HTTP listening on (\S+)", text)[0]
-        finally:
-            process.kill()
-
-
 def chat(prompt: str, tokens: int, salt: object) -> Request:
     messages = [{"role": "user", "content": prompt}]
-    return {"messages": messages, "max_tokens": tokens, "temperature": 0, "cache_salt": str(salt)}
+    return {
+        "messages": messages,
+        "max_tokens": tokens,
+        "ignore_eos": False,
+        "cache_salt": str(salt),
+    }
 
 
-def run(url: str, requests: list[Request]) -> tuple[float, list[str]]:
+def run(daemon: Daemon, requests: list[Request]) -> tuple[float, list[str]]:
     """Sends them all at once. Gives the tokens a second, and the replies."""
-
-    def ask(request: Request) -> Any:
-        body = json.dumps(request).encode()
-        with urllib.request.urlopen(f"{url}/v1/chat/completions", body, timeout=300) as reply:
-            return json.load(reply)
-
     began = time.perf_counter()
     with ThreadPoolExecutor(len(requests)) as clients:
-        replies = list(clients.map(ask, requests))
+        replies = list(clients.map(lambda request: daemon.complete(**request), requests))
     tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
     texts = [reply["choices"][0]["message"]["content"] for reply in replies]
     return tokens / (time.perf_counter() - began), texts
 
 
-def drafts(url: str) -> list[int]:
-    with urllib.request.urlopen(f"{url}/metrics", timeout=60) as reply:
-        text = reply.read().decode()
-    pattern = r"\nslabserve_spec_{}_tokens_total (\d+)"
-    return [int(re.findall(pattern.format(it), text)[0]) for it in ("accepted", "drafted")]
+def drafts(daemon: Daemon) -> list[int]:
+    kinds = ("accepted", "drafted")
+    return [int(daemon.metric(f"slabserve_spec_{kind}_tokens_total")) for kind in kinds]
 
 
-def speedup(name: str, urls: tuple[str, str], rounds: list[list[Request]]) -> float:
+def speedup(name: str, daemons: tuple[Daemon, Daemon], rounds: list[list[Request]]) -> float:
     """The median of the rounds. The two servers take turns, because a machine's speed drifts."""
-    speeds, before = [], drafts(urls[1])
+    speeds, before = [], drafts(daemons[1])
     for index, requests in enumerate(rounds):
-        results = {url: run(url, requests) for url in urls[:: 1 if index % 2 else -1]}
-        (plain, expected), (drafting, replies) = (results[url] for url in urls)
+        order = 1 if index % 2 else -1
+        results = [run(daemon, requests) for daemon in daemons[::order]]
+        (plain, expected), (drafting, replies) = results[::order]
         if replies != expected:
             raise RuntimeError(f"drafts changed a reply: {replies} against {expected}")
         speeds.append((plain, drafting))
     ratios = sorted(drafting / plain for plain, drafting in speeds)
     plain, drafting = (statistics.median(each) for each in zip(*speeds, strict=True))
-    accepted, drafted = (now - then for now, then in zip(drafts(urls[1]), before, strict=True))
+    accepted, drafted = (now - then for now, then in zip(drafts(daemons[1]), before, strict=True))
     print(
         f"{name}: {plain:.1f} to {drafting:.1f} tokens a second, {statistics.median(ratios):.2f} "
         f"times ({ratios[0]:.2f} to {ratios[-1]:.2f}); {accepted} of {drafted} accepted"
@@ -109,20 +87,20 @@ def speedup(name: str, urls: tuple[str, str], rounds: list[list[Request]]) -> fl
     return statistics.median(ratios)
 
 
-def one(urls: tuple[str, str]) -> bool:
+def one(daemons: tuple[Daemon, Daemon]) -> bool:
     def measure(name: str, prompt: str) -> float:
-        return speedup(name, urls, [[chat(prompt, 128, (name, turn))] for turn in range(3)])
+        return speedup(name, daemons, [[chat(prompt, 128, (name, turn))] for turn in range(3)])
 
     measure("story", STORIES[0])
     return min(measure("edit code", EDITS[0]), measure("edit prose", EDITS[1])) >= 1.5
 
 
-def sixteen(urls: tuple[str, str]) -> bool:
+def sixteen(daemons: tuple[Daemon, Daemon]) -> bool:
     def measure(name: str, prompts: list[str]) -> float:
         requests = [chat(prompts[client % 2], 32 + 2 * client, name) for client in range(16)]
-        for url in urls:
-            run(url, [request | {"max_tokens": 1} for request in requests])
-        return speedup(name, urls, [requests] * 5)
+        for daemon in daemons:
+            run(daemon, [request | {"max_tokens": 1} for request in requests])
+        return speedup(name, daemons, [requests] * 5)
 
     return min(measure("stories", STORIES), measure("edits", EDITS)) >= 0.95
 
@@ -131,6 +109,7 @@ def main(binary: str, name: str, *flags: str) -> bool:
     measure = {"one": one, "sixteen": sixteen}[name]
     has_model = flags[:1] == ("--draft-model",)
     drafting, shared = (flags[:2], flags[2:]) if has_model else (("--spec-type", "ngram"), flags)
+    shared = ("--device", "cpu", *shared)
     with serve(binary, *shared) as plain, serve(binary, *drafting, *shared) as drafted:
         return measure((plain, drafted))
 
