@@ -19,7 +19,8 @@ use crate::request::Failure;
 const MAX_ITEMS: usize = 1 << 16;
 
 /// A path of tags from `GenerateRequest` to each list of strings or messages.
-pub const LISTS: [&[u32]; 7] = [&[3], &[3, 5], &[6, 9], &[6, 19, 1], &[7], &[15, 1], &[17]];
+pub const LISTS: [&[u32]; 8] =
+    [&[3], &[3, 5], &[3, 7], &[6, 9], &[6, 19, 1], &[7], &[15, 1], &[17]];
 
 #[derive(Default)]
 pub struct BoundedCodec<Sent, Received>(PhantomData<(Sent, Received)>);

@@ -98,7 +98,7 @@ async fn r13_a_photo_as_a_phone_saves_it_is_accepted() {
     let photo =
         RgbImage::from_fn(4000, 3000, |x, y| [(x / 20) as u8 + grain(x + 4001 * y); 3].into());
     let mut file = Vec::new();
-    let mut encoder = JpegEncoder::new_with_quality(&mut file, 92);
+    let mut encoder = JpegEncoder::new_with_quality(&mut file, 97);
     encoder
         .set_exif_metadata(
             b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0".into(),

@@ -61,7 +61,10 @@ def worst_error(binary: str, family: Path, dtype: str, kernels: str) -> float:
         if dtype == "bf16":
             round_to_bf16(model / "model.safetensors")
         flags = ["--kernels", kernels, "--kv-tokens", "1024", "--batch-size", "64"]
-        with serve(binary, model, "--device", "gpu", *flags) as daemon, ThreadPoolExecutor(16) as clients:
+        with (
+            serve(binary, model, "--device", "gpu", *flags) as daemon,
+            ThreadPoolExecutor(16) as clients,
+        ):
             jobs = [(case, start) for case in cases for start in range(len(case["tokens"]))]
             return max(clients.map(lambda job: error_of(daemon, *job), jobs))
 

@@ -67,6 +67,8 @@ impl Bench {
         let before = self.scheduler.stats().encoded_tokens;
         self.scheduler.submit(submission).unwrap();
         self.finish();
+        // A result is not dropped in the turn that reads it.
+        self.step();
         (self.cached_tokens, self.scheduler.stats().encoded_tokens - before)
     }
 }

@@ -129,9 +129,10 @@ async fn a_bad_or_unsupported_field_is_named() {
     let picture =
         json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]});
     let cases = [
-        (saying(json!({"type": "image"})), "messages[0].content[0].type"),
+        (saying(json!({"type": "image"})), "messages[0].content[0].source"),
+        (saying(json!({"type": "document"})), "messages[0].content[0].type"),
         (saying(json!({"type": "tool_use"})), "messages[0].content[0].type"),
-        (saying(picture), "messages[0].content[0].content[0].type"),
+        (saying(picture), "messages[0].content[0].content[0].source"),
         (json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "tools[0].type"),
         (json!({"tool_choice": {"type": "tool"}}), "tool_choice.name"),
         (json!({"thinking": {"type": "maybe"}}), "thinking.type"),

@@ -70,7 +70,7 @@ async fn r5_every_form_of_stop() {
 #[tokio::test]
 async fn a_bad_or_unsupported_field_is_named() {
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
-    let image = json!([{"type": "image_url", "image_url": {"url": "data:,"}}]);
+    let audio = json!([{"type": "input_audio", "input_audio": {"data": ""}}]);
     let huge_call =
         json!({"function": {"name": "f", "arguments": format!("[{}1]", "1,".repeat(1 << 20))}});
     let cases = [
@@ -86,7 +86,7 @@ async fn a_bad_or_unsupported_field_is_named() {
         (CHAT, json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
         (
             CHAT,
-            json!({"messages": [{"role": "user", "content": image}]}),
+            json!({"messages": [{"role": "user", "content": audio}]}),
             "messages[0].content[0].type",
         ),
         (CHAT, json!({"messages": [{"role": "user"}]}), "messages[0].content"),
