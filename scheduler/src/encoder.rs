@@ -148,7 +148,14 @@ impl Encoder {
         }
         self.served.retain(|tenant, _| wanting.iter().any(|it| it.tenant() == *tenant));
 
-        let abandoned = self.unfinished.extract_if(.., |key, _| !wanted.contains(key));
+        // Work goes only to a sequence's next picture. A later one, which another sequence began and
+        // left, would hold one of the few places that the next may need.
+        let next = wanting.iter().filter_map(|it| {
+            let mut keys = it.spans_ahead(reach).map(|span| it.media.key(span));
+            keys.find(|key| !self.finished.contains_key(key))
+        });
+        let next: BTreeSet<_> = next.collect();
+        let abandoned = self.unfinished.extract_if(.., |key, _| !next.contains(key));
         let mut dropped: Vec<_> = abandoned.map(|(key, _)| key).collect();
         while self.kept_tokens > self.config.cache_tokens
             && let Some(&(wanted_at, key)) = self.by_age.first()

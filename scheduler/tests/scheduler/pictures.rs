@@ -107,6 +107,26 @@ fn tenants_take_turns_at_the_encoder() {
 }
 
 #[test]
+fn pictures_that_were_begun_and_left_never_block_the_encoder() {
+    let mut bench = Bench::new(plain(), 10, 0);
+    for (tenant, [left, stays]) in (0..).zip([['A', 'a'], ['B', 'b'], ['C', 'c'], ['D', 'd']]) {
+        for (name, media) in [
+            (left, vec![picture(1, 0, 4, 1000)]),
+            (stays, vec![picture(2, 0, 4, 10), picture(1, 4, 4, 1000)]),
+        ] {
+            let submission =
+                Submission { media, tenant: TenantId(tenant), ..request(name, &text(1, 9), 1) };
+            bench.scheduler.submit(submission).unwrap();
+        }
+    }
+    (0..4).for_each(|_| _ = bench.step());
+    assert_eq!(bench.results.len(), 4);
+    "ABCD".chars().for_each(|name| bench.scheduler.cancel(seq(name)));
+    bench.finish();
+    assert_eq!(bench.ended, 4);
+}
+
+#[test]
 fn c6_both_caches_go_by_a_pictures_content_and_its_tenant() {
     let mut bench = Bench::new(plain(), 100, 100);
     let showing = |name, topic, content| Submission {

@@ -106,8 +106,8 @@ impl Encoding {
         let Chunk { tokens, state, results } = &mut self.chunks[index];
         let x = match (block, state.take()) {
             (Some(block), Some([x, _])) => {
-                self.work_done +=
-                    tower.work_a_token(block, self.layout.token_count()) * tokens.len() as u64;
+                let whole = tower.work_a_token(block, self.layout.token_count());
+                self.work_done += (whole - tower.opening_work_a_token()) * tokens.len() as u64;
                 let all = self.prepared.as_ref().context("the block has not begun")?;
                 let x =
                     block.finish(&x, all, &self.layout.runs(tokens.clone(), block.is_windowed))?;
@@ -118,7 +118,10 @@ impl Encoding {
             _ => tower.embedding.apply(&self.picture, &self.layout.patches(tokens.clone()))?,
         };
         match tower.blocks.get(stage) {
-            Some(next) => *state = Some([x.clone(), next.begin(&x)?]),
+            Some(next) => {
+                self.work_done += tower.opening_work_a_token() * tokens.len() as u64;
+                *state = Some([x.clone(), next.begin(&x)?]);
+            }
             None => results.push(tower.merger.apply(&x, tokens.len())?),
         }
         self.passes += 1;
@@ -130,5 +133,39 @@ impl Encoding {
         Ok(transforms::eval(
             self.chunks.iter().flat_map(|chunk| chunk.state.iter().flatten().chain(&chunk.results)),
         )?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use slabserve_kernels::{Device, Float, Settings};
+
+    use super::*;
+    use crate::Blueprint;
+
+    #[test]
+    fn every_pass_counts_as_work_so_a_slice_can_end_after_any() -> Result<()> {
+        let settings = Settings { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
+        let backend = Backend::open(settings)?;
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/fixtures");
+        let model = Blueprint::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
+        let tower = model.tower.unwrap();
+        let side = 4 * tower.geometry.side();
+        let frames = vec![vec![0; side * side * 3]];
+        let picture = Picture { width: side, height: side, frames, colours: [[0.5; 3]; 2] };
+        let mut encoding = Encoding::new(&tower, picture.into(), 16, u64::MAX)?;
+
+        for passes in 1.. {
+            let levels = encoding.advance(&tower, &backend, encoding.work_done + 1)?;
+            assert_eq!(encoding.passes, passes);
+            if let Some(levels) = levels {
+                transforms::eval(&levels)?;
+                break;
+            }
+        }
+        assert_eq!((encoding.chunks.len(), encoding.work_done), (4, tower.work(16)));
+        Ok(())
     }
 }

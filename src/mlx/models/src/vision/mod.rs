@@ -130,6 +130,11 @@ impl Tower {
         (patches * (2 * self.block_parameters + 4 * seen * patches * self.hidden)) as u64
     }
 
+    /// The part of that which [`Block::begin`] does.
+    fn opening_work_a_token(&self) -> u64 {
+        (self.geometry.patches_a_token() * 2 * 3 * self.hidden * self.hidden) as u64
+    }
+
     /// How many values a token's result has, in all its levels.
     pub fn result_values(&self) -> usize {
         self.outputs * (1 + self.blocks.iter().filter(|block| block.tap.is_some()).count())
