@@ -5,14 +5,13 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use slabserve_kernels::{Backend, Device, Settings};
-use slabserve_models::{Blueprint, Outline};
+use slabserve_kernels::Device;
 use slabserve_scheduler::BLOCK_TOKENS;
 
-use super::capacity::{Capacity, Demand, Memory};
-use super::drafting::{DraftOutline, Pace};
+use super::capacity::Memory;
 use super::options::{EngineOptions, StepLimits};
 use super::pools::{PoolSizes, Pools};
+use super::setup::{Footprint, Setup};
 
 /// Code, libraries and threads, as measured.
 const HOST_PROGRAM_BYTES: usize = 30 << 20;
@@ -28,11 +27,7 @@ const GPU_WIDE_ARRAYS: usize = 160;
 
 pub struct Estimate {
     device: Device,
-    formats: String,
-    weights: usize,
-    adapters: usize,
-    /// Its weights and slots.
-    draft_model: Option<usize>,
+    footprint: Footprint,
     pools: Pools,
     sizes: PoolSizes,
     activations: usize,
@@ -43,64 +38,29 @@ pub struct Estimate {
 
 /// `free` replaces the device's own free memory, in order to plan for another machine.
 pub fn estimate(dir: &Path, options: &EngineOptions, free: Option<ByteSize>) -> Result<Estimate> {
-    let open = |dir: &Path| Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir));
-    let blueprint = options.shape(open(dir)?)?;
-    let (device, float) = (options.hardware.device(), blueprint.float());
-    let is_tuned = options.is_tuned();
-    let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads: 1, float })?
-        .with_kv(options.kv());
-    let limits = options.step_limits(device, is_tuned)?;
-    let pace = Pace::new(&options.drafts, device, false, limits.step_tokens);
-    let backend = backend.with_draft_room(pace.longest);
-    let outline = blueprint.outline(&backend)?;
-    let draft = DraftOutline::new(options, open, &backend, &outline, limits.parallel)?;
-    let draft_model = draft.as_ref().map(|draft| draft.fixed_bytes);
-    let Outline { model, weight_bytes: weights, adapter_bytes: adapters, formats, widest } =
-        outline;
-
+    let setup = Setup::to_estimate(dir, options)?;
+    let (device, footprint) = (setup.target.device, &setup.footprint);
     let (activation_bytes, wide_arrays, program) = match device {
         Device::Cpu => {
-            let program = HOST_PROGRAM_BYTES + BYTES_A_WORD * model.vocabulary_size();
+            let program = HOST_PROGRAM_BYTES + BYTES_A_WORD * footprint.vocabulary;
             (size_of::<f32>(), HOST_WIDE_ARRAYS, program)
         }
-        Device::Gpu => (float.bytes(), GPU_WIDE_ARRAYS, GPU_PROGRAM_BYTES),
+        Device::Gpu => (setup.blueprint.float().bytes(), GPU_WIDE_ARRAYS, GPU_PROGRAM_BYTES),
     };
-    let logits = limits.parallel.min(limits.step_tokens) * model.vocabulary_size();
-    let pictures = (model.tower.as_ref()).map_or(0, |tower| {
-        options.encoder_limits(device).values(tower, options.context(model.context))
-    });
-    let activations = pictures
-        .saturating_add(wide_arrays * limits.step_tokens * widest + logits)
+    let StepLimits { parallel, step_tokens, .. } = setup.limits;
+    let logits = parallel.min(step_tokens) * footprint.vocabulary;
+    let activations = (footprint.picture_values)
+        .saturating_add(wide_arrays * step_tokens * footprint.widest + logits)
         .saturating_mul(activation_bytes);
 
     let memory = match free {
         Some(free) => Memory::given(device, free.as_u64().try_into()?),
         None => Memory::measure(device)?,
     };
-    let fixed = weights + adapters + draft_model.unwrap_or(0);
-    let capacity = Capacity::new(memory, is_tuned, fixed, limits.cache_limit)?;
-    let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
-    let context = options.context(model.context);
-    let demand = Demand {
-        peak: fixed + activations,
-        parallel: limits.parallel,
-        context,
-        step_tokens: limits.step_tokens,
-    };
-    let sizes = capacity.pool_sizes(options, &pools, demand)?;
-    Ok(Estimate {
-        device,
-        formats,
-        weights,
-        adapters,
-        draft_model,
-        pools,
-        sizes,
-        activations,
-        limits,
-        program,
-        context,
-    })
+    let demand = setup.demand(footprint.fixed_bytes().saturating_add(activations));
+    let sizes = setup.capacity(memory)?.pool_sizes(options, &setup.pools, demand)?;
+    let Setup { footprint, pools, limits, context, .. } = setup;
+    Ok(Estimate { device, footprint, pools, sizes, activations, limits, program, context })
 }
 
 impl Estimate {
@@ -111,23 +71,18 @@ impl Estimate {
             _ => format!("{count} {what} of {}", ByteSize(bytes as u64)),
         };
         let tokens = each(blocks * BLOCK_TOKENS, "tokens", pools.block_bytes / BLOCK_TOKENS);
-        let mut parts = vec![
-            ("weights", self.weights, self.formats.clone()),
+        let Footprint { weight_bytes, adapter_bytes, draft_bytes, .. } = self.footprint;
+        let steps = format!("steps of {} tokens", self.limits.step_tokens);
+        let mut parts = vec![("weights", weight_bytes, self.footprint.formats.clone())];
+        parts.extend((adapter_bytes > 0).then(|| ("adapters", adapter_bytes, String::new())));
+        parts.extend(draft_bytes.map(|it| ("draft model", it, "its KV is in the pool".into())));
+        parts.extend([
             ("KV pool", blocks * pools.block_bytes, tokens),
             ("state slots", slots * pools.slot_bytes, each(slots, "slots", pools.slot_bytes)),
-            (
-                "activations",
-                self.activations,
-                format!("steps of {} tokens", self.limits.step_tokens),
-            ),
+            ("activations", self.activations, steps),
             ("MLX's cache", self.limits.cache_limit, "at most".into()),
             ("program", self.program, String::new()),
-        ];
-        parts.splice(
-            1..1,
-            self.draft_model.map(|bytes| ("draft model", bytes, "its KV is in the pool".into())),
-        );
-        parts.splice(1..1, (self.adapters > 0).then(|| ("adapters", self.adapters, String::new())));
+        ]);
         parts
     }
 

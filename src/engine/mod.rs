@@ -16,6 +16,7 @@ mod pulse;
 mod queue_clock;
 mod runner;
 mod sequence;
+mod setup;
 mod step_loop;
 #[cfg(test)]
 mod tests;

@@ -146,10 +146,12 @@ pub enum Quantize {
 }
 
 /// The flags whose defaults depend on the device.
+#[derive(Clone, Copy)]
 pub struct StepLimits {
     pub parallel: usize,
     pub step_tokens: usize,
     pub cache_limit: usize,
+    pub encoder: EncoderLimits,
 }
 
 #[derive(Clone, Copy)]
@@ -170,7 +172,7 @@ impl EncoderLimits {
 }
 
 impl EngineOptions {
-    pub(super) fn encoder_limits(&self, device: Device) -> EncoderLimits {
+    fn encoder_limits(&self, device: Device) -> EncoderLimits {
         let (gflop, pass_patches) =
             if device == Device::Cpu { (40.0, 512) } else { (10_000.0, 8192) };
         let budget = (self.encoder_budget.unwrap_or(gflop) * 1e9).ceil() as u64;
@@ -199,6 +201,7 @@ impl EngineOptions {
             parallel: self.parallel.unwrap_or(parallel),
             step_tokens: self.batch_size.unwrap_or(step_tokens),
             cache_limit: self.mlx_cache_limit.unwrap_or(cache_limit).as_u64().try_into()?,
+            encoder: self.encoder_limits(device),
         })
     }
 

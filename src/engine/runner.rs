@@ -17,8 +17,6 @@ use super::pools::{PoolSizes, Pools};
 
 pub struct Runner {
     pub encoder: Option<Encoder>,
-    /// How many the model has.
-    pub adapters: usize,
     backend: Backend,
     model: Model,
     pools: Pools,
@@ -173,18 +171,22 @@ impl Runner {
     }
 
     /// It has no slabs until [`Self::allocate`].
-    pub fn new(backend: Backend, model: Model, buckets: Buckets) -> Result<Self> {
+    pub fn new(
+        backend: Backend,
+        model: Model,
+        encoder: Option<Encoder>,
+        step_tokens: usize,
+    ) -> Result<Self> {
         let (sampler, gather) = (backend.sampler(model.vocabulary_size())?, backend.gather()?);
         Ok(Self {
-            encoder: None,
-            adapters: 0,
+            encoder,
+            buckets: Buckets::new(backend.device(), step_tokens),
             pools: Pools::of(&model.states()),
             backend,
             model,
             sampler,
             gather,
             slabs: Vec::new(),
-            buckets,
         })
     }
 
@@ -194,6 +196,10 @@ impl Runner {
         self.backend.release_cache()?;
         self.slabs = self.pools.allocate(&self.model.states(), sizes)?;
         Ok(())
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
     }
 
     pub fn pools(&self) -> &Pools {

@@ -30,7 +30,6 @@ pub struct StepLoop {
     drafter: Drafter,
     queue_clock: QueueClock,
     mapped_at: Instant,
-    vocab_size: usize,
 }
 
 impl StepLoop {
@@ -38,6 +37,7 @@ impl StepLoop {
     pub fn run(mut self, link: &Link) -> Result<()> {
         loop {
             let idle = self.sequences.is_empty() && self.in_flight.is_none();
+            // The map that is left before a sleep must be exact: nothing renews it until the next request.
             if idle || self.mapped_at.elapsed() > MAP_INTERVAL {
                 telemetry::record_map(&self.scheduler);
                 self.mapped_at = Instant::now();
@@ -59,11 +59,7 @@ impl StepLoop {
     /// A step with drafts overlaps neither neighbour, since they start from the newest tokens.
     fn step(&mut self) -> Result<()> {
         self.encode()?;
-        let has_drafts = self.drafter.is_due(&self.scheduler, &self.sequences);
-        if has_drafts {
-            self.finish_in_flight()?;
-            self.drafter.propose(&mut self.scheduler, &mut self.sequences)?;
-        }
+        let has_drafts = self.draft()?;
         let plan = self.scheduler.plan().inspect(|plan| self.record(plan));
         telemetry::record_pool(&self.scheduler.stats());
         let launched =
@@ -83,6 +79,16 @@ impl StepLoop {
         let Some(encoder) = &mut self.runner.encoder else { return Ok(()) };
         let turn = self.scheduler.plan_encoding();
         encoder.run(turn, |seq, span| self.sequences[&seq].pictures[span].picture.clone())
+    }
+
+    /// Says whether the next plan was offered drafts.
+    fn draft(&mut self) -> Result<bool> {
+        let is_due = self.drafter.is_due(&self.scheduler, &self.sequences);
+        if is_due {
+            self.finish_in_flight()?;
+            self.drafter.propose(&mut self.scheduler, &mut self.sequences)?;
+        }
+        Ok(is_due)
     }
 
     fn finish_in_flight(&mut self) -> Result<()> {
@@ -122,7 +128,7 @@ impl StepLoop {
     }
 
     fn submit(&mut self, Arrival { seq, request, events, at }: Arrival) -> Result<(), Failure> {
-        if request.adapter.is_some_and(|adapter| adapter.0 >= self.runner.adapters) {
+        if request.adapter.is_some_and(|adapter| adapter.0 >= self.runner.model().adapters) {
             return Err(Failure::invalid("model", "there is no such adapter"));
         }
         let submission = Submission {
@@ -179,25 +185,15 @@ impl StepLoop {
         runner: Runner,
         drafter: Drafter,
         queue_clock: QueueClock,
-        vocab_size: usize,
     ) -> Self {
         telemetry::record_pool(&scheduler.stats());
         let (sequences, mapped_at) = (HashMap::new(), Instant::now());
-        Self {
-            scheduler,
-            sequences,
-            in_flight: None,
-            runner,
-            drafter,
-            queue_clock,
-            mapped_at,
-            vocab_size,
-        }
+        Self { scheduler, sequences, in_flight: None, runner, drafter, queue_clock, mapped_at }
     }
 
     pub fn limits(&self) -> Limits {
         Limits {
-            vocab_size: self.vocab_size,
+            vocab_size: self.runner.model().vocabulary_size(),
             max_sequence_tokens: self.scheduler.max_sequence_tokens(),
             parallel: self.scheduler.seats(),
             geometry: self.runner.encoder.as_ref().map(Encoder::geometry),

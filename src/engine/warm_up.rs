@@ -23,7 +23,7 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
     if let Some(encoder) = runner.encoder.as_ref().filter(|_| !runner.step_sizes().is_empty()) {
         encoder.warm_up()?;
     }
-    let mut adapters = (0..runner.adapters).map(AdapterId).cycle();
+    let mut adapters = (0..runner.model().adapters).map(AdapterId).cycle();
     let mut in_flight: Option<InFlight> = None;
     for tokens in sizes {
         let mut plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());

@@ -5,6 +5,7 @@
 mod lookup;
 mod model;
 mod options;
+mod outline;
 mod pace;
 #[cfg(test)]
 mod tests;
@@ -13,8 +14,9 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use lookup::Lookup;
-pub use model::{DraftModel, DraftOutline};
+pub use model::DraftModel;
 pub use options::DraftOptions;
+pub use outline::DraftOutline;
 use pace::Acceptance;
 pub use pace::Pace;
 use slabserve_scheduler::{Decoding, Scheduler, SeqId, TokenId};

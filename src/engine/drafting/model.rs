@@ -4,42 +4,18 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-use slabserve_kernels::Backend;
-use slabserve_models::{Blueprint, Outline};
+use anyhow::Result;
 use slabserve_scheduler::{
     BLOCK_TOKENS, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove, TokenId,
 };
 
 use super::common_length;
-use crate::engine::EngineOptions;
-use crate::engine::buckets::Buckets;
-use crate::engine::pools::{PoolSizes, Pools};
+use crate::engine::pools::PoolSizes;
 use crate::engine::runner::{Runner, sampling_rows};
 use crate::engine::sequence::Sequence;
-use crate::engine::warm_up::warm_up;
-
-/// The most sequences that a recurrent draft model follows at once.
-const RECURRENT_SEATS: usize = 16;
-/// Models with one tokenizer pad their logits differently, but by less than one part in this many.
-const PADDING_PARTS: usize = 8;
-/// A dearer draft model is paced as if it cost this share of a step, or it would never be tried.
-const HIGHEST_COST: f32 = 1.0 / 3.0;
-
-/// A draft model that fits the model, before any of its weights is read.
-pub struct DraftOutline {
-    blueprint: Blueprint,
-    backend: Backend,
-    pub pools: Pools,
-    /// Its weights and its slots. Its KV pool has as many blocks as the model's.
-    pub fixed_bytes: usize,
-    seats: usize,
-    cost: f32,
-}
 
 pub struct DraftModel {
     runner: Runner,
-    vocabulary: usize,
     step_tokens: usize,
     cost: f32,
     seats: usize,
@@ -59,70 +35,18 @@ struct Lease {
     guesses: Vec<TokenId>,
 }
 
-impl DraftOutline {
-    /// `None` unless the flags ask for one. `open` reads a model's folder.
-    pub fn new(
-        options: &EngineOptions,
-        open: impl FnOnce(&std::path::Path) -> Result<Blueprint>,
-        backend: &Backend,
-        target: &Outline,
-        parallel: usize,
-    ) -> Result<Option<Self>> {
-        let drafts = &options.drafts;
-        let Some(dir) = drafts.draft_model.as_ref().filter(|_| drafts.longest() > 0) else {
-            return Ok(None);
-        };
-        let blueprint = open(dir).context("cannot use the draft model")?.without_vision();
-        let backend = backend.clone().with_draft_room(0).with_float(blueprint.float());
-        let Outline { model, weight_bytes, .. } =
-            blueprint.outline(&backend).context("cannot use the draft model")?;
-        let (own, wanted) = (model.vocabulary_size(), target.model.vocabulary_size());
-        ensure!(
-            own.abs_diff(wanted) <= own.max(wanted) / PADDING_PARTS,
-            "the draft model does not fit: its vocabulary has {own} tokens, and the model's {wanted}"
-        );
-        let cost = weight_bytes as f32 / target.weight_bytes as f32;
-        if cost > 0.5 {
-            tracing::warn!("the draft model is over half the model's size, and may slow it down");
-        }
-        let pools = Pools::of(&model.states());
-        let seats = if pools.is_recurrent() { parallel.min(RECURRENT_SEATS) } else { 0 };
-        let fixed_bytes = weight_bytes + 2 * seats * pools.slot_bytes;
-        Ok(Some(Self {
-            blueprint,
-            backend,
-            pools,
-            fixed_bytes,
-            seats,
-            cost: cost.min(HIGHEST_COST),
-        }))
-    }
-
-    /// It is warm, and has only scratch pools until [`DraftModel::allocate`].
-    pub fn load(&self, step_tokens: usize) -> Result<DraftModel> {
-        let model = self.blueprint.load(&self.backend)?;
-        let (vocabulary, buckets) =
-            (model.vocabulary_size(), Buckets::new(self.backend.device(), step_tokens));
-        let mut runner = Runner::new(self.backend.clone(), model, buckets)?;
-        warm_up(&mut runner, RECURRENT_SEATS)?;
+impl DraftModel {
+    pub(super) fn new(runner: Runner, step_tokens: usize, cost: f32, seats: usize) -> Result<Self> {
         let (leases, free_blocks, free_seats) = Default::default();
-        let Self { cost, seats, .. } = *self;
-        let mut model = DraftModel {
-            runner,
-            vocabulary,
-            step_tokens,
-            cost,
-            seats,
-            leases,
-            free_blocks,
-            free_seats,
-        };
+        let mut model = Self { runner, step_tokens, cost, seats, leases, free_blocks, free_seats };
         model.allocate(1)?;
         Ok(model)
     }
-}
 
-impl DraftModel {
+    fn vocabulary(&self) -> usize {
+        self.runner.model().vocabulary_size()
+    }
+
     pub fn allocate(&mut self, blocks: usize) -> Result<()> {
         let blocks = if self.runner.pools().count() > 0 { blocks } else { 0 };
         self.free_blocks = (0..blocks as u32).rev().map(BlockId).collect();
@@ -158,7 +82,7 @@ impl DraftModel {
             let step = self.runner.sample(launched, |row| {
                 let sequence = sequences.get_mut(&row.seq).expect("a live sequence");
                 let mut draw = sequence.draw_after(drafts.entry(row.seq).or_default());
-                draw.edits.retain(|edit| (edit.token as usize) < self.vocabulary);
+                draw.edits.retain(|edit| (edit.token as usize) < self.vocabulary());
                 draw.rules.alternatives = 0;
                 draw
             })?;
@@ -189,7 +113,7 @@ impl DraftModel {
             let history = sequences[&seq].history();
             let unseen = self.take_back_guesses(seq, history);
             let is_readable =
-                history[unseen.clone()].iter().all(|&id| (id as usize) < self.vocabulary);
+                history[unseen.clone()].iter().all(|&id| (id as usize) < self.vocabulary());
             let count = unseen.len().min(budget);
             if count == 0 || !is_readable {
                 continue;

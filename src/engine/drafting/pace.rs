@@ -19,6 +19,7 @@ const LEARNING: f32 = 0.125;
 /// A low rate forgets this much for each token that had no guess, so that drafts are tried again.
 const FORGETTING: f32 = 1.0 / 64.0;
 
+#[derive(Clone, Copy)]
 pub struct Pace {
     /// The most tokens in one draft.
     pub longest: usize,

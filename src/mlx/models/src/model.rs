@@ -20,6 +20,8 @@ pub struct Model {
     pub(crate) norm: Box<dyn Norm>,
     /// The longest sequence that the model was made for.
     pub context: usize,
+    /// How many a row may pick from.
+    pub adapters: usize,
     /// Its results reach [`Self::forward`] as the batch's inlays.
     pub tower: Option<Tower>,
     /// A sequence longer than this has other rotary frequencies, at all of its positions.

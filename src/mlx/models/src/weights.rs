@@ -75,6 +75,10 @@ impl<'a> Weights<'a> {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
+    pub fn adapter_count(&self) -> usize {
+        self.adapters.len()
+    }
+
     pub fn without_norm_offset(&self) -> Self {
         Self { norm_offset: 0.0, ..self.clone() }
     }

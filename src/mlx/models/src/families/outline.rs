@@ -166,6 +166,7 @@ impl Outline {
             sliding_rope: None,
             short_context: None,
             context: self.context,
+            adapters: weights.adapter_count(),
             tower: None,
         })
     }
