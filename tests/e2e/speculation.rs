@@ -140,6 +140,25 @@ async fn a_draft_model_may_be_of_any_family_and_pad_its_logits_differently() {
 }
 
 #[tokio::test]
+async fn a_token_that_the_draft_model_lacks_does_not_stop_it() {
+    let model = Folder::tiny("llama");
+    let draft = Folder::tiny("llama").with_config(json!({"vocab_size": 300}));
+    let daemon = Daemon::serve(&model, &format!("--random-weights {}", drafted_by(&draft))).await;
+    daemon.generate(&greedy(vec![VOCABULARY - 1; 3], 20)).await;
+    assert!(daemon.metrics().await.drafts().0 > 0);
+}
+
+#[tokio::test]
+async fn lookup_takes_over_when_a_bounded_sequence_outgrows_the_draft_model() {
+    let (model, mut request) = (Folder::tiny("llama"), five_drafted_and_two_accepted("DEFQRSUVW"));
+    request.prompt = request.prompt.map(|end| "0123456789".repeat(40) + &end);
+    let bounded = format!("{NGRAM} --max-kv-size 48 --kv-tokens 112 --ctx-size 1000");
+    let daemon = Daemon::serve(&model, &format!("{bounded} {}", drafted_by(&model))).await;
+    daemon.generate(&request).await;
+    assert_eq!(daemon.metrics().await.drafts(), (5, 2));
+}
+
+#[tokio::test]
 async fn c8_nan_in_the_draft_model_harms_no_reply() {
     let (model, request) = (Folder::tiny("llama"), greedy(prompt(20, 0), 40));
     let expected = Daemon::serve(&model, "").await.generate(&request).await;

@@ -126,10 +126,12 @@ impl Drafter {
         track.of_lookup.expect(found.clone());
         let chances = pace.chances(&track.of_lookup, rows, 0.0, found.len());
 
-        let model =
-            self.model.as_ref().filter(|_| !has_media && chances.len() < most.min(LONG_FIND));
-        let model =
-            model.filter(|it| pace.affords(it.catching_up(seq, history), rows, tokens_left));
+        let is_wanted = !has_media && chances.len() < most.min(LONG_FIND);
+        let model = self.model.as_ref().filter(|model| {
+            is_wanted
+                && model.can_hold(history.len() + most - 1)
+                && pace.affords(model.catching_up(seq, history), rows, tokens_left)
+        });
         match model.map(|model| pace.chances(&track.of_model, rows, model.cost(), most)) {
             Some(chances) if !chances.is_empty() => Wish { seq, found: Vec::new(), chances },
             _ => Wish { seq, found, chances },

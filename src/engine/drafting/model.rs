@@ -19,6 +19,8 @@ pub struct DraftModel {
     step_tokens: usize,
     cost: f32,
     seats: usize,
+    /// Free or not.
+    blocks: usize,
     leases: HashMap<SeqId, Lease>,
     free_blocks: Vec<BlockId>,
     /// Each stands for two slots: see [`DraftModel::row`].
@@ -37,8 +39,9 @@ struct Lease {
 
 impl DraftModel {
     pub(super) fn new(runner: Runner, step_tokens: usize, cost: f32, seats: usize) -> Result<Self> {
-        let (leases, free_blocks, free_seats) = Default::default();
-        let mut model = Self { runner, step_tokens, cost, seats, leases, free_blocks, free_seats };
+        let (blocks, leases, free_blocks, free_seats) = Default::default();
+        let mut model =
+            Self { runner, step_tokens, cost, seats, blocks, leases, free_blocks, free_seats };
         model.allocate(1)?;
         Ok(model)
     }
@@ -49,6 +52,7 @@ impl DraftModel {
 
     pub fn allocate(&mut self, blocks: usize) -> Result<()> {
         let blocks = if self.runner.pools().count() > 0 { blocks } else { 0 };
+        self.blocks = blocks;
         self.free_blocks = (0..blocks as u32).rev().map(BlockId).collect();
         self.free_seats = (0..self.seats as u32).rev().collect();
         self.runner.allocate(PoolSizes { blocks, slots: 2 * self.seats })
@@ -57,6 +61,15 @@ impl DraftModel {
     /// Of one of its steps, as a share of one of the model's.
     pub(super) fn cost(&self) -> f32 {
         self.cost
+    }
+
+    /// It keeps every key, so a sequence whose own KV has a window or a bound can outgrow it.
+    pub(super) fn can_hold(&self, tokens: usize) -> bool {
+        self.blocks_for(tokens) <= self.blocks
+    }
+
+    fn blocks_for(&self, tokens: usize) -> usize {
+        if self.runner.pools().count() > 0 { tokens.div_ceil(BLOCK_TOKENS) } else { 0 }
     }
 
     /// The cost of computing what it has not seen of `history`, in tokens of the model.
@@ -112,10 +125,8 @@ impl DraftModel {
         for &(seq, length) in lengths {
             let history = sequences[&seq].history();
             let unseen = self.take_back_guesses(seq, history);
-            let is_readable =
-                history[unseen.clone()].iter().all(|&id| (id as usize) < self.vocabulary());
             let count = unseen.len().min(budget);
-            if count == 0 || !is_readable {
+            if count == 0 {
                 continue;
             }
             let end = history.len() + length - 1;
@@ -146,8 +157,8 @@ impl DraftModel {
 
     /// Takes all that the sequence lacks to reach position `end`, or nothing.
     fn reserve(&mut self, seq: SeqId, end: usize) -> bool {
+        let blocks = self.blocks_for(end);
         let lease = self.leases.get_mut(&seq).expect("it has a lease");
-        let blocks = if self.runner.pools().count() > 0 { end.div_ceil(BLOCK_TOKENS) } else { 0 };
         let missing = blocks.saturating_sub(lease.blocks.len());
         let lacks_seat = self.seats > 0 && lease.seat.is_none();
         if missing > self.free_blocks.len() || lacks_seat && self.free_seats.is_empty() {
@@ -167,6 +178,9 @@ impl DraftModel {
 
     /// A seat's first slot has the state after the history, and its second that after the guesses.
     fn row(&mut self, seq: SeqId, tokens: &[TokenId], kind: Kind) -> Row {
+        // A token that it lacks may be read as any other: that can only make a guess worse.
+        let vocabulary = self.vocabulary();
+        let known = tokens.iter().map(|&id| if (id as usize) < vocabulary { id } else { 0 });
         let lease = self.leases.get_mut(&seq).expect("it has a lease");
         let start = lease.computed + lease.guesses.len();
         let slot =
@@ -181,7 +195,7 @@ impl DraftModel {
         Row {
             seq,
             start,
-            input: Input::Tokens(tokens.to_vec()),
+            input: Input::Tokens(known.collect()),
             samples: !matches!(kind, Kind::History { is_last: false }),
             tables: vec![
                 BlockTable { first: 0, blocks: blocks.collect(), anchor: None };
