@@ -8,7 +8,7 @@ mod random;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use dry::Repeats;
 use penalties::Counts;
@@ -20,7 +20,7 @@ use crate::request::{Failure, GrammarState, Request, Sampling, Steering, TokenId
 pub struct Chooser {
     sampling: Sampling,
     steering: Steering,
-    stop_tokens: Vec<TokenId>,
+    stop_tokens: BTreeSet<TokenId>,
     /// The prompt, then the reply.
     history: Vec<TokenId>,
     prompt_len: usize,
@@ -32,9 +32,8 @@ pub struct Chooser {
     random: Random,
 }
 
-/// Edits by token, so that each token has at most one.
-#[derive(Default)]
-struct Edits(BTreeMap<TokenId, Edit>);
+/// In the order of their tokens, each of which has at most one.
+struct Edits(Vec<Edit>);
 
 impl Chooser {
     pub fn new(request: Request) -> Self {
@@ -49,7 +48,7 @@ impl Chooser {
             history: prompt,
             sampling,
             steering,
-            stop_tokens,
+            stop_tokens: stop_tokens.into_iter().collect(),
         }
     }
 
@@ -111,17 +110,14 @@ impl Chooser {
     }
 
     fn edits(&self) -> Vec<Edit> {
-        let mut edits = Edits(self.counts.edits().map(|edit| (edit.token, edit)).collect());
-        for &(token, bias) in self.steering.biases.iter() {
-            edits.of(token).bias = bias;
-        }
-        for (token, penalty) in self.repeats.penalties(&self.history) {
-            edits.of(token).penalty += penalty;
-        }
+        let mut edits = Edits(self.counts.edits().collect());
+        edits.merge(self.steering.biases.iter().copied(), |edit, bias| edit.bias = bias);
+        edits.merge(self.repeats.penalties(&self.history), |edit, more| edit.penalty += more);
         if self.history.len() - self.prompt_len < self.sampling.min_tokens {
-            self.stop_tokens.iter().for_each(|&token| edits.of(token).bias = f32::NEG_INFINITY);
+            let bans = self.stop_tokens.iter().map(|&token| (token, f32::NEG_INFINITY));
+            edits.merge(bans, |edit, bias| edit.bias = bias);
         }
-        edits.0.into_values().collect()
+        edits.0
     }
 
     fn rules(&self) -> Rules {
@@ -146,7 +142,24 @@ impl Chooser {
 }
 
 impl Edits {
-    fn of(&mut self, token: TokenId) -> &mut Edit {
-        self.0.entry(token).or_insert(Edit { token, bias: 0.0, repeat: 1.0, penalty: 0.0 })
+    /// `amounts` come in the order of their tokens, so one pass merges them.
+    fn merge(
+        &mut self,
+        amounts: impl Iterator<Item = (TokenId, f32)>,
+        change: impl Fn(&mut Edit, f32),
+    ) {
+        let mut amounts = amounts.peekable();
+        if amounts.peek().is_none() {
+            return;
+        }
+        let mut earlier = std::mem::take(&mut self.0).into_iter().peekable();
+        for (token, amount) in amounts {
+            self.0.extend(std::iter::from_fn(|| earlier.next_if(|edit| edit.token < token)));
+            let untouched = Edit { token, bias: 0.0, repeat: 1.0, penalty: 0.0 };
+            let mut edit = earlier.next_if(|edit| edit.token == token).unwrap_or(untouched);
+            change(&mut edit, amount);
+            self.0.push(edit);
+        }
+        self.0.extend(earlier);
     }
 }
