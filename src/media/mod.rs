@@ -17,6 +17,7 @@ use std::path::Path;
 
 use anyhow::Result;
 pub use options::MediaOptions;
+pub use processor::Depth;
 use processor::{Allowance, Processor};
 pub use sight::Sight;
 use sources::Sources;
@@ -54,11 +55,11 @@ impl Vision {
     }
 
     /// Each file is refused on its header alone if the chat's would come to more than `tokens`.
-    pub fn look(&self, chat: &Chat, tokens: usize) -> Result<Sight<'_>, Failure> {
+    pub fn look(&self, chat: &Chat, tokens: usize, depth: Depth) -> Result<Sight<'_>, Failure> {
         let mut allowance = Allowance::new(tokens);
         let view = |(index, attachment): (usize, &Attachment)| {
             let viewed = sources::content(&attachment.source)
-                .and_then(|bytes| self.processor.view(attachment, &bytes, &mut allowance));
+                .and_then(|bytes| self.processor.view(attachment, &bytes, depth, &mut allowance));
             viewed.map_err(|problem| refusal(index, attachment.kind, problem))
         };
         let views = chat.attachments().enumerate().map(view).collect::<Result<_, _>>()?;

@@ -86,7 +86,7 @@ fn showing(kind: MediaKind, source: MediaSource) -> Chat {
 /// The height and width of each picture, or the refusal.
 fn sizes(vision: &Vision, kind: MediaKind, bytes: Vec<u8>) -> Result<Vec<[usize; 2]>, String> {
     let sight = vision
-        .look(&showing(kind, MediaSource::Bytes(bytes.into())), 1000)
+        .look(&showing(kind, MediaSource::Bytes(bytes.into())), 1000, Depth::Pixels)
         .map_err(|it| it.to_string())?;
     Ok(sight.views[0].pictures.iter().map(|it| [it.picture.height, it.picture.width]).collect())
 }
@@ -245,6 +245,41 @@ fn a_clip_is_sampled_at_two_frames_a_second() {
     {
         let bytes = clip(&format!("testsrc=size=112x56:rate={rate}:duration={seconds}"), "mpeg4");
         assert_eq!(sizes(&qwen, MediaKind::Video, bytes), Ok(vec![[56, 112]; pairs]), "{rate}");
+    }
+}
+
+#[test]
+fn a_clip_that_is_stored_on_its_side_comes_out_upright() {
+    let made = std::process::Command::new("ffmpeg")
+        .args(["-f", "lavfi", "-i", "testsrc=size=112x56:rate=1:duration=2", "-c:v", "mpeg4"])
+        .args(["-movflags", "empty_moov", "-f", "mp4", "-"])
+        .output();
+    let mut bytes = made.expect("the tests need ffmpeg").stdout;
+    // The track's header has a matrix, in which this is a quarter turn.
+    let matrix = bytes.windows(4).position(|name| name == b"tkhd").unwrap() + 44;
+    let turn = [0, 1 << 16, 0, -1 << 16, 0].map(i32::to_be_bytes);
+    bytes[matrix..][..20].copy_from_slice(turn.as_flattened());
+    let qwen = vision("qwen2_5_vl", &MediaOptions::default());
+    assert_eq!(sizes(&qwen, MediaKind::Video, bytes), Ok(vec![[112, 56]]));
+}
+
+#[test]
+fn headers_alone_give_the_same_prompt_and_no_pixels() {
+    for (family, kind, name) in [
+        ("idefics3", MediaKind::Image, "odd.png"),
+        ("qwen2_5_vl", MediaKind::Image, "odd.png"),
+        ("qwen2_5_vl", MediaKind::Video, "clip.mov"),
+    ] {
+        let vision = vision(family, &MediaOptions::default());
+        let chat = showing(kind, MediaSource::Bytes(fixture(name).into()));
+        let [counted, decoded] = [Depth::Header, Depth::Pixels]
+            .map(|depth| vision.look(&chat, 2000, depth).unwrap().views.remove(0));
+        assert!(counted.pictures.iter().all(|it| it.picture.frames.is_empty()));
+        let [counted, decoded] = [counted, decoded].map(|view| {
+            let sizes = view.pictures.iter().map(|it| [it.picture.height, it.picture.width]);
+            (Vec::from_iter(sizes), view.text)
+        });
+        assert_eq!(counted, decoded, "{family} {name}");
     }
 }
 

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use super::tools::check_tools;
-use crate::media::Vision;
+use crate::media::{Depth, Vision};
 use crate::request::{
     Chat, ChatEnding, Failure, Format, Limits, Piece, PlacedPicture, Prompt, TokenId,
 };
@@ -56,7 +56,9 @@ impl PromptEncoder {
             }
             Prompt::Tokens(ids) => raw(ids),
             Prompt::Mixed(pieces) => raw(self.encode_mixed(pieces).map_err(invalid)?),
-            Prompt::Chat(chat) => self.encode_chat(&chat, has_format, self.max_prompt())?,
+            Prompt::Chat(chat) => {
+                self.encode_chat(&chat, has_format, self.max_prompt(), Depth::Pixels)?
+            }
         };
         self.check_prompt(&encoded.ids).map_err(invalid)?;
         Ok(encoded)
@@ -76,7 +78,8 @@ impl PromptEncoder {
     /// Of a chat that may be longer than the context.
     pub fn count_tokens(&self, chat: &Chat) -> Result<usize, Failure> {
         if chat.has_media() {
-            return Ok(self.encode_chat(chat, false, self.conversion_limit())?.ids.len());
+            let encoded = self.encode_chat(chat, false, self.conversion_limit(), Depth::Header)?;
+            return Ok(encoded.ids.len());
         }
         let ids = self.tokenize(&self.render(chat)?.text, false);
         ids.map(|ids| ids.len()).map_err(|failure| failure.rename_field("text", "messages"))
@@ -107,7 +110,9 @@ impl PromptEncoder {
         if chat.messages.is_empty() {
             return Err(Failure::invalid("messages", "must not be empty"));
         }
-        if bytes > ALWAYS_RENDERED_BYTES.max(self.max_prompt() * MAX_CHAT_BYTES_PER_TOKEN) {
+        if bytes
+            > ALWAYS_RENDERED_BYTES.max(self.max_prompt().saturating_mul(MAX_CHAT_BYTES_PER_TOKEN))
+        {
             return Err(Failure::invalid("messages", self.too_long(format_args!("{bytes} bytes"))));
         }
         check_tools(chat)?;
@@ -150,13 +155,15 @@ impl PromptEncoder {
         chat: &Chat,
         has_format: bool,
         limit: usize,
+        depth: Depth,
     ) -> Result<EncodedPrompt, Failure> {
         let has_begun = chat.messages.last().is_some_and(|last| !last.content.is_empty());
         if has_format && chat.ending == ChatEnding::LastWords && has_begun {
             return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
         }
         let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
-        let sight = self.vision_for(chat)?.map(|vision| vision.look(chat, limit)).transpose()?;
+        let sight =
+            self.vision_for(chat)?.map(|vision| vision.look(chat, limit, depth)).transpose()?;
         let spell = |end: usize| match (&sight, &rendered.text[..end]) {
             (Some(sight), text) => Cow::Owned(sight.spell(text)),
             (None, text) => Cow::Borrowed(text),

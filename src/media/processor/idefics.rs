@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use image::{RgbImage, imageops};
+use image::imageops;
 
 use super::settings::Settings;
-use super::{Allowance, Shown, View};
+use super::{Cut, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{Image, Size};
@@ -17,7 +17,6 @@ const FENCE: &str = "<fake_token_around_image>";
 const MAX_EDGE: usize = 4096;
 
 pub struct Idefics {
-    geometry: Geometry,
     /// What a picture's longer side first becomes.
     longest_edge: Option<usize>,
     tile: usize,
@@ -38,7 +37,6 @@ impl Idefics {
         let longest_edge = settings.size.and_then(|size| size.longest_edge).unwrap_or(4 * 364);
         let tile_tokens = (tile / geometry.side()).pow(2);
         Ok(Self {
-            geometry,
             longest_edge: (settings.do_resize != Some(false))
                 .then_some(longest_edge.clamp(1, MAX_EDGE)),
             tile,
@@ -51,7 +49,7 @@ impl Idefics {
         })
     }
 
-    pub fn view(&self, image: Image, low_detail: bool, allowance: &mut Allowance) -> Result<View> {
+    pub(super) fn cut<'a>(&'a self, image: Image<'a>, low_detail: bool) -> Cut<'a> {
         let mut size =
             self.longest_edge.map_or(image.size, |edge| with_longest(image.size, edge, 2));
         let tiles = |size: Size| match self.splits && !low_detail {
@@ -59,40 +57,44 @@ impl Idefics {
                 .map(|length| length.div_ceil(self.tile)),
             false => [1, 1],
         };
-        let count = |[rows, columns]: Size| rows * columns + usize::from(rows * columns > 1);
+        let count = |grid: Size| parts(grid).count() + 1;
         while count(tiles(size)) > self.max_tiles.max(1) {
             size =
                 with_longest(image.size, (tiles(size)[0].max(tiles(size)[1]) - 1) * self.tile, 2);
         }
-        let grid @ [rows, columns] = tiles(size);
-        allowance.take(count(grid), [self.tile; 2], self.geometry)?;
-        let whole = self.filter.resize(
-            self.filter.resize(image.decode()?, size)?,
-            grid.map(|tiles| tiles * self.tile),
-        )?;
-
-        let mut view = View { kind: MediaKind::Image, text: String::new(), pictures: Vec::new() };
-        if count(grid) > 1 {
-            for row in 0..rows {
-                for column in 0..columns {
-                    let [left, top, side] =
-                        [column, row, 1].map(|tiles| (tiles * self.tile) as u32);
-                    let tile = imageops::crop_imm(&whole, left, top, side, side).to_image();
-                    self.show(&mut view, &format!("<row_{}_col_{}>", row + 1, column + 1), tile);
-                }
-                view.text.push('\n');
-            }
-            view.text.push('\n');
-        }
-        self.show(&mut view, "<global-img>", self.filter.resize(whole, [self.tile; 2])?);
-        view.text += FENCE;
-        Ok(view)
+        let grid = tiles(size);
+        let decode = Box::new(move || self.decode(image, size, grid));
+        Cut { text: spelling(grid), count: count(grid), size: [self.tile; 2], decode }
     }
 
-    fn show(&self, view: &mut View, label: &str, tile: RgbImage) {
-        view.text.extend([FENCE, label, PLACEHOLDER]);
-        view.pictures.push(Shown::new(vec![tile], self.colours));
+    /// The image is resized twice, as the reference does it: to `size`, and then to fill the grid.
+    fn decode(&self, image: Image, size: Size, grid: Size) -> Result<Vec<Shown>> {
+        let resized = self.filter.resize(image.decode()?, size)?;
+        let whole = self.filter.resize(resized, grid.map(|tiles| tiles * self.tile))?;
+        let crop = |[row, column]: Size| {
+            let [left, top, side] = [column, row, 1].map(|tiles| (tiles * self.tile) as u32);
+            imageops::crop_imm(&whole, left, top, side, side).to_image()
+        };
+        let mut tiles = Vec::from_iter(parts(grid).map(crop));
+        tiles.push(self.filter.resize(whole, [self.tile; 2])?);
+        Ok(tiles.into_iter().map(|tile| Shown::new(vec![tile], self.colours)).collect())
     }
+}
+
+/// The row and column of each tile but that of the whole. A grid of one has no others.
+fn parts([rows, columns]: Size) -> impl Iterator<Item = Size> {
+    let count = if rows * columns > 1 { rows * columns } else { 0 };
+    (0..count).map(move |at| [at / columns, at % columns])
+}
+
+fn spelling(grid @ [_, columns]: Size) -> String {
+    let part = |[row, column]: Size| {
+        let end = if column + 1 == columns { "\n" } else { "" };
+        format!("{FENCE}<row_{}_col_{}>{PLACEHOLDER}{end}", row + 1, column + 1)
+    };
+    let parts: String = parts(grid).map(part).collect();
+    let gap = if parts.is_empty() { "" } else { "\n" };
+    format!("{parts}{gap}{FENCE}<global-img>{PLACEHOLDER}{FENCE}")
 }
 
 /// The same shape with a longer side of `edge`. The other is cut to a whole number, and then raised

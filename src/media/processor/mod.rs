@@ -41,6 +41,25 @@ pub struct View {
     pub pictures: Vec<Shown>,
 }
 
+/// How a family would show a file, as far as its header tells.
+struct Cut<'a> {
+    /// As [`View::text`].
+    text: String,
+    /// How many pictures there are, and the size of each.
+    count: usize,
+    size: Size,
+    decode: Box<dyn FnOnce() -> Result<Vec<Shown>> + 'a>,
+}
+
+/// How much of a file is read.
+#[derive(Clone, Copy)]
+pub enum Depth {
+    /// Enough to count tokens. The pictures have sizes, but no frames.
+    Header,
+    Pixels,
+}
+
+#[derive(Clone)]
 pub struct Shown {
     pub picture: Arc<Picture>,
     pub digest: [u8; 32],
@@ -71,25 +90,31 @@ impl Processor {
 
     pub fn view(
         &self,
-        attachment: &Attachment,
+        &Attachment { kind, low_detail, .. }: &Attachment,
         bytes: &[u8],
+        depth: Depth,
         allowance: &mut Allowance,
     ) -> Result<View> {
-        let low_detail = attachment.low_detail;
-        match (&self.family, attachment.kind) {
+        let Cut { text, count, size, decode } = match (&self.family, kind) {
             (Family::Qwen(qwen), MediaKind::Image) => {
-                qwen.view_image(allowance.open(bytes)?, low_detail, allowance)
+                qwen.cut_image(allowance.open(bytes)?, low_detail)?
             }
             (Family::Qwen(qwen), MediaKind::Video) => {
-                qwen.view_video(Video::open(bytes)?, low_detail, allowance)
+                qwen.cut_video(Video::open(bytes)?, low_detail)?
             }
             (Family::Idefics(idefics), MediaKind::Image) => {
-                idefics.view(allowance.open(bytes)?, low_detail, allowance)
+                idefics.cut(allowance.open(bytes)?, low_detail)
             }
             (Family::Idefics(_), MediaKind::Video) => {
                 bail!("this model takes images, but not video")
             }
-        }
+        };
+        allowance.take(count, size, self.geometry)?;
+        let pictures = match depth {
+            Depth::Header => vec![Shown::blank(size); count],
+            Depth::Pixels => decode()?,
+        };
+        Ok(View { kind, text, pictures })
     }
 
     /// The token that stands for a file in a rendered chat, and then for each token of its pictures.
@@ -114,6 +139,11 @@ impl Processor {
 }
 
 impl Shown {
+    fn blank([height, width]: Size) -> Self {
+        let picture = Picture { width, height, frames: Vec::new(), colours: Default::default() };
+        Self { picture: picture.into(), digest: [0; 32], later_by: None }
+    }
+
     fn new(frames: Vec<RgbImage>, colours: [[f32; 3]; 2]) -> Self {
         let (width, height) = frames[0].dimensions();
         let mut digest = Sha256::new();

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::settings::Settings;
-use super::{Allowance, Shown, View};
+use super::{Cut, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{Image, Size};
@@ -137,71 +137,57 @@ impl Qwen {
         }
     }
 
-    pub fn view_image(
-        &self,
-        image: Image,
-        low_detail: bool,
-        allowance: &mut Allowance,
-    ) -> Result<View> {
+    pub(super) fn cut_image<'a>(&'a self, image: Image<'a>, low_detail: bool) -> Result<Cut<'a>> {
         let size = self.images.fit(image.size, self.geometry.side(), 1, low_detail)?;
-        allowance.take(1, size, self.geometry)?;
-        let shown = Shown::new(
-            vec![self.images.filter.resize(image.decode()?, size)?],
-            self.images.colours,
-        );
-        Ok(View {
-            kind: MediaKind::Image,
-            text: placeholder(MediaKind::Image).into(),
-            pictures: vec![shown],
-        })
+        let decode = Box::new(move || {
+            let frame = self.images.filter.resize(image.decode()?, size)?;
+            Ok(vec![Shown::new(vec![frame], self.images.colours)])
+        });
+        Ok(Cut { text: placeholder(MediaKind::Image).into(), count: 1, size, decode })
     }
 
-    pub fn view_video(
-        &self,
-        video: Video,
-        low_detail: bool,
-        allowance: &mut Allowance,
-    ) -> Result<View> {
+    pub(super) fn cut_video(&self, video: Video, low_detail: bool) -> Result<Cut<'_>> {
         let (indices, depth, side) =
             (self.choose_frames(&video), self.geometry.frames, self.geometry.side());
-        let fit = |size: Size| match self.clock {
-            Clock::Places(_) => self.videos.fit(size, side, 1, low_detail),
+        let size = match self.clock {
+            Clock::Places(_) => self.videos.fit(video.size, side, 1, low_detail)?,
             Clock::Words => {
-                let growth = (side as f64 / size[0].min(size[1]) as f64).max(1.0);
-                let size = size.map(|length| (length as f64 * growth) as usize);
-                self.videos.fit(size, side, indices.len().next_multiple_of(depth), low_detail)
+                let growth = (side as f64 / video.size[0].min(video.size[1]) as f64).max(1.0);
+                let size = video.size.map(|length| (length as f64 * growth) as usize);
+                self.videos.fit(size, side, indices.len().next_multiple_of(depth), low_detail)?
             }
         };
-        allowance.take(indices.len().div_ceil(depth), fit(video.size)?, self.geometry)?;
-        let frames = video.decode(&indices, |frame| {
-            let size = fit([frame.height() as usize, frame.width() as usize])?;
-            self.videos.filter.resize(frame, size)
-        })?;
-
-        let mut view = View { kind: MediaKind::Video, text: String::new(), pictures: Vec::new() };
-        let sampled_rate = indices.len() as f64 / video.frames as f64 * video.frames_a_second;
-        let mut frames = frames.into_iter();
-        for (number, group) in indices.chunks(depth).enumerate() {
-            let mut shown = Shown::new(frames.by_ref().take(depth).collect(), self.videos.colours);
-            match self.clock {
-                Clock::Places(a_second) => {
-                    let interval = a_second as f32 * (depth as f64 / sampled_rate) as f32;
-                    shown.later_by = (number > 0).then_some((number as f32 * interval) as u32);
-                    view.text += placeholder(MediaKind::Video);
-                }
-                Clock::Words => {
-                    let [first, last] = [group[0], group[group.len() - 1]]
-                        .map(|index| index as f64 / video.frames_a_second);
-                    view.text += &format!(
-                        "<{:.1} seconds>{}",
-                        (first + last) / 2.0,
-                        enclosed(MediaKind::Video)
-                    );
-                }
+        let spell = |group: &[usize]| match self.clock {
+            Clock::Places(_) => placeholder(MediaKind::Video).into(),
+            Clock::Words => {
+                let [first, last] = [group[0], group[group.len() - 1]]
+                    .map(|index| index as f64 / video.frames_a_second);
+                format!("<{:.1} seconds>{}", (first + last) / 2.0, enclosed(MediaKind::Video))
             }
-            view.pictures.push(shown);
-        }
-        Ok(view)
+        };
+        let text: String = indices.chunks(depth).map(spell).collect();
+        let count = indices.len().div_ceil(depth);
+        let decode = Box::new(move || self.decode_video(&video, &indices, size));
+        Ok(Cut { text, count, size, decode })
+    }
+
+    /// Frames take the size that was paid for, whatever their own, but they may come out turned.
+    fn decode_video(&self, video: &Video, indices: &[usize], size: Size) -> Result<Vec<Shown>> {
+        let frames = video.decode(indices, |frame| {
+            let is_turned = (frame.height() > frame.width()) != (video.size[0] > video.size[1]);
+            self.videos.filter.resize(frame, if is_turned { [size[1], size[0]] } else { size })
+        })?;
+        let (mut frames, depth) = (frames.into_iter(), self.geometry.frames);
+        let sampled_rate = indices.len() as f64 / video.frames as f64 * video.frames_a_second;
+        let show = |number: usize| {
+            let mut shown = Shown::new(frames.by_ref().take(depth).collect(), self.videos.colours);
+            if let Clock::Places(a_second) = self.clock {
+                let interval = a_second as f32 * (depth as f64 / sampled_rate) as f32;
+                shown.later_by = (number > 0).then_some((number as f32 * interval) as u32);
+            }
+            shown
+        };
+        Ok((0..indices.len().div_ceil(depth)).map(show).collect())
     }
 
     /// Rising indices: at least one, and all of a clip that is no faster than the sampling.
