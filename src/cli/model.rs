@@ -97,17 +97,18 @@ impl ModelOptions {
         let draft_dir = self.engine.drafts.draft_model.clone();
         let load_text = move || {
             let text = ModelText::load_with_template(&text_dir, template.as_deref())?;
-            draft_dir
-                .map(|dir| draft::check_tokenizer(&dir, text.tokenizer.vocabulary()))
-                .transpose()?;
+            if let Some(dir) = draft_dir {
+                draft::check_tokenizer(&dir, text.tokenizer.vocabulary())?;
+            }
             Ok(text)
         };
         let text = async { spawn_blocking(load_text).await? };
         let (engine, text) = tokio::try_join!(engine::start(dir.clone(), self.engine), text)?;
         let engine = Arc::new(engine);
-        let vision =
-            engine.limits().geometry.map(|geometry| Vision::load(&dir, geometry, &self.media));
-        let vision = vision.transpose().context("cannot take images (--no-vision does without)")?;
+        let load_vision =
+            |geometry| Vision::load(&dir, geometry, &self.media, engine::total_host_memory()?);
+        let vision = engine.limits().geometry.map(load_vision).transpose();
+        let vision = vision.context("cannot take images (--no-vision does without)")?;
         let settings = Settings { adapters, default_adapter, ..self.replies.into_settings(name) };
         Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
     }

@@ -144,6 +144,11 @@ fn asked_blocks(options: &EngineOptions, pools: &Pools) -> Result<Option<usize>>
     Ok(Some(blocks))
 }
 
+/// That of the machine or its cgroup.
+pub fn total_host_memory() -> Result<ByteSize> {
+    host_memory().map(|(total, _)| size(total))
+}
+
 /// All the memory of the machine or its cgroup, and the part that other programs leave.
 fn host_memory() -> Result<(usize, usize)> {
     let mut system = System::new()?;

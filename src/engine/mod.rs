@@ -27,6 +27,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use capacity::total_host_memory;
 pub use estimate::{Estimate, estimate};
 pub use handle::EngineHandle;
 pub use options::{DeviceOptions, EngineOptions};

@@ -63,6 +63,7 @@ impl From<Failure> for Status {
             Failure::Unauthorized => Self::unauthenticated(message),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
+            | Failure::PicturesFull { .. }
             | Failure::RateLimited { .. } => Self::resource_exhausted(message),
             Failure::Unavailable(_) => Self::unavailable(message),
             Failure::Internal(_) => Self::internal(message),

@@ -44,6 +44,7 @@ impl From<Failure> for ApiError {
             Failure::Unauthorized => (StatusCode::UNAUTHORIZED, None),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
+            | Failure::PicturesFull { .. }
             | Failure::RateLimited { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Failure::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),

@@ -3,6 +3,7 @@
 //! [`Vision::fetch`] gets the files. [`Vision::look`] decodes and resizes them, which is slow, and
 //! gives a [`Sight`], which puts them into a prompt.
 
+mod held;
 mod options;
 mod processor;
 mod resize;
@@ -16,6 +17,8 @@ mod video;
 use std::path::Path;
 
 use anyhow::Result;
+use bytesize::ByteSize;
+use held::HeldPictures;
 pub use options::MediaOptions;
 pub use processor::Depth;
 use processor::{Allowance, Processor};
@@ -24,15 +27,26 @@ use sources::Sources;
 
 use crate::request::{Attachment, Chat, Failure, Geometry, MediaKind};
 
+/// Unless the flags say otherwise, pictures may take one part in this many of the host's memory.
+const MEMORY_PARTS: u64 = 8;
+
 pub struct Vision {
+    pub(crate) held: HeldPictures,
     processor: Processor,
     sources: Sources,
 }
 
 impl Vision {
     /// For the model in `dir`, whose tower has this geometry.
-    pub fn load(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+    pub fn load(
+        dir: &Path,
+        geometry: Geometry,
+        options: &MediaOptions,
+        host_memory: ByteSize,
+    ) -> Result<Self> {
+        let usual = ByteSize(host_memory.as_u64() / MEMORY_PARTS);
         Ok(Self {
+            held: HeldPictures::new(options.media_memory.unwrap_or(usual)),
             processor: Processor::read(dir, geometry, options)?,
             sources: Sources::new(options)?,
         })

@@ -3,6 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
+
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Images and video")]
 pub struct MediaOptions {
@@ -13,6 +15,10 @@ pub struct MediaOptions {
     /// Read `file:` URLs that lie in this folder
     #[arg(long, value_name = "DIR", alias = "allowed-local-media-path")]
     pub media_path: Option<PathBuf>,
+
+    /// Refuse more pictures while those of open requests take this much [default: an eighth of the memory]
+    #[arg(long, value_name = "SIZE")]
+    pub media_memory: Option<ByteSize>,
 
     /// Shrink each image or video frame to at most this many tokens [default: the model's own limit]
     #[arg(long, value_name = "N")]

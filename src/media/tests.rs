@@ -74,7 +74,7 @@ fn vision(model_type: &str, options: &MediaOptions) -> Vision {
     std::fs::write(dir.path().join("config.json"), json!({"model_type": model_type}).to_string())
         .unwrap();
     std::fs::write(dir.path().join("preprocessor_config.json"), settings.to_string()).unwrap();
-    Vision::load(dir.path(), geometry, options).unwrap()
+    Vision::load(dir.path(), geometry, options, ByteSize::gib(1)).unwrap()
 }
 
 fn showing(kind: MediaKind, source: MediaSource) -> Chat {

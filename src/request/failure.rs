@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     #[error("{field}: {problem}")]
@@ -10,6 +12,8 @@ pub enum Failure {
     QueueFull { limit: usize },
     #[error("the tenant's queue is full: {limit} of its requests are waiting (max_queued)")]
     TenantQueueFull { limit: usize },
+    #[error("the queue is full: open requests hold over {limit} of pictures (--media-memory)")]
+    PicturesFull { limit: ByteSize },
     #[error("the tenant is over its {setting}")]
     RateLimited { setting: &'static str, retry_after: Duration },
     #[error("a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
@@ -27,7 +31,10 @@ impl Failure {
     }
 
     pub fn is_full_queue(&self) -> bool {
-        matches!(self, Self::QueueFull { .. } | Self::TenantQueueFull { .. })
+        matches!(
+            self,
+            Self::QueueFull { .. } | Self::TenantQueueFull { .. } | Self::PicturesFull { .. }
+        )
     }
 
     /// Whole seconds, if the same request may well succeed then.

@@ -25,6 +25,10 @@ pub enum Piece {
 }
 
 impl Prompt {
+    pub fn has_media(&self) -> bool {
+        matches!(self, Self::Chat(chat) if chat.has_media())
+    }
+
     /// The field to name when the prompt is refused.
     pub fn field(&self) -> &'static str {
         match self {

@@ -36,8 +36,13 @@ pub fn prepare(
     let mut prepared = Vec::with_capacity(replies);
     let mut compiled_for = None;
     for prompt in prompts {
+        let held = encoder.vision.as_ref().filter(|_| prompt.has_media()).map(|it| &it.held);
+        held.map_or(Ok(()), |held| held.check_room(tenant.id))?;
         let EncodedPrompt { ids: prompt, pictures, branch_points, reply_shape } =
             encoder.encode(prompt, format.is_some())?;
+        if let Some(held) = held {
+            held.add(tenant.id, &pictures);
+        }
         let shape = Arc::new(reply_shape);
         if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
             steering.grammar = grammar::compile(&encoder.text, &shape, format, &stop_tokens)?;

@@ -5,9 +5,10 @@ use base64::prelude::BASE64_STANDARD;
 use image::codecs::jpeg::JpegEncoder;
 use image::{ImageEncoder, RgbImage};
 use serde_json::{Value, json};
+use slabserve::grpc::proto::GenerateRequest;
 
 use crate::harness::pictures::{asking, bytes, model, path};
-use crate::harness::{Daemon, Folder, Process, assert_mentions, slabserve};
+use crate::harness::{Daemon, Folder, Process, ROOM_FOR_ENDLESS, assert_mentions, slabserve};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -75,6 +76,23 @@ async fn every_entrance_gives_the_same_answer() {
         .arg("--video")
         .arg(path("clip.mov"));
     assert_eq!(Process::run(&mut generate).await.stdout.trim_end(), expected.text.trim_end());
+}
+
+#[tokio::test]
+async fn pictures_are_refused_while_open_requests_hold_too_many() {
+    let flags = format!("{ROOM_FOR_ENDLESS} --media-memory 1KB");
+    let daemon = Daemon::serve(model("qwen2_5_vl"), &flags).await;
+    let holder = daemon.stream(&GenerateRequest { max_tokens: None, ..asking(&["a.png"]) }).await;
+    let another = showing(&data_url(&bytes("b.png")));
+    let refused = daemon.post(CHAT, &another).await;
+    assert_eq!(refused.status(), 429);
+    assert!(refused.headers().contains_key("retry-after"));
+    assert_mentions(&refused.text().await.unwrap(), &["--media-memory"]);
+    daemon.post_ok(CHAT, &saying(json!("Words alone"))).await;
+
+    drop(holder);
+    daemon.await_metrics(|now| now.is_idle()).await;
+    daemon.post_ok(CHAT, &another).await;
 }
 
 #[tokio::test]
