@@ -13,11 +13,8 @@ use serde_path_to_error::Segment;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::request::{Failure, in_plain_words};
+use crate::request::{Failure, check_value_count, in_plain_words};
 use crate::service::offload;
-
-/// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
-const MAX_VALUES: usize = 1 << 20;
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -100,34 +97,6 @@ impl FromRequest<Shared> for JsonBody {
         }
         Ok(Self(bytes))
     }
-}
-
-/// Holds these JSON texts, all together, to the limit on values.
-pub fn check_value_count<'a>(
-    field: &str,
-    texts: impl IntoIterator<Item = &'a [u8]>,
-) -> Result<(), Failure> {
-    let values: usize = texts.into_iter().map(count_values).sum();
-    if values > MAX_VALUES {
-        let problem = format!("{values} JSON values, but the limit is {MAX_VALUES}");
-        return Err(Failure::invalid(field, problem));
-    }
-    Ok(())
-}
-
-/// Every item of a list or an object follows a comma or an opening bracket.
-fn count_values(json: &[u8]) -> usize {
-    let (mut values, mut in_string) = (0, false);
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => values += 1,
-            _ => {}
-        }
-    }
-    values
 }
 
 /// Many clients read nothing until they have sent everything. Closing on them would show as a

@@ -5,6 +5,11 @@ use std::marker::PhantomData;
 
 use serde::de::{Deserialize, Deserializer, Error, Unexpected, Visitor};
 
+use super::Failure;
+
+/// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
+const MAX_VALUES: usize = 1 << 20;
+
 /// An integer that may be written `40.0`, as by clients that have only one type of number.
 pub struct Whole<T>(pub T);
 
@@ -77,4 +82,32 @@ pub fn in_plain_words(error: &serde_json::Error) -> String {
             .map_or(scalar, |value| value.trim_matches('`')),
     };
     format!("must be {wanted}, not {found}")
+}
+
+/// Holds these JSON texts, all together, to the limit on values.
+pub fn check_value_count<'a>(
+    field: &str,
+    texts: impl IntoIterator<Item = &'a [u8]>,
+) -> Result<(), Failure> {
+    let values: usize = texts.into_iter().map(count_values).sum();
+    if values > MAX_VALUES {
+        let problem = format!("{values} JSON values, but the limit is {MAX_VALUES}");
+        return Err(Failure::invalid(field, problem));
+    }
+    Ok(())
+}
+
+/// Every item of a list or an object follows a comma or an opening bracket.
+fn count_values(json: &[u8]) -> usize {
+    let (mut values, mut in_string) = (0, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => values += 1,
+            _ => {}
+        }
+    }
+    values
 }

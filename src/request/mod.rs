@@ -19,7 +19,7 @@ pub use event::{
     CallDelta, Candidate, Completion, Echo, Ending, Event, Output, Timings, TokenLogprobs, Usage,
 };
 pub use failure::Failure;
-pub use json::{Whole, in_plain_words, optional_whole};
+pub use json::{Whole, check_value_count, in_plain_words, optional_whole};
 pub use media::{Attachment, Geometry, Grid, MediaKind, MediaSource, Picture, PlacedPicture};
 pub use options::{Format, ReplyOptions};
 pub use prompt::{Piece, Prompt};

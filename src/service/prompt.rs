@@ -9,6 +9,7 @@ use super::tools::check_tools;
 use crate::media::{Depth, Vision};
 use crate::request::{
     Chat, ChatEnding, Failure, Format, Limits, Piece, PlacedPicture, Prompt, TokenId,
+    check_value_count,
 };
 use crate::text::{
     ChatTemplate, Detokenizer, EncodeError, ModelText, RenderedChat, ReplyShape, SpecialTokens,
@@ -110,6 +111,9 @@ impl PromptEncoder {
         if chat.messages.is_empty() {
             return Err(Failure::invalid("messages", "must not be empty"));
         }
+        // Rendering parses them, and no entrance's own limit sees inside a string.
+        let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
+        check_value_count("messages", calls.map(|call| call.arguments.as_bytes()))?;
         if bytes
             > ALWAYS_RENDERED_BYTES.max(self.max_prompt().saturating_mul(MAX_CHAT_BYTES_PER_TOKEN))
         {

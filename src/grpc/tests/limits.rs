@@ -103,6 +103,16 @@ async fn a_flood_of_empty_items_is_refused_undecoded() {
     }
 }
 
+#[tokio::test]
+async fn a_flood_of_values_in_a_past_call_is_refused_unparsed() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let mut request = chat("assistant");
+    let arguments = format!("[{}1]", "1,".repeat(1 << 20));
+    request.messages[0].tool_calls.push(ToolCall { arguments, ..ToolCall::default() });
+    let status = client.inference().generate(request).await.unwrap_err();
+    assert!(status.message().contains("JSON values, but the limit"), "{status}");
+}
+
 #[test]
 fn the_limit_counts_every_list_of_strings_or_messages() {
     fn lists(all: &[DescriptorProto], name: &str) -> Vec<Vec<u32>> {

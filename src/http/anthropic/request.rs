@@ -105,7 +105,7 @@ pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
     let mut turns = Vec::from_iter(system.map(|text| Message::new(Role::System, text)));
     turns.extend(conversation(required("messages", messages)?)?);
 
-    let mut chat = body.parse::<TemplateFields>()?.chat("messages", turns)?;
+    let mut chat = body.parse::<TemplateFields>()?.chat(turns)?;
     let last = chat.messages.last();
     if last.is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()) {
         chat.ending = ChatEnding::LastWords;

@@ -5,8 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{inside, not_one_of, required};
-use crate::http::body::check_value_count;
-use crate::request::{Failure, Format};
+use crate::request::{Failure, Format, check_value_count};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct FormatFields {

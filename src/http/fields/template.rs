@@ -4,7 +4,6 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::http::body::check_value_count;
 use crate::request::{Chat, ChatEnding, Failure, Message};
 
 #[derive(Deserialize, JsonSchema)]
@@ -22,11 +21,8 @@ pub struct TemplateFields {
 }
 
 impl TemplateFields {
-    /// A chat without tools. `field` is where the messages came from.
-    pub fn chat(self, field: &str, messages: Vec<Message>) -> Result<Chat, Failure> {
-        // Rendering parses them, and the body's own count could not see inside a string.
-        let calls = messages.iter().flat_map(|message| &message.tool_calls);
-        check_value_count(field, calls.map(|call| call.arguments.as_bytes()))?;
+    /// A chat without tools.
+    pub fn chat(self, messages: Vec<Message>) -> Result<Chat, Failure> {
         let mut chat = Chat {
             messages,
             ending: self.ending()?,

@@ -20,7 +20,7 @@ pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
     Ok(Chat {
         tools: each("tools", tools.unwrap_or_default(), ChatTool::convert)?,
         tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
-        ..body.parse::<TemplateFields>()?.chat("messages", messages)?
+        ..body.parse::<TemplateFields>()?.chat(messages)?
     })
 }
 

@@ -59,7 +59,7 @@ pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
     let mut chat = Chat {
         tools: each("tools", tools.unwrap_or_default(), FunctionTool::convert)?,
         tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
-        ..body.parse::<TemplateFields>()?.chat("input", messages)?
+        ..body.parse::<TemplateFields>()?.chat(messages)?
     };
     set_reasoning_effort(&mut chat, reasoning.and_then(|reasoning| reasoning.effort));
 
