@@ -35,6 +35,7 @@ pub struct EncodedPrompt {
     pub reply_shape: ReplyShape,
 }
 
+#[derive(Clone)]
 pub struct PromptEncoder {
     pub text: Arc<ModelText>,
     pub limits: Limits,

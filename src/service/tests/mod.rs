@@ -5,7 +5,9 @@ use futures_util::StreamExt;
 
 use super::scripted::ScriptedEngine;
 use super::*;
-use crate::request::{Completion, Event, FinishReason, Message, Request, Role, TokenEvent};
+use crate::request::{
+    Completion, Event, FinishReason, Format, Message, Request, Role, SamplingOptions, TokenEvent,
+};
 use crate::telemetry::tests::Scraper;
 use crate::text::fixtures::{BOS, EOS, byte_level, ids, model, sentencepiece};
 

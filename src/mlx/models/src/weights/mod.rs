@@ -1,19 +1,22 @@
 //! Turns names in a checkpoint into operations on the backend.
 
+mod projection;
+mod rehearsal;
+
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anyhow::{Result, bail};
-use mlx_rs::Array;
+use anyhow::Result;
+pub use projection::{Place, Projection};
+pub use rehearsal::Tally;
+use rehearsal::Unloaded;
 use slabserve_kernels::{
-    Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, LowRank, Matrix, Norm,
-    Origin, Routing, Tensor,
+    Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, Norm, Origin, Routing,
+    Tensor,
 };
 
 use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
-use crate::layers::Linear;
 use crate::quantization::Quantization;
 
 pub enum Source {
@@ -33,14 +36,6 @@ pub struct Weights<'a> {
     prefix: String,
     /// In a rehearsal nothing is read, and this measures the matrices.
     rehearsal: Option<&'a RefCell<Tally>>,
-}
-
-#[derive(Default)]
-pub struct Tally {
-    /// The bytes in each format, by its name.
-    pub bytes: BTreeMap<String, usize>,
-    /// How many outputs the matrices have for one token.
-    pub widths: BTreeSet<usize>,
 }
 
 impl Source {
@@ -145,51 +140,6 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// The weight and perhaps the bias of the linear layer at `name`.
-    pub fn projection(
-        &self,
-        name: &str,
-        [outputs, inputs]: [usize; 2],
-        biased: bool,
-    ) -> Result<Projection> {
-        let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
-        let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
-        let module = format!("{}{name}", self.prefix);
-        let place = Place { module, whole: weight.clone(), first: 0 };
-        let weight = self.quantization.of_projection(&place.module, weight);
-        Ok(Projection { weight, bias, place: Some(place) })
-    }
-
-    pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
-        self.fuse(&[self.projection(name, shape, biased)?])
-    }
-
-    /// One product for several projections of the same input. All have a bias, or none has.
-    pub fn fuse(&self, parts: &[Projection]) -> Result<Linear> {
-        Ok(Linear { matrix: self.matrix(parts)?, updates: self.updates(parts)? })
-    }
-
-    /// What the adapters add to that product, if anything.
-    pub fn updates(&self, parts: &[Projection]) -> Result<Option<LowRank>> {
-        let updates = self.adapters.iter().map(|adapter| adapter.updates(parts));
-        let updates = updates.collect::<Result<Vec<_>>>()?;
-        if self.rehearsal.is_some() || updates.iter().all(Vec::is_empty) {
-            return Ok(None);
-        }
-        let outputs = parts.iter().map(|part| part.weight.shape[0]).sum();
-        self.backend.low_rank([outputs, parts[0].weight.shape[1]], &updates).map(Some)
-    }
-
-    /// The same product, which no adapter reaches.
-    pub fn matrix(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
-        let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
-        if self.rehearses(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
-            return Ok(Box::new(Unloaded));
-        }
-        let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();
-        self.backend.matrix(&weights, biases.map(|biases| biases.concat()))
-    }
-
     pub fn experts(
         &self,
         experts: &[Expert],
@@ -254,85 +204,5 @@ impl<'a> Weights<'a> {
             weight.iter_mut().for_each(|element| *element += offset);
         }
         Ok(weight)
-    }
-
-    /// Counts `tensors` if this is a rehearsal.
-    fn rehearses<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>, width: usize) -> bool {
-        let Some(mut tally) = self.rehearsal.map(RefCell::borrow_mut) else { return false };
-        for tensor in tensors {
-            let (count, float) = (tensor.element_count(), self.source.float());
-            let (format, bytes) = match tensor.scheme() {
-                Some(scheme) => (scheme.to_string(), scheme.bytes(count, float)),
-                None => (format!("{float:?}"), count.saturating_mul(float.bytes())),
-            };
-            let total = tally.bytes.entry(format).or_default();
-            *total = total.saturating_add(bytes);
-        }
-        tally.widths.insert(width);
-        true
-    }
-}
-
-#[derive(Clone)]
-pub struct Projection {
-    pub weight: Tensor,
-    pub bias: Option<Vec<f32>>,
-    /// By which adapters find it.
-    pub place: Option<Place>,
-}
-
-/// The outputs of `module`, whose weight is `whole`, from `first` on.
-#[derive(Clone)]
-pub struct Place {
-    pub module: String,
-    pub whole: Tensor,
-    pub first: usize,
-}
-
-impl Projection {
-    /// `count` of its outputs, from `first` on.
-    pub fn outputs(&self, first: usize, count: usize) -> Self {
-        let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
-        let place = self.place.clone().map(|it| Place { first: it.first + first, ..it });
-        Self { weight: self.weight.rows(first..first + count), bias, place }
-    }
-}
-
-/// What a rehearsal makes. Its model is dropped without being run.
-struct Unloaded;
-
-fn unloaded<T>() -> Result<T> {
-    bail!("the weights were not loaded")
-}
-
-impl Matrix for Unloaded {
-    fn apply(&self, _: &Array) -> Result<Array> {
-        unloaded()
-    }
-
-    fn rows(&self, _: &Array) -> Result<Array> {
-        unloaded()
-    }
-}
-
-impl HeadMatrices for Unloaded {
-    fn apply(&self, _: &Array) -> Result<Array> {
-        unloaded()
-    }
-}
-
-impl Norm for Unloaded {
-    fn apply(&self, _: &Array) -> Result<Array> {
-        unloaded()
-    }
-
-    fn add_and_apply(&self, _: &Array, _: &Array) -> Result<[Array; 2]> {
-        unloaded()
-    }
-}
-
-impl Experts for Unloaded {
-    fn apply(&self, _: &Array, _: &Array) -> Result<Array> {
-        unloaded()
     }
 }

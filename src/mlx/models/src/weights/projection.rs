@@ -1,0 +1,80 @@
+//! Linear layers: cut, fused, quantised, and joined by what adapters add to them.
+
+use anyhow::Result;
+use slabserve_kernels::{LowRank, Matrix, Tensor};
+
+use super::Weights;
+use super::rehearsal::Unloaded;
+use crate::layers::Linear;
+
+#[derive(Clone)]
+pub struct Projection {
+    pub weight: Tensor,
+    pub bias: Option<Vec<f32>>,
+    /// By which adapters find it.
+    pub place: Option<Place>,
+}
+
+/// The outputs of `module`, whose weight is `whole`, from `first` on.
+#[derive(Clone)]
+pub struct Place {
+    pub module: String,
+    pub whole: Tensor,
+    pub first: usize,
+}
+
+impl Projection {
+    /// `count` of its outputs, from `first` on.
+    pub fn outputs(&self, first: usize, count: usize) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
+        let place = self.place.clone().map(|it| Place { first: it.first + first, ..it });
+        Self { weight: self.weight.rows(first..first + count), bias, place }
+    }
+}
+
+impl Weights<'_> {
+    /// The weight and perhaps the bias of the linear layer at `name`.
+    pub fn projection(
+        &self,
+        name: &str,
+        [outputs, inputs]: [usize; 2],
+        biased: bool,
+    ) -> Result<Projection> {
+        let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
+        let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
+        let module = format!("{}{name}", self.prefix);
+        let place = Place { module, whole: weight.clone(), first: 0 };
+        let weight = self.quantization.of_projection(&place.module, weight);
+        Ok(Projection { weight, bias, place: Some(place) })
+    }
+
+    pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
+        self.fuse(&[self.projection(name, shape, biased)?])
+    }
+
+    /// One product for several projections of the same input. All have a bias, or none has.
+    pub fn fuse(&self, parts: &[Projection]) -> Result<Linear> {
+        Ok(Linear { matrix: self.matrix(parts)?, updates: self.updates(parts)? })
+    }
+
+    /// What the adapters add to that product, if anything.
+    pub fn updates(&self, parts: &[Projection]) -> Result<Option<LowRank>> {
+        let updates = self.adapters.iter().map(|adapter| adapter.updates(parts));
+        let updates = updates.collect::<Result<Vec<_>>>()?;
+        if self.rehearsal.is_some() || updates.iter().all(Vec::is_empty) {
+            return Ok(None);
+        }
+        let outputs = parts.iter().map(|part| part.weight.shape[0]).sum();
+        self.backend.low_rank([outputs, parts[0].weight.shape[1]], &updates).map(Some)
+    }
+
+    /// The same product, which no adapter reaches.
+    pub fn matrix(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
+        let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
+        if self.rehearses(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
+            return Ok(Box::new(Unloaded));
+        }
+        let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();
+        self.backend.matrix(&weights, biases.map(|biases| biases.concat()))
+    }
+}

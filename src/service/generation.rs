@@ -1,0 +1,103 @@
+//! From a call's prompts to its replies.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::admission::submit_together;
+use super::prepare::prepare;
+use super::reply::Accepted;
+use super::tenants::Tenant;
+use super::{Caller, Reply, Service, offload, readers};
+use crate::request::{Failure, Prompt, ReplyOptions};
+use crate::telemetry::RequestMeter;
+
+impl Service {
+    /// For a dialect that has room for one reply: more choices are refused, and `--n` is not applied.
+    pub async fn generate(
+        &self,
+        caller: &Caller,
+        prompt: Prompt,
+        options: &ReplyOptions,
+    ) -> Result<Reply, Failure> {
+        let mut options = options.clone();
+        if options.sampling.n.replace(1).is_some_and(|choices| choices != 1) {
+            return Err(Failure::invalid("n", "must be 1 here"));
+        }
+        Ok(self.generate_all(caller, vec![prompt], &options).await?.remove(0))
+    }
+
+    /// A reply for each choice of the first prompt, then of the next; or one refusal for them all.
+    /// Resolves once they are queued. Dropping the future or a reply cancels it.
+    ///
+    /// The replies must be read concurrently, because one that found the queue full joins it only
+    /// while it is being read.
+    pub async fn generate_all(
+        &self,
+        caller: &Caller,
+        prompts: Vec<Prompt>,
+        options: &ReplyOptions,
+    ) -> Result<Vec<Reply>, Failure> {
+        let (Caller { tenant, origin }, arrived) = (caller, Instant::now());
+        let start_meter = || RequestMeter::start(tenant.name.clone(), origin.clone(), arrived);
+        let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
+        let admit = || self.lifecycle.admit(self.engine.clone());
+        // Held until every reply has its own, so that a drain never sees a gap.
+        let mut pass = admit();
+        match pass.guard(self.submit(tenant, prompts, options)).await.flatten() {
+            Ok(accepted) => {
+                meters.resize_with(accepted.len(), start_meter);
+                let replies = accepted.into_iter().zip(meters);
+                let mut replies =
+                    replies.map(|(it, meter)| it.into_events(admit(), meter)).collect();
+                if let Some(patience) = self.reader_patience {
+                    replies = readers::watch_reader(replies, patience);
+                }
+                Ok(replies.into_iter().map(Reply).collect())
+            }
+            Err(failure) => {
+                meters.into_iter().for_each(|meter| meter.failed(&failure));
+                Err(failure)
+            }
+        }
+    }
+
+    /// Checks every prompt before the engine sees any.
+    async fn submit(
+        &self,
+        tenant: &Arc<Tenant>,
+        mut prompts: Vec<Prompt>,
+        options: &ReplyOptions,
+    ) -> Result<Vec<Accepted>, Failure> {
+        self.lifecycle.check_accepting()?;
+        self.engine.health()?;
+        tenant.rates.admit()?;
+        for prompt in &mut prompts {
+            if let Prompt::Chat(chat) = prompt {
+                self.complete(chat).await?;
+            }
+        }
+        let (encoder, options) = (self.encoder.clone(), self.with_defaults(options.clone()));
+        let needs_lane = options.format.is_some() || prompts.iter().any(is_slow);
+        let (owner, adapter) = (tenant.clone(), self.settings.adapter_for(&options));
+        let job = move || prepare(&encoder, &owner, prompts, adapter, &options);
+        let prepared =
+            if needs_lane { tenant.slow_lane.run(job).await? } else { offload(job).await? };
+        let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
+        let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
+        let streams = submit_together(&self.engine, requests).await?;
+        let parts = streams.into_iter().zip(transcribers).zip(listings);
+        Ok(parts
+            .map(|((tokens, transcriber), listing)| Accepted {
+                tokens,
+                transcriber,
+                listing,
+                tenant: tenant.clone(),
+            })
+            .collect())
+    }
+}
+
+/// Whether preparing it compiles a grammar or decodes a file.
+fn is_slow(prompt: &Prompt) -> bool {
+    matches!(prompt, Prompt::Chat(chat) if chat.binds_calls() || chat.has_media())
+}

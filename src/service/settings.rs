@@ -1,0 +1,54 @@
+//! What the operator's flags add to each request.
+
+use crate::request::{AdapterId, Chat, Format, ReplyOptions, SamplingOptions};
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The name that replies and `/v1/models` report.
+    pub model_name: String,
+    /// The names of the engine's adapters, in the order of their ids.
+    pub adapters: Vec<String>,
+    /// For a request that names neither an adapter nor the model.
+    pub default_adapter: Option<AdapterId>,
+    /// Defaults for requests. They outrank the model's own.
+    pub sampling: SamplingOptions,
+    /// No reply is longer, whatever its request asks.
+    pub max_tokens: Option<usize>,
+    /// For a request that has none.
+    pub stop: Vec<String>,
+    /// For every request.
+    pub ignore_eos: bool,
+    /// For a request that has none.
+    pub format: Option<Format>,
+    /// A chat's own variables outrank these, name by name.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Settings {
+    pub(super) fn apply_to(&self, mut options: ReplyOptions) -> ReplyOptions {
+        options.sampling = options.sampling.or(self.sampling.clone());
+        if options.without_logprobs {
+            options.sampling.n_probs = None;
+        }
+        options.max_tokens = options.max_tokens.into_iter().chain(self.max_tokens).min();
+        if options.stop.is_empty() {
+            options.stop.clone_from(&self.stop);
+        }
+        options.ignore_eos |= self.ignore_eos;
+        options.format = options.format.or_else(|| self.format.clone());
+        options
+    }
+
+    pub(super) fn add_template_variables(&self, chat: &mut Chat) {
+        for (name, value) in &self.template_variables {
+            chat.template_variables.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+
+    pub(super) fn adapter_for(&self, options: &ReplyOptions) -> Option<AdapterId> {
+        let Self { model_name, adapters, default_adapter, .. } = self;
+        let is_asked_for = |name: &String| options.model.as_ref() == Some(name);
+        let named = adapters.iter().position(is_asked_for).map(AdapterId);
+        named.or(default_adapter.filter(|_| !is_asked_for(model_name)))
+    }
+}
