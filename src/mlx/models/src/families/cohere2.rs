@@ -9,7 +9,7 @@ use super::outline::{NormKind, Outline};
 use crate::Model;
 use crate::config::{Config, Epsilon, Positive, Size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, QkForm, Rotary, SelfAttention, SideBySide, patterned_windows,
+    AttentionConfig, Mlp, QkForm, Rotary, SelfAttention, SideBySide, patterned_windows,
 };
 use crate::weights::Weights;
 
@@ -39,7 +39,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         let Size(width) = fields.intermediate_size;
         let both = SideBySide([
             SelfAttention::load(&block.at("self_attn"), attention, windows[index])?,
-            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?,
+            Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?,
         ]);
         Ok([outline.branch(&block, "input_layernorm", Box::new(both))?])
     })?;

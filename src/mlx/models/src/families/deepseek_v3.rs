@@ -9,7 +9,7 @@ use slabserve_kernels::{Routing, SigmoidScores};
 use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size, derived_size};
-use crate::layers::{GatedMlp, LatentAttention, LatentConfig, Mixture, MixtureConfig, Rotary};
+use crate::layers::{LatentAttention, LatentConfig, Mixture, MixtureConfig, Mlp, Rotary};
 use crate::model::Layer;
 use crate::weights::Weights;
 
@@ -51,14 +51,10 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         {
             fields.mixture(&block.at("mlp"), outline.hidden)?
         } else {
-            dense(&block.at("mlp"), outline.hidden, fields.intermediate_size.0)?
+            Mlp::swiglu(&block.at("mlp"), [outline.hidden, fields.intermediate_size.0])?
         };
         outline.block(&block, self_attn, mlp)
     })
-}
-
-fn dense(weights: &Weights, hidden: usize, width: usize) -> Result<Box<dyn Layer>> {
-    GatedMlp::load(weights, GatedMlp::USUAL_NAMES, hidden, width, false)
 }
 
 impl Fields {
@@ -75,15 +71,9 @@ impl Fields {
             Routing { chosen: self.num_experts_per_tok, renormalises, sigmoid: Some(scores) };
         let shared = self.n_shared_experts.filter(|count| count.0 > 0).map(|Size(count)| {
             let width = derived_size(count * width, "n_shared_experts * moe_intermediate_size")?;
-            dense(&weights.at("shared_experts"), hidden, width)
+            Mlp::swiglu(&weights.at("shared_experts"), [hidden, width])
         });
-        Ok(Box::new(Mixture {
-            router: weights.linear("gate", [experts, hidden], false)?,
-            experts: MixtureConfig { hidden, experts, width, routing }
-                .load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
-            shared_expert: shared.transpose()?,
-            shared_expert_gate: None,
-            backend: weights.backend.clone(),
-        }))
+        let routed = MixtureConfig { hidden, experts, width, routing }.load(weights)?;
+        Ok(Box::new(Mixture { shared_expert: shared.transpose()?, ..routed }))
     }
 }

@@ -9,9 +9,7 @@ use slabserve_kernels::Activation;
 use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Positive, Size};
-use crate::layers::{
-    AttentionConfig, GatedMlp, Mlp, Rotary, SelfAttention, curve_named, patterned_windows,
-};
+use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, curve_named, patterned_windows};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -91,10 +89,10 @@ fn build(
     weights.norm_offset = 1.0;
 
     let mut model = outline.build(&weights, rotary, |index| {
-        let block = weights.at(&outline.layers_path).at(index);
+        let block = weights.at(&outline.names.layers).at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
         let sizes = [outline.hidden, fields.intermediate_size.0];
-        let mlp = Mlp::gated(&block.at("mlp"), GatedMlp::USUAL_NAMES, sizes, curve, false)?;
+        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, curve, false)?;
         Ok([
             outline.sandwich(&block, ["input_layernorm", "post_attention_layernorm"], self_attn)?,
             outline.sandwich(

@@ -82,15 +82,7 @@ fn load_mixture(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn
         })
         .collect();
     let (steepness, limit) = (fields.swiglu_alpha.0, fields.swiglu_limit.0);
-    Ok(Box::new(Mixture {
-        router: mlp.linear("router", [count, hidden], true)?,
-        experts: mlp.experts(
-            &experts,
-            routing,
-            Activation::Clamped { steepness, limit, interleaved },
-        )?,
-        shared_expert: None,
-        shared_expert_gate: None,
-        backend: mlp.backend.clone(),
-    }))
+    let activation = Activation::Clamped { steepness, limit, interleaved };
+    let router = mlp.linear("router", [count, hidden], true)?;
+    Ok(Box::new(Mixture::new(mlp, router, mlp.experts(&experts, routing, activation)?)))
 }

@@ -9,8 +9,8 @@ use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size, StateSize, StepLimits, Taps, derived_size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, LayerKind, MambaConfig, Mixture, MixtureConfig, Mlp, Rotary,
-    SelfAttention, layers_of_kind, load_mamba,
+    AttentionConfig, LayerKind, MambaConfig, Mixture, MixtureConfig, Mlp, Rotary, SelfAttention,
+    layers_of_kind, load_mamba,
 };
 use crate::model::Layer;
 use crate::weights::Weights;
@@ -119,7 +119,7 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     let width = fields.shared_intermediate_size.map_or(1024, |size| size.0);
     // MLX's converter gives it the usual names if there are no experts.
     let shared_expert = if block.has_under("mlp") {
-        GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, hidden, width, false)?
+        Mlp::swiglu(&block.at("mlp"), [hidden, width])?
     } else {
         let names = ["input_linear", "output_linear"];
         Box::new(Mlp::fused(&block.at("shared_mlp"), names, [hidden, width])?)
@@ -131,11 +131,8 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     let routing = Routing::softmax(fields.num_experts_per_tok.unwrap_or(2), true);
     let config = MixtureConfig { hidden, experts, width: fields.intermediate_size.0, routing };
     let weights = block.at("block_sparse_moe");
-    Ok(Box::new(Mixture {
-        router: weights.linear("router.layer", [experts, hidden], false)?,
-        experts: config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?,
-        shared_expert: Some(shared_expert),
-        shared_expert_gate: None,
-        backend: block.backend.clone(),
-    }))
+    let router = weights.linear("router.layer", [experts, hidden], false)?;
+    let experts = config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?;
+    let routed = Mixture::new(&weights, router, experts);
+    Ok(Box::new(Mixture { shared_expert: Some(shared_expert), ..routed }))
 }

@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
+use slabserve_kernels::Curve;
 
 use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Epsilon, Size, Taps, derived_size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, LayerKind, Rotary, SelfAttention, ShortConv, layers_of_kind,
+    AttentionConfig, LayerKind, Mlp, Rotary, SelfAttention, ShortConv, layers_of_kind,
 };
 use crate::weights::Weights;
 
@@ -37,7 +38,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let (mut outline, fields): (_, Fields) = (Outline::read(config, 128_000)?, config.parse()?);
     outline.eps = fields.norm_eps.map_or(1e-5, |eps| eps.0);
     outline.tied = fields.tie_embedding.or(fields.tie_word_embeddings).unwrap_or(true);
-    outline.names[1] = "model.embedding_norm".into();
+    outline.names.norm = "model.embedding_norm".into();
 
     let mut attention = AttentionConfig::read(config, None)?;
     attention.head_norms = Some((["q_layernorm", "k_layernorm"], outline.eps));
@@ -61,16 +62,11 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         } else {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
-        let mlp = GatedMlp::load(
-            &block.at("feed_forward"),
-            ["w1", "w3", "w2"],
-            outline.hidden,
-            width,
-            false,
-        )?;
+        let (names, sizes) = (["w1", "w3", "w2"], [outline.hidden, width]);
+        let mlp = Mlp::gated(&block.at("feed_forward"), names, sizes, Curve::Silu, false)?;
         Ok([
             outline.branch(&block, "operator_norm", mixer)?,
-            outline.branch(&block, "ffn_norm", mlp)?,
+            outline.branch(&block, "ffn_norm", Box::new(mlp))?,
         ])
     })
 }

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use serde::Deserialize;
+use slabserve_kernels::Curve;
 
 use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size};
-use crate::layers::{AttentionConfig, GatedMlp, Rotary, SelfAttention};
+use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention};
 use crate::weights::Weights;
 
 pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
@@ -46,17 +47,12 @@ impl Llama {
         let MlpFields { intermediate_size: Size(width), mlp_bias } = config.parse()?;
         let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
         outline.build(weights, rotary, |index| {
-            let block = weights.at(&outline.layers_path).at(index);
+            let block = weights.at(&outline.names.layers).at(index);
             let self_attn =
                 SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
-            let mlp = GatedMlp::load(
-                &block.at("mlp"),
-                GatedMlp::USUAL_NAMES,
-                outline.hidden,
-                width,
-                mlp_bias == Some(true),
-            )?;
-            outline.block(&block, self_attn, mlp)
+            let (sizes, biased) = ([outline.hidden, width], mlp_bias == Some(true));
+            let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, Curve::Silu, biased)?;
+            outline.block(&block, self_attn, Box::new(mlp))
         })
     }
 }

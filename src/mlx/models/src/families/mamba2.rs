@@ -33,7 +33,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     } else {
         "backbone.embeddings"
     };
-    outline.names = [embedding, "backbone.norm_f", "lm_head"].map(String::from);
+    (outline.names.embedding, outline.names.norm) = (embedding.into(), "backbone.norm_f".into());
 
     let mamba = MambaConfig {
         hidden: outline.hidden,

@@ -39,6 +39,6 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
         // transformers 5 has a name of its own.
         let name = if block.has_under("mlp") { "mlp" } else { "block_sparse_moe" };
-        outline.block(&block, self_attn, mixture.load_unshared(&block.at(name))?)
+        outline.block(&block, self_attn, Box::new(mixture.load(&block.at(name))?))
     })
 }

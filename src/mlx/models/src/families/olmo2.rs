@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size};
-use crate::layers::{AttentionConfig, GatedMlp, NoNorm, QkForm, Rotary, SelfAttention};
+use crate::layers::{AttentionConfig, Mlp, NoNorm, QkForm, Rotary, SelfAttention};
 use crate::model::Branch;
 use crate::weights::Weights;
 
@@ -29,8 +29,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
             Ok(Branch { norm: Box::new(NoNorm), layer: outline.post_normed(&block, norm, layer)? })
         };
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, None)?;
-        let mlp =
-            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?;
+        let mlp = Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?;
         Ok([
             branch(self_attn, "post_attention_layernorm")?,
             branch(mlp, "post_feedforward_layernorm")?,

@@ -22,13 +22,19 @@ pub struct Outline {
     pub eps: f32,
     pub context: usize,
     pub tied: bool,
-    /// The embedding, the last norm and the head.
-    pub names: [String; 3],
-    /// The path of the layers.
-    pub layers_path: String,
+    pub names: Names,
     /// Set if positions have three axes.
     pub sections: Option<Sections>,
     vocabulary: usize,
+}
+
+/// The paths of the model's parts.
+pub struct Names {
+    pub embedding: String,
+    pub layers: String,
+    /// The last one.
+    pub norm: String,
+    pub head: String,
 }
 
 #[derive(Clone, Copy)]
@@ -74,8 +80,7 @@ impl Outline {
             eps: fields.rms_norm_eps.map_or(1e-6, |eps| eps.0),
             context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
             tied: fields.tie_word_embeddings == Some(true),
-            names: ["model.embed_tokens", "model.norm", "lm_head"].map(String::from),
-            layers_path: "model.layers".into(),
+            names: Names::under("model"),
             sections: None,
             vocabulary: fields.vocab_size.0,
         })
@@ -90,11 +95,7 @@ impl Outline {
             "language_model.model",
             "language_model",
         ];
-        let body = weights.first_under(bodies, "layers").unwrap_or("model");
-        let head =
-            if body.starts_with("language_model") { "language_model.lm_head" } else { "lm_head" };
-        self.names = [format!("{body}.embed_tokens"), format!("{body}.norm"), head.into()];
-        self.layers_path = format!("{body}.layers");
+        self.names = Names::under(weights.first_under(bodies, "layers").unwrap_or("model"));
     }
 
     /// `layer` behind the norm of this name.
@@ -148,7 +149,7 @@ impl Outline {
         rotary: Rotary,
         block: impl Fn(usize) -> Result<[Branch; BRANCHES]>,
     ) -> Result<Model> {
-        let [embedding, norm, head] = &self.names;
+        let Names { embedding, norm, head, .. } = &self.names;
         let blocks = (0..self.layers).map(block).collect::<Result<Vec<_>>>()?;
         let axis = |frequency| self.sections.map_or(0, |sections| sections.axis(frequency));
         let axes = (0..rotary.frequencies.len()).map(axis).collect();
@@ -169,5 +170,15 @@ impl Outline {
             adapters: weights.adapter_count(),
             tower: None,
         })
+    }
+}
+
+impl Names {
+    fn under(body: &str) -> Self {
+        let [embedding, layers, norm] =
+            ["embed_tokens", "layers", "norm"].map(|part| format!("{body}.{part}"));
+        let head =
+            if body.starts_with("language_model") { "language_model.lm_head" } else { "lm_head" };
+        Self { embedding, layers, norm, head: head.into() }
     }
 }

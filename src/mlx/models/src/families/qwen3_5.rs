@@ -9,8 +9,8 @@ use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, LayerKind, Mixture, MixtureConfig, Rotary, Sections, SelfAttention,
-    is_raw_conv, layers_of_kind, load_delta_net,
+    AttentionConfig, LayerKind, Mixture, MixtureConfig, Mlp, Rotary, Sections, SelfAttention,
+    SparseLayers, is_raw_conv, layers_of_kind, load_delta_net,
 };
 use crate::model::Layer;
 use crate::vision;
@@ -21,8 +21,6 @@ struct Fields {
     full_attention_interval: Option<Size>,
     intermediate_size: Option<Size>,
     num_experts: Option<usize>,
-    decoder_sparse_step: Option<Size>,
-    mlp_only_layers: Option<Vec<usize>>,
 }
 
 #[derive(Deserialize)]
@@ -47,7 +45,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     // The converter that transposes convolutions also adds the one that norms are stored without.
     let mut weights = weights.clone();
     let is_raw =
-        |index| is_raw_conv(&weights.at(&outline.layers_path).at(index).at("linear_attn.conv1d"));
+        |index| is_raw_conv(&weights.at(&outline.names.layers).at(index).at("linear_attn.conv1d"));
     weights.norm_offset = if (0..outline.layers).all(is_raw) { 1.0 } else { 0.0 };
 
     let mut attention = AttentionConfig::read(config, Some(256))?;
@@ -56,31 +54,24 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
     attention.gated = true;
 
+    let sparse: SparseLayers = config.parse()?;
     let decoder = outline.build(&weights, rotary, |index| {
-        let block = weights.at(&outline.layers_path).at(index);
+        let block = weights.at(&outline.names.layers).at(index);
         let mixer = if recurrent[index] {
             load_delta_net(&block.at("linear_attn"), &config.parse()?, outline.eps)?
         } else {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
-        let mlp = if fields.has_experts(index) {
+        let mlp = if fields.num_experts.is_some_and(|count| count > 0) && sparse.contains(index) {
             load_mixture(&block.at("mlp"), config.parse()?, outline.hidden)?
         } else {
             let Size(width) =
                 fields.intermediate_size.context("config.json has no intermediate_size")?;
-            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?
+            Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?
         };
         outline.block(&block, mixer, mlp)
     })?;
     decoder.with_tower(vision::qwen::load_qwen3(config, &weights, &[])?)
-}
-
-impl Fields {
-    fn has_experts(&self, layer: usize) -> bool {
-        self.num_experts.is_some_and(|count| count > 0)
-            && (layer + 1).is_multiple_of(self.decoder_sparse_step.map_or(1, |size| size.0))
-            && !self.mlp_only_layers.iter().flatten().any(|&dense| dense == layer)
-    }
 }
 
 fn load_mixture(weights: &Weights, fields: ExpertFields, hidden: usize) -> Result<Box<dyn Layer>> {
@@ -92,18 +83,11 @@ fn load_mixture(weights: &Weights, fields: ExpertFields, hidden: usize) -> Resul
         width: fields.moe_intermediate_size.0,
         routing,
     };
-    let shared_width = fields.shared_expert_intermediate_size.0;
+    let routed = config.load(weights)?;
+    let sizes = [hidden, fields.shared_expert_intermediate_size.0];
     Ok(Box::new(Mixture {
-        router: weights.linear("gate", [config.experts, hidden], false)?,
-        experts: config.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
-        shared_expert: Some(GatedMlp::load(
-            &weights.at("shared_expert"),
-            GatedMlp::USUAL_NAMES,
-            hidden,
-            shared_width,
-            false,
-        )?),
+        shared_expert: Some(Mlp::swiglu(&weights.at("shared_expert"), sizes)?),
         shared_expert_gate: Some(weights.linear("shared_expert_gate", [1, hidden], false)?),
-        backend: weights.backend.clone(),
+        ..routed
     }))
 }

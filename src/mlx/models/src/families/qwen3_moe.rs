@@ -9,7 +9,7 @@ use super::outline::Outline;
 use crate::Model;
 use crate::config::{Config, Size};
 use crate::layers::{
-    AttentionConfig, GatedMlp, MixtureConfig, Rotary, SelfAttention, sliding_windows,
+    AttentionConfig, MixtureConfig, Mlp, Rotary, SelfAttention, SparseLayers, sliding_windows,
 };
 use crate::weights::Weights;
 
@@ -22,20 +22,19 @@ struct Fields {
     num_local_experts: Option<Size<0>>,
     num_experts_per_tok: usize,
     norm_topk_prob: Option<bool>,
-    decoder_sparse_step: Size,
-    mlp_only_layers: Option<Vec<usize>>,
     use_sliding_window: Option<bool>,
 }
 
 pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let config = &config.of_text_model().with_defaults(json!({
-        "num_key_value_heads": 4, "num_experts_per_tok": 8, "decoder_sparse_step": 1,
+        "num_key_value_heads": 4, "num_experts_per_tok": 8,
     }));
     let (mut outline, fields): (_, Fields) = (Outline::read(config, 32_768)?, config.parse()?);
     outline.find_body(weights);
     let mut attention = AttentionConfig::read(config, None)?;
     attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
     let windows = sliding_windows(config, outline.layers, 0)?;
+    let sparse: SparseLayers = config.parse()?;
     let mixture = MixtureConfig {
         hidden: outline.hidden,
         experts: fields.num_experts.or(fields.num_local_experts).map_or(128, |size| size.0),
@@ -45,18 +44,15 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
 
     let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
     outline.build(weights, rotary, |index| {
-        let block = weights.at(&outline.layers_path).at(index);
+        let block = weights.at(&outline.names.layers).at(index);
         let window = windows[index].filter(|_| fields.use_sliding_window == Some(true));
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
-        let has_experts = mixture.experts > 0
-            && (index + 1).is_multiple_of(fields.decoder_sparse_step.0)
-            && !fields.mlp_only_layers.iter().flatten().any(|&dense| dense == index);
-        let mlp = if has_experts {
-            mixture.load_unshared(&block.at("mlp"))?
+        let mlp = if mixture.experts > 0 && sparse.contains(index) {
+            Box::new(mixture.load(&block.at("mlp"))?)
         } else {
             let Size(width) =
                 fields.intermediate_size.context("config.json has no intermediate_size")?;
-            GatedMlp::load(&block.at("mlp"), GatedMlp::USUAL_NAMES, outline.hidden, width, false)?
+            Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?
         };
         outline.block(&block, self_attn, mlp)
     })

@@ -1,9 +1,10 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
+use serde::Deserialize;
 use slabserve_kernels::{Activation, Backend, Expert, Experts, Routing};
 
-use super::GatedMlp;
-use super::Linear;
+use super::{Linear, Mlp};
+use crate::config::Size;
 use crate::model::{Layer, Step};
 use crate::weights::Weights;
 
@@ -29,6 +30,28 @@ impl Layer for Mixture {
     }
 }
 
+impl Mixture {
+    /// With no shared expert.
+    pub fn new(weights: &Weights, router: Linear, experts: Box<dyn Experts>) -> Self {
+        let backend = weights.backend.clone();
+        Self { router, experts, shared_expert: None, shared_expert_gate: None, backend }
+    }
+}
+
+/// Which layers have experts, as Qwen's configs say it.
+#[derive(Deserialize)]
+pub struct SparseLayers {
+    decoder_sparse_step: Option<Size>,
+    mlp_only_layers: Option<Vec<usize>>,
+}
+
+impl SparseLayers {
+    pub fn contains(&self, layer: usize) -> bool {
+        (layer + 1).is_multiple_of(self.decoder_sparse_step.map_or(1, |size| size.0))
+            && !self.mlp_only_layers.iter().flatten().any(|&dense| dense == layer)
+    }
+}
+
 #[derive(Clone)]
 pub struct MixtureConfig {
     pub hidden: usize,
@@ -39,14 +62,10 @@ pub struct MixtureConfig {
 
 impl MixtureConfig {
     /// A router named `gate` and its experts, with no shared one.
-    pub fn load_unshared(&self, weights: &Weights) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(Mixture {
-            router: weights.linear("gate", [self.experts, self.hidden], false)?,
-            experts: self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?,
-            shared_expert: None,
-            shared_expert_gate: None,
-            backend: weights.backend.clone(),
-        }))
+    pub fn load(&self, weights: &Weights) -> Result<Mixture> {
+        let router = weights.linear("gate", [self.experts, self.hidden], false)?;
+        let experts = self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?;
+        Ok(Mixture::new(weights, router, experts))
     }
 
     /// A checkpoint has its experts one by one, stacked by MLX's converter, or stacked with gate
@@ -62,11 +81,8 @@ impl MixtureConfig {
             (1..=count).contains(&chosen),
             "num_experts_per_tok must be 1 to {count}, not {chosen}"
         );
-        let [gate, up, down] = if weights.has_under("experts.0.w1") {
-            ["w1", "w3", "w2"]
-        } else {
-            GatedMlp::USUAL_NAMES
-        };
+        let [gate, up, down] =
+            if weights.has_under("experts.0.w1") { ["w1", "w3", "w2"] } else { Mlp::GATED_NAMES };
         let is_fused = fused_names.iter().any(|name| weights.has(name));
         let is_stacked = weights.has_under("switch_mlp");
         let expert = |id: usize| {

@@ -20,6 +20,8 @@ impl Layer for Mlp {
 }
 
 impl Mlp {
+    pub const GATED_NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
     pub fn apply(&self, x: &Array) -> Result<Array> {
         self.adapted(x, &AdapterChoices::default())
     }
@@ -55,6 +57,11 @@ impl Mlp {
         Self::new(weights, &gate_and_up, Activation::Gated(curve), down)
     }
 
+    /// Llama's: gated by SiLU, under the usual names and with no biases.
+    pub fn swiglu(weights: &Weights, sizes: [usize; 2]) -> Result<Box<dyn Layer>> {
+        Ok(Box::new(Self::gated(weights, Self::GATED_NAMES, sizes, Curve::Silu, false)?))
+    }
+
     /// Gated by SiLU, from a checkpoint that has the gate and the value in one matrix.
     pub fn fused(
         weights: &Weights,
@@ -77,23 +84,6 @@ impl Mlp {
             activation: weights.backend.activation(activation, down.weight.shape[1])?,
             down_proj: weights.fuse(&[down])?,
         })
-    }
-}
-
-/// Llama's MLP, gated by SiLU.
-pub struct GatedMlp;
-
-impl GatedMlp {
-    pub const USUAL_NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-
-    pub fn load(
-        weights: &Weights,
-        names: [&str; 3],
-        hidden: usize,
-        width: usize,
-        biased: bool,
-    ) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(Mlp::gated(weights, names, [hidden, width], Curve::Silu, biased)?))
     }
 }
 

@@ -7,7 +7,7 @@ use slabserve_kernels::{Curve, PatchSpec};
 use super::embedding::PatchEmbedding;
 use super::{Block, Geometry, Merger, Projection, Tower};
 use crate::config::{Config, Size};
-use crate::layers::{GatedMlp, Mlp, curve_named};
+use crate::layers::{Mlp, curve_named};
 use crate::weights::Weights;
 
 const EPS: f32 = 1e-6;
@@ -63,8 +63,7 @@ pub fn load_qwen2_5(config: &Config, weights: &Weights) -> Result<Option<Tower>>
     let block = |index: usize| {
         let block = weights.at("blocks").at(index);
         let norms = [block.rms_norm("norm1", hidden, EPS)?, block.rms_norm("norm2", hidden, EPS)?];
-        let mlp =
-            Mlp::gated(&block.at("mlp"), GatedMlp::USUAL_NAMES, [hidden, width], curve, true)?;
+        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, [hidden, width], curve, true)?;
         Ok(Block { is_windowed: !full.contains(&index), ..shape.block(&block, norms, mlp)? })
     };
     let mlp = Mlp::plain(
