@@ -8,15 +8,13 @@ use serde_json::Value;
 use slabserve_kernels::{Scheme, Tensor};
 
 use crate::config::Config;
+use crate::vision::is_in_tower;
 
 /// MLX's converter uses the first. A row that it does not divide may still take the second.
 const GROUPS: [usize; 2] = [64, 32];
 
 /// Routers are tiny, and an error in one changes which experts run.
 const ROUTERS: [&str; 4] = ["gate", "router", "router.layer", "shared_expert_gate"];
-
-/// A vision tower runs once for a picture, so it gains no speed, and it loses more than text layers.
-const TOWERS: [&str; 2] = ["visual", "vision"];
 
 #[derive(Default)]
 pub struct Quantization {
@@ -78,7 +76,8 @@ impl Quantization {
         match self.exceptions.get(module) {
             Some(own) => first_that_fits(own.as_slice(), weight),
             None if ROUTERS.iter().any(is_router) => weight,
-            None if TOWERS.iter().any(|tower| module.contains(tower)) => weight,
+            // A tower runs once for a picture, so it gains no speed, and it loses more than text layers.
+            None if is_in_tower(module) => weight,
             None => first_that_fits(&self.usual, weight),
         }
     }
@@ -103,5 +102,30 @@ fn scheme(fields: &Value) -> Result<Scheme> {
             Scheme::affine(number("bits", 4)?, number("group_size", 64)?)
         }
         mode => bail!("mode must be affine or mxfp4, not {mode}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use slabserve_kernels::{Float, Origin};
+
+    use super::*;
+
+    #[test]
+    fn routers_and_every_part_of_a_tower_stay_as_they_are() {
+        let is_quantized = |module| {
+            let origin = Origin::Random { seed: 0, mean: 0.0, spread: 1.0 };
+            let weight = Tensor { shape: vec![64, 64], float: Float::F32, origin };
+            Quantization::to_bits(4).unwrap().of_projection(module, weight).scheme().is_some()
+        };
+        assert!(is_quantized("model.text_model.layers.0.mlp.gate_proj"));
+        for module in [
+            "model.layers.0.mlp.gate",
+            "visual.merger.mlp.0",
+            "model.vision_model.encoder.layers.0.mlp.fc1",
+            "model.connector.modality_projection.proj",
+        ] {
+            assert!(!is_quantized(module), "{module}");
+        }
     }
 }

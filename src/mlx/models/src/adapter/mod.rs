@@ -12,13 +12,11 @@ use settings::Settings;
 use slabserve_kernels::{Tensor, Update};
 
 use crate::checkpoint::Checkpoint;
+use crate::vision::is_in_tower;
 use crate::weights::{Place, Projection};
 
 /// Who saved a model decides which of these wrap its layers.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "backbone"];
-
-const TOWERS: [&str; 5] =
-    ["visual", "vision_tower", "vision_model", "connector", "multi_modal_projector"];
 
 /// How tensors of modules that take no updates are named, and what those modules are.
 const FIXED: [(&str, &str); 5] = [
@@ -116,7 +114,7 @@ fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<Strin
 
     let mut modules = BTreeMap::new();
     for tensor in stored.names() {
-        if tensor.split('.').any(|part| TOWERS.contains(&part)) {
+        if is_in_tower(tensor) {
             ensure!(
                 !has_tower,
                 "it updates the vision tower ({tensor}), which is not supported; \

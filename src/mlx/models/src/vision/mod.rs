@@ -15,6 +15,13 @@ use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
 
 use crate::layers::Mlp;
 
+/// Whether a module or a tensor is part of a tower, in any layout of any checkpoint.
+pub(crate) fn is_in_tower(path: &str) -> bool {
+    const TOWERS: [&str; 5] =
+        ["visual", "vision_tower", "vision_model", "connector", "multi_modal_projector"];
+    path.split('.').any(|part| TOWERS.contains(&part))
+}
+
 /// What one run of the tower sees, already resized. Plain data, for any thread.
 #[derive(Debug, PartialEq)]
 pub struct Picture {
