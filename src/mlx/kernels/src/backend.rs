@@ -1,13 +1,12 @@
 //! The device, and which version of each operation runs on it.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Workers, node};
-use crate::cuda::{self, Receipt, Staging};
+use crate::cuda::{self, Buffers, Receipt};
 use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
 use crate::{Device, Float, KvSettings};
@@ -28,7 +27,7 @@ pub struct Backend {
 pub(crate) enum Kernels {
     Portable,
     Cpu(Arc<Workers>),
-    Cuda(Rc<Staging>),
+    Cuda(Buffers),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +55,7 @@ impl Backend {
             cuda::keep_freed_memory()?;
         }
         let kernels = match device {
-            Device::Gpu if tuned && on_cuda => Kernels::Cuda(Rc::new(Staging::new()?)),
+            Device::Gpu if tuned && on_cuda => Kernels::Cuda(Buffers::new()?),
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
@@ -115,14 +114,14 @@ impl Backend {
     /// A step's ids or indices, as `[words]` of u32.
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
         match &self.kernels {
-            Kernels::Cuda(staging) => staging.upload(words),
+            Kernels::Cuda(Buffers { staging, .. }) => staging.upload(words),
             _ => Ok(Array::from_slice(words, &dims([words.len()]))),
         }
     }
 
     /// Starts evaluating `words`, which must be contiguous u32.
     pub(crate) fn download(&self, words: &Array) -> Result<Download> {
-        if let Kernels::Cuda(staging) = &self.kernels {
+        if let Kernels::Cuda(Buffers { staging, .. }) = &self.kernels {
             return staging.download(words).map(Download::Staged);
         }
         transforms::async_eval([words])?;

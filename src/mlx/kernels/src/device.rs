@@ -1,6 +1,7 @@
 //! What the loaded MLX library can run on.
 
 use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::{Stream, memory};
@@ -80,7 +81,18 @@ fn gpu_count() -> c_int {
     count
 }
 
-pub(crate) fn gpu_property(name: &CStr) -> Result<usize> {
+/// The version of an NVIDIA card, such as (9, 0).
+pub(crate) fn compute_capability() -> Result<(usize, usize)> {
+    static KNOWN: OnceLock<(usize, usize)> = OnceLock::new();
+    if let Some(&version) = KNOWN.get() {
+        return Ok(version);
+    }
+    let version =
+        (gpu_property(c"compute_capability_major")?, gpu_property(c"compute_capability_minor")?);
+    Ok(*KNOWN.get_or_init(|| version))
+}
+
+fn gpu_property(name: &CStr) -> Result<usize> {
     let mut value = 0;
     // SAFETY: both handles are made, used and freed here.
     let found = unsafe {

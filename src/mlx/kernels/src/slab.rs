@@ -8,7 +8,7 @@ use slabserve_scheduler::{BlockCopy, StateKind};
 use crate::Backend;
 use crate::backend::Kernels;
 
-/// A ticket holds nothing. It is too large for MLX's pool of scalars, which the host writes to.
+/// A ticket holds nothing.
 pub(crate) const TICKET: (&[i32], Dtype) = (&[4], Dtype::Uint32);
 
 /// An operation with a memory. Its slab is counted in units: blocks of KV, or slots of state.

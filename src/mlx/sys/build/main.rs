@@ -37,7 +37,7 @@ fn build() -> Result<()> {
     native
         .includes([&mlx.join("include"), &c_api, Path::new("native")])
         .file(single_unit(&c_api, &out)?)
-        .files(["native/bridge.cpp", "native/gaps.cpp"])
+        .files(["native/cpu_node.cpp", "native/cuda_node.cpp", "native/gaps.cpp"])
         .try_compile("mlxc")
         .context(NEED_COMPILER)?;
 

@@ -1,4 +1,4 @@
-// Puts a function of ours into the MLX graph, as an operation on a CPU stream.
+// Puts a function or a CUDA kernel of ours into the MLX graph, as an operation.
 #pragma once
 
 #include "mlx/c/array.h"
@@ -31,6 +31,28 @@ typedef struct {
 int slab_cpu_node(
     mlx_array* results,
     slab_function function,
+    const mlx_array* inputs,
+    size_t input_count,
+    const slab_output* outputs,
+    size_t output_count,
+    mlx_stream stream);
+
+#define SLAB_MAX_ARRAYS 16
+#define SLAB_MAX_SIZES 6
+
+// `function` is a CUfunction. It takes the inputs, the outputs, and as many of `sizes` as it wants.
+typedef struct {
+  void* function;
+  unsigned blocks[2], threads, shared_bytes;
+  int sizes[SLAB_MAX_SIZES];
+  // It may start before the kernel ahead of it has ended, and waits for that one itself.
+  bool overlaps;
+} slab_launch;
+
+// As slab_cpu_node, for at most SLAB_MAX_ARRAYS inputs and outputs together.
+int slab_cuda_node(
+    mlx_array* results,
+    const slab_launch* launch,
     const mlx_array* inputs,
     size_t input_count,
     const slab_output* outputs,

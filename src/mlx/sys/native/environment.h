@@ -6,8 +6,8 @@
 
 #ifdef __linux__
 __attribute__((constructor)) static void set_mlx_defaults() {
-  // Steps vary too much to replay, and MLX throws once its graph cache has missed often enough.
-  setenv("MLX_USE_CUDA_GRAPHS", "0", false);
+  // The exception: our kernels go straight to the stream, and would overtake a graph.
+  setenv("MLX_USE_CUDA_GRAPHS", "0", true);
   // cuDNN compiles attention again for every new length.
   setenv("MLX_CUDA_USE_CUDNN_SDPA", "0", false);
   // An f32 checkpoint is multiplied in f32.

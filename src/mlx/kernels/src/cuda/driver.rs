@@ -1,6 +1,6 @@
 //! The few calls to the CUDA driver that MLX does not make for us. MLX has already loaded it.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -9,6 +9,38 @@ use libloading::{Library, Symbol};
 
 /// `CU_MEMPOOL_ATTR_RELEASE_THRESHOLD`.
 const RELEASE_THRESHOLD: c_int = 4;
+/// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
+const MOST_SHARED_BYTES: c_int = 8;
+
+static DRIVER: Loaded = Loaded::new("libcuda.so.1");
+
+/// A kernel's entry point, which stays loaded for good.
+#[derive(Clone, Copy)]
+pub struct Function(pub *mut c_void);
+
+/// The function of this name in what NVRTC has made.
+pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Function> {
+    type Load = unsafe extern "C" fn(*mut *mut c_void, *const u8) -> c_int;
+    type Find = unsafe extern "C" fn(*mut *mut c_void, *mut c_void, *const c_char) -> c_int;
+    type SetAttribute = unsafe extern "C" fn(*mut c_void, c_int, c_int) -> c_int;
+    let check = |status: c_int| {
+        ensure!(status == 0, "cannot load {name}: CUDA error {status}");
+        Ok(())
+    };
+    let (mut module, mut found, symbol) = (ptr::null_mut(), ptr::null_mut(), CString::new(name)?);
+    // SAFETY: these are the signatures in cuda.h, and the pointers are valid for the calls.
+    unsafe {
+        check(DRIVER.function::<Load>("cuModuleLoadData")?(&mut module, machine_code.as_ptr()))?;
+        check(DRIVER.function::<Find>("cuModuleGetFunction")?(
+            &mut found,
+            module,
+            symbol.as_ptr(),
+        ))?;
+        let set = DRIVER.function::<SetAttribute>("cuFuncSetAttribute")?;
+        check(set(found, MOST_SHARED_BYTES, shared_bytes.try_into()?))?;
+    }
+    Ok(Function(found))
+}
 
 /// By default the driver returns freed memory to the system at every wait, and mapping it again
 /// costs milliseconds. Kept, it serves the next step whatever that step's size.
@@ -19,8 +51,8 @@ pub fn keep_freed_memory() -> Result<()> {
     // SAFETY: these are the signatures in cuda.h, and the pointers are valid for the calls.
     unsafe {
         // A device without memory pools has nothing to set.
-        if function::<GetPool>("cuDeviceGetDefaultMemPool")?(&mut pool, 0) == 0 {
-            let status = function::<SetAttribute>("cuMemPoolSetAttribute")?(
+        if DRIVER.function::<GetPool>("cuDeviceGetDefaultMemPool")?(&mut pool, 0) == 0 {
+            let status = DRIVER.function::<SetAttribute>("cuMemPoolSetAttribute")?(
                 pool,
                 RELEASE_THRESHOLD,
                 &mut threshold,
@@ -43,7 +75,7 @@ impl Pinned {
         let mut start = ptr::null_mut();
         // SAFETY: this is the signature in cuda.h, and the pointer is valid for the call.
         let status = unsafe {
-            function::<Allocate>("cuMemHostAlloc")?(&mut start, words * size_of::<u32>(), 0)
+            DRIVER.function::<Allocate>("cuMemHostAlloc")?(&mut start, words * size_of::<u32>(), 0)
         };
         ensure!(status == 0, "cannot allocate pinned memory: CUDA error {status}");
         Ok(Self { start, words })
@@ -54,18 +86,29 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         type Free = unsafe extern "C" fn(*mut u32) -> c_int;
         // SAFETY: this is the signature in cuda.h, and the memory came from `new`.
-        _ = unsafe { function::<Free>("cuMemFreeHost").map(|free| free(self.start)) };
+        _ = unsafe { DRIVER.function::<Free>("cuMemFreeHost").map(|free| free(self.start)) };
     }
 }
 
-/// # Safety
-/// `Signature` must be the function's own.
-unsafe fn function<Signature>(name: &str) -> Result<Symbol<'static, Signature>> {
-    static DRIVER: OnceLock<Result<Library, libloading::Error>> = OnceLock::new();
-    // SAFETY: the library is already loaded, so no initialiser runs.
-    let driver = DRIVER.get_or_init(|| unsafe { Library::new("libcuda.so.1") });
-    let driver =
-        driver.as_ref().map_err(|error| anyhow!("cannot open the CUDA driver: {error}"))?;
-    // SAFETY: the caller vouches for the signature.
-    Ok(unsafe { driver.get(name.as_bytes()) }?)
+/// A library that MLX links.
+pub struct Loaded {
+    name: &'static str,
+    library: OnceLock<Result<Library, libloading::Error>>,
+}
+
+impl Loaded {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, library: OnceLock::new() }
+    }
+
+    /// # Safety
+    /// `Signature` must be the function's own.
+    pub unsafe fn function<Signature>(&self, name: &str) -> Result<Symbol<'_, Signature>> {
+        // SAFETY: the library is already loaded, so no initialiser runs.
+        let library = self.library.get_or_init(|| unsafe { Library::new(self.name) });
+        let library =
+            library.as_ref().map_err(|error| anyhow!("cannot open {}: {error}", self.name))?;
+        // SAFETY: the caller vouches for the signature.
+        Ok(unsafe { library.get(name.as_bytes()) }?)
+    }
 }

@@ -1,15 +1,20 @@
 //! CUDA source as an operation in the MLX graph.
+//!
+//! MLX's own custom kernels build and hash their whole text at each launch, and cannot overlap.
 
-use std::ffi::CString;
+use std::cell::RefCell;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype, Stream};
-use mlx_sys as sys;
+use mlx_sys::{self as sys, SLAB_MAX_ARRAYS, SLAB_MAX_SIZES, slab_launch, slab_output};
 
+use super::compiler::compile;
+use super::driver::Function;
 use crate::Float;
-use crate::tensor::dims;
+use crate::device::compute_capability;
 
 /// `code` defines `run`, which takes a pointer for each of `IN` inputs and then `OUT` outputs.
+#[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub name: &'static str,
     pub code: &'a str,
@@ -21,6 +26,8 @@ pub struct Source<'a> {
     pub constants: &'a [String],
     /// `run` also takes the second dimension of the first input, so one text serves all widths.
     pub takes_width: bool,
+    /// `run` calls `await_inputs` itself, having read what no recent kernel writes.
+    pub starts_early: bool,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
     /// Limits registers so that this many blocks fit a multiprocessor.
@@ -28,10 +35,18 @@ pub struct Source<'a> {
 }
 
 pub struct Kernel<const IN: usize, const OUT: usize> {
-    handle: sys::mlx_fast_cuda_kernel,
     name: &'static str,
-    threads: usize,
+    /// All of the text before the entry point's parameters.
+    head: String,
+    takes_width: bool,
+    starts_early: bool,
+    launch: slab_launch,
+    /// By the types of the arrays, which the compiler thus checks against those of `run`.
+    compiled: RefCell<Vec<(Types<IN, OUT>, Function)>>,
 }
+
+/// Of the inputs and of the outputs.
+type Types<const IN: usize, const OUT: usize> = ([Dtype; IN], [Dtype; OUT]);
 
 impl Default for Source<'_> {
     fn default() -> Self {
@@ -42,6 +57,7 @@ impl Default for Source<'_> {
             threads: 256,
             constants: &[],
             takes_width: false,
+            starts_early: false,
             shared_bytes: 0,
             resident_blocks: 1,
         }
@@ -49,27 +65,26 @@ impl Default for Source<'_> {
 }
 
 impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
-    /// MLX compiles each distinct text once, however many layers make it.
+    /// It is compiled when first launched.
     pub fn new(source: Source) -> Result<Self> {
-        let inputs: Vec<_> = (0..IN).map(|index| format!("input{index}")).collect();
-        let outputs: Vec<_> = (0..OUT).map(|index| format!("output{index}")).collect();
-        let width = Vec::from_iter(source.takes_width.then(|| "input0_shape[1]".to_owned()));
-        let (header, body) = source.text(&[&inputs[..], &outputs, &width].concat());
-        let (name, header, body) =
-            (CString::new(source.name)?, CString::new(header)?, CString::new(body)?);
-        let (inputs, outputs) = (names(inputs)?, names(outputs)?);
-        // SAFETY: MLX copies the strings and the lists, which are freed once.
-        let handle = unsafe {
-            let (name, body, header, shared) =
-                (name.as_ptr(), body.as_ptr(), header.as_ptr(), source.shared_bytes as i32);
-            let handle =
-                sys::mlx_fast_cuda_kernel_new(name, inputs, outputs, body, header, true, shared);
-            sys::mlx_vector_string_free(inputs);
-            sys::mlx_vector_string_free(outputs);
-            handle
+        const { assert!(IN + OUT <= SLAB_MAX_ARRAYS as usize) };
+        let Source { name, code, threads, resident_blocks, takes_width, starts_early, .. } = source;
+        let constants: String =
+            source.constants.iter().map(|each| format!("constexpr auto {each};\n")).collect();
+        let (floats, prelude) = (include_str!("floats.cuh"), include_str!("prelude.cuh"));
+        let float = type_name(source.float.dtype());
+        let head = format!(
+            "namespace slab {{\n{floats}using T = {float};\nconstexpr int THREADS = {threads};\n\
+             {constants}{prelude}{code}\
+             extern \"C\" __global__ void __launch_bounds__({threads}, {resident_blocks}) slab_{name}"
+        );
+        let launch = slab_launch {
+            threads: threads.try_into()?,
+            shared_bytes: source.shared_bytes.try_into()?,
+            overlaps: compute_capability()? >= (9, 0),
+            ..slab_launch::default()
         };
-        ensure!(!handle.ctx.is_null(), "MLX refused the CUDA kernel {}", source.name);
-        Ok(Self { handle, name: source.name, threads: source.threads })
+        Ok(Self { name, head, takes_width, starts_early, launch, compiled: RefCell::default() })
     }
 
     /// Returns lazy arrays, which a grid of `blocks` fills when they are evaluated.
@@ -79,77 +94,77 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         inputs: [&Array; IN],
         outputs: [(&[i32], Dtype); OUT],
     ) -> Result<[Array; OUT]> {
-        let [threads, across, down] = dims([self.threads, blocks[0] * self.threads, blocks[1]]);
+        let width = self.takes_width.then(|| inputs[0].dim(1) as usize);
+        self.launch_with(blocks, inputs, outputs, width.as_slice())
+    }
+
+    /// `run` takes `sizes` last, each as an `int`. Every launch must have as many.
+    pub fn launch_with(
+        &self,
+        blocks: [usize; 2],
+        inputs: [&Array; IN],
+        outputs: [(&[i32], Dtype); OUT],
+        sizes: &[usize],
+    ) -> Result<[Array; OUT]> {
+        ensure!(sizes.len() <= SLAB_MAX_SIZES as usize, "{} has too many sizes", self.name);
+        let types = (inputs.map(Array::dtype), outputs.map(|(_, dtype)| dtype));
+        let mut launch = slab_launch {
+            function: self.function(types, sizes.len())?.0,
+            blocks: [blocks[0].try_into()?, blocks[1].try_into()?],
+            ..self.launch
+        };
+        for (argument, &size) in launch.sizes.iter_mut().zip(sizes) {
+            *argument = size.try_into()?;
+        }
+        let inputs = inputs.map(Array::as_ptr);
+        let outputs = outputs.map(|(shape, dtype)| slab_output {
+            shape: shape.as_ptr(),
+            rank: shape.len(),
+            dtype: dtype.into(),
+        });
+        let mut results = [sys::mlx_array::default(); OUT];
         let stream = Stream::thread_local_or_default();
-        let mut made = [sys::mlx_array::default(); OUT];
-        // SAFETY: every handle is alive while it is used, and those made here are freed once.
+        // SAFETY: each pointer comes with its length and outlives the call. The function was compiled
+        // for these arguments, and is never unloaded.
         let status = unsafe {
-            let config = sys::mlx_fast_cuda_kernel_config_new();
-            let mut status = sys::mlx_fast_cuda_kernel_config_set_grid(config, across, down, 1)
-                | sys::mlx_fast_cuda_kernel_config_set_thread_group(config, threads, 1, 1);
-            for (shape, dtype) in outputs {
-                status |= sys::mlx_fast_cuda_kernel_config_add_output_arg(
-                    config,
-                    shape.as_ptr(),
-                    shape.len(),
-                    dtype.into(),
-                );
-            }
-            let inputs = sys::mlx_vector_array_new_data(inputs.map(Array::as_ptr).as_ptr(), IN);
-            let mut results = sys::mlx_vector_array_new();
-            status |= sys::mlx_fast_cuda_kernel_apply(
-                &mut results,
-                self.handle,
-                inputs,
-                config,
-                stream.as_ptr(),
-            );
-            for (index, array) in made.iter_mut().enumerate() {
-                status |= sys::mlx_vector_array_get(array, results, index);
-            }
-            sys::mlx_vector_array_free(results);
-            sys::mlx_vector_array_free(inputs);
-            sys::mlx_fast_cuda_kernel_config_free(config);
-            status
+            let (results, inputs, outputs) =
+                (results.as_mut_ptr(), inputs.as_ptr(), outputs.as_ptr());
+            sys::slab_cuda_node(results, &launch, inputs, IN, outputs, OUT, stream.as_ptr())
         };
-        ensure!(status == 0, "MLX refused to launch the CUDA kernel {}", self.name);
+        ensure!(status == 0, "MLX refused the CUDA kernel {}", self.name);
         // SAFETY: on success each is a new handle that we own.
-        Ok(made.map(|array| unsafe { Array::from_ptr(array) }))
+        Ok(results.map(|array| unsafe { Array::from_ptr(array) }))
+    }
+
+    fn function(&self, (inputs, outputs): Types<IN, OUT>, sizes: usize) -> Result<Function> {
+        let mut compiled = self.compiled.borrow_mut();
+        if let Some(&(_, known)) = compiled.iter().find(|it| it.0 == (inputs, outputs)) {
+            return Ok(known);
+        }
+        let types = (inputs.iter().map(|&it| format!("const {}*", type_name(it))))
+            .chain(outputs.iter().map(|&it| format!("{}*", type_name(it))))
+            .chain(std::iter::repeat_n("int".into(), sizes));
+        let (parameters, arguments): (Vec<_>, Vec<_>) =
+            types.enumerate().map(|(at, it)| (format!("{it} a{at}"), format!("a{at}"))).unzip();
+        let wait = if self.starts_early { "" } else { "await_inputs();" };
+        let (head, parameters, arguments) =
+            (&self.head, parameters.join(", "), arguments.join(", "));
+        let text = format!("{head}({parameters}) {{ {wait} run({arguments}); }}\n}}\n");
+        let name = format!("slab_{}", self.name);
+        let function = compile(&name, text, self.launch.shared_bytes as usize)?;
+        compiled.push(((inputs, outputs), function));
+        Ok(function)
     }
 }
 
-impl<const IN: usize, const OUT: usize> Drop for Kernel<IN, OUT> {
-    fn drop(&mut self) {
-        // SAFETY: we own the handle, and arrays that it made do not refer to it.
-        unsafe { sys::mlx_fast_cuda_kernel_free(self.handle) }
+fn type_name(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::Float32 => "float",
+        Dtype::Bfloat16 => "Bf16",
+        Dtype::Float16 => "F16",
+        Dtype::Uint8 => "unsigned char",
+        Dtype::Uint32 => "unsigned",
+        Dtype::Int32 => "int",
+        _ => "void",
     }
-}
-
-impl Source<'_> {
-    /// What goes before the function that MLX writes, and what goes inside it.
-    fn text(&self, arguments: &[String]) -> (String, String) {
-        let Self { name, code, threads, resident_blocks, .. } = self;
-        let float = match self.float {
-            Float::F32 => "float",
-            Float::Bf16 => "__nv_bfloat16",
-            Float::F16 => "__half",
-        };
-        let constants: String =
-            self.constants.iter().map(|each| format!("constexpr auto {each};\n")).collect();
-        let prelude = include_str!("prelude.cuh");
-        // MLX writes the signature, so launch bounds can enter it only as part of the name.
-        let function = format!("custom_kernel_{name}");
-        let header = format!(
-            "namespace slab {{\nusing T = {float};\nconstexpr int THREADS = {threads};\n{constants}{prelude}{code}}}\n\
-             #define {function} __launch_bounds__({threads}, {resident_blocks}) {function}\n"
-        );
-        (header, format!("#undef {function}\nslab::run({});", arguments.join(", ")))
-    }
-}
-
-fn names(names: Vec<String>) -> Result<sys::mlx_vector_string> {
-    let names = names.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
-    let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-    // SAFETY: MLX copies the strings, which are alive for the call.
-    Ok(unsafe { sys::mlx_vector_string_new_data(pointers.as_mut_ptr(), pointers.len()) })
 }

@@ -1,10 +1,29 @@
-//! What the CUDA kernels share. They are source text, compiled by MLX when first run, so one binary
-//! serves the CPU and the CUDA library.
+//! What the CUDA kernels share. They are source text, compiled when first run, so one binary serves
+//! the CPU and the CUDA library.
 
+mod compiler;
 mod driver;
 mod kernel;
+mod scratch;
 mod staging;
+
+use std::rc::Rc;
 
 pub use driver::keep_freed_memory;
 pub use kernel::{Kernel, Source};
-pub use staging::{Receipt, Staging};
+pub use scratch::Scratch;
+pub use staging::Receipt;
+use staging::Staging;
+
+/// The buffers that all of a backend's operations use.
+#[derive(Clone)]
+pub struct Buffers {
+    pub staging: Rc<Staging>,
+    pub scratch: Rc<Scratch>,
+}
+
+impl Buffers {
+    pub fn new() -> anyhow::Result<Self> {
+        Ok(Self { staging: Rc::new(Staging::new()?), scratch: Rc::default() })
+    }
+}

@@ -6,6 +6,15 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 // Attention scores are kept in base 2. The floor is finite, so that differences of maxima are never NaN.
 constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
 
+// From sm_90 on, a kernel starts while the one ahead of it still runs. It must wait here before it
+// writes anything, or reads what a recent kernel wrote; and it must never read that with __ldg or
+// through __restrict__, since such a load may be moved ahead of the wait.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 
 // Elements that one instruction loads.

@@ -1,15 +1,18 @@
-// Copies between an array and a pinned buffer, whose header gives the count and the direction.
+// Copies between an array and a pinned buffer, whose address comes in two parts.
 
-__device__ void run(const unsigned* address, const unsigned* outgoing, unsigned* incoming) {
-  volatile unsigned* header = *reinterpret_cast<unsigned* const*>(address);
-  volatile unsigned* words = header + HEADER_WORDS;
-  const unsigned index = blockIdx.x * THREADS + threadIdx.x;
-  // Each read crosses the bus, so all are issued at once. The buffer covers the whole grid.
-  const unsigned count = header[0], to_host = header[1], word = words[index];
-  if (index >= count) return;
-  if (to_host) {
-    words[index] = outgoing[index];
-  } else {
-    incoming[index] = word;
-  }
+__device__ inline volatile unsigned& word_of(int high, int low, int index) {
+  return reinterpret_cast<volatile unsigned*>(size_t(high) << LOW_BITS | low)[index];
+}
+
+__device__ void run(unsigned* incoming, int high, int low, int count) {
+  const int index = blockIdx.x * THREADS + threadIdx.x;
+  const unsigned word = index < count ? word_of(high, low, index) : 0;
+  await_inputs();
+  if (index < count) incoming[index] = word;
+}
+
+__device__ void run(const unsigned* outgoing, unsigned* ticket, int high, int low, int count) {
+  const int index = blockIdx.x * THREADS + threadIdx.x;
+  await_inputs();
+  if (index < count) word_of(high, low, index) = outgoing[index];
 }

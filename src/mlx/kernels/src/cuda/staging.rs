@@ -12,24 +12,25 @@ use mlx_rs::{Array, Dtype, transforms};
 
 use super::driver::Pinned;
 use super::{Kernel, Source};
+use crate::slab::TICKET;
 use crate::tensor::dims;
 
 /// Enough for several steps, so that a buffer is long idle when its turn comes again.
 const BUFFERS: usize = 64;
 const MIN_WORDS: usize = 1 << 16;
-const HEADER_WORDS: usize = 32;
 const THREADS: usize = 256;
+/// An address reaches the kernel as two `int`s.
+const LOW_BITS: usize = 31;
 
 pub struct Staging {
-    copy: Kernel<2, 1>,
+    to_device: Kernel<0, 1>,
+    to_host: Kernel<1, 1>,
     /// Oldest use first.
     buffers: RefCell<VecDeque<Buffer>>,
 }
 
 struct Buffer {
     memory: Pinned,
-    /// `memory`'s address, for the kernel.
-    address: Array,
     /// Once this is evaluated, the device is done with `memory`.
     last_use: Option<Array>,
 }
@@ -43,67 +44,69 @@ pub struct Receipt {
 
 impl Staging {
     pub fn new() -> Result<Self> {
-        let constants = &[format!("HEADER_WORDS = {HEADER_WORDS}")];
-        let code = include_str!("staging.cu");
-        let copy = Kernel::new(Source {
+        let source = Source {
             name: "staging",
-            code,
+            code: include_str!("staging.cu"),
             threads: THREADS,
-            constants,
+            constants: &[format!("LOW_BITS = {LOW_BITS}")],
+            starts_early: true,
             ..Source::default()
-        })?;
-        Ok(Self { copy, buffers: RefCell::default() })
+        };
+        let (to_device, to_host) = (Kernel::new(source)?, Kernel::new(source)?);
+        Ok(Self { to_device, to_host, buffers: RefCell::default() })
     }
 
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
-        let mut buffer = self.prepare(words.len(), false)?;
-        buffer.idle()?[HEADER_WORDS..][..words.len()].copy_from_slice(words);
-        let (blocks, shape) = ([words.len().div_ceil(THREADS), 1], dims([words.len()]));
-        let [uploaded] =
-            self.copy.launch(blocks, [&buffer.address; 2], [(&shape, Dtype::Uint32)])?;
-        buffer.last_use = Some(uploaded.clone());
+        let count = words.len();
+        let mut buffer = self.take_buffer(count)?;
+        buffer.idle()?[..count].copy_from_slice(words);
+        let uploaded = buffer.copy(&self.to_device, [], count, (&dims([count]), Dtype::Uint32))?;
         self.buffers.borrow_mut().push_back(buffer);
         Ok(uploaded)
     }
 
     pub fn download(self: &Rc<Self>, words: &Array) -> Result<Receipt> {
         let count = words.size();
-        let mut buffer = self.prepare(count, true)?;
-        let [done] = self.copy.launch(
-            [count.div_ceil(THREADS), 1],
-            [&buffer.address, words],
-            [(&[4], Dtype::Uint32)],
-        )?;
-        transforms::async_eval([&*buffer.last_use.insert(done)])?;
+        let mut buffer = self.take_buffer(count)?;
+        buffer.idle()?;
+        transforms::async_eval([&buffer.copy(&self.to_host, [words], count, TICKET)?])?;
         Ok(Receipt { staging: self.clone(), buffer, count })
     }
 
-    fn prepare(&self, count: usize, to_host: bool) -> Result<Buffer> {
-        let words = HEADER_WORDS + count.next_power_of_two().max(MIN_WORDS);
+    fn take_buffer(&self, count: usize) -> Result<Buffer> {
+        let words = count.next_power_of_two().max(MIN_WORDS);
         let mut buffers = self.buffers.borrow_mut();
         let oldest = if buffers.len() >= BUFFERS { buffers.pop_front() } else { None };
-        let mut buffer = oldest
-            .filter(|buffer| buffer.memory.words >= words)
-            .map_or_else(|| Buffer::new(words), Ok)?;
-        buffer.idle()?[..2].copy_from_slice(&[count.try_into()?, to_host.into()]);
-        Ok(buffer)
+        match oldest {
+            Some(buffer) if buffer.memory.words >= words => Ok(buffer),
+            _ => Ok(Buffer { memory: Pinned::new(words)?, last_use: None }),
+        }
     }
 }
 
 impl Receipt {
     pub fn wait(mut self) -> Result<Vec<u32>> {
-        let words = self.buffer.idle()?[HEADER_WORDS..][..self.count].to_vec();
+        let words = self.buffer.idle()?[..self.count].to_vec();
         self.staging.buffers.borrow_mut().push_back(self.buffer);
         Ok(words)
     }
 }
 
 impl Buffer {
-    fn new(words: usize) -> Result<Self> {
-        let memory = Pinned::new(words)?;
-        // Two addresses long, to keep it out of MLX's pool of scalars, which the host writes to.
-        let address: [u32; 4] = bytemuck::cast([memory.start as u64; 2]);
-        Ok(Self { memory, address: Array::from_slice(&address, &[4]), last_use: None })
+    /// The kernel gets the count as an argument. Reads of one word in the host's memory take turns,
+    /// at a microsecond each.
+    fn copy<const IN: usize>(
+        &mut self,
+        kernel: &Kernel<IN, 1>,
+        inputs: [&Array; IN],
+        count: usize,
+        output: (&[i32], Dtype),
+    ) -> Result<Array> {
+        let address = self.memory.start as usize;
+        let sizes = [address >> LOW_BITS, address % (1 << LOW_BITS), count];
+        let [result] =
+            kernel.launch_with([count.div_ceil(THREADS), 1], inputs, [output], &sizes)?;
+        Ok(self.last_use.insert(result).clone())
     }
 
     /// Waits until the device is done with the memory.

@@ -3,7 +3,7 @@ use mlx_rs::Array;
 
 use super::{PatchSpec, Prepared, Run, Version, all_queries, pieces};
 use crate::cuda::{Kernel, Source};
-use crate::device::gpu_property;
+use crate::device::compute_capability;
 use crate::tensor::dims;
 use crate::{Backend, Float};
 
@@ -25,7 +25,7 @@ impl Flash {
         Ok(backend.float() != Float::F32
             && spec.head_dim <= MAX_HEAD_DIM
             && spec.head_dim.is_multiple_of(8)
-            && gpu_property(c"compute_capability_major")? >= 8)
+            && compute_capability()? >= (8, 0))
     }
 
     pub fn new(backend: &Backend, spec: PatchSpec) -> Result<Self> {
@@ -42,7 +42,7 @@ impl Flash {
         let code = include_str!("prepare.cu");
         let prepare = Kernel::new(Source { name: "rotate_patches", code, ..base })?;
         let code = concat!(
-            include_str!("../attention/cuda/tensor_cores.cuh"),
+            include_str!("../cuda/tensor_cores.cuh"),
             include_str!("../attention/cuda/softmax.cuh"),
             include_str!("attend.cu")
         );

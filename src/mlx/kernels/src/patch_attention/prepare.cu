@@ -9,10 +9,10 @@ __device__ void run(const T* all, const float* rotations, T* rotated) {
 #pragma unroll 4
   for (int at = threadIdx.x; at < 3 * WIDTH; at += THREADS) {
     const int i = at % USED_DIM;
-    float value = float(__ldg(qkv + at));
+    float value = float(qkv[at]);
     if (at < 2 * WIDTH && i < 2 * FREQUENCIES) {
-      const float partner = float(__ldg(qkv + at + (i < FREQUENCIES ? FREQUENCIES : -FREQUENCIES)));
-      value = value * __ldg(cos + i % FREQUENCIES) + (i < FREQUENCIES ? -partner : partner) * __ldg(sin + i % FREQUENCIES);
+      const float partner = float(qkv[at + (i < FREQUENCIES ? FREQUENCIES : -FREQUENCIES)]);
+      value = value * cos[i % FREQUENCIES] + (i < FREQUENCIES ? -partner : partner) * sin[i % FREQUENCIES];
     }
     rotated[patch * 3 * WIDTH + at] = T(value);
   }

@@ -22,11 +22,11 @@ struct alignas(16) Page {
   Kept<VALUE_DIM> values[BLOCK_TOKENS];
 
   // Only codes are followed by scales: those of the keys, then those of the values.
-  __device__ __nv_bfloat16* scales() const { return reinterpret_cast<__nv_bfloat16*>(const_cast<Page*>(this + 1)); }
+  __device__ Bf16* scales() const { return reinterpret_cast<Bf16*>(const_cast<Page*>(this + 1)); }
   __device__ float scale(int side, int token) const { return BITS ? float(scales()[side * BLOCK_TOKENS + token]) : 1; }
 };
 
-constexpr int PAGE_BYTES = sizeof(Page) + (BITS ? 2 * BLOCK_TOKENS * sizeof(__nv_bfloat16) : 0);
+constexpr int PAGE_BYTES = sizeof(Page) + (BITS ? 2 * BLOCK_TOKENS * sizeof(Bf16) : 0);
 static_assert(PAGE_BYTES * KV_HEADS == BLOCK_BYTES);
 
 __device__ inline Page* page_at(const T* slab, unsigned block, int kv_head) {

@@ -11,7 +11,7 @@ use super::format::hadamard_size;
 use super::{Attention, AttentionSpec, Reach, checked_pairs};
 use crate::batch::PagedRow;
 use crate::cuda::{Kernel, Source};
-use crate::device::gpu_property;
+use crate::device::compute_capability;
 use crate::slab::TICKET;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab, Stateful};
@@ -61,7 +61,7 @@ impl Paged {
             let code = concat!(
                 include_str!("layout.cuh"),
                 include_str!("piece.cuh"),
-                include_str!("tensor_cores.cuh"),
+                include_str!("../../cuda/tensor_cores.cuh"),
                 include_str!("softmax.cuh"),
                 include_str!("tiles.cuh"),
                 include_str!("attend.cu")
@@ -229,9 +229,7 @@ fn slice(spec: &AttentionSpec) -> usize {
 
 /// The shared memory that `attend.cu` may use; none on cards without its instructions.
 fn shared_limit() -> Result<usize> {
-    let version =
-        (gpu_property(c"compute_capability_major")?, gpu_property(c"compute_capability_minor")?);
-    Ok(match version {
+    Ok(match compute_capability()? {
         (..8, _) => 0,
         (8..=10, 0) => 160 << 10,
         _ => 96 << 10,

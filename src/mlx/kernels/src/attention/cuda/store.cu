@@ -8,7 +8,7 @@ constexpr unsigned PADDING = 0xffffffff;
 
 // Writes element(i) for each i: as a query's if `query` is set, or else to a page. `x` is scratch.
 template <int DIM, int HADAMARD, class Element>
-__device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, __nv_bfloat16* kept_scale) {
+__device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, Bf16* kept_scale) {
   const int lane = threadIdx.x % WARP;
   T* floats = query ? query : reinterpret_cast<T*>(kept);
 #pragma unroll
@@ -24,7 +24,7 @@ __device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, __nv
     // As bits, NaN is the largest.
     unsigned largest = 0;
     for (int i = lane; i < DIM; i += WARP) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffff);
-    const __nv_bfloat16 scale(__uint_as_float(warp_reduce(largest, Max())) / HALF_OF_CODES);
+    const Bf16 scale(__uint_as_float(warp_reduce(largest, Max())) / HALF_OF_CODES);
     const auto code = [&](int i) { return unsigned(fminf(fmaxf(x[i] / float(scale) + HALF_OF_CODES, 0), 2 * HALF_OF_CODES - 1)); };
     for (int i = lane; i < DIM * BITS / 8; i += WARP) kept->bytes[i] = BITS == 8 ? code(i) : code(2 * i) | code(2 * i + 1) << 4;
     if (lane == 0) *kept_scale = scale;

@@ -36,7 +36,7 @@ __device__ inline void start_loading(Codes& codes, const Page* page, int filled)
 }
 
 template <int DIM>
-__device__ void decode_side(T (*rows)[DIM + 8], const Kept<DIM>* kept, const __nv_bfloat16* scales, int filled) {
+__device__ void decode_side(T (*rows)[DIM + 8], const Kept<DIM>* kept, const Bf16* scales, int filled) {
   for_each_run<DIM>([&](int token, int column) {
     const float scale = token < filled ? float(scales[token]) : 0, offset = -(32768 + HALF_OF_CODES - 0.5f) * scale;
     // As the second byte of the float 32768, a code adds itself. A conversion would be slower.

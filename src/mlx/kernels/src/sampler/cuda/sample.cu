@@ -22,10 +22,13 @@ struct Entry {
 __device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, float* adjusted) {
   const unsigned* mask = table + entry.mask_at;
   const auto allows = [&](unsigned id) { return entry.mask_at == 0 || mask[id / 32] >> id % 32 & 1; };
-#pragma unroll 8
-  for (unsigned id = threadIdx.x; id < VOCABULARY; id += THREADS) {
-    adjusted[id] = allows(id) ? float(__ldg(raw.logits + id)) : -infinity();
-  }
+  // Stored one by one, a thread's neighbouring logits would each take a transaction.
+  constexpr int PACK = Row<T>::PACK;
+  Pack<float, PACK> pack;
+  raw.each([&](unsigned id, float logit) {
+    pack.at[id % PACK] = allows(id) ? logit : -infinity();
+    if (id % PACK == PACK - 1) reinterpret_cast<Pack<float, PACK>*>(adjusted)[id / PACK] = pack;
+  });
   __syncthreads();
   for (unsigned index = threadIdx.x; index < entry.edits; index += THREADS) {
     const Edit edit = reinterpret_cast<const Edit*>(table + entry.edits_at)[index];

@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that attend.cu is made of.
+// The instructions of sm_80 and later that attention and the products are made of.
 //
 // In a 16 by 8 matrix of sums, lane l has columns 2 * (l % 4) and the next, of rows l / 4 (elements
 // 0 and 1) and l / 4 + 8 (elements 2 and 3).
@@ -13,6 +13,8 @@ __device__ inline void copy_async(T* to, const T* from, bool reads) {
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 __device__ inline void await_all_but_last_group() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 by 8 matrices; each lane names one of their 32 rows.
 __device__ inline void load_matrices(unsigned (&to)[4], const T* row) {

@@ -1,13 +1,6 @@
 #include "bridge.h"
-
-#include "mlx/c/error.h"
-#include "mlx/c/private/array.h"
-#include "mlx/c/private/enums.h"
-#include "mlx/c/private/stream.h"
-#include "mlx/primitives.h"
 #include "mlx/scheduler.h"
-
-namespace mx = mlx::core;
+#include "node.h"
 
 namespace {
 
@@ -78,25 +71,8 @@ extern "C" int slab_cpu_node(
     const slab_output* outputs,
     size_t output_count,
     mlx_stream stream) {
-  try {
+  return add_node(results, inputs, input_count, outputs, output_count, [&] {
     std::shared_ptr<void> state(function.state, function.drop);
-    std::vector<mx::array> arrays;
-    for (size_t i = 0; i < input_count; i++) {
-      arrays.push_back(mlx_array_get_(inputs[i]));
-    }
-    std::vector<mx::Shape> shapes;
-    std::vector<mx::Dtype> dtypes;
-    for (size_t i = 0; i < output_count; i++) {
-      shapes.emplace_back(outputs[i].shape, outputs[i].shape + outputs[i].rank);
-      dtypes.push_back(mlx_dtype_to_cpp(outputs[i].dtype));
-    }
-    auto node = std::make_shared<CpuNode>(mlx_stream_get_(stream), function.run, std::move(state));
-    for (mx::array& made : mx::array::make_arrays(std::move(shapes), dtypes, node, arrays)) {
-      *results++ = mlx_array_new_(std::move(made));
-    }
-    return 0;
-  } catch (const std::exception& error) {
-    mlx_error("%s", error.what());
-    return 1;
-  }
+    return std::make_shared<CpuNode>(mlx_stream_get_(stream), function.run, std::move(state));
+  });
 }
