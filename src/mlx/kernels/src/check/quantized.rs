@@ -19,14 +19,23 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         (160, [(affine(5, 32)?, 33), (affine(6, 32)?, 8)]),
         (128, [(None, 7), (affine(8, 128)?, 24)]),
     ];
-    let large =
-        [(4096, [(usual, 4096), (usual, 2048)]), (576, [(usual, 20_001), (affine(8, 64)?, 9000)])];
+    let large = [
+        (4096, [(usual, 4096), (usual, 2048)]),
+        (576, [(usual, 20_001), (affine(8, 64)?, 9000)]),
+        (2880, [(fp4, 130), (affine(3, 32)?, 260)]),
+        (4608, [(affine(8, 64)?, 300), (None, 131)]),
+    ];
     for (inputs, parts) in trial.cases(small, large) {
         matmul(trial, inputs, parts)?;
     }
     let small = [(5, 64, [usual; 3]), (4, 96, [fp4; 3]), (3, 64, [affine(8, 32)?, usual, None])];
-    for (count, width, schemes) in trial.cases(small, [(40, 192, [usual; 3]), (9, 200, [None; 3])])
-    {
+    let large = [
+        (40, 192, [usual; 3]),
+        (9, 200, [None; 3]),
+        (4, 1088, [None, None, affine(6, 64)?]),
+        (130, 32, [affine(8, 32)?; 3]),
+    ];
+    for (count, width, schemes) in trial.cases(small, large) {
         experts(trial, count, width, schemes)?;
     }
     Ok(())
@@ -47,8 +56,9 @@ fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2])
         products.chain(is_uniform.then(|| matrix.rows(&backend.upload(&ids)?))).collect()
     };
     let case = format!("{names} matmul {inputs} to {rows}");
-    // A GPU makes up large random matrices itself.
-    if rows > 1000 {
+    // A GPU makes up random matrices itself, if they are large or plain.
+    let has_plain = parts.iter().any(|part| part.scheme().is_none());
+    if rows > 1000 || has_plain && trial.tuned.device() == Device::Gpu {
         return trial.compare(case, compute);
     }
     let plain = [parts[0].to_f32()?, parts[1].to_f32()?].concat();
@@ -77,7 +87,7 @@ fn experts(
         biases: (count < 5).then(|| [2 * width, hidden].map(|size| trial.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
-    let inputs = trial.cases([1, 5, 40], [700]).into_iter();
+    let inputs = trial.cases([1, 5, 40], [12, 90, 700]).into_iter();
     let inputs = Vec::from_iter(
         inputs.map(|it| (trial.matrix(it, hidden, 2.0), trial.matrix(it, count, 3.0))),
     );

@@ -1,7 +1,7 @@
 //! A weight matrix, used as a projection or as an embedding table.
 
 mod cpu;
-mod cuda;
+pub(crate) mod cuda;
 mod floats;
 mod integer;
 mod packed;
@@ -41,11 +41,15 @@ impl Backend {
                 product: product(parts, bias, workers)?,
                 workers: workers.clone(),
             }),
-            (_, Some(scheme)) => {
+            (Kernels::Cuda(buffers), Some(_)) => {
+                let weights = cuda::Weights::load(self, parts)?;
+                Box::new(cuda::Quantized::new(self, weights, bias, buffers.scratch.clone())?)
+            }
+            (Kernels::Portable, Some(scheme)) => {
                 Box::new(packed::Linear::new(self, Packed::load(self, parts, scheme)?, bias)?)
             }
             (Kernels::Cuda(_), None) => {
-                cuda::speed_up(self, portable::Dense::load(self, parts, bias)?)?
+                Box::new(cuda::Floats::new(self, portable::Dense::load(self, parts, bias)?)?)
             }
             (Kernels::Portable, None) => Box::new(portable::Dense::load(self, parts, bias)?),
         })
