@@ -1,6 +1,7 @@
 //! A mixture of gated MLPs, of which each token uses the few that its router scores highest.
 
 mod cpu;
+mod cuda;
 mod portable;
 mod routing;
 
@@ -47,7 +48,9 @@ impl Backend {
             Kernels::Cpu(workers) => {
                 Box::new(Arc::new(cpu::ByExpert::load(experts, routing, activation, workers)?))
             }
-            // On a GPU, MLX has a grouped product for tokens that are sorted by expert.
+            Kernels::Cuda(_) if cuda::Grouped::suits(self, experts)? => {
+                Box::new(cuda::Grouped::load(self, experts, routing, activation)?)
+            }
             _ => Box::new(portable::Stacked::load(self, experts, routing, activation)?),
         })
     }
