@@ -2,6 +2,7 @@
 
 mod by_length;
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -45,7 +46,8 @@ impl Backend {
                 gain,
                 workers: workers.clone(),
             }),
-            _ => Box::new(portable::Angles::new(self, &axes, &frequencies, gain)?),
+            Kernels::Cuda(_) => Box::new(cuda::Angles::new(self, &axes, &frequencies, gain)?),
+            Kernels::Portable => Box::new(portable::Angles::new(self, &axes, &frequencies, gain)?),
         })
     }
 }
