@@ -25,8 +25,10 @@ pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
     }
     let mut adapters = (0..runner.model().adapters).map(AdapterId).cycle();
     let mut in_flight: Option<InFlight> = None;
-    for tokens in sizes {
-        let mut plan = plan(runner.pools(), tokens, tokens.min(rows), in_flight.is_some());
+    // A long row may have kernels of its own.
+    let lone_prompt = runner.step_sizes().last().map(|&tokens| (tokens, 1));
+    for (tokens, rows) in sizes.into_iter().map(|it| (it, it.min(rows))).chain(lone_prompt) {
+        let mut plan = plan(runner.pools(), tokens, rows, in_flight.is_some());
         plan.rows.iter_mut().for_each(|row| row.variant.adapter = adapters.next());
         let launched = runner.launch(plan, in_flight.as_ref())?;
         in_flight.take().map(|step| runner.read(step)).transpose()?;

@@ -55,7 +55,12 @@ fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
     }
 
     let small = [(Rule::GatedDelta, [4, 2, 12, 20]), (Rule::SelectiveScan, [6, 2, 33, 7])];
-    let large = [(Rule::GatedDelta, [32, 16, 128, 128]), (Rule::SelectiveScan, [8, 1, 256, 64])];
+    let large = [
+        (Rule::GatedDelta, [32, 16, 128, 128]),
+        (Rule::GatedDelta, [4, 2, 40, 72]),
+        (Rule::SelectiveScan, [8, 1, 256, 64]),
+        (Rule::SelectiveScan, [4, 2, 128, 24]),
+    ];
     let large = large.into_iter().filter(|_| trial.tuned.float() == Float::Bf16);
     for (rule, [heads, key_heads, key_dim, value_dim]) in trial.cases(small, Vec::from_iter(large))
     {

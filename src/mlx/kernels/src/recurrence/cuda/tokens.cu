@@ -1,18 +1,13 @@
 // One block for 32 columns of one head of one row. Eight lanes share a column, which stays in
 // their registers while the row's tokens pass, a chunk at a time, through shared memory.
-// A head's state is [value_dim][PADDED_KEYS], and then [HEAD_BLOCKS][DRAFT_ROOM] notes.
+// A head has [HEAD_BLOCKS][DRAFT_ROOM] notes.
 
 constexpr int LANES = 8, COLUMNS = THREADS / LANES, QUADS = PADDED_KEYS / 4 / LANES;
-constexpr int WARPS = THREADS / WARP, CHUNK = PADDED_KEYS <= 128 ? 32 : PADDED_KEYS <= 256 ? 16 : 8;
-constexpr int KEYS = KEY_HEADS * KEY_DIM, QKV_WIDTH = 2 * KEYS + HEADS * VALUE_DIM;
+constexpr int CHUNK = PADDED_KEYS <= 128 ? 32 : PADDED_KEYS <= 256 ? 16 : 8;
 constexpr int HEAD_BLOCKS = (VALUE_DIM + COLUMNS - 1) / COLUMNS;
 static_assert(COLUMNS == WARP);
 
 __device__ inline int first_column() { return blockIdx.x % HEAD_BLOCKS * COLUMNS; }
-
-struct Head {
-  float rate, step_bias, skip;
-};
 
 struct alignas(16) Token {
   float q[PADDED_KEYS], k[PADDED_KEYS], v[COLUMNS];
@@ -26,7 +21,7 @@ struct alignas(16) Note {
 };
 
 constexpr int STATE_FLOATS = VALUE_DIM * PADDED_KEYS;
-constexpr int HEAD_FLOATS = STATE_FLOATS + HEAD_BLOCKS * DRAFT_ROOM * sizeof(Note) / sizeof(float);
+static_assert(HEAD_FLOATS == STATE_FLOATS + HEAD_BLOCKS * DRAFT_ROOM * sizeof(Note) / sizeof(float));
 
 // By one warp.
 __device__ inline void prepare(Token& token, const T* qkv, const T* controls_end, int head, Head constants) {
@@ -41,19 +36,16 @@ __device__ inline void prepare(Token& token, const T* qkv, const T* controls_end
     qq += q[i] * q[i], kk += k[i] * k[i], qk += q[i] * k[i];
   }
   const float v = float(qkv[2 * KEYS + head * VALUE_DIM + min(first_column() + lane, VALUE_DIM - 1)]);
-  const float raw = float(controls_end[head - HEADS]) + constants.step_bias;
-  const float step = fminf(fmaxf(fmaxf(raw, 0) + log1pf(__expf(-fabsf(raw))), float(LEAST_STEP)), float(MOST_STEP));
-  const float gain = DELTA ? sigmoid(float(controls_end[head - 2 * HEADS])) : step;
-  const float q_scale = DELTA ? rsqrtf((warp_reduce(qq, Sum()) + float(LENGTH_EPS)) * KEY_DIM) : 1;
-  const float k_scale = DELTA ? rsqrtf(warp_reduce(kk, Sum()) + float(LENGTH_EPS)) : 1;
+  const Control control(controls_end, head, constants);
+  const float q_scale = query_scale(DELTA ? warp_reduce(qq, Sum()) : 0), k_scale = key_scale(DELTA ? warp_reduce(kk, Sum()) : 0);
 #pragma unroll
   for (int i = 0; i < PADDED_KEYS / WARP; i++) {
     token.q[i * WARP + lane] = q[i] * q_scale;
     token.k[i * WARP + lane] = k[i] * k_scale;
   }
   token.v[lane] = v;
-  token.decay = expf(-constants.rate * step);
-  token.gain = gain;
+  token.decay = expf(control.log_decay);
+  token.gain = control.gain;
   token.q_dot_k = warp_reduce(qk, Sum()) * q_scale * k_scale;
 }
 
@@ -72,10 +64,9 @@ __device__ void run(const T* controls, const T* qkv, const float* heads, const u
   const int column = first_column() + threadIdx.x / LANES;
   const bool exists = column < VALUE_DIM;
   const Head constants = reinterpret_cast<const Head*>(heads)[head];
-  const auto head_in = [&](unsigned slot) { return const_cast<float*>(slab) + (size_t(slot) * HEADS + head) * HEAD_FLOATS; };
-  const auto column_in = [&](unsigned slot) { return reinterpret_cast<float4*>(head_in(slot) + column * PADDED_KEYS) + lane; };
+  const auto column_in = [&](unsigned slot) { return reinterpret_cast<float4*>(state_of(slab, slot, head) + column * PADDED_KEYS) + lane; };
   const auto notes_in = [&](unsigned slot) {
-    return reinterpret_cast<Note*>(head_in(slot) + STATE_FLOATS) + blockIdx.x % HEAD_BLOCKS * DRAFT_ROOM;
+    return reinterpret_cast<Note*>(state_of(slab, slot, head) + STATE_FLOATS) + blockIdx.x % HEAD_BLOCKS * DRAFT_ROOM;
   };
   const bool has_draft = DRAFT_ROOM > 0 && row.drafted > 0;
 
