@@ -1,26 +1,50 @@
 """Checks the tiny checkpoints against transformers on a GPU. Needs numpy.
 
-usage: answers.py SLABSERVE [FAMILY...]
+usage: answers.py SLABSERVE [NAME...]
 
-In f32 both kernel versions must be within 2e-3. In bf16 the weights themselves are rounded, so the
-tuned version may be off by twice what the portable version is.
+A name is that of a checkpoint, such as qwen3, or of a folder of them, such as vision. A checkpoint's
+adapters share its steps. Video needs ffmpeg.
+
+In f32 both kernel versions must be within 2e-3. In 16 bits, and with quantised KV, the numbers themselves
+are rounded, so the tuned version may be off by twice what the portable version is, at worst and on average.
 """
 
+import base64
 import json
+import math
+import random
 import shutil
 import struct
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daemon import Daemon, serve
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+SERVERS = 8
 F32_TOLERANCE = 2e-3
+# A portable version that is wrong must not excuse a tuned one. Only its mean error is bounded, because
+# rounding can send a token to another expert.
+PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "q4": 1.0}
+# Plain attention, windows, sinks, a latent and a hybrid.
+WITH_QUANTISED_KV = {"llama", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next"}
+
+
+class Run(NamedTuple):
+    family: Path
+    dtype: str
+    kv: str
+    kernels: str
+
+
+class Errors(NamedTuple):
+    worst: float
+    mean: float
 
 
 def round_to_bf16(path: Path) -> None:
@@ -28,23 +52,55 @@ def round_to_bf16(path: Path) -> None:
     (length,) = struct.unpack_from("<Q", raw)
     header = json.loads(raw[8 : 8 + length])
     header.pop("__metadata__", None)
+    data = b""
     for entry in header.values():
-        entry.update(dtype="BF16", data_offsets=[offset // 2 for offset in entry["data_offsets"]])
-    bits = np.frombuffer(raw, np.uint32, offset=8 + length)
-    halves = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        tensor = raw[start:end]
+        if entry["dtype"] == "F32":
+            bits = np.frombuffer(tensor, np.uint32)
+            tensor = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).tobytes()
+            entry["dtype"] = "BF16"
+        entry["data_offsets"] = [len(data), len(data) + len(tensor)]
+        data += tensor
     text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + halves.tobytes())
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def content_part(part: str) -> dict[str, Any]:
+    if not part.endswith((".png", ".mov")):
+        return {"type": "text", "text": part}
+    kind = "image_url" if part.endswith(".png") else "video_url"
+    data = base64.b64encode((FIXTURES / "media" / part).read_bytes()).decode()
+    return {"type": kind, kind: {"url": f"data:;base64,{data}"}}
+
+
+def logprobs(daemon: Daemon, case: dict[str, Any], start: int) -> Any:
+    count = len(case["tokens"]) - start
+    if "turns" not in case:
+        prompt = case["prompt"] + case["tokens"][:start]
+        reply = daemon.complete(
+            model=case.get("model"), prompt=prompt, max_tokens=count, logprobs=1
+        )
+        return reply["choices"][0]["logprobs"]["token_logprobs"]
+    messages = [
+        {"role": role, "content": list(map(content_part, parts))} for role, *parts in case["turns"]
+    ]
+    reply = daemon.complete(messages=messages, max_tokens=count, logprobs=True)
+    return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+
+
+def starts(case: dict[str, Any]) -> range:
+    """A chat cannot go on from ids. odd.png is resampled, which each library does in its own way."""
+    if "turns" not in case:
+        return range(len(case["tokens"]))
+    skipped = {"odd.png"} | (set() if shutil.which("ffmpeg") else {"clip.mov"})
+    return range(all(skipped.isdisjoint(turn) for turn in case["turns"]))
 
 
 def error_of(daemon: Daemon, case: dict[str, Any], start: int) -> float:
     """Continues from `start` tokens of the reference, for as long as the reply follows it."""
-    prompt, wanted = (
-        case["prompt"] + case["tokens"][:start],
-        case["top_logprobs"][start:],
-    )
-    reply = daemon.complete(prompt=prompt, max_tokens=len(wanted), logprobs=1)
     errors = []
-    for got, top in zip(reply["choices"][0]["logprobs"]["token_logprobs"], wanted, strict=True):
+    for got, top in zip(logprobs(daemon, case, start), case["top_logprobs"][start:], strict=True):
         errors.append(abs(got - top[0][1]))
         # A near tie may have gone the other way, and the rest would be another text.
         if top[0][1] - top[1][1] < 10 * max(errors):
@@ -52,36 +108,71 @@ def error_of(daemon: Daemon, case: dict[str, Any], start: int) -> float:
     return float(max(errors))
 
 
-def worst_error(binary: str, family: Path, dtype: str, kernels: str) -> float:
-    cases = json.loads((family / "reference.json").read_text())["cases"]
+def errors_of(binary: str, run: Run) -> Errors:
+    cases = json.loads((run.family / "reference.json").read_text())["cases"]
+    flags = ["--kernels", run.kernels, "--kv-cache-type", run.kv, "--kv-tokens", "1024"]
+    for adapter in FIXTURES.glob(f"adapters/{run.family.name}.*"):
+        flags += ["--lora", f"{adapter.name}={adapter}"]
+        answers = json.loads((adapter / "answers.json").read_text())
+        cases += [case | {"model": adapter.name} for case in answers["cases"]]
+    jobs = [(case, start) for case in cases for start in starts(case)]
+    random.Random(0).shuffle(jobs)
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch)
-        for source in (family, FIXTURES / "tokenizer"):
+        tokenizer = "vision/tokenizer" if run.family.parent.name == "vision" else "tokenizer"
+        for source in (run.family, FIXTURES / tokenizer):
             shutil.copytree(source, model, dirs_exist_ok=True)
-        if dtype == "bf16":
+        (model / "mlx.safetensors").unlink(missing_ok=True)
+        if run.dtype == "bf16":
             round_to_bf16(model / "model.safetensors")
-        flags = ["--kernels", kernels, "--kv-tokens", "1024", "--batch-size", "64"]
         with (
-            serve(binary, model, "--device", "gpu", *flags) as daemon,
+            serve(binary, model, "--device", "gpu", "--batch-size", "64", *flags) as daemon,
             ThreadPoolExecutor(16) as clients,
         ):
-            jobs = [(case, start) for case in cases for start in range(len(case["tokens"]))]
-            return max(clients.map(lambda job: error_of(daemon, *job), jobs))
+            errors = list(clients.map(lambda job: error_of(daemon, *job), jobs))
+    return Errors(max(errors), sum(errors) / len(errors))
+
+
+def tolerance(run: Run, portable: Errors) -> Errors:
+    if run.dtype == "f32":
+        return Errors(F32_TOLERANCE, F32_TOLERANCE)
+    if run.kernels == "portable":
+        return Errors(math.inf, PORTABLE_MEAN[run.kv])
+    return Errors(2 * portable.worst, 2 * portable.mean)
+
+
+def runs_of(family: Path) -> list[Run]:
+    dtypes = ["f16"] if family.name.endswith("-f16") else ["f32", "bf16"]
+    forms = [(dtype, "auto") for dtype in dtypes]
+    if family.name in WITH_QUANTISED_KV:
+        forms += [("bf16", "q8"), ("bf16", "q4")]
+    return [Run(family, *form, kernels) for form in forms for kernels in ("tuned", "portable")]
 
 
 def main() -> None:
-    families = sorted(found.parent for found in FIXTURES.glob("*/*/reference.json"))
-    families = [family for family in families if family.name in (sys.argv[2:] or [family.name])]
-    runs = [(f, d, k) for f in families for d in ("f32", "bf16") for k in ("tuned", "portable")]
-    with ThreadPoolExecutor(12) as servers:
-        results = servers.map(lambda run: worst_error(sys.argv[1], *run), runs)
-        errors = dict(zip(runs, results, strict=True))
+    found = sorted(file.parent for file in FIXTURES.glob("*/*/model.safetensors"))
+    names = set(sys.argv[2:]) or {family.name for family in found}
+    runs = [run for it in found if names & {it.name, it.parent.name} for run in runs_of(it)]
     failures = 0
-    for (family, dtype, kernels), error in errors.items():
-        tolerance = F32_TOLERANCE if dtype == "f32" else 2 * errors[family, dtype, "portable"]
-        failures += not error <= tolerance
-        print(f"{family.name:14} {dtype:4} {kernels:8} error {error:.1e}, at most {tolerance:.1e}")
-    sys.exit(f"{failures} runs are too far off" if failures else 0)
+    with ThreadPoolExecutor(SERVERS) as servers:
+        started = {run: servers.submit(errors_of, sys.argv[1], run) for run in runs}
+        for run in runs:
+            title = f"{run.family.relative_to(FIXTURES)!s:26} {run.dtype:4} KV {run.kv:4} {run.kernels:8}"
+            try:
+                errors = started[run].result()
+                allowed = tolerance(run, started[run._replace(kernels="portable")].result())
+            except (OSError, RuntimeError) as problem:
+                failures += 1
+                print(f"{title} FAILED: {problem}", flush=True)
+                continue
+            passes = errors.worst <= allowed.worst and errors.mean <= allowed.mean
+            failures += not passes
+            print(
+                f"{title} worst {errors.worst:.1e} (at most {allowed.worst:.1e}), "
+                f"mean {errors.mean:.1e} ({allowed.mean:.1e}){'' if passes else '  TOO FAR OFF'}",
+                flush=True,
+            )
+    sys.exit(f"{failures} of {len(runs)} runs failed" if failures or not runs else 0)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def check(binary: str, case: str) -> bool:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(3) as servers:
         for source in (next(FIXTURES.glob(f"*/{family}")), FIXTURES / "tokenizer"):
             shutil.copytree(source, scratch, dirs_exist_ok=True)
+        Path(scratch, "mlx.safetensors").unlink(missing_ok=True)
         ways = [[], ["--spec-type", "ngram"], ["--draft-model", scratch]]
         flags = [["--kernels", kernels or "tuned", *way] for way in ways]
         (plain, _), *drafted = servers.map(lambda it: replies(binary, Path(scratch), *it), flags)
