@@ -10,8 +10,8 @@ use crate::AttentionSpec;
 use crate::attention::Reach;
 use crate::batch::PagedRow;
 
-/// About two for each block that a large card runs at once.
-const WANTED_BLOCKS: usize = 800;
+/// About as many as a large card runs at once.
+const WANTED_BLOCKS: usize = 400;
 /// A split ends where the kernel's tile of keys does.
 const TILE_KEYS: usize = 64;
 const MAX_SPLITS: usize = 64;
