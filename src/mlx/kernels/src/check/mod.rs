@@ -25,6 +25,9 @@ use crate::{Backend, Device, Float, Settings};
 /// Long sums in f32, taken in different orders, differ by about this much.
 const F32_TOLERANCE: f32 = 2e-5;
 
+/// Left to itself, MLX would keep every case's slabs until the device is full.
+const CACHE_BYTES: usize = 1 << 30;
+
 #[derive(Debug)]
 pub struct Finding {
     pub case: String,
@@ -74,6 +77,7 @@ pub fn run(
             rng: SmallRng::seed_from_u64(seed),
             report,
         };
+        mlx_rs::memory::set_cache_limit(CACHE_BYTES)?;
         for (_, check) in CHECKS.iter().filter(|(group, _)| only.is_none_or(|it| it == *group)) {
             check(&mut trial)?;
         }
