@@ -33,8 +33,9 @@ pub fn read(kind: MediaKind, name: &str) -> Result<Attachment> {
     let source = if ["data:", "http://", "https://"].iter().any(|scheme| name.starts_with(scheme)) {
         MediaSource::Url(name.into())
     } else {
+        let path = name.strip_prefix("file://").unwrap_or(name);
         MediaSource::Bytes(
-            std::fs::read(name).with_context(|| format!("cannot read the {kind} {name}"))?.into(),
+            std::fs::read(path).with_context(|| format!("cannot read the {kind} {name}"))?.into(),
         )
     };
     Ok(Attachment::new(kind, source))

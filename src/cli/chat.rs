@@ -86,8 +86,8 @@ impl Conversation {
             match line.trim() {
                 "" => {}
                 "/exit" => return Ok(()),
-                "/clear" => self.turns.clear(),
-                "/help" => writeln!(io::stderr(), "{HELP}")?,
+                "/clear" => (self.turns, self.begun) = (Vec::new(), Message::new(Role::User, "")),
+                "/help" | "/image" | "/video" => writeln!(io::stderr(), "{HELP}")?,
                 line if let Some((kind, name)) = attachment_command(line) => {
                     match attachments::read(kind, name) {
                         Ok(attachment) => self.begun.attach(attachment),

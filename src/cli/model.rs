@@ -90,6 +90,7 @@ impl ModelOptions {
         let name = alias.unwrap_or(self.source.name()).to_owned();
         // A mistake in a flag should not cost a download.
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
+        self.media.check()?;
         let adapters = self.engine.adapters.names(&name)?;
         let dir = self.source.locate().await?;
         let (text_dir, template) = (dir.clone(), self.replies.template());

@@ -165,8 +165,8 @@ impl EncoderLimits {
     /// The cache, and one picture of the largest usual size on its way through the tower.
     pub(super) fn values(self, tower: &Tower, context: usize) -> usize {
         const LARGEST_PICTURE: usize = 16_384;
-        let picture =
-            context.min(LARGEST_PICTURE) * (tower.working_values() + tower.result_values());
+        let tokens = tower.tile_tokens.unwrap_or(context.min(LARGEST_PICTURE));
+        let picture = tokens * (tower.working_values() + tower.result_values());
         self.scheduling.cache_tokens.saturating_mul(tower.result_values()).saturating_add(picture)
     }
 }

@@ -36,6 +36,13 @@ pub struct Vision {
     sources: Sources,
 }
 
+impl MediaOptions {
+    /// Finds the mistakes that need no model.
+    pub fn check(&self) -> Result<()> {
+        Sources::new(self).map(drop)
+    }
+}
+
 impl Vision {
     /// For the model in `dir`, whose tower has this geometry.
     pub fn load(

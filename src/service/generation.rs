@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::admission::submit_together;
+use super::offload::Chore;
 use super::prepare::prepare;
 use super::reply::Accepted;
 use super::tenants::Tenant;
-use super::{Caller, Reply, Service, offload, readers};
+use super::{Caller, Reply, Service, readers};
 use crate::request::{Failure, Prompt, ReplyOptions};
 use crate::telemetry::RequestMeter;
 
@@ -77,11 +78,11 @@ impl Service {
             }
         }
         let (encoder, options) = (self.encoder.clone(), self.with_defaults(options.clone()));
-        let needs_lane = options.format.is_some() || prompts.iter().any(is_slow);
+        let compiling = options.format.as_ref().map(|_| Chore::Grammar);
+        let chore = prompts.iter().filter_map(chore_in).chain(compiling).max();
         let (owner, adapter) = (tenant.clone(), self.settings.adapter_for(&options));
         let job = move || prepare(&encoder, &owner, prompts, adapter, &options);
-        let prepared =
-            if needs_lane { tenant.slow_lane.run(job).await? } else { offload(job).await? };
+        let prepared = tenant.chores.run(chore, job).await?;
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
         let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
         let streams = submit_together(&self.engine, requests).await?;
@@ -98,6 +99,6 @@ impl Service {
 }
 
 /// Whether preparing it compiles a grammar or decodes a file.
-fn is_slow(prompt: &Prompt) -> bool {
-    matches!(prompt, Prompt::Chat(chat) if chat.binds_calls() || chat.has_media())
+fn chore_in(prompt: &Prompt) -> Option<Chore> {
+    if let Prompt::Chat(chat) = prompt { Chore::slowest_in(chat) } else { None }
 }

@@ -34,6 +34,7 @@ pub use activity::Activity;
 use activity::Board;
 pub use gate::Gate;
 use lifecycle::Lifecycle;
+use offload::Chore;
 pub use offload::offload;
 use prepare::prepare;
 use prompt::PromptEncoder;
@@ -116,9 +117,9 @@ impl Service {
     /// How long a chat's prompt is, with its pictures. It need not fit the context.
     pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
         self.complete(&mut chat).await?;
-        let (encoder, is_slow) = (self.encoder.clone(), chat.has_media());
+        let (encoder, chore) = (self.encoder.clone(), Chore::slowest_in(&chat));
         let job = move || encoder.count_tokens(&chat);
-        if is_slow { caller.tenant.slow_lane.run(job).await } else { offload(job).await }
+        caller.tenant.chores.run(chore, job).await
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {

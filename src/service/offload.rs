@@ -4,10 +4,51 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::sync::Semaphore;
 
-use crate::request::Failure;
+use crate::request::{Chat, Failure, MediaKind};
 
 /// A few jobs at a time, because each may need much memory and competes with the engine for cores.
-pub struct Lane(Arc<Semaphore>);
+struct Lane(Arc<Semaphore>);
+
+/// Work that can take long and cannot be interrupted, from the quickest kind to the slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Chore {
+    Grammar,
+    Image,
+    Video,
+}
+
+/// A tenant's own lane for each chore, so that it delays only that tenant's chores of its kind.
+pub struct Chores([Lane; 3]);
+
+impl Chore {
+    pub fn slowest_in(chat: &Chat) -> Option<Self> {
+        let decoding = chat.attachments().map(|attachment| match attachment.kind {
+            MediaKind::Image => Self::Image,
+            MediaKind::Video => Self::Video,
+        });
+        decoding.max().or(chat.binds_calls().then_some(Self::Grammar))
+    }
+}
+
+impl Default for Chores {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Lane::new(1)))
+    }
+}
+
+impl Chores {
+    /// A job with no chore in it takes the shared lane.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        chore: Option<Chore>,
+        job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        match chore {
+            Some(chore) => self.0[chore as usize].run(job).await,
+            None => offload(job).await,
+        }
+    }
+}
 
 /// Runs `job` on a blocking thread. A panic there fails this request alone.
 pub async fn offload<T: Send + 'static>(
@@ -18,12 +59,11 @@ pub async fn offload<T: Send + 'static>(
 }
 
 impl Lane {
-    pub fn new(workers: usize) -> Self {
+    fn new(workers: usize) -> Self {
         Self(Semaphore::new(workers).into())
     }
 
-    /// As [`offload`], but behind this lane's jobs alone.
-    pub async fn run<T: Send + 'static>(
+    async fn run<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
@@ -34,5 +74,25 @@ impl Lane {
             job()
         });
         finished.await.map_err(|error| Failure::Internal(error.to_string()))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_clip_delays_no_other_kind_of_work() {
+        let (chores, (release, released)) = (Chores::default(), mpsc::channel());
+        let clip = chores.run(Some(Chore::Video), move || Ok(released.recv().is_ok()));
+        let others = async {
+            for chore in [None, Some(Chore::Grammar), Some(Chore::Image)] {
+                assert_eq!(chores.run(chore, move || Ok(chore)).await.unwrap(), chore);
+            }
+            release.send(()).unwrap();
+        };
+        assert!(tokio::join!(clip, others).0.unwrap());
     }
 }

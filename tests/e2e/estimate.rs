@@ -29,6 +29,13 @@ async fn a_config_is_enough_to_plan_for_another_machine() {
 }
 
 #[tokio::test]
+async fn a_tower_that_takes_tiles_needs_room_for_only_one() {
+    let mut command = slabserve("estimate --device cpu --memory 2GiB --kv-tokens 4096");
+    let report = Process::run(command.arg("HuggingFaceTB/SmolVLM-256M-Instruct")).await.stdout;
+    assert_mentions(&report, &["4096 tokens of"]);
+}
+
+#[tokio::test]
 async fn it_gives_the_pools_that_serving_then_makes() {
     let (model, flags) = (Folder::tiny("qwen3_5"), "--parallel 3 --ctx-size 160");
     let report = estimate(&model, &format!("serve --device cpu --estimate-memory {flags}")).await;

@@ -48,6 +48,12 @@ async fn every_entrance_gives_the_same_answer() {
         );
     }
 
+    let [bare_image, bare_video] =
+        ["a.png", "clip.mov"].map(|it| BASE64_STANDARD.encode(bytes(it)));
+    let parts = json!([{"type": "image_url", "image_url": {"url": bare_image}}, {"type": "input_video", "input_video": {"data": bare_video}}, words]);
+    let reply = daemon.post_ok(CHAT, &saying(parts)).await;
+    assert_eq!(reply["choices"][0]["message"]["content"], text, "llama-server's forms");
+
     let parts = json!([{"type": "input_image", "image_url": image}, {"type": "input_video", "video_url": video}, words]);
     let body = json!({"input": [{"role": "user", "content": parts}], "max_output_tokens": 4, "temperature": 0, "ignore_eos": true});
     let reply = daemon.post_ok("/v1/responses", &body).await;

@@ -11,7 +11,11 @@ use crate::request::{Attachment, Failure, MediaKind, MediaSource};
 #[serde(untagged, expecting = "must be a URL, or an object with a url")]
 pub enum Link {
     Url(String),
-    Nested { url: String, detail: Option<String> },
+    Nested {
+        #[serde(alias = "data")]
+        url: String,
+        detail: Option<String>,
+    },
 }
 
 /// Anthropic's.
@@ -39,6 +43,9 @@ impl Link {
             None | Some("auto" | "high" | "original") => false,
             Some(other) => return Err(not_one_of("detail", "auto, low, high or original", other)),
         };
+        // llama-server also takes base64 alone.
+        let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte);
+        let url = if url.bytes().all(is_base64) { format!("data:;base64,{url}") } else { url };
         Ok(Attachment { kind, source: MediaSource::Url(url.into()), low_detail })
     }
 }

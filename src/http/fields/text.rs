@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::media::{BlockSource, Link};
 use super::{TextOrList, each, required};
@@ -17,9 +18,19 @@ pub struct TextPart {
     refusal: Option<String>,
     image_url: Option<Link>,
     video_url: Option<Link>,
+    /// llama-server's name for video_url
+    input_video: Option<Link>,
     /// low shrinks a picture to about 512 by 512 pixels
     detail: Option<String>,
     source: Option<BlockSource>,
+    #[schemars(skip)]
+    fps: Option<IgnoredAny>,
+    #[schemars(skip)]
+    nframes: Option<IgnoredAny>,
+    #[schemars(skip)]
+    min_pixels: Option<IgnoredAny>,
+    #[schemars(skip)]
+    max_pixels: Option<IgnoredAny>,
 }
 
 enum Part {
@@ -60,6 +71,15 @@ impl Text {
 impl TextPart {
     fn convert(self) -> Result<Part, Failure> {
         use MediaKind::{Image, Video};
+        let sizes = [
+            ("fps", self.fps),
+            ("nframes", self.nframes),
+            ("min_pixels", self.min_pixels),
+            ("max_pixels", self.max_pixels),
+        ];
+        if let Some((field, _)) = sizes.into_iter().find(|(_, value)| value.is_some()) {
+            return Err(Failure::invalid(field, "not supported: the model's processor decides"));
+        }
         let linked = |kind, field, link| {
             Link::attachment(required(field, link)?, kind, self.detail).map(Part::Media)
         };
@@ -69,7 +89,9 @@ impl TextPart {
             }
             "refusal" => required("refusal", self.refusal).map(Part::Words),
             "image_url" | "input_image" => linked(Image, "image_url", self.image_url),
-            "video_url" | "input_video" => linked(Video, "video_url", self.video_url),
+            "video_url" | "input_video" => {
+                linked(Video, "video_url", self.video_url.or(self.input_video))
+            }
             "image" => BlockSource::attachment(self.source, Image).map(Part::Media),
             "video" => BlockSource::attachment(self.source, Video).map(Part::Media),
             other => Err(Failure::invalid(

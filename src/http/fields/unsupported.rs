@@ -16,21 +16,23 @@ pub const EVERYWHERE: Unsupported = &[
     // Sampling.
     (&["best_of"], &["1"]),
     (&["use_beam_search"], &["false"]),
-    (&["dynatemp_range", "n_indent"], &["0"]),
+    (&["dynatemp_range", "n_indent", "no_repeat_ngram_size"], &["0"]),
     (&["min_keep"], &["0", "1"]),
     (&["bad_words", "logits_processors", "lora"], &["[]"]),
-    (&["allowed_token_ids"], &[]),
+    (&["allowed_token_ids", "lora_path", "adapters"], &[]),
     (&["t_max_predict_ms"], &["-1", "0"]),
     (&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"], &["-1"]),
     // Grammars.
     (&["grammar_lazy"], &["false"]),
-    (&["guided_whitespace_pattern", "structural_tag"], &[]),
+    (&["guided_whitespace_pattern", "structural_tag", "regex", "ebnf"], &[]),
     (&["structured_outputs.whitespace_pattern", "structured_outputs.structural_tag"], &[]),
     (&["structured_outputs.disable_any_whitespace"], &["false"]),
     (&["structured_outputs.disable_additional_properties"], &["false"]),
     // The prompt.
     (&["suffix"], &[r#""""#]),
     (&["truncate_prompt_tokens", "prompt_embeds"], &[]),
+    (&["image_data", "video_data", "multimodal_data", "images"], &["[]"]),
+    (&["mm_processor_kwargs", "media_io_kwargs"], &["{}"]),
     // What the reply holds.
     (&["include_stop_str_in_output", "post_sampling_probs"], &["false"]),
     (&["return_tokens_as_token_ids"], &["false"]),

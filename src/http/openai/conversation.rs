@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::tools::{Arguments, ChatTool, WireToolChoice};
 use crate::http::body::JsonBody;
@@ -44,6 +45,8 @@ struct ChatMessage {
     thinking: Option<String>,
     tool_call_id: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
+    #[schemars(skip)]
+    images: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -61,6 +64,10 @@ struct PastFunctionCall {
 impl ChatMessage {
     fn convert(self, index: usize) -> Result<Message, Failure> {
         let role = Role::of_message(index, &self.role)?;
+        if self.images.is_some_and(|images| !images.is_empty()) {
+            let field = format!("messages[{index}].images");
+            return Err(Failure::invalid(field, "not supported: send image_url parts in content"));
+        }
         let content = match self.content {
             // A turn that only calls tools has no words.
             None if role == Role::Assistant => Ok(Message::new(role, "")),

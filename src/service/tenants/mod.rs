@@ -15,7 +15,7 @@ use rates::Rates;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-use super::offload::Lane;
+use super::offload::Chores;
 use crate::request::{Share, TenantId};
 use crate::telemetry::{self, DEFAULT_TENANT, Origin};
 
@@ -50,8 +50,7 @@ pub struct Tenant {
     pub name: Arc<str>,
     pub share: Share,
     pub rates: Arc<Rates>,
-    /// Compiling a grammar or decoding a clip cannot be interrupted, so it must delay nobody else.
-    pub(super) slow_lane: Lane,
+    pub(super) chores: Chores,
 }
 
 pub struct Tenants {
@@ -158,7 +157,7 @@ impl Default for Tenant {
             name: DEFAULT_TENANT.into(),
             share,
             rates: Rates::new(rates).into(),
-            slow_lane: Lane::new(1),
+            chores: Chores::default(),
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct Geometry {
 
 pub struct Tower {
     pub geometry: Geometry,
+    /// The tokens of every picture, if the tower takes only one size.
+    pub tile_tokens: Option<usize>,
     hidden: usize,
     /// The width of a token's vectors.
     pub(crate) outputs: usize,

@@ -208,6 +208,7 @@ impl<'a> Shape<'a> {
         let (axes, frequencies) = (0..2 * half).map(pair).unzip();
         Ok(Tower {
             geometry: self.geometry,
+            tile_tokens: None,
             hidden: self.hidden,
             outputs: self.outputs,
             embedding,

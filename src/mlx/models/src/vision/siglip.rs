@@ -85,6 +85,7 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
     let connector = weights.linear(&connector, [outputs, hidden * merge * merge], false)?.matrix;
     Ok(Some(Tower {
         geometry,
+        tile_tokens: Some((side / merge).pow(2)),
         hidden,
         outputs,
         embedding: PatchEmbedding::load(
