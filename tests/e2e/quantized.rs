@@ -31,10 +31,10 @@ fn worst(errors: Vec<f32>) -> f32 {
 }
 
 /// `mixed` has every width and group size, and a plain matrix among them. `tied-experts` has a
-/// quantised embedding for its head.
+/// quantised embedding for its head. `mxfp4-blocks` has the layout of the published gpt-oss.
 #[tokio::test]
 async fn k1_k4_a_checkpoint_matches_its_dequantised_weights() {
-    for name in QUANTIZED {
+    for name in QUANTIZED.into_iter().chain(["deepseek_v3-4bit"]) {
         let (model, cases) = (Folder::tiny(name), reference::tiny(name));
         let portable = Daemon::serve(&model, "--kernels portable").await;
         let exact = reference::worst_error(

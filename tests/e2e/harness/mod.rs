@@ -40,7 +40,7 @@ pub const MORE_FAMILIES: [&str; 11] = [
 ];
 pub const HYBRIDS: [&str; 7] =
     ["granite4", "granite4-dense", "lfm2", "mamba2", "qwen3_5", "qwen3_5_moe", "qwen3_next"];
-pub const QUANTIZED: [&str; 2] = ["mixed", "tied-experts"];
+pub const QUANTIZED: [&str; 4] = ["mixed", "tied-experts", "mxfp4", "mxfp4-blocks"];
 pub const KERNELS: [&str; 2] = ["tuned", "portable"];
 
 /// The tiny models have this many logits, and their tokenizer knows fewer ids.
