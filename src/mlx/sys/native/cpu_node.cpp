@@ -8,6 +8,63 @@ namespace {
 // after this many bytes keeps a long prefill's activations small and in the processor's cache.
 constexpr size_t RUN_AHEAD_BYTES = 8 << 20;
 
+// Allocates the outputs, and lists them after the inputs.
+std::vector<slab_buffer> buffers_of(
+    const std::vector<mx::array>& inputs,
+    std::vector<mx::array>& outputs) {
+  std::vector<slab_buffer> buffers;
+  buffers.reserve(inputs.size() + outputs.size());
+  for (const mx::array& input : inputs) {
+    if (!input.flags().row_contiguous) {
+      throw std::invalid_argument("a CPU kernel was given a strided array");
+    }
+    buffers.push_back({const_cast<char*>(input.data<char>()), input.nbytes()});
+  }
+  for (mx::array& output : outputs) {
+    mx::allocator::Buffer buffer = mx::allocator::malloc(output.nbytes());
+    if (!buffer.ptr()) {
+      throw std::runtime_error("could not allocate " + std::to_string(output.nbytes()) + " bytes");
+    }
+    output.set_data(buffer);
+    buffers.push_back({output.data<char>(), output.nbytes()});
+  }
+  return buffers;
+}
+
+void call(decltype(slab_function::run) run, void* state, const std::vector<slab_buffer>& buffers) {
+  if (!run(state, buffers.data(), buffers.size())) {
+    throw std::runtime_error("a CPU kernel panicked");
+  }
+}
+
+// Scheduling a node costs about 7 us, and a step has hundreds. So one whose inputs are ready runs
+// at once, on this thread. Otherwise this returns false.
+bool run_if_ready(
+    mlx_array* results,
+    slab_function function,
+    const mlx_array* inputs,
+    size_t input_count,
+    const slab_output* outputs,
+    size_t output_count) {
+  std::vector<mx::array> ready, made;
+  ready.reserve(input_count);
+  for (size_t i = 0; i < input_count; i++) {
+    if (!ready.emplace_back(mlx_array_get_(inputs[i])).is_available()) {
+      return false;
+    }
+  }
+  for (size_t i = 0; i < output_count; i++) {
+    mx::Shape shape(outputs[i].shape, outputs[i].shape + outputs[i].rank);
+    made.emplace_back(shape, mlx_dtype_to_cpp(outputs[i].dtype), nullptr, std::vector<mx::array>{});
+  }
+  call(function.run, function.state, buffers_of(ready, made));
+  for (mx::array& output : made) {
+    output.set_status(mx::array::Status::available);
+    *results++ = mlx_array_new_(std::move(output));
+  }
+  return true;
+}
+
 class CpuNode : public mx::Primitive {
  public:
   CpuNode(mx::Stream stream, decltype(slab_function::run) run, std::shared_ptr<void> state)
@@ -20,22 +77,9 @@ class CpuNode : public mx::Primitive {
       ahead = 0;
     }
 
-    std::vector<slab_buffer> buffers;
-    buffers.reserve(inputs.size() + outputs.size());
-    for (const mx::array& input : inputs) {
-      if (!input.flags().row_contiguous) {
-        throw std::invalid_argument("a CPU kernel was given a strided array");
-      }
-      buffers.push_back({const_cast<char*>(input.data<char>()), input.nbytes()});
-    }
+    std::vector<slab_buffer> buffers = buffers_of(inputs, outputs);
     std::vector<std::shared_ptr<mx::array::Data>> written;
     for (mx::array& output : outputs) {
-      mx::allocator::Buffer buffer = mx::allocator::malloc(output.nbytes());
-      if (!buffer.ptr()) {
-        throw std::runtime_error("could not allocate " + std::to_string(output.nbytes()) + " bytes");
-      }
-      output.set_data(buffer);
-      buffers.push_back({output.data<char>(), output.nbytes()});
       written.push_back(output.data_shared_ptr());
       ahead += output.nbytes();
     }
@@ -44,9 +88,7 @@ class CpuNode : public mx::Primitive {
     mx::scheduler::enqueue(
         stream(),
         [run = run_, state = state_, buffers = std::move(buffers), written = std::move(written)] {
-          if (!run(state.get(), buffers.data(), buffers.size())) {
-            throw std::runtime_error("a CPU kernel panicked");
-          }
+          call(run, state.get(), buffers);
         });
   }
 
@@ -71,8 +113,16 @@ extern "C" int slab_cpu_node(
     const slab_output* outputs,
     size_t output_count,
     mlx_stream stream) {
+  std::shared_ptr<void> state(function.state, function.drop);
+  try {
+    if (run_if_ready(results, function, inputs, input_count, outputs, output_count)) {
+      return 0;
+    }
+  } catch (const std::exception& error) {
+    mlx_error("%s", error.what());
+    return 1;
+  }
   return add_node(results, inputs, input_count, outputs, output_count, [&] {
-    std::shared_ptr<void> state(function.state, function.drop);
     return std::make_shared<CpuNode>(mlx_stream_get_(stream), function.run, std::move(state));
   });
 }

@@ -9,7 +9,8 @@ use bytemuck::Pod;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, slab_buffer, slab_function, slab_output};
 
-/// Returns lazy arrays. When they are evaluated, `kernel` fills them on MLX's CPU stream.
+/// `kernel` fills the outputs at once if the inputs are ready. Otherwise they are lazy, and it runs
+/// on MLX's CPU stream when they are evaluated.
 pub fn node<const IN: usize, const OUT: usize, Kernel>(
     inputs: [&Array; IN],
     outputs: [(&[i32], Dtype); OUT],
