@@ -5,8 +5,9 @@ use crate::cpu::{Stored, math, vectorized};
 
 const MAX_GROUP: usize = 128;
 
-/// Each lowers the squared error, and later ones by very little.
-const REFITS: usize = 2;
+/// How far each end of a group's range is moved in, in steps between codes. Every pair of them puts
+/// the codes elsewhere among the values, and the best pair errs about a tenth less than the first.
+const INSETS: [f32; 4] = [0.0, 0.2, 0.4, 0.6];
 
 /// Appends `values` in an affine `scheme`, with factors that are exact in `W`.
 pub fn round<W: Stored>(values: &[f32], scheme: Scheme, into: &mut Rows) {
@@ -14,14 +15,7 @@ pub fn round<W: Stored>(values: &[f32], scheme: Scheme, into: &mut Rows) {
     let mut codes = [0.0; MAX_GROUP];
     vectorized!(|_simd| for group in values.chunks_exact(scheme.group()) {
         let codes = &mut codes[..group.len()];
-        codes.iter_mut().zip(group).for_each(|(negated, value)| *negated = -value);
-        let (least, most) = (-math::max(codes), math::max(group));
-        let mut factors = [(most - least) / top, least];
-        for _ in 0..REFITS {
-            nearest_codes(group, factors, top, codes);
-            factors = fit(group, codes).unwrap_or(factors);
-        }
-        let factors = factors.map(|factor| W::narrow(factor).widen());
+        let factors = best_factors::<W>(group, top, codes);
         nearest_codes(group, factors, top, codes);
         for eight in codes.as_chunks::<8>().0 {
             let word = eight.iter().rev().fold(0, |word, &code| word << bits | whole(code));
@@ -30,6 +24,52 @@ pub fn round<W: Stored>(values: &[f32], scheme: Scheme, into: &mut Rows) {
         into.scales.push(factors[0]);
         into.biases.push(factors[1]);
     });
+}
+
+/// The scale and the bias with the least squared error that a short search finds. A NaN among the
+/// values makes both NaN.
+#[inline(always)]
+fn best_factors<W: Stored>(values: &[f32], top: f32, room: &mut [f32]) -> [f32; 2] {
+    room.iter_mut().zip(values).for_each(|(negated, value)| *negated = -value);
+    let (least, most) = (-math::max(room), math::max(values));
+    let step = (most - least) / top;
+    let mut best = Candidate { error: f32::INFINITY, factors: [f32::NAN; 2] };
+    for low in INSETS {
+        for high in INSETS {
+            let factors = [step * (top - low - high) / top, least + low * step];
+            best.challenge::<W>(factors, values, top, room);
+        }
+    }
+    nearest_codes(values, best.factors, top, room);
+    if let Some(refitted) = fit(values, room) {
+        best.challenge::<W>(refitted, values, top, room);
+    }
+    best.factors
+}
+
+struct Candidate {
+    error: f32,
+    factors: [f32; 2],
+}
+
+impl Candidate {
+    /// Takes these factors, as they would be stored, if they err less.
+    #[inline(always)]
+    fn challenge<W: Stored>(
+        &mut self,
+        factors: [f32; 2],
+        values: &[f32],
+        top: f32,
+        room: &mut [f32],
+    ) {
+        let factors @ [scale, bias] = factors.map(|factor| W::narrow(factor).widen());
+        nearest_codes(values, factors, top, room);
+        room.iter_mut().zip(values).for_each(|(code, value)| *code = *code * scale + bias - value);
+        let error = math::dot(room, room);
+        if error < self.error {
+            *self = Self { error, factors };
+        }
+    }
 }
 
 /// The same as a cast for 0 to 255, without the cast's checks.
@@ -47,7 +87,6 @@ fn nearest_codes(values: &[f32], [scale, bias]: [f32; 2], top: f32, codes: &mut 
 }
 
 /// The scale and the bias with the least squared error for these codes, unless all are the same.
-/// A NaN among the values makes both NaN.
 #[inline(always)]
 fn fit(values: &[f32], codes: &[f32]) -> Option<[f32; 2]> {
     let count = values.len() as f32;
@@ -72,14 +111,14 @@ mod tests {
     }
 
     #[test]
-    fn the_error_is_that_of_evenly_spaced_codes() {
+    fn the_error_is_below_that_of_codes_that_span_the_range() {
         let mut rng = SmallRng::seed_from_u64(1);
         for (bits, group) in [(2, 32), (3, 64), (4, 64), (5, 128), (6, 32), (8, 64)] {
             let values: Vec<f32> = (0..4096).map(|_| rng.random_range(-1.0..1.0)).collect();
             let rounded = through_codes(&values, Scheme::affine(bits, group).unwrap());
             let squares: f32 = values.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
             let step = 2.0 / ((1 << bits) - 1) as f32;
-            assert!(squares / 4096.0 < 1.1 * step * step / 12.0, "{bits} bits: {squares}");
+            assert!(squares / 4096.0 < 0.9 * step * step / 12.0, "{bits} bits: {squares}");
         }
     }
 
