@@ -48,11 +48,13 @@ fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2])
     let bias = (rows % 2 == 1).then(|| trial.vector(rows, 1.0));
     let counts = trial.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
     let xs: Vec<_> = counts.into_iter().map(|tokens| whole_blocks(trial, tokens, inputs)).collect();
+    let ragged = trial.matrix(5, inputs, 1.0);
     let ids: Vec<_> = (0..20).map(|_| trial.rng.random_range(0..rows as u32)).collect();
 
     let compute = |backend: &Backend| {
         let matrix = backend.matrix(&parts, bias.clone())?;
         let products = xs.iter().map(|x| matrix.apply(&x.on(backend)?));
+        let products = products.chain([matrix.apply_finely(&ragged.on(backend)?)]);
         products.chain(is_uniform.then(|| matrix.rows(&backend.upload(&ids)?))).collect()
     };
     let case = format!("{names} matmul {inputs} to {rows}");
@@ -66,7 +68,7 @@ fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2])
     let bias = Array::from_slice(&bias.clone().unwrap_or(vec![0.0; rows]), &dims([rows]));
     let product =
         |x: &Matrix| Ok(x.on(&trial.reference)?.matmul(plain.transpose()?)?.add(&bias)?);
-    let mut reference = xs.iter().map(product).collect::<Result<Vec<_>>>()?;
+    let mut reference = xs.iter().chain([&ragged]).map(product).collect::<Result<Vec<_>>>()?;
     if is_uniform {
         reference.push(plain.take_axis(trial.reference.upload(&ids)?, 0)?);
     }

@@ -23,6 +23,18 @@ pub fn with_features<S: Simd, Output>(simd: S, body: impl FnOnce() -> Output) ->
     simd.vectorize(body)
 }
 
+/// As `std::array::from_fn`, which is not always inlined, and then empties the vector registers.
+#[inline(always)]
+pub fn from_fn<T: Copy, const N: usize>(make: impl Fn(usize) -> T) -> [T; N] {
+    let mut all = [make(0); N];
+    let mut index = 1;
+    while index < N {
+        all[index] = make(index);
+        index += 1;
+    }
+    all
+}
+
 /// Runs the body compiled for AVX2 and FMA, or for NEON, if this processor has them.
 /// Only what is inlined into the body gains from it.
 macro_rules! vectorized {

@@ -12,7 +12,7 @@ mod stored;
 mod workers;
 
 pub use disjoint::Disjoint;
-pub use dispatch::{Vectors, WideVectors, wide_vectors, with_features};
+pub use dispatch::{Vectors, WideVectors, from_fn, wide_vectors, with_features};
 pub(crate) use dispatch::{vectorized, widest, with_stored, with_tile_rows};
 pub use node::node;
 pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned, prefetch};

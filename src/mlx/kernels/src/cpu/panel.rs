@@ -1,11 +1,9 @@
 //! The one inner loop of matmul and attention: a few rows times a panel of sixteen columns.
 
-use std::array::from_fn;
-
 use bytemuck::{Pod, Zeroable};
 use pulp::Simd;
 
-use super::Stored;
+use super::{Stored, from_fn};
 
 pub const PANEL: usize = 16;
 const CACHE_LINE: usize = 64;
@@ -98,7 +96,7 @@ impl Prefetch {
     #[inline(always)]
     pub fn ahead_in<W>(panel: &[[W; PANEL]]) -> Self {
         let whole = Self::share_of(panel, 0, 1);
-        Self { next: whole.next.wrapping_add(16 * CACHE_LINE), ..whole }
+        Self { next: whole.next.wrapping_add(8 * CACHE_LINE), ..whole }
     }
 
     /// One of `parts` equal shares of a panel as deep as the one being read.
@@ -135,6 +133,16 @@ impl Lanes {
     pub fn add_scaled<S: Simd>(&mut self, simd: S, factor: f32, other: &Self) {
         for (own, &other) in self.vectors_mut::<S>().iter_mut().zip(other.vectors::<S>()) {
             *own = simd.mul_add_e_f32s(other, simd.splat_f32s(factor), *own);
+        }
+    }
+
+    /// `self += other * (factors * factor)`, in which `other` waits for one operation only.
+    #[inline(always)]
+    pub fn add_product<S: Simd>(&mut self, simd: S, factor: f32, factors: &Self, other: &Self) {
+        let pairs = factors.vectors::<S>().iter().zip(other.vectors::<S>());
+        for (own, (&factors, &other)) in self.vectors_mut::<S>().iter_mut().zip(pairs) {
+            *own =
+                simd.mul_add_e_f32s(other, simd.mul_f32s(factors, simd.splat_f32s(factor)), *own);
         }
     }
 

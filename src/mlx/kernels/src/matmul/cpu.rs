@@ -11,7 +11,7 @@ use super::Matrix;
 use super::floats::Panels;
 use super::integer::CodePanels;
 use crate::Tensor;
-use crate::cpu::{Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Workers, node, with_stored};
+use crate::cpu::{Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Workers, node, prefetch, with_stored};
 use crate::tensor::dims;
 
 /// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
@@ -24,6 +24,11 @@ pub trait Product: Send + Sync {
 
     /// `y = x · Wᵀ + bias`.
     fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers);
+
+    /// See [`Matrix::apply_finely`].
+    fn multiply_finely(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        self.multiply(x, y, workers)
+    }
 
     fn row(&self, id: usize, row: &mut [f32]);
 }
@@ -47,15 +52,27 @@ pub struct InGraph {
     pub workers: Arc<Workers>,
 }
 
-impl Matrix for InGraph {
-    fn apply(&self, x: &Array) -> Result<Array> {
+type Multiply = fn(&(dyn Product + 'static), &[f32], &mut [f32], &Workers);
+
+impl InGraph {
+    fn project(&self, x: &Array, multiply: Multiply) -> Result<Array> {
         let (product, workers) = (self.product.clone(), self.workers.clone());
         let [outputs, inputs] = dims(product.shape());
         ensure!(x.shape()[1..] == [inputs], "cannot project {:?}", x.shape());
         let [y] = node([x], [(&[x.dim(0), outputs], Dtype::Float32)], move |[x], [y]| {
-            product.multiply(x.read(), y.write(), &workers)
+            multiply(&*product, x.read(), y.write(), &workers)
         })?;
         Ok(y)
+    }
+}
+
+impl Matrix for InGraph {
+    fn apply(&self, x: &Array) -> Result<Array> {
+        self.project(x, Product::multiply)
+    }
+
+    fn apply_finely(&self, x: &Array) -> Result<Array> {
+        self.project(x, Product::multiply_finely)
     }
 
     fn rows(&self, ids: &Array) -> Result<Array> {
@@ -69,6 +86,58 @@ impl Matrix for InGraph {
             });
         })?;
         Ok(rows)
+    }
+}
+
+/// A product's result, which threads fill a tile at a time.
+pub struct Outputs<'a> {
+    values: Disjoint<'a, f32>,
+    address: usize,
+    width: usize,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(values: &'a mut [f32], width: usize) -> Self {
+        Self { address: values.as_ptr().addr(), values: Disjoint::new(values), width }
+    }
+
+    /// A tile's rows lie far apart, and a store that misses the cache holds up those behind it.
+    #[inline(always)]
+    pub fn prefetch<const ROWS: usize, const PANELS: usize>(&self, token: usize, panel: usize) {
+        for row in token..token + ROWS {
+            for panel in panel..panel + PANELS {
+                let last = row * self.width + panel * PANEL + PANEL - 1;
+                prefetch(std::ptr::without_provenance(self.address + last * size_of::<f32>()));
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other thread may store these panels of these tokens.
+    #[inline(always)]
+    pub unsafe fn store<const ROWS: usize, const PANELS: usize>(
+        &self,
+        token: usize,
+        panel: usize,
+        sums: &[[Lanes; PANELS]; ROWS],
+    ) {
+        let column = panel * PANEL;
+        let width = (PANELS * PANEL).min(self.width - column);
+        // SAFETY: the caller vouches for it.
+        let place = |row: usize, width: usize| unsafe {
+            let start = (token + row) * self.width + column;
+            self.values.part(start..start + width)
+        };
+        // A length known here makes a few stores, where any other would be a call.
+        if width == PANELS * PANEL {
+            for (row, sums) in sums.iter().enumerate() {
+                place(row, PANELS * PANEL).copy_from_slice(bytemuck::cast_slice(sums));
+            }
+        } else {
+            for (row, sums) in sums.iter().enumerate() {
+                place(row, width).copy_from_slice(&bytemuck::cast_slice(sums)[..width]);
+            }
+        }
     }
 }
 
@@ -128,7 +197,8 @@ pub fn pieces(
     [across.min(panels), input_bytes.div_ceil(PIECE_BYTES).min(tokens.div_ceil(4 * MAX_TILE_ROWS))]
 }
 
-/// One of `parts` nearly equal parts of `whole`.
+/// One of `parts` nearly equal parts of `whole`. The larger come first, so threads end together.
 pub fn share(whole: Range<usize>, parts: usize, part: usize) -> Range<usize> {
-    whole.start + whole.len() * part / parts..whole.start + whole.len() * (part + 1) / parts
+    let start = |part: usize| whole.len() / parts * part + part.min(whole.len() % parts);
+    whole.start + start(part)..whole.start + start(part + 1)
 }

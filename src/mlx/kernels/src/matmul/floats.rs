@@ -1,7 +1,6 @@
 //! Plain weights on the CPU, packed at load into panels of sixteen outputs, `[panel][input][output]`,
 //! so that a product reads them once, in order.
 
-use std::array::from_fn;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -9,10 +8,10 @@ use anyhow::Result;
 use memmap2::MmapMut;
 use pulp::Simd;
 
-use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, vectorized,
-    wide_vectors, with_features, with_tile_rows,
+    Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, from_fn, vectorized,
+    wide_vectors, widest, with_features, with_tile_rows,
 };
 use crate::{Float, Tensor};
 
@@ -76,19 +75,22 @@ impl<W: Stored> Product for Panels<W> {
         let pairs = panels.div_ceil(2);
         let [across, down] = pieces(pairs, self.memory.len(), tokens, size_of_val(x), workers);
         let tiles = tokens.div_ceil(MAX_TILE_ROWS);
-        let job = Job { matrix: self, x, y: Disjoint::new(y), tokens, tiles };
+        let job = Job { matrix: self, x, y: Outputs::new(y, self.outputs), tokens, tiles };
         workers.run(across * down, |piece| {
             let pairs = share(0..pairs, across, piece / down);
-            let (own, tiles) =
+            let (mut rest, tiles) =
                 (2 * pairs.start..panels.min(2 * pairs.end), share(0..tiles, down, piece % down));
-            // A pair of panels has twice the independent sums to hide an FMA's latency, if they
-            // fit the registers.
-            let rest = match wide_vectors() {
-                Some(simd) => job.run::<_, 2>(simd, own, &tiles),
-                None if tokens <= MAX_TILE_ROWS / 2 => {
-                    vectorized!(|simd| job.stream::<_, 2>(simd, own))
-                }
-                None => own,
+            // More panels at once are more streams from memory, and more independent sums to hide
+            // an FMA's latency, if they fit the registers.
+            if tokens == 1 {
+                rest = widest!(|simd| job.stream::<_, 1, 4>(simd, rest));
+            }
+            rest = match (wide_vectors(), tokens) {
+                (Some(simd), _) => job.run::<_, 2>(simd, rest, &tiles),
+                (None, 1..=3) => with_tile_rows!(tokens, ROWS, {
+                    vectorized!(|simd| job.stream::<_, ROWS, 2>(simd, rest))
+                }, 1 2 3),
+                (None, _) => rest,
             };
             vectorized!(|simd| job.run::<_, 1>(simd, rest, &tiles));
         });
@@ -99,7 +101,7 @@ impl<W: Stored> Product for Panels<W> {
 struct Job<'a, W> {
     matrix: &'a Panels<W>,
     x: &'a [f32],
-    y: Disjoint<'a, f32>,
+    y: Outputs<'a>,
     tokens: usize,
     tiles: usize,
 }
@@ -113,19 +115,19 @@ impl<W: Stored> Job<'_, W> {
         tiles: &Range<usize>,
     ) -> Range<usize> {
         if self.tiles == 1 {
-            self.stream::<S, PANELS>(simd, panels)
+            with_tile_rows!(self.tokens, |ROWS| self.stream::<S, ROWS, PANELS>(simd, panels))
         } else {
             self.reuse::<S, PANELS>(simd, panels, tiles)
         }
     }
 
     /// For a single tile, which is as fast as the weights arrive from memory.
-    fn stream<S: Simd, const PANELS: usize>(
+    fn stream<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
         mut panels: Range<usize>,
     ) -> Range<usize> {
-        with_tile_rows!(self.tokens, |ROWS| with_features(
+        with_features(
             simd,
             #[inline(always)]
             || {
@@ -136,26 +138,21 @@ impl<W: Stored> Job<'_, W> {
                     panels.start += PANELS;
                 }
                 panels
-            }
-        ))
+            },
+        )
     }
 
-    /// Passes several tiles over each panel. Many tiles may repay widening it to f32 just once.
+    /// Passes several tiles over each panel. Only f16 is dear enough to widen beforehand.
     fn reuse<S: Simd, const PANELS: usize>(
         &self,
         simd: S,
         mut panels: Range<usize>,
         tiles: &Range<usize>,
     ) -> Range<usize> {
-        let widens = match W::FLOAT {
-            Float::F32 => false,
-            Float::Bf16 => tiles.len() >= 6 && S::F32_LANES < PANEL,
-            Float::F16 => true,
-        };
         let (inputs, mut wide) = (self.matrix.inputs, Vec::new());
         while panels.len() >= PANELS {
             let group: [_; PANELS] = from_fn(|p| self.matrix.panel(panels.start + p));
-            if widens {
+            if W::FLOAT == Float::F16 {
                 wide.resize(PANELS * inputs, Lanes::default());
                 with_features(
                     simd,
@@ -208,23 +205,12 @@ impl<W: Stored> Job<'_, W> {
         panels: [&[[V; PANEL]]; PANELS],
         ahead: [Prefetch; PANELS],
     ) {
-        let Panels { inputs, outputs, bias, .. } = self.matrix;
+        let Panels { inputs, bias, .. } = self.matrix;
+        self.y.prefetch::<ROWS, PANELS>(token, index);
         let mut sums = [from_fn(|p| bias[index + p]); ROWS];
         let rows = from_fn(|r| &self.x[(token + r) * inputs..]);
         accumulate(simd, &mut sums, rows, panels, ahead);
-
-        let width = (PANELS * PANEL).min(outputs - index * PANEL);
-        for (r, sums) in sums.into_iter().enumerate() {
-            let start = (token + r) * outputs + index * PANEL;
-            // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
-            let y = unsafe { self.y.part(start..start + width) };
-            // Whole panels are a few stores, where a copy of any length would be a call.
-            let (whole, rest) = y.as_chunks_mut::<PANEL>();
-            let mut sums = sums.iter();
-            whole.iter_mut().zip(&mut sums).take(PANELS).for_each(|(y, sums)| *y = sums.0);
-            if let Some(last) = sums.next() {
-                rest.copy_from_slice(&last.0[..rest.len()]);
-            }
-        }
+        // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
+        unsafe { self.y.store(token, index, &sums) };
     }
 }

@@ -20,6 +20,11 @@ pub trait Matrix {
     /// `[tokens, inputs]` to `[tokens, outputs]`: `x · Wᵀ + bias`.
     fn apply(&self, x: &Array) -> Result<Array>;
 
+    /// The same, where a small error would be costly: a kernel that rounds `x` makes up for that.
+    fn apply_finely(&self, x: &Array) -> Result<Array> {
+        self.apply(x)
+    }
+
     /// `[tokens]` of u32 to `[tokens, inputs]`: those rows of `W`.
     fn rows(&self, ids: &Array) -> Result<Array>;
 }
@@ -70,10 +75,20 @@ pub(crate) fn runs_of_one_format(
 /// Matrices in different formats, whose outputs lie side by side.
 struct Mixed(Vec<Box<dyn Matrix>>);
 
+impl Mixed {
+    fn join(&self, apply: impl Fn(&dyn Matrix) -> Result<Array>) -> Result<Array> {
+        let outputs = self.0.iter().map(|run| apply(&**run)).collect::<Result<Vec<_>>>()?;
+        Ok(ops::concatenate(&outputs, 1)?)
+    }
+}
+
 impl Matrix for Mixed {
     fn apply(&self, x: &Array) -> Result<Array> {
-        let outputs = self.0.iter().map(|run| run.apply(x)).collect::<Result<Vec<_>>>()?;
-        Ok(ops::concatenate(&outputs, 1)?)
+        self.join(|run| run.apply(x))
+    }
+
+    fn apply_finely(&self, x: &Array) -> Result<Array> {
+        self.join(|run| run.apply_finely(x))
     }
 
     fn rows(&self, _: &Array) -> Result<Array> {

@@ -10,6 +10,15 @@ pub struct Linear {
 
 impl Linear {
     pub fn apply(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
-        self.updates.iter().try_fold(self.matrix.apply(x)?, |y, it| it.add(x, y, adapters))
+        self.adapt(x, self.matrix.apply(x)?, adapters)
+    }
+
+    /// See [`Matrix::apply_finely`].
+    pub fn apply_finely(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
+        self.adapt(x, self.matrix.apply_finely(x)?, adapters)
+    }
+
+    fn adapt(&self, x: &Array, y: Array, adapters: &AdapterChoices) -> Result<Array> {
+        self.updates.iter().try_fold(y, |y, updates| updates.add(x, y, adapters))
     }
 }

@@ -19,7 +19,8 @@ pub struct RecurrentMixer {
 impl Layer for RecurrentMixer {
     fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
         let adapters = &step.batch.adapters;
-        let projected = self.in_proj.apply(x, adapters)?;
+        // The state would carry an error on to later tokens.
+        let projected = self.in_proj.apply_finely(x, adapters)?;
         let qkv = self.conv1d.apply(&projected, step.batch, step.next_slab()?)?;
         let recalled = self.recurrence.apply(&qkv, &projected, step.batch, step.next_slab()?)?;
         self.out_proj.apply(&self.norm.apply(&recalled, &projected)?, adapters)

@@ -1,6 +1,5 @@
 //! The second pass. A piece is some queries that share a KV head, and it reads each page once.
 
-use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -11,8 +10,8 @@ use super::pages::{Pages, Rows};
 use super::{Inputs, Layer};
 use crate::batch::PagedRow;
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, math, vectorized, widest,
-    with_tile_rows,
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, accumulate, from_fn, math, vectorized,
+    widest, with_tile_rows,
 };
 
 const PIECE_QUERIES: usize = 8 * MAX_TILE_ROWS;

@@ -1,10 +1,9 @@
 //! Activations as whole numbers. Each block of each token has its own scale, so a token's codes do
 //! not depend on its company, and an outlier coarsens only its own block.
 
-use std::array::from_fn;
-
 use super::format::BLOCK;
-use crate::cpu::{Disjoint, Workers, widest};
+use crate::Scheme;
+use crate::cpu::{Disjoint, Workers, from_fn, vectorized, widest};
 
 /// Adding this rounds to a whole number and leaves it in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -12,24 +11,27 @@ const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 /// Keeps the inverse of a scale finite.
 const LEAST_PEAK: f32 = 1e-30;
 
-/// Fewer values cost more to hand to a thread than to round.
-const PIECE_VALUES: usize = 8192;
+/// Tokens in a tile. With more, the sums and the unpacked codes do not fit AVX2's registers.
+pub const TILE_ROWS: usize = 4;
 
+/// A tile's tokens lie together in each block, so that a product reads them through one pointer.
 pub struct Activations {
-    /// In bytes, or for 8-bit weights in 16 bits, with each four in the order 0, 2, 1, 3.
+    /// `[tile][block][token][word]`. In bytes, or for 8-bit weights in 16 bits, with each four in
+    /// the order 0, 2, 1, 3.
     codes: Vec<u32>,
-    scales: Vec<f32>,
+    scales: Vec<[f32; TILE_ROWS]>,
     /// Of the rounded values in each of the weights' groups, for its bias to multiply.
-    sums: Vec<f32>,
-    tokens: usize,
+    sums: Vec<[f32; TILE_ROWS]>,
+    /// Of each of those three, for one tile.
+    lengths: [usize; 3],
 }
 
-/// One token of [`Activations`].
+/// One tile of [`Activations`].
 #[derive(Clone, Copy)]
-pub struct Token<'a> {
+pub struct Tile<'a> {
     pub codes: &'a [u32],
-    pub scales: &'a [f32],
-    pub sums: &'a [f32],
+    pub scales: &'a [[f32; TILE_ROWS]],
+    pub sums: &'a [[f32; TILE_ROWS]],
 }
 
 /// Words of a block's codes. A product of two full bytes leaves no room for a sum in 16 bits, so 8-bit
@@ -39,66 +41,88 @@ pub const fn words(weight_bits: usize) -> usize {
 }
 
 impl Activations {
-    pub fn new(x: &[f32], tokens: usize, bits: usize, group: usize, workers: &Workers) -> Self {
-        let (blocks, words) = (group / BLOCK, words(bits));
-        let mut codes = vec![0; x.len() / BLOCK * words];
-        let (mut scales, mut sums) = (vec![0.0; x.len() / BLOCK], vec![0.0; x.len() / group]);
+    pub fn new(x: &[f32], inputs: usize, scheme: Scheme, workers: &Workers) -> Self {
+        let (words, to_group) = (words(scheme.bits()), (scheme.group() / BLOCK).ilog2());
+        let (tiles, blocks) = (x.len().div_ceil(TILE_ROWS * inputs), inputs / BLOCK);
+        let lengths = [blocks * TILE_ROWS * words, blocks, blocks >> to_group];
+        let mut codes = vec![0; tiles * lengths[0]];
+        let [mut scales, mut sums] = [1, 2].map(|it| vec![[0.0; TILE_ROWS]; tiles * lengths[it]]);
         let shared =
             (Disjoint::new(&mut codes), Disjoint::new(&mut scales), Disjoint::new(&mut sums));
-        workers.run(x.len().div_ceil(PIECE_VALUES), |piece| {
-            let groups =
-                piece * PIECE_VALUES / group..x.len().min((piece + 1) * PIECE_VALUES) / group;
-            let own = |each: usize| groups.start * each..groups.end * each;
-            // SAFETY: each group is in one piece.
-            let (codes, scales, sums) = unsafe {
-                (
-                    shared.0.part(own(blocks * words)),
-                    shared.1.part(own(blocks)),
-                    shared.2.part(own(1)),
-                )
-            };
-            let places = codes.chunks_exact_mut(words).zip(scales).enumerate();
-            widest!(|_simd| for (values, (index, (codes, scale))) in
-                x[own(group)].as_chunks().0.iter().zip(places)
-            {
-                sums[index >> blocks.ilog2()] += round(values, codes, scale);
+        workers.run(tiles, |tile| {
+            let [codes, scales, sums] = lengths.map(|length| tile * length..(tile + 1) * length);
+            // SAFETY: each tile is one piece.
+            let (codes, scales, sums) =
+                unsafe { (shared.0.part(codes), shared.1.part(scales), shared.2.part(sums)) };
+            let rows = x[tile * TILE_ROWS * inputs..].chunks(inputs).take(TILE_ROWS);
+            widest!(|_simd| for (row, values) in rows.enumerate() {
+                for (block, values) in values.as_chunks().0.iter().enumerate() {
+                    let (scale, whole) = round(values, top(scheme));
+                    pack(whole, &mut codes[(block * TILE_ROWS + row) * words..][..words]);
+                    scales[block][row] = scale;
+                    let sum = whole.into_iter().fold(0, i32::wrapping_add);
+                    sums[block >> to_group][row] += scale * sum as f32;
+                }
             });
         });
-        Self { codes, scales, sums, tokens }
+        Self { codes, scales, sums, lengths }
     }
 
     #[inline(always)]
-    pub fn token(&self, index: usize) -> Token<'_> {
-        fn part<T>(all: &[T], index: usize, parts: usize) -> &[T] {
-            let length = all.len() / parts;
-            &all[index * length..][..length]
-        }
-        Token {
-            codes: part(&self.codes, index, self.tokens),
-            scales: part(&self.scales, index, self.tokens),
-            sums: part(&self.sums, index, self.tokens),
+    pub fn tile(&self, index: usize) -> Tile<'_> {
+        let [codes, scales, sums] = self.lengths;
+        Tile {
+            codes: &self.codes[index * codes..][..codes],
+            scales: &self.scales[index * scales..][..scales],
+            sums: &self.sums[index * sums..][..sums],
         }
     }
 }
 
-/// Returns the sum of the rounded values.
-#[inline(always)]
-fn round(values: &[f32; BLOCK], codes: &mut [u32], scale: &mut f32) -> f32 {
-    let is_wide = codes.len() == words(8);
-    let top = if is_wide { f32::from(i16::MAX) } else { f32::from(i8::MAX) };
-    // By its bits NaN is the largest, so it reaches the scale and then every output.
-    let magnitudes = values.iter().map(|value| value.abs().to_bits());
-    let peak = f32::from_bits(magnitudes.fold(LEAST_PEAK.to_bits(), u32::max));
-    let inverse = top / peak;
-    let whole: [i32; BLOCK] = from_fn(|i| {
-        (values[i] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
+/// What [`Activations`] would lose of each value.
+pub fn remainders(x: &[f32], scheme: Scheme) -> Vec<f32> {
+    let mut lost = x.to_vec();
+    vectorized!(|_simd| for values in lost.as_chunks_mut().0 {
+        let (scale, whole) = round(values, top(scheme));
+        values.iter_mut().zip(whole).for_each(|(value, code)| *value -= scale * code as f32);
     });
-    if is_wide {
-        let halves: [i16; BLOCK] = from_fn(|i| whole[i / 4 * 4 + [0, 2, 1, 3][i % 4]] as i16);
-        codes.copy_from_slice(&bytemuck::cast::<_, [u32; BLOCK / 2]>(halves));
-    } else {
-        codes.copy_from_slice(&bytemuck::cast::<_, [u32; BLOCK / 4]>(whole.map(|code| code as i8)));
+    lost
+}
+
+/// The largest code.
+#[inline(always)]
+fn top(scheme: Scheme) -> f32 {
+    if scheme.bits() == 8 { i16::MAX.into() } else { i8::MAX.into() }
+}
+
+/// A scale, and the whole numbers that it multiplies.
+#[inline(always)]
+fn round(values: &[f32; BLOCK], top: f32) -> (f32, [i32; BLOCK]) {
+    // By its bits NaN is the largest, so it reaches the scale and then every output.
+    let mut peak = LEAST_PEAK.to_bits();
+    for value in values {
+        peak = peak.max(value.abs().to_bits());
     }
-    *scale = peak / top;
-    *scale * whole.into_iter().fold(0, i32::wrapping_add) as f32
+    let (inverse, mut whole) = (top / f32::from_bits(peak), [0; BLOCK]);
+    for (whole, value) in whole.iter_mut().zip(values) {
+        *whole = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    }
+    (f32::from_bits(peak) / top, whole)
+}
+
+#[inline(always)]
+fn pack(whole: [i32; BLOCK], words: &mut [u32]) {
+    if let Ok(words) = <&mut [u32; BLOCK / 2]>::try_from(&mut *words) {
+        let fours: [u64; BLOCK / 4] =
+            bytemuck::cast::<[i16; BLOCK], _>(from_fn(|i| whole[i] as i16));
+        *words = bytemuck::cast::<[u64; BLOCK / 4], _>(from_fn(|i| {
+            let differing = (fours[i] ^ fours[i] >> 16) & 0xffff_0000;
+            fours[i] ^ differing ^ differing << 16
+        }));
+    } else {
+        let bytes: &mut [i8] = &mut bytemuck::cast_slice_mut(words)[..BLOCK];
+        for (byte, whole) in bytes.iter_mut().zip(whole) {
+            *byte = whole as i8;
+        }
+    }
 }

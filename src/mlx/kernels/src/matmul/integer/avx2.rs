@@ -2,13 +2,12 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::array::from_fn;
 
 use bytemuck::cast;
 
 use super::dots::{Dots, each_step};
 use super::format::{FP4_LEVELS, Plane, STEPS, Vector};
-use crate::cpu::PANEL;
+use crate::cpu::{PANEL, from_fn};
 
 impl Dots for pulp::x86::V3 {
     #[inline(always)]

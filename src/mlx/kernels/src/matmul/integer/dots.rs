@@ -7,7 +7,7 @@ use crate::cpu::PANEL;
 
 pub trait Dots: Copy {
     /// `block` has `BITS` vectors, and each of `tokens` the words of one block.
-    #[inline(always)]
+    #[inline(never)]
     fn dots<const BITS: usize, const FP4: bool, const ROWS: usize>(
         self,
         block: &[Vector],

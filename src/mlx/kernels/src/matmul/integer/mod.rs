@@ -12,26 +12,23 @@ mod format;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
-use std::array::from_fn;
 use std::ops::Range;
 
-use activations::{Activations, Token, words};
+use activations::{Activations, TILE_ROWS, Tile, remainders, words};
 use anyhow::Result;
 use dots::Dots;
 use format::{BLOCK, FP4_OFFSET, STEPS, Vector};
 use memmap2::MmapMut;
 use pulp::Simd;
 
-use super::cpu::{Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
-    Disjoint, Lanes, PANEL, Stored, Workers, vectorized, widest, with_stored, with_tile_rows,
+    Lanes, PANEL, Stored, Workers, from_fn, prefetch, vectorized, widest, with_stored,
+    with_tile_rows,
 };
 use crate::quantized::{Rows, exponent_of, power_of_two};
 use crate::{Float, Scheme, Tensor};
 
-/// With more, the sums and the unpacked codes do not fit AVX2's registers.
-const TILE_ROWS: usize = 4;
-const CACHE_LINE: usize = 64;
 const PREFETCH_BYTES: usize = 2048;
 
 pub struct CodePanels {
@@ -139,7 +136,7 @@ impl Product for CodePanels {
     fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
         let Layout { scheme, inputs, .. } = self.layout;
         let (tokens, panels) = (x.len() / inputs, self.bias.len());
-        let rounded = Activations::new(x, tokens, scheme.bits(), scheme.group(), workers);
+        let rounded = Activations::new(x, inputs, scheme, workers);
         let input_bytes = x.len() / BLOCK * words(scheme.bits()) * size_of::<u32>();
         let [across, down] = pieces(panels, self.memory.len(), tokens, input_bytes, workers);
         let pass = match (scheme, scheme.bits()) {
@@ -151,10 +148,27 @@ impl Product for CodePanels {
             (_, 6) => Job::pass::<6, false>,
             _ => Job::pass::<8, false>,
         };
-        let job = Job { matrix: self, x: &rounded, y: Disjoint::new(y), tokens };
+        let job = Job { matrix: self, x: &rounded, y: Outputs::new(y, self.outputs), tokens };
         workers.run(across * down, |piece| {
             let tiles = share(0..tokens.div_ceil(TILE_ROWS), down, piece % down);
             pass(&job, share(0..panels, across, piece / down), tiles);
+        });
+    }
+
+    /// A second product adds what rounding took from the activations.
+    fn multiply_finely(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        if self.layout.scheme.bits() == 8 {
+            return self.multiply(x, y, workers);
+        }
+        let mut both = vec![0.0; 2 * y.len()];
+        self.multiply(&[x, &remainders(x, self.layout.scheme)].concat(), &mut both, workers);
+        let bias: &[f32] = bytemuck::cast_slice(&self.bias);
+        workers.fill_rows(y, self.outputs, |token, y| {
+            let [rounded, lost] = [0, both.len() / 2].map(|at| &both[at + token * y.len()..]);
+            for ((y, bias), (rounded, lost)) in y.iter_mut().zip(bias).zip(rounded.iter().zip(lost))
+            {
+                *y = rounded + (lost - bias);
+            }
         });
     }
 
@@ -177,7 +191,7 @@ impl Product for CodePanels {
 struct Job<'a> {
     matrix: &'a CodePanels,
     x: &'a Activations,
-    y: Disjoint<'a, f32>,
+    y: Outputs<'a>,
     tokens: usize,
 }
 
@@ -190,95 +204,69 @@ struct Panel<'a> {
 
 impl Job<'_> {
     fn pass<const BITS: usize, const FP4: bool>(&self, panels: Range<usize>, tiles: Range<usize>) {
-        let tokens = tiles.start * TILE_ROWS..self.tokens.min(tiles.end * TILE_ROWS);
-        let rows: Vec<_> = tokens.clone().map(|token| self.x.token(token)).collect();
         let mut factors = self.matrix.room_for_factors();
         for index in panels {
             let blocks = self.matrix.open(index, &mut factors);
             let panel = Panel { index, blocks, factors: &factors };
-            for (rows, first) in rows.chunks(TILE_ROWS).zip(tokens.clone().step_by(TILE_ROWS)) {
-                with_tile_rows!(rows.len(), ROWS, {
-                    self.tile::<BITS, FP4, ROWS>(first, from_fn(|r| rows[r]), &panel)
+            for tile in tiles.clone() {
+                with_tile_rows!(TILE_ROWS.min(self.tokens - tile * TILE_ROWS), ROWS, {
+                    self.dispatch::<BITS, FP4, ROWS>(tile, &panel)
                 }, 1 2 3 4);
             }
         }
     }
 
     #[inline(always)]
-    fn tile<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    fn dispatch<const BITS: usize, const FP4: bool, const ROWS: usize>(
         &self,
-        first: usize,
-        rows: [Token; ROWS],
+        tile: usize,
         panel: &Panel,
     ) {
-        let start = [self.matrix.bias[panel.index]; ROWS];
         #[cfg(target_arch = "x86_64")]
         if let Some(vnni) = vnni::Vnni::try_new() {
             return vnni.run(
                 #[inline(always)]
-                || {
-                    let sums =
-                        add_products::<BITS, FP4, ROWS>(vnni.vectors(), vnni, start, rows, panel);
-                    self.store(first, panel.index, &sums);
-                },
+                || self.tile::<BITS, FP4, ROWS>(vnni.vectors(), vnni, tile, panel),
             );
         }
-        vectorized!(|simd| {
-            self.store(
-                first,
-                panel.index,
-                &add_products::<BITS, FP4, ROWS>(simd, simd, start, rows, panel),
-            )
-        });
+        vectorized!(|simd| self.tile::<BITS, FP4, ROWS>(simd, simd, tile, panel));
     }
 
     #[inline(always)]
-    fn store(&self, first: usize, index: usize, sums: &[Lanes]) {
-        let (outputs, column) = (self.matrix.outputs, index * PANEL);
-        let width = PANEL.min(outputs - column);
-        for (token, sums) in (first..).zip(sums) {
-            let start = token * outputs + column;
-            // SAFETY: `multiply` gives each pair of a token and a panel to one piece.
-            let y = unsafe { self.y.part(start..start + width) };
-            // A whole panel is a store or two, where a copy of any length would be a call.
-            match y.first_chunk_mut() {
-                Some(whole) => *whole = sums.0,
-                None => y.copy_from_slice(&sums.0[..width]),
+    fn tile<const BITS: usize, const FP4: bool, const ROWS: usize>(
+        &self,
+        simd: impl Simd,
+        integers: impl Dots,
+        tile: usize,
+        &Panel { index, blocks, factors }: &Panel,
+    ) {
+        let (first, Tile { codes, scales, sums: totals }) = (tile * TILE_ROWS, self.x.tile(tile));
+        self.y.prefetch::<ROWS, 1>(first, index);
+        let mut sums = [[self.matrix.bias[index]]; ROWS];
+        let to_group = scales.len().trailing_zeros() - factors.len().trailing_zeros();
+        let blocks = &blocks.as_chunks::<BITS>().0[..scales.len()];
+        for at in 0..scales.len() {
+            let (block, scales) = (&blocks[at], &scales[at]);
+            for line in 0..BITS {
+                prefetch(
+                    block.as_ptr().wrapping_add(line).wrapping_byte_add(PREFETCH_BYTES).cast(),
+                );
+            }
+            let [weight_scales, _] = &factors[at >> to_group];
+            let codes = &codes[at * TILE_ROWS * words(BITS)..][..TILE_ROWS * words(BITS)];
+            let tokens = from_fn(|row| &codes[row * words(BITS)..][..words(BITS)]);
+            let dots = integers.dots::<BITS, FP4, ROWS>(block, tokens);
+            for row in 0..ROWS {
+                let dots = Lanes(from_fn(|lane| dots[row][lane] as f32));
+                sums[row][0].add_product(simd, scales[row], weight_scales, &dots);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn add_products<const BITS: usize, const FP4: bool, const ROWS: usize>(
-    simd: impl Simd,
-    integers: impl Dots,
-    mut sums: [Lanes; ROWS],
-    tokens: [Token; ROWS],
-    &Panel { blocks, factors, .. }: &Panel,
-) -> [Lanes; ROWS] {
-    // Slices of one known length need no bounds checks in the loop.
-    let count = blocks.len() / BITS;
-    let codes: [_; ROWS] = from_fn(|r| &tokens[r].codes[..count * words(BITS)]);
-    let scales: [_; ROWS] = from_fn(|r| &tokens[r].scales[..count]);
-    let to_group = count.trailing_zeros() - factors.len().trailing_zeros();
-    for (index, block) in blocks.chunks_exact(BITS).enumerate().take(count) {
-        for line in (0..size_of_val(block)).step_by(CACHE_LINE) {
-            crate::cpu::prefetch(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
+        for ([_, biases], totals) in factors.iter().zip(totals) {
+            for row in 0..ROWS {
+                sums[row][0].add_scaled(simd, totals[row], biases);
+            }
         }
-        let x = from_fn(|r| &codes[r][index * words(BITS)..][..words(BITS)]);
-        let dots = integers.dots::<BITS, FP4, ROWS>(block, x);
-        let [weight_scales, _] = &factors[index >> to_group];
-        for row in 0..ROWS {
-            let scaled = Lanes(from_fn(|lane| dots[row][lane] as f32 * weight_scales.0[lane]));
-            sums[row].add_scaled(simd, scales[row][index], &scaled);
-        }
+        // SAFETY: `multiply` gives each pair of a tile and a panel to one piece.
+        unsafe { self.y.store(first, index, &sums) };
     }
-    let totals: [_; ROWS] = from_fn(|r| &tokens[r].sums[..factors.len()]);
-    for (group, [_, biases]) in factors.iter().enumerate() {
-        for row in 0..ROWS {
-            sums[row].add_scaled(simd, totals[row][group], biases);
-        }
-    }
-    sums
 }

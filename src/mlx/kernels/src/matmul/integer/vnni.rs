@@ -1,13 +1,12 @@
 //! [`Dots`] with AVX-512 VNNI, which multiplies and adds a whole vector of codes in one instruction.
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 
 use bytemuck::cast;
 
 use super::dots::{Dots, each_step};
 use super::format::{FP4_LEVELS, Plane, Vector};
-use crate::cpu::{PANEL, WideVectors, wide_vectors};
+use crate::cpu::{PANEL, WideVectors, from_fn, wide_vectors};
 
 /// Shows that the processor has these instructions.
 #[derive(Clone, Copy)]
