@@ -10,11 +10,11 @@ import math
 import shlex
 import statistics
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from daemon import Daemon, serve
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["tenants", "downloads", "operations", "structured", "deploying", "anthropic"]
+TOPICS = ["objects", "execmodel", "types"]
 
 
 def logprobs(daemon: Daemon, text: str, tokens: int, passage: int) -> list[float]:
@@ -43,12 +43,12 @@ def main() -> None:
     )
     parser.add_argument("binary")
     parser.add_argument("flags", nargs="+", help="each in quotes")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file [default: some pages of docs/]")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file [default: from Python's reference]")
     parser.add_argument("--tokens", type=int, default=4096, help="the most to score")
     parser.add_argument("--passage", type=int, default=1024, help="tokens in a passage")
     options = parser.parse_args()
-    files = [options.text] if options.text else [DOCS / f"{page}.md" for page in PAGES]
-    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    usual = "\n".join(topics[name] for name in TOPICS)
+    text = options.text.read_text(encoding="utf-8") if options.text else usual
 
     baseline: list[float] = []
     for flags in options.flags:
