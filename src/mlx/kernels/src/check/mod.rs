@@ -229,9 +229,12 @@ mod tests {
         let backend = Backend::open(settings).unwrap();
         let ids = backend.upload(&[1, 2, 3]).unwrap();
         assert!(ids.reshape(&[2, 2]).is_err());
-        let [broken] =
-            crate::cpu::node([&ids], [(&[1], Dtype::Float32)], |_, _| panic!("on purpose"))
-                .unwrap();
-        assert!(broken.eval().is_err() | crate::synchronize().is_err());
+        let broken = |input| {
+            crate::cpu::node([input], [(&[1], Dtype::Float32)], |_, _| panic!("on purpose"))
+        };
+        let lazy = ids.add(&ids).unwrap();
+        assert!(broken(&ids).is_err());
+        let [waiting] = broken(&lazy).unwrap();
+        assert!(waiting.eval().is_err() | crate::synchronize().is_err());
     }
 }

@@ -49,19 +49,16 @@ impl Layer for LatentAttention {
         let adapters = &step.batch.adapters;
         let LatentConfig { num_attention_heads, kv_lora_rank, qk_nope_head_dim, .. } = self.config;
         let by_head = [x.dim(0), num_attention_heads.0 as i32, -1];
-        // All heads share the low-rank projections, and so would share their errors.
         let queries = match &self.q_a {
             Some((q_a_proj, norm)) => {
-                self.q_proj.apply(&norm.apply(&q_a_proj.apply_finely(x, adapters)?)?, adapters)?
+                self.q_proj.apply(&norm.apply(&q_a_proj.apply(x, adapters)?)?, adapters)?
             }
             None => self.q_proj.apply(x, adapters)?,
         };
         // Each is split before its rotary part.
         let q = queries.reshape(&by_head)?.split_at_indices(&[qk_nope_head_dim.0 as i32], 2)?;
-        let kv = self
-            .kv_a_proj
-            .apply_finely(x, adapters)?
-            .split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
+        let kv =
+            self.kv_a_proj.apply(x, adapters)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
         let parts = [
             self.in_halves(&q[1])?,
             self.in_halves(&kv[1])?,
