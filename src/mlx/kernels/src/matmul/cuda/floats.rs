@@ -13,7 +13,7 @@ const OUTPUTS_A_BLOCK: i32 = 4;
 /// Up to this many tokens, [`Product`] is the faster.
 const MOST_TOKENS: i32 = 8;
 /// A smaller matrix is read in less time than the host takes to start MLX's product.
-const SMALL_BYTES: usize = 48 << 20;
+const SMALL_BYTES: usize = 32 << 20;
 const MOST_TOKENS_IF_SMALL: i32 = 32;
 
 pub struct Floats {

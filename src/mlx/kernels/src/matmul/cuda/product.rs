@@ -15,10 +15,10 @@ const SHARED: &str =
 /// How many tokens a block takes. The first is `few.cu`'s, and the others `many.cu`'s.
 const TILES: [usize; 4] = [8, 16, 32, 64];
 const FEW_ROWS: usize = 16;
-const MANY_ROWS: usize = 128;
 
-/// About as many blocks of `many.cu` as a large card runs at once.
-const WANTED_BLOCKS: usize = 264;
+/// About as many rows of weights as a large card takes at once in `many.cu`.
+const WANTED_ROWS: usize = 132 * RESIDENT_ROWS;
+const RESIDENT_ROWS: usize = 256;
 /// A split must read much more than the partial sums that it writes.
 const LEAST_SPLIT_INPUTS: usize = 512;
 
@@ -72,7 +72,7 @@ impl Product {
         ]);
         let (float, constants) = (backend.float(), &constants);
         let many = TILES[1..].iter().map(|&tile| many(float, &weights, tile, constants));
-        let counters = backend.upload(&[0; WANTED_BLOCKS])?;
+        let counters = backend.upload(&vec![0; WANTED_ROWS / many_rows(&weights)])?;
         counters.eval()?;
         Ok(Self {
             few: few(float, &weights, constants)?,
@@ -106,11 +106,11 @@ impl Product {
             return self.few.launch_with(blocks, arrays, [y], sizes).map(|[y]| y);
         };
 
-        let blocks = outputs.div_ceil(MANY_ROWS);
-        let splits =
-            (WANTED_BLOCKS / (blocks * tiles.count)).min(inputs / LEAST_SPLIT_INPUTS).max(1);
-        let partials =
-            if splits > 1 { tiles.count * tiles.size * blocks * MANY_ROWS * splits } else { 1 };
+        let block_rows = many_rows(&self.weights);
+        let blocks = outputs.div_ceil(block_rows);
+        let rows = tiles.count * blocks * block_rows;
+        let splits = (WANTED_ROWS / rows).min(inputs / LEAST_SPLIT_INPUTS).max(1);
+        let partials = if splits > 1 { rows * tiles.size * splits } else { 1 };
         let [y, _] = self.many[many].launch_with(
             [tiles.count, blocks * splits],
             [codes, factors, &self.bias, x, &tiles.table, &self.counters],
@@ -126,7 +126,7 @@ fn few(float: Float, weights: &Weights, constants: &[String]) -> Result<Kernel<5
     // A step is `PIECE` in `weights.cuh`, for four lanes.
     let (step, depth, resident_warps) = match weights.bits() {
         16 => (32, 4, 16),
-        8 => (64, 2, 32),
+        8 => (64, 2, 24),
         _ => (128, 1, 32),
     };
     let warps = 1 << (weights.inputs / (step * depth.max(2))).clamp(1, 8).ilog2();
@@ -153,10 +153,16 @@ fn many(
         name: "many",
         code: &[SHARED, include_str!("many.cu")].concat(),
         float,
-        threads: MANY_ROWS,
+        threads: many_rows(weights),
         constants: &[constants, &[format!("TOKENS = {tile}, STEPS = {steps}, DEPTH = 2")]].concat(),
         starts_early: true,
-        resident_blocks: 2,
+        resident_blocks: RESIDENT_ROWS / many_rows(weights),
         ..Source::default()
     })
+}
+
+/// Of a block of `many.cu`, which has a thread for each. Narrow codes are so few bytes that more rows
+/// must share each copy of the tokens.
+fn many_rows(weights: &Weights) -> usize {
+    if weights.bits() < 8 { RESIDENT_ROWS } else { RESIDENT_ROWS / 2 }
 }
