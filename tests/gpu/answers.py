@@ -17,6 +17,7 @@ import shutil
 import struct
 import sys
 import tempfile
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,19 +75,20 @@ def content_part(part: str) -> dict[str, Any]:
     return {"type": kind, kind: {"url": f"data:;base64,{data}"}}
 
 
-def logprobs(daemon: Daemon, case: dict[str, Any], start: int) -> Any:
+def reply_to(daemon: Daemon, case: dict[str, Any], start: int) -> Any:
+    """The `id` and the `logprob` of each token."""
     count = len(case["tokens"]) - start
-    if "turns" not in case:
-        prompt = case["prompt"] + case["tokens"][:start]
-        reply = daemon.complete(
-            model=case.get("model"), prompt=prompt, max_tokens=count, logprobs=1
-        )
-        return reply["choices"][0]["logprobs"]["token_logprobs"]
-    messages = [
-        {"role": role, "content": list(map(content_part, parts))} for role, *parts in case["turns"]
-    ]
-    reply = daemon.complete(messages=messages, max_tokens=count, logprobs=True)
-    return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+    if "turns" in case:
+        messages = [
+            {"role": role, "content": list(map(content_part, parts))}
+            for role, *parts in case["turns"]
+        ]
+        reply = daemon.complete(messages=messages, max_tokens=count, logprobs=True)
+        return reply["choices"][0]["logprobs"]["content"]
+    body = {"model": case.get("model"), "prompt": case["prompt"] + case["tokens"][:start]}
+    body |= {"n_predict": count, "n_probs": 1, "temperature": 0, "ignore_eos": True}
+    with urllib.request.urlopen(f"{daemon.url}/completion", json.dumps(body).encode(), 300) as file:
+        return json.load(file)["completion_probabilities"]
 
 
 def starts(case: dict[str, Any]) -> range:
@@ -97,15 +99,15 @@ def starts(case: dict[str, Any]) -> range:
     return range(all(skipped.isdisjoint(turn) for turn in case["turns"]))
 
 
-def error_of(daemon: Daemon, case: dict[str, Any], start: int) -> float:
+def errors_from(daemon: Daemon, case: dict[str, Any], start: int) -> list[float]:
     """Continues from `start` tokens of the reference, for as long as the reply follows it."""
     errors = []
-    for got, top in zip(logprobs(daemon, case, start), case["top_logprobs"][start:], strict=True):
-        errors.append(abs(got - top[0][1]))
-        # A near tie may have gone the other way, and the rest would be another text.
-        if top[0][1] - top[1][1] < 10 * max(errors):
+    for got, top in zip(reply_to(daemon, case, start), case["top_logprobs"][start:], strict=True):
+        # A token that the reference does not list is at most as likely as the last that it does.
+        errors.append(abs(got["logprob"] - dict(top).get(got["id"], top[-1][1])))
+        if got["id"] != top[0][0]:
             break
-    return float(max(errors))
+    return errors
 
 
 def errors_of(binary: str, run: Run) -> Errors:
@@ -129,7 +131,8 @@ def errors_of(binary: str, run: Run) -> Errors:
             serve(binary, model, "--device", "gpu", "--batch-size", "64", *flags) as daemon,
             ThreadPoolExecutor(16) as clients,
         ):
-            errors = list(clients.map(lambda job: error_of(daemon, *job), jobs))
+            replies = clients.map(lambda job: errors_from(daemon, *job), jobs)
+            errors = [error for reply in replies for error in reply]
     return Errors(max(errors), sum(errors) / len(errors))
 
 
