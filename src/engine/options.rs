@@ -35,7 +35,7 @@ pub struct EngineOptions {
     #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
     pub parallel: Option<usize>,
 
-    /// Token budget of one step [default: 256 on a CPU, 1024 with tuned CUDA kernels, else 512]
+    /// Token budget of one step [default: 128 on a CPU, 1024 with tuned CUDA kernels, else 512]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
     pub batch_size: Option<usize>,
 
@@ -194,7 +194,7 @@ impl EngineOptions {
 
     pub(super) fn step_limits(&self, device: Device, is_tuned: bool) -> Result<StepLimits> {
         let (parallel, step_tokens, cache_limit) = match device {
-            Device::Cpu => (32, 256, ByteSize::mib(32)),
+            Device::Cpu => (32, 128, ByteSize::mib(32)),
             Device::Gpu => (256, if is_tuned { 1024 } else { 512 }, ByteSize::gib(2)),
         };
         Ok(StepLimits {
