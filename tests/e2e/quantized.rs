@@ -34,7 +34,7 @@ fn worst(errors: Vec<f32>) -> f32 {
 /// quantised embedding for its head. `mxfp4-blocks` has the layout of the published gpt-oss.
 #[tokio::test]
 async fn k1_k4_a_checkpoint_matches_its_dequantised_weights() {
-    for name in QUANTIZED {
+    for name in QUANTIZED.into_iter().chain(["deepseek_v3-4bit"]) {
         let (model, cases) = (Folder::tiny(name), reference::tiny(name));
         let portable = Daemon::serve(&model, "--kernels portable").await;
         let exact = reference::worst_error(
@@ -45,15 +45,6 @@ async fn k1_k4_a_checkpoint_matches_its_dequantised_weights() {
         println!("{name}: off by {exact:.1e} with portable kernels, {rounded:.1e} with tuned ones");
         assert!(exact < TOLERANCE && rounded < ROUNDED_TOLERANCE);
     }
-}
-
-/// With tuned CPU kernels this one misses [`ROUNDED_TOLERANCE`]; docs/quantization.md has the figure.
-#[tokio::test]
-async fn k4_a_quantised_deepseek_matches_its_dequantised_weights_on_portable_kernels() {
-    let (model, cases) = (Folder::tiny("deepseek_v3-4bit"), reference::tiny("deepseek_v3-4bit"));
-    let daemon = Daemon::serve(&model, "--kernels portable").await;
-    let replies = daemon.all_at_once(&reference::requests(&cases)).await;
-    assert!(reference::worst_error(&cases, &replies) < TOLERANCE);
 }
 
 #[tokio::test]

@@ -49,16 +49,15 @@ impl Layer for LatentAttention {
         let adapters = &step.batch.adapters;
         let LatentConfig { num_attention_heads, kv_lora_rank, qk_nope_head_dim, .. } = self.config;
         let by_head = [x.dim(0), num_attention_heads.0 as i32, -1];
+        // With activations rounded to 8 bits, this layer would give a model most of its error.
+        let project = |linear: &Linear, x: &Array| linear.apply_finely(x, adapters);
         let queries = match &self.q_a {
-            Some((q_a_proj, norm)) => {
-                self.q_proj.apply(&norm.apply(&q_a_proj.apply(x, adapters)?)?, adapters)?
-            }
-            None => self.q_proj.apply(x, adapters)?,
+            Some((q_a_proj, norm)) => project(&self.q_proj, &norm.apply(&project(q_a_proj, x)?)?)?,
+            None => project(&self.q_proj, x)?,
         };
         // Each is split before its rotary part.
         let q = queries.reshape(&by_head)?.split_at_indices(&[qk_nope_head_dim.0 as i32], 2)?;
-        let kv =
-            self.kv_a_proj.apply(x, adapters)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
+        let kv = project(&self.kv_a_proj, x)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
         let parts = [
             self.in_halves(&q[1])?,
             self.in_halves(&kv[1])?,
@@ -67,7 +66,7 @@ impl Layer for LatentAttention {
         ];
         let (qkv, slab) = (ops::concatenate(&parts, 1)?, step.next_slab()?);
         let latents = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
-        self.o_proj.apply(&self.unembed_out.apply(&latents.reshape(&by_head)?)?, adapters)
+        project(&self.o_proj, &self.unembed_out.apply(&latents.reshape(&by_head)?)?)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {
