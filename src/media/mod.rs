@@ -70,6 +70,10 @@ impl Vision {
         Ok(())
     }
 
+    pub fn takes_video(&self) -> bool {
+        self.processor.takes_video()
+    }
+
     /// A rendered chat with a placeholder for each file, even if its template knows none.
     pub fn with_placeholders(&self, text: &str) -> String {
         self.processor.with_placeholders(text)

@@ -161,6 +161,10 @@ impl Service {
         self.text().chat_template.as_ref().err().map(String::as_str)
     }
 
+    pub fn vision(&self) -> Option<&Vision> {
+        self.encoder.vision.as_deref()
+    }
+
     pub fn limits(&self) -> Limits {
         self.engine.limits()
     }

@@ -69,8 +69,8 @@ async fn every_entrance_gives_the_same_answer() {
     assert_eq!(daemon.post_ok("/v1/messages", &body).await["content"][0]["text"], text);
     assert_eq!(daemon.post_ok("/v1/messages/count_tokens", &body).await["input_tokens"], tokens);
     assert_eq!(
-        daemon.get("/props").await.json::<Value>().await.unwrap()["modalities"]["vision"],
-        true
+        daemon.get("/props").await.json::<Value>().await.unwrap()["modalities"],
+        json!({"vision": true, "video": true, "audio": false})
     );
 
     let mut generate =

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::settings::GenerationSettings;
 use crate::http::error::ApiError;
+use crate::media::Vision;
 use crate::request::ReplyOptions;
 use crate::service::Gate;
 
@@ -37,6 +38,7 @@ struct Defaults {
 #[derive(Serialize, JsonSchema)]
 struct Modalities {
     vision: bool,
+    video: bool,
     audio: bool,
 }
 
@@ -52,7 +54,11 @@ pub async fn props(State(gate): State<Gate>) -> Result<Json<Props>, ApiError> {
         chat_template: text.chat_template.as_ref().map_or("", |it| it.source()).to_owned(),
         bos_token: text.bos_text.clone().unwrap_or_default(),
         eos_token: text.eos_text.clone().unwrap_or_default(),
-        modalities: Modalities { vision: limits.geometry.is_some(), audio: false },
+        modalities: Modalities {
+            vision: service.vision().is_some(),
+            video: service.vision().is_some_and(Vision::takes_video),
+            audio: false,
+        },
         endpoint_slots: true,
         endpoint_metrics: true,
         is_sleeping: false,

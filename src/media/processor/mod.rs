@@ -88,6 +88,10 @@ impl Processor {
         Ok(Self { geometry, family })
     }
 
+    pub fn takes_video(&self) -> bool {
+        matches!(self.family, Family::Qwen(_))
+    }
+
     pub fn view(
         &self,
         &Attachment { kind, low_detail, .. }: &Attachment,
