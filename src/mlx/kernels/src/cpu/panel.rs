@@ -6,7 +6,7 @@ use pulp::Simd;
 use super::{Stored, from_fn};
 
 pub const PANEL: usize = 16;
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Six rows of sums take twelve of AVX2's sixteen registers.
 pub const MAX_TILE_ROWS: usize = 6;

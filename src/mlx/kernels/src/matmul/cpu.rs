@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use memmap2::MmapMut;
 use mlx_rs::{Array, Dtype};
 
 use super::Matrix;
 use super::floats::Panels;
 use super::integer::CodePanels;
 use crate::Tensor;
-use crate::cpu::{Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Workers, node, prefetch, with_stored};
+use crate::cpu::{
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Workers, node, prefetch, with_stored,
+};
 use crate::tensor::dims;
 
 /// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
@@ -147,12 +148,8 @@ pub fn map_panels(
     bytes: usize,
     workers: &Workers,
     fill: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
-) -> Result<MmapMut> {
-    let mut memory = MmapMut::map_anon(count * bytes)?;
-    // Only a hint, which some kernels refuse.
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-
+) -> Result<PagedBytes> {
+    let mut memory = PagedBytes::zeroed(count * bytes)?;
     let panels = Disjoint::new(&mut memory[..]);
     let results = workers.map(count, |index| {
         // SAFETY: each piece has its own panel.

@@ -5,18 +5,17 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use anyhow::Result;
-use memmap2::MmapMut;
 use pulp::Simd;
 
 use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
-    Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, from_fn, vectorized,
-    wide_vectors, widest, with_features, with_tile_rows,
+    Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Prefetch, Stored, Workers, accumulate, from_fn,
+    vectorized, wide_vectors, widest, with_features, with_tile_rows,
 };
 use crate::{Float, Tensor};
 
 pub struct Panels<W> {
-    memory: MmapMut,
+    memory: PagedBytes,
     inputs: usize,
     outputs: usize,
     /// What each sum starts from: zeros if there is no bias.

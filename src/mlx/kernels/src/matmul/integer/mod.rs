@@ -18,12 +18,11 @@ use activations::{Activations, TILE_ROWS, Tile, remainders, words};
 use anyhow::Result;
 use dots::Dots;
 use format::{BLOCK, FP4_OFFSET, STEPS, Vector};
-use memmap2::MmapMut;
 use pulp::Simd;
 
 use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
-    Lanes, PANEL, Stored, Workers, from_fn, prefetch, vectorized, widest, with_stored,
+    Lanes, PANEL, PagedBytes, Stored, Workers, from_fn, prefetch, vectorized, widest, with_stored,
     with_tile_rows,
 };
 use crate::quantized::{Rows, exponent_of, power_of_two};
@@ -33,7 +32,7 @@ const PREFETCH_BYTES: usize = 2048;
 
 pub struct CodePanels {
     /// Each panel has its groups' factors, and then its blocks.
-    memory: MmapMut,
+    memory: PagedBytes,
     layout: Layout,
     outputs: usize,
     bias: Vec<Lanes>,
