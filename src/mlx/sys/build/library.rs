@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
+use std::time::SystemTime;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -27,6 +28,12 @@ pub fn locate() -> Result<PathBuf> {
         install(flavour, &platforms, &dir)?;
     }
     Ok(dir.join("mlx"))
+}
+
+/// The shared library in an `mlx` folder.
+pub fn file_in(mlx: &Path) -> Result<PathBuf> {
+    let is_mac = env::var("CARGO_CFG_TARGET_OS")? == "macos";
+    Ok(mlx.join(if is_mac { "lib/libmlx.dylib" } else { "lib/libmlx.so" }))
 }
 
 fn path_from_env(name: &str) -> Option<PathBuf> {
@@ -101,6 +108,8 @@ fn install(flavour: &str, platforms: &[String], dir: &Path) -> Result<()> {
         .output()?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "pip could not fetch MLX (or set MLX_DIR):\n{stderr}");
+    // Cargo takes a watched file that is newer than this script's start for a change, and rebuilds.
+    fs::File::open(file_in(&staging.join("mlx"))?)?.set_modified(SystemTime::UNIX_EPOCH)?;
     match fs::rename(&staging, dir) {
         Err(_) if dir.exists() => Ok(fs::remove_dir_all(&staging)?), // Another build was first.
         renamed => renamed.with_context(|| format!("could not create {}", dir.display())),

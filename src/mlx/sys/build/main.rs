@@ -42,7 +42,8 @@ fn build() -> Result<()> {
         .context(NEED_COMPILER)?;
 
     let lib = mlx.join("lib");
-    println!("cargo::rerun-if-changed={}", lib.display());
+    // If the library is deleted, the next build fetches it again.
+    println!("cargo::rerun-if-changed={}", library::file_in(&mlx)?.display());
     println!("cargo::rustc-link-search=native={}", lib.display());
     println!("cargo::rustc-link-lib=dylib=mlx");
     println!("cargo::metadata=lib_dir={}", lib.display());
