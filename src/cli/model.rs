@@ -12,7 +12,7 @@ use super::draft;
 use super::replies::ReplyFlags;
 use crate::engine::{self, EngineHandle, EngineOptions};
 use crate::hub::{self, DEFAULT_MODEL, HubOptions};
-use crate::media::{MediaOptions, Vision};
+use crate::media::{MediaOptions, Vision, has_processor_config};
 use crate::request::{AdapterId, Engine, Sampling};
 use crate::service::{Service, Settings};
 use crate::text::ModelText;
@@ -108,7 +108,8 @@ impl ModelOptions {
         let engine = Arc::new(engine);
         let load_vision =
             |geometry| Vision::load(&dir, geometry, &self.media, engine::total_host_memory()?);
-        let vision = engine.limits().geometry.map(load_vision).transpose();
+        let geometry = engine.limits().geometry.filter(|_| has_processor_config(&dir));
+        let vision = geometry.map(load_vision).transpose();
         let vision = vision.context("cannot take images (--no-vision does without)")?;
         let settings = Settings { adapters, default_adapter, ..self.replies.into_settings(name) };
         Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))

@@ -52,11 +52,12 @@ impl Setup {
         let open: Open =
             if options.random_weights { Blueprint::with_random_weights } else { Blueprint::open };
         let blueprint = options.shape(open(dir)?)?;
+        let device = options.hardware.device();
         let backend = Backend::open(Settings {
-            device: options.hardware.device(),
+            device,
             tuned: options.is_tuned(),
             threads: options.hardware.threads(),
-            float: blueprint.float(),
+            float: blueprint.float_on(device),
         })?;
         let target = Target { device: backend.device(), is_tuned: backend.is_tuned() };
         Self::new(options, open, blueprint, backend, target)
@@ -89,6 +90,7 @@ impl Setup {
 
         let Outline { model, weight_bytes, adapter_bytes, formats, widest } = outline;
         let context = options.context(model.context);
+        model.check_context(context)?;
         let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
         let picture_values = model.tower.as_ref().map(|it| limits.encoder.values(it, context));
         let footprint = Footprint {

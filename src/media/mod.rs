@@ -20,8 +20,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use held::HeldPictures;
 pub use options::MediaOptions;
-pub use processor::Depth;
 use processor::{Allowance, Processor};
+pub use processor::{Depth, has_processor_config};
 pub use sight::Sight;
 use sources::Sources;
 

@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::bad_checkpoints::assert_refused;
 use crate::harness::{
-    Daemon, FAMILIES, Folder, HYBRIDS, KERNELS, Tensor, WEIGHTS, assert_identical, assert_mentions,
-    greedy, prompt,
+    Daemon, FAMILIES, Folder, HYBRIDS, KERNELS, Tensor, VOCABULARY, WEIGHTS, assert_identical,
+    assert_mentions, greedy, prompt,
 };
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -25,11 +26,51 @@ fn zeroed(tensor: &Tensor) -> Tensor {
 }
 
 #[tokio::test]
-async fn k1_a_tied_model_ignores_a_spare_head() {
-    let model = Folder::tiny("qwen2").with_tensors(|tensors| {
-        tensors.insert("lm_head.weight".into(), zeroed(&tensors["model.embed_tokens.weight"]));
-    });
-    assert_same_model("qwen2", model, "a spare head").await;
+async fn a_stored_head_that_differs_in_any_row_outranks_a_tie_in_the_config() {
+    let untied = || {
+        Folder::tiny("qwen2").with_own_head(|_, head| {
+            head.row(VOCABULARY - 1).iter_mut().for_each(|value| *value *= -3.0);
+        })
+    };
+    let request = greedy(prompt(20, 0), 4);
+    let reply = async |model| Daemon::serve(&model, "").await.generate(&request).await;
+    let expected = reply(untied()).await;
+    let tied = untied().with_config(json!({"tie_word_embeddings": true}));
+    assert_identical(&reply(tied).await, &expected, "a tie in the config");
+    assert_ne!(reply(Folder::tiny("qwen2")).await.logprobs, expected.logprobs);
+}
+
+#[tokio::test]
+async fn a_tied_model_does_not_load_a_head_that_is_a_copy_or_misshapen() {
+    let loaded =
+        |log: &str| log.split_once(" loaded ").unwrap().1.split_once(" of ").unwrap().0.to_owned();
+    let plain = loaded(&assert_same_model("qwen2", Folder::tiny("qwen2"), "no head").await);
+    for source in ["model.embed_tokens.weight", "model.norm.weight"] {
+        let model = Folder::tiny("qwen2").with_tensors(|tensors| {
+            tensors.insert("lm_head.weight".into(), tensors[source].clone());
+        });
+        assert_eq!(loaded(&assert_same_model("qwen2", model, source).await), plain);
+    }
+}
+
+#[tokio::test]
+async fn dynamic_rope_is_served_up_to_the_trained_length_and_refused_past_it() {
+    let dynamic = |family| {
+        let fields = json!({"max_position_embeddings": 200});
+        Folder::tiny(family).with_config(fields).with_json("config.json", |config| {
+            let rope = json!({"rope_type": "dynamic", "factor": 4});
+            match family {
+                "gemma3" => config["rope_parameters"] = json!({"sliding_attention": rope}),
+                _ => config["rope_scaling"] = rope,
+            }
+        })
+    };
+    for family in ["llama", "cohere2", "gemma3"] {
+        let mentions = ["dynamic RoPE", "--ctx-size 200"];
+        assert_refused(dynamic(family), "--ctx-size 201", &mentions).await;
+        let daemon = Daemon::serve(dynamic(family), "--ctx-size 200").await;
+        assert_eq!(daemon.generate(&greedy(prompt(190, 0), 8)).await.token_ids.len(), 8);
+    }
 }
 
 #[tokio::test]

@@ -174,3 +174,22 @@ async fn a_bad_attachment_fails_only_its_own_request() {
         assert_mentions(&refusal(&daemon, &saying(json!([small]))).await, &["takes only text"]);
     }
 }
+
+#[tokio::test]
+async fn a_vision_model_that_lacks_a_part_says_so_serves_text_and_refuses_images() {
+    let no_weights =
+        model("qwen3_5").with_tensors(|all| all.retain(|name, _| !name.contains("visual")));
+    let no_config =
+        model("qwen3_5").with_json("config.json", |it| it["vision_config"] = Value::Null);
+    for (folder, cause) in [
+        (model("qwen3_5").without("preprocessor_config.json"), "no preprocessor_config.json"),
+        (no_weights, "no tensor matches"),
+        (no_config, "no vision_config"),
+    ] {
+        let daemon = Daemon::serve(&folder, "").await;
+        assert_mentions(&daemon.process.log(), &[cause, "takes only text"]);
+        let image = showing(&data_url(&bytes("a.png")));
+        assert_mentions(&refusal(&daemon, &image).await, &["takes only text"]);
+        daemon.post_ok(CHAT, &saying(json!("Hi"))).await;
+    }
+}

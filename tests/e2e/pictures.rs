@@ -168,3 +168,25 @@ async fn other_layouts_and_templates_give_the_same_answers() {
         assert!(worst_error(cases, &replies) < TOLERANCE, "{family}");
     }
 }
+
+/// The first two are how transformers 5.4.0 and 5.5.2 save a fine-tune.
+#[tokio::test]
+async fn qwen3_5_loads_with_its_vision_encoder_under_any_prefixes() {
+    for (text, vision) in [
+        ("model.language_model.language_model.language_model.", "model.language_model.visual."),
+        ("model.language_model.", "model.language_model.visual."),
+        ("", "wrapper.eyes."),
+    ] {
+        let folder = model("qwen3_5").with_tensors(|tensors| {
+            for (name, tensor) in std::mem::take(tensors) {
+                let name = name.replace("model.language_model.", text);
+                tensors.insert(name.replace("model.visual.", vision), tensor);
+            }
+        });
+        let cases = &cases("qwen3_5")[..2];
+        let daemon = Daemon::serve(&folder, "").await;
+        let replies = daemon.all_at_once(&Vec::from_iter(cases.iter().map(request))).await;
+        assert!(worst_error(cases, &replies) < TOLERANCE, "{text} and {vision}");
+        assert!(encoded(&daemon).await > 0);
+    }
+}

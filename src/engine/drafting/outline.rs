@@ -42,7 +42,8 @@ impl DraftOutline {
             return Ok(None);
         };
         let blueprint = open(dir).context("cannot use the draft model")?.without_vision();
-        let backend = backend.clone().with_draft_room(0).with_float(blueprint.float());
+        let float = blueprint.float_on(backend.device());
+        let backend = backend.clone().with_draft_room(0).with_float(float);
         let Outline { model, weight_bytes, .. } =
             blueprint.outline(&backend).context("cannot use the draft model")?;
         let (own, wanted) = (model.vocabulary_size(), target.model.vocabulary_size());

@@ -12,6 +12,7 @@ use idefics::Idefics;
 use image::RgbImage;
 use qwen::Qwen;
 use serde_json::Value;
+pub use settings::has_processor_config;
 use sha2::{Digest, Sha256};
 use slabserve_models::read_json;
 

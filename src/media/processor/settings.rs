@@ -10,8 +10,22 @@ use slabserve_models::read_json;
 use crate::media::resize::Filter;
 use crate::request::MediaKind;
 
-/// What is absent has the family's default.
-#[derive(Default, Deserialize)]
+/// Whether `dir` says how to prepare images. Models of one family differ in sizes and colours, so
+/// without that file any guess would give wrong results. A damaged file is reported when it is read.
+pub fn has_processor_config(dir: &Path) -> bool {
+    let is_missing = matches!(Settings::find(dir, MediaKind::Image), Ok(None));
+    if is_missing {
+        tracing::warn!(
+            "{} has no preprocessor_config.json, so the model takes only text; for images, copy \
+             that file from the model that this one was made from",
+            dir.display()
+        );
+    }
+    !is_missing
+}
+
+/// A field that is absent has the family's default.
+#[derive(Deserialize)]
 pub struct Settings {
     image_mean: Option<[f32; 3]>,
     image_std: Option<[f32; 3]>,
@@ -38,8 +52,12 @@ pub struct Edges {
 }
 
 impl Settings {
-    /// transformers 5 nests both parts in one file. Before that, video fell back on the images' file.
     pub fn read(dir: &Path, kind: MediaKind) -> Result<Self> {
+        Self::find(dir, kind)?.context("there is no preprocessor_config.json")
+    }
+
+    /// transformers 5 nests both parts in one file. Before that, video fell back on the images' file.
+    fn find(dir: &Path, kind: MediaKind) -> Result<Option<Self>> {
         let places = [
             ("processor_config.json", "/video_processor"),
             ("video_preprocessor_config.json", ""),
@@ -52,13 +70,11 @@ impl Settings {
                 && let Some(part) = read_json::<Value>(&path)?.pointer(pointer)
             {
                 return serde_path_to_error::deserialize(part)
+                    .map(Some)
                     .with_context(|| format!("{file} is not valid"));
             }
         }
-        tracing::warn!(
-            "there is no preprocessor_config.json; using the family's defaults for {kind}s"
-        );
-        Ok(Self::default())
+        Ok(None)
     }
 
     /// As [`crate::request::Picture::colours`].

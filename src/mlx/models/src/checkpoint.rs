@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -100,6 +101,45 @@ impl Checkpoint {
 
     pub fn has_prefix(&self, prefix: &str) -> bool {
         self.tensors.keys().any(|name| name.starts_with(prefix))
+    }
+
+    /// What precedes the module `part` in the tensors' names: nothing, or a path that ends in a dot.
+    /// Of several, one that also has `sibling` is preferred, and then the one with most tensors.
+    pub fn find_prefix(&self, part: &str, sibling: &str) -> Option<&str> {
+        let (part, mut counts) = (format!("{part}."), BTreeMap::<&str, usize>::new());
+        for name in self.tensors.keys() {
+            let mut prefixes = name.match_indices(&part).map(|(start, _)| &name[..start]);
+            if let Some(prefix) = prefixes.find(|it| it.is_empty() || it.ends_with('.')) {
+                *counts.entry(prefix).or_default() += 1;
+            }
+        }
+        let has_sibling = |prefix: &str| self.has_prefix(&format!("{prefix}{sibling}."));
+        let best = counts.into_iter().max_by_key(|&(prefix, count)| (has_sibling(prefix), count));
+        best.map(|(prefix, _)| prefix)
+    }
+
+    /// Whether two tensors have the same type, shape and bytes, or are both absent.
+    pub fn are_identical(&self, a: &str, b: &str) -> Result<bool> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        let (a, b) = match (self.tensors.get(a), self.tensors.get(b)) {
+            (Some(a), Some(b)) => (a, b),
+            (a, b) => return Ok(a.is_none() && b.is_none()),
+        };
+        if (a.info.dtype, &a.info.shape) != (b.info.dtype, &b.info.shape) {
+            return Ok(false);
+        }
+        let size = a.info.data_offsets.1 - a.info.data_offsets.0;
+        for start in (0..size).step_by(CHUNK_BYTES) {
+            let read = |Entry { info, file, data_start }: &Entry| {
+                let mut bytes = vec![0; CHUNK_BYTES.min(size - start)];
+                let offset = data_start + (info.data_offsets.0 + start) as u64;
+                file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+            };
+            if read(a)? != read(b)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub fn is_quantized(&self) -> bool {

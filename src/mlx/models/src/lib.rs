@@ -18,7 +18,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 pub use config::read_json;
 pub use model::Model;
-use slabserve_kernels::{Backend, Float};
+use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
 pub use vision::{Encoding, Geometry, Picture, Tower};
 
@@ -36,6 +36,7 @@ pub struct Blueprint {
     source: Source,
     quantization: Quantization,
     adapters: Vec<Adapter>,
+    wants_vision: bool,
 }
 
 /// A model's sizes. Its `model` has no weights, and cannot be run.
@@ -68,6 +69,7 @@ impl Blueprint {
             quantization,
             config,
             adapters: Vec::new(),
+            wants_vision: true,
         })
     }
 
@@ -80,12 +82,14 @@ impl Blueprint {
             quantization: Quantization::declared(&config)?.map(|it| it.1).unwrap_or_default(),
             config,
             adapters: Vec::new(),
+            wants_vision: true,
         })
     }
 
     /// Leaves out the vision tower, if there is one.
     pub fn without_vision(mut self) -> Self {
         self.config.0["vision_config"] = serde_json::Value::Null;
+        self.wants_vision = false;
         self
     }
 
@@ -110,6 +114,14 @@ impl Blueprint {
 
     pub fn float(&self) -> Float {
         self.source.float()
+    }
+
+    /// The type to open a backend with on `device`. A GPU computes in this type, a CPU in f32.
+    pub fn float_on(&self, device: Device) -> Float {
+        match (self.float(), device) {
+            (Float::F16, Device::Gpu) if families::overflows_f16(&self.config) => Float::Bf16,
+            (float, _) => float,
+        }
     }
 
     /// Goes through the whole of loading without reading a weight. So it also finds every fault in
@@ -138,14 +150,62 @@ impl Blueprint {
     }
 
     pub fn load(&self, backend: &Backend) -> Result<Model> {
-        self.build(backend, None)
+        let model = self.build(backend, None)?;
+        if self.wants_vision && model.tower.is_none() {
+            self.warn_of_missing_vision();
+        }
+        Ok(model)
+    }
+
+    /// A checkpoint with part of a vision encoder still serves text, since converters make such.
+    fn warn_of_missing_vision(&self) {
+        let Source::Stored(checkpoint) = &self.source else { return };
+        let tensor = checkpoint.names().into_iter().find(|name| vision::is_in_tower(name));
+        let cause = match (tensor, self.config.of_vision_model()) {
+            (Some(tensor), Some(_)) => {
+                format!("the vision encoder that has {tensor} is incomplete or not supported")
+            }
+            (Some(tensor), None) => {
+                format!("the checkpoint has {tensor}, but config.json has no vision_config")
+            }
+            (None, Some(_)) => "config.json has a vision_config, but no tensor matches it".into(),
+            (None, None) => return,
+        };
+        tracing::warn!("{cause}, so the model takes only text");
     }
 
     fn build(&self, backend: &Backend, rehearsal: Option<&RefCell<Tally>>) -> Result<Model> {
-        let Self { config, family, source, quantization, adapters } = self;
+        let Self { config, family, source, quantization, adapters, .. } = self;
         let model =
             family(config, &Weights::new(source, quantization, adapters, backend, rehearsal))?;
         adapters.iter().try_for_each(Adapter::check_all_is_placed)?;
         Ok(model)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_family_that_overflows_f16_runs_in_bf16_on_a_gpu() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        for (model_type, dtype, on_gpu) in [
+            ("gemma3", "float16", Float::Bf16),
+            ("gemma3_text", "float16", Float::Bf16),
+            ("gemma2", "float16", Float::Bf16),
+            ("glm4", "float16", Float::Bf16),
+            ("gemma3", "float32", Float::F32),
+            ("llama", "float16", Float::F16),
+        ] {
+            let config = json!({"model_type": model_type, "dtype": dtype});
+            std::fs::write(dir.path().join("config.json"), config.to_string())?;
+            let blueprint = Blueprint::with_random_weights(dir.path())?;
+            assert_eq!(blueprint.float_on(Device::Gpu), on_gpu, "{config}");
+            assert_eq!(blueprint.float_on(Device::Cpu), blueprint.float(), "{config}");
+        }
+        Ok(())
     }
 }

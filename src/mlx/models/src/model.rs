@@ -4,10 +4,10 @@ use std::slice::IterMut;
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
-use slabserve_kernels::{AdapterChoices, Batch, Norm, Rope, Scale, Slab, Stateful};
+use slabserve_kernels::{AdapterChoices, Backend, Batch, Norm, Rope, Scale, Slab, Stateful};
 
 use crate::Tower;
-use crate::layers::Vocabulary;
+use crate::layers::{Rotary, Vocabulary};
 
 pub struct Model {
     pub(crate) vocabulary: Vocabulary,
@@ -20,6 +20,8 @@ pub struct Model {
     pub(crate) norm: Box<dyn Norm>,
     /// The longest sequence that the model was made for.
     pub context: usize,
+    /// The length past which the rotary frequencies would be wrong, if there is one.
+    pub(crate) max_context: Option<usize>,
     /// How many a row may pick from.
     pub adapters: usize,
     /// Its results reach [`Self::forward`] as the batch's inlays.
@@ -87,6 +89,23 @@ impl Model {
     /// All that the layers keep for a sequence.
     pub fn states(&self) -> Vec<&dyn Stateful> {
         self.branches.iter().flat_map(|branch| branch.layer.states()).collect()
+    }
+
+    /// Refuses a context length at which the model would give wrong results.
+    pub fn check_context(&self, context: usize) -> Result<()> {
+        let limit = self.max_context.unwrap_or(usize::MAX);
+        ensure!(
+            context <= limit,
+            "--ctx-size is {context}, but dynamic RoPE is supported only up to the model's \
+             max_position_embeddings; pass --ctx-size {limit} or less"
+        );
+        Ok(())
+    }
+
+    /// Gives the sliding-window layers rotary frequencies of their own.
+    pub(crate) fn with_sliding_rope(self, backend: &Backend, rotary: Rotary) -> Result<Self> {
+        let sliding_rope = Some(backend.rope(rotary.frequencies, rotary.gain)?);
+        Ok(Self { sliding_rope, max_context: self.max_context.or(rotary.max_context), ..self })
     }
 
     pub(crate) fn with_tower(self, tower: Option<Tower>) -> Result<Self> {

@@ -43,7 +43,6 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         ]);
         Ok([outline.branch(&block, "input_layernorm", Box::new(both))?])
     })?;
-    model.sliding_rope = Some(weights.backend.rope(rotary.frequencies, rotary.gain)?);
     model.vocabulary.logit_scale = weights.backend.scale(fields.logit_scale.0)?;
-    Ok(model)
+    model.with_sliding_rope(weights.backend, rotary)
 }

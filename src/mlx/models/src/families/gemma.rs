@@ -54,9 +54,7 @@ pub fn load_gemma3(config: &Config, weights: &Weights) -> Result<Model> {
     };
     let full = rotary("full_attention", "rope_theta", config.0.get("rope_scaling"))?;
     let sliding = rotary("sliding_attention", "rope_local_base_freq", None)?;
-    let mut model = build(config, weights, outline, attention, full, 6)?;
-    model.sliding_rope = Some(weights.backend.rope(sliding.frequencies, sliding.gain)?);
-    Ok(model)
+    build(config, weights, outline, attention, full, 6)?.with_sliding_rope(weights.backend, sliding)
 }
 
 /// The multimodal checkpoints leave out every field that has its usual value.

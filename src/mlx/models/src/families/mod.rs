@@ -68,3 +68,8 @@ pub fn recognise(config: &Config) -> Result<Family> {
     })?;
     Ok(*family)
 }
+
+/// Whether the family's activations can pass 65,504, the largest f16. vLLM refuses f16 for these.
+pub fn overflows_f16(config: &Config) -> bool {
+    matches!(config.0["model_type"].as_str(), Some("gemma2" | "gemma3" | "gemma3_text" | "glm4"))
+}

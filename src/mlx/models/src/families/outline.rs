@@ -80,7 +80,7 @@ impl Outline {
             eps: fields.rms_norm_eps.map_or(1e-6, |eps| eps.0),
             context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
             tied: fields.tie_word_embeddings == Some(true),
-            names: Names::under("model"),
+            names: Names::under("model."),
             sections: None,
             vocabulary: fields.vocab_size.0,
         })
@@ -88,14 +88,14 @@ impl Outline {
 
     /// A multimodal checkpoint nests the text model, in a way that depends on who saved it.
     pub fn find_body(&mut self, weights: &Weights) {
-        let bodies = [
-            "model",
-            "model.language_model",
-            "model.text_model",
-            "language_model.model",
-            "language_model",
-        ];
-        self.names = Names::under(weights.first_under(bodies, "layers").unwrap_or("model"));
+        let body = weights.find_prefix("layers", "embed_tokens").unwrap_or("model.");
+        self.names = Names::under(body);
+        // The head lies beside the text model, or beside one of the modules that wrap it.
+        let ends = body.rmatch_indices('.').map(|(dot, _)| dot + 1).chain([0]);
+        let mut heads = ends.map(|end| format!("{}lm_head", &body[..end]));
+        if let Some(head) = heads.find(|head| weights.has_under(head)) {
+            self.names.head = head;
+        }
     }
 
     /// `layer` behind the norm of this name.
@@ -167,6 +167,7 @@ impl Outline {
             sliding_rope: None,
             short_context: None,
             context: self.context,
+            max_context: rotary.max_context,
             adapters: weights.adapter_count(),
             tower: None,
         })
@@ -174,9 +175,10 @@ impl Outline {
 }
 
 impl Names {
+    /// `body` is empty or ends in a dot.
     fn under(body: &str) -> Self {
         let [embedding, layers, norm] =
-            ["embed_tokens", "layers", "norm"].map(|part| format!("{body}.{part}"));
+            ["embed_tokens", "layers", "norm"].map(|part| format!("{body}{part}"));
         let head =
             if body.starts_with("language_model") { "language_model.lm_head" } else { "lm_head" };
         Self { embedding, layers, norm, head: head.into() }

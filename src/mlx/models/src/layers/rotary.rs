@@ -15,6 +15,8 @@ pub struct Rotary {
     pub frequencies: Vec<f32>,
     /// Multiplies queries and keys.
     pub gain: f32,
+    /// The longest sequence for which the frequencies are right, if there is such a limit.
+    pub max_context: Option<usize>,
 }
 
 /// Published checkpoints mostly have the first two; transformers 5 writes the third.
@@ -51,7 +53,7 @@ struct Parameters {
 impl Rotary {
     /// For a model without positions: one pair, which never turns.
     pub fn none() -> Self {
-        Self { frequencies: vec![0.0], gain: 1.0 }
+        Self { frequencies: vec![0.0], gain: 1.0, max_context: None }
     }
 
     /// Rotates only the share of each head that the config gives, or else the usual share.
@@ -101,10 +103,12 @@ impl Rotary {
         let plain: Vec<_> =
             (0..head_dim / 2).map(|i| theta.powf(-2.0 * i as f64 / head_dim as f64)).collect();
         let factor = rope.factor.context("the rope scaling in config.json has no factor");
+        let rope_type = rope.rope_type.as_deref().or(rope.older_type.as_deref());
+        // Dynamic scaling begins only past max_position_embeddings. From there on the frequencies
+        // change with every token, so cached keys would no longer match them.
+        let max_context = (rope_type == Some("dynamic")).then_some(context);
         // Each type divides some share of each frequency by its factor.
-        let (factor, shares, gain) = match rope.rope_type.as_deref().or(rope.older_type.as_deref())
-        {
-            // Dynamic scaling begins only past max_position_embeddings.
+        let (factor, shares, gain) = match rope_type {
             None | Some("default" | "dynamic" | "mrope") => (1.0, vec![0.0; plain.len()], 1.0),
             Some("linear") => (factor?, vec![1.0; plain.len()], 1.0),
             Some("llama3") => (factor?, rope.llama3_shares(&plain, trained)?, 1.0),
@@ -121,7 +125,7 @@ impl Rotary {
         let frequencies: Vec<_> = scaled.map(|frequency| frequency as f32).collect();
         let usable = frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0);
         ensure!(usable, "config.json's rope_theta and scaling factor must be positive");
-        Ok(Self { frequencies, gain: gain as f32 })
+        Ok(Self { frequencies, gain: gain as f32, max_context })
     }
 }
 

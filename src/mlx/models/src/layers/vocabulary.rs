@@ -12,7 +12,7 @@ pub struct Vocabulary {
     pub logit_scale: Scale,
     pub logit_cap: Option<Box<dyn Gate>>,
     embedding: Box<dyn Matrix>,
-    /// Absent if tied to the embedding, even where the checkpoint has a spare one.
+    /// `None` if the head is tied to the embedding.
     head: Option<Box<dyn Matrix>>,
     /// They leave a tied embedding as it is.
     head_updates: Option<LowRank>,
@@ -37,14 +37,7 @@ impl Vocabulary {
         shape: [usize; 2],
         tied: bool,
     ) -> Result<Self> {
-        if tied && weights.at(head).shape_of("weight") == Some(&shape) {
-            let first_row = |name| weights.at(name).tensor("weight", &shape)?.rows(0..1).to_f32();
-            if first_row(head)? != first_row(embedding)? {
-                tracing::warn!(
-                    "{head} differs from the embedding, but config.json ties them, so it is not used; to use it, set tie_word_embeddings to false"
-                );
-            }
-        }
+        let tied = tied && !has_own_head(weights, [embedding, head], shape)?;
         let mut output = [weights.projection(if tied { embedding } else { head }, shape, false)?];
         output[0].place.iter_mut().for_each(|place| place.module = head.into());
         Ok(Self {
@@ -58,4 +51,19 @@ impl Vocabulary {
             head_updates: weights.updates(&output)?,
         })
     }
+}
+
+/// Whether the checkpoint stores a head that differs from the embedding. Fine-tuning can untie the
+/// two and leave the config as it was, so the stored head outranks the config, as in transformers.
+fn has_own_head(weights: &Weights, names: [&str; 2], shape: [usize; 2]) -> Result<bool> {
+    let [_, head] = names;
+    if !weights.at(head).has("weight") || weights.are_identical(names)? {
+        return Ok(false);
+    }
+    if let Err(error) = weights.at(head).tensor("weight", &shape) {
+        tracing::warn!("{error:#}; using the embedding, to which config.json ties {head}");
+        return Ok(false);
+    }
+    tracing::info!("config.json ties {head} to the embedding, but they differ; using {head}");
+    Ok(true)
 }

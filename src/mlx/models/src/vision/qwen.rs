@@ -133,8 +133,8 @@ pub fn load_qwen3(
 impl<'a> Shape<'a> {
     /// Converters for text alone keep the tower's config, and drop its weights.
     fn read(config: &Config, weights: &Weights<'a>, usual_patch: usize) -> Result<Option<Self>> {
-        let place = weights.first_under(["visual", "model.visual", "vision_tower"], "blocks");
-        let (Some(vision), Some(place)) = (config.of_vision_model(), place) else {
+        let weights = weights.find_module("blocks", "patch_embed", "visual");
+        let (Some(vision), Some(weights)) = (config.of_vision_model(), weights) else {
             return Ok(None);
         };
         let fields: Fields = vision.parse().context("in vision_config")?;
@@ -149,7 +149,7 @@ impl<'a> Shape<'a> {
             frames: or(fields.temporal_patch_size, 2),
         };
         Ok(Some(Self {
-            weights: weights.at(place).without_norm_offset(),
+            weights: weights.without_norm_offset(),
             spec: PatchSpec { heads, head_dim: hidden / heads, frequencies: hidden / heads / 2 },
             merged: hidden * geometry.patches_a_token(),
             outputs: or(fields.out_hidden_size, 3584),

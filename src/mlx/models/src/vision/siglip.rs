@@ -28,8 +28,8 @@ struct ConnectorFields {
 }
 
 pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option<Tower>> {
-    let place = weights.first_under(["model.vision_model", "vision_model"], "encoder");
-    let (Some(vision), Some(place)) = (config.of_vision_model(), place) else { return Ok(None) };
+    let tower = weights.find_module("encoder", "embeddings", "model.vision_model");
+    let (Some(vision), Some(tower)) = (config.of_vision_model(), tower) else { return Ok(None) };
     // Configs leave out what equals transformers' defaults.
     let usual = [
         ("hidden_size", 1152),
@@ -56,7 +56,7 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
     let curve = curve_named(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
     let eps = fields.layer_norm_eps.map_or(1e-6, |eps| eps.0);
 
-    let (tower, geometry) = (weights.at(place), Geometry { patch, merge, frames: 1 });
+    let geometry = Geometry { patch, merge, frames: 1 };
     let block = |index: usize| {
         let block = tower.at("encoder.layers").at(index);
         let project = |name| block.at("self_attn").projection(name, [hidden, hidden], true);
@@ -81,7 +81,8 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
             tap: None,
         })
     };
-    let connector = place.replace("vision_model", "connector.modality_projection.proj");
+    let prefix = weights.find_prefix("connector", "vision_model").unwrap_or("model.");
+    let connector = format!("{prefix}connector.modality_projection.proj");
     let connector = weights.linear(&connector, [outputs, hidden * merge * merge], false)?.matrix;
     Ok(Some(Tower {
         geometry,

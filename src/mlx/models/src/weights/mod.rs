@@ -95,14 +95,31 @@ impl<'a> Weights<'a> {
         checkpoint.has_prefix(&self.at(path).prefix)
     }
 
-    /// The first of `paths` that has `part` under it. Random weights have everything.
-    pub fn first_under<const N: usize>(
-        &self,
-        paths: [&'static str; N],
-        part: &str,
-    ) -> Option<&'static str> {
-        let is_random = matches!(self.source, Source::Random(_));
-        paths.into_iter().find(|path| is_random || self.at(path).has_under(part))
+    /// See [`Checkpoint::find_prefix`]. Random weights have no names to search.
+    pub fn find_prefix(&self, part: &str, sibling: &str) -> Option<&'a str> {
+        let Source::Stored(checkpoint) = self.source else { return None };
+        checkpoint.find_prefix(part, sibling)
+    }
+
+    /// The weights of the module that has `part`, wherever the checkpoint nests it. Random weights
+    /// have every module, under the name `usual`.
+    pub fn find_module(&self, part: &str, sibling: &str, usual: &str) -> Option<Self> {
+        if matches!(self.source, Source::Random(_)) {
+            return Some(self.at(usual));
+        }
+        Some(Self { prefix: self.find_prefix(part, sibling)?.to_owned(), ..*self })
+    }
+
+    /// Whether the checkpoint stores the two modules byte for byte alike.
+    pub fn are_identical(&self, modules: [&str; 2]) -> Result<bool> {
+        let Source::Stored(checkpoint) = self.source else { return Ok(true) };
+        for part in ["weight", "scales", "biases"] {
+            let [a, b] = modules.map(|module| format!("{}{module}.{part}", self.prefix));
+            if !checkpoint.are_identical(&a, &b)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
