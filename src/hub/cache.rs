@@ -66,9 +66,19 @@ pub struct Snapshot<'a> {
 
 /// The files that a snapshot lacks.
 pub struct Gaps {
+    /// The config, the tokenizer and the weights.
     pub essential: Vec<String>,
-    /// With no saved listing, this includes files that the repository may not have.
-    pub optional: Vec<String>,
+    /// Other files that the listing names. They hold stop tokens, templates and image sizes.
+    pub listed: Vec<String>,
+    /// With no saved listing, the other files that the repository may have.
+    pub unknown: Vec<String>,
+}
+
+impl Gaps {
+    /// The files without which the model must not start.
+    pub fn missing(&self) -> Vec<&str> {
+        self.essential.iter().chain(&self.listed).map(String::as_str).collect()
+    }
 }
 
 impl Snapshot<'_> {
@@ -98,7 +108,10 @@ impl Snapshot<'_> {
         }
         essential.retain(lacks);
         let optional = OPTIONAL.into_iter().filter(|name| is_listed(name)).map(String::from);
-        Ok(Gaps { essential, optional: optional.filter(lacks).collect() })
+        let optional = optional.filter(|name| lacks(name) && !essential.contains(name)).collect();
+        let (listed, unknown) =
+            if listing.is_some() { (optional, Vec::new()) } else { (Vec::new(), optional) };
+        Ok(Gaps { essential, listed, unknown })
     }
 
     pub fn holds(&self, name: &str, file: &ListedFile) -> bool {

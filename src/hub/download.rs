@@ -25,15 +25,15 @@ pub async fn download(
     cache: &RepoCache,
     settings: &Settings,
 ) -> Result<PathBuf> {
-    let remote = Remote::new(repo, settings)?;
+    let progress = &Progress::default();
+    let remote = Remote::new(repo, settings, progress)?;
     let snapshot = cache.snapshot(&remote.commit_of(revision).await?);
     let listing = remote.list(snapshot.commit()).await?;
     let available = listing.names();
     check_is_servable(repo, &available)?;
     snapshot.record(revision, &listing)?;
 
-    let download =
-        Download { remote, cache, snapshot, listing, settings, progress: Progress::default() };
+    let download = Download { remote, cache, snapshot, listing, settings, progress };
     if settings.config_only {
         return download.fetch("config.json").await.map(|()| download.snapshot.folder());
     }
@@ -73,7 +73,7 @@ struct Download<'a> {
     snapshot: Snapshot<'a>,
     listing: Listing,
     settings: &'a Settings,
-    progress: Progress,
+    progress: &'a Progress,
 }
 
 impl Download<'_> {
@@ -96,7 +96,7 @@ impl Download<'_> {
                 commit: self.snapshot.commit(),
                 name,
                 file,
-                progress: &self.progress,
+                progress: self.progress,
                 retry_delay: self.settings.retry_delay,
             };
             transfer.save_as(&blob).await.with_context(|| format!("cannot download {name}"))?;

@@ -7,6 +7,7 @@ mod cache;
 mod download;
 mod listing;
 mod progress;
+mod rate_limit;
 mod remote;
 mod selection;
 mod settings;
@@ -30,7 +31,7 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct HubOptions {
     /// Folder to download into, in place of the Hugging Face cache. A model already at
-    /// DIR/org/name or DIR/name is used as it is
+    /// DIR/MODEL is used as it is
     #[arg(long, value_name = "DIR")]
     pub models_dir: Option<PathBuf>,
 
@@ -79,42 +80,57 @@ async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
         settings.revision,
         settings.cache_dir.display()
     );
+    // Anyone may register an organisation with the name of a local folder.
+    let may_be_typo = Path::new(&repo.owner).is_dir();
+    let mut revision = settings.revision.clone();
 
     if let Some(snapshot) = cache.snapshot_of(&settings.revision) {
         if settings.config_only && snapshot.folder().join("config.json").is_file() {
             return Ok(snapshot.folder());
         }
         let mut gaps = snapshot.gaps()?;
-        if gaps.essential.is_empty() && !gaps.optional.is_empty() && !settings.offline {
+        let may_ask = !settings.offline && !may_be_typo;
+        if may_ask && gaps.missing().is_empty() && !gaps.unknown.is_empty() {
             top_up(repo, snapshot.commit(), &cache, settings).await;
             gaps = snapshot.gaps()?;
         }
-        if gaps.essential.is_empty() {
-            if !gaps.optional.is_empty() {
-                warn!("the cached {repo} may be incomplete: no {}", gaps.optional.join(", "));
+        if gaps.missing().is_empty() {
+            if !gaps.unknown.is_empty() {
+                warn!("the cached {repo} may be incomplete: no {}", gaps.unknown.join(", "));
             }
             return Ok(snapshot.folder());
+        }
+        if gaps.essential.is_empty() {
+            // The branch may have moved, and a small file should not bring new weights with it.
+            revision = snapshot.commit().to_owned();
         }
         shortfall = format!(
             "the copy of {repo} in {} lacks {}",
             settings.cache_dir.display(),
-            gaps.essential.join(", ")
+            gaps.missing().join(", ")
         );
     }
 
+    if may_be_typo {
+        bail!(
+            "{shortfall}. The hub is not asked, because `{}` is a local folder. If you mean the \
+             hub model, run `slabserve download {repo}` from another folder",
+            repo.owner
+        );
+    }
     if settings.offline {
         bail!(
             "{shortfall}. Run `slabserve download {repo}` with a network, and without --offline \
              or HF_HUB_OFFLINE"
         );
     }
-    download(repo, &settings.revision, &cache, settings)
+    download(repo, &revision, &cache, settings)
         .await
         .with_context(|| format!("{shortfall}, and the download failed"))
 }
 
-/// Another tool may have fetched the weights but not, say, the chat template. The model can start
-/// without it, so the hub gets only a moment to supply it.
+/// Another tool may have fetched the weights but saved no listing, so nothing shows whether a file
+/// is missing. The hub gets only a moment to tell. Once it has, every listed file is waited for.
 async fn top_up(repo: &RepoId, commit: &str, cache: &RepoCache, settings: &Settings) {
     let download = download(repo, commit, cache, settings);
     match tokio::time::timeout(settings.top_up_limit, download).await {

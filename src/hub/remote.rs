@@ -2,28 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::Stream;
 use hf_hub::repository::RepoTypeModel;
 use hf_hub::{HFClient, HFError, HFRepository, HFResult};
 use reqwest::header::{HeaderMap, LINK};
-use reqwest::{StatusCode, Url};
+use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 
 use super::listing::{ListedFile, Listing, is_commit};
+use super::progress::Progress;
+use super::rate_limit::{Backoff, requested_wait};
 use super::settings::Settings;
 use super::source::RepoId;
 
 pub struct Remote<'a> {
     id: &'a RepoId,
     settings: &'a Settings,
+    progress: &'a Progress,
     repository: HFRepository<RepoTypeModel>,
     http: reqwest::Client,
 }
 
 impl<'a> Remote<'a> {
-    pub fn new(id: &'a RepoId, settings: &'a Settings) -> Result<Self> {
+    pub fn new(id: &'a RepoId, settings: &'a Settings, progress: &'a Progress) -> Result<Self> {
         let http = reqwest::Client::builder()
             .user_agent(concat!("slabserve/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(settings.silence_limit)
@@ -38,16 +42,17 @@ impl<'a> Remote<'a> {
             client = client.token(token);
         }
         let client = client.build().context("cannot use the hub: check HF_ENDPOINT")?;
-        Ok(Self { id, settings, repository: client.model(&id.owner, &id.name), http })
+        Ok(Self { id, settings, progress, repository: client.model(&id.owner, &id.name), http })
     }
 
     /// Files are fetched by commit, so that a push during a download cannot mix two versions.
     pub async fn commit_of(&self, revision: &str) -> Result<String> {
-        let request = self.repository.info().revision(revision).send();
-        let info = tokio::time::timeout(self.settings.silence_limit, request)
-            .await
-            .map_err(|_| anyhow!("{} does not answer", self.settings.endpoint))?
-            .map_err(|error| self.explain(error))?;
+        let ask = || async {
+            let request = self.repository.info().revision(revision).send();
+            tokio::time::timeout(self.settings.silence_limit, request).await.ok().transpose()
+        };
+        let info = self.within_rate_limit(ask).await?.map_err(|error| self.explain(error))?;
+        let info = info.with_context(|| format!("{} does not answer", self.settings.endpoint))?;
         info.sha.filter(|sha| is_commit(sha)).context("the hub's reply names no commit")
     }
 
@@ -59,11 +64,14 @@ impl<'a> Remote<'a> {
         let mut query = Some("recursive=true".to_owned());
         while let Some(page) = query {
             url.set_query(Some(&page));
-            let mut request = self.http.get(url.clone());
-            if let Some(token) = &self.settings.token {
-                request = request.bearer_auth(token);
-            }
-            let reply = request.send().await?;
+            let mut backoff = Backoff::default();
+            let reply = loop {
+                let reply = self.request(Method::GET, url.clone()).send().await?;
+                if reply.status() != StatusCode::TOO_MANY_REQUESTS {
+                    break reply;
+                }
+                backoff.wait(requested_wait(reply.headers()), self.settings, self.progress).await?;
+            };
             ensure!(!is_denial(reply.status()), self.access_advice());
             query = next_page_query(reply.headers()).filter(|next| *next != page);
             let entries: Vec<TreeEntry> = reply.error_for_status()?.json().await?;
@@ -75,15 +83,54 @@ impl<'a> Remote<'a> {
         Listing::new(files)
     }
 
-    /// The length that the hub announces, and the bytes.
+    /// The length that the hub announces, and the bytes. The outer error is a lasting rate limit.
     pub async fn read(
         &self,
         commit: &str,
         name: &str,
         range: Option<Range<u64>>,
-    ) -> HFResult<(Option<u64>, impl Stream<Item = HFResult<impl AsRef<[u8]>>> + Unpin)> {
-        let request = self.repository.download_file_stream().filename(name).revision(commit);
-        request.maybe_range(range).send().await
+    ) -> Result<HFResult<(Option<u64>, impl Stream<Item = HFResult<impl AsRef<[u8]>>> + Unpin)>>
+    {
+        let request = || self.repository.download_file_stream().filename(name).revision(commit);
+        self.within_rate_limit(move || request().maybe_range(range.clone()).send()).await
+    }
+
+    /// Repeats a call to hf-hub for as long as the hub answers 429 and [`Backoff`] allows.
+    async fn within_rate_limit<T, Call: Future<Output = HFResult<T>>>(
+        &self,
+        call: impl Fn() -> Call,
+    ) -> Result<HFResult<T>> {
+        let mut backoff = Backoff::default();
+        loop {
+            let (retry_after, url) = match call().await {
+                Err(HFError::RateLimited { retry_after, context }) => (retry_after, context.url),
+                outcome => return Ok(outcome),
+            };
+            let requested = match retry_after {
+                Some(wait) => Some(wait),
+                None => self.ask_for_wait(&url).await,
+            };
+            backoff.wait(requested, self.settings, self.progress).await?;
+        }
+    }
+
+    /// hf-hub drops the `RateLimit` header, so the refused URL is asked once more to read it.
+    async fn ask_for_wait(&self, url: &str) -> Option<Duration> {
+        let (url, endpoint) = (Url::parse(url).ok()?, Url::parse(&self.settings.endpoint).ok()?);
+        // The token must not follow a redirect to another host.
+        if url.origin() != endpoint.origin() {
+            return None;
+        }
+        let reply = self.request(Method::HEAD, url).send().await.ok()?;
+        requested_wait(reply.headers()).filter(|_| reply.status() == StatusCode::TOO_MANY_REQUESTS)
+    }
+
+    fn request(&self, method: Method, url: Url) -> RequestBuilder {
+        let request = self.http.request(method, url);
+        match &self.settings.token {
+            Some(token) => request.bearer_auth(token),
+            None => request,
+        }
     }
 
     pub fn explain(&self, error: HFError) -> anyhow::Error {

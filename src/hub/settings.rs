@@ -19,10 +19,12 @@ pub struct Settings {
     pub token: Option<String>,
     /// A connection that is silent for this long counts as dropped.
     pub silence_limit: Duration,
-    /// How long a model that could already start waits for its optional files.
+    /// How long a cached model with no saved listing waits for one.
     pub top_up_limit: Duration,
     /// The pause before the first retry. Each further one doubles it.
     pub retry_delay: Duration,
+    /// The longest that one request waits for the hub's rate limit, in all.
+    pub max_rate_limit_wait: Duration,
 }
 
 impl Settings {
@@ -68,6 +70,8 @@ impl Settings {
             silence_limit: Duration::from_secs(silence_seconds),
             top_up_limit: Duration::from_secs(2),
             retry_delay: Duration::from_millis(500),
+            // The hub counts requests in windows of five minutes.
+            max_rate_limit_wait: Duration::from_secs(600),
         })
     }
 }

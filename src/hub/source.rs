@@ -33,17 +33,13 @@ impl Source {
              safetensors weights"
         );
 
-        let repo = RepoId::parse(model);
-        if let Some(models_dir) = models_dir {
-            let short_name = repo.as_ref().map(|repo| repo.name.as_str());
-            let mut folders = [Some(model), short_name].into_iter().flatten();
-            if let Some(name) =
-                folders.find(|name| models_dir.join(name).join("config.json").is_file())
-            {
-                return Ok(Self::Folder(models_dir.join(name)));
-            }
+        // The whole name must match, because two organisations may each have a model of one name.
+        if let Some(folder) = models_dir.map(|dir| dir.join(model))
+            && folder.join("config.json").is_file()
+        {
+            return Ok(Self::Folder(folder));
         }
-        match repo {
+        match RepoId::parse(model) {
             Some(repo) if extension(path) != "safetensors" => Ok(Self::Hub(repo)),
             _ => bail!("there is no folder `{model}`, and it is not a hub id (org/name)"),
         }

@@ -110,6 +110,7 @@ impl Transfer<'_> {
         let size = self.file.size;
         let range = (start > 0).then_some(start..size);
         let reply = self.remote.read(self.commit, self.name, range).await;
+        let reply = reply.map_err(Setback::Fatal)?;
         let (announced, mut chunks) = reply.map_err(|error| self.classify(error))?;
 
         // hf-hub hides the status, and mirrors announce the whole size even for a part. So an
@@ -141,9 +142,7 @@ impl Transfer<'_> {
                 Setback::StartOver
             }
             HFError::Http { context } if context.status.is_server_error() => Setback::Interrupted,
-            HFError::Request { .. } | HFError::RateLimited { .. } | HFError::Xet { .. } => {
-                Setback::Interrupted
-            }
+            HFError::Request { .. } | HFError::Xet { .. } => Setback::Interrupted,
             _ => Setback::Fatal,
         };
         setback(self.remote.explain(error))

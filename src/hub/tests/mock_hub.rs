@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::{Path, RawQuery, Request, State};
@@ -35,9 +36,18 @@ pub struct HubState {
     /// With this set, the repository is gated.
     pub token: Option<&'static str>,
     pub hangs: bool,
+    pub rate_limit: Option<RateLimit>,
     pub requests: usize,
     /// Each download, with the offset it asked for.
     pub downloads: Vec<(String, usize)>,
+}
+
+/// Requests whose path holds `path` get a 429 with `header`, for `lasts` after the first of them.
+pub struct RateLimit {
+    pub path: &'static str,
+    pub header: (&'static str, &'static str),
+    pub lasts: Duration,
+    pub began: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -56,7 +66,7 @@ impl MockHub {
             .route(&format!("/api/models/{REPO}/revision/{{revision}}"), get(revision))
             .route(&format!("/api/models/{REPO}/tree/{COMMIT}"), get(tree))
             .route(&format!("/{REPO}/resolve/{COMMIT}/{{*name}}"), get(file))
-            .layer(middleware::from_fn_with_state(state.clone(), count_or_hang))
+            .layer(middleware::from_fn_with_state(state.clone(), intercept))
             .with_state(state.clone());
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
@@ -99,10 +109,16 @@ impl HubState {
     }
 }
 
-async fn count_or_hang(State(state): State<Shared>, request: Request, next: Next) -> Response {
+async fn intercept(State(state): State<Shared>, request: Request, next: Next) -> Response {
     state.lock().unwrap().requests += 1;
     if state.lock().unwrap().hangs {
         std::future::pending::<()>().await;
+    }
+    if let Some(limit) = &mut state.lock().unwrap().rate_limit
+        && request.uri().path().contains(limit.path)
+        && limit.began.get_or_insert_with(Instant::now).elapsed() < limit.lasts
+    {
+        return (StatusCode::TOO_MANY_REQUESTS, [limit.header]).into_response();
     }
     next.run(request).await
 }

@@ -2,6 +2,7 @@ mod fetching;
 mod mock_hub;
 mod naming;
 mod offline;
+mod rate_limits;
 mod resuming;
 
 use std::fs;

@@ -47,17 +47,32 @@ fn a_file_is_refused_with_what_to_give_instead() {
 }
 
 #[test]
-fn a_plain_folder_in_the_models_dir_is_used_as_it_is() {
+fn a_folder_in_the_models_dir_must_match_the_whole_name() {
     let dir = TempDir::new().unwrap();
     let identify = |model| Source::identify(model, Some(dir.path())).unwrap();
-    fs::create_dir(dir.path().join("tiny")).unwrap();
+    write(&dir.path().join("tiny/config.json"), b"{}");
+    assert_eq!(identify("tiny"), Source::Folder(dir.path().join("tiny")));
+    fs::create_dir_all(dir.path().join(REPO)).unwrap();
     assert!(matches!(identify(REPO), Source::Hub(_)));
 
-    for folder in ["tiny", REPO] {
-        write(&dir.path().join(folder).join("config.json"), b"{}");
-        assert_eq!(identify(REPO), Source::Folder(dir.path().join(folder)));
-    }
-    assert_eq!(identify("tiny"), Source::Folder(dir.path().join("tiny")));
+    write(&dir.path().join(REPO).join("config.json"), b"{}");
+    assert_eq!(identify(REPO), Source::Folder(dir.path().join(REPO)));
+    assert!(matches!(identify("other/tiny"), Source::Hub(_)));
+}
+
+/// Tests run in the crate's folder, which has `src`.
+#[tokio::test]
+async fn a_name_under_a_local_folder_is_looked_up_in_the_cache_but_never_on_the_hub() {
+    let scene = Scene::single_file().await;
+    let repo = RepoId::parse("src/tiny").unwrap();
+    let error = locate_on_hub(&repo, &scene.settings).await.unwrap_err();
+    assert_mentions(&error.to_string(), &["no folder `src/tiny`", "`src` is a local folder"]);
+
+    scene.leave_unlisted_snapshot(&["model.safetensors"]);
+    let cached = scene.settings.cache_dir.join("models--src--tiny");
+    fs::rename(scene.cached(""), &cached).unwrap();
+    assert!(locate_on_hub(&repo, &scene.settings).await.unwrap().starts_with(cached));
+    assert_eq!(scene.hub.state().requests, 0);
 }
 
 #[test]
@@ -117,7 +132,7 @@ async fn a_folder_without_a_config_is_refused() {
 #[tokio::test]
 async fn a_folder_has_no_revisions() {
     let dir = TempDir::new().unwrap();
-    let folder = dir.path().join("tiny");
+    let folder = dir.path().join(REPO);
     write(&folder.join("config.json"), b"{}");
     let folder = folder.to_str().unwrap();
     let options = HubOptions {

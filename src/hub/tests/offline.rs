@@ -1,5 +1,6 @@
 //! Starting from the cache.
 
+use super::mock_hub::Fault;
 use super::*;
 
 #[tokio::test]
@@ -66,4 +67,28 @@ async fn t5_a_template_that_another_tool_left_out_is_added_once() {
     scene.hub.state().requests = 0;
     scene.locate().await.unwrap();
     assert_eq!(scene.hub.state().requests, 0);
+}
+
+#[tokio::test]
+async fn a_model_does_not_start_without_a_file_that_its_listing_names() {
+    for name in ["generation_config.json", "preprocessor_config.json"] {
+        let mut scene = Scene::new(&["model.safetensors", name]).await;
+        fs::remove_file(scene.locate().await.unwrap().join(name)).unwrap();
+        scene.settings.offline = true;
+        assert_mentions(&scene.error().await, &[&format!("lacks {name}.")]);
+
+        scene.settings.offline = false;
+        scene.settings.top_up_limit = Duration::ZERO;
+        scene.expect_intact(&[name]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_a_new_listing_names_is_waited_for_however_slow_it_is() {
+    const NAME: &str = "generation_config.json";
+    let mut scene = Scene::new(&["model.safetensors", NAME]).await;
+    scene.leave_unlisted_snapshot(&["model.safetensors"]);
+    scene.hub.fail(NAME, &[Fault::StallAfter(10)]);
+    scene.settings.top_up_limit = Duration::from_secs(5);
+    scene.expect_intact(&[NAME]).await;
 }
