@@ -10,10 +10,11 @@ pub mod cli;
 pub mod engine;
 pub mod grpc;
 pub mod http;
-pub mod hub;
 pub mod media;
 pub mod request;
 pub mod server;
 pub mod service;
 pub mod telemetry;
 pub mod text;
+
+pub use slabserve_files::hub;

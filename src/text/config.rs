@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::Value;
-use slabserve_models::read_json;
+use slabserve_files::read_json;
 
 use super::Tokenizer;
 use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use slabserve::grpc::proto::{GenerateRequest, Message, TokenizeRequest};
-use slabserve_models::read_json;
+use slabserve_files::read_json;
 
 use crate::harness::{Ask, Daemon, Folder, assert_identical, cached, every_kind_of_state, greedy};
 

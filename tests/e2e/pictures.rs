@@ -153,7 +153,7 @@ async fn other_layouts_and_templates_give_the_same_answers() {
                 }
             });
         // As transformers 5 saves a processor.
-        let part = |file| slabserve_models::read_json(&folder.file(file)).unwrap_or(json!(null));
+        let part = |file| slabserve_files::read_json(&folder.file(file)).unwrap_or(json!(null));
         let mut nested = json!({"image_processor": part("preprocessor_config.json"), "video_processor": part("video_preprocessor_config.json")});
         nested.as_object_mut().unwrap().retain(|_, part| !part.is_null());
         let folder = folder

@@ -14,7 +14,7 @@ use qwen::Qwen;
 use serde_json::Value;
 pub use settings::has_processor_config;
 use sha2::{Digest, Sha256};
-use slabserve_models::read_json;
+use slabserve_files::read_json;
 
 use super::MediaOptions;
 use super::still::{Image, Size};

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
-use slabserve_models::read_json;
+use slabserve_files::read_json;
 
 use crate::media::resize::Filter;
 use crate::request::MediaKind;

@@ -66,24 +66,6 @@ fn k6_a_model_with_infinity_in_its_config_loads() {
 }
 
 #[test]
-fn k6_pythons_floats_are_replaced_but_never_inside_strings() {
-    let read = |text: &str| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, text).unwrap();
-        slabserve_models::read_json::<Value>(file.path()).unwrap()
-    };
-    let finite = json!([1e308, -1e308, null]);
-    assert_eq!(read("[Infinity, -Infinity, NaN]"), finite);
-    let tagged = ["Infinity", "-Infinity", "NaN"].map(|name| json!({"__float__": name}));
-    assert_eq!(read(&json!({"limits": tagged}).to_string())["limits"], finite);
-
-    for text in ["NaN", "é\" Infinity \"", "NaN\\", "\\\"NaN", "NaN\n", ""] {
-        let quoted = json!(text);
-        assert_eq!(read(&format!("[{quoted}, NaN, {quoted}]")), json!([text, null, text]));
-    }
-}
-
-#[test]
 fn a_repetition_penalty_in_the_generation_config_is_a_default() {
     let config = r#"{"repetition_penalty": 1.1}"#;
     assert_eq!(model(&[("generation_config.json", config)]).sampling.repetition_penalty, Some(1.1));

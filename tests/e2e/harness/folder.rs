@@ -9,7 +9,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use slabserve::hub::DEFAULT_MODEL;
-use slabserve_models::read_json;
+use slabserve_files::read_json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 

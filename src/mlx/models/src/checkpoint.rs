@@ -11,9 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
+use slabserve_files::read_json;
 use slabserve_kernels::{Bytes, Codes, Float, Origin, Scheme, Tensor};
-
-use crate::config::read_json;
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";

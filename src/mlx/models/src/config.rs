@@ -1,12 +1,12 @@
 //! `config.json`.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use slabserve_files::read_json;
 use slabserve_kernels::{Float, MAX_KEY_DIM, MAX_TAPS};
 
 pub struct Config(pub Value);
@@ -134,52 +134,5 @@ impl TryFrom<[f64; 2]> for StepLimits {
     fn try_from(limits: [f64; 2]) -> Result<Self, String> {
         let [least, most] = limits.map(|limit| (limit as f32).clamp(f32::MIN, f32::MAX));
         (least <= most).then_some(Self([least, most])).ok_or(format!("{least} is above {most}"))
-    }
-}
-
-/// JSON has no infinity, so a number that no setting reaches stands in for it.
-const HUGE: f64 = 1e308;
-
-/// Reads a JSON file as Python may have written it: with a byte-order mark, or with `Infinity`,
-/// `-Infinity` or `NaN`, bare or as `{"__float__": "NaN"}`. Those become ±1e308 and `null`.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_str(&replace_bare_floats(text.trim_start_matches('\u{feff}')))
-        .and_then(|mut json| {
-            replace_tagged_floats(&mut json);
-            serde_json::from_value(json)
-        })
-        .with_context(|| format!("{} is not valid", path.display()))
-}
-
-fn replace_bare_floats(text: &str) -> String {
-    let huge = format!("{HUGE:e}");
-    let (mut in_string, mut escaped) = (false, false);
-    let mut strict = String::with_capacity(text.len());
-    for piece in text.split_inclusive(['"', '\\']) {
-        if in_string {
-            strict.push_str(piece);
-        } else {
-            strict.push_str(&piece.replace("Infinity", &huge).replace("NaN", "null"));
-        }
-        // A piece's last character is escaped only if it comes straight after the backslash.
-        let is_literal = escaped && piece.len() == 1;
-        in_string ^= !is_literal && piece.ends_with('"');
-        escaped = !is_literal && piece.ends_with('\\');
-    }
-    strict
-}
-
-fn replace_tagged_floats(json: &mut Value) {
-    match json.get("__float__").and_then(Value::as_str) {
-        Some("Infinity") => *json = HUGE.into(),
-        Some("-Infinity") => *json = (-HUGE).into(),
-        Some("NaN") => *json = Value::Null,
-        _ => match json {
-            Value::Array(items) => items.iter_mut().for_each(replace_tagged_floats),
-            Value::Object(fields) => fields.values_mut().for_each(replace_tagged_floats),
-            _ => {}
-        },
     }
 }

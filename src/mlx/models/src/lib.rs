@@ -16,7 +16,6 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-pub use config::read_json;
 pub use model::Model;
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;

@@ -7,9 +7,8 @@ use regex::Regex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use slabserve_files::read_json;
 use slabserve_kernels::Tensor;
-
-use crate::config::read_json;
 
 /// If set, each of these makes an adapter more than two matrices for each projection.
 const UNSUPPORTED: [&str; 13] = [

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use slabserve_models::read_json;
 
 use super::listing::stays_inside;
+use crate::read_json;
 
 pub const ESSENTIAL: [&str; 2] = ["config.json", "tokenizer.json"];
 

@@ -1,0 +1,12 @@
+//! Finds, downloads and reads the files of a model: its JSON configs, its list of shards, and the
+//! name, type, shape and byte range of each tensor.
+//!
+//! This crate may not know MLX, model families or quantisation schemes.
+
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "hub")]
+pub mod hub;
+mod json;
+
+pub use json::read_json;
