@@ -8,5 +8,10 @@
 #[cfg(feature = "hub")]
 pub mod hub;
 mod json;
+mod shards;
+mod tensors;
 
 pub use json::read_json;
+pub use safetensors::Dtype;
+pub use shards::Shards;
+pub use tensors::{StoredTensor, read_headers};

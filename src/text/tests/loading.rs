@@ -1,4 +1,4 @@
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::request::{Message, Role};
 use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};

@@ -15,8 +15,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::listing::{ListedFile, Listing, is_commit};
-use super::selection::{ESSENTIAL, INDEX, OPTIONAL, weight_files};
+use super::selection::{ESSENTIAL, OPTIONAL, weight_files};
 use super::source::RepoId;
+use crate::shards::INDEX;
 
 pub struct RepoCache {
     root: PathBuf,

@@ -165,7 +165,7 @@ pub fn sha256(mut content: impl Read) -> io::Result<String> {
     let mut buffer = vec![0; 1 << 20];
     loop {
         match content.read(&mut buffer)? {
-            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+            0 => return Ok(const_hex::encode(hasher.finalize())),
             count => hasher.update(&buffer[..count]),
         }
     }
