@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use mlx_rs::{Array, transforms};
 use slabserve_kernels::{Backend, Inlays};
-use slabserve_models::{Encoding, Geometry, Picture, Tower};
+use slabserve_models::{Geometry, ImageEncoding, Picture, VisionTower};
 use slabserve_scheduler::{EncoderTurn, MediaKey, MediaSpan, Plan, SeqId, Slice};
 
 use super::options::EncoderLimits;
@@ -15,19 +15,19 @@ use crate::request::PlacedPicture;
 
 pub struct Encoder {
     backend: Backend,
-    tower: Tower,
+    tower: VisionTower,
     limits: EncoderLimits,
     pictures: HashMap<MediaKey, Stage>,
 }
 
 enum Stage {
-    Begun(Encoding),
+    Begun(ImageEncoding),
     /// The result's levels.
     Finished(Vec<Array>),
 }
 
 impl Encoder {
-    pub fn new(backend: Backend, tower: Tower, limits: EncoderLimits) -> Self {
+    pub fn new(backend: Backend, tower: VisionTower, limits: EncoderLimits) -> Self {
         Self { backend, tower, limits, pictures: HashMap::new() }
     }
 
@@ -103,8 +103,12 @@ impl Encoder {
     }
 }
 
-fn begin(tower: &Tower, limits: EncoderLimits, picture: Arc<Picture>) -> Result<Encoding> {
-    Encoding::new(tower, picture, limits.pass_patches, limits.scheduling.budget)
+fn begin(
+    tower: &VisionTower,
+    limits: EncoderLimits,
+    picture: Arc<Picture>,
+) -> Result<ImageEncoding> {
+    ImageEncoding::new(tower, picture, limits.pass_patches, limits.scheduling.budget)
 }
 
 fn black_square(side: usize) -> Arc<Picture> {
@@ -118,7 +122,7 @@ mod tests {
     use std::path::Path;
 
     use slabserve_kernels::{Device, Float, Settings};
-    use slabserve_models::Blueprint;
+    use slabserve_models::ModelLoader;
     use slabserve_scheduler::{EncoderConfig, Media};
 
     use super::*;
@@ -128,7 +132,7 @@ mod tests {
         let settings = Settings { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
         let backend = Backend::open(settings)?;
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/vision/qwen2_5_vl");
-        let tower = Blueprint::open(&dir)?.load(&backend)?.tower.unwrap();
+        let tower = ModelLoader::open(&dir)?.load(&backend)?.tower.unwrap();
         let (picture, work) = (black_square(4 * tower.geometry.side()), tower.work(16));
         let limits = EncoderLimits { scheduling: EncoderConfig::default(), pass_patches: 16 };
         let mut encoder = Encoder::new(backend, tower, limits);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::{Device, KvFormat, KvSettings};
-use slabserve_models::{Blueprint, Tower};
+use slabserve_models::{ModelLoader, VisionTower};
 use slabserve_scheduler::EncoderConfig;
 
 use super::adapters::AdapterOptions;
@@ -163,7 +163,7 @@ pub struct EncoderLimits {
 
 impl EncoderLimits {
     /// The cache, and one picture of the largest usual size on its way through the tower.
-    pub(super) fn values(self, tower: &Tower, context: usize) -> usize {
+    pub(super) fn values(self, tower: &VisionTower, context: usize) -> usize {
         const LARGEST_PICTURE: usize = 16_384;
         let tokens = tower.tile_tokens.unwrap_or(context.min(LARGEST_PICTURE));
         let picture = tokens * (tower.working_values() + tower.result_values());
@@ -181,7 +181,7 @@ impl EngineOptions {
     }
 
     /// Applies the flags that change which weights load, and how.
-    pub(super) fn shape(&self, blueprint: Blueprint) -> Result<Blueprint> {
+    pub(super) fn shape(&self, blueprint: ModelLoader) -> Result<ModelLoader> {
         let blueprint = if self.no_vision { blueprint.without_vision() } else { blueprint };
         let blueprint = blueprint.quantized(self.quantize.map(|bits| bits as usize))?;
         (self.adapters.all())

@@ -8,7 +8,7 @@ use std::iter::repeat_n;
 use anyhow::{Context, Result};
 use mlx_rs::{Array, ops, transforms};
 use slabserve_kernels::{Backend, Batch, Draw, Drawn, Gather, Sampled, Sampler, Slab};
-use slabserve_models::Model;
+use slabserve_models::Decoder;
 use slabserve_scheduler::{Input, MEDIA_BIT, Plan, Row, SeqId};
 
 use super::buckets::Buckets;
@@ -18,7 +18,7 @@ use super::pools::{PoolSizes, Pools};
 pub struct Runner {
     pub encoder: Option<Encoder>,
     backend: Backend,
-    model: Model,
+    model: Decoder,
     pools: Pools,
     sampler: Sampler,
     gather: Gather,
@@ -173,7 +173,7 @@ impl Runner {
     /// It has no slabs until [`Self::allocate`].
     pub fn new(
         backend: Backend,
-        model: Model,
+        model: Decoder,
         encoder: Option<Encoder>,
         step_tokens: usize,
     ) -> Result<Self> {
@@ -198,7 +198,7 @@ impl Runner {
         Ok(())
     }
 
-    pub fn model(&self) -> &Model {
+    pub fn model(&self) -> &Decoder {
         &self.model
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use slabserve_kernels::{Backend, Device, Settings};
-use slabserve_models::{Blueprint, Outline};
+use slabserve_models::{ModelLoader, ModelSummary};
 
 use super::capacity::{Capacity, Demand, Memory};
 use super::drafting::{DraftOutline, Pace};
@@ -14,7 +14,7 @@ use super::pools::Pools;
 
 pub struct Setup {
     pub target: Target,
-    pub blueprint: Blueprint,
+    pub blueprint: ModelLoader,
     pub backend: Backend,
     pub draft: Option<DraftOutline>,
     pub pace: Pace,
@@ -37,7 +37,7 @@ pub struct Footprint {
     pub adapter_bytes: usize,
     /// Its weights and slots.
     pub draft_bytes: Option<usize>,
-    /// These two are as in [`Outline`].
+    /// These two are as in [`ModelSummary`].
     pub formats: String,
     pub widest: usize,
     pub vocabulary: usize,
@@ -45,12 +45,15 @@ pub struct Footprint {
     pub picture_values: usize,
 }
 
-type Open = fn(&Path) -> Result<Blueprint>;
+type Open = fn(&Path) -> Result<ModelLoader>;
 
 impl Setup {
     pub fn to_load(dir: &Path, options: &EngineOptions) -> Result<Self> {
-        let open: Open =
-            if options.random_weights { Blueprint::with_random_weights } else { Blueprint::open };
+        let open: Open = if options.random_weights {
+            ModelLoader::with_random_weights
+        } else {
+            ModelLoader::open
+        };
         let blueprint = options.shape(open(dir)?)?;
         let device = options.hardware.device();
         let backend = Backend::open(Settings {
@@ -66,7 +69,7 @@ impl Setup {
     /// It needs neither the weights nor the device.
     pub fn to_estimate(dir: &Path, options: &EngineOptions) -> Result<Self> {
         let open: Open =
-            |dir| Blueprint::open(dir).or_else(|_| Blueprint::with_random_weights(dir));
+            |dir| ModelLoader::open(dir).or_else(|_| ModelLoader::with_random_weights(dir));
         let blueprint = options.shape(open(dir)?)?;
         let target = Target { device: options.hardware.device(), is_tuned: options.is_tuned() };
         let settings =
@@ -77,7 +80,7 @@ impl Setup {
     fn new(
         options: &EngineOptions,
         open: Open,
-        blueprint: Blueprint,
+        blueprint: ModelLoader,
         backend: Backend,
         target: Target,
     ) -> Result<Self> {
@@ -85,10 +88,10 @@ impl Setup {
         let pace =
             Pace::new(&options.drafts, target.device, backend.runs_ahead(), limits.step_tokens);
         let backend = backend.with_kv(options.kv()).with_draft_room(pace.longest);
-        let outline = blueprint.outline(&backend)?;
+        let outline = blueprint.dry_run(&backend)?;
         let draft = DraftOutline::new(&options.drafts, open, &backend, &outline, limits.parallel)?;
 
-        let Outline { model, weight_bytes, adapter_bytes, formats, widest } = outline;
+        let ModelSummary { model, weight_bytes, adapter_bytes, formats, widest } = outline;
         let context = options.context(model.context);
         model.check_context(context)?;
         let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use slabserve_kernels::Backend;
-use slabserve_models::{Blueprint, Outline};
+use slabserve_models::{ModelLoader, ModelSummary};
 
 use super::{DraftModel, DraftOptions};
 use crate::engine::pools::Pools;
@@ -20,7 +20,7 @@ const HIGHEST_COST: f32 = 1.0 / 3.0;
 
 /// A draft model that fits the model, before any of its weights is read.
 pub struct DraftOutline {
-    blueprint: Blueprint,
+    blueprint: ModelLoader,
     backend: Backend,
     pub pools: Pools,
     /// Its weights and its slots. Its KV pool has as many blocks as the model's.
@@ -33,9 +33,9 @@ impl DraftOutline {
     /// `None` unless the flags ask for one. `open` reads a model's folder.
     pub fn new(
         options: &DraftOptions,
-        open: impl FnOnce(&Path) -> Result<Blueprint>,
+        open: impl FnOnce(&Path) -> Result<ModelLoader>,
         backend: &Backend,
-        target: &Outline,
+        target: &ModelSummary,
         parallel: usize,
     ) -> Result<Option<Self>> {
         let Some(dir) = options.draft_model.as_ref().filter(|_| options.longest() > 0) else {
@@ -44,8 +44,8 @@ impl DraftOutline {
         let blueprint = open(dir).context("cannot use the draft model")?.without_vision();
         let float = blueprint.float_on(backend.device());
         let backend = backend.clone().with_draft_room(0).with_float(float);
-        let Outline { model, weight_bytes, .. } =
-            blueprint.outline(&backend).context("cannot use the draft model")?;
+        let ModelSummary { model, weight_bytes, .. } =
+            blueprint.dry_run(&backend).context("cannot use the draft model")?;
         let (own, wanted) = (model.vocabulary_size(), target.model.vocabulary_size());
         ensure!(
             own.abs_diff(wanted) <= own.max(wanted) / PADDING_PARTS,

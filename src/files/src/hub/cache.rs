@@ -51,10 +51,10 @@ impl RepoCache {
 
     /// Another process reads the old content or the new, never a part.
     fn write_atomically(&self, path: &Path, content: &[u8]) -> Result<()> {
-        let draft = self.root.join(format!(".{:x}.incomplete", rand::random::<u64>()));
+        let temporary = self.root.join(format!(".{:x}.incomplete", rand::random::<u64>()));
         create_parent(path)?;
-        fs::write(&draft, content)
-            .and_then(|()| fs::rename(&draft, path))
+        fs::write(&temporary, content)
+            .and_then(|()| fs::rename(&temporary, path))
             .with_context(|| format!("cannot write {}", path.display()))
     }
 }
@@ -66,7 +66,7 @@ pub struct Snapshot<'a> {
 }
 
 /// The files that a snapshot lacks.
-pub struct Gaps {
+pub struct MissingFiles {
     /// The config, the tokenizer and the weights.
     pub essential: Vec<String>,
     /// Other files that the listing names. They hold stop tokens, templates and image sizes.
@@ -75,9 +75,9 @@ pub struct Gaps {
     pub unknown: Vec<String>,
 }
 
-impl Gaps {
+impl MissingFiles {
     /// The files without which the model must not start.
-    pub fn missing(&self) -> Vec<&str> {
+    pub fn required(&self) -> Vec<&str> {
         self.essential.iter().chain(&self.listed).map(String::as_str).collect()
     }
 }
@@ -91,7 +91,7 @@ impl Snapshot<'_> {
         self.cache.root.join("snapshots").join(&self.commit)
     }
 
-    pub fn gaps(&self) -> Result<Gaps> {
+    pub fn missing_files(&self) -> Result<MissingFiles> {
         let listing = fs::read(self.listing_path()).ok().and_then(|json| Listing::from_json(&json));
         let available = listing.as_ref().map_or_else(|| self.files_present(), Listing::names);
         let is_listed = |name: &str| listing.as_ref().is_none_or(|l| l.get(name).is_some());
@@ -112,7 +112,7 @@ impl Snapshot<'_> {
         let optional = optional.filter(|name| lacks(name) && !essential.contains(name)).collect();
         let (listed, unknown) =
             if listing.is_some() { (optional, Vec::new()) } else { (Vec::new(), optional) };
-        Ok(Gaps { essential, listed, unknown })
+        Ok(MissingFiles { essential, listed, unknown })
     }
 
     pub fn holds(&self, name: &str, file: &ListedFile) -> bool {

@@ -12,7 +12,7 @@ use super::listing::{ListedFile, Listing};
 use super::progress::Progress;
 use super::remote::Remote;
 use super::selection::{ESSENTIAL, OPTIONAL, weight_files};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::source::RepoId;
 use super::transfer::Transfer;
 
@@ -23,7 +23,7 @@ pub async fn download(
     repo: &RepoId,
     revision: &str,
     cache: &RepoCache,
-    settings: &Settings,
+    settings: &HubSettings,
 ) -> Result<PathBuf> {
     let progress = &Progress::default();
     let remote = Remote::new(repo, settings, progress)?;
@@ -72,7 +72,7 @@ struct Download<'a> {
     cache: &'a RepoCache,
     snapshot: Snapshot<'a>,
     listing: Listing,
-    settings: &'a Settings,
+    settings: &'a HubSettings,
     progress: &'a Progress,
 }
 

@@ -23,8 +23,8 @@ use tracing::{debug, info, warn};
 
 use cache::RepoCache;
 use download::download;
-use settings::Settings;
-use source::{RepoId, Source};
+use settings::HubSettings;
+use source::{ModelSource, RepoId};
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -50,10 +50,10 @@ pub struct HubOptions {
 
 /// The folder of `model`, which is a folder itself or a hub id.
 pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
-    match Source::identify(model, options.models_dir.as_deref())? {
-        Source::Folder(folder) => check_folder(model, &folder, options).map(|()| folder),
-        Source::Hub(repo) => {
-            let settings = Settings::new(options, |name| std::env::var(name).ok())?;
+    match ModelSource::identify(model, options.models_dir.as_deref())? {
+        ModelSource::Folder(folder) => check_folder(model, &folder, options).map(|()| folder),
+        ModelSource::Hub(repo) => {
+            let settings = HubSettings::new(options, |name| std::env::var(name).ok())?;
             locate_on_hub(&repo, &settings).await
         }
     }
@@ -72,7 +72,7 @@ fn check_folder(model: &str, folder: &Path, options: &HubOptions) -> Result<()> 
     Ok(())
 }
 
-async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
+async fn locate_on_hub(repo: &RepoId, settings: &HubSettings) -> Result<PathBuf> {
     let cache = RepoCache::new(&settings.cache_dir, repo);
     // A mistyped relative path looks like a hub id.
     let mut shortfall = format!(
@@ -88,26 +88,26 @@ async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
         if settings.config_only && snapshot.folder().join("config.json").is_file() {
             return Ok(snapshot.folder());
         }
-        let mut gaps = snapshot.gaps()?;
+        let mut files = snapshot.missing_files()?;
         let may_ask = !settings.offline && !may_be_typo;
-        if may_ask && gaps.missing().is_empty() && !gaps.unknown.is_empty() {
-            top_up(repo, snapshot.commit(), &cache, settings).await;
-            gaps = snapshot.gaps()?;
+        if may_ask && files.required().is_empty() && !files.unknown.is_empty() {
+            fetch_unlisted(repo, snapshot.commit(), &cache, settings).await;
+            files = snapshot.missing_files()?;
         }
-        if gaps.missing().is_empty() {
-            if !gaps.unknown.is_empty() {
-                warn!("the cached {repo} may be incomplete: no {}", gaps.unknown.join(", "));
+        if files.required().is_empty() {
+            if !files.unknown.is_empty() {
+                warn!("the cached {repo} may be incomplete: no {}", files.unknown.join(", "));
             }
             return Ok(snapshot.folder());
         }
-        if gaps.essential.is_empty() {
+        if files.essential.is_empty() {
             // The branch may have moved, and a small file should not bring new weights with it.
             revision = snapshot.commit().to_owned();
         }
         shortfall = format!(
             "the copy of {repo} in {} lacks {}",
             settings.cache_dir.display(),
-            gaps.missing().join(", ")
+            files.required().join(", ")
         );
     }
 
@@ -131,9 +131,9 @@ async fn locate_on_hub(repo: &RepoId, settings: &Settings) -> Result<PathBuf> {
 
 /// Another tool may have fetched the weights but saved no listing, so nothing shows whether a file
 /// is missing. The hub gets only a moment to tell. Once it has, every listed file is waited for.
-async fn top_up(repo: &RepoId, commit: &str, cache: &RepoCache, settings: &Settings) {
+async fn fetch_unlisted(repo: &RepoId, commit: &str, cache: &RepoCache, settings: &HubSettings) {
     let download = download(repo, commit, cache, settings);
-    match tokio::time::timeout(settings.top_up_limit, download).await {
+    match tokio::time::timeout(settings.listing_timeout, download).await {
         Ok(Ok(_)) => {}
         Ok(Err(error)) => debug!("could not top up {repo}: {error:#}"),
         Err(_) => debug!("could not top up {repo}: the hub is too slow"),

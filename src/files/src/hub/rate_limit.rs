@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
 use super::progress::Progress;
-use super::settings::Settings;
+use super::settings::HubSettings;
 
 const MAX_RETRIES: u32 = 5;
 
@@ -22,7 +22,7 @@ impl Backoff {
     pub async fn wait(
         &mut self,
         requested: Option<Duration>,
-        settings: &Settings,
+        settings: &HubSettings,
         progress: &Progress,
     ) -> Result<()> {
         // The hub names whole seconds, so the usual pause is added to land inside the next window.

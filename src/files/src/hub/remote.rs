@@ -15,23 +15,23 @@ use serde::Deserialize;
 use super::listing::{ListedFile, Listing, is_commit};
 use super::progress::Progress;
 use super::rate_limit::{Backoff, requested_wait};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::source::RepoId;
 
 pub struct Remote<'a> {
     id: &'a RepoId,
-    settings: &'a Settings,
+    settings: &'a HubSettings,
     progress: &'a Progress,
     repository: HFRepository<RepoTypeModel>,
     http: reqwest::Client,
 }
 
 impl<'a> Remote<'a> {
-    pub fn new(id: &'a RepoId, settings: &'a Settings, progress: &'a Progress) -> Result<Self> {
+    pub fn new(id: &'a RepoId, settings: &'a HubSettings, progress: &'a Progress) -> Result<Self> {
         let http = reqwest::Client::builder()
             .user_agent(concat!("slabserve/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(settings.silence_limit)
-            .read_timeout(settings.silence_limit)
+            .connect_timeout(settings.read_timeout)
+            .read_timeout(settings.read_timeout)
             .build()?;
         let mut client = HFClient::builder()
             .client(http.clone())
@@ -49,7 +49,7 @@ impl<'a> Remote<'a> {
     pub async fn commit_of(&self, revision: &str) -> Result<String> {
         let ask = || async {
             let request = self.repository.info().revision(revision).send();
-            tokio::time::timeout(self.settings.silence_limit, request).await.ok().transpose()
+            tokio::time::timeout(self.settings.read_timeout, request).await.ok().transpose()
         };
         let info = self.within_rate_limit(ask).await?.map_err(|error| self.explain(error))?;
         let info = info.with_context(|| format!("{} does not answer", self.settings.endpoint))?;

@@ -9,7 +9,7 @@ use super::HubOptions;
 use super::listing::stays_inside;
 
 /// Not `Debug`, because it holds the token.
-pub struct Settings {
+pub struct HubSettings {
     pub cache_dir: PathBuf,
     pub revision: String,
     pub offline: bool,
@@ -18,16 +18,16 @@ pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     /// A connection that is silent for this long counts as dropped.
-    pub silence_limit: Duration,
+    pub read_timeout: Duration,
     /// How long a cached model with no saved listing waits for one.
-    pub top_up_limit: Duration,
+    pub listing_timeout: Duration,
     /// The pause before the first retry. Each further one doubles it.
     pub retry_delay: Duration,
     /// The longest that one request waits for the hub's rate limit, in all.
     pub max_rate_limit_wait: Duration,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn new(options: &HubOptions, environment: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text = |name: &str| environment(name).filter(|value| !value.is_empty());
         let path = |name: &str| text(name).map(expand_tilde);
@@ -67,8 +67,8 @@ impl Settings {
             offline: options.offline || is_on("HF_HUB_OFFLINE"),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token,
-            silence_limit: Duration::from_secs(silence_seconds),
-            top_up_limit: Duration::from_secs(2),
+            read_timeout: Duration::from_secs(silence_seconds),
+            listing_timeout: Duration::from_secs(2),
             retry_delay: Duration::from_millis(500),
             // The hub counts requests in windows of five minutes.
             max_rate_limit_wait: Duration::from_secs(600),

@@ -10,12 +10,12 @@ const NOT_GGUF: &str = "and slabserve reads safetensors. Give the hub id or the 
                         it was converted from";
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum ModelSource {
     Folder(PathBuf),
     Hub(RepoId),
 }
 
-impl Source {
+impl ModelSource {
     pub fn identify(model: &str, models_dir: Option<&Path>) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {

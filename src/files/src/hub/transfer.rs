@@ -30,7 +30,7 @@ pub struct Transfer<'a> {
 }
 
 /// How an attempt failed, which decides where the next one starts.
-enum Setback {
+enum AttemptError {
     /// The bytes so far are good.
     Interrupted(anyhow::Error),
     /// The bytes so far cannot be trusted or continued.
@@ -38,7 +38,7 @@ enum Setback {
     Fatal(anyhow::Error),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for AttemptError {
     fn from(error: io::Error) -> Self {
         Self::Fatal(anyhow::Error::new(error).context("cannot write to the cache"))
     }
@@ -55,11 +55,11 @@ impl Transfer<'_> {
         let bar = self.progress.start(self.name, furthest, self.file.size);
 
         let mut retries = 0;
-        while let Err(setback) = self.attempt(&mut partial, &partial_path, &bar).await {
-            let cause = match setback {
-                Setback::Interrupted(cause) => cause,
-                Setback::StartOver(cause) => partial.set_len(0).map(|()| cause)?,
-                Setback::Fatal(cause) => return Err(cause),
+        while let Err(failure) = self.attempt(&mut partial, &partial_path, &bar).await {
+            let cause = match failure {
+                AttemptError::Interrupted(cause) => cause,
+                AttemptError::StartOver(cause) => partial.set_len(0).map(|()| cause)?,
+                AttemptError::Fatal(cause) => return Err(cause),
             };
             let reached = partial.metadata()?.len();
             if reached > furthest {
@@ -85,20 +85,20 @@ impl Transfer<'_> {
         partial: &mut File,
         path: &Path,
         bar: &ProgressBar,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), AttemptError> {
         let start = partial.metadata()?.len();
         if start < self.file.size {
             bar.set_position(start);
             bar.reset_eta();
             self.append_rest(partial, start, bar).await?;
         }
-        let Some(flaw) = self.find_flaw(path).await? else { return Ok(()) };
+        let Some(mismatch) = self.find_mismatch(path).await? else { return Ok(()) };
         if start > 0 {
-            return Err(Setback::StartOver(flaw));
+            return Err(AttemptError::StartOver(mismatch));
         }
         // It came whole from the hub, and would only come the same again.
         partial.set_len(0)?;
-        Err(Setback::Fatal(flaw))
+        Err(AttemptError::Fatal(mismatch))
     }
 
     async fn append_rest(
@@ -106,49 +106,52 @@ impl Transfer<'_> {
         partial: &mut File,
         start: u64,
         bar: &ProgressBar,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), AttemptError> {
         let size = self.file.size;
         let range = (start > 0).then_some(start..size);
         let reply = self.remote.read(self.commit, self.name, range).await;
-        let reply = reply.map_err(Setback::Fatal)?;
+        let reply = reply.map_err(AttemptError::Fatal)?;
         let (announced, mut chunks) = reply.map_err(|error| self.classify(error))?;
 
         // hf-hub hides the status, and mirrors announce the whole size even for a part. So an
         // ignored range shows only as too many bytes or a wrong hash. With no hash to fall back
         // on, resume only if the announced length is that of the range.
         if start > 0 && self.file.lfs_sha256.is_none() && announced != Some(size - start) {
-            return Err(Setback::StartOver(anyhow!("the hub does not resume this file")));
+            return Err(AttemptError::StartOver(anyhow!("the hub does not resume this file")));
         }
 
         let mut position = start;
         while position <= size
             && let Some(chunk) = chunks.next().await
         {
-            let chunk = chunk.map_err(|error| Setback::Interrupted(self.remote.explain(error)))?;
+            let chunk =
+                chunk.map_err(|error| AttemptError::Interrupted(self.remote.explain(error)))?;
             // Written on this thread, so that no write can outlive a cancelled download's lock.
             partial.write_all(chunk.as_ref())?;
             position += chunk.as_ref().len() as u64;
             bar.set_position(position);
         }
         if position < size {
-            return Err(Setback::Interrupted(anyhow!("got {position} of {size} bytes")));
+            return Err(AttemptError::Interrupted(anyhow!("got {position} of {size} bytes")));
         }
         Ok(())
     }
 
-    fn classify(&self, error: HFError) -> Setback {
-        let setback = match &error {
+    fn classify(&self, error: HFError) -> AttemptError {
+        let failure = match &error {
             HFError::Http { context } if context.status == StatusCode::RANGE_NOT_SATISFIABLE => {
-                Setback::StartOver
+                AttemptError::StartOver
             }
-            HFError::Http { context } if context.status.is_server_error() => Setback::Interrupted,
-            HFError::Request { .. } | HFError::Xet { .. } => Setback::Interrupted,
-            _ => Setback::Fatal,
+            HFError::Http { context } if context.status.is_server_error() => {
+                AttemptError::Interrupted
+            }
+            HFError::Request { .. } | HFError::Xet { .. } => AttemptError::Interrupted,
+            _ => AttemptError::Fatal,
         };
-        setback(self.remote.explain(error))
+        failure(self.remote.explain(error))
     }
 
-    async fn find_flaw(&self, path: &Path) -> io::Result<Option<anyhow::Error>> {
+    async fn find_mismatch(&self, path: &Path) -> io::Result<Option<anyhow::Error>> {
         let content = File::open(path)?;
         if content.metadata()?.len() != self.file.size {
             return Ok(Some(anyhow!("got more than the {} bytes listed", self.file.size)));

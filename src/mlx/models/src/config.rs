@@ -9,9 +9,9 @@ use serde_json::Value;
 use slabserve_files::read_json;
 use slabserve_kernels::{Float, MAX_KEY_DIM, MAX_TAPS};
 
-pub struct Config(pub Value);
+pub struct ModelConfig(pub Value);
 
-impl Config {
+impl ModelConfig {
     pub fn read(dir: &Path) -> Result<Self> {
         read_json(&dir.join("config.json")).map(Self)
     }
@@ -99,22 +99,22 @@ impl TryFrom<f32> for Positive {
 /// A size or count: at least one, and small enough that products of a few cannot overflow.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "usize")]
-pub struct Size<const LEAST: usize = 1, const MOST: usize = { 1 << 20 }>(pub usize);
+pub struct Size<const MIN: usize = 1, const MAX: usize = { 1 << 20 }>(pub usize);
 
 /// Of a convolution.
-pub type Taps = Size<2, MAX_TAPS>;
+pub type ConvKernelSize = Size<2, MAX_TAPS>;
 
 /// The length of a recurrent head's keys.
 pub type StateSize = Size<1, MAX_KEY_DIM>;
 
-impl<const LEAST: usize, const MOST: usize> TryFrom<usize> for Size<LEAST, MOST> {
+impl<const MIN: usize, const MAX: usize> TryFrom<usize> for Size<MIN, MAX> {
     type Error = String;
 
     fn try_from(size: usize) -> Result<Self, String> {
-        (LEAST..=MOST)
+        (MIN..=MAX)
             .contains(&size)
             .then_some(Self(size))
-            .ok_or(format!("{size} is not in {LEAST} to {MOST}"))
+            .ok_or(format!("{size} is not in {MIN} to {MAX}"))
     }
 }
 
@@ -126,9 +126,9 @@ pub fn derived_size(size: usize, formula: &str) -> Result<usize> {
 /// The least and the most that Mamba's time step may be.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "[f64; 2]")]
-pub struct StepLimits(pub [f32; 2]);
+pub struct TimeStepLimits(pub [f32; 2]);
 
-impl TryFrom<[f64; 2]> for StepLimits {
+impl TryFrom<[f64; 2]> for TimeStepLimits {
     type Error = String;
 
     fn try_from(limits: [f64; 2]) -> Result<Self, String> {

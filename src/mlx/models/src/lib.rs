@@ -5,9 +5,9 @@
 mod adapter;
 mod checkpoint;
 mod config;
+mod decoder;
 mod families;
 mod layers;
-mod model;
 mod quantization;
 mod vision;
 mod weights;
@@ -16,31 +16,31 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-pub use model::Model;
+pub use decoder::Decoder;
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
-pub use vision::{Encoding, Geometry, Picture, Tower};
+pub use vision::{Geometry, ImageEncoding, Picture, VisionTower};
 
 use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
-use crate::families::Family;
+use crate::config::ModelConfig;
+use crate::families::LoadFn;
 use crate::quantization::Quantization;
-use crate::weights::{Source, Tally, Weights};
+use crate::weights::{WeightSource, WeightStats, Weights};
 
 /// A model folder whose family is known and whose file headers are sound, with no weight read yet.
-pub struct Blueprint {
-    config: Config,
-    family: Family,
-    source: Source,
+pub struct ModelLoader {
+    config: ModelConfig,
+    load_fn: LoadFn,
+    source: WeightSource,
     quantization: Quantization,
     adapters: Vec<Adapter>,
     wants_vision: bool,
 }
 
 /// A model's sizes. Its `model` has no weights, and cannot be run.
-pub struct Outline {
-    pub model: Model,
+pub struct ModelSummary {
+    pub model: Decoder,
     pub weight_bytes: usize,
     pub adapter_bytes: usize,
     /// Of the weights, in words, the commonest first.
@@ -49,10 +49,10 @@ pub struct Outline {
     pub widest: usize,
 }
 
-impl Blueprint {
+impl ModelLoader {
     pub fn open(dir: &Path) -> Result<Self> {
-        let config = Config::read(dir)?;
-        let family = families::recognise(&config)?;
+        let config = ModelConfig::read(dir)?;
+        let load_fn = families::find_load_fn(&config)?;
         let declared = Quantization::declared(&config)?;
         let checkpoint = Checkpoint::open(dir)?;
         if let Some((key, _)) = declared {
@@ -63,8 +63,8 @@ impl Blueprint {
         }
         let quantization = Quantization::default();
         Ok(Self {
-            family,
-            source: Source::Stored(checkpoint),
+            load_fn,
+            source: WeightSource::Stored(checkpoint),
             quantization,
             config,
             adapters: Vec::new(),
@@ -74,10 +74,10 @@ impl Blueprint {
 
     /// Needs no file but `config.json`.
     pub fn with_random_weights(dir: &Path) -> Result<Self> {
-        let config = Config::read(dir)?;
+        let config = ModelConfig::read(dir)?;
         Ok(Self {
-            family: families::recognise(&config)?,
-            source: Source::Random(config.float()),
+            load_fn: families::find_load_fn(&config)?,
+            source: WeightSource::Random(config.float()),
             quantization: Quantization::declared(&config)?.map(|it| it.1).unwrap_or_default(),
             config,
             adapters: Vec::new(),
@@ -95,7 +95,7 @@ impl Blueprint {
     /// Quantises plain matrices to `bits` as they load, unless the checkpoint is quantised already.
     pub fn quantized(mut self, bits: Option<usize>) -> Result<Self> {
         let Some(bits) = bits else { return Ok(self) };
-        let is_stored_so = matches!(&self.source, Source::Stored(it) if it.is_quantized());
+        let is_stored_so = matches!(&self.source, WeightSource::Stored(it) if it.is_quantized());
         if is_stored_so || !self.quantization.is_none() {
             tracing::warn!("the checkpoint is already quantised, so --quantize changes nothing");
         } else {
@@ -125,13 +125,13 @@ impl Blueprint {
 
     /// Goes through the whole of loading without reading a weight. So it also finds every fault in
     /// the config and every tensor that is missing or misshapen.
-    pub fn outline(&self, backend: &Backend) -> Result<Outline> {
-        let tally = RefCell::default();
+    pub fn dry_run(&self, backend: &Backend) -> Result<ModelSummary> {
+        let stats = RefCell::default();
         // The real load will give any warnings.
         let model = tracing::subscriber::with_default(NoSubscriber::new(), || {
-            self.build(backend, Some(&tally))
+            self.build(backend, Some(&stats))
         })?;
-        let Tally { bytes, mut widths } = tally.take();
+        let WeightStats { bytes, mut widths } = stats.take();
         widths.remove(&model.vocabulary_size());
         let weight_bytes = bytes.values().copied().fold(0, usize::saturating_add);
         let mut formats: Vec<_> = bytes.keys().map(String::as_str).collect();
@@ -139,7 +139,7 @@ impl Blueprint {
         let formats = formats.join(" and ");
         let adapter_bytes =
             self.adapters.iter().map(Adapter::parameters).sum::<usize>() * self.float().bytes();
-        Ok(Outline {
+        Ok(ModelSummary {
             model,
             weight_bytes,
             adapter_bytes,
@@ -148,7 +148,7 @@ impl Blueprint {
         })
     }
 
-    pub fn load(&self, backend: &Backend) -> Result<Model> {
+    pub fn load(&self, backend: &Backend) -> Result<Decoder> {
         let model = self.build(backend, None)?;
         if self.wants_vision && model.tower.is_none() {
             self.warn_of_missing_vision();
@@ -158,7 +158,7 @@ impl Blueprint {
 
     /// A checkpoint with part of a vision encoder still serves text, since converters make such.
     fn warn_of_missing_vision(&self) {
-        let Source::Stored(checkpoint) = &self.source else { return };
+        let WeightSource::Stored(checkpoint) = &self.source else { return };
         let tensor = checkpoint.names().into_iter().find(|name| vision::is_in_tower(name));
         let cause = match (tensor, self.config.of_vision_model()) {
             (Some(tensor), Some(_)) => {
@@ -173,11 +173,11 @@ impl Blueprint {
         tracing::warn!("{cause}, so the model takes only text");
     }
 
-    fn build(&self, backend: &Backend, rehearsal: Option<&RefCell<Tally>>) -> Result<Model> {
-        let Self { config, family, source, quantization, adapters, .. } = self;
+    fn build(&self, backend: &Backend, dry_run: Option<&RefCell<WeightStats>>) -> Result<Decoder> {
+        let Self { config, load_fn, source, quantization, adapters, .. } = self;
         let model =
-            family(config, &Weights::new(source, quantization, adapters, backend, rehearsal))?;
-        adapters.iter().try_for_each(Adapter::check_all_is_placed)?;
+            load_fn(config, &Weights::new(source, quantization, adapters, backend, dry_run))?;
+        adapters.iter().try_for_each(Adapter::check_all_is_applied)?;
         Ok(model)
     }
 }
@@ -201,9 +201,9 @@ mod tests {
         ] {
             let config = json!({"model_type": model_type, "dtype": dtype});
             std::fs::write(dir.path().join("config.json"), config.to_string())?;
-            let blueprint = Blueprint::with_random_weights(dir.path())?;
-            assert_eq!(blueprint.float_on(Device::Gpu), on_gpu, "{config}");
-            assert_eq!(blueprint.float_on(Device::Cpu), blueprint.float(), "{config}");
+            let loader = ModelLoader::with_random_weights(dir.path())?;
+            assert_eq!(loader.float_on(Device::Gpu), on_gpu, "{config}");
+            assert_eq!(loader.float_on(Device::Cpu), loader.float(), "{config}");
         }
         Ok(())
     }

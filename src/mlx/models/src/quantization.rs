@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use slabserve_kernels::{Scheme, Tensor};
 
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::vision::is_in_tower;
 
 /// MLX's converter uses the first. A row that it does not divide may still take the second.
@@ -19,7 +19,7 @@ const ROUTERS: [&str; 4] = ["gate", "router", "router.layer", "shared_expert_gat
 #[derive(Default)]
 pub struct Quantization {
     /// For a projection, in order of preference.
-    usual: Vec<Scheme>,
+    default: Vec<Scheme>,
     experts: Vec<Scheme>,
     /// By module, where a config departs from the usual.
     exceptions: HashMap<String, Option<Scheme>>,
@@ -27,14 +27,14 @@ pub struct Quantization {
 
 impl Quantization {
     pub fn to_bits(bits: usize) -> Result<Self> {
-        let usual: Vec<_> =
+        let default: Vec<_> =
             GROUPS.into_iter().map(|group| Scheme::affine(bits, group)).collect::<Result<_>>()?;
-        Ok(Self { experts: usual.clone(), usual, ..Self::default() })
+        Ok(Self { experts: default.clone(), default, ..Self::default() })
     }
 
     /// What the config says of its checkpoint, under which key. Refuses other tools' formats.
-    pub fn declared(config: &Config) -> Result<Option<(&'static str, Self)>> {
-        let Config(config) = config.of_text_model();
+    pub fn declared(config: &ModelConfig) -> Result<Option<(&'static str, Self)>> {
+        let ModelConfig(config) = config.of_text_model();
         let keys = ["quantization", "quantization_config"];
         let Some(key) = keys.into_iter().find(|key| !config[key].is_null()) else {
             return Ok(None);
@@ -54,7 +54,7 @@ impl Quantization {
             );
             return Ok(Self { experts: vec![Scheme::Mxfp4], ..Self::default() });
         }
-        let usual = vec![scheme(fields)?];
+        let default = vec![scheme(fields)?];
         let mut exceptions = HashMap::new();
         for (module, own) in fields.as_object().into_iter().flatten() {
             let own = match own {
@@ -64,7 +64,7 @@ impl Quantization {
             };
             exceptions.insert(module.clone(), own);
         }
-        Ok(Self { experts: usual.clone(), usual, exceptions })
+        Ok(Self { experts: default.clone(), default, exceptions })
     }
 
     pub fn is_none(&self) -> bool {
@@ -78,7 +78,7 @@ impl Quantization {
             None if ROUTERS.iter().any(is_router) => weight,
             // A tower runs once for a picture, so it gains no speed, and it loses more than text layers.
             None if is_in_tower(module) => weight,
-            None => first_that_fits(&self.usual, weight),
+            None => first_that_fits(&self.default, weight),
         }
     }
 
@@ -92,8 +92,8 @@ fn first_that_fits(schemes: &[Scheme], weight: Tensor) -> Tensor {
 }
 
 fn scheme(fields: &Value) -> Result<Scheme> {
-    let number = |key: &str, usual| match &fields[key] {
-        Value::Null => Ok(usual),
+    let number = |key: &str, default| match &fields[key] {
+        Value::Null => Ok(default),
         given => given.as_u64().map(|it| it as usize).with_context(|| format!("{key} is {given}")),
     };
     match &fields["mode"] {

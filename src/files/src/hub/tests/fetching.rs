@@ -3,7 +3,7 @@
 use super::*;
 
 #[tokio::test]
-async fn t5_every_home_of_the_chat_template_is_fetched_and_nothing_needless() {
+async fn every_home_of_the_chat_template_is_fetched_and_nothing_needless() {
     let needed = [
         "chat_template.jinja",
         "chat_template.json",
@@ -21,56 +21,56 @@ async fn t5_every_home_of_the_chat_template_is_fetched_and_nothing_needless() {
         "onnx/model.onnx",
         "pytorch_model.bin",
     ];
-    let scene = Scene::new(&[&needed[..], &needless[..]].concat()).await;
-    scene.expect_intact(&needed).await;
-    assert_eq!(names_in(&scene.snapshot()), needed);
-    assert_eq!(scene.hub.state().downloads.len(), needed.len());
+    let fixture = Fixture::new(&[&needed[..], &needless[..]].concat()).await;
+    fixture.expect_intact(&needed).await;
+    assert_eq!(names_in(&fixture.snapshot()), needed);
+    assert_eq!(fixture.hub.state().downloads.len(), needed.len());
 }
 
 #[tokio::test]
 async fn the_cache_has_the_standard_layout() {
-    let scene = Scene::single_file().await;
-    assert_eq!(scene.locate().await.unwrap(), scene.snapshot());
-    assert_eq!(fs::read_to_string(scene.cached("refs/main")).unwrap(), COMMIT);
+    let fixture = Fixture::single_file().await;
+    assert_eq!(fixture.locate().await.unwrap(), fixture.snapshot());
+    assert_eq!(fs::read_to_string(fixture.cached("refs/main")).unwrap(), COMMIT);
     let hash = blob_name("model.safetensors", &content("model.safetensors"));
-    let target = fs::read_link(scene.snapshot().join("model.safetensors")).unwrap();
+    let target = fs::read_link(fixture.snapshot().join("model.safetensors")).unwrap();
     assert_eq!(target, Path::new("../../blobs").join(hash));
-    assert_eq!(names_in(&scene.cached("")), ["blobs", "refs", "snapshots", "trees"]);
+    assert_eq!(names_in(&fixture.cached("")), ["blobs", "refs", "snapshots", "trees"]);
 }
 
 #[tokio::test]
-async fn k2_the_index_decides_which_shards_are_fetched() {
+async fn the_index_decides_which_shards_are_fetched() {
     let shards = [SHARDS[0], "parts/vision.safetensors"];
-    let scene = Scene::new(&[shards[0], shards[1], "model-stray.safetensors"]).await;
-    scene.put_index(&shards);
-    scene.expect_intact(&shards).await;
-    assert!(scene.hub.offsets("model-stray.safetensors").is_empty());
+    let fixture = Fixture::new(&[shards[0], shards[1], "model-stray.safetensors"]).await;
+    fixture.put_index(&shards);
+    fixture.expect_intact(&shards).await;
+    assert!(fixture.hub.offsets("model-stray.safetensors").is_empty());
 }
 
 #[tokio::test]
-async fn k2_an_index_that_names_no_existing_file_is_passed_over() {
-    let mut scene = Scene::single_file().await;
-    scene.put_index(&SHARDS);
-    scene.expect_intact(&["model.safetensors"]).await;
-    scene.settings.offline = true;
-    scene.expect_intact(&["model.safetensors"]).await;
+async fn an_index_that_names_no_existing_file_is_passed_over() {
+    let mut fixture = Fixture::single_file().await;
+    fixture.put_index(&SHARDS);
+    fixture.expect_intact(&["model.safetensors"]).await;
+    fixture.settings.offline = true;
+    fixture.expect_intact(&["model.safetensors"]).await;
 }
 
 #[tokio::test]
-async fn k2_a_shard_that_the_repository_lacks_is_named_before_any_is_fetched() {
-    let scene = Scene::new(&[SHARDS[0], SHARDS[2]]).await;
-    scene.put_index(&SHARDS);
-    assert_mentions(&scene.error().await, &["lacks", SHARDS[1]]);
-    assert!(scene.hub.offsets(SHARDS[0]).is_empty());
+async fn a_shard_that_the_repository_lacks_is_named_before_any_is_fetched() {
+    let fixture = Fixture::new(&[SHARDS[0], SHARDS[2]]).await;
+    fixture.put_index(&SHARDS);
+    assert_mentions(&fixture.error().await, &["lacks", SHARDS[1]]);
+    assert!(fixture.hub.offsets(SHARDS[0]).is_empty());
 }
 
 #[tokio::test]
 async fn names_from_the_hub_or_an_index_cannot_leave_the_cache() {
     for name in ["../escape.safetensors", "a/../../escape.safetensors", "/escape.safetensors"] {
-        let listed = Scene::new(&["model.safetensors", name]).await;
+        let listed = Fixture::new(&["model.safetensors", name]).await;
         assert_mentions(&listed.error().await, &["outside the repository", name]);
 
-        let indexed = Scene::single_file().await;
+        let indexed = Fixture::single_file().await;
         indexed.put_index(&["model.safetensors", name]);
         assert_mentions(&indexed.error().await, &[INDEX, name]);
     }
@@ -78,13 +78,13 @@ async fn names_from_the_hub_or_an_index_cannot_leave_the_cache() {
 
 #[tokio::test]
 async fn a_repository_that_cannot_be_served_is_refused_before_any_download() {
-    let gguf = Scene::new(&["tiny-Q4_K_M.gguf"]).await;
+    let gguf = Fixture::new(&["tiny-Q4_K_M.gguf"]).await;
     assert_mentions(&gguf.error().await, &["no safetensors", "GGUF"]);
 
-    let pickled = Scene::new(&["pytorch_model.bin"]).await;
+    let pickled = Fixture::new(&["pytorch_model.bin"]).await;
     assert_mentions(&pickled.error().await, &["no safetensors", "save_pretrained"]);
 
-    let untokenized = Scene::single_file().await;
+    let untokenized = Fixture::single_file().await;
     untokenized.hub.state().files.remove("tokenizer.json");
     assert_mentions(&untokenized.error().await, &["no tokenizer.json"]);
 
@@ -93,47 +93,47 @@ async fn a_repository_that_cannot_be_served_is_refused_before_any_download() {
 
 #[tokio::test]
 async fn a_gated_repository_needs_the_token_and_errors_never_show_it() {
-    let mut scene = Scene::single_file().await;
-    scene.hub.state().token = Some("hf_right");
-    assert_mentions(&scene.error().await, &["gated", "set HF_TOKEN"]);
+    let mut fixture = Fixture::single_file().await;
+    fixture.hub.state().token = Some("hf_right");
+    assert_mentions(&fixture.error().await, &["gated", "set HF_TOKEN"]);
 
-    scene.settings.token = Some("hf_wrong".into());
-    let error = scene.error().await;
+    fixture.settings.token = Some("hf_wrong".into());
+    let error = fixture.error().await;
     assert_mentions(&error, &["gated", "your token"]);
     assert!(!error.contains("hf_wrong"));
 
-    scene.settings.token = Some("hf_right".into());
-    scene.expect_intact(&["model.safetensors"]).await;
+    fixture.settings.token = Some("hf_right".into());
+    fixture.expect_intact(&["model.safetensors"]).await;
 }
 
 #[tokio::test]
 async fn an_unknown_model_or_revision_is_named() {
-    let mut scene = Scene::single_file().await;
-    let unknown = locate_on_hub(&RepoId::parse("acme/typo").unwrap(), &scene.settings).await;
+    let mut fixture = Fixture::single_file().await;
+    let unknown = locate_on_hub(&RepoId::parse("acme/typo").unwrap(), &fixture.settings).await;
     assert_mentions(&format!("{:#}", unknown.unwrap_err()), &["no model acme/typo", "spelling"]);
 
-    scene.settings.revision = "v9".into();
-    assert_mentions(&scene.error().await, &["revision v9"]);
+    fixture.settings.revision = "v9".into();
+    assert_mentions(&fixture.error().await, &["revision v9"]);
 }
 
 #[tokio::test]
 async fn revisions_of_one_commit_share_their_files() {
-    let mut scene = Scene::single_file().await;
+    let mut fixture = Fixture::single_file().await;
     for revision in [COMMIT, "refs/pr/1", "main"] {
-        scene.settings.revision = revision.into();
+        fixture.settings.revision = revision.into();
         for offline in [false, true] {
-            scene.settings.offline = offline;
-            assert_eq!(scene.locate().await.unwrap(), scene.snapshot());
+            fixture.settings.offline = offline;
+            assert_eq!(fixture.locate().await.unwrap(), fixture.snapshot());
         }
     }
-    assert_eq!(scene.hub.offsets("model.safetensors"), [0]);
+    assert_eq!(fixture.hub.offsets("model.safetensors"), [0]);
 }
 
 #[tokio::test]
 async fn the_config_can_be_fetched_alone_and_the_rest_later() {
-    let mut scene = Scene::single_file().await;
-    scene.settings.config_only = true;
-    assert_eq!(names_in(&scene.locate().await.unwrap()), ["config.json"]);
-    scene.settings.config_only = false;
-    scene.expect_intact(&["config.json", "model.safetensors"]).await;
+    let mut fixture = Fixture::single_file().await;
+    fixture.settings.config_only = true;
+    assert_eq!(names_in(&fixture.locate().await.unwrap()), ["config.json"]);
+    fixture.settings.config_only = false;
+    fixture.expect_intact(&["config.json", "model.safetensors"]).await;
 }

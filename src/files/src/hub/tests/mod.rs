@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::source::RepoId;
 use super::{HubOptions, locate_on_hub};
 use mock_hub::{COMMIT, MockHub, REPO, blob_name};
@@ -24,13 +24,13 @@ const SHARDS: [&str; 3] = [
 ];
 
 /// A mock hub with one repository, and an empty cache.
-struct Scene {
+struct Fixture {
     hub: MockHub,
-    settings: Settings,
+    settings: HubSettings,
     _home: TempDir,
 }
 
-impl Scene {
+impl Fixture {
     /// The repository has a config, a tokenizer and `files`.
     async fn new(files: &[&str]) -> Self {
         let hub = MockHub::start().await;
@@ -39,11 +39,11 @@ impl Scene {
         }
         let home = TempDir::new().unwrap();
         let options = HubOptions { models_dir: Some(home.path().into()), ..Default::default() };
-        let settings = Settings {
+        let settings = HubSettings {
             endpoint: hub.endpoint.clone(),
             retry_delay: Duration::ZERO,
-            top_up_limit: Duration::from_secs(60),
-            ..Settings::new(&options, |_| None).unwrap()
+            listing_timeout: Duration::from_secs(60),
+            ..HubSettings::new(&options, |_| None).unwrap()
         };
         Self { hub, settings, _home: home }
     }

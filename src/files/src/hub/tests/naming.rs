@@ -1,16 +1,16 @@
 //! How the MODEL argument, the flags and the environment are read.
 
 use super::*;
-use crate::hub::source::Source;
+use crate::hub::source::ModelSource;
 use crate::hub::{DEFAULT_MODEL, locate};
 
 fn refusal(model: &str) -> String {
-    Source::identify(model, None).unwrap_err().to_string()
+    ModelSource::identify(model, None).unwrap_err().to_string()
 }
 
-fn settings(options: &HubOptions, environment: &[(&str, &str)]) -> Settings {
+fn settings(options: &HubOptions, environment: &[(&str, &str)]) -> HubSettings {
     let find = |name: &str| environment.iter().find(|(key, _)| *key == name);
-    Settings::new(options, |name| find(name).map(|(_, value)| value.to_string())).unwrap()
+    HubSettings::new(options, |name| find(name).map(|(_, value)| value.to_string())).unwrap()
 }
 
 #[tokio::test]
@@ -26,7 +26,7 @@ async fn a_folder_is_used_as_it_is() {
 #[test]
 fn only_a_well_formed_id_goes_to_the_hub() {
     for id in [DEFAULT_MODEL, "Qwen/Qwen2.5-0.5B", "a_b/c-GGUF"] {
-        assert!(matches!(Source::identify(id, None), Ok(Source::Hub(_))), "{id}");
+        assert!(matches!(ModelSource::identify(id, None), Ok(ModelSource::Hub(_))), "{id}");
     }
     let paths = ["./gone", "../gone", "/gone/model", "~/gone", "a/b/c", "gone/", "gone", ""];
     for path in paths.into_iter().chain(["gone/model.safetensors", "a/b?c", "a--b/c"]) {
@@ -49,30 +49,30 @@ fn a_file_is_refused_with_what_to_give_instead() {
 #[test]
 fn a_folder_in_the_models_dir_must_match_the_whole_name() {
     let dir = TempDir::new().unwrap();
-    let identify = |model| Source::identify(model, Some(dir.path())).unwrap();
+    let identify = |model| ModelSource::identify(model, Some(dir.path())).unwrap();
     write(&dir.path().join("tiny/config.json"), b"{}");
-    assert_eq!(identify("tiny"), Source::Folder(dir.path().join("tiny")));
+    assert_eq!(identify("tiny"), ModelSource::Folder(dir.path().join("tiny")));
     fs::create_dir_all(dir.path().join(REPO)).unwrap();
-    assert!(matches!(identify(REPO), Source::Hub(_)));
+    assert!(matches!(identify(REPO), ModelSource::Hub(_)));
 
     write(&dir.path().join(REPO).join("config.json"), b"{}");
-    assert_eq!(identify(REPO), Source::Folder(dir.path().join(REPO)));
-    assert!(matches!(identify("other/tiny"), Source::Hub(_)));
+    assert_eq!(identify(REPO), ModelSource::Folder(dir.path().join(REPO)));
+    assert!(matches!(identify("other/tiny"), ModelSource::Hub(_)));
 }
 
 /// Tests run in the crate's folder, which has `src`.
 #[tokio::test]
 async fn a_name_under_a_local_folder_is_looked_up_in_the_cache_but_never_on_the_hub() {
-    let scene = Scene::single_file().await;
+    let fixture = Fixture::single_file().await;
     let repo = RepoId::parse("src/tiny").unwrap();
-    let error = locate_on_hub(&repo, &scene.settings).await.unwrap_err();
+    let error = locate_on_hub(&repo, &fixture.settings).await.unwrap_err();
     assert_mentions(&error.to_string(), &["no folder `src/tiny`", "`src` is a local folder"]);
 
-    scene.leave_unlisted_snapshot(&["model.safetensors"]);
-    let cached = scene.settings.cache_dir.join("models--src--tiny");
-    fs::rename(scene.cached(""), &cached).unwrap();
-    assert!(locate_on_hub(&repo, &scene.settings).await.unwrap().starts_with(cached));
-    assert_eq!(scene.hub.state().requests, 0);
+    fixture.leave_unlisted_snapshot(&["model.safetensors"]);
+    let cached = fixture.settings.cache_dir.join("models--src--tiny");
+    fs::rename(fixture.cached(""), &cached).unwrap();
+    assert!(locate_on_hub(&repo, &fixture.settings).await.unwrap().starts_with(cached));
+    assert_eq!(fixture.hub.state().requests, 0);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn the_token_comes_from_the_environment_or_else_the_saved_file() {
 }
 
 #[test]
-fn d2_the_environment_can_turn_the_network_off_or_point_at_a_mirror() {
+fn the_environment_can_turn_the_network_off_or_point_at_a_mirror() {
     let with = |variable| settings(&HubOptions::default(), &[("HOME", "/d"), variable]);
     for (value, offline) in [("1", true), ("True", true), ("0", false), ("", false)] {
         assert_eq!(with(("HF_HUB_OFFLINE", value)).offline, offline);
@@ -118,7 +118,7 @@ fn a_revision_cannot_leave_the_cache() {
         revision: Some("../../x".into()),
         offline: false,
     };
-    assert!(Settings::new(&options, |_| None).is_err());
+    assert!(HubSettings::new(&options, |_| None).is_err());
 }
 
 #[tokio::test]
@@ -149,10 +149,10 @@ async fn a_folder_has_no_revisions() {
 
 #[tokio::test]
 async fn an_id_that_cannot_be_fetched_may_be_a_mistyped_folder() {
-    let mut scene = Scene::single_file().await;
+    let mut fixture = Fixture::single_file().await;
     for offline in [false, true] {
-        scene.settings.offline = offline;
-        let found = locate_on_hub(&RepoId::parse("models/lama").unwrap(), &scene.settings).await;
+        fixture.settings.offline = offline;
+        let found = locate_on_hub(&RepoId::parse("models/lama").unwrap(), &fixture.settings).await;
         assert_mentions(&format!("{:#}", found.unwrap_err()), &["no folder `models/lama`"]);
     }
 }

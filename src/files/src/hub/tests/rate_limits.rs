@@ -12,11 +12,15 @@ use crate::hub::rate_limit::requested_wait;
 /// Parts of the paths of the commit look-up, the listing and a file.
 const CALLS: [&str; 3] = ["/revision/", "/tree/", "/model.safetensors"];
 
-async fn limited(path: &'static str, header: (&'static str, &'static str), seconds: u64) -> Scene {
-    let scene = Scene::single_file().await;
+async fn limited(
+    path: &'static str,
+    header: (&'static str, &'static str),
+    seconds: u64,
+) -> Fixture {
+    let fixture = Fixture::single_file().await;
     let lasts = Duration::from_secs(seconds);
-    scene.hub.state().rate_limit = Some(RateLimit { path, header, lasts, began: None });
-    scene
+    fixture.hub.state().rate_limit = Some(RateLimit { path, header, lasts, began: None });
+    fixture
 }
 
 /// The scene's own pause is zero, so only a wait that the hub names can outlast the limit.
@@ -25,9 +29,9 @@ async fn every_call_waits_as_long_as_either_header_says() {
     let headers = [("ratelimit", "\"api\";r=0;t=2"), ("retry-after", "2")];
     let cases = CALLS.into_iter().flat_map(|path| headers.map(|header| (path, header)));
     join_all(cases.map(async |(path, header)| {
-        let scene = limited(path, header, 2).await;
-        scene.expect_intact(&["model.safetensors"]).await;
-        assert!(scene.hub.state().rate_limit.as_ref().unwrap().began.is_some(), "{path}");
+        let fixture = limited(path, header, 2).await;
+        fixture.expect_intact(&["model.safetensors"]).await;
+        assert!(fixture.hub.state().rate_limit.as_ref().unwrap().began.is_some(), "{path}");
     }))
     .await;
 }
@@ -35,16 +39,16 @@ async fn every_call_waits_as_long_as_either_header_says() {
 #[tokio::test]
 async fn a_wait_past_the_limit_is_an_error_that_says_when_to_come_back() {
     for path in CALLS {
-        let scene = limited(path, ("ratelimit", "\"api\";r=0;t=3600"), 3600).await;
-        assert_mentions(&scene.error().await, &["limiting the rate", "in 3600 s", "HF_TOKEN"]);
+        let fixture = limited(path, ("ratelimit", "\"api\";r=0;t=3600"), 3600).await;
+        assert_mentions(&fixture.error().await, &["limiting the rate", "in 3600 s", "HF_TOKEN"]);
     }
 }
 
 #[tokio::test]
 async fn a_limit_that_names_no_wait_is_retried_only_a_few_times() {
     for path in CALLS {
-        let scene = limited(path, ("retry-after", "soon"), 3600).await;
-        assert_mentions(&scene.error().await, &["limiting the rate"]);
+        let fixture = limited(path, ("retry-after", "soon"), 3600).await;
+        assert_mentions(&fixture.error().await, &["limiting the rate"]);
     }
 }
 

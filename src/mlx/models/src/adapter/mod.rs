@@ -1,19 +1,19 @@
 //! A LoRA adapter's folder, as PEFT or mlx-lm saves it. All of it must find a place in the model:
 //! an adapter that applied in part would give wrong answers, and no sign of it.
 
-mod settings;
+mod config;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use settings::Settings;
+use config::AdapterConfig;
 use slabserve_kernels::{Tensor, Update};
 
 use crate::checkpoint::Checkpoint;
 use crate::vision::is_in_tower;
-use crate::weights::{Place, Projection};
+use crate::weights::{LoraTarget, Projection};
 
 /// Who saved a model decides which of these wrap its layers.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "backbone"];
@@ -30,17 +30,17 @@ const FIXED: [(&str, &str); 5] = [
 pub struct Adapter {
     name: String,
     /// By [`canonical`] name.
-    modules: BTreeMap<String, Module>,
+    modules: BTreeMap<String, LoraModule>,
 }
 
-struct Module {
+struct LoraModule {
     name: String,
     /// `[rank, inputs]` and `[outputs, rank]`.
     factors: [Tensor; 2],
     scale: f32,
     /// Beside an update to the head, PEFT saves the head that it was trained on.
     base: Option<Tensor>,
-    is_placed: Cell<bool>,
+    is_applied: Cell<bool>,
 }
 
 impl Adapter {
@@ -54,13 +54,13 @@ impl Adapter {
     /// To the product that fuses `parts`: one for each module, however many parts that is cut into.
     pub fn updates(&self, parts: &[Projection]) -> Result<Vec<Update>> {
         let (mut updates, mut end) = (BTreeMap::new(), 0);
-        for Projection { weight, place, .. } in parts {
+        for Projection { weight, lora_target, .. } in parts {
             let (output, count) = (end, weight.shape[0]);
             end += count;
-            let Some(Place { module, whole, first }) = place else { continue };
+            let Some(LoraTarget { module, whole, first }) = lora_target else { continue };
             let Some(own) = self.modules.get(&canonical(module)) else { continue };
-            self.place(own, whole)?;
-            let Module { factors: [down, up], scale, .. } = own;
+            self.check_and_mark(own, whole)?;
+            let LoraModule { factors: [down, up], scale, .. } = own;
             let begin = || Update { down: down.clone(), scale: *scale, ups: Vec::new() };
             let update = updates.entry(module).or_insert_with(begin);
             update.ups.push((output, up.rows(*first..first + count)));
@@ -68,24 +68,24 @@ impl Adapter {
         Ok(updates.into_values().collect())
     }
 
-    fn place(&self, own: &Module, base: &Tensor) -> Result<()> {
-        let Module { name, factors: [down, up], .. } = own;
+    fn check_and_mark(&self, own: &LoraModule, base: &Tensor) -> Result<()> {
+        let LoraModule { name, factors: [down, up], .. } = own;
         let (misfit, shape) = (self.misfit(), [up.shape[0], down.shape[1]]);
         ensure!(
             base.shape == shape,
             "{misfit}: it was made for a {name} of {shape:?}, and the model's is {:?}",
             base.shape
         );
-        if let (false, Some(saved)) = (own.is_placed.replace(true), &own.base) {
+        if let (false, Some(saved)) = (own.is_applied.replace(true), &own.base) {
             ensure!(is_alike(saved, base)?, "{misfit}: it brings other weights for {name}");
         }
         Ok(())
     }
 
     /// For after the model is built.
-    pub fn check_all_is_placed(&self) -> Result<()> {
-        match self.modules.values().find(|module| !module.is_placed.get()) {
-            Some(Module { name, .. }) => {
+    pub fn check_all_is_applied(&self) -> Result<()> {
+        match self.modules.values().find(|module| !module.is_applied.get()) {
+            Some(LoraModule { name, .. }) => {
                 bail!("{}: it updates {name}, and the model has no such projection", self.misfit())
             }
             None => Ok(()),
@@ -101,14 +101,14 @@ impl Adapter {
     }
 }
 
-fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<String, Module>> {
+fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<String, LoraModule>> {
     ensure!(
         dir.extension().is_none_or(|it| it != "gguf"),
         "GGUF is not supported: give the folder that PEFT or mlx-lm saved"
     );
     ensure!(dir.is_dir(), "{} is not a folder", dir.display());
-    let settings = Settings::read(dir)?;
-    let (file, prefix, endings) = settings.layout();
+    let config = AdapterConfig::read(dir)?;
+    let (file, prefix, endings) = config.layout();
     ensure!(dir.join(file).exists(), "{} has no {file}", dir.display());
     let stored = Checkpoint::of_file(dir, file)?;
 
@@ -128,12 +128,12 @@ fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<Strin
         let path = endings.iter().find_map(|ending| tensor.strip_suffix(ending));
         let path = path.with_context(|| format!("{tensor} is not one of LoRA's two matrices"))?;
         let name = path.strip_prefix(prefix).unwrap_or(path);
-        if modules.get(&canonical(name)).is_some_and(|it: &Module| it.name == name) {
+        if modules.get(&canonical(name)).is_some_and(|it: &LoraModule| it.name == name) {
             continue;
         }
         let part = |at: usize| stored.matrix(&format!("{path}{}", endings[at]));
-        let factors = [settings.upright(part(0)?)?, settings.upright(part(1)?)?];
-        let (rank, scale) = settings.rank_and_scale(name);
+        let factors = [config.outputs_first(part(0)?)?, config.outputs_first(part(1)?)?];
+        let (rank, scale) = config.rank_and_scale(name);
         let ranks = [factors[0].shape[0], factors[1].shape[1]];
         ensure!(
             rank > 0 && ranks == [rank; 2],
@@ -142,7 +142,8 @@ fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<Strin
         let has_base = endings.get(2).is_some_and(|it| stored.has_prefix(&format!("{path}{it}")));
         let (base, scale) = (has_base.then(|| part(2)).transpose()?, scale * gain);
         ensure!(scale.is_finite(), "the scale of {name} is {scale}");
-        let module = Module { name: name.into(), factors, scale, base, is_placed: false.into() };
+        let module =
+            LoraModule { name: name.into(), factors, scale, base, is_applied: false.into() };
         ensure!(modules.insert(canonical(name), module).is_none(), "it updates {name} twice");
     }
     ensure!(!modules.is_empty(), "it updates no layer of the text model");

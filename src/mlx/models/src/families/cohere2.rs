@@ -5,11 +5,11 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::outline::{NormKind, Outline};
-use crate::Model;
-use crate::config::{Config, Epsilon, Positive, Size};
+use super::decoder_config::{DecoderConfig, NormKind};
+use crate::Decoder;
+use crate::config::{Epsilon, ModelConfig, Positive, Size};
 use crate::layers::{
-    AttentionConfig, Mlp, QkForm, Rotary, SelfAttention, SideBySide, patterned_windows,
+    AttentionConfig, Mlp, ParallelLayers, QkForm, Rotary, SelfAttention, patterned_windows,
 };
 use crate::weights::Weights;
 
@@ -20,28 +20,28 @@ struct Fields {
     logit_scale: Positive,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
         "layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": true,
     }));
-    let (mut outline, fields): (_, Fields) = (Outline::read(config, 8192)?, config.parse()?);
-    (outline.norm, outline.eps) = (NormKind::Layer { biased: false }, fields.layer_norm_eps.0);
-    let windows = patterned_windows(config, outline.layers, 4)?;
+    let (mut decoder, fields): (_, Fields) = (DecoderConfig::read(config, 8192)?, config.parse()?);
+    (decoder.norm, decoder.eps) = (NormKind::Layer { biased: false }, fields.layer_norm_eps.0);
+    let windows = patterned_windows(config, decoder.layers, 4)?;
 
     let mut full = AttentionConfig::read(config, None)?;
     let sliding = AttentionConfig { qk_form: QkForm::Interleaved, ..full.clone() };
-    let rotary = Rotary::read(config, sliding.spec.head_dim, outline.context)?;
+    let rotary = Rotary::read(config, sliding.spec.head_dim, decoder.context)?;
     full.spec.frequencies = Rotary::none().frequencies.len();
 
-    let mut model = outline.build(weights, Rotary::none(), |index| {
+    let mut model = decoder.build(weights, Rotary::none(), |index| {
         let block = weights.at("model.layers").at(index);
         let attention = if windows[index].is_some() { &sliding } else { &full };
         let Size(width) = fields.intermediate_size;
-        let both = SideBySide([
+        let both = ParallelLayers([
             SelfAttention::load(&block.at("self_attn"), attention, windows[index])?,
-            Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?,
+            Mlp::swiglu(&block.at("mlp"), [decoder.hidden, width])?,
         ]);
-        Ok([outline.branch(&block, "input_layernorm", Box::new(both))?])
+        Ok([decoder.branch(&block, "input_layernorm", Box::new(both))?])
     })?;
     model.vocabulary.logit_scale = weights.backend.scale(fields.logit_scale.0)?;
     model.with_sliding_rope(weights.backend, rotary)

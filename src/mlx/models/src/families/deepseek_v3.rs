@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::json;
 use slabserve_kernels::{Routing, SigmoidScores};
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size, derived_size};
-use crate::layers::{LatentAttention, LatentConfig, Mixture, MixtureConfig, Mlp, Rotary};
-use crate::model::Layer;
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Size, derived_size};
+use crate::decoder::Layer;
+use crate::layers::{LatentAttention, LatentConfig, Mlp, MoeConfig, Rotary, SparseMoe};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -29,36 +29,36 @@ struct Fields {
     scoring_func: String,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
         "q_lora_rank": 1536, "first_k_dense_replace": 3, "moe_layer_freq": 1, "n_shared_experts": 1,
         "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
         "scoring_func": "sigmoid",
     }));
-    let (outline, fields): (_, Fields) = (Outline::read(config, 4096)?, config.parse()?);
+    let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 4096)?, config.parse()?);
     ensure!(
         fields.scoring_func == "sigmoid",
         "scoring_func {:?} is not supported",
         fields.scoring_func
     );
     let attention = LatentConfig::read(config)?;
-    let rotary = Rotary::read(config, attention.qk_rope_head_dim.0, outline.context)?;
-    outline.build(weights, rotary, |index| {
+    let rotary = Rotary::read(config, attention.qk_rope_head_dim.0, decoder.context)?;
+    decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let self_attn = LatentAttention::load(&block.at("self_attn"), attention)?;
         let mlp = if index >= fields.first_k_dense_replace
             && index.is_multiple_of(fields.moe_layer_freq.0)
         {
-            fields.mixture(&block.at("mlp"), outline.hidden)?
+            fields.load_moe(&block.at("mlp"), decoder.hidden)?
         } else {
-            Mlp::swiglu(&block.at("mlp"), [outline.hidden, fields.intermediate_size.0])?
+            Mlp::swiglu(&block.at("mlp"), [decoder.hidden, fields.intermediate_size.0])?
         };
-        outline.block(&block, self_attn, mlp)
+        decoder.block(&block, self_attn, mlp)
     })
 }
 
 impl Fields {
-    fn mixture(&self, weights: &Weights, hidden: usize) -> Result<Box<dyn Layer>> {
+    fn load_moe(&self, weights: &Weights, hidden: usize) -> Result<Box<dyn Layer>> {
         let (experts, width) = (self.n_routed_experts.0, self.moe_intermediate_size.0);
         let scores = SigmoidScores {
             correction: weights.values("gate.e_score_correction_bias", &[experts])?,
@@ -73,7 +73,7 @@ impl Fields {
             let width = derived_size(count * width, "n_shared_experts * moe_intermediate_size")?;
             Mlp::swiglu(&weights.at("shared_experts"), [hidden, width])
         });
-        let routed = MixtureConfig { hidden, experts, width, routing }.load(weights)?;
-        Ok(Box::new(Mixture { shared_expert: shared.transpose()?, ..routed }))
+        let routed = MoeConfig { hidden, experts, width, routing }.load(weights)?;
+        Ok(Box::new(SparseMoe { shared_expert: shared.transpose()?, ..routed }))
     }
 }

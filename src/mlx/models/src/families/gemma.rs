@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::json;
 use slabserve_kernels::Activation;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Positive, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Positive, Size};
 use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, curve_named, patterned_windows};
 use crate::weights::Weights;
 
@@ -23,26 +23,26 @@ struct Fields {
 }
 
 /// Scores and logits are capped, and every other layer slides.
-pub fn load_gemma2(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_gemma2(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &with_shared_defaults(config).with_defaults(json!({
         "vocab_size": 256_000, "attn_logit_softcapping": 50, "final_logit_softcapping": 30,
     }));
-    let (outline, fields): (_, Fields) =
-        (Outline::of_any_activation(config, 8192)?, config.parse()?);
+    let (decoder, fields): (_, Fields) =
+        (DecoderConfig::of_any_activation(config, 8192)?, config.parse()?);
     let mut attention = AttentionConfig::read(config, None)?;
     attention.spec.softcap = fields.attn_logit_softcapping.map(|cap| cap.0);
-    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
-    build(config, weights, outline, attention, rotary, 2)
+    let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+    build(config, weights, decoder, attention, rotary, 2)
 }
 
 /// Heads are normalised, and the five layers in six that slide have frequencies of their own.
-pub fn load_gemma3(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_gemma3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &with_shared_defaults(&config.of_text_model()).with_defaults(json!({
         "vocab_size": 262_208, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
     }));
-    let outline = Outline::of_any_activation(config, 131_072)?;
+    let decoder = DecoderConfig::of_any_activation(config, 131_072)?;
     let mut attention = AttentionConfig::read(config, None)?;
-    attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
+    attention.head_norms = Some((["q_norm", "k_norm"], decoder.eps));
 
     let rotary = |kind: &str, theta: &str, scaling| {
         let own = json!({
@@ -50,15 +50,15 @@ pub fn load_gemma3(config: &Config, weights: &Weights) -> Result<Model> {
             "rope_theta": config.0["rope_parameters"][kind].get("rope_theta").unwrap_or(&config.0[theta]),
             "rope_scaling": scaling,
         });
-        Rotary::read(&Config(own), attention.spec.head_dim, outline.context)
+        Rotary::read(&ModelConfig(own), attention.spec.head_dim, decoder.context)
     };
     let full = rotary("full_attention", "rope_theta", config.0.get("rope_scaling"))?;
     let sliding = rotary("sliding_attention", "rope_local_base_freq", None)?;
-    build(config, weights, outline, attention, full, 6)?.with_sliding_rope(weights.backend, sliding)
+    build(config, weights, decoder, attention, full, 6)?.with_sliding_rope(weights.backend, sliding)
 }
 
 /// The multimodal checkpoints leave out every field that has its usual value.
-fn with_shared_defaults(config: &Config) -> Config {
+fn with_shared_defaults(config: &ModelConfig) -> ModelConfig {
     config.with_defaults(json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
@@ -67,33 +67,33 @@ fn with_shared_defaults(config: &Config) -> Config {
 }
 
 fn build(
-    config: &Config,
+    config: &ModelConfig,
     weights: &Weights,
-    mut outline: Outline,
+    mut decoder: DecoderConfig,
     mut attention: AttentionConfig,
     rotary: Rotary,
-    usual_pattern: usize,
-) -> Result<Model> {
+    default_pattern: usize,
+) -> Result<Decoder> {
     let fields: Fields = config.parse()?;
     ensure!(
         fields.use_bidirectional_attention != Some(true),
         "use_bidirectional_attention is for embeddings, which are not supported"
     );
     let curve = curve_named(fields.hidden_activation.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
-    let windows = patterned_windows(config, outline.layers, usual_pattern)?;
+    let windows = patterned_windows(config, decoder.layers, default_pattern)?;
     attention.spec.scale = fields.query_pre_attn_scalar.0.sqrt().recip();
-    outline.find_body(weights);
+    decoder.find_text_model(weights);
     let mut weights = weights.clone();
     weights.norm_offset = 1.0;
 
-    let mut model = outline.build(&weights, rotary, |index| {
-        let block = weights.at(&outline.names.layers).at(index);
+    let mut model = decoder.build(&weights, rotary, |index| {
+        let block = weights.at(&decoder.names.layers).at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
-        let sizes = [outline.hidden, fields.intermediate_size.0];
+        let sizes = [decoder.hidden, fields.intermediate_size.0];
         let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, curve, false)?;
         Ok([
-            outline.sandwich(&block, ["input_layernorm", "post_attention_layernorm"], self_attn)?,
-            outline.sandwich(
+            decoder.sandwich(&block, ["input_layernorm", "post_attention_layernorm"], self_attn)?,
+            decoder.sandwich(
                 &block,
                 ["pre_feedforward_layernorm", "post_feedforward_layernorm"],
                 Box::new(mlp),
@@ -101,7 +101,7 @@ fn build(
         ])
     })?;
     let (backend, vocabulary) = (weights.backend, &mut model.vocabulary);
-    vocabulary.embedding_scale = backend.scale((outline.hidden as f32).sqrt())?;
+    vocabulary.embedding_scale = backend.scale((decoder.hidden as f32).sqrt())?;
     if let Some(Positive(cap)) = fields.final_logit_softcapping {
         vocabulary.logit_cap = Some(backend.activation(Activation::Capped(cap), vocabulary.size)?);
     }

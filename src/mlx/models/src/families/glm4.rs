@@ -5,9 +5,9 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Size};
 use crate::layers::{AttentionConfig, Mlp, QkForm, Rotary, SelfAttention};
 use crate::weights::Weights;
 
@@ -17,27 +17,27 @@ struct Fields {
     intermediate_size: Size,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
         "rms_norm_eps": 1.5625e-7, "attention_bias": true, "num_key_value_heads": 2,
     }));
-    let (outline, fields): (_, Fields) = (Outline::read(config, 131_072)?, config.parse()?);
+    let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 131_072)?, config.parse()?);
     let mut attention = AttentionConfig::read(config, Some(128))?;
-    let rotary = Rotary::read_partial(config, attention.spec.head_dim, 0.5, outline.context)?;
+    let rotary = Rotary::read_partial(config, attention.spec.head_dim, 0.5, decoder.context)?;
     attention.spec.frequencies = rotary.frequencies.len();
     (attention.qk_form, attention.o_bias) = (QkForm::Interleaved, false);
 
-    outline.build(weights, rotary, |index| {
+    decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, None)?;
-        let sizes = [outline.hidden, fields.intermediate_size.0];
+        let sizes = [decoder.hidden, fields.intermediate_size.0];
         let mlp = Box::new(Mlp::fused(&block.at("mlp"), ["gate_up_proj", "down_proj"], sizes)?);
         if fields.model_type == "glm" {
-            return outline.block(&block, self_attn, mlp);
+            return decoder.block(&block, self_attn, mlp);
         }
         Ok([
-            outline.sandwich(&block, ["input_layernorm", "post_self_attn_layernorm"], self_attn)?,
-            outline.sandwich(&block, ["post_attention_layernorm", "post_mlp_layernorm"], mlp)?,
+            decoder.sandwich(&block, ["input_layernorm", "post_self_attn_layernorm"], self_attn)?,
+            decoder.sandwich(&block, ["post_attention_layernorm", "post_mlp_layernorm"], mlp)?,
         ])
     })
 }

@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::json;
 use slabserve_kernels::{Activation, Expert, Routing};
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Positive, Size};
-use crate::layers::{AttentionConfig, Mixture, Rotary, SelfAttention, patterned_windows};
-use crate::model::Layer;
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Positive, Size};
+use crate::decoder::Layer;
+use crate::layers::{AttentionConfig, Rotary, SelfAttention, SparseMoe, patterned_windows};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -22,7 +22,7 @@ struct Fields {
     swiglu_limit: Positive,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.with_defaults(json!({
         "rms_norm_eps": 1e-5, "attention_bias": true, "num_key_value_heads": 8,
         "sliding_window": 128, "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7,
@@ -32,20 +32,20 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
             "truncate": false,
         },
     }));
-    let (outline, fields): (_, Fields) = (Outline::read(config, 131_072)?, config.parse()?);
+    let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 131_072)?, config.parse()?);
     let attention = AttentionConfig::read(config, Some(64))?;
-    let windows = patterned_windows(config, outline.layers, 2)?;
+    let windows = patterned_windows(config, decoder.layers, 2)?;
 
-    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
-    outline.build(weights, rotary, |index| {
+    let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+    decoder.build(weights, rotary, |index| {
         let (block, mut attention) = (weights.at("model.layers").at(index), attention.clone());
         attention.spec.sinks = Some(block.values("self_attn.sinks", &[attention.spec.heads])?);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
-        outline.block(&block, self_attn, load_mixture(&block.at("mlp"), &fields, outline.hidden)?)
+        decoder.block(&block, self_attn, load_moe(&block.at("mlp"), &fields, decoder.hidden)?)
     })
 }
 
-fn load_mixture(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Layer>> {
+fn load_moe(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Layer>> {
     let (Size(count), Size(width)) = (fields.num_local_experts, fields.intermediate_size);
     let routing = Routing::softmax(fields.num_experts_per_tok, true);
     routing.ensure_fits(count)?;
@@ -84,5 +84,5 @@ fn load_mixture(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn
     let (steepness, limit) = (fields.swiglu_alpha.0, fields.swiglu_limit.0);
     let activation = Activation::Clamped { steepness, limit, interleaved };
     let router = mlp.linear("router", [count, hidden], true)?;
-    Ok(Box::new(Mixture::new(mlp, router, mlp.experts(&experts, routing, activation)?)))
+    Ok(Box::new(SparseMoe::new(mlp, router, mlp.experts(&experts, routing, activation)?)))
 }

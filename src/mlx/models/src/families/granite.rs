@@ -5,14 +5,14 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use slabserve_kernels::Routing;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size, StateSize, StepLimits, Taps, derived_size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ConvKernelSize, ModelConfig, Size, StateSize, TimeStepLimits, derived_size};
+use crate::decoder::Layer;
 use crate::layers::{
-    AttentionConfig, LayerKind, MambaConfig, Mixture, MixtureConfig, Mlp, Rotary, SelfAttention,
+    AttentionConfig, LayerKind, MambaConfig, Mlp, MoeConfig, Rotary, SelfAttention, SparseMoe,
     layers_of_kind, load_mamba,
 };
-use crate::model::Layer;
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -42,10 +42,10 @@ struct MambaFields {
     mamba_expand: Option<f64>,
     mamba_n_groups: Option<Size>,
     mamba_d_state: Option<StateSize>,
-    mamba_d_conv: Option<Taps>,
+    mamba_d_conv: Option<ConvKernelSize>,
     mamba_conv_bias: Option<bool>,
     mamba_proj_bias: Option<bool>,
-    time_step_limit: Option<StepLimits>,
+    time_step_limit: Option<TimeStepLimits>,
 }
 
 #[derive(Deserialize)]
@@ -56,14 +56,14 @@ struct MlpFields {
     shared_intermediate_size: Option<Size>,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
-    let (outline, fields): (_, Fields) = (Outline::read(config, 2048)?, config.parse()?);
-    let recurrent = layers_of_kind(config, outline.layers, LayerKind::Recurrent, |_| true)?;
-    let mamba = mamba_config(config.parse()?, &outline)?;
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 2048)?, config.parse()?);
+    let recurrent = layers_of_kind(config, decoder.layers, LayerKind::Recurrent, |_| true)?;
+    let mamba = mamba_config(config.parse()?, &decoder)?;
 
     let mut attention = AttentionConfig::read(config, None)?;
     let rotary = match fields.position_embedding_type.as_deref() {
-        Some("rope") => Rotary::read(config, attention.spec.head_dim, outline.context)?,
+        Some("rope") => Rotary::read(config, attention.spec.head_dim, decoder.context)?,
         Some("nope") | None => Rotary::none(),
         Some(other) => bail!("position_embedding_type {other:?} is not supported"),
     };
@@ -77,14 +77,14 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     let [embedding, scores, branches, logits] = factors.map(|factor| factor.map_or(1.0, |it| it.0));
     attention.spec.scale = scores;
 
-    let mut model = outline.build(weights, rotary, |index| {
+    let mut model = decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let mixer = if recurrent[index] {
             load_mamba(&block.at("mamba"), &mamba)?
         } else {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
-        outline.block(&block, mixer, load_mlp(&block, config.parse()?, outline.hidden)?)
+        decoder.block(&block, mixer, load_mlp(&block, config.parse()?, decoder.hidden)?)
     })?;
     model.vocabulary.embedding_scale = weights.backend.scale(embedding)?;
     model.branch_scale = weights.backend.scale(branches)?;
@@ -92,16 +92,16 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
     Ok(model)
 }
 
-fn mamba_config(fields: MambaFields, outline: &Outline) -> Result<MambaConfig> {
+fn mamba_config(fields: MambaFields, decoder: &DecoderConfig) -> Result<MambaConfig> {
     let heads = fields.mamba_n_heads.map_or(128, |size| size.0);
-    let expanded = fields.mamba_expand.unwrap_or(2.0) * outline.hidden as f64;
+    let expanded = fields.mamba_expand.unwrap_or(2.0) * decoder.hidden as f64;
     let width = derived_size(expanded as usize, "mamba_expand times hidden_size")?;
     ensure!(
         width.is_multiple_of(heads),
         "mamba_expand times hidden_size is {width}, which is not a multiple of mamba_n_heads {heads}"
     );
     Ok(MambaConfig {
-        hidden: outline.hidden,
+        hidden: decoder.hidden,
         heads,
         head_dim: width / heads,
         groups: fields.mamba_n_groups.map_or(1, |size| size.0),
@@ -110,7 +110,7 @@ fn mamba_config(fields: MambaFields, outline: &Outline) -> Result<MambaConfig> {
         conv_bias: fields.mamba_conv_bias != Some(false),
         projection_bias: fields.mamba_proj_bias == Some(true),
         step_limits: fields.time_step_limit,
-        eps: outline.eps,
+        eps: decoder.eps,
         field_names: ["mamba_n_heads", "mamba_d_head", "mamba_n_groups"],
     })
 }
@@ -129,10 +129,10 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
         return Ok(shared_expert);
     }
     let routing = Routing::softmax(fields.num_experts_per_tok.unwrap_or(2), true);
-    let config = MixtureConfig { hidden, experts, width: fields.intermediate_size.0, routing };
+    let config = MoeConfig { hidden, experts, width: fields.intermediate_size.0, routing };
     let weights = block.at("block_sparse_moe");
     let router = weights.linear("router.layer", [experts, hidden], false)?;
     let experts = config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?;
-    let routed = Mixture::new(&weights, router, experts);
-    Ok(Box::new(Mixture { shared_expert: Some(shared_expert), ..routed }))
+    let routed = SparseMoe::new(&weights, router, experts);
+    Ok(Box::new(SparseMoe { shared_expert: Some(shared_expert), ..routed }))
 }

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use slabserve_kernels::Curve;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Epsilon, Size, Taps, derived_size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ConvKernelSize, Epsilon, ModelConfig, Size, derived_size};
 use crate::layers::{
     AttentionConfig, LayerKind, Mlp, Rotary, SelfAttention, ShortConv, layers_of_kind,
 };
@@ -19,7 +19,7 @@ struct Fields {
     tie_word_embeddings: Option<bool>,
     full_attn_idxs: Option<Vec<usize>>,
     #[serde(rename = "conv_L_cache")]
-    taps: Option<Taps>,
+    taps: Option<ConvKernelSize>,
     conv_bias: Option<bool>,
     block_ff_dim: Option<Size>,
     intermediate_size: Option<Size>,
@@ -34,39 +34,40 @@ fn one() -> Option<f64> {
     Some(1.0)
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
-    let (mut outline, fields): (_, Fields) = (Outline::read(config, 128_000)?, config.parse()?);
-    outline.eps = fields.norm_eps.map_or(1e-5, |eps| eps.0);
-    outline.tied = fields.tie_embedding.or(fields.tie_word_embeddings).unwrap_or(true);
-    outline.names.norm = "model.embedding_norm".into();
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let (mut decoder, fields): (_, Fields) =
+        (DecoderConfig::read(config, 128_000)?, config.parse()?);
+    decoder.eps = fields.norm_eps.map_or(1e-5, |eps| eps.0);
+    decoder.tied = fields.tie_embedding.or(fields.tie_word_embeddings).unwrap_or(true);
+    decoder.names.norm = "model.embedding_norm".into();
 
     let mut attention = AttentionConfig::read(config, None)?;
-    attention.head_norms = Some((["q_layernorm", "k_layernorm"], outline.eps));
+    attention.head_norms = Some((["q_layernorm", "k_layernorm"], decoder.eps));
     attention.o_name = "out_proj";
     let unlisted =
         |index| fields.full_attn_idxs.as_ref().is_some_and(|listed| !listed.contains(&index));
-    let convolves = layers_of_kind(config, outline.layers, LayerKind::Recurrent, unlisted)?;
+    let convolves = layers_of_kind(config, decoder.layers, LayerKind::Recurrent, unlisted)?;
     let (taps, width) = (fields.taps.map_or(3, |size| size.0), fields.mlp_width()?);
 
     let rotary =
-        Rotary::read(&config.or("rope_theta", 1e6), attention.spec.head_dim, outline.context)?;
-    outline.build(weights, rotary, |index| {
+        Rotary::read(&config.or("rope_theta", 1e6), attention.spec.head_dim, decoder.context)?;
+    decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let mixer = if convolves[index] {
             ShortConv::load(
                 &block.at("conv"),
-                outline.hidden,
+                decoder.hidden,
                 taps,
                 fields.conv_bias == Some(true),
             )?
         } else {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
-        let (names, sizes) = (["w1", "w3", "w2"], [outline.hidden, width]);
+        let (names, sizes) = (["w1", "w3", "w2"], [decoder.hidden, width]);
         let mlp = Mlp::gated(&block.at("feed_forward"), names, sizes, Curve::Silu, false)?;
         Ok([
-            outline.branch(&block, "operator_norm", mixer)?,
-            outline.branch(&block, "ffn_norm", Box::new(mlp))?,
+            decoder.branch(&block, "operator_norm", mixer)?,
+            decoder.branch(&block, "ffn_norm", Box::new(mlp))?,
         ])
     })
 }

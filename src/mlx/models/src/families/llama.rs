@@ -4,19 +4,19 @@ use anyhow::Result;
 use serde::Deserialize;
 use slabserve_kernels::Curve;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Size};
 use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention};
 use crate::weights::Weights;
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     Llama::read(config, 2048, None)?.build(config, weights)
 }
 
 /// Its relatives change a few of these fields.
 pub struct Llama {
-    pub outline: Outline,
+    pub decoder: DecoderConfig,
     pub attention: AttentionConfig,
     /// One for each layer.
     pub windows: Vec<Option<usize>>,
@@ -30,29 +30,29 @@ struct MlpFields {
 
 impl Llama {
     pub fn read(
-        config: &Config,
-        usual_context: usize,
-        usual_head_dim: Option<usize>,
+        config: &ModelConfig,
+        default_context: usize,
+        default_head_dim: Option<usize>,
     ) -> Result<Self> {
-        let outline = Outline::read(config, usual_context)?;
+        let decoder = DecoderConfig::read(config, default_context)?;
         Ok(Self {
-            attention: AttentionConfig::read(config, usual_head_dim)?,
-            windows: vec![None; outline.layers],
-            outline,
+            attention: AttentionConfig::read(config, default_head_dim)?,
+            windows: vec![None; decoder.layers],
+            decoder,
         })
     }
 
-    pub fn build(self, config: &Config, weights: &Weights) -> Result<Model> {
-        let Self { outline, attention, windows } = self;
+    pub fn build(self, config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+        let Self { decoder, attention, windows } = self;
         let MlpFields { intermediate_size: Size(width), mlp_bias } = config.parse()?;
-        let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
-        outline.build(weights, rotary, |index| {
-            let block = weights.at(&outline.names.layers).at(index);
+        let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+        decoder.build(weights, rotary, |index| {
+            let block = weights.at(&decoder.names.layers).at(index);
             let self_attn =
                 SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
-            let (sizes, biased) = ([outline.hidden, width], mlp_bias == Some(true));
+            let (sizes, biased) = ([decoder.hidden, width], mlp_bias == Some(true));
             let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, Curve::Silu, biased)?;
-            outline.block(&block, self_attn, Box::new(mlp))
+            decoder.block(&block, self_attn, Box::new(mlp))
         })
     }
 }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Epsilon, Size, StateSize, StepLimits, Taps};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ConvKernelSize, Epsilon, ModelConfig, Size, StateSize, TimeStepLimits};
 use crate::layers::{MambaConfig, Rotary, load_mamba};
 use crate::weights::Weights;
 
@@ -18,25 +18,26 @@ struct Fields {
     head_dim: Option<Size>,
     n_groups: Option<Size>,
     state_size: Option<StateSize>,
-    conv_kernel: Option<Taps>,
+    conv_kernel: Option<ConvKernelSize>,
     use_conv_bias: Option<bool>,
     use_bias: Option<bool>,
-    time_step_limit: Option<StepLimits>,
+    time_step_limit: Option<TimeStepLimits>,
     layer_norm_epsilon: Option<Epsilon>,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
-    let (mut outline, fields): (_, Fields) = (Outline::read(config, CONTEXT)?, config.parse()?);
-    outline.eps = fields.layer_norm_epsilon.map_or(1e-5, |eps| eps.0);
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let (mut decoder, fields): (_, Fields) =
+        (DecoderConfig::read(config, CONTEXT)?, config.parse()?);
+    decoder.eps = fields.layer_norm_epsilon.map_or(1e-5, |eps| eps.0);
     let embedding = if weights.has("backbone.embedding.weight") {
         "backbone.embedding"
     } else {
         "backbone.embeddings"
     };
-    (outline.names.embedding, outline.names.norm) = (embedding.into(), "backbone.norm_f".into());
+    (decoder.names.embedding, decoder.names.norm) = (embedding.into(), "backbone.norm_f".into());
 
     let mamba = MambaConfig {
-        hidden: outline.hidden,
+        hidden: decoder.hidden,
         heads: fields.num_heads.map_or(128, |size| size.0),
         head_dim: fields.head_dim.map_or(64, |size| size.0),
         groups: fields.n_groups.map_or(8, |size| size.0),
@@ -45,11 +46,11 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
         conv_bias: fields.use_conv_bias != Some(false),
         projection_bias: fields.use_bias == Some(true),
         step_limits: fields.time_step_limit,
-        eps: outline.eps,
+        eps: decoder.eps,
         field_names: ["num_heads", "head_dim", "n_groups"],
     };
-    outline.build(weights, Rotary::none(), |index| {
+    decoder.build(weights, Rotary::none(), |index| {
         let block = weights.at("backbone.layers").at(index);
-        Ok([outline.branch(&block, "norm", load_mamba(&block.at("mixer"), &mamba)?)?])
+        Ok([decoder.branch(&block, "norm", load_mamba(&block.at("mixer"), &mamba)?)?])
     })
 }

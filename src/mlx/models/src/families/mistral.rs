@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::llama::Llama;
-use crate::Model;
-use crate::config::Config;
+use crate::Decoder;
+use crate::config::ModelConfig;
 use crate::layers::sliding_windows;
 use crate::weights::Weights;
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let mut llama = Llama::read(config, 131_072, None)?;
-    llama.windows = sliding_windows(config, llama.outline.layers, 0)?;
+    llama.windows = sliding_windows(config, llama.decoder.layers, 0)?;
     llama.build(config, weights)
 }

@@ -1,6 +1,7 @@
 //! The registry: one line for each `model_type`.
 
 mod cohere2;
+mod decoder_config;
 mod deepseek_v3;
 mod gemma;
 mod glm4;
@@ -13,7 +14,6 @@ mod mamba2;
 mod mistral;
 mod mixtral;
 mod olmo2;
-mod outline;
 mod phi3;
 mod qwen;
 mod qwen3_5;
@@ -23,13 +23,13 @@ mod starcoder2;
 
 use anyhow::{Context, Result};
 
-use crate::Model;
-use crate::config::Config;
+use crate::Decoder;
+use crate::config::ModelConfig;
 use crate::weights::Weights;
 
-pub type Family = fn(&Config, &Weights) -> Result<Model>;
+pub type LoadFn = fn(&ModelConfig, &Weights) -> Result<Decoder>;
 
-const FAMILIES: &[(&str, Family)] = &[
+const FAMILIES: &[(&str, LoadFn)] = &[
     ("cohere2", cohere2::load),
     ("deepseek_v3", deepseek_v3::load),
     ("gemma2", gemma::load_gemma2),
@@ -60,16 +60,20 @@ const FAMILIES: &[(&str, Family)] = &[
     ("starcoder2", starcoder2::load),
 ];
 
-pub fn recognise(config: &Config) -> Result<Family> {
+pub fn find_load_fn(config: &ModelConfig) -> Result<LoadFn> {
     let model_type = config.0["model_type"].as_str().context("config.json has no model_type")?;
-    let (_, family) = FAMILIES.iter().find(|(name, _)| *name == model_type).with_context(|| {
-        let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        format!("the architecture {model_type:?} is not supported; these are: {}", known.join(", "))
-    })?;
-    Ok(*family)
+    let (_, load_fn) =
+        FAMILIES.iter().find(|(name, _)| *name == model_type).with_context(|| {
+            let known: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
+            format!(
+                "the architecture {model_type:?} is not supported; these are: {}",
+                known.join(", ")
+            )
+        })?;
+    Ok(*load_fn)
 }
 
 /// Whether the family's activations can pass 65,504, the largest f16. vLLM refuses f16 for these.
-pub fn overflows_f16(config: &Config) -> bool {
+pub fn overflows_f16(config: &ModelConfig) -> bool {
     matches!(config.0["model_type"].as_str(), Some("gemma2" | "gemma3" | "gemma3_text" | "glm4"))
 }

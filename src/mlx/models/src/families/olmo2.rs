@@ -4,11 +4,11 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Size};
+use crate::decoder::Branch;
 use crate::layers::{AttentionConfig, Mlp, NoNorm, QkForm, Rotary, SelfAttention};
-use crate::model::Branch;
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -16,20 +16,20 @@ struct Fields {
     intermediate_size: Size,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
-    let outline = Outline::read(&config.or("rms_norm_eps", 1e-5), 2048)?;
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let decoder = DecoderConfig::read(&config.or("rms_norm_eps", 1e-5), 2048)?;
     let Fields { intermediate_size: Size(width) } = config.parse()?;
     let mut attention = AttentionConfig::read(config, None)?;
-    attention.qk_form = QkForm::Normed { eps: outline.eps };
+    attention.qk_form = QkForm::Normed { eps: decoder.eps };
 
-    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
-    outline.build(weights, rotary, |index| {
+    let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+    decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let branch = |layer, norm| -> Result<_> {
-            Ok(Branch { norm: Box::new(NoNorm), layer: outline.post_normed(&block, norm, layer)? })
+            Ok(Branch { norm: Box::new(NoNorm), layer: decoder.post_normed(&block, norm, layer)? })
         };
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, None)?;
-        let mlp = Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?;
+        let mlp = Mlp::swiglu(&block.at("mlp"), [decoder.hidden, width])?;
         Ok([
             branch(self_attn, "post_attention_layernorm")?,
             branch(mlp, "post_feedforward_layernorm")?,

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::json;
 use slabserve_kernels::ByLength;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Positive, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Positive, Size};
 use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, sliding_windows};
 use crate::weights::Weights;
 
@@ -26,37 +26,37 @@ struct LongRope {
     attention_factor: Option<Positive>,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let mut config = config.with_defaults(json!({
         "rms_norm_eps": 1e-5, "sliding_window": null, "original_max_position_embeddings": 4096,
     }));
     let long_rope = take_long_rope(&mut config)?;
-    let (outline, fields): (_, Fields) = (Outline::read(&config, 4096)?, config.parse()?);
-    let windows = sliding_windows(&config, outline.layers, 0)?;
+    let (decoder, fields): (_, Fields) = (DecoderConfig::read(&config, 4096)?, config.parse()?);
+    let windows = sliding_windows(&config, decoder.layers, 0)?;
     let mut attention = AttentionConfig::read(&config, None)?;
-    let rotary = Rotary::read_partial(&config, attention.spec.head_dim, 1.0, outline.context)?;
+    let rotary = Rotary::read_partial(&config, attention.spec.head_dim, 1.0, decoder.context)?;
     attention.spec.frequencies = rotary.frequencies.len();
     attention.fused_name = Some("qkv_proj");
 
-    let mut model = outline.build(weights, rotary.clone(), |index| {
+    let mut model = decoder.build(weights, rotary.clone(), |index| {
         let block = weights.at("model.layers").at(index);
         // The long models state a window that no sequence reaches.
-        let window = windows[index].filter(|&window| window <= outline.context);
+        let window = windows[index].filter(|&window| window <= decoder.context);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
-        let sizes = [outline.hidden, fields.intermediate_size.0];
+        let sizes = [decoder.hidden, fields.intermediate_size.0];
         let mlp = Mlp::fused(&block.at("mlp"), ["gate_up_proj", "down_proj"], sizes)?;
-        outline.block(&block, self_attn, Box::new(mlp))
+        decoder.block(&block, self_attn, Box::new(mlp))
     })?;
 
     if let Some(LongRope { short_factor, long_factor, factor, attention_factor }) = long_rope {
         let Size(trained) = fields.original_max_position_embeddings;
-        let stretch = factor.map_or(outline.context as f32 / trained as f32, |factor| factor.0);
-        let usual_gain = (1.0 + stretch.max(1.0).ln() / (trained as f32).ln()).sqrt();
+        let stretch = factor.map_or(decoder.context as f32 / trained as f32, |factor| factor.0);
+        let default_gain = (1.0 + stretch.max(1.0).ln() / (trained as f32).ln()).sqrt();
         let rope = |factors: Vec<Positive>, name| {
             let (plain, given) = (&rotary.frequencies, factors.len());
             ensure!(given == plain.len(), "{name} has {given} entries, not {}", plain.len());
             let scaled = plain.iter().zip(factors).map(|(plain, factor)| plain / factor.0);
-            weights.backend.rope(scaled.collect(), attention_factor.map_or(usual_gain, |it| it.0))
+            weights.backend.rope(scaled.collect(), attention_factor.map_or(default_gain, |it| it.0))
         };
         let (short, long) =
             (rope(short_factor, "short_factor")?, rope(long_factor, "long_factor")?);
@@ -67,7 +67,7 @@ pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
 }
 
 /// Leaves a config of plain frequencies.
-fn take_long_rope(Config(config): &mut Config) -> Result<Option<LongRope>> {
+fn take_long_rope(ModelConfig(config): &mut ModelConfig) -> Result<Option<LongRope>> {
     let is_older = config["rope_scaling"].as_object().is_some_and(|scaling| !scaling.is_empty());
     let rope = &mut config[if is_older { "rope_scaling" } else { "rope_parameters" }];
     // The first checkpoints had other names for it.
@@ -76,5 +76,5 @@ fn take_long_rope(Config(config): &mut Config) -> Result<Option<LongRope>> {
         return Ok(None);
     }
     rope["rope_type"] = "default".into();
-    Config(rope.clone()).parse().map(Some)
+    ModelConfig(rope.clone()).parse().map(Some)
 }

@@ -4,30 +4,30 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use super::llama::Llama;
-use crate::Model;
-use crate::config::Config;
+use crate::Decoder;
+use crate::config::ModelConfig;
 use crate::layers::sliding_windows;
 use crate::weights::Weights;
 
-pub fn load_qwen2(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_qwen2(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     read_qwen2(config)?.build(config, weights)
 }
 
-pub fn load_qwen3(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_qwen3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     read_qwen3(config)?.build(config, weights)
 }
 
 /// Queries, keys and values have biases.
-pub fn read_qwen2(config: &Config) -> Result<Llama> {
+pub fn read_qwen2(config: &ModelConfig) -> Result<Llama> {
     let mut llama = read(config, None)?;
     (llama.attention.qkv_bias, llama.attention.o_bias) = (true, false);
     Ok(llama)
 }
 
 /// Each query and key head is normalised.
-pub fn read_qwen3(config: &Config) -> Result<Llama> {
+pub fn read_qwen3(config: &ModelConfig) -> Result<Llama> {
     let mut llama = read(config, Some(128))?;
-    llama.attention.head_norms = Some((["q_norm", "k_norm"], llama.outline.eps));
+    llama.attention.head_norms = Some((["q_norm", "k_norm"], llama.decoder.eps));
     Ok(llama)
 }
 
@@ -38,12 +38,12 @@ struct Fields {
     max_window_layers: Option<usize>,
 }
 
-fn read(config: &Config, usual_head_dim: Option<usize>) -> Result<Llama> {
-    let mut llama = Llama::read(config, 32_768, usual_head_dim)?;
+fn read(config: &ModelConfig, default_head_dim: Option<usize>) -> Result<Llama> {
+    let mut llama = Llama::read(config, 32_768, default_head_dim)?;
     let fields: Fields = config.parse()?;
     if fields.use_sliding_window == Some(true) {
         llama.windows =
-            sliding_windows(config, llama.outline.layers, fields.max_window_layers.unwrap_or(28))?;
+            sliding_windows(config, llama.decoder.layers, fields.max_window_layers.unwrap_or(28))?;
     }
     Ok(llama)
 }

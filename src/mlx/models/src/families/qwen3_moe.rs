@@ -5,11 +5,11 @@ use serde::Deserialize;
 use serde_json::json;
 use slabserve_kernels::Routing;
 
-use super::outline::Outline;
-use crate::Model;
-use crate::config::{Config, Size};
+use super::decoder_config::DecoderConfig;
+use crate::Decoder;
+use crate::config::{ModelConfig, Size};
 use crate::layers::{
-    AttentionConfig, MixtureConfig, Mlp, Rotary, SelfAttention, SparseLayers, sliding_windows,
+    AttentionConfig, Mlp, MoeConfig, Rotary, SelfAttention, SparseLayers, sliding_windows,
 };
 use crate::weights::Weights;
 
@@ -25,35 +25,36 @@ struct Fields {
     use_sliding_window: Option<bool>,
 }
 
-pub fn load(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.of_text_model().with_defaults(json!({
         "num_key_value_heads": 4, "num_experts_per_tok": 8,
     }));
-    let (mut outline, fields): (_, Fields) = (Outline::read(config, 32_768)?, config.parse()?);
-    outline.find_body(weights);
+    let (mut decoder, fields): (_, Fields) =
+        (DecoderConfig::read(config, 32_768)?, config.parse()?);
+    decoder.find_text_model(weights);
     let mut attention = AttentionConfig::read(config, None)?;
-    attention.head_norms = Some((["q_norm", "k_norm"], outline.eps));
-    let windows = sliding_windows(config, outline.layers, 0)?;
+    attention.head_norms = Some((["q_norm", "k_norm"], decoder.eps));
+    let windows = sliding_windows(config, decoder.layers, 0)?;
     let sparse: SparseLayers = config.parse()?;
-    let mixture = MixtureConfig {
-        hidden: outline.hidden,
+    let load_moe = MoeConfig {
+        hidden: decoder.hidden,
         experts: fields.num_experts.or(fields.num_local_experts).map_or(128, |size| size.0),
         width: fields.moe_intermediate_size.0,
         routing: Routing::softmax(fields.num_experts_per_tok, fields.norm_topk_prob == Some(true)),
     };
 
-    let rotary = Rotary::read(config, attention.spec.head_dim, outline.context)?;
-    outline.build(weights, rotary, |index| {
-        let block = weights.at(&outline.names.layers).at(index);
+    let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+    decoder.build(weights, rotary, |index| {
+        let block = weights.at(&decoder.names.layers).at(index);
         let window = windows[index].filter(|_| fields.use_sliding_window == Some(true));
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
-        let mlp = if mixture.experts > 0 && sparse.contains(index) {
-            Box::new(mixture.load(&block.at("mlp"))?)
+        let mlp = if load_moe.experts > 0 && sparse.contains(index) {
+            Box::new(load_moe.load(&block.at("mlp"))?)
         } else {
             let Size(width) =
                 fields.intermediate_size.context("config.json has no intermediate_size")?;
-            Mlp::swiglu(&block.at("mlp"), [outline.hidden, width])?
+            Mlp::swiglu(&block.at("mlp"), [decoder.hidden, width])?
         };
-        outline.block(&block, self_attn, mlp)
+        decoder.block(&block, self_attn, mlp)
     })
 }

@@ -4,27 +4,32 @@ use anyhow::Result;
 
 use super::llama::Llama;
 use super::qwen;
-use crate::Model;
-use crate::config::Config;
-use crate::layers::Sections;
+use crate::Decoder;
+use crate::config::ModelConfig;
+use crate::layers::MropeSections;
 use crate::vision::qwen::{load_qwen2_5, load_qwen3};
 use crate::weights::Weights;
 
-pub fn load_qwen2_5_vl(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_qwen2_5_vl(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let text = &config.of_text_model().or("rope_theta", 1e6);
-    let decoder = load(qwen::read_qwen2(text)?, text, weights, Sections::in_runs([16, 24, 24]))?;
-    decoder.with_tower(load_qwen2_5(config, weights)?)
+    let model = load(qwen::read_qwen2(text)?, text, weights, MropeSections::chunked([16, 24, 24]))?;
+    model.with_tower(load_qwen2_5(config, weights)?)
 }
 
-pub fn load_qwen3_vl(config: &Config, weights: &Weights) -> Result<Model> {
+pub fn load_qwen3_vl(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let text = &config.of_text_model().or("rope_theta", 5e5);
-    let decoder =
-        load(qwen::read_qwen3(text)?, text, weights, Sections::interleaved([24, 20, 20]))?;
-    decoder.with_tower(load_qwen3(config, weights, &[8, 16, 24])?)
+    let model =
+        load(qwen::read_qwen3(text)?, text, weights, MropeSections::interleaved([24, 20, 20]))?;
+    model.with_tower(load_qwen3(config, weights, &[8, 16, 24])?)
 }
 
-fn load(mut llama: Llama, config: &Config, weights: &Weights, usual: Sections) -> Result<Model> {
-    llama.outline.sections = Some(usual.unless_in(config)?);
-    llama.outline.find_body(weights);
+fn load(
+    mut llama: Llama,
+    config: &ModelConfig,
+    weights: &Weights,
+    default: MropeSections,
+) -> Result<Decoder> {
+    llama.decoder.sections = Some(default.overridden_by(config)?);
+    llama.decoder.find_text_model(weights);
     llama.build(config, weights)
 }

@@ -5,8 +5,8 @@ use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Stateful};
 
 use super::Linear;
 use super::qkv::{QkChange, QkForm};
-use crate::config::{Config, Size};
-use crate::model::{Layer, Step};
+use crate::config::{ModelConfig, Size};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
 /// Grouped-query attention with rotary positions.
@@ -21,12 +21,13 @@ pub struct SelfAttention {
 }
 
 impl Layer for SelfAttention {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let adapters = &step.batch.adapters;
-        let (qkv, slab) = (self.qkv_proj.apply(x, adapters)?, step.next_slab()?);
-        let rotations = step.sliding_rotations.as_ref().filter(|_| self.slides);
-        let (qkv, rotations) = (self.qk_change.apply(qkv)?, rotations.unwrap_or(&step.rotations));
-        let mut attended = self.attention.apply(&qkv, rotations, step.batch, slab)?;
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        let adapters = &ctx.batch.adapters;
+        let (qkv, slab) = (self.qkv_proj.apply(x, adapters)?, ctx.next_slab()?);
+        let rotations = ctx.sliding_rotations.as_ref().filter(|_| self.slides);
+        let (qkv, rotations) =
+            (self.qk_change.apply(qkv)?, rotations.unwrap_or(&ctx.rotations));
+        let mut attended = self.attention.apply(&qkv, rotations, ctx.batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
             attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x, adapters)?)?;
         }
@@ -66,11 +67,11 @@ struct Fields {
 
 impl AttentionConfig {
     /// Without a `head_dim` in the config or a usual one, the heads share the hidden size.
-    pub fn read(config: &Config, usual_head_dim: Option<usize>) -> Result<Self> {
+    pub fn read(config: &ModelConfig, default_head_dim: Option<usize>) -> Result<Self> {
         let fields: Fields = config.parse()?;
         let (hidden, heads) = (fields.hidden_size.0, fields.num_attention_heads.0);
         let head_dim =
-            fields.head_dim.map(|size| size.0).or(usual_head_dim).unwrap_or(hidden / heads);
+            fields.head_dim.map(|size| size.0).or(default_head_dim).unwrap_or(hidden / heads);
         ensure!(head_dim > 0, "hidden_size {hidden} is less than num_attention_heads {heads}");
         let kv_heads = fields.num_key_value_heads.map_or(heads, |size| size.0);
         ensure!(

@@ -4,7 +4,7 @@ use anyhow::Result;
 use mlx_rs::Array;
 use slabserve_kernels::{Norm, Stateful};
 
-use crate::model::{Layer, Step};
+use crate::decoder::{ForwardContext, Layer};
 
 /// `norm(layer(x))`.
 pub struct PostNormed {
@@ -13,8 +13,8 @@ pub struct PostNormed {
 }
 
 impl Layer for PostNormed {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.norm.apply(&self.layer.forward(x, step)?)
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        self.norm.apply(&self.layer.forward(x, ctx)?)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {
@@ -23,12 +23,12 @@ impl Layer for PostNormed {
 }
 
 /// The sum of two layers that read the same input.
-pub struct SideBySide(pub [Box<dyn Layer>; 2]);
+pub struct ParallelLayers(pub [Box<dyn Layer>; 2]);
 
-impl Layer for SideBySide {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
+impl Layer for ParallelLayers {
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
         let [first, second] = &self.0;
-        Ok(first.forward(x, step)?.add(second.forward(x, step)?)?)
+        Ok(first.forward(x, ctx)?.add(second.forward(x, ctx)?)?)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {

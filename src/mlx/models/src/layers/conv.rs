@@ -3,7 +3,7 @@ use mlx_rs::Array;
 use slabserve_kernels::{Conv, ConvForm, ConvSpec, Stateful};
 
 use super::Linear;
-use crate::model::{Layer, Step};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
 /// LFM2's mixer: `out(c * conv(b * x))`, where `b`, `c` and `x` are projections of the input.
@@ -14,10 +14,11 @@ pub struct ShortConv {
 }
 
 impl Layer for ShortConv {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let adapters = &step.batch.adapters;
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        let adapters = &ctx.batch.adapters;
         let projected = self.in_proj.apply(x, adapters)?;
-        self.out_proj.apply(&self.conv.apply(&projected, step.batch, step.next_slab()?)?, adapters)
+        self.out_proj
+            .apply(&self.conv.apply(&projected, ctx.batch, ctx.next_slab()?)?, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {
@@ -61,8 +62,8 @@ pub fn load_conv(
         &if is_raw_conv(conv) { [channels, 1, taps] } else { [channels, taps, 1] },
     )?;
     let bias = if biased { conv.values("bias", &[channels])? } else { vec![0.0; channels] };
-    let places = (0..taps).flat_map(|tap| order.iter().map(move |channel| channel * taps + tap));
-    let weights = places.map(|place| stored[place]).collect();
+    let indices = (0..taps).flat_map(|tap| order.iter().map(move |channel| channel * taps + tap));
+    let weights = indices.map(|index| stored[index]).collect();
     let bias = order.iter().map(|&channel| bias[channel]).collect();
     conv.backend.conv(ConvSpec { channels, weights, bias, form })
 }

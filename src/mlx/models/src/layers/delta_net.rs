@@ -6,8 +6,8 @@ use slabserve_kernels::{ConvForm, GatedNormSpec, RecurrenceSpec, Rule};
 
 use super::conv::load_conv;
 use super::recurrent::{RecurrentMixer, load_heads};
-use crate::config::{Size, StateSize, Taps, derived_size};
-use crate::model::Layer;
+use crate::config::{ConvKernelSize, Size, StateSize, derived_size};
+use crate::decoder::Layer;
 use crate::weights::{Projection, Weights};
 
 #[derive(Deserialize)]
@@ -17,7 +17,7 @@ pub struct DeltaNetConfig {
     linear_num_value_heads: Size,
     linear_key_head_dim: StateSize,
     linear_value_head_dim: Size,
-    linear_conv_kernel_dim: Taps,
+    linear_conv_kernel_dim: ConvKernelSize,
 }
 
 pub fn load_delta_net(

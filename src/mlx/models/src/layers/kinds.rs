@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use crate::config::{Config, Size};
+use crate::config::{ModelConfig, Size};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 pub enum LayerKind {
@@ -24,16 +24,16 @@ struct Lists {
 }
 
 /// For a family whose layers are full attention or `kind`: which are `kind`. If the config has no
-/// list, `usually` says.
+/// list, `by_default` says.
 pub fn layers_of_kind(
-    config: &Config,
+    config: &ModelConfig,
     layers: usize,
     kind: LayerKind,
-    usually: impl Fn(usize) -> bool,
+    by_default: impl Fn(usize) -> bool,
 ) -> Result<Vec<bool>> {
     let lists: Lists = config.parse()?;
     let Some(listed) = lists.layer_types.or(lists.layers_block_type) else {
-        return Ok((0..layers).map(usually).collect());
+        return Ok((0..layers).map(by_default).collect());
     };
     ensure!(
         listed.len() == layers,
@@ -48,16 +48,20 @@ pub fn layers_of_kind(
 #[derive(Deserialize)]
 struct Window {
     /// Null is no window, but absent is the usual one.
-    #[serde(default = "usual_window")]
+    #[serde(default = "default_window")]
     sliding_window: Option<NonZeroUsize>,
 }
 
-fn usual_window() -> Option<NonZeroUsize> {
+fn default_window() -> Option<NonZeroUsize> {
     NonZeroUsize::new(4096)
 }
 
 /// The window of each layer. Unless the config lists them, those from `first` on slide.
-pub fn sliding_windows(config: &Config, layers: usize, first: usize) -> Result<Vec<Option<usize>>> {
+pub fn sliding_windows(
+    config: &ModelConfig,
+    layers: usize,
+    first: usize,
+) -> Result<Vec<Option<usize>>> {
     windows(config, layers, |layer| layer >= first)
 }
 
@@ -68,20 +72,20 @@ struct Pattern {
 
 /// The same, where the last of each few layers has full attention and the others slide.
 pub fn patterned_windows(
-    config: &Config,
+    config: &ModelConfig,
     layers: usize,
-    usual: usize,
+    default: usize,
 ) -> Result<Vec<Option<usize>>> {
-    let period = config.parse::<Pattern>()?.sliding_window_pattern.map_or(usual, |size| size.0);
+    let period = config.parse::<Pattern>()?.sliding_window_pattern.map_or(default, |size| size.0);
     windows(config, layers, |layer| !(layer + 1).is_multiple_of(period))
 }
 
 fn windows(
-    config: &Config,
+    config: &ModelConfig,
     layers: usize,
-    usually: impl Fn(usize) -> bool,
+    by_default: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<usize>>> {
     let window = config.parse::<Window>()?.sliding_window.map(NonZeroUsize::get);
-    let slides = layers_of_kind(config, layers, LayerKind::Sliding, usually)?;
+    let slides = layers_of_kind(config, layers, LayerKind::Sliding, by_default)?;
     Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use slabserve_kernels::{Attention, AttentionSpec, HeadMatrices, HeadWeights, Norm, Stateful};
 
 use super::Linear;
-use crate::config::{Config, Size, derived_size};
-use crate::model::{Layer, Step};
+use crate::config::{ModelConfig, Size, derived_size};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
 /// The norms of the two latents ignore `rms_norm_eps`.
@@ -45,8 +45,8 @@ pub struct LatentConfig {
 }
 
 impl Layer for LatentAttention {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let adapters = &step.batch.adapters;
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        let adapters = &ctx.batch.adapters;
         let LatentConfig { num_attention_heads, kv_lora_rank, qk_nope_head_dim, .. } = self.config;
         let by_head = [x.dim(0), num_attention_heads.0 as i32, -1];
         // With activations rounded to 8 bits, this layer would give a model most of its error.
@@ -64,8 +64,8 @@ impl Layer for LatentAttention {
             self.kv_a_layernorm.apply(&kv[0].contiguous()?)?,
             self.embed_q.apply(&q[0].contiguous()?)?,
         ];
-        let (qkv, slab) = (ops::concatenate(&parts, 1)?, step.next_slab()?);
-        let latents = self.attention.apply(&qkv, &step.rotations, step.batch, slab)?;
+        let (qkv, slab) = (ops::concatenate(&parts, 1)?, ctx.next_slab()?);
+        let latents = self.attention.apply(&qkv, &ctx.rotations, ctx.batch, slab)?;
         project(&self.o_proj, &self.unembed_out.apply(&latents.reshape(&by_head)?)?)
     }
 
@@ -119,7 +119,7 @@ impl LatentAttention {
 }
 
 impl LatentConfig {
-    pub fn read(config: &Config) -> Result<Self> {
+    pub fn read(config: &ModelConfig) -> Result<Self> {
         let read: Self = config.parse()?;
         let [_, heads, rank, nope, rope, value] = read.sizes();
         ensure!(rope.is_multiple_of(2), "qk_rope_head_dim must be even, not {rope}");
@@ -168,12 +168,12 @@ impl LatentConfig {
 }
 
 /// Under YaRN all of a query and a key is scaled, besides what their rotary parts get.
-fn yarn_gain(config: &Config) -> f32 {
-    let of_spelling = |key: &str| {
+fn yarn_gain(config: &ModelConfig) -> f32 {
+    let of_key = |key: &str| {
         let rope = &config.0[key];
         let is_scaled = rope["rope_type"].as_str().or(rope["type"].as_str())? != "default";
         let (factor, strength) = (rope["factor"].as_f64()?, rope["mscale_all_dim"].as_f64()?);
         is_scaled.then(|| 1.0 + 0.1 * strength * factor.max(1.0).ln())
     };
-    of_spelling("rope_scaling").or(of_spelling("rope_parameters")).unwrap_or(1.0).powi(2) as f32
+    of_key("rope_scaling").or(of_key("rope_parameters")).unwrap_or(1.0).powi(2) as f32
 }

@@ -5,8 +5,8 @@ use slabserve_kernels::{ConvForm, GatedNormSpec, RecurrenceSpec, Rule};
 
 use super::conv::load_conv;
 use super::recurrent::{RecurrentMixer, load_heads};
-use crate::config::{StepLimits, derived_size};
-use crate::model::Layer;
+use crate::config::{TimeStepLimits, derived_size};
+use crate::decoder::Layer;
 use crate::weights::Weights;
 
 pub struct MambaConfig {
@@ -18,7 +18,7 @@ pub struct MambaConfig {
     pub taps: usize,
     pub conv_bias: bool,
     pub projection_bias: bool,
-    pub step_limits: Option<StepLimits>,
+    pub step_limits: Option<TimeStepLimits>,
     pub eps: f32,
     /// What the family's config calls `heads`, `head_dim` and `groups`.
     pub field_names: [&'static str; 3],

@@ -3,7 +3,7 @@ use mlx_rs::Array;
 use slabserve_kernels::{Activation, AdapterChoices, Curve, Gate};
 
 use super::Linear;
-use crate::model::{Layer, Step};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::{Projection, Weights};
 
 /// `down(activation(up(x)))`. It needs no step, so it also serves outside the decoder.
@@ -14,8 +14,8 @@ pub struct Mlp {
 }
 
 impl Layer for Mlp {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        self.adapted(x, &step.batch.adapters)
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        self.adapted(x, &ctx.batch.adapters)
     }
 }
 

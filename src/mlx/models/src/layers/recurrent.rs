@@ -3,7 +3,7 @@ use mlx_rs::Array;
 use slabserve_kernels::{Conv, GatedNorm, Head, Recurrence, Stateful};
 
 use super::Linear;
-use crate::model::{Layer, Step};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
 /// The outline that Gated DeltaNet and Mamba-2 share.
@@ -17,12 +17,13 @@ pub struct RecurrentMixer {
 }
 
 impl Layer for RecurrentMixer {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let adapters = &step.batch.adapters;
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        let adapters = &ctx.batch.adapters;
         // The state would carry an error on to later tokens.
         let projected = self.in_proj.apply_finely(x, adapters)?;
-        let qkv = self.conv1d.apply(&projected, step.batch, step.next_slab()?)?;
-        let recalled = self.recurrence.apply(&qkv, &projected, step.batch, step.next_slab()?)?;
+        let qkv = self.conv1d.apply(&projected, ctx.batch, ctx.next_slab()?)?;
+        let recalled =
+            self.recurrence.apply(&qkv, &projected, ctx.batch, ctx.next_slab()?)?;
         self.out_proj.apply(&self.norm.apply(&recalled, &projected)?, adapters)
     }
 

@@ -5,9 +5,9 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use crate::config::Config;
+use crate::config::ModelConfig;
 
-const USUAL_THETA: f64 = 10_000.0;
+const DEFAULT_THETA: f64 = 10_000.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
@@ -21,7 +21,7 @@ pub struct Rotary {
 
 /// Published checkpoints mostly have the first two; transformers 5 writes the third.
 #[derive(Deserialize)]
-struct Spellings {
+struct RopeFields {
     rope_theta: Option<f64>,
     rope_scaling: Option<Parameters>,
     rope_parameters: Option<Parameters>,
@@ -58,14 +58,14 @@ impl Rotary {
 
     /// Rotates only the share of each head that the config gives, or else the usual share.
     pub fn read_partial(
-        config: &Config,
+        config: &ModelConfig,
         head_dim: usize,
-        usual: f64,
+        default: f64,
         context: usize,
     ) -> Result<Self> {
-        let spellings: Spellings = config.parse()?;
-        let inner = spellings.rope_parameters.and_then(|rope| rope.partial_rotary_factor);
-        let share = inner.or(spellings.partial_rotary_factor).unwrap_or(usual);
+        let fields: RopeFields = config.parse()?;
+        let inner = fields.rope_parameters.and_then(|rope| rope.partial_rotary_factor);
+        let share = inner.or(fields.partial_rotary_factor).unwrap_or(default);
         let rotated = (head_dim as f64 * share) as usize;
         ensure!(
             (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
@@ -74,15 +74,15 @@ impl Rotary {
         Self::read(config, rotated, context)
     }
 
-    pub fn read(config: &Config, head_dim: usize, context: usize) -> Result<Self> {
+    pub fn read(config: &ModelConfig, head_dim: usize, context: usize) -> Result<Self> {
         ensure!(
             head_dim.is_multiple_of(2),
             "rotary positions need an even head_dim, not {head_dim}"
         );
-        let spellings: Spellings = config.parse()?;
-        let newer = spellings.rope_parameters.unwrap_or_default();
+        let fields: RopeFields = config.parse()?;
+        let newer = fields.rope_parameters.unwrap_or_default();
         let newer_theta = newer.rope_theta;
-        let rope = spellings
+        let rope = fields
             .rope_scaling
             .filter(|scaling| *scaling != Parameters::default())
             .unwrap_or(newer);
@@ -90,14 +90,14 @@ impl Rotary {
             rope.full_attention.is_none() && rope.sliding_attention.is_none(),
             "this family has one set of rope_parameters, but config.json gives one for each layer type"
         );
-        let theta = rope.rope_theta.or(spellings.rope_theta).or(newer_theta).unwrap_or_else(|| {
+        let theta = rope.rope_theta.or(fields.rope_theta).or(newer_theta).unwrap_or_else(|| {
             tracing::warn!(
-                "config.json has no rope_theta; using {USUAL_THETA}, as transformers does"
+                "config.json has no rope_theta; using {DEFAULT_THETA}, as transformers does"
             );
-            USUAL_THETA
+            DEFAULT_THETA
         });
         let trained =
-            spellings.original_max_position_embeddings.or(rope.original_max_position_embeddings);
+            fields.original_max_position_embeddings.or(rope.original_max_position_embeddings);
         let trained = trained.unwrap_or(context as f64);
 
         let plain: Vec<_> =
@@ -172,11 +172,11 @@ mod tests {
     use super::*;
 
     fn read(config: Value) -> Result<Rotary> {
-        Rotary::read(&Config(config), 4, 2048)
+        Rotary::read(&ModelConfig(config), 4, 2048)
     }
 
     #[test]
-    fn k3_every_spelling_gives_the_same_frequencies() {
+    fn every_spelling_gives_the_same_frequencies() {
         for plain in [
             json!({"rope_theta": 100}),
             json!({"rope_theta": 100.0, "rope_scaling": null}),
@@ -195,7 +195,7 @@ mod tests {
     }
 
     #[test]
-    fn k3_what_cannot_be_honoured_is_an_error() {
+    fn what_cannot_be_honoured_is_an_error() {
         for (config, cause) in [
             (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
             (json!({"rope_scaling": {"type": "linear"}}), "factor"),

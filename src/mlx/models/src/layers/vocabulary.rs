@@ -5,7 +5,7 @@ use slabserve_kernels::{AdapterChoices, Gate, LowRank, Matrix, Scale};
 use crate::weights::Weights;
 
 /// Ids to vectors at one end of a model, and vectors to logits at the other.
-pub struct Vocabulary {
+pub struct EmbeddingAndHead {
     pub size: usize,
     pub hidden: usize,
     pub embedding_scale: Scale,
@@ -18,7 +18,7 @@ pub struct Vocabulary {
     head_updates: Option<LowRank>,
 }
 
-impl Vocabulary {
+impl EmbeddingAndHead {
     pub fn embed(&self, tokens: &Array) -> Result<Array> {
         self.embedding_scale.apply(self.embedding.rows(tokens)?)
     }
@@ -39,7 +39,7 @@ impl Vocabulary {
     ) -> Result<Self> {
         let tied = tied && !has_own_head(weights, [embedding, head], shape)?;
         let mut output = [weights.projection(if tied { embedding } else { head }, shape, false)?];
-        output[0].place.iter_mut().for_each(|place| place.module = head.into());
+        output[0].lora_target.iter_mut().for_each(|target| target.module = head.into());
         Ok(Self {
             size: shape[0],
             hidden: shape[1],

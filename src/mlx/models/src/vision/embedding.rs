@@ -33,7 +33,7 @@ impl PatchEmbedding {
         let stored = conv.tensor("weight", if is_planar { &planar } else { &packed })?;
         let weight = Tensor { shape: vec![hidden, stored.element_count() / hidden], ..stored };
         let bias = biased.then(|| conv.values("bias", &[hidden])).transpose()?;
-        let kernel = conv.matrix(&[Projection { weight, bias, place: None }])?;
+        let kernel = conv.matrix(&[Projection { weight, bias, lora_target: None }])?;
         Ok(Self { backend: conv.backend.clone(), geometry, kernel, is_planar, positions: None })
     }
 
@@ -64,12 +64,12 @@ impl PatchEmbedding {
 
         let (dtype, extent) = (x.dtype(), self.geometry.grid(picture).map(|tokens| tokens * merge));
         for corner in [[0, 0], [0, 1], [1, 0], [1, 1]] {
-            let tap = |patch: &[usize; 2]| {
+            let entry = |patch: &[usize; 2]| {
                 let [(row, down), (column, across)] =
                     [0, 1].map(|axis| neighbour(patch[axis], extent[axis], *side, corner[axis]));
                 ((row * side + column) as u32, (down * across).to_bits())
             };
-            let (ids, shares): (Vec<_>, Vec<_>) = patches.iter().map(tap).unzip();
+            let (ids, shares): (Vec<_>, Vec<_>) = patches.iter().map(entry).unzip();
             if shares.iter().any(|&share| share != 0) {
                 let shares =
                     self.backend.upload(&shares)?.view_dtype(Dtype::Float32)?.expand_dims(1)?;
@@ -98,7 +98,7 @@ impl PatchEmbedding {
 
 /// Linear interpolation with the ends aligned: the entry before (0) or after (1), and its share.
 fn neighbour(index: usize, extent: usize, entries: usize, which: usize) -> (usize, f32) {
-    let place = (index * (entries - 1)) as f32 / (extent - 1).max(1) as f32;
-    let share = if which == 0 { 1.0 - place.fract() } else { place.fract() };
-    ((place as usize + which).min(entries - 1), share)
+    let position = (index * (entries - 1)) as f32 / (extent - 1).max(1) as f32;
+    let share = if which == 0 { 1.0 - position.fract() } else { position.fract() };
+    ((position as usize + which).min(entries - 1), share)
 }

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use mlx_rs::{Array, ops, transforms};
 use slabserve_kernels::{Backend, Prepared};
 
-use super::layout::Layout;
-use super::{Picture, Tower};
+use super::layout::PatchLayout;
+use super::{Picture, VisionTower};
 
-pub struct Encoding {
+pub struct ImageEncoding {
     picture: Arc<Picture>,
-    layout: Layout,
+    layout: PatchLayout,
     rotations: Array,
     chunks: Vec<Chunk>,
     /// What the current block attends to.
@@ -32,43 +32,44 @@ struct Chunk {
     results: Vec<Array>,
 }
 
-impl Encoding {
-    /// A pass has at most `most_patches`, and about `most_work` if that is less.
+impl ImageEncoding {
+    /// A pass has at most `max_patches`, and about `max_work` if that is less.
     pub fn new(
-        tower: &Tower,
+        tower: &VisionTower,
         picture: Arc<Picture>,
-        most_patches: usize,
-        most_work: u64,
+        max_patches: usize,
+        max_work: u64,
     ) -> Result<Self> {
         let grid @ [rows, columns] = tower.geometry.grid(&picture);
         let is_whole = |frame: &Vec<u8>| frame.len() == picture.width * picture.height * 3;
         let is_sound =
             rows * columns > 0 && !picture.frames.is_empty() && picture.frames.iter().all(is_whole);
         ensure!(is_sound, "a picture is empty or lacks pixels");
-        let (layout, tokens) = (Layout::new(tower.geometry, grid, tower.window), rows * columns);
+        let (layout, tokens) =
+            (PatchLayout::new(tower.geometry, grid, tower.window), rows * columns);
 
-        let dearest = tower.blocks.iter().map(|block| tower.work_a_token(block, tokens)).max();
-        let affordable = usize::try_from(most_work / dearest.unwrap_or(1)).unwrap_or(usize::MAX);
-        let count =
-            tokens.div_ceil(affordable.min(most_patches / tower.geometry.patches_a_token()).max(1));
+        let costliest = tower.blocks.iter().map(|block| tower.work_per_token(block, tokens)).max();
+        let affordable = usize::try_from(max_work / costliest.unwrap_or(1)).unwrap_or(usize::MAX);
+        let count = tokens
+            .div_ceil(affordable.min(max_patches / tower.geometry.patches_per_token()).max(1));
         let chunk = |at| Chunk {
             tokens: tokens * at / count..tokens * (at + 1) / count,
             state: None,
             results: Vec::new(),
         };
 
-        let place = |[row, column]: [usize; 2]| [0, row as u32, column as u32];
-        let places = Vec::from_iter(layout.patches(0..tokens).into_iter().map(place));
+        let position = |[row, column]: [usize; 2]| [0, row as u32, column as u32];
+        let positions = Vec::from_iter(layout.patches(0..tokens).into_iter().map(position));
         let (rotations, chunks) =
-            (tower.rope.rotations_at(&places)?, (0..count).map(chunk).collect());
+            (tower.rope.rotations_at(&positions)?, (0..count).map(chunk).collect());
         Ok(Self { picture, layout, rotations, chunks, prepared: None, passes: 0, work_done: 0 })
     }
 
-    /// Starts passes until `work` of [`Tower::work`] is under way. If that is all of it, gives the
+    /// Starts passes until `work` of [`VisionTower::work`] is under way. If that is all of it, gives the
     /// result: `[tokens, outputs]` for each level, in reading order.
     pub fn advance(
         &mut self,
-        tower: &Tower,
+        tower: &VisionTower,
         backend: &Backend,
         work: u64,
     ) -> Result<Option<Vec<Array>>> {
@@ -92,7 +93,7 @@ impl Encoding {
     }
 
     /// Finishes one block for a chunk, or embeds it, and begins the next block.
-    fn pass(&mut self, tower: &Tower) -> Result<()> {
+    fn pass(&mut self, tower: &VisionTower) -> Result<()> {
         let (stage, index) = (self.passes / self.chunks.len(), self.passes % self.chunks.len());
         let block = stage.checked_sub(1).map(|block| &tower.blocks[block]);
         if let Some(block) = block.filter(|_| index == 0) {
@@ -106,20 +107,25 @@ impl Encoding {
         let Chunk { tokens, state, results } = &mut self.chunks[index];
         let x = match (block, state.take()) {
             (Some(block), Some([x, _])) => {
-                let whole = tower.work_a_token(block, self.layout.token_count());
-                self.work_done += (whole - tower.opening_work_a_token()) * tokens.len() as u64;
+                let whole = tower.work_per_token(block, self.layout.token_count());
+                self.work_done += (whole - tower.qkv_work_per_token()) * tokens.len() as u64;
                 let all = self.prepared.as_ref().context("the block has not begun")?;
                 let x =
                     block.finish(&x, all, &self.layout.runs(tokens.clone(), block.is_windowed))?;
-                results
-                    .extend(block.tap.as_ref().map(|tap| tap.apply(&x, tokens.len())).transpose()?);
+                results.extend(
+                    block
+                        .deepstack
+                        .as_ref()
+                        .map(|deepstack| deepstack.apply(&x, tokens.len()))
+                        .transpose()?,
+                );
                 x
             }
             _ => tower.embedding.apply(&self.picture, &self.layout.patches(tokens.clone()))?,
         };
         match tower.blocks.get(stage) {
             Some(next) => {
-                self.work_done += tower.opening_work_a_token() * tokens.len() as u64;
+                self.work_done += tower.qkv_work_per_token() * tokens.len() as u64;
                 *state = Some([x.clone(), next.begin(&x)?]);
             }
             None => results.push(tower.merger.apply(&x, tokens.len())?),
@@ -143,19 +149,19 @@ mod tests {
     use slabserve_kernels::{Device, Float, Settings};
 
     use super::*;
-    use crate::Blueprint;
+    use crate::ModelLoader;
 
     #[test]
     fn every_pass_counts_as_work_so_a_slice_can_end_after_any() -> Result<()> {
         let settings = Settings { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
         let backend = Backend::open(settings)?;
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/fixtures");
-        let model = Blueprint::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
+        let model = ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
         let tower = model.tower.unwrap();
         let side = 4 * tower.geometry.side();
         let frames = vec![vec![0; side * side * 3]];
         let picture = Picture { width: side, height: side, frames, colours: [[0.5; 3]; 2] };
-        let mut encoding = Encoding::new(&tower, picture.into(), 16, u64::MAX)?;
+        let mut encoding = ImageEncoding::new(&tower, picture.into(), 16, u64::MAX)?;
 
         for passes in 1.. {
             let levels = encoding.advance(&tower, &backend, encoding.work_done + 1)?;

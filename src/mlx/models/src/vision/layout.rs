@@ -6,7 +6,7 @@ use slabserve_kernels::Run;
 
 use super::Geometry;
 
-pub struct Layout {
+pub struct PatchLayout {
     geometry: Geometry,
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
@@ -16,13 +16,13 @@ pub struct Layout {
     windows: Vec<Range<usize>>,
 }
 
-impl Layout {
+impl PatchLayout {
     pub fn new(
         geometry: Geometry,
         grid @ [rows, columns]: [usize; 2],
         window: Option<usize>,
     ) -> Self {
-        let (side, patches) = (window.unwrap_or(rows.max(columns)), geometry.patches_a_token());
+        let (side, patches) = (window.unwrap_or(rows.max(columns)), geometry.patches_per_token());
         let (mut tokens, mut windows) = (Vec::with_capacity(rows * columns), Vec::new());
         for top in (0..rows).step_by(side) {
             for left in (0..columns).step_by(side) {
@@ -52,7 +52,7 @@ impl Layout {
 
     /// What the patches of these tokens see.
     pub fn runs(&self, tokens: Range<usize>, is_windowed: bool) -> Vec<Run> {
-        let patches = self.geometry.patches_a_token();
+        let patches = self.geometry.patches_per_token();
         let (start, end) = (tokens.start * patches, tokens.end * patches);
         if !is_windowed {
             return vec![Run { queries: start..end, keys: 0..self.tokens.len() * patches }];

@@ -9,7 +9,7 @@ pub(crate) mod siglip;
 
 use anyhow::Result;
 use embedding::PatchEmbedding;
-pub use encoding::Encoding;
+pub use encoding::ImageEncoding;
 use mlx_rs::Array;
 use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
 
@@ -43,7 +43,7 @@ pub struct Geometry {
     pub frames: usize,
 }
 
-pub struct Tower {
+pub struct VisionTower {
     pub geometry: Geometry,
     /// The tokens of every picture, if the tower takes only one size.
     pub tile_tokens: Option<usize>,
@@ -54,13 +54,13 @@ pub struct Tower {
     rope: Box<dyn Rope>,
     /// The side of a window in tokens, for the blocks that have one.
     window: Option<usize>,
-    blocks: Vec<Block>,
+    blocks: Vec<VisionBlock>,
     /// In the matrices of one block.
     block_parameters: usize,
-    merger: Merger,
+    merger: PatchMerger,
 }
 
-struct Block {
+struct VisionBlock {
     norm1: Box<dyn Norm>,
     qkv: Box<dyn Matrix>,
     attention: PatchAttention,
@@ -69,22 +69,22 @@ struct Block {
     norm2: Box<dyn Norm>,
     mlp: Mlp,
     /// Makes a further level of the result from this block's output.
-    tap: Option<Merger>,
+    deepstack: Option<PatchMerger>,
 }
 
-struct Merger {
+struct PatchMerger {
     norm: Box<dyn Norm>,
     /// Of one patch or of a whole token: what `norm` takes.
     norm_width: usize,
-    projection: Projection,
+    projector: Projector,
 }
 
-enum Projection {
+enum Projector {
     Linear(Box<dyn Matrix>),
     Mlp(Mlp),
 }
 
-impl Block {
+impl VisionBlock {
     /// The half that needs no other patch.
     fn begin(&self, x: &Array) -> Result<Array> {
         self.qkv.apply(&self.norm1.apply(x)?)
@@ -98,14 +98,14 @@ impl Block {
     }
 }
 
-impl Merger {
+impl PatchMerger {
     /// `[patches, hidden]` to `[tokens, outputs]`.
     fn apply(&self, x: &Array, tokens: usize) -> Result<Array> {
         let normed = self.norm.apply(&x.reshape(&[-1, self.norm_width as i32])?)?;
         let merged = normed.reshape(&[tokens as i32, -1])?;
-        match &self.projection {
-            Projection::Linear(matrix) => matrix.apply(&merged),
-            Projection::Mlp(mlp) => mlp.apply(&merged),
+        match &self.projector {
+            Projector::Linear(matrix) => matrix.apply(&merged),
+            Projector::Mlp(mlp) => mlp.apply(&merged),
         }
     }
 }
@@ -121,36 +121,36 @@ impl Geometry {
         [picture.height / self.side(), picture.width / self.side()]
     }
 
-    fn patches_a_token(self) -> usize {
+    fn patches_per_token(self) -> usize {
         self.merge * self.merge
     }
 }
 
-impl Tower {
+impl VisionTower {
     /// The floating-point operations in the blocks, for a picture of this many tokens.
     pub fn work(&self, tokens: usize) -> u64 {
-        self.blocks.iter().map(|block| self.work_a_token(block, tokens) * tokens as u64).sum()
+        self.blocks.iter().map(|block| self.work_per_token(block, tokens) * tokens as u64).sum()
     }
 
-    fn work_a_token(&self, block: &Block, tokens: usize) -> u64 {
+    fn work_per_token(&self, block: &VisionBlock, tokens: usize) -> u64 {
         let window = self.window.filter(|_| block.is_windowed);
         let seen = window.map_or(tokens, |side| tokens.min(side * side));
-        let patches = self.geometry.patches_a_token();
+        let patches = self.geometry.patches_per_token();
         (patches * (2 * self.block_parameters + 4 * seen * patches * self.hidden)) as u64
     }
 
-    /// The part of that which [`Block::begin`] does.
-    fn opening_work_a_token(&self) -> u64 {
-        (self.geometry.patches_a_token() * 2 * 3 * self.hidden * self.hidden) as u64
+    /// The part of that which [`VisionBlock::begin`] does.
+    fn qkv_work_per_token(&self) -> u64 {
+        (self.geometry.patches_per_token() * 2 * 3 * self.hidden * self.hidden) as u64
     }
 
     /// How many values a token's result has, in all its levels.
     pub fn result_values(&self) -> usize {
-        self.outputs * (1 + self.blocks.iter().filter(|block| block.tap.is_some()).count())
+        self.outputs * (1 + self.blocks.iter().filter(|block| block.deepstack.is_some()).count())
     }
 
     /// How many it has between slices: its stream, and three copies of its queries, keys and values.
     pub fn working_values(&self) -> usize {
-        self.geometry.patches_a_token() * self.hidden * 10
+        self.geometry.patches_per_token() * self.hidden * 10
     }
 }

@@ -5,8 +5,8 @@ use serde::Deserialize;
 use slabserve_kernels::{Curve, PatchSpec};
 
 use super::embedding::PatchEmbedding;
-use super::{Block, Geometry, Merger, Projection, Tower};
-use crate::config::{Config, Size};
+use super::{Geometry, PatchMerger, Projector, VisionBlock, VisionTower};
+use crate::config::{ModelConfig, Size};
 use crate::layers::{Mlp, curve_named};
 use crate::weights::Weights;
 
@@ -37,7 +37,7 @@ struct RopeFields {
 }
 
 /// What the two generations share.
-struct Shape<'a> {
+struct CommonConfig<'a> {
     fields: Fields,
     weights: Weights<'a>,
     geometry: Geometry,
@@ -49,14 +49,14 @@ struct Shape<'a> {
 }
 
 /// RMS norms, gated MLPs, and windows in most blocks.
-pub fn load_qwen2_5(config: &Config, weights: &Weights) -> Result<Option<Tower>> {
-    let Some(shape) = Shape::read(config, weights, 14)? else { return Ok(None) };
-    let Shape { ref fields, ref weights, hidden, merged, outputs, .. } = shape;
+pub fn load_qwen2_5(config: &ModelConfig, weights: &Weights) -> Result<Option<VisionTower>> {
+    let Some(common) = CommonConfig::read(config, weights, 14)? else { return Ok(None) };
+    let CommonConfig { ref fields, ref weights, hidden, merged, outputs, .. } = common;
     let (width, curve) = (
         or(fields.intermediate_size, 3420),
         curve_named(fields.hidden_act.as_deref().unwrap_or("silu"))?,
     );
-    let window = or(fields.window_size, 112) / shape.geometry.side();
+    let window = or(fields.window_size, 112) / common.geometry.side();
     ensure!(window > 0, "vision_config's window_size is less than one token");
     let full = fields.fullatt_block_indexes.as_deref().unwrap_or(&[7, 15, 23, 31]);
 
@@ -64,7 +64,7 @@ pub fn load_qwen2_5(config: &Config, weights: &Weights) -> Result<Option<Tower>>
         let block = weights.at("blocks").at(index);
         let norms = [block.rms_norm("norm1", hidden, EPS)?, block.rms_norm("norm2", hidden, EPS)?];
         let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, [hidden, width], curve, true)?;
-        Ok(Block { is_windowed: !full.contains(&index), ..shape.block(&block, norms, mlp)? })
+        Ok(VisionBlock { is_windowed: !full.contains(&index), ..common.block(&block, norms, mlp)? })
     };
     let mlp = Mlp::plain(
         &weights.at("merger.mlp"),
@@ -73,66 +73,71 @@ pub fn load_qwen2_5(config: &Config, weights: &Weights) -> Result<Option<Tower>>
         Curve::Gelu,
         true,
     )?;
-    let merger = Merger {
+    let merger = PatchMerger {
         norm: weights.rms_norm("merger.ln_q", hidden, EPS)?,
         norm_width: hidden,
-        projection: Projection::Mlp(mlp),
+        projector: Projector::Mlp(mlp),
     };
     let blocks = (0..or(fields.depth, 32)).map(block).collect::<Result<_>>()?;
-    let tower = shape.tower(shape.embedding(false)?, blocks, 3 * hidden * width, merger)?;
-    Ok(Some(Tower { window: Some(window), ..tower }))
+    let tower = common.tower(common.embedding(false)?, blocks, 3 * hidden * width, merger)?;
+    Ok(Some(VisionTower { window: Some(window), ..tower }))
 }
 
-/// Layer norms, plain MLPs, learned positions, and taps after the blocks in `usual_taps` unless
+/// Layer norms, plain MLPs, learned positions, and taps after the blocks in `default_indexes` unless
 /// the config lists others.
 pub fn load_qwen3(
-    config: &Config,
+    config: &ModelConfig,
     weights: &Weights,
-    usual_taps: &[usize],
-) -> Result<Option<Tower>> {
+    default_indexes: &[usize],
+) -> Result<Option<VisionTower>> {
     const MLP: [&str; 2] = ["linear_fc1", "linear_fc2"];
-    let Some(shape) = Shape::read(config, weights, 16)? else { return Ok(None) };
-    let Shape { ref fields, ref weights, hidden, merged, outputs, .. } = shape;
+    let Some(common) = CommonConfig::read(config, weights, 16)? else { return Ok(None) };
+    let CommonConfig { ref fields, ref weights, hidden, merged, outputs, .. } = common;
     let (width, curve) = (
         or(fields.intermediate_size, 4304),
         curve_named(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?,
     );
-    let taps = fields
+    let deepstack_indexes = fields
         .deepstack_visual_indexes
         .as_deref()
-        .filter(|_| !usual_taps.is_empty())
-        .unwrap_or(usual_taps);
+        .filter(|_| !default_indexes.is_empty())
+        .unwrap_or(default_indexes);
 
     let merger = |weights: Weights, norm_width| {
         let mlp = Mlp::plain(&weights, MLP, [merged, merged, outputs], Curve::Gelu, true)?;
-        anyhow::Ok(Merger {
+        anyhow::Ok(PatchMerger {
             norm: weights.layer_norm("norm", norm_width, EPS, true)?,
             norm_width,
-            projection: Projection::Mlp(mlp),
+            projector: Projector::Mlp(mlp),
         })
     };
     let block = |index: usize| {
         let block = weights.at("blocks").at(index);
         let norm = |name| block.layer_norm(name, hidden, EPS, true);
         let mlp = Mlp::plain(&block.at("mlp"), MLP, [hidden, width, hidden], curve, true)?;
-        let tap = taps.iter().position(|&after| after == index);
-        let tap = tap.map(|tap| merger(weights.at("deepstack_merger_list").at(tap), merged));
-        Ok(Block {
-            tap: tap.transpose()?,
-            ..shape.block(&block, [norm("norm1")?, norm("norm2")?], mlp)?
+        let deepstack = deepstack_indexes.iter().position(|&after| after == index);
+        let deepstack = deepstack
+            .map(|deepstack| merger(weights.at("deepstack_merger_list").at(deepstack), merged));
+        Ok(VisionBlock {
+            deepstack: deepstack.transpose()?,
+            ..common.block(&block, [norm("norm1")?, norm("norm2")?], mlp)?
         })
     };
     let side = or(fields.num_position_embeddings, 2304).isqrt();
-    let embedding = shape.embedding(true)?.with_positions(weights, "pos_embed", side, hidden)?;
+    let embedding = common.embedding(true)?.with_positions(weights, "pos_embed", side, hidden)?;
     let blocks = (0..or(fields.depth, 27)).map(block).collect::<Result<_>>()?;
-    shape
+    common
         .tower(embedding, blocks, 2 * hidden * width, merger(weights.at("merger"), hidden)?)
         .map(Some)
 }
 
-impl<'a> Shape<'a> {
+impl<'a> CommonConfig<'a> {
     /// Converters for text alone keep the tower's config, and drop its weights.
-    fn read(config: &Config, weights: &Weights<'a>, usual_patch: usize) -> Result<Option<Self>> {
+    fn read(
+        config: &ModelConfig,
+        weights: &Weights<'a>,
+        default_patch: usize,
+    ) -> Result<Option<Self>> {
         let weights = weights.find_module("blocks", "patch_embed", "visual");
         let (Some(vision), Some(weights)) = (config.of_vision_model(), weights) else {
             return Ok(None);
@@ -144,14 +149,14 @@ impl<'a> Shape<'a> {
             "vision_config's hidden_size must be a multiple of four times num_heads"
         );
         let geometry = Geometry {
-            patch: or(fields.patch_size, usual_patch),
+            patch: or(fields.patch_size, default_patch),
             merge: or(fields.spatial_merge_size, 2),
             frames: or(fields.temporal_patch_size, 2),
         };
         Ok(Some(Self {
             weights: weights.without_norm_offset(),
             spec: PatchSpec { heads, head_dim: hidden / heads, frequencies: hidden / heads / 2 },
-            merged: hidden * geometry.patches_a_token(),
+            merged: hidden * geometry.patches_per_token(),
             outputs: or(fields.out_hidden_size, 3584),
             fields,
             geometry,
@@ -175,8 +180,8 @@ impl<'a> Shape<'a> {
         block: &Weights,
         [norm1, norm2]: [Box<dyn slabserve_kernels::Norm>; 2],
         mlp: Mlp,
-    ) -> Result<Block> {
-        Ok(Block {
+    ) -> Result<VisionBlock> {
+        Ok(VisionBlock {
             norm1,
             qkv: block.linear("attn.qkv", [3 * self.hidden, self.hidden], true)?.matrix,
             attention: block.backend.patch_attention(self.spec)?,
@@ -184,7 +189,7 @@ impl<'a> Shape<'a> {
             proj: block.linear("attn.proj", [self.hidden, self.hidden], true)?.matrix,
             norm2,
             mlp,
-            tap: None,
+            deepstack: None,
         })
     }
 
@@ -192,10 +197,10 @@ impl<'a> Shape<'a> {
     fn tower(
         &self,
         embedding: PatchEmbedding,
-        blocks: Vec<Block>,
+        blocks: Vec<VisionBlock>,
         mlp_parameters: usize,
-        merger: Merger,
-    ) -> Result<Tower> {
+        merger: PatchMerger,
+    ) -> Result<VisionTower> {
         let theta = self
             .fields
             .rope_parameters
@@ -206,7 +211,7 @@ impl<'a> Shape<'a> {
         let pair =
             |index: usize| (1 + index / half, theta.powf(-((index % half) as f32) / half as f32));
         let (axes, frequencies) = (0..2 * half).map(pair).unzip();
-        Ok(Tower {
+        Ok(VisionTower {
             geometry: self.geometry,
             tile_tokens: None,
             hidden: self.hidden,
@@ -221,6 +226,6 @@ impl<'a> Shape<'a> {
     }
 }
 
-fn or<const MOST: usize>(size: Option<Size<1, MOST>>, usual: usize) -> usize {
-    size.map_or(usual, |size| size.0)
+fn or<const MAX: usize>(size: Option<Size<1, MAX>>, default: usize) -> usize {
+    size.map_or(default, |size| size.0)
 }

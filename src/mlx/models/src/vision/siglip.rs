@@ -5,8 +5,8 @@ use serde::Deserialize;
 use slabserve_kernels::PatchSpec;
 
 use super::embedding::PatchEmbedding;
-use super::{Block, Geometry, Merger, Projection, Tower};
-use crate::config::{Config, Epsilon, Size};
+use super::{Geometry, PatchMerger, Projector, VisionBlock, VisionTower};
+use crate::config::{Epsilon, ModelConfig, Size};
 use crate::layers::{Mlp, Rotary, curve_named};
 use crate::weights::Weights;
 
@@ -27,11 +27,15 @@ struct ConnectorFields {
     scale_factor: Option<Size<1, 16>>,
 }
 
-pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option<Tower>> {
+pub fn load(
+    config: &ModelConfig,
+    weights: &Weights,
+    outputs: usize,
+) -> Result<Option<VisionTower>> {
     let tower = weights.find_module("encoder", "embeddings", "model.vision_model");
     let (Some(vision), Some(tower)) = (config.of_vision_model(), tower) else { return Ok(None) };
     // Configs leave out what equals transformers' defaults.
-    let usual = [
+    let default = [
         ("hidden_size", 1152),
         ("intermediate_size", 3072),
         ("num_hidden_layers", 12),
@@ -39,7 +43,7 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
         ("image_size", 224),
         ("patch_size", 32),
     ];
-    let vision = usual.into_iter().fold(vision, |vision, (key, value)| vision.or(key, value));
+    let vision = default.into_iter().fold(vision, |vision, (key, value)| vision.or(key, value));
     let fields: Fields = vision.parse().context("in vision_config")?;
     let (Size(hidden), Size(width), Size(heads)) =
         (fields.hidden_size, fields.intermediate_size, fields.num_attention_heads);
@@ -60,7 +64,7 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
     let block = |index: usize| {
         let block = tower.at("encoder.layers").at(index);
         let project = |name| block.at("self_attn").projection(name, [hidden, hidden], true);
-        Ok(Block {
+        Ok(VisionBlock {
             norm1: block.layer_norm("layer_norm1", hidden, eps, true)?,
             qkv: block.matrix(&[project("q_proj")?, project("k_proj")?, project("v_proj")?])?,
             attention: weights.backend.patch_attention(PatchSpec {
@@ -78,13 +82,13 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
                 curve,
                 true,
             )?,
-            tap: None,
+            deepstack: None,
         })
     };
     let prefix = weights.find_prefix("connector", "vision_model").unwrap_or("model.");
     let connector = format!("{prefix}connector.modality_projection.proj");
     let connector = weights.linear(&connector, [outputs, hidden * merge * merge], false)?.matrix;
-    Ok(Some(Tower {
+    Ok(Some(VisionTower {
         geometry,
         tile_tokens: Some((side / merge).pow(2)),
         hidden,
@@ -101,10 +105,10 @@ pub fn load(config: &Config, weights: &Weights, outputs: usize) -> Result<Option
         window: None,
         blocks: (0..fields.num_hidden_layers.0).map(block).collect::<Result<_>>()?,
         block_parameters: 4 * hidden * hidden + 2 * hidden * width,
-        merger: Merger {
+        merger: PatchMerger {
             norm: tower.layer_norm("post_layernorm", hidden, eps, true)?,
             norm_width: hidden,
-            projection: Projection::Linear(connector),
+            projector: Projector::Linear(connector),
         },
     }))
 }

@@ -1,15 +1,15 @@
 //! Turns names in a checkpoint into operations on the backend.
 
+mod dry_run;
 mod projection;
-mod rehearsal;
 
 use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
-pub use projection::{Place, Projection};
-pub use rehearsal::Tally;
-use rehearsal::Unloaded;
+use dry_run::Unloaded;
+pub use dry_run::WeightStats;
+pub use projection::{LoraTarget, Projection};
 use slabserve_kernels::{
     Activation, Backend, Expert, Experts, Float, HeadMatrices, HeadWeights, Norm, Origin, Routing,
     Tensor,
@@ -19,7 +19,7 @@ use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::quantization::Quantization;
 
-pub enum Source {
+pub enum WeightSource {
     Stored(Checkpoint),
     Random(Float),
 }
@@ -30,15 +30,15 @@ pub struct Weights<'a> {
     pub backend: &'a Backend,
     /// Added to the weight of each norm. Some families store that less one.
     pub norm_offset: f32,
-    source: &'a Source,
+    source: &'a WeightSource,
     quantization: &'a Quantization,
     adapters: &'a [Adapter],
     prefix: String,
     /// In a rehearsal nothing is read, and this measures the matrices.
-    rehearsal: Option<&'a RefCell<Tally>>,
+    dry_run: Option<&'a RefCell<WeightStats>>,
 }
 
-impl Source {
+impl WeightSource {
     pub fn float(&self) -> Float {
         match self {
             Self::Stored(checkpoint) => checkpoint.float(),
@@ -49,11 +49,11 @@ impl Source {
 
 impl<'a> Weights<'a> {
     pub fn new(
-        source: &'a Source,
+        source: &'a WeightSource,
         quantization: &'a Quantization,
         adapters: &'a [Adapter],
         backend: &'a Backend,
-        rehearsal: Option<&'a RefCell<Tally>>,
+        dry_run: Option<&'a RefCell<WeightStats>>,
     ) -> Self {
         Self {
             backend,
@@ -62,7 +62,7 @@ impl<'a> Weights<'a> {
             quantization,
             adapters,
             prefix: String::new(),
-            rehearsal,
+            dry_run,
         }
     }
 
@@ -80,7 +80,7 @@ impl<'a> Weights<'a> {
 
     /// For telling apart the layouts that a checkpoint may have. Random weights have no tensor.
     pub fn shape_of(&self, name: &str) -> Option<&'a [usize]> {
-        let Source::Stored(checkpoint) = self.source else { return None };
+        let WeightSource::Stored(checkpoint) = self.source else { return None };
         checkpoint.shape_of(&format!("{}{name}", self.prefix))
     }
 
@@ -91,28 +91,28 @@ impl<'a> Weights<'a> {
     /// Whether any tensor is under `path`. If a layout hung on one tensor, a checkpoint that lacks
     /// just that one would be said to lack a tensor of another layout.
     pub fn has_under(&self, path: &str) -> bool {
-        let Source::Stored(checkpoint) = self.source else { return false };
+        let WeightSource::Stored(checkpoint) = self.source else { return false };
         checkpoint.has_prefix(&self.at(path).prefix)
     }
 
     /// See [`Checkpoint::find_prefix`]. Random weights have no names to search.
     pub fn find_prefix(&self, part: &str, sibling: &str) -> Option<&'a str> {
-        let Source::Stored(checkpoint) = self.source else { return None };
+        let WeightSource::Stored(checkpoint) = self.source else { return None };
         checkpoint.find_prefix(part, sibling)
     }
 
     /// The weights of the module that has `part`, wherever the checkpoint nests it. Random weights
-    /// have every module, under the name `usual`.
-    pub fn find_module(&self, part: &str, sibling: &str, usual: &str) -> Option<Self> {
-        if matches!(self.source, Source::Random(_)) {
-            return Some(self.at(usual));
+    /// have every module, under the name `default`.
+    pub fn find_module(&self, part: &str, sibling: &str, default: &str) -> Option<Self> {
+        if matches!(self.source, WeightSource::Random(_)) {
+            return Some(self.at(default));
         }
         Some(Self { prefix: self.find_prefix(part, sibling)?.to_owned(), ..*self })
     }
 
     /// Whether the checkpoint stores the two modules byte for byte alike.
     pub fn are_identical(&self, modules: [&str; 2]) -> Result<bool> {
-        let Source::Stored(checkpoint) = self.source else { return Ok(true) };
+        let WeightSource::Stored(checkpoint) = self.source else { return Ok(true) };
         for part in ["weight", "scales", "biases"] {
             let [a, b] = modules.map(|module| format!("{}{module}.{part}", self.prefix));
             if !checkpoint.are_identical(&a, &b)? {
@@ -125,8 +125,8 @@ impl<'a> Weights<'a> {
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = format!("{}{name}", self.prefix);
         match *self.source {
-            Source::Stored(ref checkpoint) => checkpoint.tensor(&name, shape),
-            Source::Random(float) => {
+            WeightSource::Stored(ref checkpoint) => checkpoint.tensor(&name, shape),
+            WeightSource::Random(float) => {
                 let mut hasher = DefaultHasher::new();
                 name.hash(&mut hasher);
                 // Small enough that activations keep their size from layer to layer.
@@ -140,7 +140,7 @@ impl<'a> Weights<'a> {
     /// A stack of matrices of this shape, each of which is stored with its inputs first.
     pub fn transposed(&self, name: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Tensor> {
         let stored = self.tensor(name, &[count, inputs, outputs])?;
-        if self.rehearsal.is_some() {
+        if self.dry_run.is_some() {
             Ok(Tensor { shape: vec![count, outputs, inputs], ..stored })
         } else {
             stored.transposed()
@@ -150,11 +150,7 @@ impl<'a> Weights<'a> {
     /// A small tensor, flat.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = self.tensor(name, shape)?;
-        if self.rehearsal.is_some() {
-            Ok(vec![0.0; tensor.element_count()])
-        } else {
-            tensor.to_f32()
-        }
+        if self.dry_run.is_some() { Ok(vec![0.0; tensor.element_count()]) } else { tensor.to_f32() }
     }
 
     pub fn experts(
@@ -171,7 +167,8 @@ impl<'a> Weights<'a> {
         let experts = &Vec::from_iter(experts.iter().map(quantize));
         let tensors = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
         let chosen = experts.iter().take(routing.chosen);
-        if self.rehearses(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum()) {
+        if self.count_if_dry_run(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum())
+        {
             return Ok(Box::new(Unloaded));
         }
         self.backend.experts(experts, routing, activation)
@@ -183,7 +180,7 @@ impl<'a> Weights<'a> {
         let origin = Origin::Random { seed: 0, mean: 0.0, spread: 0.0 };
         let floats =
             Tensor { shape: vec![heads * outputs, inputs], float: self.source.float(), origin };
-        if self.rehearses([&floats], heads * outputs) {
+        if self.count_if_dry_run([&floats], heads * outputs) {
             return Ok(Box::new(Unloaded));
         }
         self.backend.head_matrices(weights)
@@ -191,7 +188,7 @@ impl<'a> Weights<'a> {
 
     pub fn rms_norm(&self, name: &str, size: usize, eps: f32) -> Result<Box<dyn Norm>> {
         let weight = self.norm_weight(name, size)?;
-        if self.rehearsal.is_some() {
+        if self.dry_run.is_some() {
             Ok(Box::new(Unloaded))
         } else {
             self.backend.rms_norm(weight, eps)
@@ -207,7 +204,7 @@ impl<'a> Weights<'a> {
     ) -> Result<Box<dyn Norm>> {
         let weight = self.norm_weight(name, size)?;
         let bias = biased.then(|| self.at(name).values("bias", &[size])).transpose()?;
-        if self.rehearsal.is_some() {
+        if self.dry_run.is_some() {
             Ok(Box::new(Unloaded))
         } else {
             self.backend.layer_norm(weight, bias, eps)
@@ -216,8 +213,8 @@ impl<'a> Weights<'a> {
 
     pub fn norm_weight(&self, name: &str, size: usize) -> Result<Vec<f32>> {
         let mut weight = self.at(name).values("weight", &[size])?;
-        let offset = if let Source::Random(_) = self.source { 1.0 } else { self.norm_offset };
-        if self.rehearsal.is_none() {
+        let offset = if let WeightSource::Random(_) = self.source { 1.0 } else { self.norm_offset };
+        if self.dry_run.is_none() {
             weight.iter_mut().for_each(|element| *element += offset);
         }
         Ok(weight)

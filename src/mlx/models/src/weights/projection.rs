@@ -4,7 +4,7 @@ use anyhow::Result;
 use slabserve_kernels::{LowRank, Matrix, Tensor};
 
 use super::Weights;
-use super::rehearsal::Unloaded;
+use super::dry_run::Unloaded;
 use crate::layers::Linear;
 
 #[derive(Clone)]
@@ -12,12 +12,12 @@ pub struct Projection {
     pub weight: Tensor,
     pub bias: Option<Vec<f32>>,
     /// By which adapters find it.
-    pub place: Option<Place>,
+    pub lora_target: Option<LoraTarget>,
 }
 
 /// The outputs of `module`, whose weight is `whole`, from `first` on.
 #[derive(Clone)]
-pub struct Place {
+pub struct LoraTarget {
     pub module: String,
     pub whole: Tensor,
     pub first: usize,
@@ -27,8 +27,9 @@ impl Projection {
     /// `count` of its outputs, from `first` on.
     pub fn outputs(&self, first: usize, count: usize) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
-        let place = self.place.clone().map(|it| Place { first: it.first + first, ..it });
-        Self { weight: self.weight.rows(first..first + count), bias, place }
+        let lora_target =
+            self.lora_target.clone().map(|it| LoraTarget { first: it.first + first, ..it });
+        Self { weight: self.weight.rows(first..first + count), bias, lora_target }
     }
 }
 
@@ -43,9 +44,9 @@ impl Weights<'_> {
         let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
         let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
         let module = format!("{}{name}", self.prefix);
-        let place = Place { module, whole: weight.clone(), first: 0 };
-        let weight = self.quantization.of_projection(&place.module, weight);
-        Ok(Projection { weight, bias, place: Some(place) })
+        let lora_target = LoraTarget { module, whole: weight.clone(), first: 0 };
+        let weight = self.quantization.of_projection(&lora_target.module, weight);
+        Ok(Projection { weight, bias, lora_target: Some(lora_target) })
     }
 
     pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
@@ -61,7 +62,7 @@ impl Weights<'_> {
     pub fn updates(&self, parts: &[Projection]) -> Result<Option<LowRank>> {
         let updates = self.adapters.iter().map(|adapter| adapter.updates(parts));
         let updates = updates.collect::<Result<Vec<_>>>()?;
-        if self.rehearsal.is_some() || updates.iter().all(Vec::is_empty) {
+        if self.dry_run.is_some() || updates.iter().all(Vec::is_empty) {
             return Ok(None);
         }
         let outputs = parts.iter().map(|part| part.weight.shape[0]).sum();
@@ -71,7 +72,7 @@ impl Weights<'_> {
     /// The same product, which no adapter reaches.
     pub fn matrix(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
         let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
-        if self.rehearses(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
+        if self.count_if_dry_run(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
             return Ok(Box::new(Unloaded));
         }
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();

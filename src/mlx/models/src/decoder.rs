@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
 use slabserve_kernels::{AdapterChoices, Backend, Batch, Norm, Rope, Scale, Slab, Stateful};
 
-use crate::Tower;
-use crate::layers::{Rotary, Vocabulary};
+use crate::VisionTower;
+use crate::layers::{EmbeddingAndHead, Rotary};
 
-pub struct Model {
-    pub(crate) vocabulary: Vocabulary,
+pub struct Decoder {
+    pub(crate) vocabulary: EmbeddingAndHead,
     pub(crate) rope: Box<dyn Rope>,
     /// Takes the place of `rope` in layers with a window.
     pub(crate) sliding_rope: Option<Box<dyn Rope>>,
@@ -25,7 +25,7 @@ pub struct Model {
     /// How many a row may pick from.
     pub adapters: usize,
     /// Its results reach [`Self::forward`] as the batch's inlays.
-    pub tower: Option<Tower>,
+    pub tower: Option<VisionTower>,
     /// A sequence longer than this has other rotary frequencies, at all of its positions.
     pub short_context: Option<usize>,
 }
@@ -37,8 +37,8 @@ pub struct Branch {
 }
 
 pub trait Layer {
-    /// `[tokens, hidden]` in and out. It takes one slab from `step` for each of its states.
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array>;
+    /// `[tokens, hidden]` in and out. It takes one slab from `context` for each of its states.
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array>;
 
     /// Any number, of any kinds.
     fn states(&self) -> Vec<&dyn Stateful> {
@@ -46,17 +46,17 @@ pub trait Layer {
     }
 }
 
-pub struct Step<'a> {
+pub struct ForwardContext<'a> {
     pub batch: &'a Batch,
     pub rotations: Array,
     pub sliding_rotations: Option<Array>,
     slabs: IterMut<'a, Slab>,
 }
 
-impl Model {
+impl Decoder {
     /// `[tokens]` of ids to `[tokens, hidden]`. `slabs` go with [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
-        let mut step = Step {
+        let mut ctx = ForwardContext {
             batch,
             rotations: self.rope.rotations(batch)?,
             sliding_rotations: self
@@ -71,7 +71,8 @@ impl Model {
         // Each addition shares a kernel with the norm that follows it.
         let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
         for (index, (branch, next_norm)) in self.branches.iter().zip(next_norms).enumerate() {
-            let mut delta = self.branch_scale.apply(branch.layer.forward(&normed, &mut step)?)?;
+            let mut delta =
+                self.branch_scale.apply(branch.layer.forward(&normed, &mut ctx)?)?;
             // A model whose pictures have more levels has two branches in each layer.
             if index % 2 == 1 {
                 delta = batch.inlays.apply(1 + index / 2, delta)?;
@@ -108,7 +109,7 @@ impl Model {
         Ok(Self { sliding_rope, max_context: self.max_context.or(rotary.max_context), ..self })
     }
 
-    pub(crate) fn with_tower(self, tower: Option<Tower>) -> Result<Self> {
+    pub(crate) fn with_tower(self, tower: Option<VisionTower>) -> Result<Self> {
         let (hidden, outputs) = (self.vocabulary.hidden, tower.as_ref().map(|tower| tower.outputs));
         ensure!(
             outputs.is_none_or(|it| it == hidden),
@@ -122,7 +123,7 @@ impl Model {
     }
 }
 
-impl<'a> Step<'a> {
+impl<'a> ForwardContext<'a> {
     pub fn next_slab(&mut self) -> Result<&'a mut Slab> {
         self.slabs.next().context("a layer has no slab")
     }

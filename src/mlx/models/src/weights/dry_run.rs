@@ -10,7 +10,7 @@ use slabserve_kernels::{Experts, HeadMatrices, Matrix, Norm, Tensor};
 use super::Weights;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct WeightStats {
     /// The bytes in each format, by its name.
     pub bytes: BTreeMap<String, usize>,
     /// How many outputs the matrices have for one token.
@@ -19,22 +19,22 @@ pub struct Tally {
 
 impl Weights<'_> {
     /// Counts `tensors` if this is a rehearsal.
-    pub(super) fn rehearses<'t>(
+    pub(super) fn count_if_dry_run<'t>(
         &self,
         tensors: impl IntoIterator<Item = &'t Tensor>,
         width: usize,
     ) -> bool {
-        let Some(mut tally) = self.rehearsal.map(RefCell::borrow_mut) else { return false };
+        let Some(mut stats) = self.dry_run.map(RefCell::borrow_mut) else { return false };
         for tensor in tensors {
             let (count, float) = (tensor.element_count(), self.source.float());
             let (format, bytes) = match tensor.scheme() {
                 Some(scheme) => (scheme.to_string(), scheme.bytes(count, float)),
                 None => (format!("{float:?}"), count.saturating_mul(float.bytes())),
             };
-            let total = tally.bytes.entry(format).or_default();
+            let total = stats.bytes.entry(format).or_default();
             *total = total.saturating_add(bytes);
         }
-        tally.widths.insert(width);
+        stats.widths.insert(width);
         true
     }
 }

@@ -5,11 +5,11 @@ use slabserve_kernels::{Activation, Backend, Expert, Experts, Routing};
 
 use super::{Linear, Mlp};
 use crate::config::Size;
-use crate::model::{Layer, Step};
+use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
 /// A few routed experts for each token, and perhaps one that all tokens share.
-pub struct Mixture {
+pub struct SparseMoe {
     pub router: Linear,
     pub experts: Box<dyn Experts>,
     pub shared_expert: Option<Box<dyn Layer>>,
@@ -17,12 +17,12 @@ pub struct Mixture {
     pub backend: Backend,
 }
 
-impl Layer for Mixture {
-    fn forward(&self, x: &Array, step: &mut Step) -> Result<Array> {
-        let adapters = &step.batch.adapters;
+impl Layer for SparseMoe {
+    fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
+        let adapters = &ctx.batch.adapters;
         let routed = self.experts.apply(x, &self.router.apply(x, adapters)?)?;
         let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
-        let mut shared = shared_expert.forward(x, step)?;
+        let mut shared = shared_expert.forward(x, ctx)?;
         if let Some(gate) = &self.shared_expert_gate {
             shared = self.backend.sigmoid_gate(&shared, &gate.apply(x, adapters)?)?;
         }
@@ -30,7 +30,7 @@ impl Layer for Mixture {
     }
 }
 
-impl Mixture {
+impl SparseMoe {
     /// With no shared expert.
     pub fn new(weights: &Weights, router: Linear, experts: Box<dyn Experts>) -> Self {
         let backend = weights.backend.clone();
@@ -53,19 +53,19 @@ impl SparseLayers {
 }
 
 #[derive(Clone)]
-pub struct MixtureConfig {
+pub struct MoeConfig {
     pub hidden: usize,
     pub experts: usize,
     pub width: usize,
     pub routing: Routing,
 }
 
-impl MixtureConfig {
+impl MoeConfig {
     /// A router named `gate` and its experts, with no shared one.
-    pub fn load(&self, weights: &Weights) -> Result<Mixture> {
+    pub fn load(&self, weights: &Weights) -> Result<SparseMoe> {
         let router = weights.linear("gate", [self.experts, self.hidden], false)?;
         let experts = self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?;
-        Ok(Mixture::new(weights, router, experts))
+        Ok(SparseMoe::new(weights, router, experts))
     }
 
     /// A checkpoint has its experts one by one, stacked by MLX's converter, or stacked with gate

@@ -6,30 +6,30 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use slabserve_kernels::{Norm, Scale};
 
-use crate::Model;
-use crate::config::{Config, Epsilon, Size};
-use crate::layers::{PostNormed, Rotary, Sections, Vocabulary};
-use crate::model::{Branch, Layer};
+use crate::Decoder;
+use crate::config::{Epsilon, ModelConfig, Size};
+use crate::decoder::{Branch, Layer};
+use crate::layers::{EmbeddingAndHead, MropeSections, PostNormed, Rotary};
 use crate::weights::Weights;
 
 const MAX_LAYERS: usize = 1024;
 
 /// Llama's names and defaults, until a family changes a field.
-pub struct Outline {
+pub struct DecoderConfig {
     pub hidden: usize,
     pub layers: usize,
     pub norm: NormKind,
     pub eps: f32,
     pub context: usize,
     pub tied: bool,
-    pub names: Names,
+    pub names: ModuleNames,
     /// Set if positions have three axes.
-    pub sections: Option<Sections>,
+    pub sections: Option<MropeSections>,
     vocabulary: usize,
 }
 
 /// The paths of the model's parts.
-pub struct Names {
+pub struct ModuleNames {
     pub embedding: String,
     pub layers: String,
     /// The last one.
@@ -54,19 +54,19 @@ struct Fields {
     tie_word_embeddings: Option<bool>,
 }
 
-impl Outline {
-    pub fn read(config: &Config, usual_context: usize) -> Result<Self> {
+impl DecoderConfig {
+    pub fn read(config: &ModelConfig, default_context: usize) -> Result<Self> {
         let fields: Fields = config.parse()?;
         let activation = fields.hidden_act.as_deref().unwrap_or("silu");
         ensure!(
             matches!(activation, "silu" | "swish"),
             "hidden_act {activation:?} is not supported"
         );
-        Self::of_any_activation(config, usual_context)
+        Self::of_any_activation(config, default_context)
     }
 
     /// For a family that reads its activation itself.
-    pub fn of_any_activation(config: &Config, usual_context: usize) -> Result<Self> {
+    pub fn of_any_activation(config: &ModelConfig, default_context: usize) -> Result<Self> {
         let fields: Fields = config.parse()?;
         let layers = fields.num_hidden_layers.0;
         ensure!(
@@ -78,18 +78,18 @@ impl Outline {
             layers,
             norm: NormKind::Rms,
             eps: fields.rms_norm_eps.map_or(1e-6, |eps| eps.0),
-            context: fields.max_position_embeddings.map_or(usual_context, NonZeroUsize::get),
+            context: fields.max_position_embeddings.map_or(default_context, NonZeroUsize::get),
             tied: fields.tie_word_embeddings == Some(true),
-            names: Names::under("model."),
+            names: ModuleNames::under("model."),
             sections: None,
             vocabulary: fields.vocab_size.0,
         })
     }
 
     /// A multimodal checkpoint nests the text model, in a way that depends on who saved it.
-    pub fn find_body(&mut self, weights: &Weights) {
+    pub fn find_text_model(&mut self, weights: &Weights) {
         let body = weights.find_prefix("layers", "embed_tokens").unwrap_or("model.");
-        self.names = Names::under(body);
+        self.names = ModuleNames::under(body);
         // The head lies beside the text model, or beside one of the modules that wrap it.
         let ends = body.rmatch_indices('.').map(|(dot, _)| dot + 1).chain([0]);
         let mut heads = ends.map(|end| format!("{}lm_head", &body[..end]));
@@ -148,13 +148,13 @@ impl Outline {
         weights: &Weights,
         rotary: Rotary,
         block: impl Fn(usize) -> Result<[Branch; BRANCHES]>,
-    ) -> Result<Model> {
-        let Names { embedding, norm, head, .. } = &self.names;
+    ) -> Result<Decoder> {
+        let ModuleNames { embedding, norm, head, .. } = &self.names;
         let blocks = (0..self.layers).map(block).collect::<Result<Vec<_>>>()?;
         let axis = |frequency| self.sections.map_or(0, |sections| sections.axis(frequency));
         let axes = (0..rotary.frequencies.len()).map(axis).collect();
-        Ok(Model {
-            vocabulary: Vocabulary::load(
+        Ok(Decoder {
+            vocabulary: EmbeddingAndHead::load(
                 weights,
                 [embedding, head],
                 [self.vocabulary, self.hidden],
@@ -174,7 +174,7 @@ impl Outline {
     }
 }
 
-impl Names {
+impl ModuleNames {
     /// `body` is empty or ends in a dot.
     fn under(body: &str) -> Self {
         let [embedding, layers, norm] =

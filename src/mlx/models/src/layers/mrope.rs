@@ -3,17 +3,17 @@
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 #[derive(Clone, Copy)]
-pub struct Sections {
+pub struct MropeSections {
     /// How many frequencies each axis has.
     counts: [usize; 3],
     is_interleaved: bool,
 }
 
-impl Sections {
-    pub fn in_runs(counts: [usize; 3]) -> Self {
+impl MropeSections {
+    pub fn chunked(counts: [usize; 3]) -> Self {
         Self { counts, is_interleaved: false }
     }
 
@@ -22,7 +22,7 @@ impl Sections {
     }
 
     /// With the config's counts, if it has any.
-    pub fn unless_in(self, config: &Config) -> Result<Self> {
+    pub fn overridden_by(self, config: &ModelConfig) -> Result<Self> {
         let stated = ["rope_scaling", "rope_parameters"].map(|key| &config.0[key]["mrope_section"]);
         let counts =
             stated.into_iter().find(|counts| !counts.is_null()).map(Deserialize::deserialize);

@@ -28,9 +28,9 @@ const UNSUPPORTED: [&str; 13] = [
 ];
 
 /// The other ways to start training may also rewrite the model's own weights.
-const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-pub enum Settings {
+pub enum AdapterConfig {
     Peft { ranks: ByModule<usize>, alphas: ByModule<f32>, is_rank_stabilised: bool },
     Mlx(MlxParameters),
 }
@@ -38,7 +38,7 @@ pub enum Settings {
 /// The first pattern that matches a module's name gives its value.
 pub struct ByModule<Number> {
     patterns: Vec<(Regex, Number)>,
-    usual: Number,
+    default: Number,
 }
 
 #[derive(Deserialize)]
@@ -61,7 +61,7 @@ pub struct MlxParameters {
     scale: f32,
 }
 
-impl Settings {
+impl AdapterConfig {
     pub fn read(dir: &Path) -> Result<Self> {
         let config: Value = read_json(&dir.join("adapter_config.json"))?;
         for (key, plain) in [("peft_type", "LORA"), ("fine_tune_type", "lora")] {
@@ -73,7 +73,7 @@ impl Settings {
         }
         if let Some(start) = config["init_lora_weights"].as_str() {
             ensure!(
-                PLAIN_STARTS.contains(&&*start.to_lowercase()),
+                PLAIN_INITS.contains(&&*start.to_lowercase()),
                 "init_lora_weights is {start:?}, which changes the model's own weights; \
                  have PEFT convert it to plain LoRA"
             );
@@ -108,7 +108,7 @@ impl Settings {
     }
 
     /// A factor with its outputs first.
-    pub fn upright(&self, factor: Tensor) -> Result<Tensor> {
+    pub fn outputs_first(&self, factor: Tensor) -> Result<Tensor> {
         let (Self::Mlx(_), &[inputs, outputs]) = (self, &factor.shape[..]) else {
             return Ok(factor);
         };
@@ -130,17 +130,17 @@ impl Settings {
 
 impl<Number: Copy + DeserializeOwned> ByModule<Number> {
     /// A pattern must match the end of a name, from a dot on.
-    fn new(patterns: Option<Map<String, Value>>, usual: Number) -> Result<Self> {
+    fn new(patterns: Option<Map<String, Value>>, default: Number) -> Result<Self> {
         let compile = |(pattern, value): (String, Value)| {
             Ok((Regex::new(&format!(r"(?:^|\.)(?:{pattern})$"))?, serde_json::from_value(value)?))
         };
         let patterns = patterns.into_iter().flatten().map(compile).collect::<Result<_>>()?;
-        Ok(Self { patterns, usual })
+        Ok(Self { patterns, default })
     }
 
     fn of(&self, module: &str) -> Number {
         let found = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module));
-        found.map_or(self.usual, |&(_, value)| value)
+        found.map_or(self.default, |&(_, value)| value)
     }
 }
 
