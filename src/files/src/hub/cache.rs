@@ -34,7 +34,7 @@ impl RepoCache {
         Snapshot { cache: self, commit: commit.to_owned() }
     }
 
-    /// What `revision` stood for when it was last downloaded.
+    /// Returns the snapshot that `revision` stood for when it was last downloaded.
     pub fn snapshot_of(&self, revision: &str) -> Option<Snapshot<'_>> {
         let saved = fs::read_to_string(self.root.join("refs").join(revision));
         let commit = saved.as_deref().map_or(revision, str::trim);

@@ -1,4 +1,4 @@
-//! Brings a snapshot up to what serving needs.
+//! Downloads the files that a snapshot needs for serving.
 
 use std::fs::{File, TryLockError};
 use std::path::PathBuf;

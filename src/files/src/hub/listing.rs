@@ -18,7 +18,7 @@ pub struct ListedFile {
     pub size: u64,
     /// The git object id.
     pub blob_id: String,
-    /// Given for large files only.
+    /// The hub gives a SHA-256 for large files only.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lfs_sha256: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,7 +39,7 @@ impl Listing {
         Ok(Self { format_version: Self::FORMAT_VERSION, files })
     }
 
-    /// `None` for a damaged or newer file, which is as good as no file.
+    /// Returns `None` for a damaged or newer file, which then counts as absent.
     pub fn from_json(json: &[u8]) -> Option<Self> {
         let saved: Self = serde_json::from_slice(json).ok()?;
         Self::new(saved.files).ok().filter(|_| saved.format_version == Self::FORMAT_VERSION)
@@ -55,7 +55,7 @@ impl Listing {
 }
 
 impl ListedFile {
-    /// What the content is called in the cache.
+    /// Returns the name of the file's content in the cache.
     pub fn blob_name(&self) -> &str {
         self.lfs_sha256.as_deref().unwrap_or(&self.blob_id)
     }

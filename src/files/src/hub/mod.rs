@@ -43,12 +43,12 @@ pub struct HubOptions {
     #[arg(long)]
     pub offline: bool,
 
-    /// Of all the files, only `config.json` is wanted.
+    /// Fetch only `config.json`.
     #[arg(skip)]
     pub config_only: bool,
 }
 
-/// The folder of `model`, which is a folder itself or a hub id.
+/// Returns the folder of `model`, which is a folder itself or a hub id.
 pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
     match ModelSource::identify(model, options.models_dir.as_deref())? {
         ModelSource::Folder(folder) => check_folder(model, &folder, options).map(|()| folder),

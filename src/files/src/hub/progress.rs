@@ -1,4 +1,4 @@
-//! Shows downloads on stderr: a bar a file on a terminal, a log line a file anywhere else.
+//! Shows downloads on stderr: one bar for each file on a terminal, and one log line anywhere else.
 
 use std::fmt;
 

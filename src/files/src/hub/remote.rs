@@ -56,7 +56,8 @@ impl<'a> Remote<'a> {
         info.sha.filter(|sha| is_commit(sha)).context("the hub's reply names no commit")
     }
 
-    /// Asked for directly, because hf-hub's own listing drops the SHA-256 of large files.
+    /// Lists the files with a request of its own, because hf-hub's listing drops the SHA-256 of
+    /// large files.
     pub async fn list(&self, commit: &str) -> Result<Listing> {
         let endpoint = &self.settings.endpoint;
         let mut url = Url::parse(&format!("{endpoint}/api/models/{}/tree/{commit}", self.id))?;
@@ -83,7 +84,8 @@ impl<'a> Remote<'a> {
         Listing::new(files)
     }
 
-    /// The length that the hub announces, and the bytes. The outer error is a lasting rate limit.
+    /// Returns the length that the hub announces, and the bytes. The outer error is a lasting rate
+    /// limit.
     pub async fn read(
         &self,
         commit: &str,
@@ -147,7 +149,7 @@ impl<'a> Remote<'a> {
             HFError::Request { source, .. } if source.is_connect() => {
                 anyhow::Error::new(source).context(format!("cannot reach {}", settings.endpoint))
             }
-            // Its own message would repeat that of its source.
+            // hf-hub's message would repeat that of the error's source.
             HFError::Request { source, .. } => source.into(),
             other => other.into(),
         }

@@ -1,4 +1,4 @@
-//! Which of a repository's files serving needs.
+//! Chooses the files of a repository that serving needs.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use crate::shards::{INDEX, SINGLE, Shards};
 
 pub const ESSENTIAL: [&str; 2] = ["config.json", "tokenizer.json"];
 
-/// Fetched if the repository has them.
+/// These files are fetched if the repository has them.
 pub const OPTIONAL: [&str; 9] = [
     "generation_config.json",
     "tokenizer_config.json",

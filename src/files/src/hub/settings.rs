@@ -8,13 +8,13 @@ use anyhow::{Context, Result, ensure};
 use super::HubOptions;
 use super::listing::stays_inside;
 
-/// Not `Debug`, because it holds the token.
+/// These settings are not `Debug`, because they hold the token.
 pub struct HubSettings {
     pub cache_dir: PathBuf,
     pub revision: String,
     pub offline: bool,
     pub config_only: bool,
-    /// With no trailing slash.
+    /// The hub's URL, with no trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
     /// A connection that is silent for this long counts as dropped.

@@ -17,7 +17,7 @@ use super::listing::ListedFile;
 use super::progress::Progress;
 use super::remote::Remote;
 
-/// Counts only attempts in a row that get no further than any before them.
+/// This limit counts only attempts in a row that get no further than any before them.
 const MAX_RETRIES: u32 = 5;
 
 pub struct Transfer<'a> {
@@ -96,7 +96,7 @@ impl Transfer<'_> {
         if start > 0 {
             return Err(AttemptError::StartOver(mismatch));
         }
-        // It came whole from the hub, and would only come the same again.
+        // The file came whole from the hub, so another attempt would bring the same bytes.
         partial.set_len(0)?;
         Err(AttemptError::Fatal(mismatch))
     }
@@ -126,7 +126,8 @@ impl Transfer<'_> {
         {
             let chunk =
                 chunk.map_err(|error| AttemptError::Interrupted(self.remote.explain(error)))?;
-            // Written on this thread, so that no write can outlive a cancelled download's lock.
+            // The chunk is written on this thread, so that no write can outlive a cancelled
+            // download's lock.
             partial.write_all(chunk.as_ref())?;
             position += chunk.as_ref().len() as u64;
             bar.set_position(position);

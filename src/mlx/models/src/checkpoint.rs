@@ -27,7 +27,7 @@ impl Checkpoint {
         Ok(Self { tensors, float })
     }
 
-    /// The type of most of the weights.
+    /// Returns the type that most of the weights have.
     pub fn float(&self) -> Float {
         self.float
     }
@@ -40,7 +40,7 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str).collect()
     }
 
-    /// Of floats, in whatever size it has.
+    /// Finds an unquantised matrix of any size.
     pub fn matrix(&self, name: &str) -> Result<Tensor> {
         let shape = &self.entry(name)?.shape;
         ensure!(
@@ -54,8 +54,9 @@ impl Checkpoint {
         self.tensors.keys().any(|name| name.starts_with(prefix))
     }
 
-    /// What precedes the module `part` in the tensors' names: nothing, or a path that ends in a dot.
-    /// Of several, one that also has `sibling` is preferred, and then the one with most tensors.
+    /// Returns what precedes the module `part` in the tensors' names: nothing, or a path that ends
+    /// in a dot. Of several prefixes, one that also has `sibling` wins, and then the one with most
+    /// tensors.
     pub fn find_prefix(&self, part: &str, sibling: &str) -> Option<&str> {
         let (part, mut counts) = (format!("{part}."), BTreeMap::<&str, usize>::new());
         for name in self.tensors.keys() {
@@ -81,7 +82,7 @@ impl Checkpoint {
         self.tensors.keys().any(|name| name.ends_with(".scales") || name.ends_with("_blocks"))
     }
 
-    /// `shape` is that of the values, even if they are stored as codes.
+    /// Finds a tensor and checks it. `shape` is that of the values, even if they are quantised.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let has = |name: String| self.tensors.contains_key(&name);
         let is_packed = self.tensors.get(name).is_some_and(|it| it.dtype == Dtype::U32);
@@ -92,8 +93,8 @@ impl Checkpoint {
         }
     }
 
-    /// As MLX stores it. Packed shapes alone do not tell 4 bits in groups of 64 from 8 bits in groups
-    /// of 32, but with the true width they do, whatever the config calls this module.
+    /// Finds a weight that MLX quantised. Packed shapes alone do not tell 4 bits in groups of 64
+    /// from 8 bits in groups of 32, but with the true width they do, whatever the config says.
     fn quantized(&self, module: &str, shape: &[usize]) -> Result<Tensor> {
         let [weight, scales, biases] =
             ["weight", "scales", "biases"].map(|it| format!("{module}.{it}"));
@@ -131,7 +132,8 @@ impl Checkpoint {
         ))
     }
 
-    /// mxfp4 as OpenAI stores it, which differs from MLX's way only in names and shapes.
+    /// Finds an mxfp4 weight as OpenAI stores it, which differs from MLX's way only in names and
+    /// shapes.
     fn in_blocks(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (scheme, mut groups) = (Scheme::Mxfp4, shape.to_vec());
         let width = groups.last_mut().filter(|width| width.is_multiple_of(scheme.group()));

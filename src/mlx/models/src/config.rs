@@ -1,4 +1,4 @@
-//! `config.json`.
+//! Reads `config.json`, and checks the ranges of its values.
 
 use std::path::Path;
 
@@ -21,13 +21,13 @@ impl ModelConfig {
         serde_path_to_error::deserialize(&self.0).context("config.json is not valid")
     }
 
-    /// A multimodal config's `text_config`, with the outer fields where it is silent.
+    /// Returns a multimodal config's `text_config`, with the outer fields that it lacks.
     pub fn of_text_model(&self) -> Self {
         let mut merged = self.0.clone();
         for (key, value) in self.0["text_config"].as_object().into_iter().flatten() {
             merged[key] = value.clone();
         }
-        // A tie stated at either level holds.
+        // The embeddings are tied if either level says so.
         if self.0["tie_word_embeddings"] == true {
             merged["tie_word_embeddings"] = true.into();
         }
@@ -38,7 +38,7 @@ impl ModelConfig {
         Some(Self(self.0["vision_config"].clone())).filter(|config| config.0.is_object())
     }
 
-    /// With `value` for `key` if that is absent or null.
+    /// Returns a copy in which `key` is `value` if it was absent or null.
     pub fn or(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut filled = self.0.clone();
         if filled[key].is_null() {
@@ -47,7 +47,8 @@ impl ModelConfig {
         Self(filled)
     }
 
-    /// With those of these fields that it lacks. A null stays, since it can turn something off.
+    /// Returns a copy with `defaults` for absent fields. A null stays, since it can turn something
+    /// off.
     pub fn with_defaults(&self, mut defaults: Value) -> Self {
         for (key, value) in self.0.as_object().into_iter().flatten() {
             defaults[key] = value.clone();
@@ -66,7 +67,7 @@ impl ModelConfig {
     }
 }
 
-/// What a norm adds before taking a root.
+/// The value that a norm adds before it takes a square root.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "f32")]
 pub struct Epsilon(pub f32);
@@ -101,7 +102,7 @@ impl TryFrom<f32> for Positive {
 #[serde(try_from = "usize")]
 pub struct Size<const MIN: usize = 1, const MAX: usize = { 1 << 20 }>(pub usize);
 
-/// Of a convolution.
+/// The kernel size of a causal convolution.
 pub type ConvKernelSize = Size<2, MAX_TAPS>;
 
 /// The length of a recurrent head's keys.
@@ -118,12 +119,12 @@ impl<const MIN: usize, const MAX: usize> TryFrom<usize> for Size<MIN, MAX> {
     }
 }
 
-/// A [`Size`] that is worked out from fields, which `formula` names.
+/// Checks a [`Size`] that is computed from fields. The error quotes `formula`.
 pub fn derived_size(size: usize, formula: &str) -> Result<usize> {
     <Size>::try_from(size).map(|size| size.0).map_err(|problem| anyhow!("{formula}: {problem}"))
 }
 
-/// The least and the most that Mamba's time step may be.
+/// The minimum and maximum of Mamba's time step.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "[f64; 2]")]
 pub struct TimeStepLimits(pub [f32; 2]);

@@ -1,4 +1,5 @@
-//! What every family is: an embedding, a stack of pre-norm residual branches, and a head.
+//! The causal decoder that every family builds: an embedding, pre-norm residual branches, and a
+//! head.
 
 use std::slice::IterMut;
 
@@ -12,35 +13,36 @@ use crate::layers::{EmbeddingAndHead, Rotary};
 pub struct Decoder {
     pub(crate) vocabulary: EmbeddingAndHead,
     pub(crate) rope: Box<dyn Rope>,
-    /// Takes the place of `rope` in layers with a window.
+    /// Sliding-window layers use this in place of `rope`.
     pub(crate) sliding_rope: Option<Box<dyn Rope>>,
     pub(crate) branches: Vec<Branch>,
-    /// Multiplies what each branch adds.
+    /// Multiplies the output of each branch before it is added.
     pub(crate) branch_scale: Scale,
     pub(crate) norm: Box<dyn Norm>,
     /// The longest sequence that the model was made for.
     pub context: usize,
     /// The length past which the rotary frequencies would be wrong, if there is one.
     pub(crate) max_context: Option<usize>,
-    /// How many a row may pick from.
+    /// The number of LoRA adapters that a row may pick from.
     pub adapters: usize,
-    /// Its results reach [`Self::forward`] as the batch's inlays.
+    /// The vision encoder. Its embeddings reach [`Self::forward`] in the batch.
     pub tower: Option<VisionTower>,
     /// A sequence longer than this has other rotary frequencies, at all of its positions.
     pub short_context: Option<usize>,
 }
 
-/// `x += layer(norm(x))`.
+/// One residual branch, which computes `x += layer(norm(x))`.
 pub struct Branch {
     pub norm: Box<dyn Norm>,
     pub layer: Box<dyn Layer>,
 }
 
 pub trait Layer {
-    /// `[tokens, hidden]` in and out. It takes one slab from `context` for each of its states.
+    /// Maps `[tokens, hidden]` to the same shape. The layer takes one slab from `ctx` for each of
+    /// its states.
     fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array>;
 
-    /// Any number, of any kinds.
+    /// Lists the KV and recurrent state that the layer keeps for a sequence.
     fn states(&self) -> Vec<&dyn Stateful> {
         Vec::new()
     }
@@ -54,7 +56,8 @@ pub struct ForwardContext<'a> {
 }
 
 impl Decoder {
-    /// `[tokens]` of ids to `[tokens, hidden]`. `slabs` go with [`Self::states`].
+    /// Maps `[tokens]` of ids to `[tokens, hidden]`. `slabs` has one slab for each of
+    /// [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
         let mut ctx = ForwardContext {
             batch,
@@ -71,9 +74,9 @@ impl Decoder {
         // Each addition shares a kernel with the norm that follows it.
         let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
         for (index, (branch, next_norm)) in self.branches.iter().zip(next_norms).enumerate() {
-            let mut delta =
-                self.branch_scale.apply(branch.layer.forward(&normed, &mut ctx)?)?;
-            // A model whose pictures have more levels has two branches in each layer.
+            let mut delta = self.branch_scale.apply(branch.layer.forward(&normed, &mut ctx)?)?;
+            // DeepStack features are added after each layer, and such models have two branches a
+            // layer.
             if index % 2 == 1 {
                 delta = batch.inlays.apply(1 + index / 2, delta)?;
             }
@@ -82,12 +85,12 @@ impl Decoder {
         Ok(normed)
     }
 
-    /// Some rows of `forward`'s result to `[rows, vocabulary]`.
+    /// Maps rows of [`Self::forward`]'s result to `[rows, vocabulary]`.
     pub fn logits(&self, hidden: &Array, adapters: &AdapterChoices) -> Result<Array> {
         self.vocabulary.logits(hidden, adapters)
     }
 
-    /// All that the layers keep for a sequence.
+    /// Lists the states of all the layers, in order.
     pub fn states(&self) -> Vec<&dyn Stateful> {
         self.branches.iter().flat_map(|branch| branch.layer.states()).collect()
     }

@@ -1,6 +1,8 @@
-//! Model families, built from shared layers. Start with `model.rs`, then `families/llama.rs`.
+//! Builds each model family from shared layers, and loads a checkpoint into it. Start with
+//! `decoder.rs`, then `families/llama.rs`.
 //!
-//! Weights are immutable and state is an argument. Nothing here knows of requests or devices.
+//! Weights are immutable and state is an argument. This crate may not know requests, scheduling or
+//! sampling, nor which version of a kernel runs.
 
 mod adapter;
 mod checkpoint;
@@ -38,14 +40,14 @@ pub struct ModelLoader {
     wants_vision: bool,
 }
 
-/// A model's sizes. Its `model` has no weights, and cannot be run.
+/// The sizes that a dry run finds. `model` has no weights, and cannot be run.
 pub struct ModelSummary {
     pub model: Decoder,
     pub weight_bytes: usize,
     pub adapter_bytes: usize,
-    /// Of the weights, in words, the commonest first.
+    /// Names the formats of the weights, the commonest first.
     pub formats: String,
-    /// The most values that any layer makes of one token.
+    /// The most values that any layer outputs for one token.
     pub widest: usize,
 }
 
@@ -72,7 +74,7 @@ impl ModelLoader {
         })
     }
 
-    /// Needs no file but `config.json`.
+    /// Opens a model that has random weights, and so needs no file but `config.json`.
     pub fn with_random_weights(dir: &Path) -> Result<Self> {
         let config = ModelConfig::read(dir)?;
         Ok(Self {
@@ -85,7 +87,7 @@ impl ModelLoader {
         })
     }
 
-    /// Leaves out the vision tower, if there is one.
+    /// Leaves out the vision encoder, if there is one.
     pub fn without_vision(mut self) -> Self {
         self.config.0["vision_config"] = serde_json::Value::Null;
         self.wants_vision = false;
@@ -104,7 +106,7 @@ impl ModelLoader {
         Ok(self)
     }
 
-    /// Adds the LoRA adapter in `dir`, with the next id. `gain` multiplies its effect.
+    /// Adds the LoRA adapter in `dir`, with the next id. `gain` multiplies the adapter's effect.
     pub fn with_adapter(mut self, name: &str, dir: &Path, gain: f32) -> Result<Self> {
         let has_tower = self.config.of_vision_model().is_some();
         self.adapters.push(Adapter::open(name, dir, gain, has_tower)?);
@@ -115,7 +117,8 @@ impl ModelLoader {
         self.source.float()
     }
 
-    /// The type to open a backend with on `device`. A GPU computes in this type, a CPU in f32.
+    /// Returns the type to open a backend with on `device`. A GPU computes in this type, a CPU in
+    /// f32.
     pub fn float_on(&self, device: Device) -> Float {
         match (self.float(), device) {
             (Float::F16, Device::Gpu) if families::overflows_f16(&self.config) => Float::Bf16,
@@ -123,8 +126,8 @@ impl ModelLoader {
         }
     }
 
-    /// Goes through the whole of loading without reading a weight. So it also finds every fault in
-    /// the config and every tensor that is missing or misshapen.
+    /// Builds the model without loading its weights. This finds every fault in the config and every
+    /// tensor that is missing or misshapen.
     pub fn dry_run(&self, backend: &Backend) -> Result<ModelSummary> {
         let stats = RefCell::default();
         // The real load will give any warnings.
@@ -156,7 +159,8 @@ impl ModelLoader {
         Ok(model)
     }
 
-    /// A checkpoint with part of a vision encoder still serves text, since converters make such.
+    /// Converters often drop the vision encoder or a part of it, so such a checkpoint still serves
+    /// text.
     fn warn_of_missing_vision(&self) {
         let WeightSource::Stored(checkpoint) = &self.source else { return };
         let tensor = checkpoint.names().into_iter().find(|name| vision::is_in_tower(name));

@@ -1,5 +1,5 @@
-//! Which matrices are to be quantised as they load. Those stored quantised need no plan: their
-//! shapes and the true width of their rows tell their scheme.
+//! Decides which matrices are quantised as they load. A matrix that is stored quantised needs no
+//! decision, because its shape and the true width of its rows tell its scheme.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,7 @@ use slabserve_kernels::{Scheme, Tensor};
 use crate::config::ModelConfig;
 use crate::vision::is_in_tower;
 
-/// MLX's converter uses the first. A row that it does not divide may still take the second.
+/// MLX's converter uses groups of 64. A row that 64 does not divide may still take groups of 32.
 const GROUPS: [usize; 2] = [64, 32];
 
 /// Routers are tiny, and an error in one changes which experts run.
@@ -18,10 +18,10 @@ const ROUTERS: [&str; 4] = ["gate", "router", "router.layer", "shared_expert_gat
 
 #[derive(Default)]
 pub struct Quantization {
-    /// For a projection, in order of preference.
+    /// The schemes for a projection, in order of preference.
     default: Vec<Scheme>,
     experts: Vec<Scheme>,
-    /// By module, where a config departs from the usual.
+    /// The modules to which the config gives another scheme, or none.
     exceptions: HashMap<String, Option<Scheme>>,
 }
 
@@ -32,7 +32,8 @@ impl Quantization {
         Ok(Self { experts: default.clone(), default, ..Self::default() })
     }
 
-    /// What the config says of its checkpoint, under which key. Refuses other tools' formats.
+    /// Returns the quantisation that the config declares, and its key. Refuses other tools'
+    /// formats.
     pub fn declared(config: &ModelConfig) -> Result<Option<(&'static str, Self)>> {
         let ModelConfig(config) = config.of_text_model();
         let keys = ["quantization", "quantization_config"];
@@ -76,7 +77,8 @@ impl Quantization {
         match self.exceptions.get(module) {
             Some(own) => first_that_fits(own.as_slice(), weight),
             None if ROUTERS.iter().any(is_router) => weight,
-            // A tower runs once for a picture, so it gains no speed, and it loses more than text layers.
+            // A vision encoder runs once per image, so it gains no speed, and it loses more
+            // accuracy than text layers.
             None if is_in_tower(module) => weight,
             None => first_that_fits(&self.default, weight),
         }

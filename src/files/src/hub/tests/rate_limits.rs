@@ -23,7 +23,7 @@ async fn limited(
     fixture
 }
 
-/// The scene's own pause is zero, so only a wait that the hub names can outlast the limit.
+/// The fixture's own pause is zero, so only a wait that the hub names can outlast the limit.
 #[tokio::test]
 async fn every_call_waits_as_long_as_either_header_says() {
     let headers = [("ratelimit", "\"api\";r=0;t=2"), ("retry-after", "2")];

@@ -5,9 +5,9 @@ use reqwest::StatusCode;
 use super::mock_hub::Fault;
 use super::*;
 
-/// Listed with a hash.
+/// The hub lists this file with a hash.
 const WEIGHTS: &str = "model.safetensors";
-/// Listed with a size only.
+/// The hub lists this file with a size only.
 const TOKENIZER: &str = "tokenizer.json";
 
 #[tokio::test]

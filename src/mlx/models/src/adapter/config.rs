@@ -1,4 +1,4 @@
-//! `adapter_config.json`, and what else differs between the two tools' files.
+//! Reads `adapter_config.json`, and knows how PEFT's files differ from mlx-lm's.
 
 use std::path::Path;
 
@@ -27,7 +27,7 @@ const UNSUPPORTED: [&str; 13] = [
     "use_qalora",
 ];
 
-/// The other ways to start training may also rewrite the model's own weights.
+/// Other values of `init_lora_weights` may also rewrite the model's own weights.
 const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 pub enum AdapterConfig {
@@ -94,8 +94,8 @@ impl AdapterConfig {
         })
     }
 
-    /// The file, what precedes a module's name, and what follows it: in the two factors, and in a
-    /// copy of the model's weight.
+    /// Returns the weights file, the prefix of a module's name, and its suffixes: those of the two
+    /// matrices, then that of a copy of the model's weight.
     pub fn layout(&self) -> (&'static str, &'static str, &'static [&'static str]) {
         match self {
             Self::Peft { .. } => (
@@ -107,7 +107,7 @@ impl AdapterConfig {
         }
     }
 
-    /// A factor with its outputs first.
+    /// Transposes a matrix if it is stored with its inputs first, as mlx-lm stores it.
     pub fn outputs_first(&self, factor: Tensor) -> Result<Tensor> {
         let (Self::Mlx(_), &[inputs, outputs]) = (self, &factor.shape[..]) else {
             return Ok(factor);

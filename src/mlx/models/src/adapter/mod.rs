@@ -1,5 +1,5 @@
-//! A LoRA adapter's folder, as PEFT or mlx-lm saves it. All of it must find a place in the model:
-//! an adapter that applied in part would give wrong answers, and no sign of it.
+//! Loads a LoRA adapter as PEFT or mlx-lm saves it. Every update must match a module of the model,
+//! because an adapter that applied in part would silently give wrong answers.
 
 mod config;
 
@@ -15,10 +15,10 @@ use crate::checkpoint::Checkpoint;
 use crate::vision::is_in_tower;
 use crate::weights::{LoraTarget, Projection};
 
-/// Who saved a model decides which of these wrap its layers.
+/// These modules wrap a model's layers, in a nesting that depends on the tool that saved it.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "text_model", "backbone"];
 
-/// How tensors of modules that take no updates are named, and what those modules are.
+/// The modules that take no updates: a part of their tensors' names, and a description.
 const FIXED: [(&str, &str); 5] = [
     ("embed_tokens.", "the embedding"),
     (".embeddings.", "the embedding"),
@@ -29,13 +29,13 @@ const FIXED: [(&str, &str); 5] = [
 
 pub struct Adapter {
     name: String,
-    /// By [`canonical`] name.
+    /// The updates, by the [`canonical`] name of their module.
     modules: BTreeMap<String, LoraModule>,
 }
 
 struct LoraModule {
     name: String,
-    /// `[rank, inputs]` and `[outputs, rank]`.
+    /// The two matrices, `[rank, inputs]` and `[outputs, rank]`.
     factors: [Tensor; 2],
     scale: f32,
     /// Beside an update to the head, PEFT saves the head that it was trained on.
@@ -44,14 +44,16 @@ struct LoraModule {
 }
 
 impl Adapter {
-    /// `gain` multiplies the adapter's own scale. Without a tower, its updates are left out.
+    /// `gain` multiplies the adapter's own scale. If the model has no vision encoder, updates to
+    /// one are left out.
     pub fn open(name: &str, dir: &Path, gain: f32, has_tower: bool) -> Result<Self> {
         let modules = read_modules(dir, gain, has_tower);
         let modules = modules.with_context(|| format!("cannot use the adapter {name}"))?;
         Ok(Self { name: name.into(), modules })
     }
 
-    /// To the product that fuses `parts`: one for each module, however many parts that is cut into.
+    /// Returns the updates to the fused `parts`: one for each module, however many parts it is
+    /// split into.
     pub fn updates(&self, parts: &[Projection]) -> Result<Vec<Update>> {
         let (mut updates, mut end) = (BTreeMap::new(), 0);
         for Projection { weight, lora_target, .. } in parts {
@@ -82,7 +84,7 @@ impl Adapter {
         Ok(())
     }
 
-    /// For after the model is built.
+    /// Fails if an update matched no module. Call this after the model is built.
     pub fn check_all_is_applied(&self) -> Result<()> {
         match self.modules.values().find(|module| !module.is_applied.get()) {
             Some(LoraModule { name, .. }) => {
@@ -150,12 +152,13 @@ fn read_modules(dir: &Path, gain: f32, has_tower: bool) -> Result<BTreeMap<Strin
     Ok(modules)
 }
 
-/// The same for a module in every layout of its checkpoint.
+/// Returns a name for `module` that is the same in every layout of its checkpoint.
 fn canonical(module: &str) -> String {
     Vec::from_iter(module.split('.').filter(|part| !WRAPPERS.contains(part))).join(".")
 }
 
-/// But for rounding to 16 bits. Quantised weights are too coarse to tell.
+/// Whether two weights are equal but for rounding to 16 bits. Of quantised weights, only the shapes
+/// are compared.
 fn is_alike(saved: &Tensor, base: &Tensor) -> Result<bool> {
     const ROWS_AT_ONCE: usize = 1024;
     if saved.shape != base.shape || base.scheme().is_some() {

@@ -1,4 +1,5 @@
-//! The fields that nearly every config has, and the model around a family's branches.
+//! Reads the fields that nearly every config has, and builds the decoder around a family's
+//! branches.
 
 use std::num::NonZeroUsize;
 
@@ -14,7 +15,7 @@ use crate::weights::Weights;
 
 const MAX_LAYERS: usize = 1024;
 
-/// Llama's names and defaults, until a family changes a field.
+/// The settings of a decoder. They start as Llama's, and a family changes what differs.
 pub struct DecoderConfig {
     pub hidden: usize,
     pub layers: usize,
@@ -23,7 +24,7 @@ pub struct DecoderConfig {
     pub context: usize,
     pub tied: bool,
     pub names: ModuleNames,
-    /// Set if positions have three axes.
+    /// This is set if positions have three axes.
     pub sections: Option<MropeSections>,
     vocabulary: usize,
 }
@@ -32,7 +33,7 @@ pub struct DecoderConfig {
 pub struct ModuleNames {
     pub embedding: String,
     pub layers: String,
-    /// The last one.
+    /// The final norm.
     pub norm: String,
     pub head: String,
 }
@@ -65,7 +66,7 @@ impl DecoderConfig {
         Self::of_any_activation(config, default_context)
     }
 
-    /// For a family that reads its activation itself.
+    /// Reads the config without checking `hidden_act`, for a family that reads that field itself.
     pub fn of_any_activation(config: &ModelConfig, default_context: usize) -> Result<Self> {
         let fields: Fields = config.parse()?;
         let layers = fields.num_hidden_layers.0;
@@ -86,7 +87,8 @@ impl DecoderConfig {
         })
     }
 
-    /// A multimodal checkpoint nests the text model, in a way that depends on who saved it.
+    /// Finds the text model of a multimodal checkpoint, whose nesting depends on the tool that
+    /// saved it.
     pub fn find_text_model(&mut self, weights: &Weights) {
         let body = weights.find_prefix("layers", "embed_tokens").unwrap_or("model.");
         self.names = ModuleNames::under(body);
@@ -98,12 +100,12 @@ impl DecoderConfig {
         }
     }
 
-    /// `layer` behind the norm of this name.
+    /// Makes a branch of `layer` and the norm of this name before it.
     pub fn branch(&self, block: &Weights, norm: &str, layer: Box<dyn Layer>) -> Result<Branch> {
         Ok(Branch { norm: self.load_norm(block, norm)?, layer })
     }
 
-    /// `layer` between two norms.
+    /// Makes a branch of `layer` between two norms.
     pub fn sandwich(
         &self,
         block: &Weights,
@@ -129,7 +131,8 @@ impl DecoderConfig {
         }
     }
 
-    /// A token mixer and then an MLP, behind norms with the usual names.
+    /// Makes the two branches of a layer, a token mixer and an MLP, with the usual names for their
+    /// norms.
     pub fn block(
         &self,
         block: &Weights,
@@ -142,7 +145,7 @@ impl DecoderConfig {
         ])
     }
 
-    /// `block` loads the branches of the layer with this index.
+    /// Builds the decoder. `block` loads the branches of the layer with the given index.
     pub fn build<const BRANCHES: usize>(
         &self,
         weights: &Weights,

@@ -22,7 +22,7 @@ struct Fields {
     use_bidirectional_attention: Option<bool>,
 }
 
-/// Scores and logits are capped, and every other layer slides.
+/// Gemma 2 caps its scores and logits, and every other layer has a sliding window.
 pub fn load_gemma2(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &with_shared_defaults(config).with_defaults(json!({
         "vocab_size": 256_000, "attn_logit_softcapping": 50, "final_logit_softcapping": 30,
@@ -35,7 +35,7 @@ pub fn load_gemma2(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     build(config, weights, decoder, attention, rotary, 2)
 }
 
-/// Heads are normalised, and the five layers in six that slide have frequencies of their own.
+/// Gemma 3 normalises its heads. Five layers in six slide, and have frequencies of their own.
 pub fn load_gemma3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &with_shared_defaults(&config.of_text_model()).with_defaults(json!({
         "vocab_size": 262_208, "rope_theta": 1e6, "rope_local_base_freq": 1e4,

@@ -49,7 +49,7 @@ fn load_moe(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Lay
     let (Size(count), Size(width)) = (fields.num_local_experts, fields.intermediate_size);
     let routing = Routing::softmax(fields.num_experts_per_tok, true);
     routing.ensure_fits(count)?;
-    // MLX's converter parts the gates from the values.
+    // MLX's converter splits the gate from the up projection.
     let (weights, interleaved) = (mlp.at("experts"), !mlp.has_under("experts.gate_proj"));
     let stack = |name: &str, outputs: usize, inputs: usize| -> Result<_> {
         let shape = [count, outputs, inputs];

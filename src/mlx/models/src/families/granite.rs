@@ -117,7 +117,7 @@ fn mamba_config(fields: MambaFields, decoder: &DecoderConfig) -> Result<MambaCon
 
 fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn Layer>> {
     let width = fields.shared_intermediate_size.map_or(1024, |size| size.0);
-    // MLX's converter gives it the usual names if there are no experts.
+    // MLX's converter gives the shared MLP the usual names if there are no experts.
     let shared_expert = if block.has_under("mlp") {
         Mlp::swiglu(&block.at("mlp"), [hidden, width])?
     } else {

@@ -24,7 +24,7 @@ struct Fields {
     block_ff_dim: Option<Size>,
     intermediate_size: Option<Size>,
     block_auto_adjust_ff_dim: Option<bool>,
-    /// Null also turns the rounding off, but absent does not.
+    /// A null also turns off the rounding to `block_multiple_of`, but an absent field does not.
     #[serde(default = "one")]
     block_ffn_dim_multiplier: Option<f64>,
     block_multiple_of: Option<Size>,

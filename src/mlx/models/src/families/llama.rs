@@ -14,11 +14,11 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     Llama::read(config, 2048, None)?.build(config, weights)
 }
 
-/// Its relatives change a few of these fields.
+/// Llama's settings, of which related families change a few.
 pub struct Llama {
     pub decoder: DecoderConfig,
     pub attention: AttentionConfig,
-    /// One for each layer.
+    /// The sliding window of each layer.
     pub windows: Vec<Option<usize>>,
 }
 

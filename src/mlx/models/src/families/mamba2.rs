@@ -9,7 +9,7 @@ use crate::config::{ConvKernelSize, Epsilon, ModelConfig, Size, StateSize, TimeS
 use crate::layers::{MambaConfig, Rotary, load_mamba};
 use crate::weights::Weights;
 
-/// It has no limit of its own.
+/// Mamba-2 has no context limit of its own, so this one applies.
 const CONTEXT: usize = 1 << 20;
 
 #[derive(Deserialize)]

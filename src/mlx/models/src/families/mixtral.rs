@@ -37,7 +37,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
-        // transformers 5 has a name of its own.
+        // transformers 5 calls this module `mlp`.
         let name = if block.has_under("mlp") { "mlp" } else { "block_sparse_moe" };
         decoder.block(&block, self_attn, Box::new(load_moe.load(&block.at(name))?))
     })

@@ -40,7 +40,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
 
     let mut model = decoder.build(weights, rotary.clone(), |index| {
         let block = weights.at("model.layers").at(index);
-        // The long models state a window that no sequence reaches.
+        // Long-context checkpoints state a window that no sequence reaches.
         let window = windows[index].filter(|&window| window <= decoder.context);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
         let sizes = [decoder.hidden, fields.intermediate_size.0];
@@ -66,11 +66,11 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     Ok(model)
 }
 
-/// Leaves a config of plain frequencies.
+/// Takes the LongRoPE settings out of the config, which then gives plain frequencies.
 fn take_long_rope(ModelConfig(config): &mut ModelConfig) -> Result<Option<LongRope>> {
     let is_older = config["rope_scaling"].as_object().is_some_and(|scaling| !scaling.is_empty());
     let rope = &mut config[if is_older { "rope_scaling" } else { "rope_parameters" }];
-    // The first checkpoints had other names for it.
+    // The first checkpoints called LongRoPE `su` or `yarn`.
     let kind = rope["rope_type"].as_str().or(rope["type"].as_str());
     if !matches!(kind, Some("longrope" | "su" | "yarn")) {
         return Ok(None);

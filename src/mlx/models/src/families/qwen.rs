@@ -17,14 +17,14 @@ pub fn load_qwen3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     read_qwen3(config)?.build(config, weights)
 }
 
-/// Queries, keys and values have biases.
+/// Qwen2's queries, keys and values have biases.
 pub fn read_qwen2(config: &ModelConfig) -> Result<Llama> {
     let mut llama = read(config, None)?;
     (llama.attention.qkv_bias, llama.attention.o_bias) = (true, false);
     Ok(llama)
 }
 
-/// Each query and key head is normalised.
+/// Qwen3 normalises each query and key head.
 pub fn read_qwen3(config: &ModelConfig) -> Result<Llama> {
     let mut llama = read(config, Some(128))?;
     llama.attention.head_norms = Some((["q_norm", "k_norm"], llama.decoder.eps));
@@ -34,7 +34,7 @@ pub fn read_qwen3(config: &ModelConfig) -> Result<Llama> {
 #[derive(Deserialize)]
 struct Fields {
     use_sliding_window: Option<bool>,
-    /// Despite its name, how many layers come before the first that slides.
+    /// Despite its name, this counts the layers before the first that slides.
     max_window_layers: Option<usize>,
 }
 

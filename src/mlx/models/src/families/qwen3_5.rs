@@ -1,5 +1,6 @@
 //! Qwen3.5 and Qwen3-Next: Gated DeltaNet in most layers and gated attention in the others, each
-//! followed by an MLP or a mixture of experts. Qwen3.5 has Qwen3-VL's vision tower, without its taps.
+//! followed by an MLP or a mixture of experts. Qwen3.5 has Qwen3-VL's vision encoder, without
+//! DeepStack.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -43,7 +44,8 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let recurrent = layers_of_kind(config, decoder.layers, LayerKind::Recurrent, |index| {
         !(index + 1).is_multiple_of(interval)
     })?;
-    // The converter that transposes convolutions also adds the one that norms are stored without.
+    // Norm weights are stored minus one, unless MLX's converter has added it. That converter also
+    // transposes the convolutions.
     let mut weights = weights.clone();
     let is_raw =
         |index| is_raw_conv(&weights.at(&decoder.names.layers).at(index).at("linear_attn.conv1d"));

@@ -17,7 +17,7 @@ use crate::weights::Weights;
 struct Fields {
     intermediate_size: Option<Size>,
     moe_intermediate_size: Size,
-    /// Published checkpoints have the first; transformers 5 writes the second.
+    /// Published checkpoints have `num_experts`, and transformers 5 writes `num_local_experts`.
     num_experts: Option<Size<0>>,
     num_local_experts: Option<Size<0>>,
     num_experts_per_tok: usize,

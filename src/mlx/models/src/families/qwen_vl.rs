@@ -1,4 +1,4 @@
-//! Qwen2.5-VL and Qwen3-VL: Qwen2 and Qwen3 with positions in three axes, behind a vision tower.
+//! Qwen2.5-VL and Qwen3-VL: Qwen2 and Qwen3 with positions in three axes, and a vision encoder.
 
 use anyhow::Result;
 

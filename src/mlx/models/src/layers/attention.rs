@@ -25,8 +25,7 @@ impl Layer for SelfAttention {
         let adapters = &ctx.batch.adapters;
         let (qkv, slab) = (self.qkv_proj.apply(x, adapters)?, ctx.next_slab()?);
         let rotations = ctx.sliding_rotations.as_ref().filter(|_| self.slides);
-        let (qkv, rotations) =
-            (self.qk_change.apply(qkv)?, rotations.unwrap_or(&ctx.rotations));
+        let (qkv, rotations) = (self.qk_change.apply(qkv)?, rotations.unwrap_or(&ctx.rotations));
         let mut attended = self.attention.apply(&qkv, rotations, ctx.batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
             attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x, adapters)?)?;
@@ -39,7 +38,7 @@ impl Layer for SelfAttention {
     }
 }
 
-/// Llama's attention, until a family changes a field.
+/// The settings of an attention layer. They start as Llama's, and a family changes what differs.
 #[derive(Clone)]
 pub struct AttentionConfig {
     pub hidden: usize,
@@ -49,9 +48,9 @@ pub struct AttentionConfig {
     pub o_name: &'static str,
     /// The names and the epsilon of the norms of query and key heads.
     pub head_norms: Option<([&'static str; 2], f32)>,
-    /// `q_proj` follows each head with a gate for that head's output.
+    /// If set, `q_proj` follows each head with a gate for that head's output.
     pub gated: bool,
-    /// The one projection that makes queries, keys and values, if they have none of their own.
+    /// The name of the fused projection, if queries, keys and values are stored as one.
     pub fused_name: Option<&'static str>,
     pub qk_form: QkForm,
 }
@@ -66,7 +65,7 @@ struct Fields {
 }
 
 impl AttentionConfig {
-    /// Without a `head_dim` in the config or a usual one, the heads share the hidden size.
+    /// If neither the config nor the family gives a `head_dim`, the heads share the hidden size.
     pub fn read(config: &ModelConfig, default_head_dim: Option<usize>) -> Result<Self> {
         let fields: Fields = config.parse()?;
         let (hidden, heads) = (fields.hidden_size.0, fields.num_attention_heads.0);

@@ -6,7 +6,7 @@ use slabserve_kernels::{Norm, Stateful};
 
 use crate::decoder::{ForwardContext, Layer};
 
-/// `norm(layer(x))`.
+/// Computes `norm(layer(x))`.
 pub struct PostNormed {
     pub layer: Box<dyn Layer>,
     pub norm: Box<dyn Norm>,
@@ -36,7 +36,7 @@ impl Layer for ParallelLayers {
     }
 }
 
-/// For a branch that reads the residual stream as it is.
+/// The identity, for a branch that has no norm before its layer.
 pub struct NoNorm;
 
 impl Norm for NoNorm {

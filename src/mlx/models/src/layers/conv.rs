@@ -17,8 +17,7 @@ impl Layer for ShortConv {
     fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
         let adapters = &ctx.batch.adapters;
         let projected = self.in_proj.apply(x, adapters)?;
-        self.out_proj
-            .apply(&self.conv.apply(&projected, ctx.batch, ctx.next_slab()?)?, adapters)
+        self.out_proj.apply(&self.conv.apply(&projected, ctx.batch, ctx.next_slab()?)?, adapters)
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {
@@ -56,7 +55,7 @@ pub fn load_conv(
     form: ConvForm,
 ) -> Result<Conv> {
     let channels = order.len();
-    // Either way the same numbers lie in the same order.
+    // Both layouts hold the same numbers in the same order.
     let stored = conv.values(
         "weight",
         &if is_raw_conv(conv) { [channels, 1, taps] } else { [channels, taps, 1] },

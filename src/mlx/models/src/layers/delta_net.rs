@@ -41,7 +41,7 @@ pub fn load_delta_net(
         heads: load_heads(weights, vec![0.0; heads])?,
         step_limits: [0.0, f32::MAX],
     };
-    // Unlike the family's other norms, this one is stored as it is used.
+    // Unlike the family's other norms, this norm is stored with no offset.
     let norm = weights.without_norm_offset().norm_weight("norm", spec.value_dim)?.repeat(heads);
     let (hidden, channels) = (config.hidden_size.0, Vec::from_iter(0..spec.qkv_width()));
     let taps = config.linear_conv_kernel_dim.0;
@@ -60,7 +60,7 @@ pub fn load_delta_net(
     }))
 }
 
-/// In the order q, k, v, z, b, a.
+/// Returns the input projections in the order q, k, v, z, b, a.
 fn projections(weights: &Weights, spec: &RecurrenceSpec, hidden: usize) -> Result<Vec<Projection>> {
     let (heads, values) = (spec.heads.len(), spec.output_width());
     let project = |name, outputs| weights.projection(name, [outputs, hidden], false);
@@ -74,7 +74,7 @@ fn projections(weights: &Weights, spec: &RecurrenceSpec, hidden: usize) -> Resul
         return parts.into_iter().map(|(name, outputs)| project(name, outputs)).collect();
     }
 
-    // Qwen3-Next keeps together all that belongs to one key head.
+    // Qwen3-Next stores the rows of each key head together.
     let mut parts = Vec::new();
     let mut separate = |name, widths: &[usize]| -> Result<()> {
         let (stride, mut first) = (widths.iter().sum::<usize>(), 0);

@@ -1,4 +1,4 @@
-//! Which layers are of which kind.
+//! Reads which layers have full attention, a sliding window or recurrent state.
 
 use std::num::NonZeroUsize;
 
@@ -23,8 +23,8 @@ struct Lists {
     layers_block_type: Option<Vec<LayerKind>>,
 }
 
-/// For a family whose layers are full attention or `kind`: which are `kind`. If the config has no
-/// list, `by_default` says.
+/// Says for each layer whether it is of `kind`; the others have full attention. `by_default`
+/// decides if the config has no list.
 pub fn layers_of_kind(
     config: &ModelConfig,
     layers: usize,
@@ -47,7 +47,7 @@ pub fn layers_of_kind(
 
 #[derive(Deserialize)]
 struct Window {
-    /// Null is no window, but absent is the usual one.
+    /// Null means no window, and an absent field means the default window.
     #[serde(default = "default_window")]
     sliding_window: Option<NonZeroUsize>,
 }
@@ -56,7 +56,7 @@ fn default_window() -> Option<NonZeroUsize> {
     NonZeroUsize::new(4096)
 }
 
-/// The window of each layer. Unless the config lists them, those from `first` on slide.
+/// Returns the window of each layer. Unless the config lists them, layers from `first` on slide.
 pub fn sliding_windows(
     config: &ModelConfig,
     layers: usize,
@@ -70,7 +70,7 @@ struct Pattern {
     sliding_window_pattern: Option<Size>,
 }
 
-/// The same, where the last of each few layers has full attention and the others slide.
+/// Returns the window of each layer, where the last layer of each period has full attention.
 pub fn patterned_windows(
     config: &ModelConfig,
     layers: usize,

@@ -39,7 +39,7 @@ pub struct LatentConfig {
     v_head_dim: Size,
     attention_bias: Option<bool>,
     rope_interleave: Option<bool>,
-    /// Multiplies scores.
+    /// This factor multiplies the attention scores.
     #[serde(skip)]
     gain: f32,
 }
@@ -55,7 +55,7 @@ impl Layer for LatentAttention {
             Some((q_a_proj, norm)) => project(&self.q_proj, &norm.apply(&project(q_a_proj, x)?)?)?,
             None => project(&self.q_proj, x)?,
         };
-        // Each is split before its rotary part.
+        // Queries and keys are each split where their rotary part begins.
         let q = queries.reshape(&by_head)?.split_at_indices(&[qk_nope_head_dim.0 as i32], 2)?;
         let kv = project(&self.kv_a_proj, x)?.split_at_indices(&[kv_lora_rank.0 as i32], 1)?;
         let parts = [
@@ -75,7 +75,8 @@ impl Layer for LatentAttention {
 }
 
 impl LatentAttention {
-    /// Flattens rotary parts. Checkpoints rotate neighbours together, and attention two halves.
+    /// Flattens and reorders rotary parts: checkpoints pair neighbours, but the kernel pairs a
+    /// head's two halves.
     fn in_halves(&self, parts: &Array) -> Result<Array> {
         let (tokens, pairs) = (parts.dim(0), self.config.qk_rope_head_dim.0 as i32 / 2);
         if self.config.rope_interleave == Some(false) {
@@ -142,7 +143,8 @@ impl LatentConfig {
         .map(|size| size.0)
     }
 
-    /// To the latent and back. Both are in `kv_b_proj`, unless MLX's converter has parted them.
+    /// Finds the matrices into and out of the latent space. Both are in `kv_b_proj`, unless MLX's
+    /// converter has split them.
     fn head_weights(self, weights: &Weights) -> Result<[HeadWeights; 2]> {
         let [_, heads, rank, nope, _, value] = self.sizes();
         let cut =
@@ -167,7 +169,7 @@ impl LatentConfig {
     }
 }
 
-/// Under YaRN all of a query and a key is scaled, besides what their rotary parts get.
+/// YaRN scales the whole of each query and key, on top of the gain of their rotary parts.
 fn yarn_gain(config: &ModelConfig) -> f32 {
     let of_key = |key: &str| {
         let rope = &config.0[key];

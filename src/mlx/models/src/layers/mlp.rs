@@ -6,7 +6,7 @@ use super::Linear;
 use crate::decoder::{ForwardContext, Layer};
 use crate::weights::{Projection, Weights};
 
-/// `down(activation(up(x)))`. It needs no step, so it also serves outside the decoder.
+/// Computes `down(activation(up(x)))`. It keeps no state, so vision encoders use it too.
 pub struct Mlp {
     up_proj: Linear,
     activation: Box<dyn Gate>,
@@ -30,7 +30,7 @@ impl Mlp {
         self.down_proj.apply(&self.activation.apply(&self.up_proj.apply(x, adapters)?)?, adapters)
     }
 
-    /// Two linear layers with `curve` between them.
+    /// Loads two linear layers with an activation function between them.
     pub fn plain(
         weights: &Weights,
         [up, down]: [&str; 2],
@@ -43,7 +43,7 @@ impl Mlp {
         Self::new(weights, &[up], Activation::Plain(curve), down)
     }
 
-    /// `down(curve(gate(x)) * up(x))`.
+    /// Loads an MLP that computes `down(activation(gate(x)) * up(x))`.
     pub fn gated(
         weights: &Weights,
         [gate, up, down]: [&str; 3],
@@ -57,12 +57,12 @@ impl Mlp {
         Self::new(weights, &gate_and_up, Activation::Gated(curve), down)
     }
 
-    /// Llama's: gated by SiLU, under the usual names and with no biases.
+    /// Loads Llama's MLP, which is gated by SiLU and has no biases.
     pub fn swiglu(weights: &Weights, sizes: [usize; 2]) -> Result<Box<dyn Layer>> {
         Ok(Box::new(Self::gated(weights, Self::GATED_NAMES, sizes, Curve::Silu, false)?))
     }
 
-    /// Gated by SiLU, from a checkpoint that has the gate and the value in one matrix.
+    /// Loads an MLP gated by SiLU whose gate and up projections are stored as one matrix.
     pub fn fused(
         weights: &Weights,
         [gate_and_up, down]: [&str; 2],
@@ -87,7 +87,7 @@ impl Mlp {
     }
 }
 
-/// The curve that a config's `hidden_act` names.
+/// Returns the activation function that a config's `hidden_act` names.
 pub fn curve_named(name: &str) -> Result<Curve> {
     Ok(match name {
         "silu" | "swish" => Curve::Silu,

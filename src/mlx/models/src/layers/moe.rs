@@ -8,7 +8,8 @@ use crate::config::Size;
 use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
-/// A few routed experts for each token, and perhaps one that all tokens share.
+/// A mixture of experts: each token goes to a few routed experts, and to a shared one if there is
+/// one.
 pub struct SparseMoe {
     pub router: Linear,
     pub experts: Box<dyn Experts>,
@@ -31,14 +32,14 @@ impl Layer for SparseMoe {
 }
 
 impl SparseMoe {
-    /// With no shared expert.
+    /// Makes a layer with no shared expert.
     pub fn new(weights: &Weights, router: Linear, experts: Box<dyn Experts>) -> Self {
         let backend = weights.backend.clone();
         Self { router, experts, shared_expert: None, shared_expert_gate: None, backend }
     }
 }
 
-/// Which layers have experts, as Qwen's configs say it.
+/// The fields in which Qwen's configs say which layers have experts.
 #[derive(Deserialize)]
 pub struct SparseLayers {
     decoder_sparse_step: Option<Size>,
@@ -61,7 +62,7 @@ pub struct MoeConfig {
 }
 
 impl MoeConfig {
-    /// A router named `gate` and its experts, with no shared one.
+    /// Loads the router named `gate` and its experts, with no shared expert.
     pub fn load(&self, weights: &Weights) -> Result<SparseMoe> {
         let router = weights.linear("gate", [self.experts, self.hidden], false)?;
         let experts = self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?;

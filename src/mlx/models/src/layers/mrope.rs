@@ -7,7 +7,7 @@ use crate::config::ModelConfig;
 
 #[derive(Clone, Copy)]
 pub struct MropeSections {
-    /// How many frequencies each axis has.
+    /// The number of frequencies for each axis.
     counts: [usize; 3],
     is_interleaved: bool,
 }
@@ -21,7 +21,7 @@ impl MropeSections {
         Self { counts, is_interleaved: true }
     }
 
-    /// With the config's counts, if it has any.
+    /// Takes the counts from the config's `mrope_section`, if it has one.
     pub fn overridden_by(self, config: &ModelConfig) -> Result<Self> {
         let stated = ["rope_scaling", "rope_parameters"].map(|key| &config.0[key]["mrope_section"]);
         let counts =

@@ -9,7 +9,8 @@ use crate::weights::Weights;
 #[derive(Clone, Copy)]
 pub enum QkForm {
     Plain,
-    /// Neighbours in a head rotate together, where attention pairs its two halves.
+    /// RoPE pairs neighbouring elements of a head, whereas the attention kernel pairs its two
+    /// halves.
     Interleaved,
     /// `q_norm` and `k_norm` each span all heads.
     Normed {
@@ -24,7 +25,7 @@ pub enum QkChange {
 }
 
 impl QkChange {
-    /// Queries, then keys, then values, in and out.
+    /// Both the input and the result hold queries, then keys, then values.
     pub fn apply(&self, qkv: Array) -> Result<Array> {
         match self {
             Self::None => Ok(qkv),
@@ -44,7 +45,7 @@ impl QkChange {
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         Ok(match form {
             QkForm::Plain => Self::None,
-            // Queries and keys move alike, so their products stay the same.
+            // Queries and keys are reordered alike, so their dot products stay the same.
             QkForm::Interleaved => {
                 let source = |column: usize| match column % head_dim {
                     at if at >= 2 * frequencies || column >= queries + keys => column,

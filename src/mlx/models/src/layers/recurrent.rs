@@ -6,9 +6,9 @@ use super::Linear;
 use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
 
-/// The outline that Gated DeltaNet and Mamba-2 share.
+/// The structure that Gated DeltaNet and Mamba-2 share.
 pub struct RecurrentMixer {
-    /// Its outputs are the queries, keys and values, then the gates, then each head's controls.
+    /// This projects to the queries, keys and values, then the gates, then each head's controls.
     pub in_proj: Linear,
     pub conv1d: Conv,
     pub recurrence: Recurrence,
@@ -19,11 +19,11 @@ pub struct RecurrentMixer {
 impl Layer for RecurrentMixer {
     fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
         let adapters = &ctx.batch.adapters;
-        // The state would carry an error on to later tokens.
+        // The projection is not rounded, because the state would carry the error on to later
+        // tokens.
         let projected = self.in_proj.apply_finely(x, adapters)?;
         let qkv = self.conv1d.apply(&projected, ctx.batch, ctx.next_slab()?)?;
-        let recalled =
-            self.recurrence.apply(&qkv, &projected, ctx.batch, ctx.next_slab()?)?;
+        let recalled = self.recurrence.apply(&qkv, &projected, ctx.batch, ctx.next_slab()?)?;
         self.out_proj.apply(&self.norm.apply(&recalled, &projected)?, adapters)
     }
 
@@ -32,7 +32,7 @@ impl Layer for RecurrentMixer {
     }
 }
 
-/// `skips` has one for each head.
+/// Loads the parameters of each head. `skips` has one entry for each.
 pub fn load_heads(weights: &Weights, skips: Vec<f32>) -> Result<Vec<Head>> {
     let (log_rates, biases) =
         (weights.values("A_log", &[skips.len()])?, weights.values("dt_bias", &[skips.len()])?);

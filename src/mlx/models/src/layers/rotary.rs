@@ -1,4 +1,4 @@
-//! Rotary frequencies, from either spelling of a config.
+//! Reads RoPE frequencies from a config, in the older or the newer form.
 
 use std::f64::consts::TAU;
 
@@ -11,15 +11,16 @@ const DEFAULT_THETA: f64 = 10_000.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
-    /// Radians a position, for each pair of a head's elements.
+    /// The radians per position, for each pair of a head's elements.
     pub frequencies: Vec<f32>,
-    /// Multiplies queries and keys.
+    /// This factor multiplies queries and keys.
     pub gain: f32,
     /// The longest sequence for which the frequencies are right, if there is such a limit.
     pub max_context: Option<usize>,
 }
 
-/// Published checkpoints mostly have the first two; transformers 5 writes the third.
+/// Most published checkpoints have `rope_theta` and `rope_scaling`. transformers 5 writes
+/// `rope_parameters`.
 #[derive(Deserialize)]
 struct RopeFields {
     rope_theta: Option<f64>,
@@ -51,12 +52,12 @@ struct Parameters {
 }
 
 impl Rotary {
-    /// For a model without positions: one pair, which never turns.
+    /// Returns one pair that never rotates, for a model without positions.
     pub fn none() -> Self {
         Self { frequencies: vec![0.0], gain: 1.0, max_context: None }
     }
 
-    /// Rotates only the share of each head that the config gives, or else the usual share.
+    /// Rotates only the share of each head that the config gives, or else the `default` share.
     pub fn read_partial(
         config: &ModelConfig,
         head_dim: usize,
@@ -137,7 +138,7 @@ impl Parameters {
         Ok(plain.iter().map(|frequency| 1.0 - ramp(frequency * trained / TAU, few, many)).collect())
     }
 
-    /// The same idea, with a ramp over the index of the frequency (arXiv 2309.00071).
+    /// YaRN also scales only the slow frequencies, with a ramp over their index (arXiv 2309.00071).
     fn yarn_shares(&self, head_dim: usize, theta: f64, trained: f64) -> Vec<f64> {
         let index_at =
             |turns: f64| head_dim as f64 * (trained / (TAU * turns)).ln() / (2.0 * theta.ln());
@@ -160,7 +161,7 @@ impl Parameters {
     }
 }
 
-/// Zero up to `low`, one from `high` on.
+/// Rises from zero at `low` to one at `high`.
 fn ramp(x: f64, low: f64, high: f64) -> f64 {
     if x <= low { 0.0 } else { ((x - low) / (high - low)).clamp(0.0, 1.0) }
 }

@@ -4,7 +4,7 @@ use slabserve_kernels::{AdapterChoices, Gate, LowRank, Matrix, Scale};
 
 use crate::weights::Weights;
 
-/// Ids to vectors at one end of a model, and vectors to logits at the other.
+/// The embedding, which maps ids to vectors, and the head, which maps vectors to logits.
 pub struct EmbeddingAndHead {
     pub size: usize,
     pub hidden: usize,
@@ -14,7 +14,7 @@ pub struct EmbeddingAndHead {
     embedding: Box<dyn Matrix>,
     /// `None` if the head is tied to the embedding.
     head: Option<Box<dyn Matrix>>,
-    /// They leave a tied embedding as it is.
+    /// LoRA updates to the head. They do not change a tied embedding.
     head_updates: Option<LowRank>,
 }
 

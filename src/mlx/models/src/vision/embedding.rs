@@ -1,4 +1,5 @@
-//! Patches to vectors: a convolution whose stride is its size, and perhaps learned positions.
+//! Embeds patches by a convolution whose stride is its size, and adds learned positions if the
+//! model has them.
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
@@ -11,9 +12,9 @@ pub struct PatchEmbedding {
     backend: Backend,
     geometry: Geometry,
     kernel: Box<dyn Matrix>,
-    /// PyTorch has the channels first, and MLX last.
+    /// Whether the kernel has its channels first, as in PyTorch. MLX has them last.
     is_planar: bool,
-    /// A square of this side, which is stretched over the picture.
+    /// A square table of learned positions and its side. The table is stretched over the image.
     positions: Option<(Box<dyn Matrix>, usize)>,
 }
 
@@ -50,7 +51,7 @@ impl PatchEmbedding {
         })
     }
 
-    /// `[patches, hidden]`, for the patches at these rows and columns.
+    /// Returns `[patches, hidden]` for the patches at these rows and columns.
     pub fn apply(&self, picture: &Picture, patches: &[[usize; 2]]) -> Result<Array> {
         let Geometry { patch, frames, merge } = self.geometry;
         let (bytes, pixels) = (self.cut(picture, patches), frames * patch * patch);
@@ -79,7 +80,7 @@ impl PatchEmbedding {
         Ok(x.as_dtype(dtype)?)
     }
 
-    /// `[patches, frames, rows, columns, 3]`.
+    /// Copies out the pixels of these patches, as `[patches, frames, rows, columns, 3]`.
     fn cut(&self, picture: &Picture, patches: &[[usize; 2]]) -> Vec<u8> {
         let Geometry { patch, frames, .. } = self.geometry;
         let mut bytes = Vec::with_capacity(patches.len() * frames * patch * patch * 3);
@@ -96,7 +97,8 @@ impl PatchEmbedding {
     }
 }
 
-/// Linear interpolation with the ends aligned: the entry before (0) or after (1), and its share.
+/// Interpolates linearly with the ends aligned. Returns the entry before (`which` is 0) or after
+/// (1), and its share.
 fn neighbour(index: usize, extent: usize, entries: usize, which: usize) -> (usize, f32) {
     let position = (index * (entries - 1)) as f32 / (extent - 1).max(1) as f32;
     let share = if which == 0 { 1.0 - position.fract() } else { position.fract() };

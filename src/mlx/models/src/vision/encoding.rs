@@ -1,7 +1,8 @@
-//! One picture on its way through a tower.
+//! Runs one image through a vision encoder.
 //!
-//! The work is a series of passes, each of one chunk of tokens through one block. So it can stop
-//! after any amount, however large the picture is, and the result does not depend on where.
+//! The work is a series of passes, each of which takes one chunk of tokens through one block.
+//! Encoding can pause after any pass, however large the image is, and the result does not depend on
+//! where it pauses.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub struct ImageEncoding {
     layout: PatchLayout,
     rotations: Array,
     chunks: Vec<Chunk>,
-    /// What the current block attends to.
+    /// The keys and values that the current block attends to.
     prepared: Option<Prepared>,
     passes: usize,
     work_done: u64,
@@ -26,14 +27,15 @@ pub struct ImageEncoding {
 
 struct Chunk {
     tokens: Range<usize>,
-    /// The stream, and the queries, keys and values of the block that comes next.
+    /// The hidden states, and the queries, keys and values of the next block.
     state: Option<[Array; 2]>,
-    /// The main level last.
+    /// The DeepStack features, and then the main embeddings.
     results: Vec<Array>,
 }
 
 impl ImageEncoding {
-    /// A pass has at most `max_patches`, and about `max_work` if that is less.
+    /// A pass has at most `max_patches` patches, and fewer if those would take more than
+    /// `max_work`.
     pub fn new(
         tower: &VisionTower,
         picture: Arc<Picture>,
@@ -65,8 +67,9 @@ impl ImageEncoding {
         Ok(Self { picture, layout, rotations, chunks, prepared: None, passes: 0, work_done: 0 })
     }
 
-    /// Starts passes until `work` of [`VisionTower::work`] is under way. If that is all of it, gives the
-    /// result: `[tokens, outputs]` for each level, in reading order.
+    /// Queues passes until `work` of [`VisionTower::work`] is under way. After the last pass,
+    /// returns `[tokens, outputs]` in reading order for the embeddings and then for each DeepStack
+    /// level.
     pub fn advance(
         &mut self,
         tower: &VisionTower,
@@ -92,7 +95,7 @@ impl ImageEncoding {
         Ok(Some(levels))
     }
 
-    /// Finishes one block for a chunk, or embeds it, and begins the next block.
+    /// Embeds a chunk or finishes a block for it, and then begins the next block.
     fn pass(&mut self, tower: &VisionTower) -> Result<()> {
         let (stage, index) = (self.passes / self.chunks.len(), self.passes % self.chunks.len());
         let block = stage.checked_sub(1).map(|block| &tower.blocks[block]);
@@ -134,7 +137,7 @@ impl ImageEncoding {
         Ok(transforms::async_eval(state.iter().flatten().chain(&*results))?)
     }
 
-    /// Waits for all that has been started.
+    /// Waits for every pass that has been queued.
     pub fn wait(&self) -> Result<()> {
         Ok(transforms::eval(
             self.chunks.iter().flat_map(|chunk| chunk.state.iter().flatten().chain(&chunk.results)),

@@ -1,4 +1,5 @@
-//! The order in which a tower takes a picture's patches: window by window, and token by token.
+//! The order in which a vision encoder takes an image's patches: window by window, and token by
+//! token.
 
 use std::ops::Range;
 
@@ -10,9 +11,9 @@ pub struct PatchLayout {
     geometry: Geometry,
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
-    /// The row and column of each.
+    /// The row and column of each token, in the encoder's order.
     tokens: Vec<[usize; 2]>,
-    /// In patches.
+    /// The range of patches that each window covers.
     windows: Vec<Range<usize>>,
 }
 
@@ -50,7 +51,7 @@ impl PatchLayout {
         self.tokens[tokens].iter().flat_map(of_token).collect()
     }
 
-    /// What the patches of these tokens see.
+    /// Returns the ranges of patches that the patches of these tokens attend to.
     pub fn runs(&self, tokens: Range<usize>, is_windowed: bool) -> Vec<Run> {
         let patches = self.geometry.patches_per_token();
         let (start, end) = (tokens.start * patches, tokens.end * patches);
@@ -66,7 +67,7 @@ impl PatchLayout {
             .collect()
     }
 
-    /// For each token in reading order, where it lies in this one.
+    /// Returns, for each token in reading order, its index in the encoder's order.
     pub fn reading_order(&self) -> Vec<u32> {
         let mut order = vec![0; self.tokens.len()];
         for (index, [row, column]) in self.tokens.iter().enumerate() {

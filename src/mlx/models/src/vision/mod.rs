@@ -1,5 +1,6 @@
-//! Vision towers: a transformer over a picture's patches, then a merger that makes one token of each
-//! square of them. `encoding.rs` runs one in slices, and `qwen.rs` and `siglip.rs` load them.
+//! A vision encoder is a transformer over an image's patches, and a merger that makes one token of
+//! each square of patches. `encoding.rs` runs an encoder in slices, and `qwen.rs` and `siglip.rs`
+//! load one.
 
 mod embedding;
 mod encoding;
@@ -15,7 +16,7 @@ use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
 
 use crate::layers::Mlp;
 
-/// Whether a module or a tensor is part of a tower, in any layout of any checkpoint.
+/// Whether a module or a tensor is part of a vision encoder, under any of its usual names.
 pub(crate) fn is_in_tower(path: &str) -> bool {
     const TOWERS: [&str; 5] =
         ["visual", "vision_tower", "vision_model", "connector", "multi_modal_projector"];
@@ -45,7 +46,7 @@ pub struct Geometry {
 
 pub struct VisionTower {
     pub geometry: Geometry,
-    /// The tokens of every picture, if the tower takes only one size.
+    /// The number of tokens in every image, if the encoder takes only one size.
     pub tile_tokens: Option<usize>,
     hidden: usize,
     /// The width of a token's vectors.
@@ -55,7 +56,7 @@ pub struct VisionTower {
     /// The side of a window in tokens, for the blocks that have one.
     window: Option<usize>,
     blocks: Vec<VisionBlock>,
-    /// In the matrices of one block.
+    /// The number of parameters in the matrices of one block.
     block_parameters: usize,
     merger: PatchMerger,
 }
@@ -68,13 +69,13 @@ struct VisionBlock {
     proj: Box<dyn Matrix>,
     norm2: Box<dyn Norm>,
     mlp: Mlp,
-    /// Makes a further level of the result from this block's output.
+    /// Makes a level of DeepStack features from this block's output.
     deepstack: Option<PatchMerger>,
 }
 
 struct PatchMerger {
     norm: Box<dyn Norm>,
-    /// Of one patch or of a whole token: what `norm` takes.
+    /// The width that `norm` takes, which is that of one patch or of a whole token.
     norm_width: usize,
     projector: Projector,
 }
@@ -85,12 +86,12 @@ enum Projector {
 }
 
 impl VisionBlock {
-    /// The half that needs no other patch.
+    /// Computes the queries, keys and values, for which a patch needs no other patch.
     fn begin(&self, x: &Array) -> Result<Array> {
         self.qkv.apply(&self.norm1.apply(x)?)
     }
 
-    /// The rest, once every patch has begun.
+    /// Runs attention and the MLP, once [`Self::begin`] has run for every patch.
     fn finish(&self, x: &Array, all: &Prepared, runs: &[Run]) -> Result<Array> {
         let attended = self.proj.apply(&self.attention.attend(all, runs)?)?;
         let [x, normed] = self.norm2.add_and_apply(x, &attended)?;
@@ -99,7 +100,7 @@ impl VisionBlock {
 }
 
 impl PatchMerger {
-    /// `[patches, hidden]` to `[tokens, outputs]`.
+    /// Maps `[patches, hidden]` to `[tokens, outputs]`.
     fn apply(&self, x: &Array, tokens: usize) -> Result<Array> {
         let normed = self.norm.apply(&x.reshape(&[-1, self.norm_width as i32])?)?;
         let merged = normed.reshape(&[tokens as i32, -1])?;
@@ -127,7 +128,7 @@ impl Geometry {
 }
 
 impl VisionTower {
-    /// The floating-point operations in the blocks, for a picture of this many tokens.
+    /// Counts the floating-point operations in the blocks, for an image of this many tokens.
     pub fn work(&self, tokens: usize) -> u64 {
         self.blocks.iter().map(|block| self.work_per_token(block, tokens) * tokens as u64).sum()
     }
@@ -139,17 +140,18 @@ impl VisionTower {
         (patches * (2 * self.block_parameters + 4 * seen * patches * self.hidden)) as u64
     }
 
-    /// The part of that which [`VisionBlock::begin`] does.
+    /// Counts the floating-point operations of [`VisionBlock::begin`] for one token.
     fn qkv_work_per_token(&self) -> u64 {
         (self.geometry.patches_per_token() * 2 * 3 * self.hidden * self.hidden) as u64
     }
 
-    /// How many values a token's result has, in all its levels.
+    /// Counts the values of one token's embedding and DeepStack features.
     pub fn result_values(&self) -> usize {
         self.outputs * (1 + self.blocks.iter().filter(|block| block.deepstack.is_some()).count())
     }
 
-    /// How many it has between slices: its stream, and three copies of its queries, keys and values.
+    /// Counts the values that one token holds between slices: its hidden states, and three copies
+    /// of its queries, keys and values.
     pub fn working_values(&self) -> usize {
         self.geometry.patches_per_token() * self.hidden * 10
     }

@@ -1,4 +1,5 @@
-//! The towers of Qwen2.5-VL (arXiv 2502.13923) and Qwen3-VL (arXiv 2511.21631), which Qwen3.5 shares.
+//! Loads the vision encoders of Qwen2.5-VL (arXiv 2502.13923) and Qwen3-VL (arXiv 2511.21631).
+//! Qwen3.5 has the latter.
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -12,7 +13,7 @@ use crate::weights::Weights;
 
 const EPS: f32 = 1e-6;
 
-/// The defaults are transformers'.
+/// An absent field has the default that transformers gives it.
 #[derive(Deserialize)]
 struct Fields {
     depth: Option<Size<1, 1024>>,
@@ -36,19 +37,19 @@ struct RopeFields {
     rope_theta: Option<f32>,
 }
 
-/// What the two generations share.
+/// The settings that Qwen2.5-VL and Qwen3-VL share.
 struct CommonConfig<'a> {
     fields: Fields,
     weights: Weights<'a>,
     geometry: Geometry,
     spec: PatchSpec,
     hidden: usize,
-    /// Of a token's patches, side by side.
+    /// The width of all the patches of one token, side by side.
     merged: usize,
     outputs: usize,
 }
 
-/// RMS norms, gated MLPs, and windows in most blocks.
+/// Qwen2.5-VL's encoder has RMS norms, gated MLPs, and window attention in most blocks.
 pub fn load_qwen2_5(config: &ModelConfig, weights: &Weights) -> Result<Option<VisionTower>> {
     let Some(common) = CommonConfig::read(config, weights, 14)? else { return Ok(None) };
     let CommonConfig { ref fields, ref weights, hidden, merged, outputs, .. } = common;
@@ -83,8 +84,8 @@ pub fn load_qwen2_5(config: &ModelConfig, weights: &Weights) -> Result<Option<Vi
     Ok(Some(VisionTower { window: Some(window), ..tower }))
 }
 
-/// Layer norms, plain MLPs, learned positions, and taps after the blocks in `default_indexes` unless
-/// the config lists others.
+/// Qwen3-VL's encoder has layer norms, plain MLPs and learned positions. DeepStack features come
+/// from the blocks in `default_indexes`, unless the config lists others.
 pub fn load_qwen3(
     config: &ModelConfig,
     weights: &Weights,
@@ -132,7 +133,8 @@ pub fn load_qwen3(
 }
 
 impl<'a> CommonConfig<'a> {
-    /// Converters for text alone keep the tower's config, and drop its weights.
+    /// Returns `None` if there is no encoder. Text-only converters keep its config and drop its
+    /// weights.
     fn read(
         config: &ModelConfig,
         weights: &Weights<'a>,

@@ -1,4 +1,5 @@
-//! SigLIP's tower (arXiv 2303.15343), with Idefics3's connector: a pixel shuffle and one matrix.
+//! Loads SigLIP (arXiv 2303.15343) with Idefics3's connector, which is a pixel shuffle and one
+//! matrix.
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;

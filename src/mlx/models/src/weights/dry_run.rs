@@ -1,4 +1,4 @@
-//! A load that reads no weight: it checks every shape, and measures the matrices.
+//! A dry run loads no weight: it checks every shape and measures the matrices.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,14 +11,14 @@ use super::Weights;
 
 #[derive(Default)]
 pub struct WeightStats {
-    /// The bytes in each format, by its name.
+    /// The bytes of the weights, by the name of their format.
     pub bytes: BTreeMap<String, usize>,
-    /// How many outputs the matrices have for one token.
+    /// Each number of outputs that some matrix has for one token.
     pub widths: BTreeSet<usize>,
 }
 
 impl Weights<'_> {
-    /// Counts `tensors` if this is a rehearsal.
+    /// In a dry run, adds `tensors` to the statistics and returns true.
     pub(super) fn count_if_dry_run<'t>(
         &self,
         tensors: impl IntoIterator<Item = &'t Tensor>,
@@ -39,7 +39,7 @@ impl Weights<'_> {
     }
 }
 
-/// What a rehearsal makes. Its model is dropped without being run.
+/// Stands in for every operation in a dry run, whose model is never run.
 pub(super) struct Unloaded;
 
 fn unloaded<T>() -> Result<T> {

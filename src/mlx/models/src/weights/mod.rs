@@ -28,13 +28,13 @@ pub enum WeightSource {
 #[derive(Clone)]
 pub struct Weights<'a> {
     pub backend: &'a Backend,
-    /// Added to the weight of each norm. Some families store that less one.
+    /// This is added to each norm's weight, because some families store the weight minus one.
     pub norm_offset: f32,
     source: &'a WeightSource,
     quantization: &'a Quantization,
     adapters: &'a [Adapter],
     prefix: String,
-    /// In a rehearsal nothing is read, and this measures the matrices.
+    /// This is set in a dry run, which measures the matrices and loads none.
     dry_run: Option<&'a RefCell<WeightStats>>,
 }
 
@@ -78,7 +78,8 @@ impl<'a> Weights<'a> {
         Self { norm_offset: 0.0, ..self.clone() }
     }
 
-    /// For telling apart the layouts that a checkpoint may have. Random weights have no tensor.
+    /// Returns a stored tensor's shape, which tells layouts apart. Random weights have no stored
+    /// tensor.
     pub fn shape_of(&self, name: &str) -> Option<&'a [usize]> {
         let WeightSource::Stored(checkpoint) = self.source else { return None };
         checkpoint.shape_of(&format!("{}{name}", self.prefix))
@@ -88,8 +89,8 @@ impl<'a> Weights<'a> {
         self.shape_of(name).is_some()
     }
 
-    /// Whether any tensor is under `path`. If a layout hung on one tensor, a checkpoint that lacks
-    /// just that one would be said to lack a tensor of another layout.
+    /// Whether any tensor is under `path`. Layouts are told apart by modules, not single tensors,
+    /// so that the error for a missing tensor names the right one.
     pub fn has_under(&self, path: &str) -> bool {
         let WeightSource::Stored(checkpoint) = self.source else { return false };
         checkpoint.has_prefix(&self.at(path).prefix)
@@ -129,7 +130,7 @@ impl<'a> Weights<'a> {
             WeightSource::Random(float) => {
                 let mut hasher = DefaultHasher::new();
                 name.hash(&mut hasher);
-                // Small enough that activations keep their size from layer to layer.
+                // This spread keeps activations the same size from layer to layer.
                 let spread = (shape[shape.len() - 1] as f32).sqrt().recip();
                 let origin = Origin::Random { seed: hasher.finish(), mean: 0.0, spread };
                 Ok(Tensor { shape: shape.to_vec(), float, origin })
@@ -137,7 +138,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// A stack of matrices of this shape, each of which is stored with its inputs first.
+    /// Reads a stack of matrices that are stored with their inputs first, and transposes them.
     pub fn transposed(&self, name: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Tensor> {
         let stored = self.tensor(name, &[count, inputs, outputs])?;
         if self.dry_run.is_some() {
@@ -147,7 +148,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// A small tensor, flat.
+    /// Reads a small tensor as a flat list.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let tensor = self.tensor(name, shape)?;
         if self.dry_run.is_some() { Ok(vec![0.0; tensor.element_count()]) } else { tensor.to_f32() }
@@ -176,7 +177,7 @@ impl<'a> Weights<'a> {
 
     pub fn head_matrices(&self, weights: &HeadWeights) -> Result<Box<dyn HeadMatrices>> {
         let [heads, outputs, inputs] = weights.shape();
-        // They are kept as floats, however they are stored.
+        // Per-head matrices are kept as floats even if they are stored quantised.
         let origin = Origin::Random { seed: 0, mean: 0.0, spread: 0.0 };
         let floats =
             Tensor { shape: vec![heads * outputs, inputs], float: self.source.float(), origin };

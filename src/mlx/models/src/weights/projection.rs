@@ -1,4 +1,4 @@
-//! Linear layers: cut, fused, quantised, and joined by what adapters add to them.
+//! Loads linear layers: it splits, fuses and quantises their weights, and attaches LoRA updates.
 
 use anyhow::Result;
 use slabserve_kernels::{LowRank, Matrix, Tensor};
@@ -11,11 +11,12 @@ use crate::layers::Linear;
 pub struct Projection {
     pub weight: Tensor,
     pub bias: Option<Vec<f32>>,
-    /// By which adapters find it.
+    /// Adapters find the projection by this. It is `None` if no adapter may update it.
     pub lora_target: Option<LoraTarget>,
 }
 
-/// The outputs of `module`, whose weight is `whole`, from `first` on.
+/// Says that a projection is the outputs of `module` from `first` on. `whole` is the module's
+/// weight.
 #[derive(Clone)]
 pub struct LoraTarget {
     pub module: String,
@@ -24,7 +25,7 @@ pub struct LoraTarget {
 }
 
 impl Projection {
-    /// `count` of its outputs, from `first` on.
+    /// Returns a projection that has `count` of the outputs, from `first` on.
     pub fn outputs(&self, first: usize, count: usize) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias[first..][..count].to_vec());
         let lora_target =
@@ -34,7 +35,7 @@ impl Projection {
 }
 
 impl Weights<'_> {
-    /// The weight and perhaps the bias of the linear layer at `name`.
+    /// Finds the weight of the linear layer at `name`, and its bias if `biased`.
     pub fn projection(
         &self,
         name: &str,
@@ -53,12 +54,12 @@ impl Weights<'_> {
         self.fuse(&[self.projection(name, shape, biased)?])
     }
 
-    /// One product for several projections of the same input. All have a bias, or none has.
+    /// Fuses projections of one input into one matrix multiplication. All have a bias, or none has.
     pub fn fuse(&self, parts: &[Projection]) -> Result<Linear> {
         Ok(Linear { matrix: self.matrix(parts)?, updates: self.updates(parts)? })
     }
 
-    /// What the adapters add to that product, if anything.
+    /// Loads the LoRA updates to the fused `parts`, if any adapter has one.
     pub fn updates(&self, parts: &[Projection]) -> Result<Option<LowRank>> {
         let updates = self.adapters.iter().map(|adapter| adapter.updates(parts));
         let updates = updates.collect::<Result<Vec<_>>>()?;
@@ -69,7 +70,7 @@ impl Weights<'_> {
         self.backend.low_rank([outputs, parts[0].weight.shape[1]], &updates).map(Some)
     }
 
-    /// The same product, which no adapter reaches.
+    /// Fuses `parts` into one matrix, without LoRA updates.
     pub fn matrix(&self, parts: &[Projection]) -> Result<Box<dyn Matrix>> {
         let weights: Vec<_> = parts.iter().map(|part| part.weight.clone()).collect();
         if self.count_if_dry_run(&weights, weights.iter().map(|weight| weight.shape[0]).sum()) {
