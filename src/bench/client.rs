@@ -1,16 +1,18 @@
 //! Sends one streamed completion, times its chunks and checks that it is whole.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::TryStreamExt;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::BenchOptions;
-use super::sse::SseReader;
+use super::sse::event_data;
 
 const MODELS_TIMEOUT: Duration = Duration::from_secs(5);
 const EXCERPT_CHARS: usize = 300;
@@ -99,21 +101,18 @@ impl Client {
     }
 
     async fn read_stream(&self, body: &Value) -> Result<Transcript> {
-        let mut response = self.http.post(&self.url).json(body).send().await?;
+        let response = self.http.post(&self.url).json(body).send().await?;
         let status = response.status();
         if !status.is_success() {
             bail!("HTTP {status}: {}", excerpt(&response.bytes().await.unwrap_or_default()));
         }
-        let mut reader = SseReader::default();
+        let mut events = pin!(event_data(response.bytes_stream()));
         let mut transcript = Transcript::default();
-        while let Some(bytes) = response.chunk().await.context("the stream was cut")? {
-            let now = Instant::now();
-            for data in reader.push(&bytes) {
-                if data == b"[DONE]" {
-                    return Ok(transcript);
-                }
-                transcript.record(&data, now)?;
+        while let Some(data) = events.try_next().await? {
+            if data == "[DONE]" {
+                return Ok(transcript);
             }
+            transcript.record(data.as_bytes(), Instant::now())?;
         }
         // Not every server sends `[DONE]`.
         let is_whole = transcript.finished && transcript.usage.is_some();
