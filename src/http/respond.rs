@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 
-use super::body::JsonBody;
+use super::body::RawBody;
 use super::dialect::Dialect;
 use super::error::ApiError;
 use super::job::{Delivery, FieldNames, Job};
@@ -18,7 +18,7 @@ use crate::service::{Caller, Gate, Reply};
 pub async fn generate<D: Dialect>(
     State(gate): State<Gate>,
     Extension(caller): Extension<Caller>,
-    body: Result<JsonBody, ApiError>,
+    body: Result<RawBody, ApiError>,
 ) -> Response {
     let answered = async { answer::<D>(gate, caller, body?).await };
     answered.await.unwrap_or_else(ApiError::into_response_as::<D::Error>)
@@ -27,7 +27,7 @@ pub async fn generate<D: Dialect>(
 async fn answer<D: Dialect>(
     gate: Gate,
     caller: Caller,
-    body: JsonBody,
+    body: RawBody,
 ) -> Result<Response, ApiError> {
     let service = gate.service()?;
     let readers_gate = gate.clone();

@@ -16,7 +16,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::blocks::Blocks;
-use super::body::JsonBody;
+use super::body::{JsonBody, RawBody};
 use super::dialect::Dialect;
 use super::error::ApiError;
 use super::job::Job;
@@ -86,7 +86,7 @@ pub struct TokenCount {
 pub async fn count_tokens(
     State(gate): State<Gate>,
     Extension(caller): Extension<Caller>,
-    body: Result<JsonBody, ApiError>,
+    body: Result<RawBody, ApiError>,
 ) -> Response {
     let counted = async {
         let service = gate.service()?;

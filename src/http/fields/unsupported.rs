@@ -60,10 +60,9 @@ pub const IN_RAW_PROMPTS: Unsupported = &[
 type Object<'a> = HashMap<String, &'a RawValue>;
 
 pub fn refuse(body: &JsonBody, unsupported: Unsupported) -> Result<(), Failure> {
-    let given: Object = body.parse()?;
     for &(fields, harmless) in unsupported {
         for &field in fields {
-            if find(&given, field).is_some_and(|value| !is_harmless(value, harmless)) {
+            if find(body, field).is_some_and(|value| !is_harmless(value, harmless)) {
                 let allowed = harmless.first().unwrap_or(&"null");
                 let problem = format!("not supported: leave it out or set it to {allowed}");
                 return Err(Failure::invalid(field, problem));
@@ -73,11 +72,9 @@ pub fn refuse(body: &JsonBody, unsupported: Unsupported) -> Result<(), Failure> 
     Ok(())
 }
 
-fn find<'a>(object: &Object<'a>, field: &str) -> Option<&'a RawValue> {
-    match field.split_once('.') {
-        None => object.get(field).copied(),
-        Some((outer, inner)) => find(&serde_json::from_str(object.get(outer)?.get()).ok()?, inner),
-    }
+fn find<'a>(body: &JsonBody<'a>, field: &str) -> Option<&'a RawValue> {
+    let Some((outer, inner)) = field.split_once('.') else { return body.field(field) };
+    serde_json::from_str::<Object>(body.field(outer)?.get()).ok()?.remove(inner)
 }
 
 fn is_harmless(value: &RawValue, harmless: &[&str]) -> bool {

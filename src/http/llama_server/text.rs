@@ -5,7 +5,7 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::http::body::JsonBody;
+use crate::http::body::RawBody;
 use crate::http::error::ApiError;
 use crate::http::fields::required;
 use crate::http::fields::unsupported::refuse;
@@ -37,7 +37,7 @@ enum WireToken {
 
 pub async fn tokenize(
     State(gate): State<Gate>,
-    body: JsonBody,
+    body: RawBody,
 ) -> Result<Json<Tokenized>, ApiError> {
     let service = gate.service()?;
     let fields = body.read(|body| {
@@ -69,7 +69,7 @@ pub struct Detokenized {
 
 pub async fn detokenize(
     State(gate): State<Gate>,
-    body: JsonBody,
+    body: RawBody,
 ) -> Result<Json<Detokenized>, ApiError> {
     let service = gate.service()?;
     let DetokenizeFields { tokens } = body.read(|body| body.parse()).await?;
@@ -86,7 +86,7 @@ pub struct Rendered {
 
 pub async fn apply_template(
     State(gate): State<Gate>,
-    body: JsonBody,
+    body: RawBody,
 ) -> Result<Json<Rendered>, ApiError> {
     let service = gate.service()?;
     let prompt = service.render(body.read(read_chat).await?).await?;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::body::JsonBody;
 use super::dialect::Dialect;
 use super::job::Job;
 use crate::request::{Chat, Message, Prompt, Role, ToolCall};
@@ -86,7 +87,10 @@ async fn assert_refusals(path: &str, base: Value, cases: &[(Value, &str)]) {
 }
 
 fn job<D: Dialect>(body: Value) -> Job {
-    D::read(&body.into(), &ScriptedEngine::saying("").service()).unwrap().0
+    let text = body.to_string();
+    D::read(&JsonBody::split(text.as_bytes()).unwrap(), &ScriptedEngine::saying("").service())
+        .unwrap()
+        .0
 }
 
 fn chat<D: Dialect>(body: Value) -> Chat {

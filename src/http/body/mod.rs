@@ -1,0 +1,73 @@
+//! Reads a JSON request body, within limits, whatever its content type says.
+
+mod json;
+
+use std::time::Duration;
+
+use axum::body::BodyDataStream;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_LENGTH, EXPECT};
+use futures_util::StreamExt;
+pub use json::JsonBody;
+
+use super::Shared;
+use super::error::ApiError;
+use crate::request::Failure;
+use crate::service::offload;
+
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+/// A body that has arrived whole, and has not been parsed.
+pub struct RawBody(Vec<u8>);
+
+impl RawBody {
+    /// Splits the body and runs `reader` on it, off the async threads.
+    pub async fn read<T: Send + 'static>(
+        self,
+        reader: impl FnOnce(&JsonBody) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        offload(move || reader(&JsonBody::split(&self.0)?)).await
+    }
+}
+
+impl FromRequest<Shared> for RawBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, shared: &Shared) -> Result<Self, ApiError> {
+        let limit = shared.max_body;
+        let awaits_consent = request.headers().contains_key(EXPECT);
+        let declared = request.headers().get(CONTENT_LENGTH);
+        let declared: u64 = declared.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
+        let mut chunks = request.into_body().into_data_stream();
+        if declared > limit as u64 {
+            if !awaits_consent {
+                discard(chunks);
+            }
+            return Err(too_large(limit));
+        }
+
+        let mut bytes = Vec::with_capacity(declared as usize);
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|error| Failure::invalid("body", error.to_string()))?;
+            if bytes.len() + chunk.len() > limit {
+                discard(chunks);
+                return Err(too_large(limit));
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(Self(bytes))
+    }
+}
+
+/// Many clients read nothing until they have sent everything. Closing on them would show as a
+/// broken pipe, not as our answer.
+pub fn discard(mut chunks: BodyDataStream) {
+    let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
+    tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));
+}
+
+fn too_large(limit: usize) -> ApiError {
+    let message = format!("body: larger than the limit of {limit} bytes (--max-body)");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
