@@ -2,6 +2,7 @@
 //!
 //! tonic's own service must be told of each change, but a stuck engine tells nobody. This one asks.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -11,11 +12,11 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
 use super::proto::inference_server::SERVICE_NAME;
-use crate::service::Gate;
+use crate::service::ModelRegistry;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Health(pub Gate);
+pub struct Health(pub Arc<ModelRegistry>);
 
 #[tonic::async_trait]
 impl health_server::Health for Health {
@@ -36,12 +37,12 @@ impl health_server::Health for Health {
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let start = (self.0.clone(), request.into_inner().service, None);
-        let changes = stream::unfold(start, |(gate, service, last)| async move {
+        let changes = stream::unfold(start, |(models, service, last)| async move {
             loop {
-                let now = status(&gate, &service);
+                let now = status(&models, &service);
                 if last != Some(now) {
                     let change = HealthCheckResponse { status: now.into() };
-                    return Some((Ok(change), (gate, service, Some(now))));
+                    return Some((Ok(change), (models, service, Some(now))));
                 }
                 tokio::time::sleep(WATCH_INTERVAL).await;
             }
@@ -51,9 +52,9 @@ impl health_server::Health for Health {
 }
 
 /// The empty name stands for the whole server.
-fn status(gate: &Gate, service: &str) -> ServingStatus {
+fn status(models: &ModelRegistry, service: &str) -> ServingStatus {
     match service {
-        "" | SERVICE_NAME if gate.health().is_ok() => ServingStatus::Serving,
+        "" | SERVICE_NAME if models.health().is_ok() => ServingStatus::Serving,
         "" | SERVICE_NAME => ServingStatus::NotServing,
         _ => ServingStatus::ServiceUnknown,
     }

@@ -1,5 +1,7 @@
 //! The methods of `slabserve.v1.Inference`.
 
+use std::sync::Arc;
+
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream::BoxStream;
@@ -10,9 +12,9 @@ use super::proto::{self, inference_server};
 use super::replies::{chunk, count, whole};
 use super::requests::{field_names, prompt_and_options};
 use crate::request::{Failure, Prompt};
-use crate::service::{Gate, Reply};
+use crate::service::{ModelRegistry, Reply};
 
-pub struct Inference(pub Gate);
+pub struct Inference(pub Arc<ModelRegistry>);
 
 #[tonic::async_trait]
 impl inference_server::Inference for Inference {
@@ -43,7 +45,7 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::ApplyTemplateResponse>, Status> {
-        let service = self.0.service()?;
+        let service = self.0.resolve(request.get_ref().model.as_deref())?;
         let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner())? else {
             return Err(Failure::invalid("messages", "must be set").into());
         };
@@ -55,7 +57,7 @@ impl inference_server::Inference for Inference {
         request: Request<proto::TokenizeRequest>,
     ) -> Result<Response<proto::TokenizeResponse>, Status> {
         let proto::TokenizeRequest { text, add_special_tokens } = request.into_inner();
-        let token_ids = self.0.service()?.tokenize(text, add_special_tokens).await?;
+        let token_ids = self.0.resolve(None)?.tokenize(text, add_special_tokens).await?;
         Ok(Response::new(proto::TokenizeResponse { token_ids }))
     }
 
@@ -63,7 +65,7 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::DetokenizeRequest>,
     ) -> Result<Response<proto::DetokenizeResponse>, Status> {
-        let text = self.0.service()?.detokenize(request.into_inner().token_ids).await?;
+        let text = self.0.resolve(None)?.detokenize(request.into_inner().token_ids).await?;
         Ok(Response::new(proto::DetokenizeResponse { text }))
     }
 
@@ -71,7 +73,7 @@ impl inference_server::Inference for Inference {
         &self,
         _: Request<proto::GetModelRequest>,
     ) -> Result<Response<proto::GetModelResponse>, Status> {
-        let service = self.0.service()?;
+        let service = self.0.resolve(None)?;
         Ok(Response::new(proto::GetModelResponse {
             name: service.model_name().to_owned(),
             adapters: service.adapter_names().to_vec(),
@@ -83,8 +85,8 @@ impl inference_server::Inference for Inference {
 
 impl Inference {
     async fn start(&self, request: Request<proto::GenerateRequest>) -> Result<Vec<Reply>, Failure> {
-        let (service, caller, request) =
-            (self.0.service()?, super::caller(&request)?, request.into_inner());
+        let service = self.0.resolve(request.get_ref().model.as_deref())?;
+        let (caller, request) = (super::caller(&request)?, request.into_inner());
         let names = field_names(&request);
         let (prompt, options) = prompt_and_options(request)?;
         service.generate_all(&caller, vec![prompt], &options).await.map_err(|failure| {

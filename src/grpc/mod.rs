@@ -17,6 +17,8 @@ pub mod proto {
     pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }
 
+use std::sync::Arc;
+
 use axum::Router;
 use axum::middleware::{from_fn, map_response};
 use axum::response::Response;
@@ -26,20 +28,20 @@ use tonic::{Code, Request, Status};
 use tonic_health::pb::health_server::HealthServer;
 
 use crate::request::Failure;
-use crate::service::{Caller, Gate};
+use crate::service::{Caller, ModelRegistry};
 use crate::telemetry;
 use proto::inference_server::InferenceServer;
 
-pub fn router(gate: Gate, max_body: usize) -> anyhow::Result<Router> {
+pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Router> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let inference = InferenceServer::new(inference::Inference(gate.clone()));
+    let inference = InferenceServer::new(inference::Inference(models.clone()));
     let inference = inference.max_decoding_message_size(max_body);
     let routes = Routes::new(InterceptedService::new(inference, require_caller))
-        .add_service(HealthServer::new(health::Health(gate)))
+        .add_service(HealthServer::new(health::Health(models)))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     let router = routes.into_axum_router().layer(from_fn(deadline::until_the_response));

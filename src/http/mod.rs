@@ -23,6 +23,8 @@ mod status;
 mod tests;
 mod timings;
 
+use std::sync::Arc;
+
 use axum::Router;
 use axum::extract::{FromRef, Request};
 use axum::middleware::{Next, from_fn};
@@ -30,10 +32,10 @@ use axum::response::Response;
 use error::ApiError;
 
 use crate::request::Failure;
-use crate::service::{Caller, Gate};
+use crate::service::{Caller, ModelRegistry};
 use crate::telemetry;
 
-pub fn router(gate: Gate, max_body: usize) -> Router {
+pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> Router {
     let mut router = Router::new();
     for route in routes::all() {
         let handler = match route.refuse {
@@ -49,7 +51,7 @@ pub fn router(gate: Gate, max_body: usize) -> Router {
     router
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::method_not_allowed)
-        .with_state(Shared { gate, max_body, started: unix_time() })
+        .with_state(Shared { models, max_body, started: unix_time() })
 }
 
 async fn require_caller(
@@ -67,14 +69,14 @@ async fn require_caller(
 
 #[derive(Clone)]
 struct Shared {
-    gate: Gate,
+    models: Arc<ModelRegistry>,
     max_body: usize,
     started: i64,
 }
 
-impl FromRef<Shared> for Gate {
+impl FromRef<Shared> for Arc<ModelRegistry> {
     fn from_ref(shared: &Shared) -> Self {
-        shared.gate.clone()
+        shared.models.clone()
     }
 }
 

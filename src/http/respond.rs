@@ -1,5 +1,7 @@
 //! Runs a request in any dialect, and sends its replies whole or as server-sent events.
 
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -12,26 +14,24 @@ use super::error::ApiError;
 use super::job::{Delivery, FieldNames, Job};
 use super::sse::{self, Frame};
 use crate::request::{Event, Failure};
-use crate::service::{Caller, Gate, Reply};
+use crate::service::{Caller, ModelRegistry, Reply};
 
 /// When a client leaves, the server drops this future or its stream, and with them the replies.
 pub async fn generate<D: Dialect>(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     Extension(caller): Extension<Caller>,
     body: Result<RawBody, ApiError>,
 ) -> Response {
-    let answered = async { answer::<D>(gate, caller, body?).await };
+    let answered = async { answer::<D>(models, caller, body?).await };
     answered.await.unwrap_or_else(ApiError::into_response_as::<D::Error>)
 }
 
 async fn answer<D: Dialect>(
-    gate: Gate,
+    models: Arc<ModelRegistry>,
     caller: Caller,
     body: RawBody,
 ) -> Result<Response, ApiError> {
-    let service = gate.service()?;
-    let readers_gate = gate.clone();
-    let (job, dialect) = body.read(move |body| D::read(body, readers_gate.service()?)).await?;
+    let (service, (job, dialect)) = body.read(models, D::read).await?;
     let Job { mut prompts, options, names, delivery } = job;
     let replies = match D::HAS_CHOICES {
         true => service.generate_all(&caller, prompts, &options).await,

@@ -1,5 +1,7 @@
 //! The routes that report on the server. None of them waits for the engine.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
@@ -11,7 +13,7 @@ use serde::Serialize;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::service::Gate;
+use crate::service::ModelRegistry;
 use crate::telemetry;
 
 #[derive(Serialize, JsonSchema)]
@@ -38,9 +40,9 @@ pub struct Model {
     parent: Option<String>,
 }
 
-pub async fn health(State(gate): State<Gate>) -> Result<Json<Health>, ApiError> {
+pub async fn health(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Health>, ApiError> {
     // Probes understand only 200 and 503, however the engine describes its trouble.
-    gate.health().map_err(|failure| ApiError::unavailable(failure.to_string()))?;
+    models.health().map_err(|failure| ApiError::unavailable(failure.to_string()))?;
     Ok(Json(Health { status: "ok" }))
 }
 
@@ -61,7 +63,7 @@ pub async fn model(
 
 /// The model, and then its adapters.
 fn describe_models(shared: &Shared) -> Result<Vec<Model>, ApiError> {
-    let service = shared.gate.service()?;
+    let service = shared.models.resolve(None)?;
     let describe = |id: &str, parent: Option<&str>| Model {
         id: id.into(),
         object: "model",

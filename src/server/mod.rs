@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::service::{Gate, Service, Tenants};
+use crate::service::{ModelRegistry, Service, Tenants};
 use crate::{grpc, http};
 
 /// How long connections get to deliver their last frames once every reply has ended.
@@ -30,7 +30,7 @@ const FLUSH_TIME: Duration = Duration::from_secs(2);
 pub struct Server {
     pub http_address: SocketAddr,
     pub grpc_address: SocketAddr,
-    gate: Gate,
+    models: Arc<ModelRegistry>,
     options: ListenOptions,
     listeners: JoinSet<()>,
     stop_listening: CancellationToken,
@@ -46,18 +46,18 @@ impl Server {
         let mut server = Self {
             http_address: http_port.local_addr()?,
             grpc_address: grpc_port.local_addr()?,
-            gate: Gate::default(),
+            models: Arc::default(),
             options: options.clone(),
             listeners: JoinSet::new(),
             stop_listening: CancellationToken::new(),
         };
 
         let max_body = usize::try_from(options.max_body.as_u64())?;
-        let mut http = http::router(server.gate.clone(), max_body);
+        let mut http = http::router(server.models.clone(), max_body);
         if !options.cors_origin.is_empty() {
             http = http.layer(edge::cors(&options.cors_origin));
         }
-        let grpc = grpc::router(server.gate.clone(), max_body)?;
+        let grpc = grpc::router(server.models.clone(), max_body)?;
         for (listener, router, protocol) in
             [(http_port, http, Protocol::Http1), (grpc_port, grpc, Protocol::Http2)]
         {
@@ -77,9 +77,9 @@ impl Server {
         Ok(server)
     }
 
-    /// Starts taking requests. Call it once.
+    /// Starts taking requests.
     pub fn open(&self, service: Service) {
-        self.gate.open(service.watching_readers(self.client_patience()));
+        self.models.insert(service.watching_readers(self.client_patience()));
     }
 
     /// Serves until the first of `signals`, then refuses new work, lets open replies finish until
@@ -88,14 +88,14 @@ impl Server {
     pub async fn run_until(mut self, mut signals: impl Stream<Item = ()> + Unpin) -> Result<()> {
         tokio::select! {
             _ = signals.next() => {}
-            failure = self.gate.lasting_failure() => bail!(failure),
+            failure = self.models.lasting_failure() => bail!(failure),
             Some(ended) = self.listeners.join_next() => {
                 ended?;
                 bail!("a listener stopped unexpectedly");
             }
         }
         // The ports stay open meanwhile, so that a balancer sees "unavailable", not a refusal.
-        if let Ok(service) = self.gate.service() {
+        if self.models.check_loaded().is_ok() {
             let [notice, drain] = [self.options.lame_duck_seconds, self.options.drain_seconds]
                 .map(Duration::from_secs);
             let time_left = notice.saturating_add(drain);
@@ -106,7 +106,7 @@ impl Server {
                     Some(()) = signals.next() => tracing::info!("told again: ending open requests"),
                 }
             };
-            service.drain(notice, deadline).await;
+            self.models.drain(notice, deadline).await;
         }
         self.stop_listening.cancel();
         if timeout(FLUSH_TIME, self.listeners.join_all()).await.is_err() {

@@ -13,7 +13,7 @@ use crate::request::{Engine, Failure};
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Each open request holds a receiver, so the channel also knows when none is left.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Lifecycle(watch::Sender<Phase>);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

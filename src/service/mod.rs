@@ -6,13 +6,13 @@
 mod activity;
 mod admission;
 mod cache_scope;
-mod gate;
 mod generation;
 mod lifecycle;
 mod offload;
 mod prepare;
 mod prompt;
 mod readers;
+mod registry;
 mod reply;
 #[cfg(test)]
 pub(crate) mod scripted;
@@ -32,12 +32,12 @@ use anyhow::Context;
 
 pub use activity::Activity;
 use activity::Board;
-pub use gate::Gate;
 use lifecycle::Lifecycle;
 use offload::Chore;
 pub use offload::offload;
 use prepare::prepare;
 use prompt::PromptEncoder;
+pub use registry::ModelRegistry;
 pub use reply::Reply;
 pub use settings::Settings;
 use tenants::Tenant;
@@ -51,6 +51,7 @@ pub struct Service {
     encoder: PromptEncoder,
     engine: Arc<dyn Engine>,
     settings: Settings,
+    /// The registry's, once the model is in one.
     lifecycle: Lifecycle,
     board: Board,
     /// How long a reply may go unread.
@@ -173,11 +174,5 @@ impl Service {
     pub fn health(&self) -> Result<(), Failure> {
         self.lifecycle.check_welcoming()?;
         self.engine.health()
-    }
-
-    /// Fails health checks, after `notice` refuses new requests too, and waits for the open ones.
-    /// At `deadline`, fails those that remain.
-    pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
-        self.lifecycle.drain(notice, deadline).await;
     }
 }

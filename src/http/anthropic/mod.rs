@@ -5,6 +5,8 @@ mod error;
 mod reply;
 mod request;
 
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -23,7 +25,7 @@ use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
 use crate::request::{Completion, Ending, Failure, Output, Usage};
-use crate::service::{Caller, Gate, Service};
+use crate::service::{Caller, ModelRegistry, Service};
 
 pub struct Messages {
     model: String,
@@ -84,13 +86,14 @@ pub struct TokenCount {
 }
 
 pub async fn count_tokens(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     Extension(caller): Extension<Caller>,
     body: Result<RawBody, ApiError>,
 ) -> Response {
     let counted = async {
-        let service = gate.service()?;
-        let input_tokens = service.count_tokens(&caller, body?.read(read_chat).await?).await?;
+        models.check_loaded()?;
+        let (service, chat) = body?.read(models, |body, _| read_chat(body)).await?;
+        let input_tokens = service.count_tokens(&caller, chat).await?;
         Ok(Json(TokenCount { input_tokens }).into_response())
     };
     counted.await.unwrap_or_else(ApiError::into_response_as::<MessagesError>)

@@ -2,6 +2,7 @@
 
 mod json;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::BodyDataStream;
@@ -10,11 +11,12 @@ use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, EXPECT};
 use futures_util::StreamExt;
 pub use json::JsonBody;
+use serde::Deserialize;
 
 use super::Shared;
 use super::error::ApiError;
 use crate::request::Failure;
-use crate::service::offload;
+use crate::service::{ModelRegistry, Service, offload};
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
@@ -22,12 +24,22 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 pub struct RawBody(Vec<u8>);
 
 impl RawBody {
-    /// Splits the body and runs `reader` on it, off the async threads.
+    /// Finds the model that the body names and runs `reader`, off the async threads.
     pub async fn read<T: Send + 'static>(
         self,
-        reader: impl FnOnce(&JsonBody) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Failure> {
-        offload(move || reader(&JsonBody::split(&self.0)?)).await
+        models: Arc<ModelRegistry>,
+        reader: impl FnOnce(&JsonBody, &Service) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<(Arc<Service>, T), Failure> {
+        models.check_loaded()?;
+        offload(move || {
+            let body = JsonBody::split(&self.0)?;
+            // A `model` of another type is left for the dialect to refuse.
+            let name = body.field("model").and_then(|it| String::deserialize(it).ok());
+            let service = models.resolve(name.as_deref())?;
+            let read = reader(&body, &service)?;
+            Ok((service, read))
+        })
+        .await
     }
 }
 

@@ -1,5 +1,7 @@
 //! `GET /props`.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
@@ -9,7 +11,7 @@ use super::settings::GenerationSettings;
 use crate::http::error::ApiError;
 use crate::media::Vision;
 use crate::request::ReplyOptions;
-use crate::service::Gate;
+use crate::service::ModelRegistry;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Props {
@@ -42,10 +44,10 @@ struct Modalities {
     audio: bool,
 }
 
-pub async fn props(State(gate): State<Gate>) -> Result<Json<Props>, ApiError> {
-    let service = gate.service()?;
+pub async fn props(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Props>, ApiError> {
+    let service = models.resolve(None)?;
     let (text, limits) = (service.text(), service.limits());
-    let params = GenerationSettings::of(ReplyOptions::default(), service)?;
+    let params = GenerationSettings::of(ReplyOptions::default(), &service)?;
     Ok(Json(Props {
         default_generation_settings: Defaults { n_ctx: limits.max_sequence_tokens, params },
         total_slots: limits.parallel,

@@ -1,12 +1,14 @@
 //! `GET /slots`. The engine has no fixed slots, so the caller's open replies stand in for them.
 
+use std::sync::Arc;
+
 use axum::extract::{RawQuery, State};
 use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::http::error::ApiError;
-use crate::service::{Activity, Caller, Gate};
+use crate::service::{Activity, Caller, ModelRegistry};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Slot {
@@ -32,11 +34,11 @@ struct Progress {
 }
 
 pub async fn slots(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     Extension(caller): Extension<Caller>,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
-    let service = gate.service()?;
+    let service = models.resolve(None)?;
     let (open, limits) = (service.activity(&caller), service.limits());
     let mut parameters = query.iter().flat_map(|query| query.split('&'));
     if open.len() >= limits.parallel && parameters.any(|it| it.starts_with("fail_on_no_slot=")) {

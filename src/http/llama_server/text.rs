@@ -1,5 +1,7 @@
 //! `POST /tokenize`, `/detokenize` and `/apply-template`. None of them reaches the engine.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
@@ -11,7 +13,7 @@ use crate::http::fields::required;
 use crate::http::fields::unsupported::refuse;
 use crate::http::openai::read_chat;
 use crate::request::{TokenId, Whole};
-use crate::service::Gate;
+use crate::service::ModelRegistry;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TokenizeFields {
@@ -36,15 +38,14 @@ enum WireToken {
 }
 
 pub async fn tokenize(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     body: RawBody,
 ) -> Result<Json<Tokenized>, ApiError> {
-    let service = gate.service()?;
-    let fields = body.read(|body| {
+    let fields = body.read(models, |body, _| {
         refuse(body, &[(&["parse_special"], &["true"])])?;
         body.parse()
     });
-    let TokenizeFields { content, add_special, with_pieces } = fields.await?;
+    let (service, TokenizeFields { content, add_special, with_pieces }) = fields.await?;
     let ids = service.tokenize(required("content", content)?, add_special == Some(true)).await;
     let ids = ids.map_err(|failure| failure.rename_field("text", "content"))?;
     let vocabulary = service.text().tokenizer.vocabulary();
@@ -68,11 +69,10 @@ pub struct Detokenized {
 }
 
 pub async fn detokenize(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     body: RawBody,
 ) -> Result<Json<Detokenized>, ApiError> {
-    let service = gate.service()?;
-    let DetokenizeFields { tokens } = body.read(|body| body.parse()).await?;
+    let (service, DetokenizeFields { tokens }) = body.read(models, |body, _| body.parse()).await?;
     let ids = required("tokens", tokens)?.into_iter().map(|Whole(id)| id).collect();
     let content = service.detokenize(ids).await;
     let content = content.map_err(|failure| failure.rename_field("token_ids", "tokens"))?;
@@ -85,10 +85,10 @@ pub struct Rendered {
 }
 
 pub async fn apply_template(
-    State(gate): State<Gate>,
+    State(models): State<Arc<ModelRegistry>>,
     body: RawBody,
 ) -> Result<Json<Rendered>, ApiError> {
-    let service = gate.service()?;
-    let prompt = service.render(body.read(read_chat).await?).await?;
+    let (service, chat) = body.read(models, |body, _| read_chat(body)).await?;
+    let prompt = service.render(chat).await?;
     Ok(Json(Rendered { prompt }))
 }

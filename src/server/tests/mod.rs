@@ -78,3 +78,20 @@ async fn o2_an_engine_that_stays_dead_ends_the_server() {
     *engine.illness.lock().unwrap() = Some(crate::request::Failure::Unavailable("dead".into()));
     assert_eq!(stopped.await.unwrap_err().to_string(), "dead");
 }
+
+#[tokio::test]
+async fn a_drain_reaches_the_requests_of_a_model_that_was_replaced() {
+    let (server, client) = listen(&ListenOptions { drain_seconds: 0, ..options() }).await;
+    server.open(ScriptedEngine::stalling_after("").service());
+    let open = client.post("/v1/completions", &json!({"prompt": "a", "stream": true})).await;
+
+    server.open(ScriptedEngine::saying("new").service());
+    let reply = client.post("/completion", &json!({"prompt": "a"})).await;
+    assert_eq!(reply.json::<serde_json::Value>().await.unwrap()["content"], "new");
+
+    server.run_until(stream::iter([()])).await.unwrap();
+    assert_eq!(
+        frames(open).await.last().unwrap()["error"]["message"],
+        "the server is shutting down"
+    );
+}

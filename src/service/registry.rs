@@ -1,0 +1,62 @@
+//! Finds the model that a request names. It lets the ports answer before a model has loaded.
+
+use std::sync::{Arc, RwLock};
+use std::time::Duration;
+
+use super::Service;
+use super::lifecycle::Lifecycle;
+use crate::request::Failure;
+
+/// Long enough for open requests to hear of a failure, and for probes to see it.
+const WATCHDOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Holds one model, or none while it loads.
+#[derive(Default)]
+pub struct ModelRegistry {
+    service: RwLock<Option<Arc<Service>>>,
+    lifecycle: Lifecycle,
+}
+
+impl ModelRegistry {
+    /// Returns the model that this one replaces. Its open requests go on, and a drain waits for them.
+    pub fn insert(&self, service: Service) -> Option<Arc<Service>> {
+        let service = Service { lifecycle: self.lifecycle.clone(), ..service };
+        self.service.write().expect("nothing panics under this lock").replace(service.into())
+    }
+
+    /// The model that answers to `name`, or the default one.
+    pub fn resolve(&self, _name: Option<&str>) -> Result<Arc<Service>, Failure> {
+        self.loaded()
+    }
+
+    pub fn check_loaded(&self) -> Result<(), Failure> {
+        self.loaded().map(drop)
+    }
+
+    pub fn health(&self) -> Result<(), Failure> {
+        self.loaded()?.health()
+    }
+
+    /// Resolves once the engine has been found dead or stuck twice running.
+    pub async fn lasting_failure(&self) -> Failure {
+        let mut was_failing = false;
+        loop {
+            tokio::time::sleep(WATCHDOG_INTERVAL).await;
+            match self.loaded().ok().and_then(|service| service.engine.health().err()) {
+                Some(failure) if was_failing => return failure,
+                failure => was_failing = failure.is_some(),
+            }
+        }
+    }
+
+    /// Fails health checks, after `notice` refuses new requests too, and waits for the open ones.
+    /// At `deadline`, fails those that remain.
+    pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
+        self.lifecycle.drain(notice, deadline).await;
+    }
+
+    fn loaded(&self) -> Result<Arc<Service>, Failure> {
+        let service = self.service.read().expect("nothing panics under this lock").clone();
+        service.ok_or_else(|| Failure::Unavailable("Loading model".into()))
+    }
+}
