@@ -71,27 +71,31 @@ impl ModelOptions {
 
     pub async fn load_for_terminal(self) -> Result<(Service, Arc<EngineHandle>)> {
         let adapter = self.engine.adapters.default(false)?;
-        self.load(None, adapter).await
+        self.load(Vec::new(), adapter, None).await
     }
 
+    /// The first of `aliases` is the model's name in replies.
     pub async fn load_for_clients(
         self,
-        alias: Option<&str>,
+        aliases: Vec<String>,
     ) -> Result<(Service, Arc<EngineHandle>)> {
-        let adapter = self.engine.adapters.default(true)?;
-        self.load(alias, adapter).await
+        let (default, base) = (self.engine.adapters.default(true)?, self.engine.adapters.base()?);
+        self.load(aliases, default, base).await
     }
 
     async fn load(
         mut self,
-        alias: Option<&str>,
+        mut aliases: Vec<String>,
         default_adapter: Option<AdapterId>,
+        base_adapter: Option<AdapterId>,
     ) -> Result<(Service, Arc<EngineHandle>)> {
-        let name = alias.unwrap_or(self.source.name()).to_owned();
+        // MODEL is always a name too, but beside an alias an adapter may take it.
+        let reserved = aliases.len().max(1);
+        aliases.push(self.source.name().to_owned());
         // A mistake in a flag should not cost a download.
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
         self.media.check()?;
-        let adapters = self.engine.adapters.names(&name)?;
+        let adapters = self.engine.adapters.names(&aliases[..reserved])?;
         let dir = self.source.locate().await?;
         let (text_dir, template) = (dir.clone(), self.replies.template());
         draft::locate(&mut self.engine, &self.source.hub).await?;
@@ -111,7 +115,8 @@ impl ModelOptions {
         let geometry = engine.limits().geometry.filter(|_| has_processor_config(&dir));
         let vision = geometry.map(load_vision).transpose();
         let vision = vision.context("cannot take images (--no-vision does without)")?;
-        let settings = Settings { adapters, default_adapter, ..self.replies.into_settings(name) };
+        let settings = self.replies.into_settings(aliases.remove(0));
+        let settings = Settings { aliases, adapters, default_adapter, base_adapter, ..settings };
         Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
     }
 }

@@ -16,7 +16,7 @@ pub struct Options {
     #[command(flatten)]
     listen: ListenOptions,
 
-    /// The model's name in replies, in place of MODEL; the first, if commas separate several
+    /// The model's name in replies, in place of MODEL. Commas separate more names for requests
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
 
@@ -43,13 +43,15 @@ pub async fn run(options: Options) -> Result<()> {
     // Each stream is a connection, and many systems allow only 1,024 unless asked.
     _ = rlimit::increase_nofile_limit(u64::MAX);
 
-    let alias = options.alias.iter().flat_map(|all| all.split(',')).map(str::trim).next();
-    let _telemetry = options.telemetry.install(alias.unwrap_or(options.model.name()))?;
+    let aliases = options.alias.iter().flat_map(|all| all.split(',')).map(str::trim);
+    let aliases: Vec<_> = aliases.filter(|it| !it.is_empty()).map(String::from).collect();
+    let name = aliases.first().map_or(options.model.name(), String::as_str);
+    let _telemetry = options.telemetry.install(name)?;
     let tenants = Arc::new(Tenants::load(options.tenants)?);
     tokio::spawn(reload_on(arrivals(SignalKind::hangup())?, tenants.clone()));
     let server = Server::start(&options.listen, tenants).await?;
     let (service, engine) = tokio::select! {
-        loaded = options.model.load_for_clients(alias) => loaded?,
+        loaded = options.model.load_for_clients(aliases) => loaded?,
         _ = stop_signals.next() => return Ok(()),
     };
     tracing::info!("serving {}", service.model_name());

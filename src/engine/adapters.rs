@@ -8,7 +8,8 @@ use slabserve_scheduler::AdapterId;
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Adapters")]
 pub struct AdapterOptions {
-    /// A LoRA adapter from PEFT or mlx-lm, which a request picks with `model: NAME`; may be repeated
+    /// A LoRA adapter from PEFT or mlx-lm, which a request picks with `model: NAME`; may be repeated.
+    /// A DIR with no NAME applies under the model's own name
     #[arg(long, value_name = "[NAME=]DIR", value_parser = Adapter::parse, value_delimiter = ',')]
     #[arg(aliases = ["adapter", "adapter-path"])]
     lora: Vec<Adapter>,
@@ -42,10 +43,13 @@ impl AdapterOptions {
     }
 
     /// In the order of their ids. None may be another's, or the model's.
-    pub fn names(&self, model: &str) -> Result<Vec<String>> {
+    pub fn names(&self, model_names: &[String]) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for Adapter { name, .. } in self.all() {
-            ensure!(name != model, "the adapter {name} has the model's name: use --lora NAME=DIR");
+            ensure!(
+                !model_names.contains(name),
+                "the adapter {name} has the model's name: use --lora NAME=DIR"
+            );
             ensure!(!names.contains(name), "two adapters are named {name}: use --lora NAME=DIR");
             names.push(name.clone());
         }
@@ -64,12 +68,18 @@ impl AdapterOptions {
         match Vec::from_iter(meant.filter(|_| !self.lora_init_without_apply))[..] {
             [] => Ok(None),
             [only] => Ok(Some(AdapterId(only))),
-            _ if requests_can_pick => {
-                tracing::warn!("adapters are never stacked: a request gets the one that it names");
-                Ok(None)
-            }
+            _ if requests_can_pick => bail!(
+                "several adapters have no name, and adapters cannot be stacked: name them with \
+                 --lora NAME=DIR, or add --lora-init-without-apply"
+            ),
             _ => bail!("there are several adapters: choose one with --default-lora NAME"),
         }
+    }
+
+    /// For requests that name the model. As in llama-server, that is a lone bare folder, unless a
+    /// flag says which adapter applies.
+    pub fn base(&self) -> Result<Option<AdapterId>> {
+        if self.default_lora.is_some() { Ok(None) } else { self.default(true) }
     }
 }
 

@@ -42,6 +42,7 @@ impl From<Failure> for ApiError {
         let (status, param) = match failure {
             Failure::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field)),
             Failure::Unauthorized => (StatusCode::UNAUTHORIZED, None),
+            Failure::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model".into())),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
             | Failure::PicturesFull { .. }

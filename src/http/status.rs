@@ -5,7 +5,6 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
@@ -13,7 +12,7 @@ use serde::Serialize;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::service::ModelRegistry;
+use crate::service::{ModelRegistry, Service};
 use crate::telemetry;
 
 #[derive(Serialize, JsonSchema)]
@@ -46,35 +45,34 @@ pub async fn health(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Hea
     Ok(Json(Health { status: "ok" }))
 }
 
+/// Lists the model, and then its adapters.
 pub async fn models(State(shared): State<Shared>) -> Result<Json<Models>, ApiError> {
-    Ok(Json(Models { object: "list", data: describe_models(&shared)? }))
+    let service = shared.models.resolve(None)?;
+    let adapters = service.adapter_names().iter().map(String::as_str);
+    let names = [service.model_name()].into_iter().chain(adapters);
+    let data = names.map(|name| describe(&service, name, shared.started)).collect();
+    Ok(Json(Models { object: "list", data }))
 }
 
 pub async fn model(
     State(shared): State<Shared>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, ApiError> {
-    let (models, id) = (describe_models(&shared)?, id.ok().map(|Path(id)| id));
-    let served = Vec::from_iter(models.iter().map(|model| &*model.id)).join(", ");
-    let found = models.into_iter().find(|model| Some(&model.id) == id.as_ref());
-    let message = format!("there is no such model: this server has only {served}");
-    found.map(Json).ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message))
+    let service = shared.models.resolve(None)?;
+    let id = id.ok().filter(|id| service.has_name(id)).ok_or_else(|| service.unknown_model())?;
+    Ok(Json(describe(&service, &id, shared.started)))
 }
 
-/// The model, and then its adapters.
-fn describe_models(shared: &Shared) -> Result<Vec<Model>, ApiError> {
-    let service = shared.models.resolve(None)?;
-    let describe = |id: &str, parent: Option<&str>| Model {
+fn describe(service: &Service, id: &str, created: i64) -> Model {
+    let is_adapter = service.adapter_names().iter().any(|name| name == id);
+    Model {
         id: id.into(),
         object: "model",
-        created: shared.started,
+        created,
         owned_by: "slabserve",
         max_model_len: service.limits().max_sequence_tokens,
-        parent: parent.map(String::from),
-    };
-    let own = service.model_name();
-    let adapters = service.adapter_names().iter().map(|name| describe(name, Some(own)));
-    Ok([describe(own, None)].into_iter().chain(adapters).collect())
+        parent: is_adapter.then(|| service.model_name().into()),
+    }
 }
 
 pub async fn pool() -> Json<telemetry::PoolMap> {

@@ -5,7 +5,7 @@ use super::{SamplingOptions, TokenId};
 /// How to draw a reply and when to end it.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyOptions {
-    /// The name of an adapter, or of the model itself. Any other gets the server's default.
+    /// The name of an adapter, or of the model itself. Unset, the server's default answers.
     pub model: Option<String>,
     pub sampling: SamplingOptions,
     /// Reports none even if the server does by default.

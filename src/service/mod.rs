@@ -151,6 +151,19 @@ impl Service {
         &self.settings.adapters
     }
 
+    /// Whether `name` is the model's or one of its adapters'.
+    pub fn has_name(&self, name: &str) -> bool {
+        self.settings.is_model(name) || self.adapter_names().iter().any(|it| it == name)
+    }
+
+    /// The refusal of any other name.
+    pub fn unknown_model(&self) -> Failure {
+        let adapters = self.adapter_names().iter().cloned();
+        Failure::UnknownModel {
+            served: [self.model_name().into()].into_iter().chain(adapters).collect(),
+        }
+    }
+
     /// What will answer a request: an adapter, or the model itself.
     pub fn name_for(&self, options: &ReplyOptions) -> &str {
         let adapter = self.settings.adapter_for(options);

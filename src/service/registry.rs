@@ -25,8 +25,13 @@ impl ModelRegistry {
     }
 
     /// The model that answers to `name`, or the default one.
-    pub fn resolve(&self, _name: Option<&str>) -> Result<Arc<Service>, Failure> {
-        self.loaded()
+    pub fn resolve(&self, name: Option<&str>) -> Result<Arc<Service>, Failure> {
+        let service = self.loaded()?;
+        // A lone model answers to any name, because no other could have been meant.
+        if name.is_none_or(|name| service.has_name(name)) || service.adapter_names().is_empty() {
+            return Ok(service);
+        }
+        Err(service.unknown_model())
     }
 
     pub fn check_loaded(&self) -> Result<(), Failure> {

@@ -6,10 +6,14 @@ use crate::request::{AdapterId, Chat, Format, ReplyOptions, SamplingOptions};
 pub struct Settings {
     /// The name that replies and `/v1/models` report.
     pub model_name: String,
+    /// The model's other names.
+    pub aliases: Vec<String>,
     /// The names of the engine's adapters, in the order of their ids.
     pub adapters: Vec<String>,
-    /// For a request that names neither an adapter nor the model.
+    /// For a request with no `model`.
     pub default_adapter: Option<AdapterId>,
+    /// For a request that names the model itself.
+    pub base_adapter: Option<AdapterId>,
     /// Defaults for requests. They outrank the model's own.
     pub sampling: SamplingOptions,
     /// No reply is longer, whatever its request asks.
@@ -45,10 +49,13 @@ impl Settings {
         }
     }
 
+    pub(super) fn is_model(&self, name: &str) -> bool {
+        self.model_name == name || self.aliases.iter().any(|alias| alias == name)
+    }
+
+    /// The registry has already refused a name that is neither an adapter's nor the model's.
     pub(super) fn adapter_for(&self, options: &ReplyOptions) -> Option<AdapterId> {
-        let Self { model_name, adapters, default_adapter, .. } = self;
-        let is_asked_for = |name: &String| options.model.as_ref() == Some(name);
-        let named = adapters.iter().position(is_asked_for).map(AdapterId);
-        named.or(default_adapter.filter(|_| !is_asked_for(model_name)))
+        let Some(name) = &options.model else { return self.default_adapter };
+        self.adapters.iter().position(|it| it == name).map(AdapterId).or(self.base_adapter)
     }
 }

@@ -34,7 +34,7 @@ async fn accuracy_of_adapters_that_share_steps_with_the_plain_model() {
         let mut all = Vec::from_iter(names.iter().map(|&name| (name, cases(name))));
         all.push((family, reference::tiny(family)));
         for kernels in KERNELS {
-            let flags = format!("{} --kernels {kernels}", flags(names));
+            let flags = format!("{} --kernels {kernels} --alias {family}", flags(names));
             let daemon = Daemon::serve(Folder::tiny(family), &flags).await;
             let check = async |(name, cases): &(&str, Vec<_>)| {
                 let requests = reference::requests(cases);
@@ -161,7 +161,7 @@ async fn an_adapter_over_quantised_weights_matches_peft_over_dequantised_ones() 
 
 #[tokio::test]
 async fn every_dialect_picks_by_name_and_says_which_answered() {
-    let flags = format!("--alias base {}", flags(&OF_LLAMA[..2]));
+    let flags = format!("--alias base,gpt-4o {}", flags(&OF_LLAMA[..2]));
     let daemon = Daemon::serve(Folder::tiny("llama"), &flags).await;
     let listed: Value = daemon.get("/v1/models").await.json().await.unwrap();
     let entries =
@@ -195,22 +195,25 @@ async fn every_dialect_picks_by_name_and_says_which_answered() {
 }
 
 #[tokio::test]
-async fn a_bare_folder_has_its_own_name_and_applies_by_default_as_in_llama_server() {
+async fn a_bare_folder_applies_under_the_models_names_as_in_llama_server() {
     let (model, adapter) = (Folder::tiny("llama"), folder("llama.all"));
     let (dir, name) = (path(&adapter), adapter.as_ref().file_name().unwrap().to_str().unwrap());
-    for (flags, default) in [
-        (format!("--lora {dir}/"), name),
-        (format!("--adapter {dir} --lora-init-without-apply"), "base"),
-        (format!("--lora other={dir},{dir} --default-lora other"), "other"),
+    for (flags, default, as_model) in [
+        (format!("--lora {dir}/"), name, name),
+        (format!("--adapter {dir} --lora-init-without-apply"), "base", "base"),
+        (format!("--lora other={dir},{dir} --default-lora other"), "other", "base"),
     ] {
-        let daemon = Daemon::serve(&model, &format!("--alias base {flags}")).await;
-        for (asked, answering) in [("any", default), ("base", "base"), (name, name)] {
+        let daemon = Daemon::serve(&model, &format!("--alias base,second {flags}")).await;
+        for (asked, answering) in [
+            (json!(null), default),
+            (json!("base"), as_model),
+            (json!("second"), as_model),
+            (json!(path(&model)), as_model),
+            (json!(name), name),
+        ] {
             let body = json!({"model": asked, "prompt": "Hi", "max_tokens": 1});
-            assert_eq!(
-                daemon.post_ok("/v1/completions", &body).await["model"],
-                answering,
-                "{flags}"
-            );
+            let reply = daemon.post_ok("/v1/completions", &body).await;
+            assert_eq!(reply["model"], answering, "{flags}: {asked}");
         }
     }
 }
@@ -311,6 +314,8 @@ async fn an_adapter_that_does_not_fit_is_refused_with_the_reason() {
         ("--lora tuned.gguf".into(), "GGUF"),
         (one.repeat(2), "two adapters are named llama.all"),
         (format!("{one} --alias llama.all"), "the model's name"),
+        (format!("{one} --alias base,llama.all"), "the model's name"),
+        ("--lora first --lora-scaled second:2".into(), "several adapters have no name"),
         (format!("{one} --default-lora other"), "no --lora has that name"),
     ] {
         assert_refused(Folder::tiny("llama"), &flags, &[mention]).await;

@@ -15,7 +15,7 @@ const DEFAULT_PING_SECONDS: i32 = 30;
 // The length has four fields, not aliases of one, because clients send several of them together.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReplyFields {
-    /// An adapter's name picks that adapter. An unknown name is ignored
+    /// The name of the model or of an adapter. A model with no adapters answers to any name
     model: Option<String>,
     /// The most tokens in a reply, reasoning included; -1 is no limit
     #[serde(default, deserialize_with = "optional_whole")]

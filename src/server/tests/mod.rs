@@ -1,4 +1,5 @@
 mod edge;
+mod models;
 
 use futures_util::stream;
 use serde_json::json;

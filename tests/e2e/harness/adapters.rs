@@ -23,6 +23,7 @@ pub fn flags(names: &[&str]) -> String {
     names.iter().map(|name| format!(" --lora {name}={}", dir.join(name).display())).collect()
 }
 
+/// The name `none` leaves `model` unset.
 pub fn picking(name: &str, request: &GenerateRequest) -> GenerateRequest {
-    GenerateRequest { model: Some(name.into()), ..request.clone() }
+    GenerateRequest { model: (name != "none").then(|| name.into()), ..request.clone() }
 }
