@@ -34,7 +34,7 @@ pub struct Request {
     pub share: Share,
     /// Orders the tenant's own waiting requests: the lowest goes first.
     pub priority: i32,
-    /// Only requests of one scope share cached prompts. The SHA-256 of `cache_salt`, or all zeros.
+    /// Only requests of one scope share cached prompts. It depends on the key and on `cache_salt`.
     pub cache_scope: [u8; 32],
     /// Counted in the order in which the engine loaded them.
     pub adapter: Option<AdapterId>,

@@ -15,7 +15,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::service::{Caller, Tenants};
+use crate::service::Tenants;
 use crate::telemetry::{Origin, REQUEST_ID_HEADER};
 
 pub fn tls(certificates: &Path, key: &Path) -> Result<ServerConfig> {
@@ -40,7 +40,7 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
         .expose_headers([RETRY_AFTER, HeaderName::from_static(REQUEST_ID_HEADER)])
 }
 
-/// Gives the request a [`Caller`] if it may call. Each dialect refuses the rest in its own words.
+/// Gives the request a `Caller` if it may call. Each dialect refuses the rest in its own words.
 pub async fn identify(
     State(tenants): State<Arc<Tenants>>,
     mut request: Request,
@@ -48,8 +48,9 @@ pub async fn identify(
 ) -> Response {
     let origin = Origin::of(request.headers());
     let request_id = HeaderValue::from_str(&origin.request_id).expect("an id is plain text");
-    if let Some(tenant) = tenants.identify(offered_keys(request.headers())) {
-        request.extensions_mut().insert(Caller { tenant, origin: Some(origin) });
+    if let Some(mut caller) = tenants.identify(offered_keys(request.headers())) {
+        caller.origin = Some(origin);
+        request.extensions_mut().insert(caller);
     }
     let mut response = next.run(request).await;
     response.headers_mut().insert(REQUEST_ID_HEADER, request_id);

@@ -41,7 +41,11 @@ pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {
 
 /// A server that is still loading.
 pub async fn listen(options: &ListenOptions) -> (Server, Client) {
-    let server = Server::start(options, tenants(TenantOptions::default())).await.unwrap();
+    listen_for(TenantOptions::default(), options).await
+}
+
+pub async fn listen_for(callers: TenantOptions, options: &ListenOptions) -> (Server, Client) {
+    let server = Server::start(options, tenants(callers)).await.unwrap();
     let client = Client {
         http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
         root: format!("http://{}", server.http_address),

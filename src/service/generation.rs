@@ -1,13 +1,11 @@
 //! From a call's prompts to its replies.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::admission::submit_together;
 use super::offload::Chore;
 use super::prepare::prepare;
 use super::reply::Accepted;
-use super::tenants::Tenant;
 use super::{Caller, Reply, Service, readers};
 use crate::request::{Failure, Prompt, ReplyOptions};
 use crate::telemetry::RequestMeter;
@@ -38,13 +36,13 @@ impl Service {
         prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Reply>, Failure> {
-        let (Caller { tenant, origin }, arrived) = (caller, Instant::now());
+        let (Caller { tenant, origin, .. }, arrived) = (caller, Instant::now());
         let start_meter = || RequestMeter::start(tenant.name.clone(), origin.clone(), arrived);
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         let admit = || self.lifecycle.admit(self.engine.clone());
         // Held until every reply has its own, so that a drain never sees a gap.
         let mut pass = admit();
-        match pass.guard(self.submit(tenant, prompts, options)).await.flatten() {
+        match pass.guard(self.submit(caller, prompts, options)).await.flatten() {
             Ok(accepted) => {
                 meters.resize_with(accepted.len(), start_meter);
                 let replies = accepted.into_iter().zip(meters);
@@ -65,10 +63,11 @@ impl Service {
     /// Checks every prompt before the engine sees any.
     async fn submit(
         &self,
-        tenant: &Arc<Tenant>,
+        caller: &Caller,
         mut prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Accepted>, Failure> {
+        let tenant = &caller.tenant;
         self.lifecycle.check_accepting()?;
         self.engine.health()?;
         tenant.rates.admit()?;
@@ -80,7 +79,7 @@ impl Service {
         let (encoder, options) = (self.encoder.clone(), self.with_defaults(options.clone()));
         let compiling = options.format.as_ref().map(|_| Chore::Grammar);
         let chore = prompts.iter().filter_map(chore_in).chain(compiling).max();
-        let (owner, adapter) = (tenant.clone(), self.settings.adapter_for(&options));
+        let (owner, adapter) = (caller.clone(), self.settings.adapter_for(&options));
         let job = move || prepare(&encoder, &owner, prompts, adapter, &options);
         let prepared = tenant.chores.run(chore, job).await?;
         let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();

@@ -40,7 +40,6 @@ use prompt::PromptEncoder;
 pub use registry::ModelRegistry;
 pub use reply::Reply;
 pub use settings::Settings;
-use tenants::Tenant;
 pub use tenants::{Caller, TenantOptions, Tenants};
 
 use crate::media::Vision;
@@ -75,7 +74,7 @@ impl Service {
             format: settings.format.clone(),
             ..ReplyOptions::default()
         };
-        prepare(&encoder, &Tenant::default(), vec![Prompt::Tokens(vec![0])], None, &options)
+        prepare(&encoder, &Caller::default(), vec![Prompt::Tokens(vec![0])], None, &options)
             .context("bad reply flag")?;
         if let Err(reason) = &text.chat_template {
             tracing::warn!("only raw prompts will work: {reason}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cache_scope::cache_scope;
 use super::prompt::{EncodedPrompt, PromptEncoder};
 use super::steering::steering;
-use super::tenants::Tenant;
+use super::tenants::Caller;
 use super::transcriber::Transcriber;
 use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling};
 use crate::text::grammar::{self, StopTokens};
@@ -17,7 +17,7 @@ const MAX_STOP_TOKENS: usize = 256;
 /// A request for each choice of each prompt. `options` already hold the server's defaults and cap.
 pub fn prepare(
     encoder: &PromptEncoder,
-    tenant: &Tenant,
+    caller: &Caller,
     prompts: Vec<Prompt>,
     adapter: Option<AdapterId>,
     options: &ReplyOptions,
@@ -28,7 +28,8 @@ pub fn prepare(
         let problem = format!("{replies} replies in all, but the limit is {MAX_REPLIES}");
         return Err(Failure::invalid(if sampling.choices > 1 { "n" } else { "prompt" }, problem));
     }
-    let cache_scope = cache_scope(options.cache_salt.as_deref())?;
+    let tenant = &caller.tenant;
+    let cache_scope = cache_scope(caller, options.cache_salt.as_deref())?;
     let stop_tokens = stop_tokens(encoder, options)?;
     let mut steering = steering(encoder, &sampling)?;
     let format = options.format.as_ref();

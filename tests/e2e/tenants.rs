@@ -144,8 +144,7 @@ async fn sighup_reads_the_file_again_unless_it_is_bad() {
     );
     assert_eq!(ask(&daemon, "sk-heavy", 1).await.status(), 200);
 
-    let _model =
-        model.with_text("tenants.toml", "[tenants.new]\nkeys = ['sk-new']\n[tenant.misspelt]");
+    let _model = model.with_text("tenants.toml", "[tenants.new]\nkeys = ['sk-new']\n[owners.new]");
     daemon.process.signal("HUP");
     daemon.process.logged("reloaded the tenants").await;
     assert_mentions(&daemon.process.log(), &["ignoring line 3"]);

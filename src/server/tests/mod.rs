@@ -1,4 +1,5 @@
 mod edge;
+mod keys;
 mod models;
 
 use futures_util::stream;

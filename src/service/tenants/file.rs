@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use anyhow::{Result, anyhow, ensure};
 use toml::de::{DeTable, DeValue};
 
+use super::near_miss::{TENANT_FIELDS, near_miss};
 use super::rates::RateLimits;
 use super::{KeyDigest, digest};
 use crate::request::Share;
@@ -16,6 +17,7 @@ const MAX_NAME_BYTES: usize = 128;
 pub struct Entry {
     pub name: String,
     pub keys: Vec<KeyDigest>,
+    pub is_admin: bool,
     pub share: Share,
     pub rates: RateLimits,
 }
@@ -27,9 +29,17 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
     let document = document.map_err(|it| at(it.span().map_or(0, |it| it.start), it.message()))?;
     let tenants = document.get_ref().get("tenants").and_then(|it| it.get_ref().as_table());
 
-    let ignore = |offset| tracing::warn!("ignoring line {} of the tenants file", line(offset));
-    let others = document.get_ref().keys().filter(|name| name.get_ref() != "tenants");
-    others.for_each(|name| ignore(name.span().start));
+    let unknown = |offset, field: &str, known: &[&'static str]| match near_miss(field, known) {
+        Some(known) if known == field => Err(at(offset, &format!("{known} is in the wrong table"))),
+        Some(known) => Err(at(offset, &format!("unknown field {field:?}: did you mean {known}?"))),
+        None => {
+            tracing::warn!("ignoring line {} of the tenants file", line(offset));
+            Ok(())
+        }
+    };
+    for name in document.get_ref().keys().filter(|name| name.get_ref() != "tenants") {
+        unknown(name.span().start, name.get_ref(), &[&["tenants"], TENANT_FIELDS].concat())?;
+    }
 
     let (mut entries, mut seen_keys) = (Vec::new(), HashSet::new());
     for (name, settings) in tenants.into_iter().flatten() {
@@ -40,7 +50,7 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
             let (start, keys_before) = (field.span().start, entry.keys.len());
             match entry.set(field.get_ref(), value.get_ref()) {
                 Ok(true) => {}
-                Ok(false) => ignore(start),
+                Ok(false) => unknown(start, field.get_ref(), TENANT_FIELDS)?,
                 Err(wanted) => return Err(at(start, &format!("{field} must be {wanted}"))),
             }
             let new_keys: HashSet<_> = entry.keys[keys_before..].iter().copied().collect();
@@ -75,6 +85,7 @@ impl Entry {
         match field {
             "keys" => self.keys.extend(each_string(value, key).ok_or(KEYS)?),
             "key_sha256" => self.keys.extend(each_string(value, from_hex).ok_or(DIGESTS)?),
+            "admin" => self.is_admin = value.as_bool().ok_or("true or false")?,
             "weight" => {
                 let weight = number(value).filter(|weight| (0.001..=1e6).contains(weight));
                 self.share.weight = weight.ok_or("a number from 0.001 to 1000000")?;

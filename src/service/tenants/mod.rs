@@ -1,10 +1,12 @@
 //! Who may call, and how much. The scheduler enforces each tenant's share of the engine.
 
 mod file;
+mod near_miss;
 mod rates;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
 
@@ -24,7 +26,7 @@ type KeyDigest = [u8; 32];
 #[derive(Clone, Default, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Tenants")]
 pub struct TenantOptions {
-    /// Requests need one of these keys, which commas separate; they are all one tenant
+    /// Requests need one of these keys, which commas separate; they are one tenant, but share no cache
     #[arg(long, value_name = "KEY", env = "SLABSERVE_API_KEY", hide_env_values = true)]
     pub api_key: Vec<String>,
 
@@ -43,11 +45,15 @@ pub struct Caller {
     pub tenant: Arc<Tenant>,
     /// The command line has none.
     pub origin: Option<Origin>,
+    /// Set if the caller's key shares no cached prompt with its tenant's other keys.
+    pub(super) isolated_key: Option<KeyDigest>,
 }
 
 pub struct Tenant {
     pub id: TenantId,
     pub name: Arc<str>,
+    /// Whether it may see every tenant's metrics.
+    pub is_admin: bool,
     pub share: Share,
     pub rates: Arc<Rates>,
     pub(super) chores: Chores,
@@ -58,7 +64,7 @@ pub struct Tenants {
     /// Every tenant that there has been. An id is never reused, because the cache is keyed by it.
     by_name: DashMap<Arc<str>, Arc<Tenant>>,
     /// Empty if no key is needed.
-    keys: RwLock<Vec<(KeyDigest, Arc<Tenant>)>>,
+    keys: RwLock<Vec<(KeyDigest, Caller)>>,
 }
 
 impl Tenants {
@@ -71,10 +77,14 @@ impl Tenants {
 
     /// Changes nothing if it fails. Open requests go on, even if their key is gone.
     pub fn reload(&self) -> Result<()> {
-        let mut keys = Vec::new();
-        for entry in self.entries()? {
+        let (mut keys, flag_keys) = (Vec::new(), self.default_tenants_keys()?);
+        for entry in self.entries(&flag_keys)? {
             let tenant = self.renew(&entry);
-            keys.extend(entry.keys.into_iter().map(|digest| (digest, tenant.clone())));
+            for key in entry.keys {
+                // Only the tenants file says that keys belong together.
+                let isolated_key = flag_keys.contains(&key).then_some(key);
+                keys.push((key, Caller { tenant: tenant.clone(), origin: None, isolated_key }));
+            }
         }
         *self.keys.write().expect("nothing panics under this lock") = keys;
         Ok(())
@@ -86,29 +96,30 @@ impl Tenants {
 
     /// The owner of the first of `offered` that is a key. How long this takes reveals nothing of
     /// any other key.
-    pub fn identify<'a>(&self, offered: impl IntoIterator<Item = &'a [u8]>) -> Option<Arc<Tenant>> {
+    pub fn identify<'a>(&self, offered: impl IntoIterator<Item = &'a [u8]>) -> Option<Caller> {
         let keys = self.keys.read().expect("nothing panics under this lock");
         if keys.is_empty() {
-            return self.by_name.get(DEFAULT_TENANT).map(|tenant| tenant.clone());
+            let tenant = self.by_name.get(DEFAULT_TENANT)?.clone();
+            return Some(Caller { tenant, origin: None, isolated_key: None });
         }
         offered.into_iter().map(digest).find_map(|offered| {
             let mut found = u64::MAX;
             for (index, (known, _)) in (0..).zip(keys.iter()) {
                 found.conditional_assign(&index, known.ct_eq(&offered));
             }
-            keys.get(found as usize).map(|(_, tenant)| tenant.clone())
+            keys.get(found as usize).map(|(_, caller)| caller.clone())
         })
     }
 
-    fn entries(&self) -> Result<Vec<Entry>> {
+    fn entries(&self, flag_keys: &HashSet<KeyDigest>) -> Result<Vec<Entry>> {
         let mut entries = match &self.options.tenants {
             Some(path) => file::parse(&read(path)?).with_context(|| path.display().to_string())?,
             None => Vec::new(),
         };
-        let keys = self.default_tenants_keys()?;
         let mut others = entries.iter().filter(|entry| entry.name != DEFAULT_TENANT);
-        let owner = others.find(|entry| entry.keys.iter().any(|key| keys.contains(key)));
+        let owner = others.find(|entry| entry.keys.iter().any(|key| flag_keys.contains(key)));
         ensure!(owner.is_none(), "a key of --api-key is in the tenants file too");
+        let keys = Vec::from_iter(flag_keys.iter().copied());
         match entries.iter_mut().find(|entry| entry.name == DEFAULT_TENANT) {
             Some(entry) => entry.keys.extend(keys),
             None => entries.push(Entry { name: DEFAULT_TENANT.into(), keys, ..Entry::default() }),
@@ -116,12 +127,12 @@ impl Tenants {
         Ok(entries)
     }
 
-    fn default_tenants_keys(&self) -> Result<Vec<KeyDigest>> {
+    fn default_tenants_keys(&self) -> Result<HashSet<KeyDigest>> {
         let TenantOptions { api_key, api_key_file, .. } = &self.options;
         let file = api_key_file.as_ref().map(read).transpose()?;
         let lines = file.iter().flat_map(|text| text.lines()).filter(|it| !it.starts_with('#'));
         let keys = api_key.iter().flat_map(|list| list.split(',')).chain(lines).map(str::trim);
-        let keys: Vec<_> =
+        let keys: HashSet<_> =
             keys.filter(|key| !key.is_empty()).map(|it| digest(it.as_bytes())).collect();
         // An unset variable in a script must not leave the server open.
         let were_asked_for = !api_key.is_empty() || file.is_some();
@@ -139,6 +150,7 @@ impl Tenants {
         let tenant = Arc::new(Tenant {
             id,
             name: name.clone(),
+            is_admin: entry.is_admin,
             share: entry.share,
             rates,
             ..Tenant::default()
@@ -155,6 +167,7 @@ impl Default for Tenant {
         Self {
             id,
             name: DEFAULT_TENANT.into(),
+            is_admin: false,
             share,
             rates: Rates::new(rates).into(),
             chores: Chores::default(),

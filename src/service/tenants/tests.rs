@@ -19,7 +19,7 @@ fn load(text: &str) -> (NamedTempFile, Tenants) {
 }
 
 fn owner(tenants: &Tenants, key: &str) -> Option<Arc<Tenant>> {
-    tenants.identify([key.as_bytes()])
+    tenants.identify([key.as_bytes()]).map(|caller| caller.tenant)
 }
 
 #[test]
@@ -54,13 +54,39 @@ fn an_error_names_its_line_and_quotes_no_key() {
         ("\"sk-secret\"", "sk-secret", "line 2: "),
         ("\"sk-other\"", "\"\"", "line 2: keys must be"),
         ("keys", "key_sha256", "line 2: key_sha256 must be"),
-        ("keys", "key", "line 1: a tenant needs keys"),
+        ("keys", "owners", "line 1: a tenant needs keys"),
+        ("weight = 2", "admin = \"sk-secret\"", "line 3: admin must be true or false"),
+        ("[tenants", "max_queued = 1\n[tenants", "line 1: max_queued is in the wrong table"),
         ("000\n", "000\n[tenants.z]\nkeys = \"sk-secret\"", "line 9: a key is given twice"),
-        ("tenants.", "tenant.", "it has no tenant"),
+        ("tenants.", "teams.", "it has no tenant"),
+        ("tenants.", "tenant.", "line 1: unknown field \"tenant\": did you mean tenants?"),
     ];
     for (old, new, start) in cases {
         let error = file::parse(&FULL.replacen(old, new, 1)).err().expect(new).to_string();
         assert!(error.starts_with(start) && !error.contains("secret"), "{error}");
+    }
+}
+
+#[test]
+fn a_near_miss_of_a_field_is_an_error_and_an_unrelated_field_loads() {
+    for (typo, meant) in [
+        ("max_concurent", "max_concurrent"),
+        ("maxConcurrent", "max_concurrent"),
+        ("max_concurrent_requests", "max_concurrent"),
+        ("max-queue", "max_queued"),
+        ("request_per_min", "requests_per_minute"),
+        ("requests_per_second", "requests_per_minute"),
+        ("token_per_minute", "tokens_per_minute"),
+        ("wieght", "weight"),
+        ("key", "keys"),
+        ("keys_sha256", "key_sha256"),
+        ("Admin", "admin"),
+    ] {
+        let error = file::parse(&format!("{FULL}{typo} = 1")).err().expect(typo).to_string();
+        assert_eq!(error, format!("line 8: unknown field \"{typo}\": did you mean {meant}?"));
+    }
+    for field in ["owner", "tenant", "email", "notes", "domain", "admin_email", "key_rotated"] {
+        assert!(file::parse(&format!("{FULL}{field} = 1")).is_ok(), "{field}");
     }
 }
 

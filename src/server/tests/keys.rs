@@ -1,0 +1,29 @@
+use reqwest::Method;
+
+use super::*;
+use crate::server::harness::listen_for;
+use crate::service::TenantOptions;
+
+#[tokio::test]
+async fn keys_share_cached_prompts_only_if_the_tenants_file_lists_them_together() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "tenants.team.keys = ['c', 'd']").unwrap();
+    let (api_key, tenants) = (vec!["a,b".into()], Some(file.path().into()));
+    let callers = TenantOptions { api_key, tenants, ..TenantOptions::default() };
+    let (engine, (server, client)) =
+        (ScriptedEngine::saying(""), listen_for(callers, &options()).await);
+    server.open(engine.service());
+    let scope = async |key: &str, salt: Option<&str>| {
+        let request = client.request(Method::POST, "/completion").bearer_auth(key);
+        let response = request.json(&json!({"prompt": "a", "cache_salt": salt})).send().await;
+        assert_eq!(response.unwrap().status(), 200);
+        let request = engine.latest().await.request;
+        (request.tenant, request.cache_scope)
+    };
+    for salt in [None, Some("salt")] {
+        assert_eq!(scope("a", salt).await, scope("a", salt).await);
+        assert_ne!(scope("a", salt).await, scope("b", salt).await);
+        assert_ne!(scope("a", salt).await, scope("a", Some("other")).await);
+        assert_eq!(scope("c", salt).await, scope("d", salt).await);
+    }
+}

@@ -1,0 +1,31 @@
+//! Tells a mistyped field from an unrelated one, because ignoring a typo would remove a limit.
+
+pub const TENANT_FIELDS: &[&str] = &[
+    "keys",
+    "key_sha256",
+    "admin",
+    "weight",
+    "max_concurrent",
+    "max_queued",
+    "requests_per_minute",
+    "tokens_per_minute",
+];
+
+/// Whatever starts like this was meant as a limit, such as `requests_per_second`.
+const LIMIT_PREFIXES: [&str; 4] = ["maxconcur", "maxqueue", "requestsper", "tokensper"];
+
+/// The known field that `field` was probably meant to be.
+pub fn near_miss(field: &str, known: &[&'static str]) -> Option<&'static str> {
+    let field = letters(field);
+    known.iter().copied().find(|known| {
+        let known = letters(known);
+        let starts_both = |prefix| field.starts_with(prefix) && known.starts_with(prefix);
+        strsim::osa_distance(&field, &known) <= known.len() / 4
+            || LIMIT_PREFIXES.into_iter().any(starts_both)
+    })
+}
+
+/// Makes `maxQueued`, `max-queued` and `max_queued` equal.
+fn letters(field: &str) -> String {
+    field.to_lowercase().replace(['_', '-', ' '], "")
+}
