@@ -89,6 +89,7 @@ impl Open {
             Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {
                 self.started_at = Instant::now();
                 let echo = self.transcriber.start(cached_tokens, scores);
+                self.meter.started(self.transcriber.usage());
                 let echo = echo.map(|echo| Event::Output(echo, self.transcriber.usage()));
                 return (Vec::from_iter(echo), Some(self));
             }

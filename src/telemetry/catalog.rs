@@ -35,7 +35,7 @@ pub const COUNTERS: [(&str, &str); 11] = [
     (PREEMPTIONS, "Times that a running request gave up its blocks."),
     (ENCODED_TOKENS, "Tokens that the vision encoder has made of images and video."),
     (STEPS, "Forward passes."),
-    (CACHE_HIT_TOKENS, "Tokens taken from the prefix cache."),
+    (CACHE_HIT_TOKENS, "Prompt tokens taken from the prefix cache."),
     (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),
     (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
     (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),

@@ -79,7 +79,7 @@ fn register_at_zero() {
         describe_histogram!(name, help);
         let _empty = histogram!(name);
     }
-    for name in [catalog::STEPS, catalog::UNAUTHORIZED] {
+    for name in [catalog::STEPS, catalog::CACHE_HIT_TOKENS, catalog::UNAUTHORIZED] {
         counter!(name).increment(0);
     }
     record_pool(&Stats::default());

@@ -44,7 +44,6 @@ pub fn record_pool(stats: &Stats) {
     gauge!(catalog::WAITING).set(stats.waiting as f64);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
     counter!(catalog::ENCODED_TOKENS).absolute(stats.encoded_tokens);
-    counter!(catalog::CACHE_HIT_TOKENS).absolute(stats.cache_hit_tokens);
     counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.uncheckpointed_tokens);
     counter!(catalog::SPEC_DRAFTED_TOKENS).absolute(stats.drafted_tokens);
     counter!(catalog::SPEC_ACCEPTED_TOKENS).absolute(stats.accepted_tokens);

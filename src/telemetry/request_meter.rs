@@ -47,6 +47,13 @@ impl RequestMeter {
         prompt_tokens.increment(usage.prompt_tokens as u64);
     }
 
+    /// Counts hits from `usage`, as prompt tokens are, so that their ratio stays a share when
+    /// several choices read one prompt.
+    pub fn started(&mut self, usage: Usage) {
+        self.usage = usage;
+        counter!(catalog::CACHE_HIT_TOKENS).increment(usage.cached_tokens as u64);
+    }
+
     /// `usage` includes it.
     pub fn token(&mut self, usage: Usage) {
         let now = Instant::now();

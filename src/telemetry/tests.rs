@@ -60,8 +60,12 @@ fn slots_and_cache_totals_reach_the_page() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();
     let slots = Stats { active_slots: 1, cached_slots: 2, free_slots: 3, ..Stats::default() };
-    record_pool(&Stats { cache_hit_tokens: 30, uncheckpointed_tokens: 7, ..slots });
-    record_pool(&Stats { cache_hit_tokens: 40, uncheckpointed_tokens: 7, ..slots });
+    record_pool(&Stats { uncheckpointed_tokens: 7, ..slots });
+    record_pool(&Stats { uncheckpointed_tokens: 7, ..slots });
+    for cached_tokens in [30, 10] {
+        let usage = crate::request::Usage { cached_tokens, ..Default::default() };
+        RequestMeter::start("a".into(), None, std::time::Instant::now()).started(usage);
+    }
 
     let gauge = |state| scraper.sum(&format!(r#"slabserve_state_slots{{state="{state}"}}"#));
     assert_eq!(["active", "cached", "free"].map(gauge), [1.0, 2.0, 3.0]);

@@ -106,3 +106,15 @@ async fn listening_beyond_loopback_without_a_key_warns() {
         assert_eq!(daemon.process.log().contains("WARN NO KEY IS NEEDED"), warns);
     }
 }
+
+#[tokio::test]
+async fn the_choices_of_one_prompt_are_not_cache_hits() {
+    let daemon = Daemon::serve(Folder::tiny("llama"), "").await;
+    let body = json!({"prompt": prompt(40, 0), "n": 8, "max_tokens": 1});
+    for expected in [(0, 40), (32, 80)] {
+        daemon.post_ok("/v1/completions", &body).await;
+        let now = daemon.metrics().await;
+        let prompts = now.count(r#"prompt_tokens_total{tenant="default"}"#);
+        assert_eq!((now.hit_tokens(), prompts), expected);
+    }
+}
