@@ -26,4 +26,5 @@ VOLUME /cache
 EXPOSE 8080 50051
 HEALTHCHECK --interval=10s --start-period=30m \
     CMD ["curl", "--fail", "--silent", "http://127.0.0.1:8080/health"]
+# It listens on every address, so it starts only with SLABSERVE_API_KEY, --tenants or --no-auth.
 ENTRYPOINT ["slabserve", "serve", "--host", "0.0.0.0"]

@@ -7,7 +7,12 @@ services:
     build:
       context: ../..
       dockerfile: deploy/container/Dockerfile
-    command: ["${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    command:
+      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      # Remove this before publishing the ports beyond loopback. A key is enforced either way.
+      - --no-auth
+      # Prometheus uses this name. Other names are refused, as they are on loopback.
+      - --allowed-host=slabserve
     environment: [HF_TOKEN, SLABSERVE_API_KEY]
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051"]
     volumes: ["models:/cache"]

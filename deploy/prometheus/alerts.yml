@@ -34,7 +34,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.instance }} turns away over 5% of the requests of {{ $labels.tenant }}.
+            {{ $labels.instance }} turns away over 5% of the requests of
+            {{ or $labels.tenant "all tenants" }}.
             Check /health, the queue and the tenant's limits.
 
       - alert: SlabserveBacklog

@@ -61,6 +61,7 @@ impl From<Failure> for Status {
         let mut status = match failure {
             Failure::Invalid { .. } => Self::invalid_argument(message),
             Failure::Unauthorized => Self::unauthenticated(message),
+            Failure::Forbidden(_) => Self::permission_denied(message),
             Failure::UnknownModel { .. } => Self::not_found(message),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }

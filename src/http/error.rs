@@ -42,6 +42,7 @@ impl From<Failure> for ApiError {
         let (status, param) = match failure {
             Failure::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field)),
             Failure::Unauthorized => (StatusCode::UNAUTHORIZED, None),
+            Failure::Forbidden(_) => (StatusCode::FORBIDDEN, None),
             Failure::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model".into())),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
@@ -80,6 +81,7 @@ impl From<ApiError> for ErrorBody {
     fn from(ApiError { status, message, param, .. }: ApiError) -> Self {
         let r#type = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{FromRef, Request};
 use axum::middleware::{Next, from_fn};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use error::ApiError;
 
 use crate::request::Failure;
@@ -52,6 +52,14 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> Router {
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::method_not_allowed)
         .with_state(Shared { models, max_body, started: unix_time() })
+}
+
+/// Answers a request that may not reach the router, in the dialect of its route.
+pub fn refuse(request: Request, failure: Failure) -> Response {
+    let route = routes::all().into_iter().find(|it| it.paths.contains(&request.uri().path()));
+    let refuse = route.and_then(|it| it.refuse).unwrap_or(ApiError::into_response);
+    body::discard(request.into_body().into_data_stream());
+    refuse(failure.into())
 }
 
 async fn require_caller(

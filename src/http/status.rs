@@ -1,18 +1,20 @@
 //! The routes that report on the server. None of them waits for the engine.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::{ConnectInfo, Path, State};
+use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::service::{ModelRegistry, Service};
+use crate::service::{Caller, ModelRegistry, Service};
 use crate::telemetry;
 
 #[derive(Serialize, JsonSchema)]
@@ -79,6 +81,33 @@ pub async fn pool() -> Json<telemetry::PoolMap> {
     Json(telemetry::pool_map())
 }
 
-pub async fn metrics() -> impl IntoResponse {
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], telemetry::render())
+pub async fn metrics(
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    caller: Option<Extension<Caller>>,
+    headers: HeaderMap,
+) -> impl IntoResponse {
+    let mut page = telemetry::render();
+    if !(is_local(peer, &headers) || caller.is_some_and(|caller| caller.tenant.is_admin)) {
+        page = telemetry::sum_over_tenants(&page);
+    }
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page)
+}
+
+/// A proxy on this machine calls from loopback too, but for someone else.
+fn is_local(peer: SocketAddr, headers: &HeaderMap) -> bool {
+    let mut proxy_headers = ["forwarded", "x-forwarded-for", "x-real-ip"].into_iter();
+    peer.ip().to_canonical().is_loopback() && !proxy_headers.any(|it| headers.contains_key(it))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_peer_on_loopback_is_local() {
+        let peers =
+            ["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1", "192.0.2.1:1", "[fd00::1]:1"];
+        let verdicts = peers.map(|peer| is_local(peer.parse().unwrap(), &HeaderMap::new()));
+        assert_eq!(verdicts, [true, true, true, false, false]);
+    }
 }

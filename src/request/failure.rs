@@ -18,6 +18,9 @@ pub enum Failure {
     RateLimited { setting: &'static str, retry_after: Duration },
     #[error("a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
     Unauthorized,
+    /// The request may come from a web page that the operator has not allowed.
+    #[error("{0}")]
+    Forbidden(String),
     #[error("there is no such model: this server has only {}", served.join(", "))]
     UnknownModel { served: Vec<String> },
     /// Loading, shutting down, or the engine is dead.

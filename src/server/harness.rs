@@ -21,6 +21,8 @@ pub fn options() -> ListenOptions {
         grpc_port: 0,
         tls_cert: None,
         tls_key: None,
+        no_auth: false,
+        allowed_host: Vec::new(),
         cors_origin: Vec::new(),
         max_body: ByteSize::b(MAX_BODY as u64),
         client_seconds: 600,

@@ -1,5 +1,6 @@
 //! The two ports, from binding to draining.
 
+mod cross_site;
 mod edge;
 #[cfg(test)]
 pub(crate) mod harness;
@@ -12,8 +13,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use axum::middleware::from_fn_with_state;
+use cross_site::{CrossSitePolicy, Refuse};
 use futures_util::{Stream, StreamExt};
 pub use options::ListenOptions;
 use port::{Port, Protocol, bind};
@@ -52,12 +54,26 @@ impl Server {
             stop_listening: CancellationToken::new(),
         };
 
+        let is_loopback = [server.http_address, server.grpc_address]
+            .iter()
+            .all(|address| address.ip().to_canonical().is_loopback());
+        let is_open = !is_loopback && !tenants.need_keys();
+        ensure!(
+            !is_open || options.no_auth,
+            "anyone who can reach --host {} could use the model: set --api-key or --tenants, \
+             or allow it with --no-auth",
+            options.host
+        );
+
+        let policy = Arc::new(CrossSitePolicy::new(options, is_loopback, tenants.need_keys()));
+        let guard =
+            |refuse: Refuse| from_fn_with_state((policy.clone(), refuse), cross_site::guard);
         let max_body = usize::try_from(options.max_body.as_u64())?;
-        let mut http = http::router(server.models.clone(), max_body);
+        let mut http = http::router(server.models.clone(), max_body).layer(guard(http::refuse));
         if !options.cors_origin.is_empty() {
             http = http.layer(edge::cors(&options.cors_origin));
         }
-        let grpc = grpc::router(server.models.clone(), max_body)?;
+        let grpc = grpc::router(server.models.clone(), max_body)?.layer(guard(grpc::refuse));
         for (listener, router, protocol) in
             [(http_port, http, Protocol::Http1), (grpc_port, grpc, Protocol::Http2)]
         {
@@ -67,7 +83,7 @@ impl Server {
         }
         tracing::info!("HTTP listening on {}", server.http_address);
         tracing::info!("gRPC listening on {}", server.grpc_address);
-        if !server.http_address.ip().is_loopback() && !tenants.need_keys() {
+        if is_open {
             tracing::warn!(
                 "NO KEY IS NEEDED on {}: anyone who can reach it can use the model. \
                  Set --api-key or --tenants",

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use axum::http::HeaderValue;
 use bytesize::ByteSize;
+
+use super::cross_site::host_name;
 
 const MAX_SECONDS: u64 = 1 << 24;
 
@@ -31,7 +33,15 @@ pub struct ListenOptions {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
 
-    /// Let pages of this origin, or of any if it is *, read replies; may be repeated
+    /// Listen beyond loopback even with no key, so that anyone who reaches the ports is served
+    #[arg(long)]
+    pub no_auth: bool,
+
+    /// Accept this name in the Host header, or any if it is *, beside loopback's; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = allowed_host)]
+    pub allowed_host: Vec<String>,
+
+    /// Let pages of this origin, or of any if it is *, call the server; may be repeated
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     pub cors_origin: Vec<HeaderValue>,
 
@@ -51,6 +61,13 @@ pub struct ListenOptions {
     /// How long open requests may go on after that
     #[arg(long, value_name = "N", default_value_t = 30)]
     pub drain_seconds: u64,
+}
+
+/// A port is dropped, because only the name tells sites apart.
+fn allowed_host(text: &str) -> Result<String> {
+    let name = text.parse().ok().map(|authority| host_name(&authority));
+    let name = name.filter(|name| name == "*" || !(name.is_empty() || name.contains('*')));
+    name.context("it must be * or like llm.example.com")
 }
 
 /// Browsers send no final slash.

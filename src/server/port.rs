@@ -1,10 +1,14 @@
 //! One port's connections: accepting them, TLS, and how long a client may dawdle.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::extract::{ConnectInfo, Request};
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
@@ -79,8 +83,8 @@ impl Port {
         let (port, connections) = (Arc::new(self), GracefulShutdown::new());
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((socket, _)) => {
-                    _ = tokio::spawn(port.clone().greet(socket, connections.watcher()))
+                Ok((socket, peer)) => {
+                    _ = tokio::spawn(port.clone().greet(socket, peer, connections.watcher()))
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -92,7 +96,7 @@ impl Port {
         connections.shutdown().await;
     }
 
-    async fn greet(self: Arc<Self>, socket: TcpStream, watcher: Watcher) {
+    async fn greet(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, watcher: Watcher) {
         // Without it a token may wait for the acknowledgement of the one before.
         _ = socket.set_nodelay(true);
         let mut socket = TimeoutStream::new(socket);
@@ -100,12 +104,12 @@ impl Port {
         // An HTTP/1 client is silent while it waits, but an HTTP/2 client answers pings.
         socket.set_read_timeout((self.protocol == Protocol::Http2).then_some(self.patience));
         let socket = Box::pin(socket);
-        let Some(tls) = &self.tls else { return self.converse(socket, watcher).await };
+        let Some(tls) = &self.tls else { return self.converse(socket, peer, watcher).await };
         match timeout(self.patience, tls.accept(socket))
             .await
             .unwrap_or_else(|late| Err(late.into()))
         {
-            Ok(secured) => self.converse(secured, watcher).await,
+            Ok(secured) => self.converse(secured, peer, watcher).await,
             Err(error) => tracing::debug!("a TLS handshake failed: {error}"),
         }
     }
@@ -113,6 +117,7 @@ impl Port {
     async fn converse(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        peer: SocketAddr,
         watcher: Watcher,
     ) {
         let mut builder = match self.protocol {
@@ -123,7 +128,11 @@ impl Port {
         (builder.http2().timer(TokioTimer::new()).max_concurrent_streams(None))
             .keep_alive_interval(self.patience / 2)
             .keep_alive_timeout(self.patience);
-        let service = TowerToHyperService::new(self.router.clone());
+        let router = TowerToHyperService::new(self.router.clone());
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(ConnectInfo(peer));
+            router.call(request)
+        });
         if let Err(error) = watcher.watch(builder.serve_connection(TokioIo::new(io), service)).await
         {
             tracing::debug!("a connection broke off: {error}");

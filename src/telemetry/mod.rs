@@ -7,6 +7,7 @@ mod logging;
 mod options;
 mod pool_map;
 mod request_meter;
+mod tenant_sums;
 #[cfg(test)]
 pub(crate) mod tests;
 mod traces;
@@ -22,6 +23,7 @@ pub use logging::{LogFormat, init_logging};
 pub use options::TelemetryOptions;
 pub use pool_map::{PoolMap, pool_map, record_map};
 pub use request_meter::{RequestMeter, register_tenant};
+pub use tenant_sums::sum_over_tenants;
 pub use traces::{Origin, REQUEST_ID_HEADER};
 
 /// The label of requests that belong to no configured tenant.

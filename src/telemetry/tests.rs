@@ -101,3 +101,23 @@ fn other_servers_names_sum_over_tenants_and_take_the_fuller_pool() {
         assert!(vllm.lines().chain(llama.lines()).any(|it| it == line), "{line} in\n{vllm}{llama}");
     }
 }
+
+#[test]
+fn summing_over_tenants_hides_any_name_and_keeps_every_metric() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    for tenant in ["acme", "acme\",tenant=\"x} 9", "acme\\", "\\\"acme"] {
+        let mut meter = RequestMeter::start(tenant.into(), None, std::time::Instant::now());
+        meter.accepted(crate::request::Usage { prompt_tokens: 5, ..Default::default() });
+        meter.completed();
+    }
+    let page = scraper.0.handle().render();
+    let summed = sum_over_tenants(&page);
+    assert!(!summed.contains("acme") && !summed.contains("tenant"), "{summed}");
+    let others = page.lines().filter(|line| !line.contains("tenant="));
+    let sums =
+        ["slabserve_prompt_tokens_total 20", r#"slabserve_requests_total{outcome="completed"} 4"#];
+    for line in others.chain(sums) {
+        assert!(summed.lines().any(|it| it == line), "{line} in\n{summed}");
+    }
+}

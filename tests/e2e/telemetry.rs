@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc::unbounded_channel;
 
+use crate::bad_checkpoints::assert_refused;
 use crate::harness::{Daemon, Folder, ROOM_FOR_ENDLESS, endless, eventually, greedy, prompt};
 
 const PROMPT: &str = "a private matter";
@@ -100,8 +101,9 @@ async fn the_map_shows_where_the_active_and_the_cached_blocks_are() {
 }
 
 #[tokio::test]
-async fn listening_beyond_loopback_without_a_key_warns() {
-    for (flags, warns) in [("", true), ("--api-key k", false)] {
+async fn listening_beyond_loopback_needs_a_key_or_no_auth() {
+    assert_refused(Folder::tiny("llama"), "--host 0.0.0.0", &["--api-key", "--no-auth"]).await;
+    for (flags, warns) in [("--no-auth", true), ("--api-key k", false)] {
         let daemon = Daemon::serve(Folder::tiny("llama"), &format!("--host 0.0.0.0 {flags}")).await;
         assert_eq!(daemon.process.log().contains("WARN NO KEY IS NEEDED"), warns);
     }

@@ -30,6 +30,9 @@ requests_per_minute = 1
 [tenants.terse]
 keys = ['sk-terse']
 tokens_per_minute = 10
+[tenants.operator]
+keys = ['sk-operator']
+admin = true
 ";
 
 async fn serve(flags: &str) -> (Folder, Daemon) {
@@ -99,6 +102,30 @@ async fn a_tenant_sees_nothing_of_anothers_prompts() {
     for (key, is_busy) in [("sk-heavy", true), ("sk-light", false)] {
         let slots = daemon.getting("/slots").bearer_auth(key).send().await.unwrap();
         assert_eq!(slots.json::<Value>().await.unwrap()[0]["is_processing"], is_busy);
+    }
+}
+
+#[tokio::test]
+async fn only_a_local_caller_or_an_admin_sees_tenants_in_the_metrics() {
+    let (_model, daemon) = serve("--metrics-compat vllm").await;
+    for (key, tokens) in [("sk-heavy", 2), ("sk-light", 3)] {
+        assert_eq!(ask(&daemon, key, tokens).await.status(), 200);
+    }
+    assert_eq!(generated(&daemon.metrics().await, "heavy"), 2.0);
+    for header in ["forwarded", "x-forwarded-for"] {
+        let proxied = async |path: &str, key: &str| {
+            let request = daemon.getting(path).header(header, "for=192.0.2.1").bearer_auth(key);
+            request.send().await.unwrap().text().await.unwrap()
+        };
+        let labelled = Metrics::parse(&proxied("/metrics", "sk-operator").await);
+        assert_eq!(generated(&labelled, "light"), 3.0);
+        for key in ["wrong", "sk-light"] {
+            let summed = Metrics::parse(&proxied("/metrics", key).await);
+            assert_eq!(summed.count("generated_tokens_total"), 5);
+            for path in ["/metrics", "/pool", "/health", "/", "/openapi.json"] {
+                assert!(!proxied(path, key).await.contains("heavy"), "{path}");
+            }
+        }
     }
 }
 

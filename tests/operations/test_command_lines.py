@@ -31,11 +31,21 @@ def launchd():
     return arguments[arguments.index("serve") + 1 :]
 
 
-def kubernetes():
+def image():
     dockerfile = (DEPLOY / "container/Dockerfile").read_text()
     entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])
     assert entrypoint[:2] == ["slabserve", "serve"]
-    return entrypoint[2:] + CONTAINER["args"]
+    return entrypoint[2:]
+
+
+def kubernetes():
+    return image() + CONTAINER["args"]
+
+
+def compose():
+    services = yaml.safe_load((DEPLOY / "container/compose.yaml").read_text())["services"]
+    command = services["slabserve"]["command"]
+    return image() + [re.sub(r"\$\{\w+:-(.*)\}", r"\1", word) for word in command]
 
 
 def serve_here(start, arguments, model):
@@ -47,7 +57,7 @@ def serve_here(start, arguments, model):
     return Daemon(start(BINARY, "serve", *shlex.split(f"{line} {here}")))
 
 
-@pytest.mark.parametrize("arguments", [systemd, launchd])
+@pytest.mark.parametrize("arguments", [systemd, launchd, compose])
 def test_the_services_start(start, llama, arguments):
     daemon = serve_here(start, arguments(), llama)
     assert json.loads(fetch(f"{daemon.url}/health")) == {"status": "ok"}
@@ -67,6 +77,12 @@ def test_the_pod_answers_its_probes_the_autoscaler_and_the_gateway(start, llama)
     ]
     for name in scaled_on + picked_on:
         assert daemon.metric(name) == 0
+
+
+def test_compose_starts_with_no_key_and_lets_prometheus_in():
+    (job,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    name, _ = job["static_configs"][0]["targets"][0].split(":")
+    assert {"--no-auth", f"--allowed-host={name}"} <= set(compose())
 
 
 def test_the_pod_has_time_to_drain():

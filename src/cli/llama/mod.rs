@@ -2,6 +2,7 @@
 //!
 //! clap cannot do it: `-np` would be `-n p`. Start with `table.rs`.
 
+mod key_variables;
 mod row;
 mod table;
 #[cfg(test)]
@@ -44,6 +45,7 @@ pub fn translate(
             translation.read_flags(command, words)?;
             if name == "serve" {
                 translation.read_variables(variables)?;
+                translation.read_key_variables(variables)?;
             }
         }
         None => translation.words = words.into(),

@@ -72,7 +72,7 @@ fn variables_apply_to_serve_unless_a_flag_says_otherwise() {
         ("LLAMA_ARG_CACHE_PROMPT=false", "serve --no-prefix-cache", ""),
         ("LLAMA_ARG_NO_CACHE_PROMPT=1", "serve --no-prefix-cache", ""),
         ("LLAMA_ARG_CACHE_PROMPT=0 --cache-prompt", "serve", "--cache-prompt"),
-        ("LLAMA_ARG_CACHE_PROMPT=1 LLAMA_ARG_EMBEDDINGS=0 LLAMA_API_KEY=", "serve", ""),
+        ("LLAMA_ARG_CACHE_PROMPT=1 LLAMA_ARG_EMBEDDINGS=0 LLAMA_ARG_PORT=", "serve", ""),
         ("LLAMA_ARG_N_GPU_LAYERS=99 PORT=1", "serve", "LLAMA_ARG_N_GPU_LAYERS"),
         ("LLAMA_API_KEY=x LLAMA_ARG_PORT=1 generate -p a", "generate -p a", ""),
     ]);
@@ -97,6 +97,28 @@ fn keys_and_certificates_are_never_dropped() {
         [("LLAMA_API_KEY=k", "--api-key=k"), ("--ssl-cert-file c --ssl-key-file k", "--tls-key=k")]
     {
         assert!(format!("{:?}", translated(line).unwrap()).contains(ours), "{line}");
+    }
+}
+
+#[test]
+fn vllms_key_is_read_unless_there_is_one_of_ours() {
+    check(&[
+        ("VLLM_API_KEY=k", "serve --api-key=k", ""),
+        ("VLLM_API_KEY=k LLAMA_API_KEY=", "serve --api-key=k", ""),
+        ("VLLM_API_KEY=k --api-key ours", "serve --api-key=ours", ""),
+        ("VLLM_API_KEY=k SLABSERVE_API_KEY=ours", "serve", ""),
+    ]);
+    assert!(translated("VLLM_API_KEY=a,b").unwrap_err().to_string().contains("has a comma"));
+}
+
+#[test]
+fn an_empty_key_variable_never_leaves_the_server_open() {
+    for name in ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE", "VLLM_API_KEY"] {
+        let error = translated(&format!("{name}=")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{name} is empty")), "{error}");
+        for flag in ["--api-key=k", "--api-key-file=f", "--tenants=f", "--no-auth"] {
+            check(&[(&format!("{name}= {flag}"), &format!("serve {flag}"), "")]);
+        }
     }
 }
 

@@ -23,6 +23,7 @@ impl From<ApiError> for MessagesError {
     fn from(ApiError { status, message, .. }: ApiError) -> Self {
         let r#type = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

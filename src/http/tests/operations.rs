@@ -12,8 +12,9 @@ use crate::service::scripted::ScriptedEngine;
 
 async fn raw_post(server: &Server, declared_length: usize, body: &str) -> TcpStream {
     let mut socket = TcpStream::connect(server.http_address).await.unwrap();
-    let head =
-        format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {declared_length}");
+    let head = format!(
+        "POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {declared_length}"
+    );
     socket.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await.unwrap();
     socket
 }

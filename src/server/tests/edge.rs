@@ -85,8 +85,11 @@ async fn a_client_that_falls_silent_is_disconnected() {
     let (secure, _) = listen(&ListenOptions { client_seconds: 1, ..secured(&folder).0 }).await;
     let cases = [
         (plain.http_address, ""),
-        (plain.http_address, "POST /tokenize HTTP/1.1\r\nHost: a"),
-        (plain.http_address, "POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"),
+        (plain.http_address, "POST /tokenize HTTP/1.1\r\nHost: localhost"),
+        (
+            plain.http_address,
+            "POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
+        ),
         (plain.grpc_address, ""),
         (secure.http_address, ""),
     ];

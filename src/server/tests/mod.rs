@@ -1,3 +1,4 @@
+mod cross_site;
 mod edge;
 mod keys;
 mod models;
