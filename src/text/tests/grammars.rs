@@ -11,7 +11,7 @@ use crate::text::fixtures::EOS;
 use crate::text::grammar::{StopTokens, compile};
 use crate::text::{ModelText, ReplyShape};
 
-struct Bound {
+pub struct Bound {
     model: ModelText,
     shape: Arc<ReplyShape>,
     grammar: Arc<dyn Grammar>,
@@ -25,7 +25,7 @@ fn bind(dialect: &Dialect, chat: &Chat, format: Option<Format>) -> Result<Bound,
     Ok(Bound { model, shape, grammar })
 }
 
-fn formatted(format: Format) -> Result<Bound, Failure> {
+pub fn formatted(format: Format) -> Result<Bound, Failure> {
     bind(&HERMES, &question(), Some(format))
 }
 
@@ -34,14 +34,14 @@ fn has(mask: &[u32], token: TokenId) -> bool {
 }
 
 impl Bound {
-    fn accepts(&self, reply: &str) -> bool {
+    pub fn accepts(&self, reply: &str) -> bool {
         let mut state = self.grammar.start();
         let mut take = |&token| has(&state.allowed(), token) && state.advance(token).is_ok();
         tokens(&self.model, reply).iter().all(&mut take) && has(&state.allowed(), EOS)
     }
 
     #[track_caller]
-    fn check(&self, good: &[&str], bad: &[&str]) {
+    pub fn check(&self, good: &[&str], bad: &[&str]) {
         assert_eq!(good.iter().find(|it| !self.accepts(it)), None, "refused");
         assert_eq!(bad.iter().find(|it| self.accepts(it)), None, "accepted");
     }

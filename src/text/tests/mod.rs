@@ -1,5 +1,6 @@
 mod decoding;
 mod dialects;
+mod gbnf;
 mod grammars;
 mod loading;
 mod parsing;

@@ -1,15 +1,21 @@
 //! llama.cpp's grammars, rewritten as Lark.
 //!
 //! GBNF has only characters, but llguidance is fast only where it can use a regular expression. So
-//! whatever reaches no recursion and no token becomes a terminal.
+//! whatever reaches no recursion and no token becomes a terminal. Terminals are matched greedily,
+//! so [`conflicts`] finds those that would change the grammar's meaning, and they are split.
 
+mod automaton;
+mod conflicts;
+mod parts;
 mod syntax;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
-use anyhow::{Context, Result};
-use syntax::{Expression, Reader};
+use anyhow::Result;
+use parts::{Kind, PartId, Parts};
+use syntax::{Reader, Times};
 
+use super::lark::literal;
 use crate::request::TokenId;
 
 pub fn is_gbnf(source: &str) -> bool {
@@ -18,80 +24,67 @@ pub fn is_gbnf(source: &str) -> bool {
 
 /// `token_id` finds a token by its spelling.
 pub fn to_lark(source: &str, token_id: &dyn Fn(&str) -> Option<TokenId>) -> Result<String> {
-    let rules = Reader::new(source, token_id).rules()?;
-    let write = |splits_blanks| -> Result<_> {
-        let (written, lines) = Default::default();
-        let mut writer = Writer { rules: &rules, splits_blanks, written, lines };
-        let root = writer.rule("root")?;
-        Ok((format!("start: {}\n{}", root.text, writer.lines.join("\n")), root.is_regular))
-    };
-    match write(false)? {
-        (one_terminal, true) => Ok(one_terminal),
-        _ => write(true).map(|(lark, _)| lark),
-    }
+    let mut parts = Parts::of(&Reader::new(source, token_id).rules()?)?;
+    conflicts::split_greedy_terminals(&mut parts)?;
+    let mut writer = Writer { parts: &parts, defined: HashSet::new(), lines: Vec::new() };
+    let root = writer.write(parts.root, false);
+    Ok(format!("start: {root}\n{}", writer.lines.join("\n")))
 }
 
 struct Writer<'a> {
-    rules: &'a HashMap<&'a str, Expression<'a>>,
-    /// Terminals are greedy, so a run of whitespace would swallow a line break that has to follow.
-    splits_blanks: bool,
-    written: HashMap<&'a str, Written>,
+    parts: &'a Parts,
+    defined: HashSet<String>,
     lines: Vec<String>,
 }
 
-/// A name or a leaf, so that nothing nests.
-#[derive(Clone)]
-struct Written {
-    text: String,
-    is_regular: bool,
+impl Writer<'_> {
+    /// Gives a name or a leaf, so that nothing nests.
+    fn write(&mut self, id: PartId, in_terminal: bool) -> String {
+        let part = &self.parts[id];
+        let is_terminal = in_terminal || part.is_terminal;
+        let (separator, suffix) = match &part.kind {
+            Kind::Text(text) => return literal(text),
+            Kind::Class(class) => return format!("/{class}/"),
+            Kind::Token(lark) => return lark.clone(),
+            Kind::Sequence if part.items.len() == 1 => {
+                return self.write(part.items[0], is_terminal);
+            }
+            Kind::Sequence | Kind::Rule => (" ", String::new()),
+            Kind::Choice => (" | ", String::new()),
+            Kind::Repeat(times) => ("", suffix(*times)),
+        };
+        // In Lark, capitals make a terminal.
+        let name = format!("{}_{id}", if is_terminal { "PART" } else { "part" });
+        if self.defined.insert(name.clone()) {
+            let items = Vec::from_iter(part.items.iter().map(|&it| self.write(it, is_terminal)));
+            self.lines.push(format!("{name}: {}{suffix}", items.join(separator)));
+        }
+        name
+    }
 }
 
-impl<'a> Writer<'a> {
-    fn rule(&mut self, name: &'a str) -> Result<Written> {
-        if let Some(written) = self.written.get(name) {
-            return Ok(written.clone());
-        }
-        let body = self.rules.get(name).with_context(|| format!("there is no rule {name}"))?;
-        // Anything that meets this entry while the body is being written is recursive.
-        let rule = Written { text: format!("rule_{}", self.written.len()), is_regular: false };
-        self.written.insert(name, rule.clone());
-        let body = self.expression(body)?;
-        if body.is_regular {
-            self.written.insert(name, body.clone());
-            return Ok(body);
-        }
-        self.lines.push(format!("{}: {}", rule.text, body.text));
-        Ok(rule)
+fn suffix(Times { least, most }: Times) -> String {
+    match (least, most) {
+        (0, None) => "*".into(),
+        (1, None) => "+".into(),
+        (0, Some(1)) => "?".into(),
+        (_, None) => format!("{{{least},}}"),
+        (_, Some(most)) => format!("{{{least},{most}}}"),
     }
+}
 
-    fn expression(&mut self, expression: &'a Expression) -> Result<Written> {
-        Ok(match expression {
-            Expression::Text { lark, .. } => Written { text: lark.clone(), is_regular: true },
-            Expression::Token(lark) => Written { text: lark.clone(), is_regular: false },
-            Expression::Rule(name) => self.rule(name)?,
-            Expression::Repeat(item, times) => {
-                let is_split = self.splits_blanks && item.is_blank();
-                let Written { text, is_regular } = self.expression(item)?;
-                self.define(&format!("{text}{times}"), is_regular && !is_split)
-            }
-            Expression::Sequence(items) => self.join(items, " ")?,
-            Expression::Choice(items) => self.join(items, " | ")?,
-        })
-    }
+#[cfg(test)]
+mod tests {
+    use super::to_lark;
 
-    fn join(&mut self, items: &'a [Expression], separator: &str) -> Result<Written> {
-        if let [only] = items {
-            return self.expression(only);
-        }
-        let items = items.iter().map(|item| self.expression(item)).collect::<Result<Vec<_>>>()?;
-        let texts = Vec::from_iter(items.iter().map(|item| item.text.as_str()));
-        Ok(self.define(&texts.join(separator), items.iter().all(|item| item.is_regular)))
-    }
-
-    /// In Lark, capitals make a terminal.
-    fn define(&mut self, body: &str, is_regular: bool) -> Written {
-        let text = format!("{}_{}", if is_regular { "PART" } else { "part" }, self.lines.len());
-        self.lines.push(format!("{text}: {body}"));
-        Written { text, is_regular }
+    #[test]
+    fn strings_and_numbers_in_a_recursive_grammar_stay_terminals() {
+        let source = r#"root ::= text | number | "[" gap (root ("," gap root)*)? "]" gap
+            text ::= "'" ([^'\\] | "\\" .)* "'" gap
+            number ::= [0-9]+ ("." [0-9]+)? gap
+            gap ::= [ \n]*"#;
+        let lark = to_lark(source, &|_| None).unwrap();
+        let mut rules = lark.lines().filter(|line| line.starts_with("part_"));
+        assert!(rules.all(|rule| !rule.contains('/')), "{lark}");
     }
 }

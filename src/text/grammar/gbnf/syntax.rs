@@ -1,38 +1,30 @@
-//! Reads GBNF. Leaves and counts come out already spelt as Lark.
+//! Reads GBNF.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::request::TokenId;
-use crate::text::grammar::lark::literal;
 
 /// Groups and repetitions inside one another.
 const MAX_DEPTH: usize = 24;
 
 pub enum Expression<'a> {
-    Text { lark: String, is_blank: bool },
+    Text(String),
+    /// A regular expression for one character.
+    Class(String),
+    /// As Lark spells it.
     Token(String),
     Rule(&'a str),
-    Repeat(Box<Self>, String),
+    Repeat(Box<Self>, Times),
     Sequence(Vec<Self>),
     Choice(Vec<Self>),
 }
 
-impl Expression<'_> {
-    fn literal(text: &str) -> Self {
-        Self::Text { lark: literal(text), is_blank: text.trim().is_empty() }
-    }
-
-    /// Whether it is plain that it matches only whitespace.
-    pub fn is_blank(&self) -> bool {
-        match self {
-            Self::Text { is_blank, .. } => *is_blank,
-            Self::Sequence(items) | Self::Choice(items) => items.iter().all(Self::is_blank),
-            Self::Repeat(item, _) => item.is_blank(),
-            Self::Token(_) | Self::Rule(_) => false,
-        }
-    }
+#[derive(Clone, Copy)]
+pub struct Times {
+    pub least: u32,
+    pub most: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -80,7 +72,11 @@ impl<'a> Reader<'a> {
         while !matches!(self.peek(), None | Some('|' | ')')) && !self.is_at_rule() {
             items.push(self.repeated(depth)?);
         }
-        Ok(if items.is_empty() { Expression::literal("") } else { Expression::Sequence(items) })
+        Ok(if items.is_empty() {
+            Expression::Text(String::new())
+        } else {
+            Expression::Sequence(items)
+        })
     }
 
     fn repeated(&mut self, mut depth: usize) -> Result<Expression<'a>> {
@@ -89,9 +85,8 @@ impl<'a> Reader<'a> {
         while let Some(times) = self.times()? {
             depth += 1;
             ensure!(depth <= MAX_DEPTH, "nested more than {MAX_DEPTH} deep");
-            let is_never = ["{0}", "{0,0}", "{,0}"].contains(&times.as_str());
-            item = if is_never {
-                Expression::literal("")
+            item = if times.most == Some(0) {
+                Expression::Text(String::new())
             } else {
                 Expression::Repeat(item.into(), times)
             };
@@ -109,11 +104,11 @@ impl<'a> Reader<'a> {
             while !self.take_here("\"") {
                 text.push(self.letter()?);
             }
-            Ok(Expression::literal(&text))
+            Ok(Expression::Text(text))
         } else if self.take("[") {
             self.class()
         } else if self.take(".") {
-            Ok(Expression::Text { lark: "/(?s:.)/".into(), is_blank: false })
+            Ok(Expression::Class("(?s:.)".into()))
         } else if self.take("<") {
             self.token("")
         } else if self.take("!<") {
@@ -125,30 +120,34 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn times(&mut self) -> Result<Option<String>> {
-        if let Some(sign) = ["*", "+", "?"].into_iter().find(|sign| self.take(sign)) {
-            return Ok(Some(sign.into()));
+    fn times(&mut self) -> Result<Option<Times>> {
+        let signs = [("*", 0, None), ("+", 1, None), ("?", 0, Some(1))];
+        if let Some((_, least, most)) = signs.into_iter().find(|(sign, ..)| self.take(sign)) {
+            return Ok(Some(Times { least, most }));
         }
         if !self.take("{") {
             return Ok(None);
         }
         let bounds: String = self.through('}')?.split_whitespace().collect();
-        let is_count = |letter: char| letter.is_ascii_digit() || letter == ',';
-        ensure!(bounds.chars().all(is_count), "expected counts between the braces");
-        Ok(Some(format!("{{{bounds}}}")))
+        let (least, most) = bounds.split_once(',').unwrap_or((&bounds, &bounds));
+        let count = |digits: &str| (!digits.is_empty()).then(|| digits.parse()).transpose();
+        let (Ok(least), Ok(most), false) = (count(least), count(most), bounds.is_empty()) else {
+            bail!("expected counts between the braces");
+        };
+        let least = least.unwrap_or(0);
+        ensure!(most.is_none_or(|most| least <= most), "the counts {{{bounds}}} are out of order");
+        Ok(Some(Times { least, most }))
     }
 
     fn class(&mut self) -> Result<Expression<'a>> {
-        let mut is_blank = !self.take_here("^");
-        let mut class = String::from(if is_blank { "/[" } else { "/[^" });
+        let mut class = String::from(if self.take_here("^") { "[^" } else { "[" });
         while !self.take_here("]") {
             let first = self.letter()?;
             let is_range = !self.rest.starts_with("-]") && self.take_here("-");
             let last = if is_range { self.letter()? } else { first };
             class += &format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(first), u32::from(last));
-            is_blank &= first.is_whitespace() && last.is_whitespace();
         }
-        Ok(Expression::Text { lark: class + "]/", is_blank })
+        Ok(Expression::Class(class + "]"))
     }
 
     fn token(&mut self, negation: &str) -> Result<Expression<'a>> {
