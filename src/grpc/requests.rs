@@ -44,6 +44,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
         stop: request.stop,
         stop_token_ids: request.stop_token_ids,
         ignore_eos: request.ignore_eos,
+        reasoning_budget: None,
         format,
         priority: request.priority,
         cache_salt: request.cache_salt,
@@ -126,7 +127,7 @@ fn message((index, message): (usize, proto::Message)) -> Result<Message, Failure
         message.content += before.ok_or_else(|| {
             invalid("offsets must not fall, and must lie between characters of the content")
         })?;
-        message.attach(Attachment { kind, source, low_detail });
+        message.attach(Attachment { low_detail, ..Attachment::new(kind, source) });
     }
     message.content += &content[written..];
     let call = |proto::ToolCall { id, name, arguments, index: _ }| ToolCall { id, name, arguments };

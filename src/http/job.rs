@@ -39,10 +39,14 @@ impl Job {
             return Err(Failure::invalid("prompt", problem));
         }
         let fields: ReplyFields = body.parse()?;
+        let renamed = [
+            fields.n_cmpl.map(|_| ("n", "n_cmpl")),
+            fields.stop_sequences.as_ref().map(|_| ("stop", "stop_sequences")),
+        ];
         let mut job = Self {
             prompts,
             delivery: fields.delivery()?,
-            names: FieldNames(Vec::from_iter(fields.n_cmpl.map(|_| ("n", "n_cmpl")))),
+            names: FieldNames(renamed.into_iter().flatten().collect()),
             options: fields.options(body.parse()?)?,
         };
         body.parse::<SamplerFields>()?.apply(&mut job.options.sampling)?;

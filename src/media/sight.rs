@@ -40,7 +40,7 @@ impl Sight<'_> {
             if places.len() != pictures.len() {
                 let cause = match id {
                     None => "the tokenizer has no such token",
-                    _ if places.len() > pictures.len() => "a message spells it out",
+                    _ if places.len() > pictures.len() => "the chat template writes too many",
                     _ => "the chat template has no place for one of them",
                 };
                 let problem = format!(

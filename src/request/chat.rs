@@ -80,6 +80,13 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+impl ToolCall {
+    /// `None` if they were cut short, or are not a JSON object.
+    pub fn parse_arguments(json: &str) -> Option<Map<String, Value>> {
+        serde_json::from_str(json).ok()
+    }
+}
+
 impl From<Vec<Message>> for Chat {
     fn from(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
@@ -133,8 +140,15 @@ impl Message {
 
     /// After the words so far.
     pub fn attach(&mut self, attachment: Attachment) {
-        self.content.push(attachment.kind.mark());
-        self.media.push(attachment);
+        let (mark, offset) = (attachment.kind.mark(), self.content.len());
+        self.media.push(Attachment { offset, ..attachment });
+        self.content.push(mark);
+    }
+
+    /// Puts `text` before the content.
+    pub fn prepend(&mut self, text: &str) {
+        self.content.insert_str(0, text);
+        self.media.iter_mut().for_each(|attachment| attachment.offset += text.len());
     }
 }
 

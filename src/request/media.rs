@@ -13,6 +13,8 @@ pub struct Attachment {
     pub source: MediaSource,
     /// OpenAI's `detail: "low"`.
     pub low_detail: bool,
+    /// Where its mark is in the message's content, in bytes. Any other such character was typed.
+    pub offset: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +41,7 @@ pub struct PlacedPicture {
 
 impl Attachment {
     pub fn new(kind: MediaKind, source: MediaSource) -> Self {
-        Self { kind, source, low_detail: false }
+        Self { kind, source, low_detail: false, offset: 0 }
     }
 }
 
@@ -47,7 +49,7 @@ impl MediaKind {
     pub const ALL: [Self; 2] = [Self::Image, Self::Video];
 
     /// Keeps an attachment's place in a message's text. Unicode reserves these for internal use.
-    pub fn mark(self) -> char {
+    pub const fn mark(self) -> char {
         match self {
             Self::Image => '\u{fdd0}',
             Self::Video => '\u{fdd1}',

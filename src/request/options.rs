@@ -14,7 +14,9 @@ pub struct ReplyOptions {
     pub echo: bool,
     /// Unset, the reply may run to the server's cap or the end of the context.
     pub max_tokens: Option<usize>,
-    /// The reply ends just before the first of these.
+    /// The reasoning is closed after this many tokens, and the answer follows.
+    pub reasoning_budget: Option<usize>,
+    /// The answer ends just before the first of these.
     pub stop: Vec<String>,
     /// These end the reply as the model's own stop tokens do, even under `ignore_eos`.
     pub stop_token_ids: Vec<TokenId>,

@@ -5,13 +5,16 @@
 
 mod activity;
 mod admission;
+mod bad_words;
 mod cache_scope;
 mod generation;
 mod lifecycle;
+mod narrowing;
 mod offload;
 mod prepare;
 mod prompt;
 mod readers;
+mod reasoning_budget;
 mod registry;
 mod reply;
 #[cfg(test)]

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use super::bad_words::BadWords;
 use super::cache_scope::cache_scope;
+use super::narrowing::narrowed;
 use super::prompt::{EncodedPrompt, PromptEncoder};
+use super::reasoning_budget::ReasoningBudget;
 use super::steering::steering;
 use super::tenants::Caller;
 use super::transcriber::Transcriber;
@@ -35,7 +38,7 @@ pub fn prepare(
     let format = options.format.as_ref();
 
     let mut prepared = Vec::with_capacity(replies);
-    let mut compiled_for = None;
+    let (mut compiled_for, mut compiled) = (None, None);
     for prompt in prompts {
         let held = encoder.vision.as_ref().filter(|_| prompt.has_media()).map(|it| &it.held);
         held.map_or(Ok(()), |held| held.check_room(tenant.id))?;
@@ -46,9 +49,18 @@ pub fn prepare(
         }
         let shape = Arc::new(reply_shape);
         if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
-            steering.grammar = grammar::compile(&encoder.text, &shape, format, &stop_tokens)?;
+            compiled = grammar::compile(&encoder.text, &shape, format, &stop_tokens)?;
         }
         let room = encoder.limits.max_sequence_tokens - prompt.len();
+        let max_tokens = options.max_tokens.unwrap_or(room).min(room);
+        // A mask costs time in every step, so a budget that cannot be passed gets none.
+        let budget = match options.reasoning_budget.filter(|&budget| budget < max_tokens) {
+            Some(budget) => ReasoningBudget::new(&encoder.text, &shape, budget)?,
+            None => None,
+        };
+        let vocab_size = encoder.limits.vocab_size;
+        let grammar = narrowed(compiled.clone(), BadWords::new(&encoder.text, &prompt), vocab_size);
+        steering.grammar = narrowed(grammar, budget, vocab_size);
         for choice in 0..sampling.choices {
             let request = Request {
                 tenant: tenant.id,
@@ -60,7 +72,7 @@ pub fn prepare(
                 pictures: pictures.clone(),
                 branch_points: branch_points.clone(),
                 scores_prompt: options.echo && sampling.logprobs.is_some(),
-                max_tokens: options.max_tokens.unwrap_or(room).min(room),
+                max_tokens,
                 stop_tokens: stop_tokens.active.clone(),
                 sampling: sampling.clone(),
                 choice,

@@ -13,7 +13,7 @@ use crate::request::{
 };
 use crate::text::{
     ChatTemplate, Detokenizer, EncodeError, ModelText, RenderedChat, ReplyShape, SpecialTokens,
-    Start,
+    Start, unescape,
 };
 
 /// Rendering copies a chat several times, so one that is far too large is refused unrendered.
@@ -69,12 +69,17 @@ impl PromptEncoder {
     pub fn tokenize(&self, text: &str, add_special: bool) -> Result<Vec<TokenId>, Failure> {
         let special = if add_special { SpecialTokens::Add } else { SpecialTokens::AsWritten };
         let limit = self.conversion_limit();
-        self.text.tokenizer.encode(text, special, limit).map_err(|error| match error {
+        self.text.tokenizer.encode(text, special, limit).map_err(|it| self.unconverted("text", it))
+    }
+
+    fn unconverted(&self, field: &str, error: EncodeError) -> Failure {
+        let limit = self.conversion_limit();
+        match error {
             EncodeError::TooLong { .. } => {
-                Failure::invalid("text", format!("{error}, but the limit is {limit}"))
+                Failure::invalid(field, format!("{error}, but the limit is {limit}"))
             }
-            EncodeError::Unencodable(_) => Failure::invalid("text", error.to_string()),
-        })
+            EncodeError::Unencodable(_) => Failure::invalid(field, error.to_string()),
+        }
     }
 
     /// Of a chat that may be longer than the context.
@@ -83,8 +88,9 @@ impl PromptEncoder {
             let encoded = self.encode_chat(chat, false, self.conversion_limit(), Depth::Header)?;
             return Ok(encoded.ids.len());
         }
-        let ids = self.tokenize(&self.render(chat)?.text, false);
-        ids.map(|ids| ids.len()).map_err(|failure| failure.rename_field("text", "messages"))
+        let limit = self.conversion_limit();
+        let encoded = self.text.tokenizer.encode_marked(&self.render(chat)?.text, [], limit);
+        encoded.map(|(ids, _)| ids.len()).map_err(|error| self.unconverted("messages", error))
     }
 
     /// `None` for a chat of text alone.
@@ -127,7 +133,7 @@ impl PromptEncoder {
     /// Each image or video is left as one placeholder.
     pub fn render_with_placeholders(&self, chat: &Chat) -> Result<String, Failure> {
         let (vision, text) = (self.vision_for(chat)?, self.render(chat)?.text);
-        Ok(vision.map(|vision| vision.with_placeholders(&text)).unwrap_or(text))
+        Ok(unescape(&vision.map(|vision| vision.with_placeholders(&text)).unwrap_or(text)))
     }
 
     fn template(&self) -> Result<&ChatTemplate, Failure> {

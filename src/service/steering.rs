@@ -48,6 +48,13 @@ fn biases(
         let problem = format!("{} tokens, but the limit is {MAX_BIASED_TOKENS}", biases.len());
         return Err(Failure::invalid(FIELD, problem));
     }
+    for word in &encoder.text.bad_words {
+        if let [id] = word[..]
+            && encoder.check_ids(word).is_ok()
+        {
+            biases.insert(id, f32::NEG_INFINITY);
+        }
+    }
     Ok(biases.into_iter().collect())
 }
 

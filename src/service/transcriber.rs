@@ -1,4 +1,4 @@
-//! One reply's tokens to text: detokenise, match stop strings, then parse.
+//! One reply's tokens to text: detokenise, parse, then match stop strings in the answer.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, StopMatcher};
 pub struct Transcriber {
     model: Arc<ModelText>,
     detokenizer: Detokenizer,
-    stops: StopMatcher,
+    /// The parser gets them once the reply has `min_tokens`.
+    stops: Option<StopMatcher>,
     parser: ReplyParser,
     hidden_tokens: Vec<TokenId>,
     min_tokens: usize,
@@ -32,7 +33,7 @@ impl Transcriber {
         let prompt_tokens = if request.choice == 0 { request.prompt.len() } else { 0 };
         Ok(Self {
             detokenizer: Detokenizer::new(model.tokenizer.vocabulary(), shape.start),
-            stops: StopMatcher::new(&options.stop)?,
+            stops: Some(StopMatcher::new(&options.stop)?),
             parser: ReplyParser::new(shape),
             hidden_tokens,
             min_tokens: request.sampling.min_tokens,
@@ -59,7 +60,10 @@ impl Transcriber {
         self.decoded_chars += decoded.chars().count();
         self.usage.completion_tokens += 1;
         let may_stop = self.usage.completion_tokens > self.min_tokens;
-        self.parser.push(&if may_stop { self.stops.push(&decoded) } else { decoded });
+        if let Some(stops) = self.stops.take_if(|_| may_stop) {
+            self.parser.stop_at(stops);
+        }
+        self.parser.push(&decoded);
         if let Some(marker) = self.parser.marker(id) {
             self.flush();
             self.parser.push_marker(marker);
@@ -78,19 +82,19 @@ impl Transcriber {
         self.parser.finish();
         let reason = match reason {
             FinishReason::Length if !self.has_ended() => FinishReason::Length,
-            _ if self.parser.has_complete_call() => FinishReason::ToolCalls,
+            _ if self.parser.has_complete_calls() => FinishReason::ToolCalls,
             _ => FinishReason::Stop,
         };
         (self.parser.take(), reason)
     }
 
     fn flush(&mut self) {
-        self.parser.push(&(self.stops.push(&self.detokenizer.finish()) + &self.stops.finish()));
+        self.parser.push(&self.detokenizer.finish());
     }
 
     /// The one that ended the text, if any has.
     pub fn stop_string(&self) -> Option<&str> {
-        self.stops.matched()
+        self.parser.stop_string()
     }
 
     pub fn usage(&self) -> Usage {

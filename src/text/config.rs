@@ -70,6 +70,22 @@ impl Configs {
         Ok(options)
     }
 
+    /// `bad_words_ids` and `suppress_tokens`. As in transformers, only the second can ban an EOS.
+    pub fn bad_words(&self, eos_tokens: &[TokenId]) -> Result<Vec<Vec<TokenId>>> {
+        let ids = |word: Vec<Whole<TokenId>>| Vec::from_iter(word.into_iter().map(|Whole(id)| id));
+        let is_eos = |word: &[TokenId]| matches!(word, [id] if eos_tokens.contains(id));
+        let words = self.generation_list("bad_words_ids")?.into_iter().map(ids);
+        let suppressed = ids(self.generation_list("suppress_tokens")?).into_iter();
+        let words = words.filter(|word| !word.is_empty() && !is_eos(word));
+        Ok(words.chain(suppressed.map(|id| vec![id])).collect())
+    }
+
+    fn generation_list<'a, T: Deserialize<'a>>(&'a self, field: &str) -> Result<Vec<T>> {
+        Option::deserialize(&self.generation[field])
+            .map(Option::unwrap_or_default)
+            .map_err(|error| anyhow!("generation_config.json: {field}: {}", in_plain_words(&error)))
+    }
+
     pub fn chat_template(&self, dir: &Path) -> Result<String> {
         let is_written = |source: &str| !source.trim().is_empty();
         if let Some(source) = read_text(&dir.join("chat_template.jinja"))?

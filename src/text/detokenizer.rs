@@ -33,6 +33,10 @@ impl Detokenizer {
         String::from_utf8_lossy(self.unfinished.drain(..finished).as_slice()).into_owned()
     }
 
+    pub fn is_mid_character(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
     /// U+FFFD if the text ended inside a character.
     pub fn finish(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into_owned()

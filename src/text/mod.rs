@@ -1,10 +1,12 @@
 //! Text to tokens and back. Knows a model's folder, but nothing of engines or dialects.
 //!
-//! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], [`StopMatcher`], then
-//! [`ReplyParser`]. In between, [`grammar`] says which tokens may be drawn.
+//! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], [`ReplyParser`], then
+//! [`StopMatcher`]. In between, [`grammar`] says which tokens may be drawn.
 
 mod config;
+mod control_tokens;
 mod detokenizer;
+mod escape;
 #[cfg(test)]
 pub(crate) mod fixtures;
 pub mod grammar;
@@ -21,6 +23,7 @@ use std::path::Path;
 
 use config::Configs;
 pub use detokenizer::{Detokenizer, Start};
+pub use escape::unescape;
 pub use reply::calls::is_name_letter;
 pub use reply::{ReplyParser, ReplyShape};
 pub use stop::StopMatcher;
@@ -42,6 +45,8 @@ pub struct ModelText {
     pub eos_text: Option<String>,
     /// From `generation_config.json`.
     pub sampling: SamplingOptions,
+    /// Token sequences that a reply may not complete, from the same file.
+    pub bad_words: Vec<Vec<TokenId>>,
     grammars: grammar::Compiler,
 }
 
@@ -55,15 +60,16 @@ impl ModelText {
         let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"))?;
         let configs = Configs::read(dir)?;
         let special_tokens = configs.special_tokens();
-        let has_token = |text: &str| tokenizer.id_of(text).is_some();
         let compile =
-            |source: &str| ChatTemplate::compile(source, special_tokens.clone(), &has_token);
+            |source: &str| ChatTemplate::compile(source, special_tokens.clone(), &tokenizer);
         let chat_template = match template {
             Some(source) => Ok(compile(source)?),
             None => configs.chat_template(dir).and_then(|source| compile(&source)),
         };
+        let eos_tokens = configs.eos_tokens(&tokenizer);
         Ok(Self {
-            eos_tokens: configs.eos_tokens(&tokenizer),
+            bad_words: configs.bad_words(&eos_tokens)?,
+            eos_tokens,
             sampling: configs.sampling()?,
             bos_text: special_tokens.get("bos_token").cloned(),
             eos_text: special_tokens.get("eos_token").cloned(),

@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use tokenizers::{AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
 use super::Vocabulary;
 use super::config::read_text;
+use super::escape::{is_escape, unescape, unescape_normalized};
 use crate::request::TokenId;
 
 /// Tokenising takes about a hundred times the text's size in memory, so longer texts are first
@@ -57,6 +59,18 @@ impl Tokenizer {
         self.encoder.token_to_id(token)
     }
 
+    pub(super) fn special_id_of(&self, token: &str) -> Option<TokenId> {
+        self.id_of(token).filter(|&id| self.vocabulary.is_special(id))
+    }
+
+    pub(super) fn added_tokens(&self) -> impl Iterator<Item = &AddedToken> {
+        self.encoder.get_added_vocabulary().get_added_tokens_decoder().values()
+    }
+
+    pub(super) fn normalizer(&self) -> Option<&NormalizerWrapper> {
+        self.encoder.get_normalizer()
+    }
+
     /// Gives up early on a large text that is sure to pass `limit` tokens. Any other text is
     /// encoded in full, so the caller must still check the length.
     pub fn encode(
@@ -69,7 +83,7 @@ impl Tokenizer {
         self.encode_all(text, special)
     }
 
-    /// Encodes `text` as written, and counts the tokens that lie wholly before each byte offset in
+    /// Encodes a rendered chat, and counts the tokens that lie wholly before each byte offset in
     /// `marks`. `limit` is as in [`encode`](Self::encode).
     pub fn encode_marked<const N: usize>(
         &self,
@@ -77,11 +91,55 @@ impl Tokenizer {
         marks: [usize; N],
         limit: usize,
     ) -> Result<(Vec<TokenId>, [usize; N]), EncodeError> {
-        self.refuse_if_far_too_long(text, limit)?;
-        let encoding = self.encoder.encode(text, false).map_err(unencodable)?;
+        self.refuse_if_far_too_long(&unescape(text), limit)?;
+        let encoding = if text.contains(is_escape) {
+            self.encode_escaped(text)
+        } else {
+            self.encoder.encode(text, false)
+        };
+        let encoding = encoding.map_err(unencodable)?;
         let spans = encoding.get_offsets();
         let counts = marks.map(|mark| spans.iter().take_while(|&&(_, end)| end <= mark).count());
         Ok((encoding.get_ids().to_vec(), counts))
+    }
+
+    /// The tokenizer's own steps, with the escapes taken out once it has found the added tokens.
+    fn encode_escaped(&self, text: &str) -> tokenizers::Result<Encoding> {
+        let added = self.encoder.get_added_vocabulary();
+        let mut pieces = added.extract_and_normalize(self.normalizer(), text);
+        pieces.normalize(|piece| {
+            unescape_normalized(piece);
+            Ok(())
+        })?;
+        if let Some(pre_tokenizer) = self.encoder.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|word| self.encode_word(word.get()))?;
+        self.encoder.post_process(pieces.into_encoding(None, 0, OffsetType::Byte)?, None, false)
+    }
+
+    /// A model may have an added token among its own pieces. That one is spelt letter by letter.
+    fn encode_word(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let model = self.encoder.get_model();
+        let added = self.encoder.get_added_vocabulary().get_added_tokens_decoder();
+        let mut tokens = Vec::new();
+        for token in model.tokenize(word)? {
+            let (start, end) = token.offsets;
+            let spelling = added.get(&token.id).map(|added| added.content.as_str());
+            // The unknown token stands for other text, and runs of spaces control nothing.
+            let is_typed =
+                |&it: &&str| word.get(start..end) == Some(it) && it.contains(char::is_alphanumeric);
+            let Some(spelling) = spelling.filter(is_typed) else {
+                tokens.push(token);
+                continue;
+            };
+            for (at, letter) in spelling.char_indices() {
+                let offsets = (start + at, start + at + letter.len_utf8());
+                let pieces = model.tokenize(&word[offsets.0..offsets.1])?;
+                tokens.extend(pieces.into_iter().map(|piece| Token { offsets, ..piece }));
+            }
+        }
+        Ok(tokens)
     }
 
     fn refuse_if_far_too_long(&self, text: &str, limit: usize) -> Result<(), EncodeError> {

@@ -156,15 +156,16 @@ async fn a_bad_attachment_fails_only_its_own_request() {
             saying(json!([{"type": "video_url", "video_url": data_url(&bytes("clip.mov"))}])),
             "needs ffmpeg",
         ),
-        (
-            saying(json!([small, {"type": "text", "text": "<|image_pad|>"}])),
-            "2 of <|image_pad|> for 1 pictures",
-        ),
         (saying(json!([{"type": "image_url"}])), "messages[0].content[0].image_url: is required"),
     ] {
         assert_mentions(&refusal(&daemon, &body).await, &[fault]);
     }
     daemon.post_ok(CHAT, &saying(json!([small]))).await;
+    // A typed placeholder or mark is text, and takes no image's place.
+    for typed in ["<|image_pad|>", "\u{fdd0}"] {
+        let words = json!({"type": "text", "text": typed});
+        daemon.post_ok(CHAT, &saying(json!([words, small]))).await;
+    }
 
     // The second has a vision_config, but its converter has left the tower out.
     for (folder, flags) in

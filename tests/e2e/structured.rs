@@ -39,3 +39,17 @@ async fn b2_each_row_of_a_batch_keeps_to_its_own_format() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_reply_goes_on_to_its_answer_when_the_thinking_budget_is_spent() {
+    let template = "{{ messages[0].content }}<think>";
+    let model = Folder::tiny("llama").with_text("chat_template.jinja", template);
+    let daemon = Daemon::serve(&model, "").await;
+    let body = json!({
+        "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": true,
+        "thinking": {"type": "enabled", "budget_tokens": 3}, "logit_bias": {"a": 100},
+    });
+    let content = &daemon.post_ok("/v1/messages", &body).await["content"];
+    assert_eq!(content[0]["thinking"], "aaa");
+    assert!(content[1]["text"].as_str().unwrap().starts_with("aaa"), "{content}");
+}

@@ -98,9 +98,7 @@ impl InputBlock {
                 let mut result = result.into_message(Role::Tool, "content")?;
                 let tool_call_id = Some(required("tool_use_id", self.tool_use_id)?);
                 // Templates have no other place for it.
-                result
-                    .content
-                    .insert_str(0, if self.is_error == Some(true) { "Error: " } else { "" });
+                result.prepend(if self.is_error == Some(true) { "Error: " } else { "" });
                 Ok(Message { tool_call_id, ..result })
             }
             (other, Role::Assistant) => {

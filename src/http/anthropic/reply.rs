@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::http::blocks::{Block, Change, Kind};
 use crate::http::new_id;
-use crate::request::{Ending, FinishReason, Usage};
+use crate::request::{Ending, FinishReason, ToolCall, Usage};
 
 #[derive(Serialize, JsonSchema)]
 pub struct MessageReply {
@@ -23,7 +23,7 @@ pub struct MessageReply {
 impl MessageReply {
     pub fn new(model: String, blocks: Vec<Block>, stop: Stop, usage: Usage) -> Self {
         let (id, usage) = (new_id("msg_"), usage.into());
-        let content = blocks.into_iter().map(ContentBlock::from).collect();
+        let content = blocks.into_iter().map(ContentBlock::whole).collect();
         Self { id, r#type: "message", role: "assistant", model, content, stop, usage }
     }
 }
@@ -36,15 +36,22 @@ pub enum ContentBlock {
     ToolUse { id: String, name: String, input: Map<String, Value> },
 }
 
-impl From<Block> for ContentBlock {
-    fn from(Block { kind, text, .. }: Block) -> Self {
+impl ContentBlock {
+    /// A call's `input` is empty until its deltas come.
+    fn opening(Block { kind, text, .. }: Block) -> Self {
         match kind {
             Kind::Reasoning => Self::Thinking { thinking: text, signature: "" },
             Kind::Text => Self::Text { text },
-            // Empty while the arguments are still to come, or if the length limit cut them.
-            Kind::Call { id, name } => {
-                Self::ToolUse { id, name, input: serde_json::from_str(&text).unwrap_or_default() }
-            }
+            Kind::Call { id, name } => Self::ToolUse { id, name, input: Map::new() },
+        }
+    }
+
+    /// `input` can only be an object, so a call whose arguments do not parse is given as text.
+    fn whole(block: Block) -> Self {
+        let Kind::Call { id, name } = block.kind.clone() else { return Self::opening(block) };
+        match ToolCall::parse_arguments(&block.text) {
+            Some(input) => Self::ToolUse { id, name, input },
+            None => Self::Text { text: format!("{name}({})", block.text) },
         }
     }
 }
@@ -110,9 +117,10 @@ pub enum BlockDelta {
 impl From<Change> for MessageEvent {
     fn from(change: Change) -> Self {
         match change {
-            Change::Opened(block) => {
-                Self::ContentBlockStart { index: block.index, content_block: block.into() }
-            }
+            Change::Opened(block) => Self::ContentBlockStart {
+                index: block.index,
+                content_block: ContentBlock::opening(block),
+            },
             Change::Grew(Block { index, kind, text }) => {
                 let delta = match kind {
                     Kind::Reasoning => BlockDelta::Thinking { thinking: text },

@@ -60,7 +60,7 @@ struct MessagesToolChoice {
 struct Thinking {
     /// enabled, adaptive or disabled
     r#type: String,
-    /// A target that the template may pass on, not a limit
+    /// The thinking is closed after this many tokens
     #[serde(default, deserialize_with = "optional_whole")]
     budget_tokens: Option<usize>,
 }
@@ -72,7 +72,7 @@ struct Effort {
 
 #[derive(Deserialize, JsonSchema)]
 struct OutputFields {
-    stop_sequences: Option<Vec<String>>,
+    thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
     /// The older name of `output_config.format`
     output_format: Option<ResponseFormat>,
@@ -85,11 +85,9 @@ struct OutputConfig {
 
 pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
     let mut job = Job::read(body, vec![Prompt::Chat(read_chat(body)?)])?;
-    let OutputFields { stop_sequences, output_config, output_format } = body.parse()?;
-    if let Some(stops) = stop_sequences {
-        job.options.stop.extend(stops);
-        job.names.rename("stop", "stop_sequences");
-    }
+    let OutputFields { thinking, output_config, output_format } = body.parse()?;
+    let budget = thinking.and_then(|thinking| thinking.budget_tokens);
+    job.options.reasoning_budget = budget.or(job.options.reasoning_budget);
     job.options.without_logprobs = true;
     job.require_format_in("output_config.format", output_config.and_then(|it| it.format))?;
     job.require_format_in("output_format", output_format)?;

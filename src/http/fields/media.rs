@@ -46,7 +46,7 @@ impl Link {
         // llama-server also takes base64 alone.
         let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte);
         let url = if url.bytes().all(is_base64) { format!("data:;base64,{url}") } else { url };
-        Ok(Attachment { kind, source: MediaSource::Url(url.into()), low_detail })
+        Ok(Attachment { low_detail, ..Attachment::new(kind, MediaSource::Url(url.into())) })
     }
 }
 

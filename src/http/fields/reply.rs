@@ -12,7 +12,7 @@ use crate::request::{Failure, ReplyOptions, SamplingOptions, TokenId, Whole, opt
 
 const DEFAULT_PING_SECONDS: i32 = 30;
 
-// The length has four fields, not aliases of one, because clients send several of them together.
+// The length has five fields, not aliases of one, because clients send several of them together.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReplyFields {
     /// The name of the model or of an adapter. A model with no adapters answers to any name
@@ -26,11 +26,22 @@ pub struct ReplyFields {
     max_tokens: Option<i64>,
     #[serde(default, deserialize_with = "optional_whole")]
     n_predict: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
+    max_new_tokens: Option<i64>,
+    /// The reasoning is closed after this many tokens; -1 is no limit
+    #[serde(default, deserialize_with = "optional_whole")]
+    reasoning_budget_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
+    thinking_budget_tokens: Option<i64>,
+    #[serde(default, deserialize_with = "optional_whole")]
+    thinking_token_budget: Option<i64>,
     /// llama-server's name for `n`
     #[serde(default, deserialize_with = "optional_whole")]
     pub n_cmpl: Option<usize>,
-    /// The reply ends just before the first of these
+    /// The answer ends just before the first of these
     stop: Option<TextOrList<Vec<String>>>,
+    /// More strings for `stop`
+    pub stop_sequences: Option<Vec<String>>,
     #[schemars(with = "Option<Vec<TokenId>>")]
     stop_token_ids: Option<Vec<Whole<TokenId>>>,
     /// Go on past the model's own stop tokens
@@ -58,11 +69,20 @@ impl ReplyFields {
             sampling,
             without_logprobs,
             max_tokens: self.max_tokens()?,
-            stop: match self.stop {
-                None => Vec::new(),
-                Some(TextOrList::Text(stop)) => vec![stop],
-                Some(TextOrList::List(stops)) => stops,
-            },
+            reasoning_budget: first_limit([
+                ("reasoning_budget_tokens", self.reasoning_budget_tokens),
+                ("thinking_budget_tokens", self.thinking_budget_tokens),
+                ("thinking_token_budget", self.thinking_token_budget),
+            ])?,
+            stop: [
+                match self.stop {
+                    None => Vec::new(),
+                    Some(TextOrList::Text(stop)) => vec![stop],
+                    Some(TextOrList::List(stops)) => stops,
+                },
+                self.stop_sequences.unwrap_or_default(),
+            ]
+            .concat(),
             stop_token_ids: self.stop_token_ids.into_iter().flatten().map(|Whole(id)| id).collect(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             cache_salt: unshared_salt.or(self.cache_salt),
@@ -85,20 +105,24 @@ impl ReplyFields {
     }
 
     fn max_tokens(&self) -> Result<Option<usize>, Failure> {
-        let spellings = [
+        first_limit([
             ("max_completion_tokens", self.max_completion_tokens),
             ("max_output_tokens", self.max_output_tokens),
             ("max_tokens", self.max_tokens),
             ("n_predict", self.n_predict),
-        ];
-        match spellings.into_iter().find_map(|(field, limit)| Some((field, limit?))) {
-            None | Some((_, -1)) => Ok(None),
-            Some((field, limit)) => usize::try_from(limit).map(Some).map_err(|_| {
-                Failure::invalid(
-                    field,
-                    format!("must be 0 or more, or -1 for no limit, not {limit}"),
-                )
-            }),
-        }
+            ("max_new_tokens", self.max_new_tokens),
+        ])
+    }
+}
+
+/// Of the spellings of one limit, the first that is set.
+fn first_limit<const N: usize>(
+    spellings: [(&str, Option<i64>); N],
+) -> Result<Option<usize>, Failure> {
+    match spellings.into_iter().find_map(|(field, limit)| Some((field, limit?))) {
+        None | Some((_, -1)) => Ok(None),
+        Some((field, limit)) => usize::try_from(limit).map(Some).map_err(|_| {
+            Failure::invalid(field, format!("must be 0 or more, or -1 for no limit, not {limit}"))
+        }),
     }
 }

@@ -34,6 +34,11 @@ pub const SAMPLER_ORDER: [Sampler; 9] = [
     },
 ];
 
+/// Clients still list tail-free sampling, which llama.cpp has retired. Adaptive-p does nothing
+/// without `adaptive_target`.
+const IDLE_NAMES: [&str; 3] = ["tfs_z", "tfs", "adaptive_p"];
+const IDLE_LETTERS: [char; 2] = ['f', 'a'];
+
 #[derive(Deserialize, JsonSchema)]
 pub struct SamplerFields {
     /// The samplers to use, as names or a string of letters, in llama-server's default order
@@ -48,7 +53,7 @@ impl SamplerFields {
             let problem = "not supported: leave it out or set it to -1";
             return Err(Failure::invalid("adaptive_target", problem));
         }
-        let Some(listed) = self.samplers.map(places) else { return Ok(()) };
+        let Some(listed) = self.samplers.map(places).transpose()? else { return Ok(()) };
         if !listed.is_sorted_by(|earlier, later| earlier < later) {
             let order = SAMPLER_ORDER.map(|sampler| sampler.names[0]).join(", ");
             return Err(Failure::invalid("samplers", format!("must keep the order {order}")));
@@ -62,14 +67,27 @@ impl SamplerFields {
     }
 }
 
-/// Skips unknown names, as llama-server does: clients still list samplers that it has dropped.
-fn places(samplers: TextOrList<Vec<String>>) -> Vec<usize> {
-    let of_letter = |letter| SAMPLER_ORDER.iter().position(|it| it.letter == letter);
-    let of_name = |name: &str| SAMPLER_ORDER.iter().position(|it| it.names.contains(&name));
+/// A sampler that is not listed is off, so a mistyped name must not be skipped.
+fn places(samplers: TextOrList<Vec<String>>) -> Result<Vec<usize>, Failure> {
+    let of_letter = |letter: char| {
+        let known = String::from_iter(SAMPLER_ORDER.map(|sampler| sampler.letter));
+        known.find(letter).ok_or_else(|| unknown(&letter.to_string(), &known))
+    };
+    let of_name = |name: String| {
+        let place = SAMPLER_ORDER.iter().position(|it| it.names.contains(&name.as_str()));
+        place.ok_or_else(|| unknown(&name, &SAMPLER_ORDER.map(|it| it.names[0]).join(", ")))
+    };
     match samplers {
-        TextOrList::Text(letters) => letters.chars().filter_map(of_letter).collect(),
+        TextOrList::Text(letters) => {
+            letters.chars().filter(|it| !IDLE_LETTERS.contains(it)).map(of_letter).collect()
+        }
         TextOrList::List(names) => {
-            names.iter().filter_map(|name| of_name(&name.replace('-', "_"))).collect()
+            let names = names.iter().map(|name| name.replace('-', "_"));
+            names.filter(|it| !IDLE_NAMES.contains(&it.as_str())).map(of_name).collect()
         }
     }
+}
+
+fn unknown(name: &str, known: &str) -> Failure {
+    Failure::invalid("samplers", format!("{name:?} is not one of {known}"))
 }

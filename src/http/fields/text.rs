@@ -105,7 +105,9 @@ impl TextPart {
 /// Adds the content of `next`, with its media, to that of `turn`.
 pub fn append(turn: &mut Message, next: &mut Message) {
     append_line(&mut turn.content, &next.content);
-    turn.media.append(&mut next.media);
+    let start = turn.content.len() - next.content.len();
+    turn.media
+        .extend(next.media.drain(..).map(|it| Attachment { offset: start + it.offset, ..it }));
 }
 
 pub fn append_line(text: &mut String, line: &str) {

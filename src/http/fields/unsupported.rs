@@ -21,8 +21,10 @@ pub const EVERYWHERE: Unsupported = &[
     (&["bad_words", "logits_processors", "lora"], &["[]"]),
     (&["allowed_token_ids", "lora_path", "adapters"], &[]),
     (&["t_max_predict_ms"], &["-1", "0"]),
-    (&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"], &["-1"]),
+    (&["bad_words_ids", "suppress_tokens"], &["[]"]),
+    (&["options"], &["{}"]),
     // Grammars.
+    (&["format"], &[r#""""#]),
     (&["grammar_lazy"], &["false"]),
     (&["guided_whitespace_pattern", "structural_tag", "regex", "ebnf"], &[]),
     (&["structured_outputs.whitespace_pattern", "structured_outputs.structural_tag"], &[]),
@@ -51,7 +53,12 @@ pub const IN_CHATS: Unsupported = &[
     (&["reasoning_format"], &[r#""auto""#, r#""deepseek""#]),
 ];
 
+/// Anthropic's API has this field, but OpenAI's take a system message instead.
+pub const SYSTEM: Unsupported = &[(&["system"], &[r#""""#, "[]"])];
+
 pub const IN_RAW_PROMPTS: Unsupported = &[
+    (&["system"], &[r#""""#]),
+    (&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"], &["-1"]),
     (&["add_special_tokens"], &["true"]),
     (&["tools"], &["[]"]),
     (&["tool_choice"], &[r#""none""#, r#""auto""#]),

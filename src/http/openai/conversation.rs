@@ -15,6 +15,7 @@ pub const CHAT_FIELDS: &[Describe] = &[describe::<ConversationFields>, describe:
 
 pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
     refuse(body, unsupported::IN_CHATS)?;
+    refuse(body, unsupported::SYSTEM)?;
     let ConversationFields { messages, tools, tool_choice } = body.parse()?;
     let messages = required("messages", messages)?.into_iter().enumerate();
     let messages = messages.map(|(at, message)| message.convert(at)).collect::<Result<_, _>>()?;
@@ -47,6 +48,8 @@ struct ChatMessage {
     tool_calls: Option<Vec<PastCall>>,
     #[schemars(skip)]
     images: Option<Vec<IgnoredAny>>,
+    #[schemars(skip)]
+    function_call: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -67,6 +70,10 @@ impl ChatMessage {
         if self.images.is_some_and(|images| !images.is_empty()) {
             let field = format!("messages[{index}].images");
             return Err(Failure::invalid(field, "not supported: send image_url parts in content"));
+        }
+        if self.function_call.is_some() {
+            let field = format!("messages[{index}].function_call");
+            return Err(Failure::invalid(field, "not supported: send it in tool_calls"));
         }
         let content = match self.content {
             // A turn that only calls tools has no words.

@@ -1,5 +1,7 @@
 mod choices;
 mod clients;
+mod endings;
+mod fields;
 mod formats;
 mod llama_server;
 mod messages;

@@ -219,7 +219,10 @@ async fn a_wrong_type_is_described_in_plain_words() {
 #[tokio::test]
 async fn an_assistants_thinking_reaches_the_template() {
     let messages = json!([{"role": "assistant", "content": "a", "thinking": "hmm"}]);
-    assert_eq!(rendered("{{ messages[0].thinking }}", messages).await, "hmm");
+    assert_eq!(
+        rendered("{{ messages[0].thinking }} {{ messages[0].content }}", messages).await,
+        "hmm a"
+    );
 }
 
 #[tokio::test]

@@ -73,10 +73,10 @@ async fn a_stream_announces_fills_and_closes_each_item() {
 }
 
 #[tokio::test]
-async fn the_length_limit_completes_the_stream_with_an_incomplete_response() {
+async fn the_length_limit_ends_the_stream_with_an_incomplete_response() {
     let events = events("abc", RESPONSES, json!({"input": "a", "max_output_tokens": 2})).await;
     let (last, response) = events.last().map(|last| (last, &last["response"])).unwrap();
-    assert_eq!(last["type"], "response.completed");
+    assert_eq!(last["type"], "response.incomplete");
     assert_eq!([&response["status"], &response["output"][0]["status"]], ["incomplete"; 2]);
     assert_eq!(response["incomplete_details"]["reason"], "max_output_tokens");
 }

@@ -1,4 +1,5 @@
 mod branch_points;
+mod narrowing;
 mod options;
 
 use futures_util::StreamExt;

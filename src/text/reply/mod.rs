@@ -20,6 +20,7 @@ use symbols::{Scanner, Symbol};
 use thinking::Thinking;
 pub use thinking::{Stage, ThinkingTags};
 
+use super::StopMatcher;
 use crate::request::{Output, TokenId};
 
 pub struct ReplyParser {
@@ -70,13 +71,28 @@ impl ReplyParser {
         self.sink.take()
     }
 
-    pub fn has_complete_call(&self) -> bool {
-        self.sink.has_complete_call()
+    /// From now on, the answer ends at a stop string. Reasoning and calls never do.
+    pub fn stop_at(&mut self, stops: StopMatcher) {
+        self.sink.stop_at(stops);
+    }
+
+    /// The one that ended the answer, as of the last [`take`](Self::take).
+    pub fn stop_string(&self) -> Option<&str> {
+        self.sink.stop_string()
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.thinking.is_reasoning() || self.calls.is_reasoning()
+    }
+
+    /// There are calls, and the arguments of each are a whole JSON object.
+    pub fn has_complete_calls(&self) -> bool {
+        self.sink.has_complete_calls()
     }
 
     /// The only call that the reply may make is complete.
     pub fn has_ended(&self) -> bool {
-        self.shape.single_call && self.has_complete_call()
+        self.shape.single_call && self.has_complete_calls()
     }
 
     fn read(&mut self, symbol: Symbol) {

@@ -1,5 +1,6 @@
 //! What one reply may hold and how it is marked up. Its parser and its grammar both follow this.
 
+use super::calls::harmony::{CHANNEL, END, MESSAGE, START};
 use super::{CallSyntax, Marker, Stage, ThinkingTags};
 use crate::request::{Chat, ChatEnding, TokenId, Tool, ToolChoice};
 use crate::text::{ChatTemplate, Start, Tokenizer};
@@ -75,8 +76,6 @@ impl ReplyShape {
         if syntax != CallSyntax::Harmony && stage != Stage::Answering {
             markers.extend([tags.open, tags.close]);
         }
-        let special =
-            |text| tokenizer.id_of(text).filter(|&it| tokenizer.vocabulary().is_special(it));
         // A model that never learnt to call tools never learnt when to stop.
         let may_not_stop = must_call && !habits.writes_tools;
         Self {
@@ -88,7 +87,7 @@ impl ReplyShape {
             has_format,
             markers: markers
                 .into_iter()
-                .map(|text| Marker { text, token: special(text) })
+                .map(|text| Marker { text, token: tokenizer.special_id_of(text) })
                 .collect(),
             thinking_tags: tags,
             stage,
@@ -96,6 +95,19 @@ impl ReplyShape {
             tools,
             must_call,
             single_call: is_named || may_not_stop || chat.single_call,
+        }
+    }
+
+    /// What closes the reasoning, and what closes it for good if the model opens it again. `None`
+    /// if the reply has none.
+    pub fn reasoning_ends(&self) -> Option<[String; 2]> {
+        match (self.stage, self.syntax) {
+            (Stage::Answering, _) => None,
+            // The first leaves the channel open, so that the model can still call a tool.
+            (_, CallSyntax::Harmony) => {
+                Some([END.into(), format!("{END}{START}assistant{CHANNEL}final{MESSAGE}")])
+            }
+            _ => Some([self.thinking_tags.close; 2].map(String::from)),
         }
     }
 }

@@ -8,10 +8,14 @@ use rand::distr::{Alphanumeric, SampleString};
 use super::calls::CALL_ID_LENGTH;
 use super::{ReplyShape, Symbol};
 use crate::request::{CallDelta, Output, Tool, ToolCall};
+use crate::text::StopMatcher;
 
 pub struct Sink {
     shape: Arc<ReplyShape>,
     output: Output,
+    /// Text of the answer that `stops` has not seen yet.
+    answer: String,
+    stops: Option<StopMatcher>,
     /// What looks like the start of a call. It becomes text unless a call opens.
     held: String,
     /// Whitespace at the end of the text, which is dropped beside a call.
@@ -20,7 +24,9 @@ pub struct Sink {
     reasoning_blanks: Option<String>,
     is_after_call: bool,
     opened_calls: usize,
-    has_complete_call: bool,
+    complete_calls: usize,
+    /// All of the open call's, until it is complete.
+    arguments: String,
 }
 
 impl Sink {
@@ -28,13 +34,24 @@ impl Sink {
         Self {
             shape,
             output: Output::default(),
+            answer: String::new(),
+            stops: None,
             held: String::new(),
             text_blanks: String::new(),
             reasoning_blanks: None,
             is_after_call: false,
             opened_calls: 0,
-            has_complete_call: false,
+            complete_calls: 0,
+            arguments: String::new(),
         }
+    }
+
+    pub fn stop_at(&mut self, stops: StopMatcher) {
+        self.stops = Some(stops);
+    }
+
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.as_ref()?.matched()
     }
 
     /// Trims both ends.
@@ -54,7 +71,7 @@ impl Sink {
             if letter.is_ascii_whitespace() && !self.shape.tools.is_empty() {
                 self.text_blanks.push(letter);
             } else {
-                self.output.text.extend(self.text_blanks.drain(..).chain([letter]));
+                self.answer.extend(self.text_blanks.drain(..).chain([letter]));
                 self.is_after_call = false;
             }
         }
@@ -84,6 +101,11 @@ impl Sink {
         if self.tool(name).is_none() || self.shape.single_call && self.opened_calls > 0 {
             return false;
         }
+        self.end_answer();
+        if self.stop_string().is_some() {
+            return false;
+        }
+        self.arguments.clear();
         let id = Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH);
         let call = ToolCall { id, name: name.to_owned(), arguments: String::new() };
         self.output.calls.push(CallDelta { index: self.opened_calls, call });
@@ -96,33 +118,52 @@ impl Sink {
 
     /// More JSON text for the open call.
     pub fn arguments(&mut self, json: impl IntoIterator<Item = char>) {
-        let mut json = json.into_iter().peekable();
-        if self.output.calls.is_empty() && json.peek().is_some() {
+        let json = String::from_iter(json);
+        if self.output.calls.is_empty() && !json.is_empty() {
             let index = self.opened_calls - 1;
             self.output.calls.push(CallDelta { index, call: ToolCall::default() });
         }
         if let Some(delta) = self.output.calls.last_mut() {
-            delta.call.arguments.extend(json);
+            delta.call.arguments += &json;
         }
+        self.arguments += &json;
     }
 
+    /// The call counts only if its arguments parse, and only once.
     pub fn complete_call(&mut self) {
         self.discard();
-        self.has_complete_call = true;
+        let arguments = ToolCall::parse_arguments(&take(&mut self.arguments));
+        self.complete_calls += usize::from(arguments.is_some());
     }
 
-    pub fn has_complete_call(&self) -> bool {
-        self.has_complete_call
+    pub fn has_complete_calls(&self) -> bool {
+        self.opened_calls > 0 && self.complete_calls == self.opened_calls
     }
 
     pub fn finish(&mut self) {
         self.release();
         if !self.is_after_call {
-            self.output.text += &take(&mut self.text_blanks);
+            self.answer += &take(&mut self.text_blanks);
         }
+        self.end_answer();
     }
 
     pub fn take(&mut self) -> Output {
+        self.match_stops();
         take(&mut self.output)
+    }
+
+    fn match_stops(&mut self) {
+        let answer = take(&mut self.answer);
+        self.output.text += &match &mut self.stops {
+            Some(stops) => stops.push(&answer),
+            None => answer,
+        };
+    }
+
+    /// No stop string reaches across a call or past the end.
+    fn end_answer(&mut self) {
+        self.match_stops();
+        self.output.text.extend(self.stops.as_mut().map(StopMatcher::finish));
     }
 }

@@ -39,6 +39,10 @@ impl Thinking {
         Self { tags, stage, blanks: Vec::new(), gap: "" }
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        self.stage == Stage::Reasoning
+    }
+
     /// Gives back the symbols that belong to the answer.
     pub fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Vec<Symbol> {
         match self.stage {

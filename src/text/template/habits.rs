@@ -4,7 +4,7 @@ use crate::request::{Chat, Failure, Message, Role, Tool, ToolCall};
 use crate::text::reply::{CallSyntax, ThinkingTags};
 
 /// No template has this word of its own.
-const SOUGHT: &str = "zqsought";
+pub const SOUGHT: &str = "zqsought";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Habits {
@@ -12,11 +12,10 @@ pub struct Habits {
     /// Set if the model is known to reason.
     pub thinking_tags: Option<ThinkingTags>,
     pub knows_developer_role: bool,
-    pub writes_system_turn: bool,
+    /// The probes need a guess. Each chat then finds its own.
+    pub folding: Folding,
     /// Otherwise neighbouring system and developer turns are joined.
     pub writes_two_instructions: bool,
-    /// It takes a system turn in mid-chat, but leaves it out.
-    pub drops_late_instructions: bool,
     /// It takes several calls in a turn, but writes only the first.
     pub drops_further_calls: bool,
     /// It reads content that is a list of typed parts, as the templates of vision models do.
@@ -26,6 +25,15 @@ pub struct Habits {
     pub writes_tools: bool,
     pub writes_results: bool,
     pub past_calls: PastCalls,
+}
+
+/// Which system and developer turns are written into the user's, for want of a place of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Folding {
+    None,
+    /// Those after the start of the chat.
+    Late,
+    All,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,9 +61,8 @@ impl Habits {
             thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
             knows_developer_role: source.contains("'developer'")
                 || source.contains("\"developer\""),
-            writes_system_turn: true,
+            folding: Folding::None,
             writes_two_instructions: true,
-            drops_late_instructions: false,
             drops_further_calls: false,
             takes_parts: false,
             needs_parts: false,
@@ -71,7 +78,9 @@ impl Habits {
             && !["'type'", "\"type\""].iter().any(|key| in_parts.contains(key));
         habits.needs_parts = habits.takes_parts && !shows(habits, words());
         let system = vec![Message::new(Role::System, SOUGHT), question()];
-        habits.writes_system_turn = shows(habits, system.into());
+        if !shows(habits, system.into()) {
+            habits.folding = Folding::All;
+        }
         let two = vec![
             Message::new(Role::System, "a"),
             Message::new(Role::Developer, SOUGHT),
@@ -94,10 +103,6 @@ impl Habits {
             let text = render(&habits, &chat);
             !text.is_empty() && !text.contains(SOUGHT)
         };
-        let [answer, late] = [(Role::Assistant, "a"), (Role::System, SOUGHT)]
-            .map(|(role, text)| Message::new(role, text));
-        habits.drops_late_instructions =
-            drops(habits, vec![question(), answer, late, question()].into());
         let mut two_calls = exchange(SOUGHT, "");
         two_calls.messages[1]
             .tool_calls
@@ -107,22 +112,15 @@ impl Habits {
         habits
     }
 
-    /// Refuses a chat of which the template would leave something out without a word.
+    /// Refuses a chat of which the template would leave a call out without a word.
     pub fn check(&self, messages: &[Message]) -> Result<(), Failure> {
-        for (index, message) in
-            messages.iter().enumerate().skip_while(|(_, it)| it.role.instructs())
-        {
-            let lost = if self.drops_late_instructions && message.role.instructs() {
-                "a system turn here"
-            } else if self.drops_further_calls && message.tool_calls.len() > 1 {
-                "a second call in a turn"
-            } else {
-                continue;
-            };
-            let problem = format!("the chat template has no place for {lost}");
-            return Err(Failure::invalid(format!("messages[{index}]"), problem));
+        match messages.iter().position(|message| message.tool_calls.len() > 1) {
+            Some(index) if self.drops_further_calls => {
+                let problem = "the chat template has no place for a second call in a turn";
+                Err(Failure::invalid(format!("messages[{index}]"), problem))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

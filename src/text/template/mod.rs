@@ -1,6 +1,8 @@
 //! A model's own Jinja chat template, rendered as transformers renders it.
 
+mod escaping;
 mod habits;
+mod placing;
 mod python;
 mod string_methods;
 mod tojson;
@@ -12,9 +14,13 @@ use anyhow::Context;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, Value};
 
+use escaping::Escaper;
 pub use habits::Habits;
+use placing::place_every_message;
 use python::{python_environment, without_generation_tags};
 
+use super::control_tokens::ControlTokens;
+use super::{Tokenizer, unescape};
 use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolChoice};
 
 const NAME: &str = "chat_template";
@@ -28,6 +34,7 @@ const OTHER_WORDS: &str = "\u{e000}";
 /// The prompt that asks for the assistant's next turn.
 #[derive(Debug)]
 pub struct RenderedChat {
+    /// Escaped: [`Tokenizer::encode_marked`] reads it, and [`unescape`] shows it.
     pub text: String,
     /// The bytes that another chat with the same system prompt and tools would start with too.
     pub opening_bytes: usize,
@@ -39,27 +46,40 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
     habits: Habits,
+    controls: ControlTokens,
+    /// What a reply's text may hold, and so a past one's too. Templates look for these in it.
+    reply_markers: Vec<&'static str>,
 }
 
 impl ChatTemplate {
-    /// `special_tokens` become variables, such as `bos_token`. `has_token` asks the tokenizer.
+    /// `special_tokens` become variables, such as `bos_token`.
     pub fn compile(
         source: &str,
         special_tokens: BTreeMap<String, String>,
-        has_token: &dyn Fn(&str) -> bool,
+        tokenizer: &Tokenizer,
     ) -> anyhow::Result<Self> {
         let mut environment = python_environment()?;
-        for (name, token) in special_tokens {
+        for (name, token) in special_tokens.clone() {
             environment.add_global(name, token);
         }
         // Python's Jinja reads every line ending as "\n".
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template does not compile")?;
-        let habits = Habits::probe(source, has_token, |habits, chat| {
-            run(&environment, habits, chat, &chat.messages, true).unwrap_or_default()
-        });
-        Ok(Self { environment, source: source.to_owned(), habits })
+        let habits =
+            Habits::probe(source, &|text| tokenizer.id_of(text).is_some(), |habits, chat| {
+                run(&environment, habits, chat, &chat.messages, true).unwrap_or_default()
+            });
+        let tags = habits.thinking_tags.into_iter().flat_map(|tags| [tags.open, tags.close]);
+        let calls = habits.syntax.markers().iter().copied();
+        let controls = ControlTokens::new(tokenizer, |text| {
+            source.contains(text)
+                || tags.clone().chain(calls.clone()).chain(turns::RESULT_TAGS).any(|it| it == text)
+                || special_tokens.values().any(|token| token == text)
+        })?;
+        let shown_calls = calls.filter(|marker| tokenizer.special_id_of(marker).is_none());
+        let reply_markers = tags.chain(shown_calls).collect();
+        Ok(Self { environment, source: source.to_owned(), habits, controls, reply_markers })
     }
 
     pub fn source(&self) -> &str {
@@ -70,25 +90,60 @@ impl ChatTemplate {
         &self.habits
     }
 
-    /// Templates mark no boundaries, so those are found by rendering two variants of the chat and
-    /// seeing where each departs from it. A variant that the template refuses shares no bytes.
+    /// The prompt has every message, and no control token but the template's own.
     pub fn render(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
         self.check_variables(chat)?;
         self.habits.check(&chat.messages)?;
-        let messages = &chat.messages[..];
-        let (text, history) = match (chat.ending, messages) {
+        let plain = Escaper::default().chat(chat);
+        let habits = place_every_message(self.habits, &plain, |habits, it| self.text(habits, it))?;
+        let text = self.text(&habits, &plain)?;
+
+        // A break can sway the template's logic, so breaks stay only if they stop a token.
+        let tokens = self.controls.spelt_in(&text);
+        let with_breaks = |in_prompt| {
+            let broken =
+                Escaper::breaking(&self.controls, in_prompt, &self.reply_markers).chat(chat);
+            self.text(&habits, &broken).map(|text| (broken, text))
+        };
+        // The template may need a schema's key that is also part of a token's spelling.
+        let (broken, broken_text) = with_breaks(&tokens).or_else(|_| with_breaks(&[]))?;
+        Ok(if self.controls.spelt_in(&broken_text) == tokens {
+            self.with_boundaries(&habits, &plain, text)
+        } else {
+            self.with_boundaries(&habits, &broken, broken_text)
+        })
+    }
+
+    /// For tests of templates that write no messages.
+    #[cfg(test)]
+    pub(super) fn render_unchecked(&self, chat: &Chat) -> Result<String, Failure> {
+        self.text(&Habits { folding: habits::Folding::None, ..self.habits }, chat)
+    }
+
+    fn text(&self, habits: &Habits, chat: &Chat) -> Result<String, Failure> {
+        match (chat.ending, &chat.messages[..]) {
             (ChatEnding::LastWords, [history @ .., last]) => {
-                (self.up_to_last_words(chat, history, last)?, history)
+                self.up_to_last_words(habits, chat, history, last)
             }
-            (ending, _) => (self.run(chat, messages, ending == ChatEnding::ReplyHeader)?, messages),
+            (ending, messages) => {
+                self.run(habits, chat, messages, ending == ChatEnding::ReplyHeader)
+            }
+        }
+    }
+
+    /// Templates mark no boundaries, so those are found by rendering two variants of the chat and
+    /// seeing where each departs from it. A variant that the template refuses shares no bytes.
+    fn with_boundaries(&self, habits: &Habits, chat: &Chat, text: String) -> RenderedChat {
+        let history = match (chat.ending, &chat.messages[..]) {
+            (ChatEnding::LastWords, [history @ .., _]) | (_, history) => history,
         };
         let shared_with = |variant: &[Message]| {
-            self.run(chat, variant, false).map_or("", |variant| common_prefix(&text, &variant))
+            self.run(habits, chat, variant, false).map_or("", |it| common_prefix(&text, &it))
         };
         // Whitespace before the user's words may join their first token, which varies.
-        let opening_bytes = shared_with(&with_other_user(messages)).trim_end().len();
+        let opening_bytes = shared_with(&with_other_user(&chat.messages)).trim_end().len();
         let history_bytes = shared_with(history).len();
-        Ok(RenderedChat { text, opening_bytes, history_bytes })
+        RenderedChat { text, opening_bytes, history_bytes }
     }
 
     fn check_variables(&self, chat: &Chat) -> Result<(), Failure> {
@@ -104,21 +159,31 @@ impl ChatTemplate {
 
     fn up_to_last_words(
         &self,
+        habits: &Habits,
         chat: &Chat,
         history: &[Message],
         last: &Message,
     ) -> Result<String, Failure> {
         let marked = Message { content: last.content.clone() + OTHER_WORDS, ..last.clone() };
-        let mut text = self.run(chat, &[history, &[marked]].concat(), false)?;
+        let mut text = self.run(habits, chat, &[history, &[marked]].concat(), false)?;
         let end = text.rfind(OTHER_WORDS).filter(|_| last.tool_calls.is_empty());
         let unfit = || Failure::invalid("messages", "the last message cannot be continued");
         text.truncate(end.ok_or_else(unfit)?);
         Ok(text)
     }
 
-    fn run(&self, chat: &Chat, messages: &[Message], opens_reply: bool) -> Result<String, Failure> {
-        run(&self.environment, &self.habits, chat, messages, opens_reply).map_err(|error| {
-            Failure::invalid("messages", format!("refused by the chat template: {error}"))
+    fn run(
+        &self,
+        habits: &Habits,
+        chat: &Chat,
+        messages: &[Message],
+        opens_reply: bool,
+    ) -> Result<String, Failure> {
+        run(&self.environment, habits, chat, messages, opens_reply).map_err(|error| {
+            Failure::invalid(
+                "messages",
+                unescape(&format!("refused by the chat template: {error}")),
+            )
         })
     }
 }

@@ -5,6 +5,8 @@ use minijinja::value::{Kwargs, Serde};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use crate::text::escape::is_escape;
+
 /// The positional arguments are in the order of transformers' filter.
 pub fn tojson(
     value: &minijinja::Value,
@@ -80,7 +82,10 @@ fn escape_non_ascii(json: &str) -> String {
     for unit in json.encode_utf16() {
         match u8::try_from(unit) {
             Ok(byte) if byte.is_ascii() => escaped.push(byte.into()),
-            _ => escaped.push_str(&format!("\\u{unit:04x}")),
+            _ => match char::from_u32(unit.into()).filter(|&letter| is_escape(letter)) {
+                Some(letter) => escaped.push(letter),
+                None => escaped.push_str(&format!("\\u{unit:04x}")),
+            },
         }
     }
     escaped

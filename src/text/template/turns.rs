@@ -3,10 +3,13 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::habits::{Habits, PastCalls};
+use super::habits::{Folding, Habits, PastCalls};
 use crate::request::{Attachment, MediaKind, Message, Role, Tool, ToolCall};
 use crate::text::reply::CallSyntax;
 use crate::text::reply::calls::{CALL_ID_LENGTH, hermes, lfm2};
+
+pub const TOOLS_INTRODUCTION: &str = "You can call these tools:";
+pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 
 /// Templates print the description and the parameters without asking whether there are any.
 pub fn tools(tools: &[Tool]) -> Vec<Value> {
@@ -32,8 +35,15 @@ pub fn turns(habits: &Habits, messages: &[Message], tools: &[Tool]) -> Vec<Value
             messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
     }
     if !habits.writes_tools && !tools.is_empty() {
-        explain_tools(habits, tools, &mut messages);
+        explain_tools(tools, &mut messages);
     }
+    let unfolded = match habits.folding {
+        Folding::None => messages.len(),
+        Folding::Late => messages.iter().take_while(|it| it.role.instructs()).count(),
+        Folding::All => 0,
+    };
+    let folded = fold_instructions(messages.split_off(unfolded));
+    messages.extend(folded);
     messages.iter().map(|message| turn(habits, message)).collect()
 }
 
@@ -70,12 +80,29 @@ fn join(run: &[Message]) -> Message {
     Message { content, media: media_of(run), ..run[0].clone() }
 }
 
+/// Each system or developer turn joins the user's turns beside it, or becomes one.
+fn fold_instructions(messages: Vec<Message>) -> Vec<Message> {
+    let is_spoken = |it: &Message| it.role.instructs() || it.role == Role::User;
+    let joins = |a: &Message, b: &Message| {
+        is_spoken(a) && is_spoken(b) && (a.role.instructs() || b.role.instructs())
+    };
+    let fold = |run: &[Message]| {
+        if !run.iter().any(|it| it.role.instructs()) {
+            return run[0].clone();
+        }
+        let name = run.iter().find(|it| it.role == Role::User).and_then(|it| it.name.clone());
+        Message { role: Role::User, name, ..join(run) }
+    };
+    messages.chunk_by(joins).map(fold).collect()
+}
+
 /// A run of results becomes one turn of the user's, so that the roles still alternate.
 fn relay(run: &[Message]) -> Message {
     if run[0].role != Role::Tool {
         return run[0].clone();
     }
-    let quote = |it: &Message| format!("<tool_response>\n{}\n</tool_response>", it.content);
+    let [open, close] = RESULT_TAGS;
+    let quote = |it: &Message| format!("{open}\n{}\n{close}", it.content);
     let content = run.iter().map(quote).collect::<Vec<_>>().join("\n");
     Message { media: media_of(run), ..Message::new(Role::User, content) }
 }
@@ -104,20 +131,17 @@ fn content(habits: &Habits, Message { content, media, role, .. }: &Message) -> V
     parts.into()
 }
 
-fn explain_tools(habits: &Habits, offered: &[Tool], messages: &mut Vec<Message>) {
+fn explain_tools(offered: &[Tool], messages: &mut Vec<Message>) {
     let list: String = tools(offered).iter().map(|tool| format!("{tool}\n")).collect();
     let (name, arguments) = ("TOOL_NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
     let example = hermes::write(&[ToolCall { name, arguments, ..ToolCall::default() }]);
     let explanation = format!(
-        "You can call these tools:\n<tools>\n{list}</tools>\nTo call one, write:\n{example}\n\
+        "{TOOLS_INTRODUCTION}\n<tools>\n{list}</tools>\nTo call one, write:\n{example}\n\
          Its result will come back in <tool_response> tags."
     );
     match messages.first_mut() {
         Some(first) if first.role.instructs() => {
             first.content += &format!("\n\n{explanation}");
-        }
-        Some(first) if !habits.writes_system_turn => {
-            first.content.insert_str(0, &format!("{explanation}\n\n"));
         }
         _ => messages.insert(0, Message::new(Role::System, explanation)),
     }

@@ -8,9 +8,8 @@ fn rendered(files: &[(&str, &str)]) -> String {
     model(files)
         .chat_template
         .unwrap()
-        .render(&vec![Message::new(Role::User, "hi")].into())
+        .render_unchecked(&vec![Message::new(Role::User, "hi")].into())
         .unwrap()
-        .text
 }
 
 #[test]

@@ -1,9 +1,11 @@
+mod control_tokens;
 mod decoding;
 mod dialects;
 mod gbnf;
 mod grammars;
 mod loading;
 mod parsing;
+mod placing;
 mod stops;
 mod templates;
 mod tool_templates;

@@ -125,3 +125,24 @@ fn how_a_reply_is_split_changes_nothing() {
         assert!(called > 30, "{}: {called}", dialect.name);
     }
 }
+
+#[test]
+fn slips_in_arguments_that_have_one_meaning_are_repaired() {
+    for dialect in ALL.iter().filter(|dialect| dialect.call.contains(r#"{"city""#)) {
+        let reply =
+            dialect.call.replace(r#""Oslo""#, "'a \"}\nb'").replace(": 2}", ": [True, None,], }");
+        let output = read(dialect, &offering(ToolChoice::Auto), &reply);
+        let expected = json!({"city": "a \"}\nb", "days": [true, null]});
+        assert_eq!(calls(&output), [("weather", expected)], "{}", dialect.name);
+    }
+}
+
+#[test]
+fn valid_arguments_keep_their_spelling() {
+    let arguments = "{ \"a\" :[1E5 ,\n -2.0e-1, true],\"b\": \"'\\u00e9\\/\\\\\" }";
+    let reply = format!(r#"<tool_call>{{"name": "now", "arguments": {arguments}}}</tool_call>"#);
+    assert_eq!(
+        read(&HERMES, &offering(ToolChoice::Auto), &reply).calls[0].call.arguments,
+        arguments
+    );
+}

@@ -1,10 +1,11 @@
 use crate::request::{Failure, Message, Role};
 use crate::text::ChatTemplate;
+use crate::text::fixtures::model;
 
 fn render(source: &str, roles: &[Role]) -> Result<String, Failure> {
     let messages = roles.iter().map(|&role| Message::new(role, "hi"));
-    let template = ChatTemplate::compile(source, [].into(), &|_| false).unwrap();
-    template.render(&Vec::from_iter(messages).into()).map(|chat| chat.text)
+    let template = ChatTemplate::compile(source, [].into(), &model(&[]).tokenizer).unwrap();
+    template.render_unchecked(&Vec::from_iter(messages).into())
 }
 
 fn check(cases: &[(&str, &str)]) {

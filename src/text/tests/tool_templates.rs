@@ -3,12 +3,15 @@ use serde_json::json;
 use super::dialects::{offering, question};
 use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolCall, ToolChoice};
 use crate::text::ChatTemplate;
-use crate::text::fixtures::TEMPLATE;
+use crate::text::fixtures::{TEMPLATE, model};
+
+fn compile(source: &str) -> ChatTemplate {
+    let special_tokens = [("eos_token".into(), "$".into())].into();
+    ChatTemplate::compile(source, special_tokens, &model(&[]).tokenizer).unwrap()
+}
 
 fn render(source: &str, chat: &Chat) -> Result<String, Failure> {
-    let template =
-        ChatTemplate::compile(source, [("eos_token".into(), "$".into())].into(), &|_| false);
-    template.unwrap().render(chat).map(|rendered| rendered.text)
+    compile(source).render(chat).map(|rendered| rendered.text)
 }
 
 fn after_a_call(arguments: &str) -> Chat {
@@ -28,6 +31,7 @@ fn over_calls(body: &str) -> String {
 
 #[test]
 fn t4_a_template_gets_past_arguments_in_the_form_that_it_wants() {
+    let render = |source: &str, chat: &Chat| compile(source).render_unchecked(chat);
     let as_object = over_calls("{{ c.function.arguments | tojson }}");
     assert_eq!(render(&as_object, &after_a_call(r#"{"n":4}"#)).unwrap(), r#"{"n": 4}"#);
     assert_eq!(render(&as_object, &after_a_call("")).unwrap(), "{}");
@@ -72,9 +76,9 @@ fn a_chat_may_end_before_the_header_or_inside_its_last_message() {
 fn variables_reach_the_template_but_cannot_replace_its_own() {
     let with = |name: &str| {
         let template_variables = json!({name: 7}).as_object().unwrap().clone();
-        render("{{ depth }}", &Chat { template_variables, ..question() })
+        render("{{ depth }}{{ messages[0].content }}", &Chat { template_variables, ..question() })
     };
-    assert_eq!(with("depth").unwrap(), "7");
+    assert_eq!(with("depth").unwrap(), "7a");
     for name in ["messages", "eos_token"] {
         assert_eq!(
             with(name).unwrap_err().to_string(),
@@ -85,19 +89,15 @@ fn variables_reach_the_template_but_cannot_replace_its_own() {
 
 #[test]
 fn r3_what_a_template_would_leave_out_is_joined_or_refused() {
-    let source = "{{ messages[0].content }}|{% for m in messages if m.tool_calls %}\
-                  {{ m.tool_calls[0] }}{% endfor %}";
+    let source = "{{ messages[0].content }}|{% for m in messages[1:] if not m.role == 'system' %}\
+                  {{ m.content }}{{ m.tool_calls[0] if m.tool_calls }}{% endfor %}";
     let chat =
         |roles: &[Role]| Chat::from(Vec::from_iter(roles.iter().map(|&it| Message::new(it, "a"))));
     assert_eq!(
         render(source, &chat(&[Role::System, Role::Developer, Role::User])).unwrap(),
-        "a\n\na|"
+        "a\n\na|a"
     );
-    let late = render(source, &chat(&[Role::User, Role::System])).unwrap_err();
-    assert_eq!(
-        late.to_string(),
-        "messages[1]: the chat template has no place for a system turn here"
-    );
+    assert_eq!(render(source, &chat(&[Role::User, Role::System])).unwrap(), "a\n\na|");
     let mut two_calls = after_a_call("{}");
     two_calls.messages[1].tool_calls.extend_from_within(..);
     assert!(render(source, &two_calls).unwrap_err().to_string().contains("a second call"));

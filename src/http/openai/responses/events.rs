@@ -45,6 +45,8 @@ pub enum ResponseEvent {
     ItemDone { output_index: usize, item: OutputItem },
     #[serde(rename = "response.completed")]
     Completed { response: Box<Response> },
+    #[serde(rename = "response.incomplete")]
+    Incomplete { response: Box<Response> },
     #[serde(rename = "response.failed")]
     Failed { response: Box<Response> },
     #[serde(rename = "error")]

@@ -9,7 +9,7 @@ use events::{Numbered, ResponseEvent};
 use output::{OutputItem, Response, Status};
 use request::{ResponseFields, read_job};
 
-use crate::http::blocks::{Blocks, Change};
+use crate::http::blocks::{Blocks, Change, Kind};
 use crate::http::body::JsonBody;
 use crate::http::dialect::Dialect;
 use crate::http::error::{ApiError, ErrorBody};
@@ -17,7 +17,7 @@ use crate::http::fields::TemplateFields;
 use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
 use crate::http::sse::{self, Frame};
-use crate::request::{Completion, Ending, Failure, Output, Usage};
+use crate::request::{Completion, Ending, Failure, FinishReason, Output, ToolCall, Usage};
 use crate::service::Service;
 
 pub struct Responses {
@@ -56,8 +56,11 @@ impl Dialect for Responses {
     fn finished(&mut self, _: usize, ending: Ending) -> Vec<Frame> {
         self.send(|this| {
             let mut events = this.finish(&ending);
-            // Even at the length limit: after `response.incomplete`, OpenAI's SDK has no result.
-            events.push(ResponseEvent::Completed { response: this.response.clone().into() });
+            let response = this.response.clone().into();
+            events.push(match ending.reason {
+                FinishReason::Length => ResponseEvent::Incomplete { response },
+                _ => ResponseEvent::Completed { response },
+            });
             events
         })
     }
@@ -89,7 +92,10 @@ impl Responses {
             Change::Grew(block) => vec![events::grew(self.response.item_id(&block), block)],
             Change::Closed(block) => {
                 let id = self.response.item_id(&block);
-                let item = OutputItem::new(id.clone(), &block, closes_as);
+                let is_broken = matches!(block.kind, Kind::Call { .. })
+                    && ToolCall::parse_arguments(&block.text).is_none();
+                let status = if is_broken { Status::Incomplete } else { closes_as };
+                let item = OutputItem::new(id.clone(), &block, status);
                 self.response.output.push(item.clone());
                 events::closed(id, block, item)
             }

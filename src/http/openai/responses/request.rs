@@ -50,6 +50,7 @@ struct ReasoningOptions {
 pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
     refuse(body, UNSUPPORTED)?;
     refuse(body, unsupported::IN_CHATS)?;
+    refuse(body, unsupported::SYSTEM)?;
     let ResponseFields { input, instructions, tools, tool_choice, text, reasoning, include } =
         body.parse()?;
     if include.iter().flatten().any(|extra| extra == LOGPROBS) {

@@ -77,6 +77,10 @@ impl CallParser for Harmony {
         }
     }
 
+    fn is_reasoning(&self) -> bool {
+        matches!(self, Self::Reasoning)
+    }
+
     /// A header that was cut short is dropped, but words that were never one are text.
     fn finish(&mut self, sink: &mut Sink) {
         const FIRST_WORDS: [&str; 5] = ["assistant", "analysis", "commentary", "final", "to="];

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::python::Literal;
 use super::{Sink, Symbol};
 
 /// An object that starts with any other key is not a call.
@@ -17,16 +18,24 @@ pub(super) enum Progress {
 }
 
 /// Streams an object as the arguments of the open call. It must be given the `{` too.
-#[derive(Default)]
-pub(in crate::text::reply) struct Arguments(Nesting);
+///
+/// Slips that have one meaning are repaired: single quotes, a raw line break in a string, a
+/// trailing comma, and Python's `True`, `False` and `None`.
+pub(in crate::text::reply) struct Arguments(Literal);
+
+impl Default for Arguments {
+    fn default() -> Self {
+        Self(Literal::keeping_whitespace())
+    }
+}
 
 impl Arguments {
     pub(super) fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Progress {
-        if !self.0.push(symbol) {
+        if symbol.is_marker() && !self.0.in_string() {
             return Progress::Broken;
         }
-        sink.arguments(symbol.chars());
-        if self.0.depth > 0 {
+        symbol.chars().for_each(|letter| sink.arguments(self.0.push(letter).chars()));
+        if !self.0.may_end() {
             return Progress::More;
         }
         sink.complete_call();

@@ -70,8 +70,13 @@ impl CallSyntax {
     }
 }
 
-pub(super) trait CallParser: Send {
+pub(super) trait CallParser: Send + Sync {
     fn push(&mut self, symbol: Symbol, sink: &mut Sink);
+
+    /// For a syntax that marks up the reasoning too.
+    fn is_reasoning(&self) -> bool {
+        false
+    }
 
     /// For what the parser holds itself. The sink gives back what it was asked to hold.
     fn finish(&mut self, _: &mut Sink) {}

@@ -8,13 +8,18 @@ pub struct Literal {
     /// The one that opened the current string.
     quote: Option<char>,
     is_escaped: bool,
-    /// An unfinished number or name.
+    /// An unfinished name, which may be one of Python's constants.
     word: String,
-    /// Held back, because JSON has no trailing commas.
-    has_comma: bool,
+    /// A comma and the whitespace after it are held back, because JSON has no trailing commas.
+    comma: String,
+    keeps_whitespace: bool,
 }
 
 impl Literal {
+    pub fn keeping_whitespace() -> Self {
+        Self { keeps_whitespace: true, ..Self::default() }
+    }
+
     pub fn convert(python: &str) -> String {
         let mut literal = Self::default();
         python.chars().map(|letter| literal.push(letter)).collect::<String>() + &literal.finish()
@@ -34,15 +39,20 @@ impl Literal {
             return self.push_quoted(letter);
         }
         if letter.is_alphanumeric() || "+-._".contains(letter) {
+            if self.word.is_empty() && !letter.is_uppercase() {
+                return self.comma().chain([letter]).collect();
+            }
             self.word.push(letter);
             return String::new();
         }
         let mut json = self.finish();
         match letter {
-            _ if letter.is_whitespace() => {}
-            ',' => self.has_comma = true,
+            _ if letter.is_whitespace() && !self.keeps_whitespace => {}
+            _ if letter.is_whitespace() && !self.comma.is_empty() => self.comma.push(letter),
+            ',' => json.extend(std::mem::replace(&mut self.comma, letter.into()).chars()),
             ')' | ']' | '}' => {
-                (self.depth, self.has_comma) = (self.depth.saturating_sub(1), false);
+                self.depth = self.depth.saturating_sub(1);
+                self.comma.clear();
                 json.push(if letter == ')' { ']' } else { letter });
             }
             '(' | '[' | '{' => {
@@ -53,7 +63,7 @@ impl Literal {
                 self.quote = Some(letter);
                 json.extend(self.comma().chain(['"']));
             }
-            _ => json.push(letter),
+            _ => json.extend(self.comma().chain([letter])),
         }
         json
     }
@@ -72,7 +82,7 @@ impl Literal {
     }
 
     fn comma(&mut self) -> impl Iterator<Item = char> + use<> {
-        std::mem::take(&mut self.has_comma).then_some(',').into_iter()
+        Vec::from_iter(self.comma.drain(..)).into_iter()
     }
 
     fn push_quoted(&mut self, letter: char) -> String {
