@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use slabserve_scheduler::{
-    CacheScope, Config, Outcome, PoolConfig, Scheduler, SeqId, Share, Submission, TenantId,
+    CacheScope, Outcome, PoolConfig, Scheduler, SchedulerConfig, SeqId, Share, Submission, TenantId,
 };
 
 const RUNNING: usize = 256;
@@ -27,12 +27,12 @@ fn main() {
         models.into_iter().flat_map(|it| [(it, 0), (it, DRAFT.len())])
     {
         for (waiting, tenants, blocks) in cases {
-            let config = Config {
-                pools: vec![PoolConfig { window: None, anchored: false, blocks }],
+            let config = SchedulerConfig {
+                pools: vec![PoolConfig { window: None, keeps_sink: false, blocks }],
                 state_slots,
                 prefix_cache: true,
-                max_running: RUNNING,
-                step_tokens: 2_048,
+                max_num_seqs: RUNNING,
+                max_batch_tokens: 2_048,
                 max_waiting: waiting,
                 max_sequence_tokens: 4_096,
             };
@@ -63,7 +63,7 @@ struct Server {
 }
 
 impl Server {
-    fn new(config: Config, tenants: usize, drafted: usize) -> Self {
+    fn new(config: SchedulerConfig, tenants: usize, drafted: usize) -> Self {
         let clients = config.max_waiting;
         let scheduler = Scheduler::new(config).expect("the config is valid");
         Self { scheduler, tenants, drafted, clients, submitted: 0 }
@@ -72,7 +72,7 @@ impl Server {
     fn step(&mut self) -> (Duration, Duration) {
         let start = Instant::now();
         if self.drafted > 0 {
-            for decoding in self.scheduler.outlook().decoding {
+            for decoding in self.scheduler.forecast().decoding {
                 self.scheduler.propose(decoding.seq, DRAFT[..self.drafted].to_vec());
             }
         }

@@ -3,16 +3,16 @@
 use crate::BLOCK_TOKENS;
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct SchedulerConfig {
     /// One for each distinct kind of attention layer. Empty if the model has none.
     pub pools: Vec<PoolConfig>,
     /// Live and cached together. `Some` exactly if the model has recurrent layers.
     pub state_slots: Option<usize>,
     pub prefix_cache: bool,
     /// The most sequences that have a seat at once. There are never more than `state_slots`.
-    pub max_running: usize,
-    /// The token budget of one step. May be below `max_running`.
-    pub step_tokens: usize,
+    pub max_num_seqs: usize,
+    /// The token budget of one step. May be below `max_num_seqs`.
+    pub max_batch_tokens: usize,
     /// A submission that cannot start is refused when this many sequences wait, unless its
     /// tenant has less than an equal part of them. May be zero.
     pub max_waiting: usize,
@@ -25,14 +25,16 @@ pub struct PoolConfig {
     /// A query sees itself and the `window - 1` keys before it, or all of them if `None`.
     pub window: Option<usize>,
     /// A sequence keeps its first block when the window has moved past it.
-    pub anchored: bool,
+    pub keeps_sink: bool,
     pub blocks: usize,
 }
 
 impl PoolConfig {
     /// The most blocks that one sequence holds, however long it is.
-    pub fn most_held(&self, step_tokens: usize) -> usize {
-        let held = |it| Config::window_blocks(it, step_tokens) + usize::from(self.anchored);
+    pub fn most_held(&self, max_batch_tokens: usize) -> usize {
+        let held = |it| {
+            SchedulerConfig::window_blocks(it, max_batch_tokens) + usize::from(self.keeps_sink)
+        };
         self.window.map_or(usize::MAX, held)
     }
 }
@@ -49,16 +51,16 @@ pub enum ConfigError {
     NoState,
 }
 
-impl Config {
+impl SchedulerConfig {
     /// The most blocks in one sequence's table in a windowed pool: a chunk and the keys before it,
     /// beginning at the very end of a block.
-    pub fn window_blocks(window: usize, step_tokens: usize) -> usize {
-        let keys = window.saturating_sub(1).saturating_add(step_tokens);
+    pub fn window_blocks(window: usize, max_batch_tokens: usize) -> usize {
+        let keys = window.saturating_sub(1).saturating_add(max_batch_tokens);
         1 + keys.saturating_sub(1).div_ceil(BLOCK_TOKENS)
     }
 
     pub(crate) fn longest_table(&self, pool: &PoolConfig) -> usize {
-        pool.most_held(self.step_tokens)
+        pool.most_held(self.max_batch_tokens)
     }
 
     /// A pool that can hold the longest table sets no limit.
@@ -67,15 +69,15 @@ impl Config {
         limiting.map(|pool| pool.blocks * BLOCK_TOKENS).fold(self.max_sequence_tokens, usize::min)
     }
 
-    pub(crate) fn seats(&self) -> usize {
-        self.max_running.min(self.state_slots.unwrap_or(usize::MAX))
+    pub(crate) fn max_num_seqs(&self) -> usize {
+        self.max_num_seqs.min(self.state_slots.unwrap_or(usize::MAX))
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let sizes = [
             ("state_slots", self.state_slots),
-            ("max_running", Some(self.max_running)),
-            ("step_tokens", Some(self.step_tokens)),
+            ("max_num_seqs", Some(self.max_num_seqs)),
+            ("max_batch_tokens", Some(self.max_batch_tokens)),
             ("max_sequence_tokens", Some(self.max_sequence_tokens)),
         ];
         let pool_sizes = (self.pools.iter())

@@ -1,8 +1,8 @@
 //! Decides what each step computes. Knows nothing of tensors, I/O or time.
 //!
 //! [`Scheduler`] is a state machine with four verbs: `submit`, `cancel`, `plan` and `commit`. The
-//! same calls always give the same answers. Read `scheduler/mod.rs` first, and `memory/mod.rs`
-//! for blocks, slots and the prefix cache. With pictures, `plan_encoding` comes before each `plan`.
+//! same calls always give the same answers. Read `scheduler/mod.rs` first, and `cache/mod.rs`
+//! for blocks, slots and the prefix cache. With images, `plan_vision` comes before each `plan`.
 //!
 //! # Invariants
 //!
@@ -22,27 +22,25 @@
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
 mod budget;
-mod checkpoints;
+mod cache;
 mod config;
-mod encoder;
-mod media;
-mod memory;
-mod plan;
+mod draft_model;
 mod queue;
 mod scheduler;
 mod sequence;
-mod state;
+mod snapshots;
 mod stats;
 mod submission;
+mod vision;
 
-pub use config::{Config, ConfigError, PoolConfig};
-pub use encoder::{EncoderConfig, EncoderTurn, Media, MediaKey, Slice};
-pub use media::{Grid, MEDIA_BIT, MediaSpan, Place};
-pub use plan::{
-    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Outcome, Plan, Row, SeqId,
-    SlotId, StateMove, TenantId, TokenId, Variant,
+pub use config::{ConfigError, PoolConfig, SchedulerConfig};
+pub use draft_model::{DraftRequest, DraftScheduler};
+pub use scheduler::{Decoding, Scheduler, StepForecast};
+pub use slabserve_core::{
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Grid, Input, MEDIA_BIT,
+    Media, MediaKey, MediaSpan, Outcome, Plan, Row, SeqId, SlotId, StateMove, TenantId, TokenId,
+    Variant, VisionChunk, VisionPlan,
 };
-pub use scheduler::{Decoding, Outlook, Scheduler};
-pub use state::StateKind;
-pub use stats::{Cell, PoolMap, Stats};
-pub use submission::{CacheScope, End, Progress, Refusal, Share, Submission};
+pub use stats::{Cell, PoolMap, SchedulerStats};
+pub use submission::{End, Progress, Refusal, Share, Submission};
+pub use vision::VisionConfig;

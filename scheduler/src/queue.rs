@@ -32,13 +32,13 @@ pub struct FairQueue {
 struct Account {
     share: Share,
     served: Service,
-    seated: usize,
-    waiting: BTreeSet<Place>,
+    running: usize,
+    waiting: BTreeSet<QueueKey>,
 }
 
 /// Orders a tenant's own sequences. A preempted one goes first, because its reader is waiting.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct QueueKey {
     is_new: bool,
     priority: i32,
     arrival: Arrival,
@@ -46,7 +46,7 @@ struct Place {
 
 /// What a sequence's prompt has cost its tenant.
 #[derive(Debug, Default)]
-pub struct Bill {
+pub struct PromptCharge {
     /// Set when it first starts running. After that the charge is final.
     pub cached_tokens: Option<usize>,
     charged: Service,
@@ -61,13 +61,13 @@ impl FairQueue {
         self.accounts[&tenant].served
     }
 
-    pub fn may_seat(&self, tenant: TenantId) -> bool {
-        self.accounts[&tenant].may_seat()
+    pub fn may_run(&self, tenant: TenantId) -> bool {
+        self.accounts[&tenant].may_run()
     }
 
     pub fn front(&self) -> Option<Arrival> {
         let (_, tenant) = self.backlogged.first()?;
-        self.accounts[tenant].waiting.first().map(|place| place.arrival)
+        self.accounts[tenant].waiting.first().map(|key| key.arrival)
     }
 
     /// Whether `tenant` may keep all that it has waiting. It always may an equal part of `limit`,
@@ -92,14 +92,14 @@ impl FairQueue {
         let floor = self.floor;
         self.update(sequence.tenant(), |account| {
             account.served = account.served.max(floor);
-            account.waiting.insert(Place::of(sequence));
+            account.waiting.insert(QueueKey::of(sequence));
         });
         self.len += 1;
     }
 
     pub fn remove(&mut self, sequence: &Sequence) {
         self.update(sequence.tenant(), |account| {
-            assert!(account.waiting.remove(&Place::of(sequence)), "the sequence is not waiting");
+            assert!(account.waiting.remove(&QueueKey::of(sequence)), "the sequence is not waiting");
         });
         self.len -= 1;
     }
@@ -110,22 +110,24 @@ impl FairQueue {
         self.remove(sequence);
         self.floor = self.floor.max(self.served(sequence.tenant()));
         self.update(sequence.tenant(), |account| {
-            account.seated += 1;
-            if sequence.bill.cached_tokens.is_none() {
+            account.running += 1;
+            if sequence.prompt_charge.cached_tokens.is_none() {
                 let charge = account.cost((sequence.prompt().len() - skipped) as f64);
-                let refund = std::mem::replace(&mut sequence.bill.charged, charge);
+                let refund = std::mem::replace(&mut sequence.prompt_charge.charged, charge);
                 account.served = account.served - refund + charge;
             }
         });
     }
 
-    pub fn unseat(&mut self, sequence: &Sequence) {
-        self.update(sequence.tenant(), |account| account.seated -= 1);
+    pub fn stop_running(&mut self, sequence: &Sequence) {
+        self.update(sequence.tenant(), |account| account.running -= 1);
     }
 
-    /// A sequence that holds the memory of several `seats` pays for them all.
-    pub fn charge_generated_token(&mut self, tenant: TenantId, seats: f64) {
-        self.update(tenant, |account| account.served += account.cost(GENERATED_TOKEN_COST * seats));
+    /// A sequence that holds the memory of several `shares` pays for them all.
+    pub fn charge_generated_token(&mut self, tenant: TenantId, shares: f64) {
+        self.update(tenant, |account| {
+            account.served += account.cost(GENERATED_TOKEN_COST * shares)
+        });
         if self.backlogged.iter().all(|&(_, waiting)| waiting == tenant) {
             self.floor = self.floor.max(self.served(tenant));
         }
@@ -138,15 +140,15 @@ impl FairQueue {
         self.tenants_waiting -= usize::from(!account.waiting.is_empty());
         change(account);
         self.tenants_waiting += usize::from(!account.waiting.is_empty());
-        if !account.waiting.is_empty() && account.may_seat() {
+        if !account.waiting.is_empty() && account.may_run() {
             self.backlogged.insert((account.served, tenant));
         }
     }
 }
 
 impl Account {
-    fn may_seat(&self) -> bool {
-        self.seated < self.share.max_running
+    fn may_run(&self) -> bool {
+        self.running < self.share.max_running
     }
 
     fn cost(&self, tokens: f64) -> Service {
@@ -154,9 +156,9 @@ impl Account {
     }
 }
 
-impl Place {
+impl QueueKey {
     fn of(sequence: &Sequence) -> Self {
         let Sequence { priority, arrival, .. } = *sequence;
-        Self { is_new: sequence.bill.cached_tokens.is_none(), priority, arrival }
+        Self { is_new: sequence.prompt_charge.cached_tokens.is_none(), priority, arrival }
     }
 }

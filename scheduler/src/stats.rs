@@ -2,7 +2,7 @@
 
 /// A snapshot. Blocks are summed over the pools, and the `u64` fields count from the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
+pub struct SchedulerStats {
     /// All that have a seat, even if another sequence is still computing their prefix.
     pub running: usize,
     /// Preempted sequences included.
@@ -16,8 +16,8 @@ pub struct Stats {
     pub preemptions: u64,
     /// The sum of [`Progress::cached_tokens`](crate::Progress::cached_tokens) over all sequences.
     pub cache_hit_tokens: u64,
-    /// Tokens of whole blocks that matched, but were computed again for want of a checkpoint.
-    pub uncheckpointed_tokens: u64,
+    /// Tokens of whole blocks that matched, but were computed again for want of a snapshot.
+    pub unsnapshotted_tokens: u64,
     /// Tokens that the vision encoder has made.
     pub encoded_tokens: u64,
     /// Draft tokens that were computed, and those of them that were accepted.

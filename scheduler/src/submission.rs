@@ -1,6 +1,6 @@
 //! What a caller hands in, and what it hears back.
 
-use crate::{AdapterId, MediaSpan, SeqId, TenantId, TokenId};
+use crate::{AdapterId, CacheScope, MediaSpan, SeqId, TenantId, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -39,10 +39,6 @@ impl Default for Share {
         Self { weight: 1.0, max_running: usize::MAX, max_waiting: usize::MAX }
     }
 }
-
-/// A digest of all that must agree, besides tenant and tokens, for sequences to share the cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CacheScope(pub [u8; 32]);
 
 /// Why a submission was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

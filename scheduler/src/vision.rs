@@ -6,61 +6,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::sequence::Sequence;
-use crate::{CacheScope, MediaSpan, SeqId, TenantId};
+use crate::{MediaKey, MediaSpan, TenantId, VisionChunk, VisionPlan};
 
-/// A picture that is half encoded holds all of its activations.
+/// An image that is half encoded holds all of its activations.
 const MAX_UNFINISHED: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
-pub struct EncoderConfig {
+pub struct VisionConfig {
     /// The most work in one turn. At least 1.
     pub budget: u64,
     /// Results that no sequence is about to read are dropped while there are more tokens than this.
     pub cache_tokens: usize,
 }
 
-/// Names a result. Like the prefix cache, it is shared only within a tenant and a scope.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct MediaKey {
-    tenant: TenantId,
-    scope: CacheScope,
-    digest: [u8; 32],
-}
-
-/// What the encoder does before the next step.
-#[derive(Debug, Default)]
-#[must_use]
-pub struct EncoderTurn {
-    /// Finished or not, these are forgotten first.
-    pub dropped: Vec<MediaKey>,
-    pub slices: Vec<Slice>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slice {
-    pub key: MediaKey,
-    /// A sequence that has the picture, and the index of its span there.
-    pub source: (SeqId, usize),
-    /// How much of the span's work is done after this slice.
-    pub until: u64,
-}
-
-/// A sequence's spans, and who may share their results.
-#[derive(Clone, Debug, Default)]
-pub struct Media {
-    pub spans: std::sync::Arc<[MediaSpan]>,
-    pub(crate) owner: (TenantId, CacheScope),
-}
-
-impl Media {
-    pub fn key(&self, span: usize) -> MediaKey {
-        MediaKey { tenant: self.owner.0, scope: self.owner.1, digest: self.spans[span].digest }
-    }
-}
-
 #[derive(Debug)]
-pub struct Encoder {
-    config: EncoderConfig,
+pub struct VisionScheduler {
+    config: VisionConfig,
     unfinished: BTreeMap<MediaKey, u64>,
     finished: BTreeMap<MediaKey, Kept>,
     /// `finished`, by the turn in which each was last wanted.
@@ -78,14 +39,14 @@ struct Kept {
     wanted_at: u64,
 }
 
-impl Default for EncoderConfig {
+impl Default for VisionConfig {
     fn default() -> Self {
         Self { budget: u64::MAX, cache_tokens: 0 }
     }
 }
 
-impl Encoder {
-    pub fn new(config: EncoderConfig) -> Self {
+impl VisionScheduler {
+    pub fn new(config: VisionConfig) -> Self {
         let (unfinished, finished, by_age, served) = Default::default();
         Self {
             config,
@@ -100,11 +61,11 @@ impl Encoder {
     }
 
     /// `running` is oldest first. Each learns how far into its next `reach` tokens it can go.
-    pub fn take_turn<'a>(
+    pub fn plan<'a>(
         &mut self,
         running: impl Iterator<Item = &'a mut Sequence>,
         reach: usize,
-    ) -> EncoderTurn {
+    ) -> VisionPlan {
         self.turn += 1;
         let mut wanting: Vec<_> = running.filter(|it| !it.spans_ahead(reach).is_empty()).collect();
         let dropped = self.drop_unwanted(&wanting, reach);
@@ -116,7 +77,7 @@ impl Encoder {
         let may_begin = !can_drain || self.kept_tokens <= self.config.cache_tokens.max(reach);
 
         wanting.sort_by_key(|sequence| self.served.get(&sequence.tenant()).copied());
-        let (mut slices, mut budget) = (Vec::new(), self.config.budget);
+        let (mut chunks, mut budget) = (Vec::new(), self.config.budget);
         for sequence in wanting {
             sequence.encoded = 0;
             for span in sequence.spans_ahead(reach) {
@@ -125,7 +86,7 @@ impl Encoder {
                 let may_work = budget > 0 && (has_room || self.unfinished.contains_key(&key));
                 if may_work && !self.finished.contains_key(&key) {
                     let until = self.advance(key, &sequence.media.spans[span], &mut budget);
-                    slices.push(Slice { key, source: (sequence.id, span), until });
+                    chunks.push(VisionChunk { key, source: (sequence.id, span), until });
                 }
                 if !self.finished.contains_key(&key) {
                     break;
@@ -133,7 +94,7 @@ impl Encoder {
                 sequence.encoded = sequence.media.spans[span].tokens.end;
             }
         }
-        EncoderTurn { dropped, slices }
+        VisionPlan { dropped, chunks }
     }
 
     fn drop_unwanted(&mut self, wanting: &[&mut Sequence], reach: usize) -> Vec<MediaKey> {
@@ -148,7 +109,7 @@ impl Encoder {
         }
         self.served.retain(|tenant, _| wanting.iter().any(|it| it.tenant() == *tenant));
 
-        // Work goes only to a sequence's next picture. A later one, which another sequence began and
+        // Work goes only to a sequence's next image. A later one, which another sequence began and
         // left, would hold one of the few places that the next may need.
         let next = wanting.iter().filter_map(|it| {
             let mut keys = it.spans_ahead(reach).map(|span| it.media.key(span));

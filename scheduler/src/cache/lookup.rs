@@ -1,7 +1,7 @@
 //! Finds the furthest position from which a sequence can carry on.
 
 use super::tree::NodeId;
-use super::{Family, Memory, Reuse};
+use super::{CacheManager, CacheNamespace, Reuse};
 use crate::{BLOCK_TOKENS, BlockId, TokenId};
 
 /// Holds nothing, so it is good only until memory next changes.
@@ -9,15 +9,15 @@ use crate::{BLOCK_TOKENS, BlockId, TokenId};
 pub struct Hit {
     /// How many tokens need no computing.
     pub tokens: usize,
-    /// How many the cache has seen before: more than `tokens` if a checkpoint is missing.
+    /// How many the cache has seen before: more than `tokens` if a snapshot is missing.
     pub seen: usize,
     /// One for each block of `tokens`. The last may be short.
     pub(super) nodes: Vec<NodeId>,
 }
 
-impl Memory {
-    pub fn look_up(&self, family: Family, tokens: &[TokenId]) -> Hit {
-        let Some(root) = self.tree.root(family) else { return Hit::default() };
+impl CacheManager {
+    pub fn look_up(&self, namespace: CacheNamespace, tokens: &[TokenId]) -> Hit {
+        let Some(root) = self.tree.root(namespace) else { return Hit::default() };
         let mut nodes = Vec::new();
         let mut last = root;
         for block in tokens.chunks_exact(BLOCK_TOKENS) {
@@ -35,18 +35,19 @@ impl Memory {
         let closest = self.tree.closest_children(last, &tokens[whole..]);
         let intact = closest.filter(|&(child, _)| self.has_paged_blocks(child));
         let seen = whole + intact.map(|(_, common)| common).max().unwrap_or(0);
-        let position = self.back_up_to_checkpoint(root, &mut nodes, tokens);
+        let position = self.back_up_to_snapshot(root, &mut nodes, tokens);
         Hit { tokens: position, seen: seen.max(position), nodes }
     }
 
-    /// For each pool, how many available blocks a lease from `hit` to position `end` would use up.
+    /// For each pool, how many available blocks an allocation from `hit` to position `end` would use up.
     pub fn needs(&self, hit: &Hit, end: usize) -> Vec<usize> {
         let needs = self.pools.iter().enumerate().map(|(index, pool)| {
             let table = pool.table_for(&(hit.tokens..end));
             let whole = &hit.nodes[table.start..hit.tokens / BLOCK_TOKENS];
-            let anchor = self.anchor_of(index, table.start, &hit.nodes);
-            let listed = self.listed(index, whole).chain(self.listed(index, anchor));
-            table.len() + anchor.len() - listed.filter(|&block| pool.blocks.is_held(block)).count()
+            let sink_block = self.sink_node(index, table.start, &hit.nodes);
+            let listed = self.listed(index, whole).chain(self.listed(index, sink_block));
+            table.len() + sink_block.len()
+                - listed.filter(|&block| pool.blocks.is_held(block)).count()
         });
         needs.collect()
     }
@@ -56,17 +57,17 @@ impl Memory {
     }
 
     /// The first of `nodes`, if a table that begins at `first` holds its block apart.
-    pub(super) fn anchor_of<'a>(
+    pub(super) fn sink_node<'a>(
         &self,
         pool: usize,
         first: usize,
         nodes: &'a [NodeId],
     ) -> &'a [NodeId] {
-        &nodes[..usize::from(self.pools[pool].has_anchor(first))]
+        &nodes[..usize::from(self.pools[pool].has_sink_block(first))]
     }
 
-    /// Cuts a path of whole blocks back to its last checkpoint, and returns the position of that.
-    fn back_up_to_checkpoint(
+    /// Cuts a path of whole blocks back to its last snapshot, and returns the position of that.
+    fn back_up_to_snapshot(
         &self,
         root: NodeId,
         nodes: &mut Vec<NodeId>,
@@ -91,13 +92,13 @@ impl Memory {
     /// Whether every layer has what a query at `position`, the end of `nodes`, needs.
     fn can_resume(&self, nodes: &[NodeId], position: usize) -> bool {
         let Some(&last) = nodes.last() else { return true };
-        let has_state = self.slots.is_none() || self.tree[last].checkpoint.is_some();
+        let has_state = self.slots.is_none() || self.tree[last].snapshot.is_some();
         let mut windowed = self.pools.iter().enumerate().filter(|(_, pool)| pool.window.is_some());
         has_state
             && self.has_paged_blocks(last)
             && windowed.all(|(index, pool)| {
                 let first = pool.first_visible(position);
-                let mut visible = self.anchor_of(index, first, nodes).iter().chain(&nodes[first..]);
+                let mut visible = self.sink_node(index, first, nodes).iter().chain(&nodes[first..]);
                 visible.all(|&node| self.tree.blocks(node)[index].is_some())
             })
     }

@@ -1,11 +1,11 @@
 //! The device's memory as the scheduler sees it: pools of blocks and slots, and the prefix cache.
 //!
-//! The cache owns nothing. Its [`Tree`] only lists blocks and slots by the tokens that they stand
+//! The cache owns nothing. Its [`PrefixTree`] only lists blocks and slots by the tokens that they stand
 //! for, and whoever needs one that nobody holds may take it. A sequence finds a [`Hit`], holds it
-//! and more in a [`Lease`], and publishes what it computes.
+//! and more in a [`Allocation`], and publishes what it computes.
 
+mod allocation;
 mod draft;
-mod lease;
 mod lookup;
 mod pool;
 mod publish;
@@ -13,22 +13,21 @@ mod tree;
 
 use std::ops::Range;
 
-pub use lease::Lease;
+pub use allocation::Allocation;
 pub use lookup::Hit;
-use pool::Pool;
-pub use pool::Worth;
-use tree::Tree;
-pub use tree::{Family, common_prefix};
+pub use pool::{Pool, Segment};
+use tree::PrefixTree;
+pub use tree::{CacheNamespace, common_prefix};
 
-use crate::{BLOCK_TOKENS, BlockId, Config, PoolMap, SlotId, Stats};
+use crate::{BLOCK_TOKENS, BlockId, PoolMap, SchedulerConfig, SchedulerStats, SlotId};
 
 #[derive(Debug)]
-pub struct Memory {
+pub struct CacheManager {
     pools: Vec<KvPool>,
     slots: Option<Pool<SlotId>>,
     /// For each slot so far used, live or cached, how many accepted draft tokens its state lacks.
     unreplayed: Vec<usize>,
-    tree: Tree,
+    tree: PrefixTree,
     reuse: Reuse,
 }
 
@@ -39,38 +38,39 @@ enum Reuse {
     /// Every layer keeps all of its keys, so any whole block will do.
     AtBlocks,
     /// A state cannot be rewound, nor a window moved back, so they must have been saved there.
-    AtCheckpoints,
+    AtSnapshots,
 }
 
 #[derive(Debug)]
 struct KvPool {
     blocks: Pool<BlockId>,
     window: Option<usize>,
-    anchored: bool,
-    /// The most blocks in one sequence's table, with its anchor.
+    keeps_sink: bool,
+    /// The most blocks in one sequence's table, with its sink block.
     longest_table: usize,
 }
 
-impl Memory {
-    pub fn new(config: &Config) -> Self {
+impl CacheManager {
+    pub fn new(config: &SchedulerConfig) -> Self {
         let pools = config.pools.iter().map(|pool| KvPool {
             blocks: Pool::new(pool.blocks),
             window: pool.window,
-            anchored: pool.anchored,
+            keeps_sink: pool.keeps_sink,
             longest_table: config.longest_table(pool),
         });
         let has_windows = config.pools.iter().any(|pool| pool.window.is_some());
         let reuse = match (config.prefix_cache, has_windows || config.state_slots.is_some()) {
             (false, _) => Reuse::Never,
             (true, false) => Reuse::AtBlocks,
-            (true, true) => Reuse::AtCheckpoints,
+            (true, true) => Reuse::AtSnapshots,
         };
-        let (slots, tree) = (config.state_slots.map(Pool::new), Tree::new(config.pools.len()));
+        let (slots, tree) =
+            (config.state_slots.map(Pool::new), PrefixTree::new(config.pools.len()));
         Self { pools: pools.collect(), slots, unreplayed: Vec::new(), tree, reuse }
     }
 
-    pub fn uses_checkpoints(&self) -> bool {
-        self.reuse == Reuse::AtCheckpoints
+    pub fn uses_snapshots(&self) -> bool {
+        self.reuse == Reuse::AtSnapshots
     }
 
     /// How much of a shared prefix of this length could be reused.
@@ -78,7 +78,7 @@ impl Memory {
         match self.reuse {
             Reuse::Never => 0,
             Reuse::AtBlocks => shared - shared % BLOCK_TOKENS,
-            Reuse::AtCheckpoints => shared,
+            Reuse::AtSnapshots => shared,
         }
     }
 
@@ -92,24 +92,24 @@ impl Memory {
         })
     }
 
-    /// Empties a family's cache. Its leases must have stopped publishing.
-    pub fn forget(&mut self, family: Family) {
-        for node in self.tree.pin_all(family) {
+    /// Empties a namespace's cache. Its allocations must have stopped publishing.
+    pub fn forget(&mut self, namespace: CacheNamespace) {
+        for node in self.tree.pin_all(namespace) {
             for (pool, block) in self.pools.iter_mut().zip(self.tree.blocks_mut(node)) {
                 if let Some(block) = block.take() {
                     pool.blocks.unlist(block, node);
                 }
             }
-            if let Some(slot) = self.tree[node].checkpoint.take() {
+            if let Some(slot) = self.tree[node].snapshot.take() {
                 self.slots().unlist(slot, node);
             }
             self.tree.unpin(node);
         }
-        assert!(self.tree.root(family).is_none(), "a lease is still publishing");
+        assert!(self.tree.root(namespace).is_none(), "a lease is still publishing");
     }
 
     /// Fills in the counts of blocks and slots.
-    pub fn count(&self, stats: &mut Stats) {
+    pub fn count(&self, stats: &mut SchedulerStats) {
         for pool in &self.pools {
             stats.active_blocks += pool.blocks.active();
             stats.cached_blocks += pool.blocks.cached();
@@ -151,7 +151,7 @@ impl Memory {
     /// Evicts if none is free.
     fn take_slot(&mut self) -> Option<SlotId> {
         self.slots.as_mut()?.take(|node| {
-            self.tree[node].checkpoint = None;
+            self.tree[node].snapshot = None;
             self.tree.prune(node);
         })
     }
@@ -168,21 +168,22 @@ impl KvPool {
     }
 
     /// Whether a table that begins at this index holds the sequence's first block apart.
-    fn has_anchor(&self, first: usize) -> bool {
-        self.anchored && first > 0
+    fn has_sink_block(&self, first: usize) -> bool {
+        self.keeps_sink && first > 0
     }
 
     /// The indices of the blocks to hold in order to compute `positions`. In a windowed pool they
     /// last for a step at least, and then each that leaves the window makes room for the next.
     fn table_for(&self, positions: &Range<usize>) -> Range<usize> {
         let first = self.first_visible(positions.start);
-        let most = self.longest_table - usize::from(self.has_anchor(first));
+        let most = self.longest_table - usize::from(self.has_sink_block(first));
         first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(most))
     }
 
-    /// A window is part of a checkpoint, and is kept as one. Other blocks go strictly in the order
+    /// A window is part of a snapshot, and is kept as one. Other blocks go strictly in the order
     /// of their release, which is what takes leaves before their parents.
-    fn touch(&mut self, block: BlockId, worth: Worth) {
-        self.blocks.touch(block, if self.window.is_some() { worth } else { Worth::Unproven });
+    fn touch(&mut self, block: BlockId, segment: Segment) {
+        self.blocks
+            .touch(block, if self.window.is_some() { segment } else { Segment::Probationary });
     }
 }

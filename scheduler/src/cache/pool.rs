@@ -6,9 +6,9 @@ use std::fmt::Debug;
 use super::tree::NodeId;
 use crate::{BlockId, Cell, SlotId};
 
-/// Proven entries are evicted last while there are at most this many for each other one. Without a
+/// Protected entries are evicted last while there are at most this many for each other one. Without a
 /// limit, those that were useful once would keep every newcomer out for good.
-const PROVEN_FOR_EACH_UNPROVEN: usize = 2;
+const PROTECTED_PER_PROBATIONARY: usize = 2;
 
 /// An entry is active while a sequence holds it, cached while only the tree lists it, else free.
 #[derive(Debug)]
@@ -19,24 +19,24 @@ pub struct Pool<Id> {
     /// A stack of the free entries that have been used. They go out before untouched ones.
     recycled: Vec<Id>,
     /// The cached entries, by the time of their release.
-    unproven: BTreeMap<u64, Id>,
-    proven: BTreeMap<u64, Id>,
+    probationary: BTreeMap<u64, Id>,
+    protected: BTreeMap<u64, Id>,
     releases: u64,
 }
 
 #[derive(Debug, Default)]
 struct Entry {
     holders: usize,
-    /// A block has several if checkpoints lie within it.
+    /// A block has several if snapshots lie within it.
     listed_in: Vec<NodeId>,
     released_at: u64,
-    is_proven: bool,
+    is_protected: bool,
 }
 
 impl<Id: PoolId> Pool<Id> {
     pub fn new(capacity: usize) -> Self {
-        let (entries, recycled, unproven, proven) = Default::default();
-        Self { capacity, entries, recycled, unproven, proven, releases: 0 }
+        let (entries, recycled, probationary, protected) = Default::default();
+        Self { capacity, entries, recycled, probationary, protected, releases: 0 }
     }
 
     pub fn active(&self) -> usize {
@@ -44,7 +44,7 @@ impl<Id: PoolId> Pool<Id> {
     }
 
     pub fn cached(&self) -> usize {
-        self.unproven.len() + self.proven.len()
+        self.probationary.len() + self.protected.len()
     }
 
     pub fn free(&self) -> usize {
@@ -78,7 +78,7 @@ impl<Id: PoolId> Pool<Id> {
         let id = self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
         let entry = &mut self.entries[id.index()];
         entry.listed_in.drain(..).for_each(forget);
-        (entry.holders, entry.is_proven) = (1, false);
+        (entry.holders, entry.is_protected) = (1, false);
         Some(id)
     }
 
@@ -90,8 +90,9 @@ impl<Id: PoolId> Pool<Id> {
     }
 
     fn evict(&mut self) -> Option<Id> {
-        let too_many_proven = self.proven.len() > PROVEN_FOR_EACH_UNPROVEN * self.unproven.len();
-        let queue = if too_many_proven { &mut self.proven } else { &mut self.unproven };
+        let too_many_protected =
+            self.protected.len() > PROTECTED_PER_PROBATIONARY * self.probationary.len();
+        let queue = if too_many_protected { &mut self.protected } else { &mut self.probationary };
         queue.pop_first().map(|(_, id)| id)
     }
 
@@ -99,7 +100,8 @@ impl<Id: PoolId> Pool<Id> {
     pub fn hold(&mut self, id: Id) {
         let entry = &mut self.entries[id.index()];
         if entry.holders == 0 {
-            let queue = if entry.is_proven { &mut self.proven } else { &mut self.unproven };
+            let queue =
+                if entry.is_protected { &mut self.protected } else { &mut self.probationary };
             queue.remove(&entry.released_at).unwrap_or_else(|| panic!("{id:?} is free"));
         }
         entry.holders += 1;
@@ -117,7 +119,8 @@ impl<Id: PoolId> Pool<Id> {
         } else {
             self.releases += 1;
             entry.released_at = self.releases;
-            let queue = if entry.is_proven { &mut self.proven } else { &mut self.unproven };
+            let queue =
+                if entry.is_protected { &mut self.protected } else { &mut self.probationary };
             queue.insert(entry.released_at, id);
         }
     }
@@ -135,20 +138,20 @@ impl<Id: PoolId> Pool<Id> {
         self.release(id);
     }
 
-    /// Counts as a use of an active or cached entry. Once proven, it stays so.
-    pub fn touch(&mut self, id: Id, worth: Worth) {
+    /// Counts as a use of an active or cached entry. Once protected, it stays so.
+    pub fn touch(&mut self, id: Id, segment: Segment) {
         self.hold(id);
-        self.entries[id.index()].is_proven |= worth == Worth::Proven;
+        self.entries[id.index()].is_protected |= segment == Segment::Protected;
         self.release(id);
     }
 }
 
 /// How likely a cached entry is to be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Worth {
-    Unproven,
+pub enum Segment {
+    Probationary,
     /// A second sequence has used it, or would have if it had been there.
-    Proven,
+    Protected,
 }
 
 pub trait PoolId: Copy + Debug {

@@ -5,11 +5,11 @@ use std::ops::{Index, IndexMut};
 
 use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId, Variant};
 
-/// A *short* node has less than a block of tokens. It marks a checkpoint, and is always a leaf.
+/// A *short* node has less than a block of tokens. It marks a snapshot, and is always a leaf.
 ///
 /// A node lives while it lists something, has a child or is pinned.
 #[derive(Debug)]
-pub struct Tree {
+pub struct PrefixTree {
     /// Ordered, so that a node's children lie together, sorted by their tokens. It lacks each
     /// node's [`Node::near_child`].
     edges: BTreeMap<Edge, NodeId>,
@@ -20,9 +20,9 @@ pub struct Tree {
     pools: usize,
 }
 
-/// The sequences that could have a prefix in common. Each family has a root of its own.
+/// The sequences that could have a prefix in common. Each namespace has a root of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Family {
+pub struct CacheNamespace {
     pub tenant: TenantId,
     pub scope: CacheScope,
     pub variant: Variant,
@@ -35,20 +35,20 @@ pub struct NodeId(u32);
 #[derive(Debug)]
 pub struct Node {
     /// The recurrent state after exactly the tokens from the root to the end of this node.
-    pub checkpoint: Option<SlotId>,
+    pub snapshot: Option<SlotId>,
     edge: Edge,
     /// Its children, and the sequences that will add their next block below it.
     pins: usize,
     short_children: usize,
     /// Most nodes have one child, which is kept here to spare a search.
     near_child: Option<NodeId>,
-    /// How many more are in [`Tree::edges`].
+    /// How many more are in [`PrefixTree::edges`].
     far_children: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Edge {
-    Root(Family),
+    Root(CacheNamespace),
     /// Padded with zeros, so that the derived order is that of a dictionary.
     Child {
         parent: NodeId,
@@ -57,7 +57,7 @@ enum Edge {
     },
 }
 
-impl Tree {
+impl PrefixTree {
     pub fn new(pools: usize) -> Self {
         Self {
             edges: BTreeMap::new(),
@@ -77,8 +77,8 @@ impl Tree {
         &mut self.blocks[id.0 as usize * self.pools..][..self.pools]
     }
 
-    pub fn root(&self, family: Family) -> Option<NodeId> {
-        self.edges.get(&Edge::Root(family)).copied()
+    pub fn root(&self, namespace: CacheNamespace) -> Option<NodeId> {
+        self.edges.get(&Edge::Root(namespace)).copied()
     }
 
     pub fn child(&self, parent: NodeId, tokens: &[TokenId]) -> Option<NodeId> {
@@ -117,8 +117,8 @@ impl Tree {
     }
 
     /// Finds or adds the root, and pins it.
-    pub fn pin_root(&mut self, family: Family) -> NodeId {
-        self.pin_or_add(self.root(family), Edge::Root(family))
+    pub fn pin_root(&mut self, namespace: CacheNamespace) -> NodeId {
+        self.pin_or_add(self.root(namespace), Edge::Root(namespace))
     }
 
     /// Finds or adds the child, and pins it.
@@ -139,7 +139,7 @@ impl Tree {
             NodeId(self.nodes.len() as u32 - 1)
         });
         self.nodes[id.0 as usize] = Some(Node {
-            checkpoint: None,
+            snapshot: None,
             edge,
             pins: 0,
             short_children: 0,
@@ -178,13 +178,13 @@ impl Tree {
     }
 
     fn is_unused(&self, id: NodeId) -> bool {
-        let Node { pins, checkpoint, .. } = self[id];
-        pins == 0 && checkpoint.is_none() && self.blocks(id).iter().all(Option::is_none)
+        let Node { pins, snapshot, .. } = self[id];
+        pins == 0 && snapshot.is_none() && self.blocks(id).iter().all(Option::is_none)
     }
 
-    /// Pins each of a family's nodes, so that they can be emptied one by one.
-    pub fn pin_all(&mut self, family: Family) -> Vec<NodeId> {
-        let (mut pending, mut pinned) = (Vec::from_iter(self.root(family)), Vec::new());
+    /// Pins each of a namespace's nodes, so that they can be emptied one by one.
+    pub fn pin_all(&mut self, namespace: CacheNamespace) -> Vec<NodeId> {
+        let (mut pending, mut pinned) = (Vec::from_iter(self.root(namespace)), Vec::new());
         while let Some(id) = pending.pop() {
             let edges = self.edges.range(Edge::child(id, &[])..);
             pending
@@ -228,7 +228,7 @@ impl Edge {
     }
 }
 
-impl Index<NodeId> for Tree {
+impl Index<NodeId> for PrefixTree {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
@@ -236,7 +236,7 @@ impl Index<NodeId> for Tree {
     }
 }
 
-impl IndexMut<NodeId> for Tree {
+impl IndexMut<NodeId> for PrefixTree {
     fn index_mut(&mut self, id: NodeId) -> &mut Node {
         self.nodes[id.0 as usize].as_mut().expect("the node is in the tree")
     }

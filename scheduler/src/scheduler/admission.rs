@@ -2,11 +2,11 @@
 
 use super::Scheduler;
 use crate::BLOCK_TOKENS;
-use crate::memory::{Hit, common_prefix};
+use crate::cache::{Hit, common_prefix};
 use crate::sequence::{Arrival, Sequence};
 
 /// Waiting for a leader, or cutting a chunk short, costs a step. It must save this many tokens.
-const WORTH_A_STEP: usize = BLOCK_TOKENS;
+const MIN_SAVED_TOKENS: usize = BLOCK_TOKENS;
 
 /// A sequence that has a seat but no memory yet, because another is computing its prefix.
 #[derive(Clone, Copy, Debug)]
@@ -20,13 +20,13 @@ impl Scheduler {
     /// Gives each running sequence, oldest first, a place for its newest token.
     pub(super) fn grow_running(&mut self) {
         let outgrown: Vec<_> = (self.running.values())
-            .filter(|sequence| sequence.is_outgrown(&self.memory))
+            .filter(|sequence| sequence.is_outgrown(&self.cache))
             .map(|sequence| sequence.arrival)
             .collect();
         for arrival in outgrown {
             // It may be preempted itself, for its own sake or for an older sequence's.
             while let Some(sequence) = self.running.get_mut(&arrival)
-                && !sequence.try_grow(&mut self.memory)
+                && !sequence.try_grow(&mut self.cache)
             {
                 self.preempt_one();
             }
@@ -53,8 +53,8 @@ impl Scheduler {
 
     fn send_back(&mut self, arrival: Arrival) {
         let mut sequence = self.running.remove(&arrival).expect("it is running");
-        sequence.stop_running(&mut self.memory);
-        self.waiting.unseat(&sequence);
+        sequence.stop_running(&mut self.cache);
+        self.waiting.stop_running(&sequence);
         self.enqueue(sequence);
     }
 
@@ -76,7 +76,7 @@ impl Scheduler {
             })
             .collect();
         for (arrival, _) in woken {
-            self.waiting.unseat(&self.parked[&arrival]);
+            self.waiting.stop_running(&self.parked[&arrival]);
             self.waiting.push(&self.parked[&arrival]);
             self.try_admit(arrival, 0);
         }
@@ -85,19 +85,19 @@ impl Scheduler {
     /// Seats a waiting sequence, if that leaves room for `growing` others to grow.
     pub(super) fn try_admit(&mut self, arrival: Arrival, growing: usize) -> bool {
         let sequence = &self.parked[&arrival];
-        let has_seat = self.running.len() + self.following.len() < self.config.seats()
-            && self.waiting.may_seat(sequence.tenant());
-        if !has_seat || !self.memory.has_room(&sequence.last_needs, growing) {
+        let may_run = self.running.len() + self.following.len() < self.config.max_num_seqs()
+            && self.waiting.may_run(sequence.tenant());
+        if !may_run || !self.cache.has_room(&sequence.last_needs, growing) {
             return false;
         }
-        let hit = self.memory.look_up(sequence.family, sequence.skippable());
+        let hit = self.cache.look_up(sequence.namespace, sequence.skippable());
         if let Some(follower) = self.find_leader(sequence, &hit) {
             self.follow(arrival, follower);
             return true;
         }
         // For the whole prompt, so that two half-computed prompts never block each other.
-        let needs = self.memory.needs(&hit, sequence.ahead().end);
-        if !self.memory.has_room(&needs, growing) {
+        let needs = self.cache.needs(&hit, sequence.ahead().end);
+        if !self.cache.has_room(&needs, growing) {
             self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs = needs);
             return false;
         }
@@ -108,16 +108,16 @@ impl Scheduler {
     /// The running sequence that is about to compute the most of what the cache lacks. It must be
     /// the older of the two, so that no stream of newcomers can keep a follower waiting.
     fn find_leader(&self, sequence: &Sequence, hit: &Hit) -> Option<Follower> {
-        let least = hit.tokens + WORTH_A_STEP;
+        let least = hit.tokens + MIN_SAVED_TOKENS;
         let lacking = sequence.skippable().get(hit.tokens..least)?;
         let older = self.running.range(..sequence.arrival).map(|(_, leader)| leader);
         older
             .filter(|leader| leader.will_publish(leader.prompt().len()))
             .filter(|leader| leader.prompt().get(hit.tokens..least) == Some(lacking))
-            .filter(|leader| leader.family == sequence.family)
+            .filter(|leader| leader.namespace == sequence.namespace)
             .filter_map(|leader| {
                 let shared = common_prefix(leader.prompt(), sequence.skippable());
-                let until = self.memory.reusable(shared);
+                let until = self.cache.reusable(shared);
                 let follower = Follower { leader: leader.arrival, until };
                 (until >= least && leader.will_publish(until)).then_some(follower)
             })
@@ -126,7 +126,7 @@ impl Scheduler {
 
     fn follow(&mut self, arrival: Arrival, follower: Follower) {
         let leader = self.running.get_mut(&follower.leader).expect("a leader is running");
-        leader.checkpoints.add_parting(follower.until);
+        leader.snapshots.add_branch_point(follower.until);
         let sequence = self.parked.get_mut(&arrival).expect("a follower is parked");
         self.waiting.admit(sequence, follower.until);
         sequence.last_needs.clear();
@@ -137,16 +137,16 @@ impl Scheduler {
         let mut sequence = self.unpark(arrival);
         self.waiting.admit(&mut sequence, hit.tokens);
         // After a preemption it finds only its own traces, which are neither a hit nor a parting.
-        if sequence.bill.cached_tokens.is_none() {
-            sequence.bill.cached_tokens = Some(hit.tokens);
+        if sequence.prompt_charge.cached_tokens.is_none() {
+            sequence.prompt_charge.cached_tokens = Some(hit.tokens);
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;
             self.totals.cache_hit_tokens += hit.tokens as u64;
-            self.totals.uncheckpointed_tokens += matched_blocks.saturating_sub(hit.tokens) as u64;
-            if hit.seen >= hit.tokens + WORTH_A_STEP {
-                sequence.checkpoints.add_parting(hit.seen);
+            self.totals.unsnapshotted_tokens += matched_blocks.saturating_sub(hit.tokens) as u64;
+            if hit.seen >= hit.tokens + MIN_SAVED_TOKENS {
+                sequence.snapshots.add_branch_point(hit.seen);
             }
         }
-        sequence.start_running(&mut self.memory, hit, self.planned_steps);
+        sequence.start_running(&mut self.cache, hit, self.planned_steps);
         self.running.insert(arrival, sequence);
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::Scheduler;
-use crate::memory::Memory;
+use crate::cache::CacheManager;
 use crate::sequence::{Demand, Sequence};
 use crate::{Outcome, Row, SeqId, TokenId};
 
 /// What the next step is likely to hold, for whoever makes drafts.
 #[derive(Debug, Default)]
-pub struct Outlook {
+pub struct StepForecast {
     /// Oldest first.
     pub decoding: Vec<Decoding>,
     /// The tokens that all running sequences want computed.
@@ -25,23 +25,23 @@ pub struct Decoding {
 }
 
 impl Scheduler {
-    pub fn outlook(&self) -> Outlook {
-        let mut outlook = Outlook::default();
+    pub fn forecast(&self) -> StepForecast {
+        let mut forecast = StepForecast::default();
         for sequence in self.running.values() {
             match sequence.demand() {
                 Demand::Decode => {
-                    outlook.decoding.push(Decoding {
+                    forecast.decoding.push(Decoding {
                         seq: sequence.id,
                         tokens_left: sequence.tokens_left(),
                         has_media: !sequence.media.spans.is_empty(),
                     });
-                    outlook.tokens += 1;
+                    forecast.tokens += 1;
                 }
-                Demand::Prefill { chunk, .. } => outlook.tokens += chunk,
+                Demand::Prefill { chunk, .. } => forecast.tokens += chunk,
                 Demand::Nothing => {}
             }
         }
-        outlook
+        forecast
     }
 
     /// Offers the next plan a guess at what follows the newest committed token of `seq`. The plan
@@ -56,7 +56,7 @@ pub(super) fn lengthen<'a>(
     rows: &mut [Row],
     sequences: impl Iterator<Item = &'a mut Sequence>,
     drafts: &HashMap<SeqId, Vec<TokenId>>,
-    memory: &mut Memory,
+    cache: &mut CacheManager,
     budget: usize,
 ) -> usize {
     if drafts.is_empty() {
@@ -66,7 +66,7 @@ pub(super) fn lengthen<'a>(
     let mut left = spare;
     for (row, sequence) in rows.iter_mut().zip(sequences) {
         if let Some(draft) = drafts.get(&row.seq) {
-            sequence.add_draft(memory, row, &draft[..draft.len().min(left)]);
+            sequence.add_draft(cache, row, &draft[..draft.len().min(left)]);
             left -= row.input.draft().len();
         }
     }
@@ -77,5 +77,5 @@ pub(super) fn lengthen<'a>(
 pub(super) fn take_outcomes<'a>(row: &Row, outcomes: &mut &'a [Outcome]) -> &'a [Outcome] {
     let accepted = outcomes.iter().enumerate().take_while(|&(at, &it)| row.accepts(at, it)).count();
     let count = usize::from(row.samples) + accepted;
-    outcomes.split_off(..count).expect("each draw has an outcome")
+    outcomes.split_off(..count).expect("each sampled token has an outcome")
 }

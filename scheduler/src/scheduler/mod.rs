@@ -6,21 +6,21 @@ mod drafts;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use admission::Follower;
-pub use drafts::{Decoding, Outlook};
+pub use drafts::{Decoding, StepForecast};
 
-use crate::checkpoints::Checkpoints;
-use crate::encoder::Encoder;
-use crate::memory::{Family, Memory};
+use crate::cache::{CacheManager, CacheNamespace};
 use crate::queue::FairQueue;
 use crate::sequence::{Arrival, Sequence};
+use crate::snapshots::Snapshots;
+use crate::vision::VisionScheduler;
 use crate::{
-    Config, ConfigError, EncoderConfig, EncoderTurn, Outcome, Plan, PoolMap, Progress, Refusal,
-    SeqId, Stats, Submission, TokenId, budget,
+    ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats, SeqId,
+    Submission, TokenId, VisionConfig, VisionPlan, budget,
 };
 
 #[derive(Debug)]
 pub struct Scheduler {
-    config: Config,
+    config: SchedulerConfig,
     /// Of every live sequence. The hash maps are never iterated: their order differs by the run.
     arrivals: HashMap<SeqId, Arrival>,
     running: BTreeMap<Arrival, Sequence>,
@@ -28,24 +28,24 @@ pub struct Scheduler {
     parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
     waiting: FairQueue,
-    memory: Memory,
-    encoder: Encoder,
+    cache: CacheManager,
+    vision: VisionScheduler,
     short_context: Option<usize>,
     submissions: u64,
     planned_steps: u64,
-    /// For each uncommitted plan, the family of each row that samples. A row can fail after its
+    /// For each uncommitted plan, the namespace of each row that samples. A row can fail after its
     /// sequence has gone, and what that left in the cache must still be found.
-    uncommitted: VecDeque<Vec<Family>>,
+    uncommitted: VecDeque<Vec<CacheNamespace>>,
     /// For the next plan.
     drafts: HashMap<SeqId, Vec<TokenId>>,
     /// An uncommitted plan has drafts, so where its sequences go on from is not yet known.
     is_verifying: bool,
     /// Only the counters. The gauges are read when they are asked for.
-    totals: Stats,
+    totals: SchedulerStats,
 }
 
 impl Scheduler {
-    pub fn new(config: Config) -> Result<Self, ConfigError> {
+    pub fn new(config: SchedulerConfig) -> Result<Self, ConfigError> {
         config.validate()?;
         Ok(Self {
             arrivals: HashMap::new(),
@@ -53,21 +53,21 @@ impl Scheduler {
             parked: HashMap::new(),
             following: BTreeMap::new(),
             waiting: FairQueue::default(),
-            memory: Memory::new(&config),
-            encoder: Encoder::new(EncoderConfig::default()),
+            cache: CacheManager::new(&config),
+            vision: VisionScheduler::new(VisionConfig::default()),
             short_context: None,
             submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
             drafts: HashMap::new(),
             is_verifying: false,
-            totals: Stats::default(),
+            totals: SchedulerStats::default(),
             config,
         })
     }
 
-    pub fn with_encoder(self, config: EncoderConfig) -> Self {
-        Self { encoder: Encoder::new(config), ..self }
+    pub fn with_vision(self, config: VisionConfig) -> Self {
+        Self { vision: VisionScheduler::new(config), ..self }
     }
 
     /// For a model that turns all positions by other frequencies in a sequence longer than this. One
@@ -82,8 +82,8 @@ impl Scheduler {
     }
 
     /// The most sequences that run at once.
-    pub fn seats(&self) -> usize {
-        self.config.seats()
+    pub fn max_num_seqs(&self) -> usize {
+        self.config.max_num_seqs()
     }
 
     /// Starts a sequence at once if nobody waits and there is room, and queues it otherwise.
@@ -99,13 +99,13 @@ impl Scheduler {
 
         // Room may have come free since the last plan, and those who wait have the first claim.
         self.admit_waiting();
-        let checkpoints = self.checkpoints_for(&submission);
+        let snapshots = self.snapshots_for(&submission);
         let arrival = Arrival(self.submissions);
         self.submissions += 1;
         assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
         let (tenant, is_unopposed) = (submission.tenant, self.waiting.front().is_none());
         self.waiting.set_share(tenant, submission.share);
-        self.enqueue(Sequence::new(submission, arrival, limit, self.short_context, checkpoints));
+        self.enqueue(Sequence::new(submission, arrival, limit, self.short_context, snapshots));
 
         if is_unopposed && self.try_admit(arrival, 0) {
             return Ok(());
@@ -118,19 +118,19 @@ impl Scheduler {
     pub fn cancel(&mut self, seq: SeqId) {
         let Some(arrival) = self.arrivals.remove(&seq) else { return };
         if let Some(mut sequence) = self.running.remove(&arrival) {
-            self.waiting.unseat(&sequence);
-            return sequence.stop_running(&mut self.memory);
+            self.waiting.stop_running(&sequence);
+            return sequence.stop_running(&mut self.cache);
         }
         let sequence = self.unpark(arrival);
         match self.following.remove(&arrival) {
-            Some(_) => self.waiting.unseat(&sequence),
+            Some(_) => self.waiting.stop_running(&sequence),
             None => self.waiting.remove(&sequence),
         }
     }
 
     /// The vision encoder's work before the next plan, which may use what this finishes.
-    pub fn plan_encoding(&mut self) -> EncoderTurn {
-        self.encoder.take_turn(self.running.values_mut(), self.config.step_tokens)
+    pub fn plan_vision(&mut self) -> VisionPlan {
+        self.vision.plan(self.running.values_mut(), self.config.max_batch_tokens)
     }
 
     /// The next step, or `None` if nothing can run before another commit, submission or encoding.
@@ -142,18 +142,19 @@ impl Scheduler {
         self.grow_running();
         self.admit_waiting();
 
-        let mut grants = budget::divide(self.config.step_tokens, step, self.running.values_mut());
+        let mut grants =
+            budget::divide(self.config.max_batch_tokens, step, self.running.values_mut());
         let mut rows = Vec::with_capacity(grants.len());
         grants.retain_mut(|(sequence, tokens)| {
-            let Some(row) = sequence.next_row(&mut self.memory, *tokens, step) else {
+            let Some(row) = sequence.next_row(&mut self.cache, *tokens, step) else {
                 return false;
             };
             rows.push(row);
             true
         });
-        let (sequences, budget) = (grants.iter_mut().map(|it| &mut *it.0), self.config.step_tokens);
-        let drafted =
-            drafts::lengthen(&mut rows, sequences, &self.drafts, &mut self.memory, budget);
+        let (sequences, budget) =
+            (grants.iter_mut().map(|it| &mut *it.0), self.config.max_batch_tokens);
+        let drafted = drafts::lengthen(&mut rows, sequences, &self.drafts, &mut self.cache, budget);
         self.drafts.clear();
         self.is_verifying = drafted > 0;
         self.totals.drafted_tokens += drafted as u64;
@@ -161,13 +162,13 @@ impl Scheduler {
             return None;
         }
 
-        let (mut copies, mut families) = (Vec::new(), Vec::with_capacity(rows.len()));
+        let (mut copies, mut namespaces) = (Vec::new(), Vec::with_capacity(rows.len()));
         for ((sequence, _), row) in grants.into_iter().zip(&rows) {
             copies.extend(sequence.copies());
-            families.extend(row.samples.then_some(sequence.family));
-            sequence.settle(row, &mut self.memory);
+            namespaces.extend(row.samples.then_some(sequence.namespace));
+            sequence.settle(row, &mut self.cache);
         }
-        self.uncommitted.push_back(families);
+        self.uncommitted.push_back(namespaces);
         self.planned_steps += 1;
         Some(Plan { copies, rows })
     }
@@ -175,15 +176,15 @@ impl Scheduler {
     /// Takes in the oldest uncommitted plan. Each row that samples has one outcome, and one more
     /// for each that it [accepts](crate::Row::accepts).
     pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
-        let families = self.uncommitted.pop_front().expect("a plan is uncommitted");
+        let namespaces = self.uncommitted.pop_front().expect("a plan is uncommitted");
         self.is_verifying &= !self.uncommitted.is_empty();
         let mut rest = outcomes;
-        for (row, family) in plan.rows.iter().filter(|row| row.samples).zip(families) {
+        for (row, namespace) in plan.rows.iter().filter(|row| row.samples).zip(namespaces) {
             if drafts::take_outcomes(row, &mut rest).contains(&Outcome::Failed) {
-                self.distrust(family);
+                self.distrust(namespace);
             }
         }
-        assert!(rest.is_empty(), "each outcome has a draw");
+        assert!(rest.is_empty(), "each outcome belongs to a row");
 
         let (mut report, mut rest) = (Vec::with_capacity(outcomes.len()), outcomes);
         for row in plan.rows {
@@ -193,11 +194,12 @@ impl Scheduler {
             let Some(arrival) = self.arrivals.get(&seq) else { continue };
             let sequence = self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival));
             let sequence = sequence.expect("a live sequence is running or parked");
-            sequence.record(&mut self.memory, row, outcomes, &mut report);
+            sequence.record(&mut self.cache, row, outcomes, &mut report);
             self.totals.accepted_tokens += outcomes.len().saturating_sub(1) as u64;
             for _ in report[reported..].iter().filter(|progress| progress.token.is_some()) {
-                let seats = self.memory.part_taken_by(sequence.len()) * self.config.seats() as f64;
-                self.waiting.charge_generated_token(sequence.tenant(), seats.max(1.0));
+                let shares =
+                    self.cache.part_taken_by(sequence.len()) * self.config.max_num_seqs() as f64;
+                self.waiting.charge_generated_token(sequence.tenant(), shares.max(1.0));
             }
             if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
                 self.cancel(seq);
@@ -209,33 +211,34 @@ impl Scheduler {
         report
     }
 
-    pub fn stats(&self) -> Stats {
+    pub fn stats(&self) -> SchedulerStats {
         let running = self.running.len() + self.following.len();
-        let mut stats = Stats { running, waiting: self.waiting.len(), ..self.totals };
-        stats.encoded_tokens = self.encoder.encoded_tokens;
-        self.memory.count(&mut stats);
+        let mut stats = SchedulerStats { running, waiting: self.waiting.len(), ..self.totals };
+        stats.encoded_tokens = self.vision.encoded_tokens;
+        self.cache.count(&mut stats);
         stats
     }
 
     pub fn map(&self, most_cells: usize) -> PoolMap {
-        self.memory.map(most_cells)
+        self.cache.map(most_cells)
     }
 
-    fn checkpoints_for(&self, submission: &Submission) -> Checkpoints {
+    fn snapshots_for(&self, submission: &Submission) -> Snapshots {
         // The only slot would be overwritten by the very next row.
-        if !self.memory.uses_checkpoints() || self.config.state_slots == Some(1) {
-            return Checkpoints::default();
+        if !self.cache.uses_snapshots() || self.config.state_slots == Some(1) {
+            return Snapshots::default();
         }
-        Checkpoints::new(submission.prompt.len(), &submission.branch_points)
+        Snapshots::new(submission.prompt.len(), &submission.branch_points)
     }
 
     /// A NaN shows only in the logits. It may have come from anything that the failed row read, and
-    /// have spread to whoever shared that, so nothing that its family has computed is reused.
-    fn distrust(&mut self, family: Family) {
-        for sequence in self.running.values_mut().filter(|sequence| sequence.family == family) {
-            sequence.stop_publishing(&mut self.memory);
+    /// have spread to whoever shared that, so nothing that its namespace has computed is reused.
+    fn distrust(&mut self, namespace: CacheNamespace) {
+        for sequence in self.running.values_mut().filter(|sequence| sequence.namespace == namespace)
+        {
+            sequence.stop_publishing(&mut self.cache);
         }
-        self.memory.forget(family);
+        self.cache.forget(namespace);
     }
 
     fn enqueue(&mut self, sequence: Sequence) {

@@ -6,22 +6,22 @@ use std::ops::Range;
 
 use rows::Spare;
 
-use crate::checkpoints::Checkpoints;
-use crate::memory::{Family, Hit, Lease, Memory, Worth};
-use crate::queue::Bill;
+use crate::cache::{Allocation, CacheManager, CacheNamespace, Hit, Segment};
+use crate::queue::PromptCharge;
+use crate::snapshots::Snapshots;
 use crate::{Media, MediaSpan, SeqId, Share, Submission, TenantId, TokenId, Variant};
 
 #[derive(Debug)]
 pub struct Sequence {
     pub id: SeqId,
-    pub family: Family,
+    pub namespace: CacheNamespace,
     pub arrival: Arrival,
     pub share: Share,
     pub priority: i32,
     /// The step of its latest row or admission. When not all fit in a step, the earliest go first.
     pub last_turn: u64,
-    pub bill: Bill,
-    pub checkpoints: Checkpoints,
+    pub prompt_charge: PromptCharge,
+    pub snapshots: Snapshots,
     /// The blocks that it last failed to get, by pool. Until there are that many, its prompt is not
     /// looked up again.
     pub last_needs: Vec<usize>,
@@ -37,10 +37,10 @@ pub struct Sequence {
     /// No plan goes past this: the final length, or the first that is too long for its variant.
     max_len: usize,
     /// Tokens that uncommitted plans are drawing. They follow `tokens`, with values yet unknown.
-    drawing: usize,
+    in_flight_tokens: usize,
     /// Positions that are computed once every plan so far has run.
     planned: usize,
-    lease: Lease,
+    allocation: Allocation,
     spare: Spare,
 }
 
@@ -65,7 +65,7 @@ impl Sequence {
         arrival: Arrival,
         max_sequence_tokens: usize,
         short_context: Option<usize>,
-        checkpoints: Checkpoints,
+        snapshots: Snapshots,
     ) -> Self {
         let Submission {
             seq,
@@ -87,30 +87,30 @@ impl Sequence {
         let variant = Variant { adapter, is_long };
         Self {
             id: seq,
-            family: Family { tenant, scope, variant, first_token: prompt[0] },
+            namespace: CacheNamespace { tenant, scope, variant, first_token: prompt[0] },
             arrival,
             share,
             priority,
             last_turn: 0,
-            bill: Bill::default(),
-            checkpoints,
+            prompt_charge: PromptCharge::default(),
+            snapshots,
             last_needs: Vec::new(),
-            media: Media { spans: media.into(), owner: (tenant, scope) },
+            media: Media { spans: media.into(), tenant, scope },
             encoded: 0,
             prompt_len: prompt.len(),
             computes_whole_prompt,
             final_len,
             max_len: final_len.min(first_long_len.unwrap_or(final_len)),
             tokens: prompt,
-            drawing: 0,
+            in_flight_tokens: 0,
             planned: 0,
-            lease: Lease::default(),
+            allocation: Allocation::default(),
             spare: Spare::default(),
         }
     }
 
     pub fn tenant(&self) -> TenantId {
-        self.family.tenant
+        self.namespace.tenant
     }
 
     pub fn prompt(&self) -> &[TokenId] {
@@ -125,30 +125,30 @@ impl Sequence {
 
     /// The positions that are yet to be planned. The last token of a reply is never fed back.
     pub fn ahead(&self) -> Range<usize> {
-        self.planned..self.len() - usize::from(self.is_drawing_last_token())
+        self.planned..self.len() - usize::from(self.is_sampling_last_token())
     }
 
     /// Whether it is running, and has yet to give the cache its tokens up to `position`.
     pub fn will_publish(&self, position: usize) -> bool {
-        self.planned < position && self.lease.is_publishing()
+        self.planned < position && self.allocation.is_publishing()
     }
 
     /// The length once every plan so far is committed, if none of them stops the sequence.
     pub fn len(&self) -> usize {
-        self.tokens.len() + self.drawing
+        self.tokens.len() + self.in_flight_tokens
     }
 
-    fn is_drawing_last_token(&self) -> bool {
-        self.drawing > 0 && self.len() == self.max_len
+    fn is_sampling_last_token(&self) -> bool {
+        self.in_flight_tokens > 0 && self.len() == self.max_len
     }
 
     pub fn demand(&self) -> Demand {
-        if self.is_drawing_last_token() || self.planned == self.len() {
+        if self.is_sampling_last_token() || self.planned == self.len() {
             Demand::Nothing
         } else if self.planned >= self.prompt_len && self.planned + 1 == self.len() {
             Demand::Decode
         } else {
-            let end = self.checkpoints.next_cut(self.planned).unwrap_or(self.tokens.len());
+            let end = self.snapshots.next_cut(self.planned).unwrap_or(self.tokens.len());
             let spans = &self.media.spans;
             let awaited =
                 spans[MediaSpan::within(spans, self.planned.max(self.encoded)..end)].first();
@@ -164,17 +164,17 @@ impl Sequence {
         MediaSpan::within(&self.media.spans, self.planned..self.planned.saturating_add(tokens))
     }
 
-    pub fn start_running(&mut self, memory: &mut Memory, hit: &Hit, step: u64) {
-        self.lease = Lease::new(memory, self.family, hit, self.ahead().end);
+    pub fn start_running(&mut self, cache: &mut CacheManager, hit: &Hit, step: u64) {
+        self.allocation = Allocation::new(cache, self.namespace, hit, self.ahead().end);
         (self.planned, self.encoded) = (hit.tokens, 0);
         self.last_turn = step;
         self.last_needs.clear();
     }
 
     /// Leaves what it computed to the cache. Its tokens stay, even one in flight.
-    pub fn stop_running(&mut self, memory: &mut Memory) {
-        self.publish(memory, Some(Worth::Unproven));
-        std::mem::take(&mut self.lease).release(memory);
+    pub fn stop_running(&mut self, cache: &mut CacheManager) {
+        self.publish(cache, Some(Segment::Probationary));
+        std::mem::take(&mut self.allocation).release(cache);
         self.planned = 0;
     }
 
@@ -185,21 +185,21 @@ impl Sequence {
 
     /// It must hold no memory.
     pub fn become_long(&mut self) {
-        (self.family.variant.is_long, self.max_len) = (true, self.final_len);
+        (self.namespace.variant.is_long, self.max_len) = (true, self.final_len);
     }
 
-    pub fn stop_publishing(&mut self, memory: &mut Memory) {
-        self.lease.stop_publishing(memory);
+    pub fn stop_publishing(&mut self, cache: &mut CacheManager) {
+        self.allocation.stop_publishing(cache);
     }
 
-    pub fn is_outgrown(&self, memory: &Memory) -> bool {
-        self.lease.is_outgrown(memory, &self.ahead())
+    pub fn is_outgrown(&self, cache: &CacheManager) -> bool {
+        self.allocation.is_outgrown(cache, &self.ahead())
     }
 
     /// Returns whether it now has all the blocks that it needs.
-    pub fn try_grow(&mut self, memory: &mut Memory) -> bool {
-        self.lease.grow(memory, &self.ahead());
-        !self.is_outgrown(memory)
+    pub fn try_grow(&mut self, cache: &mut CacheManager) -> bool {
+        self.allocation.grow(cache, &self.ahead());
+        !self.is_outgrown(cache)
     }
 
     /// The most tokens that may yet be drawn.

@@ -1,7 +1,7 @@
 //! A sequence's row from start to end: planned, lengthened by a draft, settled and recorded.
 
 use super::Sequence;
-use crate::memory::{Memory, Worth};
+use crate::cache::{CacheManager, Segment};
 use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, End, Input, Outcome, Progress, Row, TokenId};
 
 /// The buffers of a committed row, for the next: allocating them took a quarter of a plan.
@@ -13,8 +13,8 @@ pub(super) struct Spare {
 
 impl Sequence {
     /// Plans the next `count` tokens of its demand, unless it has to wait a step for a slot.
-    pub fn next_row(&mut self, memory: &mut Memory, count: usize, step: u64) -> Option<Row> {
-        if !self.lease.claim_slot(memory) {
+    pub fn next_row(&mut self, cache: &mut CacheManager, count: usize, step: u64) -> Option<Row> {
+        if !self.allocation.claim_slot(cache) {
             return None;
         }
         let (start, end) = (self.planned, self.planned + count);
@@ -26,11 +26,11 @@ impl Sequence {
         };
         let samples = end == self.len() && end < self.max_len;
         self.planned = end;
-        self.drawing += usize::from(samples);
+        self.in_flight_tokens += usize::from(samples);
         self.last_turn = step;
         let mut tables = std::mem::take(&mut self.spare.tables);
-        self.lease.copy_tables(end, &mut tables);
-        let state = self.lease.state_move(memory, start);
+        self.allocation.copy_tables(end, &mut tables);
+        let state = self.allocation.state_move(cache, start);
         Some(Row {
             seq: self.id,
             start,
@@ -39,12 +39,12 @@ impl Sequence {
             tables,
             state,
             media: self.media.clone(),
-            variant: self.family.variant,
+            variant: self.namespace.variant,
         })
     }
 
     /// Lengthens its newest row, if that decodes a known token, by as much of `draft` as fits.
-    pub fn add_draft(&mut self, memory: &mut Memory, row: &mut Row, draft: &[TokenId]) {
+    pub fn add_draft(&mut self, cache: &mut CacheManager, row: &mut Row, draft: &[TokenId]) {
         let Input::Tokens(newest) = &mut row.input else { return };
         if !row.samples || newest.len() > 1 || row.start < self.prompt_len {
             return;
@@ -53,47 +53,47 @@ impl Sequence {
         let wanted = (self.planned + draft.len()).min(self.max_len - 1);
         let has_blocks = wanted <= self.planned.next_multiple_of(BLOCK_TOKENS);
         let end =
-            if has_blocks { wanted } else { self.lease.stretch(memory, &(row.start..wanted)) };
+            if has_blocks { wanted } else { self.allocation.stretch(cache, &(row.start..wanted)) };
         if end > self.planned {
             newest.extend(&draft[..end - self.planned]);
             row.input = Input::Drafted(std::mem::take(newest));
         }
         if !has_blocks {
-            self.lease.copy_tables(end, &mut row.tables);
+            self.allocation.copy_tables(end, &mut row.tables);
         }
     }
 
     /// What must be copied before its next row is run.
     pub fn copies(&self) -> &[BlockCopy] {
-        self.lease.copies()
+        self.allocation.copies()
     }
 
     /// Follows [`Self::next_row`], once the plan has all of its rows.
-    pub fn settle(&mut self, row: &Row, memory: &mut Memory) {
-        self.lease.settle(memory, &self.ahead());
-        self.publish(memory, self.checkpoints.due_after(&(row.start..self.planned)));
+    pub fn settle(&mut self, row: &Row, cache: &mut CacheManager) {
+        self.allocation.settle(cache, &self.ahead());
+        self.publish(cache, self.snapshots.due_after(&(row.start..self.planned)));
     }
 
-    pub(super) fn publish(&mut self, memory: &mut Memory, checkpoint: Option<Worth>) {
+    pub(super) fn publish(&mut self, cache: &mut CacheManager, snapshot: Option<Segment>) {
         // The last token that was fed may still be on the device, and then no key can name it.
         let fed = &self.tokens[..self.planned.min(self.tokens.len())];
-        self.lease.publish_blocks(memory, fed);
-        if let Some(worth) = checkpoint
+        self.allocation.publish_blocks(cache, fed);
+        if let Some(segment) = snapshot
             && fed.len() == self.planned
         {
-            self.lease.publish_checkpoint(memory, fed, worth);
+            self.allocation.publish_snapshot(cache, fed, segment);
         }
     }
 
     /// Takes in what came of one of its rows, and adds it to `report`.
     pub fn record(
         &mut self,
-        memory: &mut Memory,
+        cache: &mut CacheManager,
         row: Row,
         outcomes: &[Outcome],
         report: &mut Vec<Progress>,
     ) {
-        self.drawing -= usize::from(row.samples);
+        self.in_flight_tokens -= usize::from(row.samples);
         if outcomes.is_empty() {
             report.extend(self.take_in(&row, None));
         }
@@ -101,8 +101,8 @@ impl Sequence {
         if !row.input.draft().is_empty() {
             let accepted = outcomes.len() - 1;
             self.planned += accepted;
-            self.publish(memory, None);
-            self.lease.keep_accepted(memory, accepted, &self.ahead());
+            self.publish(cache, None);
+            self.allocation.keep_accepted(cache, accepted, &self.ahead());
         }
         self.spare.tables = row.tables;
         if let Input::Tokens(input) | Input::Drafted(input) = row.input {
@@ -125,7 +125,8 @@ impl Sequence {
         };
         // A stop token too: a row that is already in flight has fed it to the model.
         self.tokens.extend(token);
-        let cached_tokens = self.bill.cached_tokens.expect("a sequence with a row has started");
+        let cached_tokens =
+            self.prompt_charge.cached_tokens.expect("a sequence with a row has started");
         Some(Progress { seq: self.id, token, end, cached_tokens })
     }
 }

@@ -1,22 +1,22 @@
 //! Ways in which caches are known to go wrong. The device checks every key and state that is read.
 
-use slabserve_scheduler::{Config, Outcome, PoolConfig, StateMove, Submission};
+use slabserve_scheduler::{Outcome, PoolConfig, SchedulerConfig, StateMove, Submission};
 
 use crate::script::{Script, every_model, hybrid, line, plain, request, seq, text, windowed};
 
 #[test]
-fn h1_a_state_is_never_rewound() {
+fn a_state_is_never_rewound() {
     let mut script = Script::new(hybrid());
     script.send(Submission { branch_points: vec![20], ..request('A', &text(1, 100), 1) });
     script.finish();
     // Four blocks of keys match, but the last state before them is at 20.
     assert_eq!(script.ask('B', &[text(1, 70), text(2, 9)].concat(), 1), 20);
-    assert_eq!(script.scheduler.stats().uncheckpointed_tokens, 64 - 20);
+    assert_eq!(script.scheduler.stats().unsnapshotted_tokens, 64 - 20);
     assert_eq!(script.ask('C', &[text(1, 19), text(2, 9)].concat(), 1), 0);
 }
 
 #[test]
-fn h2_a_turn_rendered_without_its_reasoning_resumes_before_the_generation_header() {
+fn a_turn_rendered_without_its_reasoning_resumes_before_the_generation_header() {
     for (config, history) in [(hybrid(), 200), (hybrid(), 5), (windowed(), 200)] {
         let mut script = Script::new(config);
         let first = request('A', &[text(1, history), text(2, 4)].concat(), 50);
@@ -27,8 +27,8 @@ fn h2_a_turn_rendered_without_its_reasoning_resumes_before_the_generation_header
 }
 
 #[test]
-fn h3_a_one_token_prompt_starts_from_zeros_in_a_used_slot() {
-    let mut script = Script::new(Config { state_slots: Some(1), ..hybrid() });
+fn a_one_token_prompt_starts_from_zeros_in_a_used_slot() {
+    let mut script = Script::new(SchedulerConfig { state_slots: Some(1), ..hybrid() });
     script.ask('A', &text(1, 30), 5);
     script.send(request('B', &text(1, 1), 2));
     let (first, second) = (script.plan(), script.plan());
@@ -38,18 +38,18 @@ fn h3_a_one_token_prompt_starts_from_zeros_in_a_used_slot() {
 }
 
 #[test]
-fn h6_keys_that_have_left_the_window_are_computed_again() {
-    let pools = vec![PoolConfig { window: Some(16), anchored: false, blocks: 100 }];
-    let mut script = Script::new(Config { pools, ..windowed() });
+fn keys_that_have_left_the_window_are_computed_again() {
+    let pools = vec![PoolConfig { window: Some(16), keeps_sink: false, blocks: 100 }];
+    let mut script = Script::new(SchedulerConfig { pools, ..windowed() });
     script.ask('A', &text(1, 50), 1);
     assert_eq!(script.ask('B', &[text(1, 30), text(2, 9)].concat(), 1), 0);
     assert_eq!(script.ask('C', &[text(1, 30), text(3, 9)].concat(), 1), 30);
 }
 
 #[test]
-fn h6_a_block_is_kept_while_a_query_sees_its_last_key() {
-    let pools = vec![PoolConfig { window: Some(16), anchored: false, blocks: 100 }];
-    let mut script = Script::new(Config { pools, prefix_cache: false, ..windowed() });
+fn a_block_is_kept_while_a_query_sees_its_last_key() {
+    let pools = vec![PoolConfig { window: Some(16), keeps_sink: false, blocks: 100 }];
+    let mut script = Script::new(SchedulerConfig { pools, prefix_cache: false, ..windowed() });
     script.submit('A', 30, 3);
     script.steps(1);
     let tables = [script.plan(), script.plan()].map(|plan| plan.rows[0].tables[0].first);
@@ -57,7 +57,7 @@ fn h6_a_block_is_kept_while_a_query_sees_its_last_key() {
 }
 
 #[test]
-fn c5_a_full_hit_leaves_a_token_to_compute() {
+fn a_full_hit_leaves_a_token_to_compute() {
     for (config, row) in [(plain(), "B 48..64?"), (windowed(), "B 63?"), (hybrid(), "B 63?")] {
         let mut script = Script::new(config);
         script.ask('A', &text(1, 64), 5);
@@ -67,7 +67,7 @@ fn c5_a_full_hit_leaves_a_token_to_compute() {
 }
 
 #[test]
-fn c5_the_last_token_of_a_reply_was_never_fed() {
+fn the_last_token_of_a_reply_was_never_fed() {
     for (config, cached) in [(plain(), 16), (hybrid(), 31)] {
         let mut script = Script::new(config);
         script.ask('A', &text(1, 30), 2);
@@ -76,7 +76,7 @@ fn c5_the_last_token_of_a_reply_was_never_fed() {
 }
 
 #[test]
-fn c5_the_state_of_a_row_that_ran_past_its_stop_includes_the_stop() {
+fn the_state_of_a_row_that_ran_past_its_stop_includes_the_stop() {
     let mut script = Script::new(hybrid());
     script.send(request('A', &text(1, 30), 9));
     script.steps(1);
@@ -89,7 +89,7 @@ fn c5_the_state_of_a_row_that_ran_past_its_stop_includes_the_stop() {
 }
 
 #[test]
-fn c8_nothing_stays_cached_after_a_failure_even_of_a_cancelled_sequence() {
+fn nothing_stays_cached_after_a_failure_even_of_a_cancelled_sequence() {
     for (config, is_cancelled) in every_model().into_iter().zip([false, true, false, true]) {
         let mut script = Script::new(config);
         script.ask('K', &text(2, 100), 1);

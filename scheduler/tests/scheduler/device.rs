@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use slabserve_scheduler::{
-    BLOCK_TOKENS, BlockId, BlockTable, CacheScope, Config, Input, Outcome, Plan, Row, SeqId,
-    Submission, TenantId, TokenId,
+    BLOCK_TOKENS, BlockId, BlockTable, CacheScope, Input, Outcome, Plan, Row, SchedulerConfig,
+    SeqId, Submission, TenantId, TokenId,
 };
 
 pub struct Device {
-    config: Config,
+    config: SchedulerConfig,
     pools: Vec<BTreeMap<BlockId, [Option<Value>; BLOCK_TOKENS]>>,
     /// The state, then what it would be after each token of the draft that is noted there.
     slots: BTreeMap<u32, Vec<Value>>,
@@ -44,7 +44,7 @@ struct Sequence {
 }
 
 impl Device {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &SchedulerConfig) -> Self {
         let (slots, sequences, names, last_sampled, failed) = Default::default();
         let pools = vec![BTreeMap::new(); config.pools.len()];
         Self { config: config.clone(), pools, slots, sequences, names, last_sampled, failed }
@@ -66,8 +66,8 @@ impl Device {
         self.failed |= self.sequences[&seq].bit;
     }
 
-    /// `draw` is given all the tokens of each sequence that samples.
-    pub fn run(&mut self, plan: &Plan, draw: fn(SeqId, &[TokenId]) -> Outcome) -> Vec<Outcome> {
+    /// `sample` is given all the tokens of each sequence that samples.
+    pub fn run(&mut self, plan: &Plan, sample: fn(SeqId, &[TokenId]) -> Outcome) -> Vec<Outcome> {
         check_aliasing(plan);
         for copy in &plan.copies {
             let pool = &mut self.pools[copy.pool];
@@ -75,7 +75,10 @@ impl Device {
         }
         for row in &plan.rows {
             let sequence = self.sequences.get_mut(&row.seq).unwrap();
-            row.input.draft().iter().for_each(|&guess| sequence.push(guess, &mut self.names));
+            row.input
+                .draft()
+                .iter()
+                .for_each(|&draft_token| sequence.push(draft_token, &mut self.names));
             self.check_shape(row);
             let sources = self.read(row);
             self.write(row, sources);
@@ -93,7 +96,7 @@ impl Device {
             sequence.tokens.truncate(known);
             sequence.prefixes.truncate(known + 1);
             for index in 0.. {
-                let outcome = draw(row.seq, &sequence.tokens);
+                let outcome = sample(row.seq, &sequence.tokens);
                 let token = match outcome {
                     Outcome::Token(token) | Outcome::Stop(token) => token,
                     Outcome::Failed => 0,
@@ -122,9 +125,9 @@ impl Device {
         for (table, pool) in row.tables.iter().zip(&self.config.pools) {
             assert_eq!(table.first + table.blocks.len(), end_of(row).div_ceil(BLOCK_TOKENS));
             assert!(table.blocks.iter().all(|block| (block.0 as usize) < pool.blocks));
-            assert_eq!(table.anchor.is_some(), pool.anchored && table.first > 0);
-            let held = table.blocks.len() + table.anchor.iter().len();
-            assert!(held <= pool.most_held(self.config.step_tokens));
+            assert_eq!(table.sink_block.is_some(), pool.keeps_sink && table.first > 0);
+            let held = table.blocks.len() + table.sink_block.iter().len();
+            assert!(held <= pool.most_held(self.config.max_batch_tokens));
         }
         assert_eq!(row.state.is_some(), self.config.state_slots.is_some());
         assert!(row.state.is_none_or(|state| Some(state.to.0 as usize) < self.config.state_slots));
@@ -153,10 +156,10 @@ impl Device {
         for ((table, pool), config) in row.tables.iter().zip(&self.pools).zip(&self.config.pools) {
             let first = config.window.map_or(0, |window| (row.start + 1).saturating_sub(window));
             assert!(table.first * BLOCK_TOKENS <= first, "{row:?} lacks a visible key");
-            let anchor = table.anchor.map(|_| 0);
-            for base in (table.first * BLOCK_TOKENS..end).step_by(BLOCK_TOKENS).chain(anchor) {
+            let sink_block = table.sink_block.map(|_| 0);
+            for base in (table.first * BLOCK_TOKENS..end).step_by(BLOCK_TOKENS).chain(sink_block) {
                 let block = &pool[&block_at(table, base)];
-                let first = if config.anchored && base == 0 { 0 } else { first };
+                let first = if config.keeps_sink && base == 0 { 0 } else { first };
                 for position in first.max(base)..end.min(base + BLOCK_TOKENS) {
                     let key = block[position - base].expect("the key has been written");
                     assert!(key.prefix == prefixes[position + 1], "wrong key {position}: {row:?}");
@@ -239,8 +242,8 @@ impl Names {
 }
 
 fn block_at(table: &BlockTable, position: usize) -> BlockId {
-    let anchor = table.anchor.filter(|_| position < BLOCK_TOKENS);
-    anchor.unwrap_or_else(|| table.blocks[position / BLOCK_TOKENS - table.first])
+    let sink_block = table.sink_block.filter(|_| position < BLOCK_TOKENS);
+    sink_block.unwrap_or_else(|| table.blocks[position / BLOCK_TOKENS - table.first])
 }
 
 pub fn end_of(row: &Row) -> usize {

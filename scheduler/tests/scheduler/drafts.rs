@@ -1,6 +1,6 @@
 //! Drafts, step by step. The right token for a position is the position itself.
 
-use slabserve_scheduler::{Config, End, Plan};
+use slabserve_scheduler::{End, Plan, SchedulerConfig};
 
 use crate::script::{Script, every_model, hybrid, line, request, roomy, seq, text, with_blocks};
 
@@ -22,7 +22,7 @@ fn a_draft_is_kept_up_to_its_first_wrong_token() {
 }
 
 #[test]
-fn h4_the_next_row_replays_the_accepted_tokens_even_if_it_has_no_draft() {
+fn the_next_row_replays_the_accepted_tokens_even_if_it_has_no_draft() {
     let replayed = |plan: &Plan| (line(plan), plan.rows[0].state.unwrap().replayed);
     let mut script = Script::new(hybrid());
     script.submit('A', 4, 9);
@@ -46,7 +46,7 @@ fn a_reply_that_ends_in_a_draft_is_cached_up_to_its_end() {
         script.scheduler.propose(seq('A'), vec![29, 30, 31]);
         assert_eq!(script.finish(), ["A 28+3?"]);
         let sequel = [prompt, script.reply('A').0, text(2, 3)].concat();
-        // Twice, since the first must leave the checkpoint as it was.
+        // Twice, since the first must leave the snapshot as it was.
         assert_eq!(script.ask('B', &sequel, 2), 32);
         assert_eq!(script.ask('C', &sequel[..33], 2), 32);
     }
@@ -54,7 +54,7 @@ fn a_reply_that_ends_in_a_draft_is_cached_up_to_its_end() {
 
 #[test]
 fn a_draft_gets_only_the_budget_that_prefill_leaves() {
-    let mut script = Script::new(Config { step_tokens: 8, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 8, ..roomy() });
     script.submit('A', 4, 99);
     script.steps(1);
     script.submit('B', 12, 1);

@@ -1,7 +1,7 @@
 //! How tenants share seats and blocks. The first tenant has capitals, the second small letters.
 
 use rand::{RngExt, SeedableRng};
-use slabserve_scheduler::{Config, Refusal, Share, Submission, TenantId};
+use slabserve_scheduler::{Refusal, SchedulerConfig, Share, Submission, TenantId};
 
 use crate::script::{Script, request, roomy, with_blocks};
 use crate::workload::Rng;
@@ -35,7 +35,7 @@ fn drawn(script: &Script) -> [f64; 2] {
 
 #[test]
 fn a_flood_delays_another_tenant_by_one_request() {
-    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
     submit_all(&mut script, "ABCDEFa", 10, 5);
     script.finish();
     assert_eq!(script.ended(), "AaBCDEF");
@@ -43,7 +43,7 @@ fn a_flood_delays_another_tenant_by_one_request() {
 
 #[test]
 fn tenants_get_equal_tokens_not_equal_requests() {
-    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
     submit_all(&mut script, "ABC", 30, 6);
     submit_all(&mut script, "abcdefg", 10, 2);
     script.finish();
@@ -52,7 +52,7 @@ fn tenants_get_equal_tokens_not_equal_requests() {
 
 #[test]
 fn idle_time_earns_no_credit() {
-    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
     submit_all(&mut script, "ABCDEFGH", 10, 1);
     script.steps(5);
     submit_all(&mut script, "abcde", 10, 1);
@@ -62,7 +62,7 @@ fn idle_time_earns_no_credit() {
 
 #[test]
 fn service_that_kept_nobody_waiting_is_not_held_against_a_tenant() {
-    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
     submit_all(&mut script, "a", 10, 500);
     script.finish();
     submit_all(&mut script, "ABCDEb", 10, 5);
@@ -90,7 +90,7 @@ fn the_oldest_sequence_is_spared_whoever_owns_it() {
 
 #[test]
 fn tenants_take_turns_when_they_outnumber_the_budget() {
-    let mut script = Script::new(Config { step_tokens: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 1, ..roomy() });
     submit_all(&mut script, "A", 30, 1);
     submit_all(&mut script, "a", 2, 1);
     assert_eq!(script.steps(5), ["A 0", "A 1", "a 0", "A 2", "a 1?"]);
@@ -98,7 +98,7 @@ fn tenants_take_turns_when_they_outnumber_the_budget() {
 
 #[test]
 fn behind_200_of_another_tenants_requests_one_waits_for_a_single_seat() {
-    let mut script = Script::new(Config { max_running: 4, max_waiting: 200, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 4, max_waiting: 200, ..roomy() });
     (0..204).for_each(|at| script.send(numbered(2 * at, Share::default(), 10, 30)));
     script.steps(5);
     script.send(numbered(1, Share::default(), 10, 1));
@@ -108,8 +108,8 @@ fn behind_200_of_another_tenants_requests_one_waits_for_a_single_seat() {
 
 #[test]
 fn backlogged_tenants_are_served_by_weight_whichever_resource_is_short() {
-    let short_of_slots = Config { state_slots: Some(3), ..roomy() };
-    let short_of_budget = Config { step_tokens: 6, ..roomy() };
+    let short_of_slots = SchedulerConfig { state_slots: Some(3), ..roomy() };
+    let short_of_budget = SchedulerConfig { max_batch_tokens: 6, ..roomy() };
     for config in [roomy(), with_blocks(20), short_of_slots, short_of_budget] {
         let (mut script, mut rng) = (Script::new(config.clone()), Rng::seed_from_u64(3));
         for at in 0..1000 {
@@ -126,7 +126,8 @@ fn backlogged_tenants_are_served_by_weight_whichever_resource_is_short() {
 
 #[test]
 fn a_token_costs_more_if_its_sequence_holds_more_than_a_seats_worth_of_memory() {
-    let mut script = Script::new(Config { max_running: 2, prefix_cache: true, ..with_blocks(40) });
+    let mut script =
+        Script::new(SchedulerConfig { max_num_seqs: 2, prefix_cache: true, ..with_blocks(40) });
     // Their long prompt is cached, so only its memory sets the first tenant apart.
     (0..200)
         .for_each(|at| script.send(numbered(at, Share::default(), [590, 2][at as usize % 2], 15)));
@@ -137,7 +138,7 @@ fn a_token_costs_more_if_its_sequence_holds_more_than_a_seats_worth_of_memory() 
 
 #[test]
 fn the_prefill_budget_is_shared_by_weight() {
-    let mut script = Script::new(Config { step_tokens: 100, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 100, ..roomy() });
     script.send(of_tenant(weighing(3.0), 'A', 500, 1));
     script.send(of_tenant(weighing(1.0), 'a', 500, 1));
     assert_eq!(script.steps(1), ["A 0..75, a 0..25"]);
@@ -145,7 +146,7 @@ fn the_prefill_budget_is_shared_by_weight() {
 
 #[test]
 fn priority_orders_a_tenants_own_requests_and_no_others() {
-    let mut script = Script::new(Config { max_running: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
     for (name, priority) in [('A', 0), ('B', 0), ('C', -5), ('D', -9), ('a', 7), ('b', 7)] {
         script.send(Submission { priority, ..of_tenant(Share::default(), name, 10, 5) });
     }
@@ -156,7 +157,7 @@ fn priority_orders_a_tenants_own_requests_and_no_others() {
 #[test]
 fn a_tenant_at_its_limits_holds_nobody_else_up() {
     let share = Share { max_running: 2, max_waiting: 1, ..Share::default() };
-    let mut script = Script::new(Config { max_waiting: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_waiting: 1, ..roomy() });
     "ABC".chars().for_each(|name| script.send(of_tenant(share, name, 1, 1)));
     let refusal = script.try_send(of_tenant(share, 'D', 1, 1));
     assert_eq!(refusal, Err(Refusal::TenantQueueFull { limit: 1 }));
@@ -166,7 +167,7 @@ fn a_tenant_at_its_limits_holds_nobody_else_up() {
 
 #[test]
 fn a_full_queue_still_has_an_equal_part_for_another_tenant() {
-    let mut script = Script::new(Config { max_running: 1, max_waiting: 4, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, max_waiting: 4, ..roomy() });
     submit_all(&mut script, "ABCDEab", 1, 1);
     for (tenant, name) in [(0, 'F'), (1, 'c')] {
         assert_eq!(script.submit_as(tenant, name, 1, 1), Err(Refusal::QueueFull { limit: 4 }));

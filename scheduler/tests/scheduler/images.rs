@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{
-    Config, EncoderConfig, Grid, MediaKey, MediaSpan, Outcome, Scheduler, Submission, TenantId,
+    Grid, MediaKey, MediaSpan, Outcome, Scheduler, SchedulerConfig, Submission, TenantId,
+    VisionConfig,
 };
 
 use crate::script::{every_model, line, plain, request, seq, text};
@@ -20,18 +21,18 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(config: Config, budget: u64, cache_tokens: usize) -> Self {
+    fn new(config: SchedulerConfig, budget: u64, cache_tokens: usize) -> Self {
         let scheduler =
-            Scheduler::new(config).unwrap().with_encoder(EncoderConfig { budget, cache_tokens });
+            Scheduler::new(config).unwrap().with_vision(VisionConfig { budget, cache_tokens });
         Self { scheduler, budget, results: HashMap::new(), cached_tokens: 0, ended: 0 }
     }
 
     /// The work of the encoder's turn, and then the plan.
     fn step(&mut self) -> String {
-        let (turn, mut work) = (self.scheduler.plan_encoding(), 0);
+        let (turn, mut work) = (self.scheduler.plan_vision(), 0);
         turn.dropped.iter().for_each(|key| assert!(self.results.remove(key).is_some()));
-        for slice in turn.slices {
-            work += slice.until - self.results.insert(slice.key, slice.until).unwrap_or(0);
+        for chunk in turn.chunks {
+            work += chunk.until - self.results.insert(chunk.key, chunk.until).unwrap_or(0);
         }
         assert!(work <= self.budget);
         let Some(plan) = self.scheduler.plan() else { return format!("{work}:") };
@@ -73,15 +74,15 @@ impl Bench {
     }
 }
 
-fn picture(content: u8, start: usize, tokens: usize, work: u64) -> MediaSpan {
+fn image(content: u8, start: usize, tokens: usize, work: u64) -> MediaSpan {
     MediaSpan { tokens: start..start + tokens, digest: [content; 32], work, grid: None }
 }
 
 #[test]
-fn a_stream_keeps_going_while_a_picture_is_encoded_in_slices() {
-    let mut bench = Bench::new(Config { step_tokens: 16, ..plain() }, 10, 0);
+fn a_stream_keeps_going_while_an_image_is_encoded_in_slices() {
+    let mut bench = Bench::new(SchedulerConfig { max_batch_tokens: 16, ..plain() }, 10, 0);
     bench.scheduler.submit(request('A', &text(1, 2), 6)).unwrap();
-    let media = vec![picture(1, 4, 20, 25)];
+    let media = vec![image(1, 4, 20, 25)];
     bench.scheduler.submit(Submission { media, ..request('B', &text(2, 26), 1) }).unwrap();
     let expected = [
         "10: A 0..2?, B 0..4",
@@ -98,7 +99,7 @@ fn a_stream_keeps_going_while_a_picture_is_encoded_in_slices() {
 fn tenants_take_turns_at_the_encoder() {
     let mut bench = Bench::new(plain(), 10, 0);
     for (tenant, name, work) in [(0, 'A', 1000), (0, 'B', 10), (1, 'C', 10)] {
-        let media = vec![picture(name as u8, 0, 4, work)];
+        let media = vec![image(name as u8, 0, 4, work)];
         let submission =
             Submission { media, tenant: TenantId(tenant), ..request(name, &text(1, 5), 1) };
         bench.scheduler.submit(submission).unwrap();
@@ -107,12 +108,12 @@ fn tenants_take_turns_at_the_encoder() {
 }
 
 #[test]
-fn pictures_that_were_begun_and_left_never_block_the_encoder() {
+fn images_that_were_begun_and_left_never_block_the_encoder() {
     let mut bench = Bench::new(plain(), 10, 0);
     for (tenant, [left, stays]) in (0..).zip([['A', 'a'], ['B', 'b'], ['C', 'c'], ['D', 'd']]) {
         for (name, media) in [
-            (left, vec![picture(1, 0, 4, 1000)]),
-            (stays, vec![picture(2, 0, 4, 10), picture(1, 4, 4, 1000)]),
+            (left, vec![image(1, 0, 4, 1000)]),
+            (stays, vec![image(2, 0, 4, 10), image(1, 4, 4, 1000)]),
         ] {
             let submission =
                 Submission { media, tenant: TenantId(tenant), ..request(name, &text(1, 9), 1) };
@@ -127,10 +128,10 @@ fn pictures_that_were_begun_and_left_never_block_the_encoder() {
 }
 
 #[test]
-fn c6_both_caches_go_by_a_pictures_content_and_its_tenant() {
+fn both_caches_go_by_an_images_content_and_its_tenant() {
     let mut bench = Bench::new(plain(), 100, 100);
     let showing = |name, topic, content| Submission {
-        media: vec![picture(content, 32, 40, 5)],
+        media: vec![image(content, 32, 40, 5)],
         ..request(name, &text(topic, 81), 1)
     };
     assert_eq!(bench.ask(showing('A', 1, 1)), (0, 40));
@@ -143,20 +144,20 @@ fn c6_both_caches_go_by_a_pictures_content_and_its_tenant() {
 }
 
 #[test]
-fn i6_places_follow_a_grid_and_then_carry_on_from_it() {
+fn places_follow_a_grid_and_then_carry_on_from_it() {
     let grid = Some(Grid { origin: [2, 2, 2], columns: 3, next: 5 });
-    let spans = [MediaSpan { grid, ..picture(1, 2, 6, 1) }];
-    let places = [1, 2, 4, 6, 8, 9].map(|position| MediaSpan::place(&spans, position));
+    let spans = [MediaSpan { grid, ..image(1, 2, 6, 1) }];
+    let places = [1, 2, 4, 6, 8, 9].map(|position| MediaSpan::rope_position(&spans, position));
     assert_eq!(places, [[1; 3], [2; 3], [2, 2, 4], [2, 3, 3], [5; 3], [6; 3]]);
 }
 
 #[test]
-fn every_request_ends_and_reads_only_finished_pictures_in_any_history() {
+fn every_request_ends_and_reads_only_finished_images_in_any_history() {
     let mut preemptions = 0;
     for seed in 0..300 {
         let rng = &mut Rng::seed_from_u64(seed);
         let mut config = every_model()[seed as usize % 4].clone();
-        config.step_tokens = pick(rng, &[1, 7, 64]);
+        config.max_batch_tokens = pick(rng, &[1, 7, 64]);
         config.pools.iter_mut().for_each(|pool| pool.blocks = 14);
         let mut bench = Bench::new(config, pick(rng, &[1, 10, 1000]), pick(rng, &[0, 30, 1000]));
         let mut cancelled = 0;
@@ -164,7 +165,7 @@ fn every_request_ends_and_reads_only_finished_pictures_in_any_history() {
             let (mut media, mut end) = (Vec::new(), 0);
             for _ in 0..rng.random_range(0..4) {
                 let content = rng.random_range(1..8);
-                let span = picture(
+                let span = image(
                     content,
                     end + rng.random_range(0..3),
                     3 * content as usize,

@@ -1,12 +1,13 @@
 //! Ways in which schedulers are known to go wrong.
 
-use slabserve_scheduler::{Config, End, Refusal};
+use slabserve_scheduler::{End, Refusal, SchedulerConfig};
 
 use crate::script::{Script, roomy, seq, with_blocks};
 
 #[test]
-fn c1_cancelling_at_any_stage_frees_everything_at_once() {
-    let mut script = Script::new(Config { max_running: 2, step_tokens: 32, ..roomy() });
+fn cancelling_at_any_stage_frees_everything_at_once() {
+    let mut script =
+        Script::new(SchedulerConfig { max_num_seqs: 2, max_batch_tokens: 32, ..roomy() });
     let baseline = script.scheduler.stats();
     script.submit('D', 4, 9); // decoding
     script.submit('P', 400, 9); // in prefill
@@ -23,8 +24,8 @@ fn c1_cancelling_at_any_stage_frees_everything_at_once() {
 }
 
 #[test]
-fn c2_a_prompt_larger_than_the_pool_is_refused_at_once() {
-    let mut script = Script::new(Config { max_sequence_tokens: 1024, ..with_blocks(16) });
+fn a_prompt_larger_than_the_pool_is_refused_at_once() {
+    let mut script = Script::new(SchedulerConfig { max_sequence_tokens: 1024, ..with_blocks(16) });
     assert_eq!(script.scheduler.max_sequence_tokens(), 256);
     let refusal = Refusal::PromptTooLong { tokens: 300, limit: 256 };
     assert_eq!(script.submit_as(0, 'A', 300, 1), Err(refusal));
@@ -32,16 +33,16 @@ fn c2_a_prompt_larger_than_the_pool_is_refused_at_once() {
 }
 
 #[test]
-fn c2_a_sequence_that_outgrows_the_pool_ends_with_length() {
-    let mut script = Script::new(Config { max_sequence_tokens: 1024, ..with_blocks(16) });
+fn a_sequence_that_outgrows_the_pool_ends_with_length() {
+    let mut script = Script::new(SchedulerConfig { max_sequence_tokens: 1024, ..with_blocks(16) });
     script.submit('A', 200, 500);
     script.finish();
     assert_eq!(script.reply('A'), ((200..256).collect(), Some(End::Length)));
 }
 
 #[test]
-fn c3_prompts_that_do_not_fit_together_run_in_turn() {
-    let mut script = Script::new(Config { step_tokens: 64, ..with_blocks(10) });
+fn prompts_that_do_not_fit_together_run_in_turn() {
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 64, ..with_blocks(10) });
     script.submit('A', 112, 2);
     script.submit('B', 112, 2);
     assert_eq!(
@@ -52,7 +53,7 @@ fn c3_prompts_that_do_not_fit_together_run_in_turn() {
 }
 
 #[test]
-fn c3_a_crowd_on_a_small_pool_does_not_thrash() {
+fn a_crowd_on_a_small_pool_does_not_thrash() {
     for tenants in [1, 3] {
         let mut script = Script::new(with_blocks(64));
         for (index, name) in (0..).zip('A'..='Z') {
@@ -68,8 +69,8 @@ fn c3_a_crowd_on_a_small_pool_does_not_thrash() {
 }
 
 #[test]
-fn c3_a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
-    let mut script = Script::new(Config { max_running: 2, ..with_blocks(4) });
+fn a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 2, ..with_blocks(4) });
     script.submit('A', 15, 4);
     script.submit('B', 1, 1);
     // It would fit once B has gone, but A is about to need another block.
@@ -78,7 +79,7 @@ fn c3_a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
 }
 
 #[test]
-fn c3_small_prompts_do_not_pass_a_large_one_that_waits_for_blocks() {
+fn small_prompts_do_not_pass_a_large_one_that_waits_for_blocks() {
     let mut script = Script::new(with_blocks(10));
     script.submit('A', 20, 2);
     script.submit('L', 150, 1);
@@ -87,7 +88,7 @@ fn c3_small_prompts_do_not_pass_a_large_one_that_waits_for_blocks() {
 }
 
 #[test]
-fn c4_a_stream_decodes_in_every_step_of_a_long_prefill() {
+fn a_stream_decodes_in_every_step_of_a_long_prefill() {
     let mut script = Script::new(roomy());
     script.submit('A', 1, 100);
     script.steps(1);
@@ -97,7 +98,7 @@ fn c4_a_stream_decodes_in_every_step_of_a_long_prefill() {
 }
 
 #[test]
-fn c4_another_tenants_prompt_gets_an_equal_share() {
+fn another_tenants_prompt_gets_an_equal_share() {
     let mut script = Script::new(roomy());
     script.submit('L', 30_000, 1);
     script.steps(1);
@@ -106,7 +107,7 @@ fn c4_another_tenants_prompt_gets_an_equal_share() {
 }
 
 #[test]
-fn c4_a_short_prompt_passes_its_own_tenants_long_ones() {
+fn a_short_prompt_passes_its_own_tenants_long_ones() {
     let mut script = Script::new(roomy());
     script.submit('L', 32_000, 1);
     script.submit('M', 32_000, 1);
@@ -115,7 +116,7 @@ fn c4_a_short_prompt_passes_its_own_tenants_long_ones() {
 }
 
 #[test]
-fn c4_a_stream_of_short_prompts_does_not_hold_up_a_long_one() {
+fn a_stream_of_short_prompts_does_not_hold_up_a_long_one() {
     let mut script = Script::new(roomy());
     script.submit('L', 3_840, 1);
     ('a'..='z').for_each(|name| script.submit(name, 90, 1));

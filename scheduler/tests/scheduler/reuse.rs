@@ -1,6 +1,6 @@
 //! How much the prefix cache saves, for each kind of model.
 
-use slabserve_scheduler::{CacheScope, Config, End, PoolConfig, Submission, TenantId};
+use slabserve_scheduler::{CacheScope, End, PoolConfig, SchedulerConfig, Submission, TenantId};
 
 use crate::script::{
     Script, every_model, hybrid, line, plain, recurrent, request, seq, text, windowed,
@@ -36,7 +36,8 @@ fn hits_on_a_shared_prefix(script: &mut Script, names: impl Iterator<Item = char
 #[test]
 fn a_shared_prefix_is_found_without_a_branch_point() {
     for config in every_model() {
-        let few_slots = Config { state_slots: config.state_slots.and(Some(8)), ..config.clone() };
+        let few_slots =
+            SchedulerConfig { state_slots: config.state_slots.and(Some(8)), ..config.clone() };
         for config in [config, few_slots] {
             assert!(hits_on_a_shared_prefix(&mut Script::new(config), 'A'..='P') >= 14);
         }
@@ -53,21 +54,21 @@ fn a_repeated_prompt_recomputes_a_block_at_most() {
 }
 
 #[test]
-fn a_unique_prompt_pays_for_one_checkpoint_and_is_saved_at_intervals() {
-    let mut script = Script::new(Config { step_tokens: 1_500, ..hybrid() });
+fn a_unique_prompt_pays_for_one_snapshot_and_is_saved_at_intervals() {
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 1_500, ..hybrid() });
     script.send(request('A', &text(1, 4_000), 1));
     assert_eq!(script.finish(), ["A 0..1500", "A 1500..3000", "A 3000..3999", "A 3999?"]);
     assert_eq!(script.ask('B', &[text(1, 3_200), text(2, 9)].concat(), 1), 3_000);
     let stats = script.scheduler.stats();
-    assert_eq!((stats.cache_hit_tokens, stats.uncheckpointed_tokens), (3_000, 200));
+    assert_eq!((stats.cache_hit_tokens, stats.unsnapshotted_tokens), (3_000, 200));
 }
 
 #[test]
-fn unique_prompts_do_not_flush_a_checkpoint_that_has_been_hit() {
-    let small_window = vec![PoolConfig { window: Some(64), anchored: false, blocks: 50 }];
-    let few_slots = Config { state_slots: Some(4), ..hybrid() };
-    for config in [few_slots, Config { pools: small_window, ..windowed() }] {
-        let mut script = Script::new(Config { max_running: 2, ..config });
+fn unique_prompts_do_not_flush_a_snapshot_that_has_been_hit() {
+    let small_window = vec![PoolConfig { window: Some(64), keeps_sink: false, blocks: 50 }];
+    let few_slots = SchedulerConfig { state_slots: Some(4), ..hybrid() };
+    for config in [few_slots, SchedulerConfig { pools: small_window, ..windowed() }] {
+        let mut script = Script::new(SchedulerConfig { max_num_seqs: 2, ..config });
         hits_on_a_shared_prefix(&mut script, 'A'..='C');
         ('a'..='z').for_each(|name| script.send(request(name, &text(name as u32, 100), 9)));
         script.finish();
@@ -76,8 +77,8 @@ fn unique_prompts_do_not_flush_a_checkpoint_that_has_been_hit() {
 }
 
 #[test]
-fn checkpoints_that_were_hit_long_ago_do_not_keep_new_ones_out() {
-    let mut script = Script::new(Config { state_slots: Some(8), ..recurrent() });
+fn snapshots_that_were_hit_long_ago_do_not_keep_new_ones_out() {
+    let mut script = Script::new(SchedulerConfig { state_slots: Some(8), ..recurrent() });
     for name in 'a'..='z' {
         script.ask(name, &text(name as u32 / 2, 50), 5);
     }
@@ -86,8 +87,8 @@ fn checkpoints_that_were_hit_long_ago_do_not_keep_new_ones_out() {
 
 #[test]
 fn the_least_recently_used_prompt_goes_first_and_from_its_end() {
-    let pools = vec![PoolConfig { window: None, anchored: false, blocks: 9 }];
-    let mut script = Script::new(Config { pools, ..plain() });
+    let pools = vec![PoolConfig { window: None, keeps_sink: false, blocks: 9 }];
+    let mut script = Script::new(SchedulerConfig { pools, ..plain() });
     for (name, topic) in [('A', 1), ('B', 2), ('C', 1)] {
         script.ask(name, &text(topic, 65), 1);
     }
@@ -98,7 +99,7 @@ fn the_least_recently_used_prompt_goes_first_and_from_its_end() {
 }
 
 #[test]
-fn r8_a_prompt_that_must_be_computed_whole_takes_nothing_from_the_cache() {
+fn a_prompt_that_must_be_computed_whole_takes_nothing_from_the_cache() {
     for config in every_model() {
         let mut script = Script::new(config);
         script.ask('A', &text(1, 100), 1);
@@ -119,7 +120,7 @@ fn nothing_is_shared_across_tenants_or_scopes_or_with_the_cache_off() {
         script.finish();
         assert_eq!(script.scheduler.stats().cache_hit_tokens, 0);
 
-        let mut script = Script::new(Config { prefix_cache: false, ..config });
+        let mut script = Script::new(SchedulerConfig { prefix_cache: false, ..config });
         let baseline = script.scheduler.stats();
         "AB".chars().for_each(|name| script.send(same(name)));
         assert_eq!(script.finish(), ["A 0..100?, B 0..100?"]);
@@ -130,7 +131,8 @@ fn nothing_is_shared_across_tenants_or_scopes_or_with_the_cache_off() {
 #[test]
 fn a_prefix_in_flight_is_computed_once_and_holds_nobody_else_up() {
     let run = |config| {
-        let mut script = Script::new(Config { step_tokens: 64, max_waiting: 0, ..config });
+        let mut script =
+            Script::new(SchedulerConfig { max_batch_tokens: 64, max_waiting: 0, ..config });
         script.send(request('S', &text(9, 1), 4));
         for name in "ABC".chars() {
             script.send(request(name, &[text(1, 100), text(name as u32, 5)].concat(), 1));
@@ -154,7 +156,7 @@ fn a_prefix_in_flight_is_computed_once_and_holds_nobody_else_up() {
 #[test]
 fn a_follower_takes_over_where_a_cancelled_leader_left_off() {
     for config in every_model() {
-        let mut script = Script::new(Config { step_tokens: 64, ..config });
+        let mut script = Script::new(SchedulerConfig { max_batch_tokens: 64, ..config });
         "ABC".chars().for_each(|name| script.send(request(name, &text(1, 200), 1)));
         assert_eq!(script.steps(1), ["A 0..64"]);
         script.scheduler.cancel(seq('A'));
@@ -165,8 +167,8 @@ fn a_follower_takes_over_where_a_cancelled_leader_left_off() {
 
 #[test]
 fn a_preempted_sequence_resumes_from_the_cache() {
-    let pools = vec![PoolConfig { window: None, anchored: false, blocks: 6 }];
-    let mut script = Script::new(Config { pools, ..plain() });
+    let pools = vec![PoolConfig { window: None, keeps_sink: false, blocks: 6 }];
+    let mut script = Script::new(SchedulerConfig { pools, ..plain() });
     script.send(request('A', &text(1, 32), 3));
     script.send(request('B', &text(2, 64), 3));
     assert_eq!(script.finish(), ["A 0..32?, B 0..64?", "A 32?", "A 33?", "B 48..65?", "B 65?"]);
@@ -175,7 +177,7 @@ fn a_preempted_sequence_resumes_from_the_cache() {
 
 #[test]
 fn one_slot_serves_requests_in_turn_and_keeps_the_last_reply() {
-    let mut script = Script::new(Config { state_slots: Some(1), ..recurrent() });
+    let mut script = Script::new(SchedulerConfig { state_slots: Some(1), ..recurrent() });
     script.send(request('A', &text(1, 20), 2));
     script.send(request('B', &text(2, 20), 2));
     assert_eq!(script.finish(), ["A 0..20?", "A 20?", "B 0..20?", "B 20?"]);
@@ -185,8 +187,8 @@ fn one_slot_serves_requests_in_turn_and_keeps_the_last_reply() {
 #[test]
 fn a_partly_filled_block_is_copied_unless_the_pool_has_no_other() {
     for (blocks, copies) in [(3, 1), (2, 0)] {
-        let pools = vec![PoolConfig { window: None, anchored: false, blocks }];
-        let mut script = Script::new(Config { pools, ..hybrid() });
+        let pools = vec![PoolConfig { window: None, keeps_sink: false, blocks }];
+        let mut script = Script::new(SchedulerConfig { pools, ..hybrid() });
         script.ask('A', &text(1, 21), 1);
         script.send(request('B', &text(1, 21), 1));
         let plan = script.plan();
@@ -196,10 +198,10 @@ fn a_partly_filled_block_is_copied_unless_the_pool_has_no_other() {
 
 #[test]
 fn a_sequence_can_be_far_longer_than_its_windowed_pool() {
-    let blocks = Config::window_blocks(64, 32);
+    let blocks = SchedulerConfig::window_blocks(64, 32);
     let config = |blocks| {
-        let pools = vec![PoolConfig { window: Some(64), anchored: false, blocks }];
-        Config { pools, step_tokens: 32, ..windowed() }
+        let pools = vec![PoolConfig { window: Some(64), keeps_sink: false, blocks }];
+        SchedulerConfig { pools, max_batch_tokens: 32, ..windowed() }
     };
     assert_eq!(Script::new(config(blocks - 1)).scheduler.max_sequence_tokens(), 96);
 
@@ -212,7 +214,7 @@ fn a_sequence_can_be_far_longer_than_its_windowed_pool() {
 
 #[test]
 fn a_tenant_is_not_charged_for_cached_tokens() {
-    let mut script = Script::new(Config { max_running: 1, ..plain() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..plain() });
     "ABCD".chars().for_each(|name| script.send(request(name, &text(1, 97), 1)));
     for name in "abc".chars() {
         let unique = request(name, &text(name as u32, 60), 1);

@@ -4,8 +4,8 @@
 //! marks an input that is still on the device, and `+2` after it a draft of two tokens.
 
 use slabserve_scheduler::{
-    CacheScope, Config, End, Input, Outcome, Plan, PoolConfig, Progress, Refusal, Scheduler, SeqId,
-    Share, Submission, TenantId, TokenId,
+    CacheScope, End, Input, Outcome, Plan, PoolConfig, Progress, Refusal, Scheduler,
+    SchedulerConfig, SeqId, Share, Submission, TenantId, TokenId,
 };
 
 use crate::device::{Device, end_of};
@@ -18,43 +18,43 @@ pub struct Script {
 }
 
 /// No cache, and limits that no test meets unless it lowers them.
-pub fn roomy() -> Config {
+pub fn roomy() -> SchedulerConfig {
     with_blocks(10_000)
 }
 
-pub fn with_blocks(blocks: usize) -> Config {
-    Config {
-        pools: vec![PoolConfig { window: None, anchored: false, blocks }],
+pub fn with_blocks(blocks: usize) -> SchedulerConfig {
+    SchedulerConfig {
+        pools: vec![PoolConfig { window: None, keeps_sink: false, blocks }],
         state_slots: None,
         prefix_cache: false,
-        max_running: 16,
-        step_tokens: 512,
+        max_num_seqs: 16,
+        max_batch_tokens: 512,
         max_waiting: 1_000,
         max_sequence_tokens: 100_000,
     }
 }
 
 /// Each kind, with the cache on.
-pub fn every_model() -> [Config; 4] {
+pub fn every_model() -> [SchedulerConfig; 4] {
     [plain(), windowed(), recurrent(), hybrid()]
 }
 
-pub fn plain() -> Config {
-    Config { prefix_cache: true, ..roomy() }
+pub fn plain() -> SchedulerConfig {
+    SchedulerConfig { prefix_cache: true, ..roomy() }
 }
 
-pub fn windowed() -> Config {
+pub fn windowed() -> SchedulerConfig {
     let pools =
-        [None, Some(64)].map(|window| PoolConfig { window, anchored: false, blocks: 10_000 });
-    Config { pools: pools.to_vec(), ..plain() }
+        [None, Some(64)].map(|window| PoolConfig { window, keeps_sink: false, blocks: 10_000 });
+    SchedulerConfig { pools: pools.to_vec(), ..plain() }
 }
 
-pub fn recurrent() -> Config {
-    Config { pools: Vec::new(), ..hybrid() }
+pub fn recurrent() -> SchedulerConfig {
+    SchedulerConfig { pools: Vec::new(), ..hybrid() }
 }
 
-pub fn hybrid() -> Config {
-    Config { state_slots: Some(64), ..plain() }
+pub fn hybrid() -> SchedulerConfig {
+    SchedulerConfig { state_slots: Some(64), ..plain() }
 }
 
 /// Texts on different topics have no token in common, with each other or with a reply.
@@ -83,7 +83,7 @@ pub fn seq(name: char) -> SeqId {
 }
 
 impl Script {
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: SchedulerConfig) -> Self {
         let device = Device::new(&config);
         Self { scheduler: Scheduler::new(config).unwrap(), device, progress: Vec::new() }
     }

@@ -1,12 +1,12 @@
 //! The everyday behaviour, step by step. `script.rs` explains the notation.
 
-use slabserve_scheduler::{Config, ConfigError, End, PoolConfig, Refusal, Scheduler};
+use slabserve_scheduler::{ConfigError, End, PoolConfig, Refusal, Scheduler, SchedulerConfig};
 
 use crate::script::{Script, roomy, with_blocks};
 
 #[test]
 fn decode_rows_come_first_and_prefill_fills_the_budget() {
-    let mut script = Script::new(Config { step_tokens: 16, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 16, ..roomy() });
     script.submit('A', 12, 4);
     script.submit('B', 30, 2);
     assert_eq!(
@@ -18,7 +18,7 @@ fn decode_rows_come_first_and_prefill_fills_the_budget() {
 
 #[test]
 fn a_budget_below_the_seats_is_taken_in_turns() {
-    let mut script = Script::new(Config { step_tokens: 4, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 4, ..roomy() });
     "ABCDE".chars().for_each(|name| script.submit(name, 1, 9));
     script.submit('F', 9, 1);
     assert_eq!(
@@ -34,7 +34,7 @@ fn a_budget_below_the_seats_is_taken_in_turns() {
 
 #[test]
 fn a_budget_of_one_token_serves_both_decode_and_prefill() {
-    let mut script = Script::new(Config { step_tokens: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 1, ..roomy() });
     script.submit('A', 1, 99);
     script.submit('B', 2, 1);
     assert_eq!(script.steps(8), ["A 0?", "A 1?", "A 2?", "B 0", "A 3?", "A 4?", "A 5?", "B 1?"]);
@@ -42,7 +42,7 @@ fn a_budget_of_one_token_serves_both_decode_and_prefill() {
 
 #[test]
 fn a_preempted_sequence_resumes_ahead_of_those_that_never_ran() {
-    let mut script = Script::new(Config { max_waiting: 1, ..with_blocks(2) });
+    let mut script = Script::new(SchedulerConfig { max_waiting: 1, ..with_blocks(2) });
     script.submit('A', 15, 3);
     script.submit('B', 15, 3);
     script.submit('C', 1, 1);
@@ -56,7 +56,7 @@ fn a_preempted_sequence_resumes_ahead_of_those_that_never_ran() {
 
 #[test]
 fn no_room_for_a_reply_computes_the_prompt_and_samples_nothing() {
-    let mut script = Script::new(Config { max_sequence_tokens: 20, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_sequence_tokens: 20, ..roomy() });
     script.submit('A', 5, 0);
     script.submit('B', 20, usize::MAX);
     assert_eq!(script.finish(), ["A 0..5, B 0..20"]);
@@ -66,7 +66,8 @@ fn no_room_for_a_reply_computes_the_prompt_and_samples_nothing() {
 
 #[test]
 fn a_burst_that_fits_needs_no_queue() {
-    let mut script = Script::new(Config { max_running: 3, max_waiting: 0, ..with_blocks(3) });
+    let mut script =
+        Script::new(SchedulerConfig { max_num_seqs: 3, max_waiting: 0, ..with_blocks(3) });
     "ABC".chars().for_each(|name| script.submit(name, 16, 1));
     assert_eq!(script.submit_as(0, 'D', 1, 1), Err(Refusal::QueueFull { limit: 0 }));
     assert_eq!(script.finish(), ["A 0..16?, B 0..16?, C 0..16?"]);
@@ -74,7 +75,7 @@ fn a_burst_that_fits_needs_no_queue() {
 
 #[test]
 fn a_seat_freed_since_the_last_plan_makes_room_in_the_queue() {
-    let mut script = Script::new(Config { max_running: 1, max_waiting: 1, ..roomy() });
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, max_waiting: 1, ..roomy() });
     script.submit('A', 1, 1);
     script.submit('B', 1, 1);
     assert_eq!(script.submit_as(0, 'C', 1, 1), Err(Refusal::QueueFull { limit: 1 }));
@@ -100,20 +101,20 @@ fn an_unusable_config_is_an_error() {
     let zero = |field| ConfigError::Zero { field };
     let cases = [
         (with_blocks(0), zero("blocks")),
-        (Config { max_running: 0, ..roomy() }, zero("max_running")),
-        (Config { step_tokens: 0, ..roomy() }, zero("step_tokens")),
-        (Config { max_sequence_tokens: 0, ..roomy() }, zero("max_sequence_tokens")),
+        (SchedulerConfig { max_num_seqs: 0, ..roomy() }, zero("max_num_seqs")),
+        (SchedulerConfig { max_batch_tokens: 0, ..roomy() }, zero("max_batch_tokens")),
+        (SchedulerConfig { max_sequence_tokens: 0, ..roomy() }, zero("max_sequence_tokens")),
         (
-            Config {
-                pools: vec![PoolConfig { window: Some(0), anchored: false, blocks: 1 }],
+            SchedulerConfig {
+                pools: vec![PoolConfig { window: Some(0), keeps_sink: false, blocks: 1 }],
                 ..roomy()
             },
             zero("window"),
         ),
-        (Config { state_slots: Some(0), ..roomy() }, zero("state_slots")),
-        (Config { pools: vec![], ..roomy() }, ConfigError::NoState),
+        (SchedulerConfig { state_slots: Some(0), ..roomy() }, zero("state_slots")),
+        (SchedulerConfig { pools: vec![], ..roomy() }, ConfigError::NoState),
         (
-            Config { state_slots: Some(1 << 32), ..roomy() },
+            SchedulerConfig { state_slots: Some(1 << 32), ..roomy() },
             ConfigError::TooManySlots { slots: 1 << 32 },
         ),
         (with_blocks(1 << 32), ConfigError::TooManyBlocks { blocks: 1 << 32 }),

@@ -3,13 +3,14 @@
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus;
 use slabserve_scheduler::{
-    CacheScope, Config, End, Outcome, PoolConfig, SeqId, Share, Submission, TenantId, TokenId,
+    CacheScope, End, Outcome, PoolConfig, SchedulerConfig, SeqId, Share, Submission, TenantId,
+    TokenId,
 };
 
 pub type Rng = Xoshiro256PlusPlus;
 
 /// A plain, windowed, recurrent or hybrid model, with little room for anything.
-pub fn random_config(rng: &mut Rng) -> Config {
+pub fn random_config(rng: &mut Rng) -> SchedulerConfig {
     let mut window = || Some(pick(rng, &[1, 2, 7, 16, 17, 40]));
     let (windows, is_recurrent) = [
         (vec![None], false),
@@ -24,15 +25,15 @@ pub fn random_config(rng: &mut Rng) -> Config {
     .clone();
     let pool = |window: Option<usize>| PoolConfig {
         window,
-        anchored: window.is_some() && rng.random_bool(0.5),
+        keeps_sink: window.is_some() && rng.random_bool(0.5),
         blocks: rng.random_range(1..=14),
     };
-    Config {
+    SchedulerConfig {
         pools: windows.into_iter().map(pool).collect(),
         state_slots: is_recurrent.then(|| pick(rng, &[1, 2, 3, 4, 6, 12])),
         prefix_cache: rng.random_bool(0.8),
-        max_running: rng.random_range(1..=8),
-        step_tokens: pick(rng, &[1, 2, 3, 5, 8, 16, 33, 200]),
+        max_num_seqs: rng.random_range(1..=8),
+        max_batch_tokens: pick(rng, &[1, 2, 3, 5, 8, 16, 33, 200]),
         max_waiting: rng.random_range(0..=8),
         max_sequence_tokens: rng.random_range(8..=120),
     }
@@ -104,7 +105,7 @@ impl Workload {
         let (mut tokens, mut end) = (request.prompt.clone(), End::Length);
         let max_len = self.max_sequence_tokens.min(tokens.len() + request.max_tokens);
         while tokens.len() < max_len && end == End::Length {
-            match draw(request.seq, &tokens) {
+            match sample(request.seq, &tokens) {
                 Outcome::Token(token) => tokens.push(token),
                 Outcome::Stop(token) => {
                     tokens.push(token);
@@ -118,7 +119,7 @@ impl Workload {
 }
 
 /// Sequences with the same tokens mostly draw the same, but each fails by itself.
-pub fn draw(seq: SeqId, tokens: &[TokenId]) -> Outcome {
+pub fn sample(seq: SeqId, tokens: &[TokenId]) -> Outcome {
     let mix =
         |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
     let recent = tokens.iter().rev().take(8);

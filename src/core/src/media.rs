@@ -1,23 +1,24 @@
-//! The runs of a prompt that stand for pictures.
+//! The runs of a prompt that stand for images.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::TokenId;
+use crate::{CacheScope, SeqId, TenantId, TokenId};
 
 /// Set in the tokens of a [`MediaSpan`], which are in no vocabulary.
 pub const MEDIA_BIT: TokenId = 1 << 31;
 
 /// A token's place in time, height and width. For text all three are equal.
-pub type Place = [u32; 3];
+pub type MropePosition = [u32; 3];
 
-/// Tokens whose vectors come from the encoder: a picture, a tile of one, or a moment of a video.
+/// Tokens whose vectors come from the encoder: an image, a tile of one, or a moment of a video.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MediaSpan {
     /// Not empty.
     pub tokens: Range<usize>,
     /// Of all that the encoder is given.
     pub digest: [u8; 32],
-    /// What encoding it costs, in the units of [`EncoderConfig::budget`](crate::EncoderConfig).
+    /// What encoding it costs, in floating-point operations.
     pub work: u64,
     /// `None` if the model counts its tokens as it does text.
     pub grid: Option<Grid>,
@@ -26,15 +27,15 @@ pub struct MediaSpan {
 /// The places of a span's tokens, which lie row after row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
-    pub origin: Place,
+    pub origin: MropePosition,
     pub columns: usize,
     /// The place of the text that follows.
     pub next: u32,
 }
 
 impl MediaSpan {
-    /// Writes the digest over its placeholders, so that the prefix cache tells pictures apart.
-    pub(crate) fn stamp(&self, prompt: &mut [TokenId]) {
+    /// Writes the digest over its placeholders, so that the prefix cache tells images apart.
+    pub fn stamp(&self, prompt: &mut [TokenId]) {
         // The same frames, played faster, have other places in time.
         let time = self.grid.map_or(0, |grid| grid.origin[0]);
         let words = self.digest.as_chunks().0.iter().copied().map(u32::from_le_bytes).cycle();
@@ -44,7 +45,7 @@ impl MediaSpan {
     }
 
     /// The place of the token at `position`, in a sequence with these spans.
-    pub fn place(spans: &[Self], position: usize) -> Place {
+    pub fn rope_position(spans: &[Self], position: usize) -> MropePosition {
         let begun = &spans[..spans.partition_point(|span| span.tokens.start <= position)];
         let Some(Self { tokens, grid: Some(grid), .. }) = begun.last() else {
             return [position as u32; 3];
@@ -61,4 +62,45 @@ impl MediaSpan {
         let first = spans.partition_point(|span| span.tokens.end <= positions.start);
         first..spans.partition_point(|span| span.tokens.start < positions.end).max(first)
     }
+}
+
+/// A sequence's spans, and who may share their embeddings.
+#[derive(Clone, Debug, Default)]
+pub struct Media {
+    pub spans: Arc<[MediaSpan]>,
+    pub tenant: TenantId,
+    pub scope: CacheScope,
+}
+
+impl Media {
+    pub fn key(&self, span: usize) -> MediaKey {
+        MediaKey { tenant: self.tenant, scope: self.scope, digest: self.spans[span].digest }
+    }
+}
+
+/// Names an entry of the encoder cache, which is shared only within a tenant and a scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MediaKey {
+    pub tenant: TenantId,
+    scope: CacheScope,
+    digest: [u8; 32],
+}
+
+/// What the vision encoder does before the next step.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct VisionPlan {
+    /// These entries are forgotten first, whether they are finished or not.
+    pub dropped: Vec<MediaKey>,
+    pub chunks: Vec<VisionChunk>,
+}
+
+/// A part of the work of encoding one span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VisionChunk {
+    pub key: MediaKey,
+    /// A sequence that has the image, and the index of its span there.
+    pub source: (SeqId, usize),
+    /// How much of the span's work is done after this chunk.
+    pub until: u64,
 }

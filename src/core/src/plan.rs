@@ -16,6 +16,10 @@ pub struct SeqId(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u32);
 
+/// A digest of all that must agree, besides tenant and tokens, for sequences to share the cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CacheScope(pub [u8; 32]);
+
 /// The same block of the slab of every layer in one pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId(pub u32);
@@ -34,6 +38,20 @@ pub struct Plan {
     /// To run before the forward pass, all at once: no copy's source is another's target.
     pub copies: Vec<BlockCopy>,
     pub rows: Vec<Row>,
+}
+
+impl Plan {
+    pub fn token_count(&self) -> usize {
+        self.rows.iter().map(|row| row.input.token_count()).sum()
+    }
+
+    pub fn sampling_rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().filter(|row| row.samples)
+    }
+
+    pub fn has_drafts(&self) -> bool {
+        self.rows.iter().any(|row| !row.input.draft().is_empty())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +83,7 @@ pub struct Row {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Variant {
     pub adapter: Option<AdapterId>,
-    /// It has outgrown the model's [short context](crate::Scheduler::with_short_context).
+    /// It has outgrown the model's [short context](crate::ModelInfo::short_context).
     pub is_long: bool,
 }
 
@@ -80,10 +98,20 @@ pub struct BlockTable {
     pub first: usize,
     pub blocks: Vec<BlockId>,
     /// In an anchored pool, the sequence's first block once `blocks` no longer begins with it.
-    pub anchor: Option<BlockId>,
+    pub sink_block: Option<BlockId>,
 }
 
-/// A row reads `from` and writes `to`. They differ only if `from` is kept as a checkpoint.
+impl BlockTable {
+    /// The sequence's block number `index`.
+    pub fn block_mut(&mut self, index: usize) -> &mut BlockId {
+        match &mut self.sink_block {
+            Some(sink_block) if index == 0 => sink_block,
+            _ => &mut self.blocks[index - self.first],
+        }
+    }
+}
+
+/// A row reads `from` and writes `to`. They differ only if `from` is kept as a snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateMove {
     /// `None` starts from zeros.
@@ -131,6 +159,9 @@ impl Row {
     /// Whether `outcome`, of the row's draw number `index`, is the draft's token there. Only then
     /// does the row have a further draw, so a draft never changes a reply.
     pub fn accepts(&self, index: usize, outcome: Outcome) -> bool {
-        self.input.draft().get(index).is_some_and(|&guess| outcome == Outcome::Token(guess))
+        self.input
+            .draft()
+            .get(index)
+            .is_some_and(|&draft_token| outcome == Outcome::Token(draft_token))
     }
 }

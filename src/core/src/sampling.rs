@@ -4,18 +4,18 @@ use bytemuck::{Pod, Zeroable};
 
 /// The fields apply in order.
 #[derive(Clone, Debug, Default)]
-pub struct Draw {
+pub struct SamplingInput {
     /// For distinct tokens inside the vocabulary.
-    pub edits: Vec<Edit>,
+    pub adjustments: Vec<LogitAdjustment>,
     /// A bit for each token that may be drawn. Words that are missing count as zero.
     pub allowed: Option<Vec<u32>>,
-    pub rules: Rules,
+    pub params: SamplerParams,
 }
 
 /// Adds `bias` to a token's logit, weakens the sum by the factor `repeat`, and subtracts `penalty`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Edit {
+pub struct LogitAdjustment {
     pub token: u32,
     pub bias: f32,
     pub repeat: f32,
@@ -26,7 +26,7 @@ pub struct Edit {
 /// takes the likeliest token.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Rules {
+pub struct SamplerParams {
     /// Keeps logits within this many standard deviations of the highest. Zero is off.
     pub top_n_sigma: f32,
     /// At least one. The size of the vocabulary or more is off.
@@ -48,23 +48,23 @@ pub struct Rules {
     /// In `0..1`.
     pub uniform: f32,
     /// How many of the likeliest tokens to report.
-    pub alternatives: u32,
+    pub top_logprobs: u32,
     /// If inside the vocabulary, this token is reported and nothing is drawn.
-    pub given: u32,
+    pub forced_token: u32,
 }
 
 /// Logprobs are those of the raw logits.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Drawn {
+pub struct SampledToken {
     pub token: u32,
     pub logprob: f32,
     /// In bits, among the tokens that it was drawn from. `None` if the edits and the mask left no
     /// token, and `token` is then arbitrary.
     pub surprise: Option<f32>,
-    pub alternatives: Vec<(u32, f32)>,
+    pub top_logprobs: Vec<(u32, f32)>,
 }
 
-impl Default for Rules {
+impl Default for SamplerParams {
     fn default() -> Self {
         Self {
             top_n_sigma: 0.0,
@@ -77,65 +77,65 @@ impl Default for Rules {
             mirostat: 0,
             mirostat_mu: 0.0,
             uniform: 0.0,
-            alternatives: 0,
-            given: u32::MAX,
+            top_logprobs: 0,
+            forced_token: u32::MAX,
         }
     }
 }
 
-impl Edit {
+impl LogitAdjustment {
     pub fn apply(&self, logit: f32) -> f32 {
         let biased = logit + self.bias;
         (if biased > 0.0 { biased / self.repeat } else { biased * self.repeat }) - self.penalty
     }
 }
 
-impl Draw {
+impl SamplingInput {
     /// Brings it within the vocabulary, and turns off what cannot matter.
-    pub(super) fn settle(&mut self, vocabulary: u32) {
+    pub fn normalize(&mut self, vocabulary: u32) {
         if let Some(allowed) = &mut self.allowed {
             allowed.resize(vocabulary.div_ceil(u32::BITS) as usize, 0);
         }
-        let rules = &mut self.rules;
+        let params = &mut self.params;
         // These ask for one token, even among ties.
-        if rules.top_k <= 1 {
-            rules.typical_p = 1.0;
+        if params.top_k <= 1 {
+            params.typical_p = 1.0;
         }
-        if rules.top_k <= 1 || rules.top_p <= 0.0 {
-            (rules.temperature, rules.xtc_threshold, rules.top_p) = (0.0, 1.0, 1.0);
+        if params.top_k <= 1 || params.top_p <= 0.0 {
+            (params.temperature, params.xtc_threshold, params.top_p) = (0.0, 1.0, 1.0);
         }
-        if rules.temperature == 0.0 {
-            rules.mirostat = 0;
-            if rules.typical_p >= 1.0 && !rules.uses_xtc() {
-                *rules = Rules {
-                    alternatives: rules.alternatives,
-                    given: rules.given,
-                    ..Rules::default()
+        if params.temperature == 0.0 {
+            params.mirostat = 0;
+            if params.typical_p >= 1.0 && !params.uses_xtc() {
+                *params = SamplerParams {
+                    top_logprobs: params.top_logprobs,
+                    forced_token: params.forced_token,
+                    ..SamplerParams::default()
                 };
             }
         }
-        rules.top_k = rules.top_k.min(vocabulary);
-        rules.alternatives = rules.alternatives.min(vocabulary);
+        params.top_k = params.top_k.min(vocabulary);
+        params.top_logprobs = params.top_logprobs.min(vocabulary);
     }
 
     /// Whether the likeliest raw token wins, once settled.
-    pub(super) fn is_plain(&self) -> bool {
-        let Self { edits, allowed, rules } = self;
-        edits.is_empty()
+    pub fn is_plain(&self) -> bool {
+        let Self { adjustments, allowed, params } = self;
+        adjustments.is_empty()
             && allowed.is_none()
-            && rules.temperature == 0.0
-            && rules.typical_p >= 1.0
-            && !rules.uses_xtc()
+            && params.temperature == 0.0
+            && params.typical_p >= 1.0
+            && !params.uses_xtc()
     }
 }
 
-impl Rules {
-    pub(super) fn uses_xtc(&self) -> bool {
+impl SamplerParams {
+    pub fn uses_xtc(&self) -> bool {
         self.xtc_threshold <= 0.5
     }
 
     /// Whether anything is dropped that takes more than the highest logit to find.
-    pub(super) fn filters(&self, vocabulary: usize) -> bool {
+    pub fn filters(&self, vocabulary: usize) -> bool {
         self.top_n_sigma > 0.0
             || (self.top_k as usize) < vocabulary
             || self.typical_p < 1.0

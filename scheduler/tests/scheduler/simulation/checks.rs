@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use slabserve_scheduler::{BLOCK_TOKENS, Cell, Input, Plan, Row, Stats};
+use slabserve_scheduler::{BLOCK_TOKENS, Cell, Input, Plan, Row, SchedulerStats};
 
 use super::{Client, History};
 use crate::device::end_of;
 
 impl History {
-    pub(super) fn check_plan(&mut self, plan: &Plan, before: Stats) {
+    pub(super) fn check_plan(&mut self, plan: &Plan, before: SchedulerStats) {
         let tokens: usize = plan.rows.iter().map(|row| row.input.token_count()).sum();
-        assert!((1..=self.config.step_tokens).contains(&tokens));
+        assert!((1..=self.config.max_batch_tokens).contains(&tokens));
         let stats = self.scheduler.stats();
         assert!(plan.rows.len() <= stats.running);
 
         let has_windows = self.config.pools.iter().any(|pool| pool.window.is_some());
         if !has_windows && self.config.state_slots.is_none() {
-            assert!(plan.copies.is_empty() && stats.uncheckpointed_tokens == 0);
+            assert!(plan.copies.is_empty() && stats.unsnapshotted_tokens == 0);
         }
         if !has_windows && !self.config.prefix_cache {
             let tables = plan.rows.iter().flat_map(|row| &row.tables);
@@ -25,13 +25,13 @@ impl History {
         }
 
         let streams = self.clients.values().filter(|client| !client.received.tokens.is_empty());
-        let is_crowded = stats.waiting == 0 && streams.count() > self.config.step_tokens;
+        let is_crowded = stats.waiting == 0 && streams.count() > self.config.max_batch_tokens;
         let took_from_cache = before.free_blocks == 0 && stats.cached_blocks < before.cached_blocks;
         let is_alone = before.running == 1 && before.waiting == 0;
         self.note("more streams than budget", is_crowded);
         self.note("evicted", took_from_cache && is_alone);
         self.note("block copied", !plan.copies.is_empty());
-        self.note("checkpoint missing", stats.uncheckpointed_tokens > 0);
+        self.note("snapshot missing", stats.unsnapshotted_tokens > 0);
         plan.rows.iter().for_each(|row| self.check_row(row));
     }
 
@@ -53,22 +53,22 @@ impl History {
         let replays = row.state.is_some_and(|state| state.replayed > 0);
         self.note("draft cut short", is_cut);
         self.note("replayed in place", replays && !leaves_slot);
-        self.note("replayed from a checkpoint", replays && leaves_slot);
+        self.note("replayed from a snapshot", replays && leaves_slot);
         self.note("cache hit", is_hit);
         self.note("cache hit within a block", is_hit && !row.start.is_multiple_of(BLOCK_TOKENS));
-        self.note("checkpoint read", is_hit && leaves_slot);
+        self.note("snapshot read", is_hit && leaves_slot);
         self.note("resumed from the cache", has_resumed && row.start > 0);
         self.note("resumed after a preemption in flight", has_resumed && was_dropped_in_flight);
         self.note("input still on the device", row.input == Input::LastSampled);
-        let is_anchored = row.tables.iter().any(|table| table.anchor.is_some());
-        self.note("cache hit with an anchor", is_hit && is_anchored);
+        let keeps_sink = row.tables.iter().any(|table| table.sink_block.is_some());
+        self.note("cache hit with a sink block", is_hit && keeps_sink);
         self.note("window moved", row.tables.iter().any(|table| table.first > 0));
     }
 
     pub(super) fn check_accounts(&self) {
         let stats = self.scheduler.stats();
         assert_eq!(stats.running + stats.waiting, self.clients.len());
-        assert!(stats.running <= self.seats());
+        assert!(stats.running <= self.max_num_seqs());
         let blocks = stats.active_blocks + stats.cached_blocks + stats.free_blocks;
         assert_eq!(blocks, self.config.pools.iter().map(|pool| pool.blocks).sum());
         let slots = stats.active_slots + stats.cached_slots + stats.free_slots;

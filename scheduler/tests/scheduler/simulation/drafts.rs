@@ -15,8 +15,10 @@ impl History {
                 let right = client.expected.tokens[client.received.tokens.len()..].iter();
                 let length = pick(&mut self.rng, &[0, 1, 3, 8, 20, 20]);
                 let error_chance = pick(&mut self.rng, &[0.0, 0.0, 0.1, 0.5]);
-                let guess = |&token| token ^ u32::from(self.rng.random_bool(error_chance));
-                client.draft.extend(right.chain([0, 1].iter().cycle()).take(length).map(guess));
+                let draft_token = |&token| token ^ u32::from(self.rng.random_bool(error_chance));
+                client
+                    .draft
+                    .extend(right.chain([0, 1].iter().cycle()).take(length).map(draft_token));
                 self.scheduler.propose(seq, client.draft.clone());
             }
         }
@@ -27,7 +29,7 @@ impl History {
         rows.filter(|row| !row.input.draft().is_empty())
     }
 
-    pub(super) fn note_verdict(&mut self, row: &Row, outcomes: &[Outcome]) {
+    pub(super) fn note_verification(&mut self, row: &Row, outcomes: &[Outcome]) {
         let (drafted, accepted) = (row.input.draft().len(), outcomes.len() - 1);
         let Some(client) = self.clients.get_mut(&row.seq).filter(|_| drafted > 0) else { return };
         client.computed.as_mut().unwrap().1 += accepted;

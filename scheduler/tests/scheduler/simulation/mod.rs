@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{
-    BLOCK_TOKENS, Config, End, Outcome, Plan, Refusal, Scheduler, SeqId, TenantId, TokenId,
+    BLOCK_TOKENS, End, Outcome, Plan, Refusal, Scheduler, SchedulerConfig, SeqId, TenantId, TokenId,
 };
 
 use crate::device::Device;
-use crate::workload::{Reply, Rng, Workload, draw, pick, random_config};
+use crate::workload::{Reply, Rng, Workload, pick, random_config, sample};
 
 const HISTORIES: u64 = 1_000;
 
@@ -33,10 +33,10 @@ const CASES: [&str; 33] = [
     "more streams than budget",
     "cache hit",
     "cache hit within a block",
-    "cache hit with an anchor",
+    "cache hit with a sink block",
     "block copied",
-    "checkpoint read",
-    "checkpoint missing",
+    "snapshot read",
+    "snapshot missing",
     "evicted",
     "window moved",
     "resumed from the cache",
@@ -49,7 +49,7 @@ const CASES: [&str; 33] = [
     "ended within a draft",
     "cancelled with a draft in flight",
     "replayed in place",
-    "replayed from a checkpoint",
+    "replayed from a snapshot",
 ];
 
 #[test]
@@ -71,7 +71,7 @@ fn every_request_gets_its_solo_reply_in_any_history() {
 
 struct History {
     rng: Rng,
-    config: Config,
+    config: SchedulerConfig,
     scheduler: Scheduler,
     device: Device,
     /// Plans that the device has run and the scheduler has not yet heard about.
@@ -168,7 +168,7 @@ impl History {
             _ => before.running == 0,
         };
         let fits = before.waiting == 0
-            && before.running < self.seats()
+            && before.running < self.max_num_seqs()
             && has_blocks
             && own < share.max_running;
 
@@ -227,7 +227,7 @@ impl History {
             }
         }
         self.check_plan(&plan, before);
-        let outcomes = self.device.run(&plan, draw);
+        let outcomes = self.device.run(&plan, sample);
         self.in_flight.push_back((plan, outcomes));
         true
     }
@@ -241,7 +241,7 @@ impl History {
             if own.contains(&Outcome::Failed) {
                 self.device.condemn(row.seq);
             }
-            self.note_verdict(row, own);
+            self.note_verification(row, own);
         }
         let mut row_order = VecDeque::from_iter(plan.rows.iter().map(|row| row.seq));
         for progress in self.scheduler.commit(plan, &outcomes) {
@@ -282,7 +282,7 @@ impl History {
         self.in_flight.iter().flat_map(|(plan, _)| &plan.rows).any(|row| row.seq == seq)
     }
 
-    fn seats(&self) -> usize {
-        self.config.max_running.min(self.config.state_slots.unwrap_or(usize::MAX))
+    fn max_num_seqs(&self) -> usize {
+        self.config.max_num_seqs.min(self.config.state_slots.unwrap_or(usize::MAX))
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use mlx_rs::ops;
-use slabserve_kernels::{Backend, Device, Float, Origin, Scheme, Settings, Tensor};
+use slabserve_kernels::{Backend, BackendConfig, Device, Float, Origin, Scheme, Tensor};
 
 const SHAPES: [[usize; 2]; 2] = [[1536, 576], [576, 1536]];
 const MATRICES: usize = 150;
@@ -28,7 +28,8 @@ fn main() -> Result<()> {
 
 fn measure(name: &str, float: Float, scheme: Option<Scheme>) -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
-    let backend = Backend::open(Settings { device: Device::Cpu, tuned: true, threads, float })?;
+    let backend =
+        Backend::open(BackendConfig { device: Device::Cpu, tuned: true, threads, float })?;
     let origin = Origin::Random { seed: 1, mean: 0.0, spread: 0.056 };
     let matrix = |shape: &[usize; 2]| {
         let plain = Tensor { shape: shape.to_vec(), float, origin: origin.clone() };

@@ -31,7 +31,7 @@ pub(crate) enum Kernels {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct BackendConfig {
     pub device: Device,
     /// Prefer tuned kernels. Metal has none.
     pub tuned: bool,
@@ -47,8 +47,8 @@ pub(crate) enum Download {
 }
 
 impl Backend {
-    pub fn open(settings: Settings) -> Result<Self> {
-        let Settings { device, tuned, threads, float } = settings;
+    pub fn open(settings: BackendConfig) -> Result<Self> {
+        let BackendConfig { device, tuned, threads, float } = settings;
         device.activate()?;
         let on_cuda = device == Device::Gpu && is_cuda_library();
         if on_cuda {
@@ -95,7 +95,7 @@ impl Backend {
 
     /// Whether a step may be launched while the last one is still running. On a CPU there is
     /// nothing to gain, and a step in flight would make MLX copy a portable slab to update it.
-    pub fn runs_ahead(&self) -> bool {
+    pub fn can_overlap(&self) -> bool {
         matches!(self.kernels, Kernels::Cuda(_))
     }
 

@@ -8,16 +8,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use slabserve_scheduler::{self as scheduler, BLOCK_TOKENS, MediaSpan, Place, StateKind, Variant};
+use slabserve_core::{BLOCK_TOKENS, MediaSpan, MropePosition, Row, StateKind, Variant};
 
-use crate::{AdapterChoices, Inlays, Slab};
+use crate::{AdapterChoices, MultimodalEmbeddings, Slab};
 
 /// Kernels write in place on the strength of the checks made here.
 pub struct Batch {
-    /// Set for the rows that read pictures.
-    pub inlays: Inlays,
+    /// Set for the rows that read images.
+    pub mm_embeddings: MultimodalEmbeddings,
     pub adapters: AdapterChoices,
-    places: Vec<Place>,
+    rope_positions: Vec<MropePosition>,
     variants: Vec<Variant>,
     pools: Vec<Pool>,
     recurrent: Arc<[RecurrentRow]>,
@@ -46,7 +46,7 @@ pub(crate) struct PagedRow {
     pub first_block: usize,
     pub blocks: Vec<u32>,
     /// The first block, if it is kept although it has left the window.
-    pub anchor: Option<u32>,
+    pub sink_block: Option<u32>,
 }
 
 /// The same run, as a recurrent layer sees it.
@@ -65,42 +65,50 @@ pub(crate) struct RecurrentRow {
 
 impl Batch {
     /// The rows lie end to end; tokens after them, up to `tokens`, are padding.
-    pub fn new(rows: &[scheduler::Row], tokens: usize) -> Result<Self> {
+    pub fn new(rows: &[Row], tokens: usize) -> Result<Self> {
         let pool_count = rows.first().context("a batch needs a row")?.tables.len();
-        let (mut places, mut pools, mut recurrent) = (vec![], vec![vec![]; pool_count], vec![]);
+        let (mut rope_positions, mut pools, mut recurrent) =
+            (vec![], vec![vec![]; pool_count], vec![]);
         let mut variants = Vec::with_capacity(tokens);
         for row in rows {
-            let (offset, run) = (places.len(), row.start..row.start + row.input.token_count());
+            let (offset, run) =
+                (rope_positions.len(), row.start..row.start + row.input.token_count());
             let is_like_first =
                 row.tables.len() == pool_count && row.state.is_some() == rows[0].state.is_some();
             ensure!(!run.is_empty() && is_like_first, "a row is empty or lacks a table or a slot");
-            places.extend(run.clone().map(|position| MediaSpan::place(&row.media.spans, position)));
-            variants.resize(places.len(), row.variant);
+            rope_positions.extend(
+                run.clone().map(|position| MediaSpan::rope_position(&row.media.spans, position)),
+            );
+            variants.resize(rope_positions.len(), row.variant);
             for (pool, table) in pools.iter_mut().zip(&row.tables) {
                 let blocks = table.blocks.iter().map(|block| block.0).collect();
                 pool.push(PagedRow {
                     offset,
                     positions: run.clone(),
                     first_block: table.first,
-                    anchor: table.anchor.map(|block| block.0),
+                    sink_block: table.sink_block.map(|block| block.0),
                     blocks,
                 });
             }
             recurrent.extend(row.state.as_ref().map(|state| RecurrentRow {
-                tokens: offset..places.len(),
+                tokens: offset..rope_positions.len(),
                 from: state.from.map(|slot| slot.0),
                 to: state.to.0,
                 replayed: state.from.map_or(0, |_| state.replayed),
                 drafted: row.input.draft().len(),
             }));
         }
-        ensure!(places.len() <= tokens, "{} tokens exceed a batch of {tokens}", places.len());
-        places.resize(tokens, [0; 3]);
+        ensure!(
+            rope_positions.len() <= tokens,
+            "{} tokens exceed a batch of {tokens}",
+            rope_positions.len()
+        );
+        rope_positions.resize(tokens, [0; 3]);
         variants.resize(tokens, Variant::default());
         Ok(Self {
-            inlays: Inlays::default(),
+            mm_embeddings: MultimodalEmbeddings::default(),
             adapters: variants.iter().map(|variant| variant.adapter).collect(),
-            places,
+            rope_positions,
             variants,
             pools: pools.into_iter().map(Pool::new).collect::<Result<_>>()?,
             highest_slot: check_slots(&recurrent)?,
@@ -116,12 +124,12 @@ impl Batch {
 
     /// With padding.
     pub fn tokens(&self) -> usize {
-        self.places.len()
+        self.rope_positions.len()
     }
 
     /// The rotary position of every token; zero for padding.
-    pub(crate) fn places(&self) -> &[Place] {
-        &self.places
+    pub(crate) fn rope_positions(&self) -> &[MropePosition] {
+        &self.rope_positions
     }
 
     /// Of every token.
@@ -139,7 +147,7 @@ impl Batch {
             kind.window().unwrap_or(usize::MAX) <= pool.reach,
             "a block table starts inside the window"
         );
-        ensure!(pool.has_first_blocks || !kind.is_anchored(), "a block table lacks its anchor");
+        ensure!(pool.has_first_blocks || !kind.keeps_sink(), "a block table lacks its sink block");
         Ok(&pool.rows)
     }
 
@@ -183,9 +191,10 @@ impl Pool {
                 reach = reach.min(row.positions.start + 1 - row.first_block * BLOCK_TOKENS);
             }
         }
-        let blocks = rows.iter().flat_map(|row| row.blocks.iter().chain(&row.anchor));
+        let blocks = rows.iter().flat_map(|row| row.blocks.iter().chain(&row.sink_block));
         let highest_block = blocks.copied().max().unwrap_or(0);
-        let has_first_blocks = rows.iter().all(|row| row.first_block == 0 || row.anchor.is_some());
+        let has_first_blocks =
+            rows.iter().all(|row| row.first_block == 0 || row.sink_block.is_some());
         Ok(Self { rows: rows.into(), highest_block, reach, has_first_blocks })
     }
 }
@@ -202,8 +211,8 @@ fn check_slots(rows: &[RecurrentRow]) -> Result<u32> {
 impl PagedRow {
     /// The block that holds positions from `index * BLOCK_TOKENS` on.
     pub fn block(&self, index: usize) -> u32 {
-        let anchor = self.anchor.filter(|_| index < self.first_block);
-        anchor.unwrap_or_else(|| self.blocks[index - self.first_block])
+        let sink_block = self.sink_block.filter(|_| index < self.first_block);
+        sink_block.unwrap_or_else(|| self.blocks[index - self.first_block])
     }
 
     /// The indices of the blocks that the run writes to.

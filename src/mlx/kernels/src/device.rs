@@ -18,8 +18,14 @@ impl Device {
         if gpu_count() > 0 { Self::Gpu } else { Self::Cpu }
     }
 
+    /// Metal has no tuned kernels.
+    pub fn has_tuned_kernels(self) -> bool {
+        self == Self::Cpu || is_cuda_library()
+    }
+
     /// Makes this the device of all later operations.
     pub(crate) fn activate(self) -> Result<()> {
+        check_version(&loaded_version())?;
         ensure!(
             gpu_count() > 0 || !is_cuda_library(),
             "the CUDA build of MLX is loaded, but it finds no GPU: check `nvidia-smi` and \
@@ -48,6 +54,29 @@ impl Device {
 impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(if *self == Self::Cpu { "CPU" } else { "GPU" })
+    }
+}
+
+/// `LD_LIBRARY_PATH` can load any MLX, and the CUDA bridge writes into private fields of this one.
+fn check_version(loaded: &str) -> Result<()> {
+    const PINNED: &str = "0.32.2";
+    // A build from source appends its date and commit.
+    let release = Vec::from_iter(loaded.split(['.', '+']).take(3)).join(".");
+    ensure!(
+        release == PINNED,
+        "MLX {loaded} is loaded, but slabserve needs {PINNED}: check LD_LIBRARY_PATH"
+    );
+    Ok(())
+}
+
+fn loaded_version() -> String {
+    // SAFETY: the string is made, copied and freed here.
+    unsafe {
+        let mut version = mlx_sys::mlx_string_new();
+        mlx_sys::mlx_version(&mut version);
+        let text = CStr::from_ptr(mlx_sys::mlx_string_data(version)).to_string_lossy().into_owned();
+        mlx_sys::mlx_string_free(version);
+        text
     }
 }
 
@@ -114,4 +143,19 @@ pub fn exit_at_once(status: u8) -> ! {
         safe fn _exit(status: c_int) -> !;
     }
     _exit(status.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_pinned_mlx_is_accepted() {
+        for version in [&loaded_version(), "0.32.2.dev20260101+abc"] {
+            check_version(version).unwrap();
+        }
+        for version in ["0.32.5", "0.32.20", ""] {
+            assert!(check_version(version).unwrap_err().to_string().contains("LD_LIBRARY_PATH"));
+        }
+    }
 }

@@ -3,6 +3,7 @@
 //!
 //! Only this crate knows which device runs. It knows nothing of models or requests.
 
+mod activation;
 mod attention;
 mod backend;
 mod batch;
@@ -12,13 +13,12 @@ mod cpu;
 mod cuda;
 mod device;
 mod experts;
-mod gate;
 mod gated_norm;
 mod gather;
 mod head_matrices;
-mod inlays;
 mod low_rank;
 mod matmul;
+mod mm_embeddings;
 mod norm;
 mod patch_attention;
 mod pixels;
@@ -31,25 +31,25 @@ mod slab;
 mod slots;
 mod tensor;
 
+pub use activation::{Activation, ActivationFn, ActivationOp, Scale};
 pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
-pub use backend::{Backend, Settings};
+pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
 pub use device::{Device, exit_at_once, free_gpu_memory, synchronize};
 pub use experts::{Expert, Experts, Routing, SigmoidScores};
-pub use gate::{Activation, Curve, Gate, Scale};
 pub use gated_norm::{GatedNorm, GatedNormSpec};
 pub use gather::Gather;
 pub use head_matrices::{HeadMatrices, HeadWeights};
-pub use inlays::{Inlays, row_range};
 pub use low_rank::{AdapterChoices, LowRank, Update};
 pub use matmul::Matrix;
+pub use mm_embeddings::{MultimodalEmbeddings, row_range};
 pub use norm::Norm;
 pub use patch_attention::{PatchAttention, PatchSpec, Prepared, Run};
 pub use quantized::{Bytes, Codes, Quantized, Scheme};
 pub use recurrence::{Head, MAX_KEY_DIM, Recurrence, RecurrenceSpec, Rule};
 pub use rope::{ByLength, Rope};
-pub use sampler::{Draw, Drawn, Edit, Rules, Sampled, Sampler};
+pub use sampler::{PendingTokens, Sampler};
 pub use shuffle::Shuffle;
 pub use slab::{Slab, Stateful};
 pub use tensor::{Float, Origin, Tensor};

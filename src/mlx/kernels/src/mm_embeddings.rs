@@ -6,12 +6,12 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, ops};
 
-/// A picture's vectors come in levels. The first replaces the embeddings, and each further one is
+/// An image's vectors come in levels. The first replaces the embeddings, and each further one is
 /// added after one more layer (DeepStack, arXiv 2406.04334).
 #[derive(Default)]
-pub struct Inlays(Vec<(usize, Vec<Array>)>);
+pub struct MultimodalEmbeddings(Vec<(usize, Vec<Array>)>);
 
-impl Inlays {
+impl MultimodalEmbeddings {
     /// Some `rows` of each level go to the step's tokens from `at` on, after all earlier inlays.
     pub fn push(&mut self, at: usize, levels: &[Array], rows: Range<usize>) -> Result<()> {
         let parts = levels.iter().map(|level| row_range(level, rows.clone()));
@@ -23,13 +23,13 @@ impl Inlays {
     pub fn apply(&self, level: usize, x: Array) -> Result<Array> {
         let (mut pieces, mut end) = (Vec::new(), 0);
         for (at, levels) in &self.0 {
-            let Some(inlay) = levels.get(level) else { continue };
+            let Some(embedding) = levels.get(level) else { continue };
             pieces.push(row_range(&x, end..*at)?);
-            end = at + inlay.dim(0) as usize;
+            end = at + embedding.dim(0) as usize;
             pieces.push(if level == 0 {
-                inlay.clone()
+                embedding.clone()
             } else {
-                row_range(&x, *at..end)?.add(inlay)?
+                row_range(&x, *at..end)?.add(embedding)?
             });
         }
         if pieces.is_empty() {

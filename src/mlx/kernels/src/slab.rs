@@ -3,13 +3,13 @@
 use anyhow::{Result, bail, ensure};
 use mlx_rs::ops::indexing::scatter_single;
 use mlx_rs::{Array, Dtype};
-use slabserve_scheduler::{BlockCopy, StateKind};
+use slabserve_core::{BlockCopy, StateKind};
 
 use crate::Backend;
 use crate::backend::Kernels;
 
-/// A ticket holds nothing.
-pub(crate) const TICKET: (&[i32], Dtype) = (&[4], Dtype::Uint32);
+/// A fence holds nothing.
+pub(crate) const FENCE: (&[i32], Dtype) = (&[4], Dtype::Uint32);
 
 /// An operation with a memory. Its slab is counted in units: blocks of KV, or slots of state.
 pub trait Stateful {
@@ -32,7 +32,7 @@ pub struct Slab {
     pub(crate) storage: Array,
     /// MLX orders work by data and knows nothing of writes in place. So a kernel that makes them
     /// takes this array and returns the next. Portable versions replace `storage` instead.
-    pub(crate) ticket: Option<Array>,
+    pub(crate) fence: Option<Array>,
     units: usize,
 }
 
@@ -40,16 +40,16 @@ impl Backend {
     pub(crate) fn slab(&self, units: usize, shape: &[i32], dtype: Dtype) -> Result<Slab> {
         let storage = self.allocate(shape, dtype)?;
         storage.eval()?;
-        // On CUDA, a first ticket of another type would compile each kernel a second time.
-        let ticket = matches!(self.kernels, Kernels::Cuda(_)).then(|| self.upload(&[0; 4]));
-        Ok(Slab { pool: None, storage, ticket: ticket.transpose()?, units })
+        // On CUDA, a first fence of another type would compile each kernel a second time.
+        let fence = matches!(self.kernels, Kernels::Cuda(_)).then(|| self.upload(&[0; 4]));
+        Ok(Slab { pool: None, storage, fence: fence.transpose()?, units })
     }
 }
 
 impl Slab {
     /// Evaluating this completes everything done to the slab so far. Every step must evaluate it.
-    pub fn ticket(&self) -> &Array {
-        self.ticket.as_ref().unwrap_or(&self.storage)
+    pub fn fence(&self) -> &Array {
+        self.fence.as_ref().unwrap_or(&self.storage)
     }
 
     /// For portable versions, when `rows` were computed from the slab itself. It waits for them,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 
-use super::{Activation, Curve, Gate};
+use super::{Activation, ActivationFn, ActivationOp};
 use crate::cpu::{Workers, math, node, widest};
 use crate::tensor::dims;
 
@@ -14,7 +14,7 @@ pub struct ByRow {
     pub workers: Arc<Workers>,
 }
 
-impl Gate for ByRow {
+impl ActivationOp for ByRow {
     fn apply(&self, x: &Array) -> Result<Array> {
         let Self { activation, width, workers } = self.clone();
         let inputs = activation.inputs(width);
@@ -33,15 +33,15 @@ impl Activation {
     /// One token, on the host.
     pub(crate) fn of_row(self, x: &[f32], y: &mut [f32]) {
         widest!(|_simd| match self {
-            Self::Plain(curve) => curve.of_each(x, y),
+            Self::Plain(function) => function.of_each(x, y),
             Self::Capped(cap) => {
                 for (y, x) in y.iter_mut().zip(x) {
                     *y = cap * (2.0 * math::sigmoid(x * (2.0 / cap)) - 1.0);
                 }
             }
-            Self::Gated(curve) => {
+            Self::Gated(function) => {
                 let (gates, values) = x.split_at(y.len());
-                curve.of_each(gates, y);
+                function.of_each(gates, y);
                 y.iter_mut().zip(values).for_each(|(y, value)| *y *= value);
             }
             Self::Clamped { steepness, limit, interleaved: true } => {
@@ -59,7 +59,7 @@ impl Activation {
     }
 }
 
-impl Curve {
+impl ActivationFn {
     #[inline(always)]
     fn of_each(self, x: &[f32], y: &mut [f32]) {
         let pairs = y.iter_mut().zip(x);

@@ -4,11 +4,11 @@ constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 using Packed = Pack<T, PACK>;
 
 enum class Form { Plain, Gated, Clamped, Interleaved, Capped };
-enum class Curve { Silu, Gelu, GeluTanh };
+enum class ActivationFn { Silu, Gelu, GeluTanh };
 
-__device__ inline float curve(float x) {
-  if (Curve(CURVE) == Curve::Gelu) return x * normcdff(x);
-  if (Curve(CURVE) == Curve::GeluTanh) return x * sigmoid(1.595769f * (x + 0.044715f * x * x * x));
+__device__ inline float function(float x) {
+  if (ActivationFn(FUNCTION) == ActivationFn::Gelu) return x * normcdff(x);
+  if (ActivationFn(FUNCTION) == ActivationFn::GeluTanh) return x * sigmoid(1.595769f * (x + 0.044715f * x * x * x));
   return silu(x);
 }
 
@@ -16,9 +16,9 @@ __device__ inline float curve(float x) {
 __device__ inline float at_most(float x) { return x > float(LIMIT) ? float(LIMIT) : x; }
 
 __device__ inline float activate(float gate, float up) {
-  if (Form(FORM) == Form::Plain) return curve(gate);
+  if (Form(FORM) == Form::Plain) return function(gate);
   if (Form(FORM) == Form::Capped) return float(LIMIT) * tanhf(gate / float(LIMIT));
-  if (Form(FORM) == Form::Gated) return curve(gate) * up;
+  if (Form(FORM) == Form::Gated) return function(gate) * up;
   gate = at_most(gate);
   return gate * sigmoid(float(STEEPNESS) * gate) * (1 - at_most(-at_most(up)));
 }

@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 
-use super::{Activation, Curve, Gate};
+use super::{Activation, ActivationFn, ActivationOp};
 use crate::Float;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
@@ -17,12 +17,12 @@ pub struct Fused {
 
 impl Fused {
     pub fn new(float: Float, activation: Activation, width: usize) -> Result<Self> {
-        let (form, curve, steepness, limit) = match activation {
-            Activation::Plain(curve) => (0, curve, 0.0, 0.0),
-            Activation::Capped(cap) => (4, Curve::Silu, 0.0, cap),
-            Activation::Gated(curve) => (1, curve, 0.0, 0.0),
+        let (form, function, steepness, limit) = match activation {
+            Activation::Plain(function) => (0, function, 0.0, 0.0),
+            Activation::Capped(cap) => (4, ActivationFn::Silu, 0.0, cap),
+            Activation::Gated(function) => (1, function, 0.0, 0.0),
             Activation::Clamped { steepness, limit, interleaved } => {
-                (2 + u8::from(interleaved), Curve::Silu, steepness, limit)
+                (2 + u8::from(interleaved), ActivationFn::Silu, steepness, limit)
             }
         };
         let kernel = Kernel::new(Source {
@@ -33,7 +33,7 @@ impl Fused {
             constants: &[
                 format!("WIDTH = {width}"),
                 format!("FORM = {form}"),
-                format!("CURVE = {}", curve as u8),
+                format!("FUNCTION = {}", function as u8),
                 format!("STEEPNESS = {steepness:e}"),
                 format!("LIMIT = {limit:e}"),
             ],
@@ -44,7 +44,7 @@ impl Fused {
     }
 }
 
-impl Gate for Fused {
+impl ActivationOp for Fused {
     fn apply(&self, x: &Array) -> Result<Array> {
         ensure!(x.shape()[1..] == dims([self.inputs]), "cannot activate {:?}", x.shape());
         let tokens = x.dim(0) as usize;

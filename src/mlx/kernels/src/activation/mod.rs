@@ -12,26 +12,26 @@ pub use scale::Scale;
 use crate::Backend;
 use crate::backend::Kernels;
 
-pub trait Gate {
+pub trait ActivationOp {
     /// `[tokens, width]`, or twice as wide if the activation is gated, to `[tokens, width]`.
     fn apply(&self, x: &Array) -> Result<Array>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// `curve(x)`.
-    Plain(Curve),
+    /// `function(x)`.
+    Plain(ActivationFn),
     /// `cap * tanh(x / cap)`.
     Capped(f32),
-    /// `curve(gate) * up`, of a row that has all gates and then all values.
-    Gated(Curve),
+    /// `function(gate) * up`, of a row that has all gates and then all values.
+    Gated(ActivationFn),
     /// gpt-oss's `gate * sigmoid(steepness * gate) * (up + 1)`, with `gate` at most `limit` and `up`
     /// within it. In an `interleaved` row, gates and values alternate.
     Clamped { steepness: f32, limit: f32, interleaved: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Curve {
+pub enum ActivationFn {
     Silu,
     Gelu,
     /// GELU's approximation by `tanh`.
@@ -39,7 +39,7 @@ pub enum Curve {
 }
 
 impl Activation {
-    pub const SWIGLU: Self = Self::Gated(Curve::Silu);
+    pub const SWIGLU: Self = Self::Gated(ActivationFn::Silu);
 
     /// How many inputs make `width` outputs.
     pub fn inputs(self, width: usize) -> usize {
@@ -48,7 +48,11 @@ impl Activation {
 }
 
 impl Backend {
-    pub fn activation(&self, activation: Activation, width: usize) -> Result<Box<dyn Gate>> {
+    pub fn activation(
+        &self,
+        activation: Activation,
+        width: usize,
+    ) -> Result<Box<dyn ActivationOp>> {
         Ok(match &self.kernels {
             Kernels::Portable => Box::new(portable::Composed(activation)),
             Kernels::Cuda(_) => Box::new(cuda::Fused::new(self.float(), activation, width)?),
@@ -59,7 +63,7 @@ impl Backend {
     }
 
     /// `silu(gate) * up`.
-    pub fn swiglu(&self, width: usize) -> Result<Box<dyn Gate>> {
+    pub fn swiglu(&self, width: usize) -> Result<Box<dyn ActivationOp>> {
         self.activation(Activation::SWIGLU, width)
     }
 }

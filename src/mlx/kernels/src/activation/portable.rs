@@ -3,18 +3,18 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use anyhow::Result;
 use mlx_rs::{Array, ops};
 
-use super::{Activation, Curve, Gate};
+use super::{Activation, ActivationFn, ActivationOp};
 
 pub struct Composed(pub Activation);
 
-impl Gate for Composed {
+impl ActivationOp for Composed {
     fn apply(&self, x: &Array) -> Result<Array> {
         let y = match self.0 {
-            Activation::Plain(curve) => curved(curve, x)?,
+            Activation::Plain(function) => activated(function, x)?,
             Activation::Capped(cap) => ops::tanh(x.divide(number(cap))?)?.multiply(number(cap))?,
-            Activation::Gated(curve) => {
+            Activation::Gated(function) => {
                 let halves = x.split_equal(2, 1)?;
-                curved(curve, &halves[0])?.multiply(&halves[1])?
+                activated(function, &halves[0])?.multiply(&halves[1])?
             }
             Activation::Clamped { steepness, limit, interleaved } => {
                 let rows = if interleaved { x.reshape(&[-1, 2])? } else { x.clone() };
@@ -29,11 +29,11 @@ impl Gate for Composed {
     }
 }
 
-fn curved(curve: Curve, x: &Array) -> Result<Array> {
-    let step = match curve {
-        Curve::Silu => return Ok(ops::sigmoid(x)?.multiply(x)?),
-        Curve::Gelu => ops::erf(x.multiply(number(FRAC_1_SQRT_2))?)?,
-        Curve::GeluTanh => {
+fn activated(function: ActivationFn, x: &Array) -> Result<Array> {
+    let step = match function {
+        ActivationFn::Silu => return Ok(ops::sigmoid(x)?.multiply(x)?),
+        ActivationFn::Gelu => ops::erf(x.multiply(number(FRAC_1_SQRT_2))?)?,
+        ActivationFn::GeluTanh => {
             let cubic = x.multiply(number(0.044_715))?.multiply(x)?.multiply(x)?.add(x)?;
             ops::tanh(cubic.multiply(number(FRAC_2_PI.sqrt()))?)?
         }

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 pub use format::KvFormat;
 use mlx_rs::Array;
 pub(crate) use reach::Reach;
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy};
+use slabserve_core::{BLOCK_TOKENS, BlockCopy};
 
 use crate::backend::Kernels;
 use crate::{Backend, Batch, Slab, Stateful};

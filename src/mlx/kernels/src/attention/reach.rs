@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use slabserve_scheduler::{BLOCK_TOKENS, StateKind};
+use slabserve_core::{BLOCK_TOKENS, StateKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reach {
     /// A query sees itself and the `window - 1` keys before it.
     pub window: Option<usize>,
     /// A longer window, which holds for the first block alone.
-    pub anchor: Option<usize>,
+    pub sink_block: Option<usize>,
 }
 
 impl Reach {
@@ -17,16 +17,16 @@ impl Reach {
     pub fn new(window: Option<usize>, bound: Option<usize>) -> Self {
         let own = window.unwrap_or(usize::MAX);
         match bound {
-            Some(bound) if bound < own => Self { window: Some(bound), anchor: Some(own) },
-            _ => Self { window, anchor: None },
+            Some(bound) if bound < own => Self { window: Some(bound), sink_block: Some(own) },
+            _ => Self { window, sink_block: None },
         }
     }
 
     pub fn kind(self) -> StateKind {
-        match (self.window, self.anchor) {
+        match (self.window, self.sink_block) {
             (None, _) => StateKind::PagedKv,
             (Some(window), None) => StateKind::WindowedKv { window },
-            (Some(window), Some(_)) => StateKind::AnchoredKv { window },
+            (Some(window), Some(_)) => StateKind::SinkKv { window },
         }
     }
 
@@ -37,15 +37,15 @@ impl Reach {
     }
 
     /// Whether queries from `position` on read the first block apart from their window's blocks.
-    pub fn reads_anchor(self, position: usize) -> bool {
-        self.anchor.is_some() && self.first_visible(position) >= BLOCK_TOKENS
+    pub fn reads_sink_block(self, position: usize) -> bool {
+        self.sink_block.is_some() && self.first_visible(position) >= BLOCK_TOKENS
     }
 
     /// The indices of the blocks that the queries at `positions` read, in order.
     pub fn blocks(self, positions: &Range<usize>) -> impl Iterator<Item = usize> + use<> {
         let first = self.first_visible(positions.start) / BLOCK_TOKENS;
-        let anchor = self.reads_anchor(positions.start).then_some(0);
-        anchor.into_iter().chain(first..positions.end.div_ceil(BLOCK_TOKENS))
+        let sink_block = self.reads_sink_block(positions.start).then_some(0);
+        sink_block.into_iter().chain(first..positions.end.div_ceil(BLOCK_TOKENS))
     }
 
     /// The slots that the query at `position` sees in the block with this index.
@@ -58,7 +58,7 @@ impl Reach {
 
     #[inline(always)]
     pub fn of_first_block(self) -> Self {
-        Self { window: self.anchor.or(self.window), anchor: None }
+        Self { window: self.sink_block.or(self.window), sink_block: None }
     }
 }
 

@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use mlx_rs::ops::indexing::TryIndexOp;
 use rand::RngExt;
 use rand::seq::SliceRandom;
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
+use slabserve_core::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
 
 use super::{Matrix, Trial, row, values};
 use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, KvFormat, KvSettings};
@@ -189,11 +189,11 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
         let paged = |Run { positions, blocks }: &Run| {
             let reach = backend.reach(&case.spec);
             let first = reach.first_visible(positions.start) / BLOCK_TOKENS;
-            let anchor = reach.reads_anchor(positions.start).then(|| id(blocks[0]));
+            let sink_block = reach.reads_sink_block(positions.start).then(|| id(blocks[0]));
             let table = BlockTable {
                 first,
                 blocks: blocks[first..].iter().copied().map(id).collect(),
-                anchor,
+                sink_block,
             };
             Row { tables: vec![table], ..row(positions.clone()) }
         };
@@ -207,7 +207,7 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
                 attention.copy_blocks(&copies, slab)?;
             }
             let attended = attention.apply(&qkv, &rotations, &batch, slab)?;
-            mlx_rs::transforms::eval([&attended, slab.ticket()])?;
+            mlx_rs::transforms::eval([&attended, slab.fence()])?;
             results.push(attended.try_index(..real as i32)?);
         }
     }

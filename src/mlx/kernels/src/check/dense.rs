@@ -6,7 +6,8 @@ use rand::RngExt;
 
 use super::{Matrix, Trial};
 use crate::{
-    Activation, Backend, Curve, Expert, GatedNormSpec, Origin, Routing, SigmoidScores, Tensor,
+    Activation, ActivationFn, Backend, Expert, GatedNormSpec, Origin, Routing, SigmoidScores,
+    Tensor,
 };
 
 pub fn check(trial: &mut Trial) -> Result<()> {
@@ -24,9 +25,9 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     }
     let clamped = |interleaved| Activation::Clamped { steepness: 1.702, limit: 2.0, interleaved };
     for (kind, width) in [
-        (Activation::Plain(Curve::Gelu), 576),
-        (Activation::Plain(Curve::GeluTanh), 42),
-        (Activation::Gated(Curve::GeluTanh), 576),
+        (Activation::Plain(ActivationFn::Gelu), 576),
+        (Activation::Plain(ActivationFn::GeluTanh), 42),
+        (Activation::Gated(ActivationFn::GeluTanh), 576),
         (Activation::Capped(3.0), 576),
         (clamped(false), 42),
         (clamped(true), 576),

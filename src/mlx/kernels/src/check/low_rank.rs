@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rand::RngExt;
-use slabserve_scheduler::AdapterId;
+use slabserve_core::AdapterId;
 
 use super::Trial;
 use crate::{Origin, Tensor, Update};

@@ -16,11 +16,11 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use slabserve_scheduler::{Input, Row, SeqId};
+use slabserve_core::{Input, Row, SeqId};
 
 use crate::cpu::{Stored, with_stored};
 use crate::tensor::dims;
-use crate::{Backend, Device, Float, Settings};
+use crate::{Backend, BackendConfig, Device, Float};
 
 /// Long sums in f32, taken in different orders, differ by about this much.
 const F32_TOLERANCE: f32 = 2e-5;
@@ -69,7 +69,7 @@ pub fn run(
     report: &mut dyn FnMut(Finding),
 ) -> Result<()> {
     for &float in floats {
-        let open = |tuned, float| Backend::open(Settings { device, tuned, threads, float });
+        let open = |tuned, float| Backend::open(BackendConfig { device, tuned, threads, float });
         let mut trial = Trial {
             tuned: open(true, float)?,
             portable: open(false, float)?,
@@ -223,9 +223,10 @@ mod tests {
     }
 
     #[test]
-    fn m5_errors_in_mlx_and_panics_in_kernels_are_returned() {
+    fn errors_in_mlx_and_panics_in_kernels_are_returned() {
         let _alone = mlx_alone();
-        let settings = Settings { device: Device::Cpu, tuned: true, threads: 2, float: Float::F32 };
+        let settings =
+            BackendConfig { device: Device::Cpu, tuned: true, threads: 2, float: Float::F32 };
         let backend = Backend::open(settings).unwrap();
         let ids = backend.upload(&[1, 2, 3]).unwrap();
         assert!(ids.reshape(&[2, 2]).is_err());

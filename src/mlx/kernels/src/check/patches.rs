@@ -1,4 +1,4 @@
-//! A vision encoder's attention, over whole pictures and over windows.
+//! A vision encoder's attention, over whole images and over windows.
 
 use anyhow::Result;
 use rand::RngExt;

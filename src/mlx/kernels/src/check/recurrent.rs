@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use mlx_rs::ops::indexing::TryIndexOp;
 use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
-use slabserve_scheduler::{Input, Row, SlotId, StateMove};
+use slabserve_core::{Input, Row, SlotId, StateMove};
 
 use super::{Matrix, Trial, row};
 use crate::{
@@ -157,7 +157,7 @@ fn play(
         let rows = Vec::from_iter(runs.iter().map(|run| run.row(skipped)));
         let input = input.on(backend)?;
         let output = apply(&input, &Batch::new(&rows, input.dim(0) as usize)?, &mut slab)?;
-        mlx_rs::transforms::eval([&output, slab.ticket()])?;
+        mlx_rs::transforms::eval([&output, slab.fence()])?;
         results.push(output.try_index(..runs.iter().map(|run| run.tokens as i32).sum::<i32>())?);
     }
     Ok(results.split_off(1))
@@ -183,7 +183,7 @@ fn play_by_token(
                 let piece = Run { tokens, is_drafted: false, from, replayed: 0, to };
                 let input = input.try_index(at..at + tokens as i32)?;
                 let output = apply(&input, &Batch::new(&[piece.row(0)], tokens)?, &mut slab)?;
-                mlx_rs::transforms::eval([&output, slab.ticket()])?;
+                mlx_rs::transforms::eval([&output, slab.fence()])?;
                 results.push(output);
                 (from, at) = (Some(to), at + tokens as i32);
             }

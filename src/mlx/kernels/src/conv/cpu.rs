@@ -6,7 +6,7 @@ use mlx_rs::{Array, Dtype};
 use super::{ConvForm, ConvSpec, Version};
 use crate::batch::RecurrentRow;
 use crate::cpu::{Disjoint, Workers, math, node, vectorized};
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Batch, Slab};
 
@@ -24,11 +24,11 @@ impl Version for Rows {
         let Self { spec, workers, room } = self.clone();
         let rows = batch.recurrent_rows(slab, room)?.clone();
         let (shape, columns) = (dims([batch.tokens(), spec.channels]), input.dim(1) as usize);
-        let [output, ticket] = node(
-            [input, &slab.storage, slab.ticket()],
-            [(&shape, Dtype::Float32), TICKET],
+        let [output, fence] = node(
+            [input, &slab.storage, slab.fence()],
+            [(&shape, Dtype::Float32), FENCE],
             move |[input, storage, _], [output, _]| {
-                // SAFETY: this kernel holds the slab's ticket.
+                // SAFETY: this kernel holds the slab's fence.
                 let states = Disjoint::new(bytemuck::cast_slice_mut(unsafe { storage.update() }));
                 let job = Job {
                     spec: &spec,
@@ -45,7 +45,7 @@ impl Version for Rows {
                 });
             },
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(output)
     }
 }

@@ -7,7 +7,7 @@ struct Tile {
 };
 
 __device__ void run(const T* input, const float* weights, const float* bias, const unsigned* tiles,
-                    const float* slab, const unsigned* ticket, T* output, unsigned* next_ticket, int columns) {
+                    const float* slab, const unsigned* fence, T* output, unsigned* next_fence, int columns) {
   const int channel = blockIdx.y * THREADS + threadIdx.x;
   if (channel >= CHANNELS) return;
   const Tile tile = reinterpret_cast<const Tile*>(tiles)[blockIdx.x];

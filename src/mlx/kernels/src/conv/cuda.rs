@@ -4,7 +4,7 @@ use mlx_rs::{Array, Dtype};
 use super::{ConvForm, ConvSpec, MAX_TAPS, Version};
 use crate::batch::RecurrentRow;
 use crate::cuda::{Kernel, Source};
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab};
 
@@ -61,12 +61,12 @@ impl Version for Tiles {
         let (rows, channels) =
             (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.size());
         let Table(tiles) = &*batch.tables((), || self.table(rows))?;
-        let [output, ticket] = self.kernel.launch(
+        let [output, fence] = self.kernel.launch(
             [tiles.dim(0) as usize, channels.div_ceil(THREADS)],
-            [input, &self.weights, &self.bias, tiles, &slab.storage, slab.ticket()],
-            [(&dims([batch.tokens(), channels]), input.dtype()), TICKET],
+            [input, &self.weights, &self.bias, tiles, &slab.storage, slab.fence()],
+            [(&dims([batch.tokens(), channels]), input.dtype()), FENCE],
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(output)
     }
 }

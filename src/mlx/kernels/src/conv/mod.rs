@@ -8,7 +8,7 @@ mod portable;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
-use slabserve_scheduler::StateKind;
+use slabserve_core::StateKind;
 
 use crate::backend::Kernels;
 use crate::tensor::dims;

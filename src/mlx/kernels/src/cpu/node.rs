@@ -56,7 +56,7 @@ impl<'a> Input<'a> {
     }
 
     /// # Safety
-    /// The array must be a pool that only kernels holding its ticket touch.
+    /// The array must be a pool that only kernels holding its fence touch.
     pub unsafe fn update(self) -> &'a mut [u8] {
         Output(self.0).write()
     }

@@ -22,7 +22,7 @@ struct Use {
 
 impl Scratch {
     /// `x · Wᵀ`, where `fill` writes `W` in place. It gets the buffer and an array to wait for, and
-    /// returns a ticket.
+    /// returns a fence.
     pub fn multiply(
         &self,
         x: &Array,

@@ -11,7 +11,7 @@ __device__ void run(unsigned* incoming, int high, int low, int count) {
   if (index < count) incoming[index] = word;
 }
 
-__device__ void run(const unsigned* outgoing, unsigned* ticket, int high, int low, int count) {
+__device__ void run(const unsigned* outgoing, unsigned* fence, int high, int low, int count) {
   const int index = blockIdx.x * THREADS + threadIdx.x;
   await_inputs();
   if (index < count) word_of(high, low, index) = outgoing[index];

@@ -12,7 +12,7 @@ use mlx_rs::{Array, Dtype, transforms};
 
 use super::driver::Pinned;
 use super::{Kernel, Source};
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 
 /// Enough for several steps, so that a buffer is long idle when its turn comes again.
@@ -69,7 +69,7 @@ impl Staging {
         let count = words.size();
         let mut buffer = self.take_buffer(count)?;
         buffer.idle()?;
-        transforms::async_eval([&buffer.copy(&self.to_host, [words], count, TICKET)?])?;
+        transforms::async_eval([&buffer.copy(&self.to_host, [words], count, FENCE)?])?;
         Ok(Receipt { staging: self.clone(), buffer, count })
     }
 

@@ -8,7 +8,7 @@ use super::{Expert, Experts, Routing, Stack, stacks};
 use crate::cuda::{Kernel, Source};
 use crate::matmul::cuda::{Product, Tiles, Weights, tile_for};
 use crate::tensor::dims;
-use crate::{Activation, Backend, Gate};
+use crate::{Activation, ActivationOp, Backend};
 
 const COMBINE_THREADS: usize = 128;
 
@@ -20,7 +20,7 @@ pub struct Grouped {
     router: Router,
     group: Kernel<1, 1>,
     gate_up: Vec<Product>,
-    activation: Box<dyn Gate>,
+    activation: Box<dyn ActivationOp>,
     down: Product,
     combine: Kernel<2, 1>,
 }

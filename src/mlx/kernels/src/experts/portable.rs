@@ -4,7 +4,7 @@ use mlx_rs::{Array, ops};
 use super::routing::Router;
 use super::{Expert, Experts, Routing, Stack, stacks};
 use crate::matmul::{Packed, stack};
-use crate::{Activation, Backend, Gate};
+use crate::{Activation, ActivationOp, Backend};
 
 /// From this many pairs of a token and an expert on, sorting them by expert pays.
 const SORT_FROM: usize = 64;
@@ -15,7 +15,7 @@ const MAX_SORTED_BYTES: usize = 1 << 31;
 pub struct Stacked {
     gate_up: Vec<Projection>,
     down: Projection,
-    activation: Box<dyn Gate>,
+    activation: Box<dyn ActivationOp>,
     router: Router,
 }
 

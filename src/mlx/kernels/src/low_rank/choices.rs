@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_scheduler::AdapterId;
+use slabserve_core::AdapterId;
 
 /// By default no token has one.
 #[derive(Default)]

@@ -1,6 +1,6 @@
-//! A vision encoder's attention: every patch sees all of its picture, or all of its window.
+//! A vision encoder's attention: every patch sees all of its image, or all of its window.
 //!
-//! It comes in two parts, so that a large picture's queries can be spread over many steps.
+//! It comes in two parts, so that a large image's queries can be spread over many steps.
 
 mod cpu;
 mod cuda;
@@ -27,7 +27,7 @@ pub struct PatchSpec {
     pub frequencies: usize,
 }
 
-/// A whole picture's rotated queries, keys and values, in one version's own layout.
+/// A whole image's rotated queries, keys and values, in one version's own layout.
 pub struct Prepared {
     pub array: Array,
     patches: usize,

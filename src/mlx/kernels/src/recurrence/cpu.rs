@@ -12,7 +12,7 @@ use crate::batch::RecurrentRow;
 use crate::cpu::{
     Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, widest,
 };
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Batch, Slab};
 
@@ -51,9 +51,9 @@ impl Version for ByPanel {
         let rows = batch.recurrent_rows(slab, room)?.clone();
         let (shape, control_width) =
             (dims([batch.tokens(), spec.output_width()]), controls.dim(1) as usize);
-        let [output, ticket] = node(
-            [controls, qkv, &slab.storage, slab.ticket()],
-            [(&shape, Dtype::Float32), TICKET],
+        let [output, fence] = node(
+            [controls, qkv, &slab.storage, slab.fence()],
+            [(&shape, Dtype::Float32), FENCE],
             move |[controls, qkv, storage, _], [output, _]| {
                 let job = Job {
                     spec: &spec,
@@ -61,7 +61,7 @@ impl Version for ByPanel {
                     control_width,
                     room,
                     qkv: qkv.read(),
-                    // SAFETY: this kernel holds the slab's ticket.
+                    // SAFETY: this kernel holds the slab's fence.
                     states: Disjoint::new(aligned(unsafe { storage.update() })),
                     output: Disjoint::new(output.write()),
                 };
@@ -75,7 +75,7 @@ impl Version for ByPanel {
                 });
             },
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(output)
     }
 }

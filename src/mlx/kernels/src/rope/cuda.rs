@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
-use slabserve_scheduler::Place;
+use slabserve_core::MropePosition;
 
 use super::Rope;
 use crate::Backend;
@@ -31,9 +31,10 @@ impl Angles {
 }
 
 impl Rope for Angles {
-    fn rotations_at(&self, places: &[Place]) -> Result<Array> {
-        let (tokens, count) = (places.len(), self.frequencies.size());
-        let inputs = [&self.backend.upload(places.as_flattened())?, &self.frequencies, &self.axes];
+    fn rotations_at(&self, rope_positions: &[MropePosition]) -> Result<Array> {
+        let (tokens, count) = (rope_positions.len(), self.frequencies.size());
+        let inputs =
+            [&self.backend.upload(rope_positions.as_flattened())?, &self.frequencies, &self.axes];
         let output = (&dims([tokens, 2, count])[..], Dtype::Float32);
         self.kernel.launch_with([tokens, 1], inputs, [output], &[count]).map(|[it]| it)
     }

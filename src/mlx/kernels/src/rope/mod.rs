@@ -8,17 +8,17 @@ mod portable;
 use anyhow::{Result, ensure};
 pub use by_length::ByLength;
 use mlx_rs::Array;
-use slabserve_scheduler::Place;
+use slabserve_core::MropePosition;
 
 use crate::backend::Kernels;
 use crate::{Backend, Batch};
 
 pub trait Rope {
     /// `[tokens, 2, frequencies]` in f32: cosines, then sines.
-    fn rotations_at(&self, places: &[Place]) -> Result<Array>;
+    fn rotations_at(&self, rope_positions: &[MropePosition]) -> Result<Array>;
 
     fn rotations(&self, batch: &Batch) -> Result<Array> {
-        self.rotations_at(batch.places())
+        self.rotations_at(batch.rope_positions())
     }
 }
 

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, ops};
-use slabserve_scheduler::Place;
+use slabserve_core::MropePosition;
 
 use super::Rope;
 use crate::Backend;
@@ -32,12 +32,14 @@ impl Angles {
 }
 
 impl Rope for Angles {
-    fn rotations_at(&self, places: &[Place]) -> Result<Array> {
-        let is_text = places.iter().all(|place| *place == [place[0]; 3]);
+    fn rotations_at(&self, rope_positions: &[MropePosition]) -> Result<Array> {
+        let is_text =
+            rope_positions.iter().all(|rope_position| *rope_position == [rope_position[0]; 3]);
         let frequencies =
             if is_text { std::slice::from_ref(&self.together) } else { &self.frequencies };
         let along = |axis: usize| -> Result<Array> {
-            let positions = Vec::from_iter(places.iter().map(|place| place[axis]));
+            let positions =
+                Vec::from_iter(rope_positions.iter().map(|rope_position| rope_position[axis]));
             Ok(self
                 .backend
                 .upload(&positions)?

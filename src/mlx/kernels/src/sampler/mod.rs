@@ -5,12 +5,11 @@
 
 mod cpu;
 mod cuda;
-mod draw;
 mod portable;
 
 use anyhow::{Result, ensure};
-pub use draw::{Draw, Drawn, Edit, Rules};
 use mlx_rs::Array;
+use slabserve_core::{LogitAdjustment, SampledToken, SamplerParams, SamplingInput};
 
 use crate::Backend;
 use crate::backend::Kernels;
@@ -24,8 +23,8 @@ const RECORD_HEAD: usize = 4;
 const ZIPF_TOKENS: usize = 100;
 
 trait Version {
-    /// `[draws, width]` records. Rows of `logits` past the draws are padding.
-    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array>;
+    /// `[inputs, width]` records. Rows of `logits` past the draws are padding.
+    fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array>;
 }
 
 pub struct Sampler {
@@ -35,10 +34,10 @@ pub struct Sampler {
 }
 
 /// Draws that have been launched.
-pub struct Sampled {
+pub struct PendingTokens {
     records: Array,
     width: usize,
-    alternatives: Vec<usize>,
+    top_logprobs: Vec<usize>,
     download: crate::backend::Download,
 }
 
@@ -55,26 +54,34 @@ impl Backend {
 
 impl Sampler {
     /// `logits` is `[rows, vocabulary]`, with a row for each draw and perhaps padding.
-    pub fn launch(&self, logits: &Array, mut draws: Vec<Draw>) -> Result<Sampled> {
+    pub fn launch(&self, logits: &Array, mut inputs: Vec<SamplingInput>) -> Result<PendingTokens> {
         ensure!(
-            (1..=logits.dim(0) as usize).contains(&draws.len()),
-            "each draw needs a row of logits"
+            (1..=logits.dim(0) as usize).contains(&inputs.len()),
+            "each sampling input needs a row of logits"
         );
         let vocabulary = self.vocabulary;
         ensure!(logits.dim(1) as u32 == vocabulary, "the logits are not {vocabulary} wide");
-        for draw in &mut draws {
-            ensure!(draw.edits.iter().all(|edit| edit.token < vocabulary), "an edit has no token");
-            draw.settle(vocabulary);
+        for input in &mut inputs {
+            ensure!(
+                input.adjustments.iter().all(|adjustment| adjustment.token < vocabulary),
+                "a logit adjustment has no token"
+            );
+            input.normalize(vocabulary);
         }
-        let alternatives: Vec<_> =
-            draws.iter().map(|draw| draw.rules.alternatives as usize).collect();
-        let width = RECORD_HEAD + 2 * alternatives.iter().max().unwrap_or(&0);
-        let records = self.version.records(logits, draws, width)?.flatten(None, None)?;
-        Ok(Sampled { download: self.backend.download(&records)?, records, width, alternatives })
+        let top_logprobs: Vec<_> =
+            inputs.iter().map(|input| input.params.top_logprobs as usize).collect();
+        let width = RECORD_HEAD + 2 * top_logprobs.iter().max().unwrap_or(&0);
+        let records = self.version.records(logits, inputs, width)?.flatten(None, None)?;
+        Ok(PendingTokens {
+            download: self.backend.download(&records)?,
+            records,
+            width,
+            top_logprobs,
+        })
     }
 }
 
-impl Sampled {
+impl PendingTokens {
     /// An array on the device that holds each row's token at [`Self::token_index`].
     pub fn on_device(&self) -> &Array {
         &self.records
@@ -85,15 +92,15 @@ impl Sampled {
     }
 
     /// Waits for the draws. A row whose logits held NaN or had no finite maximum gives `None`.
-    pub fn read(self) -> Result<Vec<Option<Drawn>>> {
+    pub fn read(self) -> Result<Vec<Option<SampledToken>>> {
         let words = self.download.wait()?;
         let parse = |(record, count): (&[u32], usize)| {
             let pairs = record[RECORD_HEAD..].chunks(2).take(count);
-            let alternatives = pairs.map(|pair| (pair[0], f32::from_bits(pair[1]))).collect();
+            let top_logprobs = pairs.map(|pair| (pair[0], f32::from_bits(pair[1]))).collect();
             let number = |word| Some(f32::from_bits(word)).filter(|number| !number.is_nan());
             let (surprise, logprob) = (number(record[1]), number(record[3])?);
-            Some(Drawn { token: record[0], logprob, surprise, alternatives })
+            Some(SampledToken { token: record[0], logprob, surprise, top_logprobs })
         };
-        Ok(words.chunks(self.width).zip(self.alternatives).map(parse).collect())
+        Ok(words.chunks(self.width).zip(self.top_logprobs).map(parse).collect())
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use pulp::Simd;
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_core::BLOCK_TOKENS;
 
 use super::pages::{Pages, Rows};
 use super::{Inputs, Layer};

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 use pages::{Coded, Floats, Pages, Rows};
-use slabserve_scheduler::{BlockCopy, StateKind};
+use slabserve_core::{BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, KvFormat, Reach, checked_pairs};
 use crate::cpu::{Workers, aligned, node, with_stored};
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
 
@@ -92,8 +92,8 @@ impl<P: Pages> Stateful for Paged<P> {
 
     fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
         let (layer, pairs) = (self.layer.clone(), checked_pairs(copies, slab)?);
-        let [ticket] = node([&slab.storage, slab.ticket()], [TICKET], move |[storage, _], _| {
-            // SAFETY: this kernel holds the slab's ticket.
+        let [fence] = node([&slab.storage, slab.fence()], [FENCE], move |[storage, _], _| {
+            // SAFETY: this kernel holds the slab's fence.
             let pages = from_first_cache_line(unsafe { storage.update() });
             for [from, to] in pairs {
                 pages.copy_within(
@@ -102,7 +102,7 @@ impl<P: Pages> Stateful for Paged<P> {
                 );
             }
         })?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(())
     }
 }
@@ -119,18 +119,18 @@ impl<P: Pages> Attention for Paged<P> {
         let (layer, tokens) = (self.layer.clone(), batch.tokens());
         let shape = dims([tokens, layer.spec.heads * layer.spec.value_dim()]);
 
-        let [attended, ticket] = node(
-            [qkv, rotations, &slab.storage, slab.ticket()],
-            [(&shape, Dtype::Float32), TICKET],
+        let [attended, fence] = node(
+            [qkv, rotations, &slab.storage, slab.fence()],
+            [(&shape, Dtype::Float32), FENCE],
             move |[qkv, rotations, storage, _], [attended, _]| {
-                // SAFETY: this kernel holds the slab's ticket.
+                // SAFETY: this kernel holds the slab's fence.
                 let pages = from_first_cache_line(unsafe { storage.update() });
                 let inputs = Inputs { qkv: qkv.read(), rotations: rotations.read() };
                 layer.store(&rows, inputs, pages);
                 layer.attend(&rows, inputs, pages, attended.write());
             },
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(attended)
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_core::BLOCK_TOKENS;
 
 use crate::AttentionSpec;
 use crate::attention::format::{Codes, hadamard};

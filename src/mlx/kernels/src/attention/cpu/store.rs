@@ -1,6 +1,6 @@
 //! The first pass: normalise and rotate the step's keys, and write them and the values to the slab.
 
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_core::BLOCK_TOKENS;
 
 use super::pages::Pages;
 use super::{Inputs, Layer};

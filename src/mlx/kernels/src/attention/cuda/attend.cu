@@ -104,7 +104,7 @@ struct Merged {
 };
 
 __device__ void run(const T* queries, const T* slab, const unsigned* tables, const float* sinks,
-                    T* results, unsigned* next_ticket, float* partials) {
+                    T* results, unsigned* next_fence, float* partials) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / ALL_SLICES];

@@ -4,7 +4,7 @@
 constexpr int COLUMNS = (VALUE_DIM + WARP - 1) / WARP;
 
 __device__ void run(const T* queries, const T* slab, const unsigned* tables, const float* sinks,
-                    T* results, unsigned* next_ticket, float* partials) {
+                    T* results, unsigned* next_fence, float* partials) {
   const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / KV_HEADS];
   const int kv_head = blockIdx.x % KV_HEADS, query = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   if (query >= piece.queries) return;

@@ -5,14 +5,14 @@ mod pieces;
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 use pieces::Grain;
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
+use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::format::hadamard_size;
 use super::{Attention, AttentionSpec, Reach, checked_pairs};
 use crate::batch::PagedRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::compute_capability;
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab, Stateful};
 
@@ -136,9 +136,8 @@ impl Stateful for Paged {
     fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
         let pairs = self.backend.upload(checked_pairs(copies, slab)?.as_flattened())?;
         let blocks = [copies.len(), self.spec.kv_heads];
-        let [ticket] =
-            self.copy.launch(blocks, [&slab.storage, &pairs, slab.ticket()], [TICKET])?;
-        slab.ticket = Some(ticket);
+        let [fence] = self.copy.launch(blocks, [&slab.storage, &pairs, slab.fence()], [FENCE])?;
+        slab.fence = Some(fence);
         Ok(())
     }
 }
@@ -169,9 +168,9 @@ impl Attention for Paged {
         let [queries, results] =
             [self.spec.query_dim(), self.spec.value_dim()].map(|dim| dims([tokens, heads * dim]));
 
-        // The queries stand for the ticket between the two kernels.
+        // The queries stand for the fence between the two kernels.
         let inputs =
-            [qkv, rotations, &self.norm_weights, &tables.slots, &slab.storage, slab.ticket()];
+            [qkv, rotations, &self.norm_weights, &tables.slots, &slab.storage, slab.fence()];
         let [queries] = self.store.launch(
             [tokens, vectors.div_ceil(STORE_WARPS)],
             inputs,
@@ -179,12 +178,12 @@ impl Attention for Paged {
         )?;
 
         let partials = dims([tables.partials, slices, partial_words(&self.spec)]);
-        let [attended, ticket, _] = self.attend.launch(
+        let [attended, fence, _] = self.attend.launch(
             [tables.piece_count * slices, 1],
             [&queries, &slab.storage, &tables.pieces, &self.sinks],
-            [(&results, qkv.dtype()), TICKET, (&partials, Dtype::Float32)],
+            [(&results, qkv.dtype()), FENCE, (&partials, Dtype::Float32)],
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(attended)
     }
 }
@@ -207,7 +206,7 @@ fn constants(backend: &Backend, spec: &AttentionSpec, shared_bytes: usize) -> Ve
         format!("FREQUENCIES = {}", spec.frequencies),
         format!("SCALE = {:e}", spec.scale),
         format!("WINDOW = {}", distance(reach.window)),
-        format!("ANCHOR = {}", distance(reach.anchor)),
+        format!("SINK_BLOCK = {}", distance(reach.sink_block)),
         format!("SOFTCAP = {:e}", spec.softcap.unwrap_or(0.0)),
         format!("HAS_SINKS = {}", spec.sinks.is_some()),
         format!("NORMALISES = {}", spec.head_norms.is_some()),

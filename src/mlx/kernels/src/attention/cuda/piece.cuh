@@ -12,13 +12,13 @@ struct alignas(16) Piece {
   int split, splits;
   int partials_at, counters_at;
   // The keys before anchor_end stand for those of the first block.
-  int anchor_end, anchor_block;
+  int sink_end, sink_block_id;
 
-  __device__ bool is_anchor(int key) const { return ANCHOR > 0 && key < anchor_end; }
+  __device__ bool is_sink_block(int key) const { return SINK_BLOCK > 0 && key < sink_end; }
   __device__ unsigned block_of(int key, const unsigned* tables) const {
-    return is_anchor(key) ? anchor_block : tables[blocks_at + key / BLOCK_TOKENS];
+    return is_sink_block(key) ? sink_block_id : tables[blocks_at + key / BLOCK_TOKENS];
   }
-  __device__ int position_of_key(int key) const { return is_anchor(key) ? key % BLOCK_TOKENS : key; }
+  __device__ int position_of_key(int key) const { return is_sink_block(key) ? key % BLOCK_TOKENS : key; }
 
   // Queries past the end repeat the last one.
   __device__ int number(int query) const { return first_query + min(query, queries - 1); }
@@ -34,7 +34,7 @@ struct alignas(16) Piece {
 __device__ inline float score_of(float dot, int key, int position) {
   const float score = SOFTCAP > 0 ? float(SOFTCAP) * LOG2_E * tanhf(dot * float(SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)))
                                   : dot * (float(SCALE) * LOG2_E);
-  const int window = ANCHOR > 0 && key < BLOCK_TOKENS ? ANCHOR : WINDOW;
+  const int window = SINK_BLOCK > 0 && key < BLOCK_TOKENS ? SINK_BLOCK : WINDOW;
   const bool visible = key <= position && (WINDOW == 0 || position - key < window);
   return visible ? score : -infinity();
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use slabserve_scheduler::BLOCK_TOKENS;
+use slabserve_core::BLOCK_TOKENS;
 
 use crate::AttentionSpec;
 use crate::attention::Reach;
@@ -42,8 +42,8 @@ struct Piece {
     partials_at: u32,
     counters_at: u32,
     /// The keys before this stand for those of the first block.
-    anchor_end: u32,
-    anchor_block: u32,
+    sink_end: u32,
+    sink_block_id: u32,
 }
 
 pub struct Pieces {
@@ -56,10 +56,11 @@ pub struct Pieces {
 
 pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, reach: Reach, grain: Grain) -> Pieces {
     let (group, slices) = (spec.group(), spec.kv_heads * grain.slices);
-    let reads_anchor = |queries: &Range<usize>| reach.reads_anchor(queries.start / group);
+    let reads_sink_block = |queries: &Range<usize>| reach.reads_sink_block(queries.start / group);
     let keys_of = |queries: &Range<usize>| {
         let first = reach.first_visible(queries.start / group) / BLOCK_TOKENS;
-        (first - usize::from(reads_anchor(queries))) * BLOCK_TOKENS..(queries.end - 1) / group + 1
+        (first - usize::from(reads_sink_block(queries))) * BLOCK_TOKENS
+            ..(queries.end - 1) / group + 1
     };
     let tiles_of = |row: &PagedRow| {
         let (start, end) = (row.positions.start * group, row.positions.end * group);
@@ -74,8 +75,9 @@ pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, reach: Reach, grain: Grain) 
         tail.extend(&row.blocks);
         for queries in tiles_of(row) {
             let keys = keys_of(&queries);
-            let anchor = reads_anchor(&queries).then(|| (keys.start + BLOCK_TOKENS, row.block(0)));
-            let (anchor_end, anchor_block) = anchor.unwrap_or_default();
+            let sink_block =
+                reads_sink_block(&queries).then(|| (keys.start + BLOCK_TOKENS, row.block(0)));
+            let (sink_end, sink_block_id) = sink_block.unwrap_or_default();
             // A split must read much more than the partial results that it writes.
             let least =
                 (2 * TILE_KEYS).max(16 * queries.len()).max(keys.len().div_ceil(MAX_SPLITS));
@@ -94,8 +96,8 @@ pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, reach: Reach, grain: Grain) 
                 splits: splits as u32,
                 partials_at: partials as u32,
                 counters_at: tail.len() as u32,
-                anchor_end: anchor_end as u32,
-                anchor_block,
+                sink_end: sink_end as u32,
+                sink_block_id,
             }));
             if splits > 1 {
                 partials += splits * queries.len();
@@ -145,7 +147,7 @@ mod tests {
                     offset,
                     positions: start..start + count,
                     first_block: 0,
-                    anchor: None,
+                    sink_block: None,
                     blocks,
                 });
             }
@@ -156,11 +158,13 @@ mod tests {
             for piece in bytemuck::cast_slice::<_, Piece>(&words[..count * size_of::<Piece>() / 4])
             {
                 let row = words[piece.blocks_at as usize] as usize;
-                let has_anchor = reach.reads_anchor(piece.first_query as usize / group);
-                assert!(!has_anchor || piece.split > 0 || piece.anchor_end == piece.first_key + 16);
+                let has_sink_block = reach.reads_sink_block(piece.first_query as usize / group);
+                assert!(
+                    !has_sink_block || piece.split > 0 || piece.sink_end == piece.first_key + 16
+                );
                 for query in 0..piece.queries {
                     let number = (piece.first_query + query) as usize;
-                    assert!(piece.anchor_end as usize <= reach.first_visible(number / group));
+                    assert!(piece.sink_end as usize <= reach.first_visible(number / group));
                     seen.entry((row, number)).or_default().push((piece.first_key, piece.end_key));
                     let token = piece.token_of_position_zero + (number / group) as i32;
                     assert_eq!(token as usize, rows[row].token(number / group));

@@ -32,7 +32,7 @@ __device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, Bf16
 }
 
 __device__ void run(const T* qkv, const float* rotations, const float* norm_weights,
-                    const unsigned* slots, const T* slab, const unsigned* ticket, T* queries) {
+                    const unsigned* slots, const T* slab, const unsigned* fence, T* queries) {
   __shared__ float inputs[WARPS][HEAD_DIM], turned[WARPS][BITS == 0 ? 1 : HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM];
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, vector = blockIdx.y * WARPS + warp;
   const size_t token = blockIdx.x;

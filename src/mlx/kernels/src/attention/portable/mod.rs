@@ -8,7 +8,7 @@ use anyhow::Result;
 use codec::Codec;
 use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
 use mlx_rs::{Array, Dtype, fast, ops, transforms};
-use slabserve_scheduler::{BLOCK_TOKENS, BlockCopy, StateKind};
+use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::{Attention, AttentionSpec, Reach, checked_pairs};
 use crate::batch::PagedRow;
@@ -101,8 +101,8 @@ impl Gathered {
     /// A row gathers the keys of its queries' windows, and any of the first block before them.
     fn key_at(&self, row: &PagedRow, index: usize) -> usize {
         let first = self.reach.first_visible(row.positions.start);
-        let anchored = self.reach.anchor.map_or(0, |_| first.min(BLOCK_TOKENS));
-        if index < anchored { index } else { first + index - anchored }
+        let keeps_sink = self.reach.sink_block.map_or(0, |_| first.min(BLOCK_TOKENS));
+        if index < keeps_sink { index } else { first + index - keeps_sink }
     }
 
     fn key_count(&self, row: &PagedRow) -> usize {
@@ -136,9 +136,9 @@ impl Gathered {
             Ok(key.ge(first.expand_dims_axes(&[1, 3])?)?)
         };
         let mut within = is_within(self.reach)?;
-        if self.reach.anchor.is_some() {
-            let is_anchor = key.lt(Array::from_int(BLOCK_TOKENS as i32))?;
-            within = ops::select(is_anchor, is_within(self.reach.of_first_block())?, within)?;
+        if self.reach.sink_block.is_some() {
+            let is_sink_block = key.lt(Array::from_int(BLOCK_TOKENS as i32))?;
+            within = ops::select(is_sink_block, is_within(self.reach.of_first_block())?, within)?;
         }
         Ok(Group {
             queries: table(queries, &|row, index| row.token(query_at(row, index)))?,

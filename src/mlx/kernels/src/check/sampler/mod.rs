@@ -9,12 +9,12 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, index};
 
 use super::Trial;
-use crate::{Draw, Edit, Rules};
+use slabserve_core::{LogitAdjustment, SamplerParams, SamplingInput};
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     for (vocabulary, rows) in trial.cases([(3, 200), (1003, 200)], [(128_256, 60)]) {
         let mut logits = trial.matrix(rows + 2, vocabulary, 12.0);
-        let draws: Vec<_> = (0..rows).map(|_| invent_draw(&mut trial.rng, vocabulary)).collect();
+        let inputs: Vec<_> = (0..rows).map(|_| invent_input(&mut trial.rng, vocabulary)).collect();
         let mut special_rows = logits.values.chunks_mut(vocabulary);
         let mut next_row = || special_rows.next().expect("there are enough rows");
         for special in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
@@ -27,9 +27,10 @@ pub fn check(trial: &mut Trial) -> Result<()> {
             [("tuned", trial.tuned.clone()), ("portable", trial.portable.clone())]
         {
             let sampler = backend.sampler(vocabulary)?;
-            let drawn = sampler.launch(&logits.on(&backend)?, draws.clone())?.read()?;
-            let cases = logits.values.chunks(vocabulary).zip(&draws).zip(&drawn);
-            let right = cases.filter(|((row, draw), it)| scalar::is_right(row, draw, it.as_ref()));
+            let sampled = sampler.launch(&logits.on(&backend)?, inputs.clone())?.read()?;
+            let cases = logits.values.chunks(vocabulary).zip(&inputs).zip(&sampled);
+            let right =
+                cases.filter(|((row, input), it)| scalar::is_right(row, input, it.as_ref()));
             let wrong = rows - right.count();
             trial.record(format!("sampler {vocabulary}, {version}"), wrong as f32, 0.0);
         }
@@ -37,19 +38,20 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-fn invent_draw(rng: &mut SmallRng, vocabulary: usize) -> Draw {
-    let edited = one_of(rng, &[0, 0, 2, vocabulary / 2]);
-    let edits = index::sample(rng, vocabulary, edited).into_iter().map(|token| Edit {
-        token: token as u32,
-        bias: one_of(rng, &[0.0, 0.0, 2.5, -100.0, f32::NEG_INFINITY]),
-        repeat: one_of(rng, &[1.0, 1.3, 0.8]),
-        penalty: one_of(rng, &[0.0, 0.7, -0.4]),
-    });
-    let edits = edits.collect();
+fn invent_input(rng: &mut SmallRng, vocabulary: usize) -> SamplingInput {
+    let adjusted = one_of(rng, &[0, 0, 2, vocabulary / 2]);
+    let adjustments =
+        index::sample(rng, vocabulary, adjusted).into_iter().map(|token| LogitAdjustment {
+            token: token as u32,
+            bias: one_of(rng, &[0.0, 0.0, 2.5, -100.0, f32::NEG_INFINITY]),
+            repeat: one_of(rng, &[1.0, 1.3, 0.8]),
+            penalty: one_of(rng, &[0.0, 0.7, -0.4]),
+        });
+    let adjustments = adjustments.collect();
     let words = one_of(rng, &[0, 1, vocabulary.div_ceil(32), vocabulary.div_ceil(32)]);
     let allowed = rng.random_bool(0.25).then(|| (0..words).map(|_| rng.random()).collect());
     let (anywhere, any_token) = (rng.random(), rng.random_range(0..vocabulary as u32));
-    let rules = Rules {
+    let params = SamplerParams {
         top_n_sigma: one_of(rng, &[0.0, 0.0, 0.0, 0.3, 2.0]),
         top_k: one_of(rng, &[1, 2, 40, 40, u32::MAX, u32::MAX, u32::MAX, u32::MAX]),
         typical_p: one_of(rng, &[0.0, 0.3, 0.9, 1.0, 1.0, 1.0]),
@@ -60,10 +62,10 @@ fn invent_draw(rng: &mut SmallRng, vocabulary: usize) -> Draw {
         mirostat: one_of(rng, &[0, 0, 1, 2]),
         mirostat_mu: one_of(rng, &[-1.0, 3.1, 10.1]),
         uniform: one_of(rng, &[0.0, 1.0 - f32::EPSILON / 2.0, anywhere, anywhere, anywhere]),
-        alternatives: one_of(rng, &[0, 1, 20]),
-        given: if rng.random_bool(0.05) { any_token } else { u32::MAX },
+        top_logprobs: one_of(rng, &[0, 1, 20]),
+        forced_token: if rng.random_bool(0.05) { any_token } else { u32::MAX },
     };
-    Draw { edits, allowed, rules }
+    SamplingInput { adjustments, allowed, params }
 }
 
 fn one_of<T: Copy>(rng: &mut SmallRng, values: &[T]) -> T {
@@ -74,57 +76,80 @@ fn one_of<T: Copy>(rng: &mut SmallRng, values: &[T]) -> T {
 mod tests {
     use mlx_rs::Array;
 
-    use crate::{Backend, Device, Draw, Float, Rules, Settings};
+    use slabserve_core::{SamplerParams, SamplingInput};
 
-    const DRAWS: usize = 200;
+    use crate::{Backend, BackendConfig, Device, Float};
+
+    const SAMPLES: usize = 200;
 
     /// How often each token is drawn from these probabilities, over evenly spaced uniforms. The rows
     /// of all cases share one batch.
-    fn assert_shares(cases: &[([f32; 4], Rules, [f32; 4])]) {
-        let (mut logits, mut draws) = (Vec::new(), Vec::new());
-        for step in 0..DRAWS {
-            for (probabilities, rules, _) in cases {
+    fn assert_shares(cases: &[([f32; 4], SamplerParams, [f32; 4])]) {
+        let (mut logits, mut inputs) = (Vec::new(), Vec::new());
+        for step in 0..SAMPLES {
+            for (probabilities, params, _) in cases {
                 logits.extend(probabilities.map(f32::ln));
-                let uniform = (step as f32 + 0.5) / DRAWS as f32;
-                draws.push(Draw { rules: Rules { uniform, ..*rules }, ..Draw::default() });
+                let uniform = (step as f32 + 0.5) / SAMPLES as f32;
+                inputs.push(SamplingInput {
+                    params: SamplerParams { uniform, ..*params },
+                    ..SamplingInput::default()
+                });
             }
         }
         for tuned in [true, false] {
-            let settings = Settings { device: Device::Cpu, tuned, threads: 1, float: Float::F32 };
+            let settings =
+                BackendConfig { device: Device::Cpu, tuned, threads: 1, float: Float::F32 };
             let sampler = Backend::open(settings).unwrap().sampler(4).unwrap();
-            let logits = Array::from_slice(&logits, &[draws.len() as i32, 4]);
-            let drawn = sampler.launch(&logits, draws.clone()).unwrap().read().unwrap();
-            for (index, (_, rules, expected)) in cases.iter().enumerate() {
+            let logits = Array::from_slice(&logits, &[inputs.len() as i32, 4]);
+            let sampled = sampler.launch(&logits, inputs.clone()).unwrap().read().unwrap();
+            for (index, (_, params, expected)) in cases.iter().enumerate() {
                 let mut shares = [0.0; 4];
-                for drawn in drawn.iter().skip(index).step_by(cases.len()) {
-                    shares[drawn.as_ref().unwrap().token as usize] += 1.0 / DRAWS as f32;
+                for sampled in sampled.iter().skip(index).step_by(cases.len()) {
+                    shares[sampled.as_ref().unwrap().token as usize] += 1.0 / SAMPLES as f32;
                 }
                 let is_near = |(got, want): (&f32, &f32)| (got - want).abs() < 0.006;
-                assert!(shares.iter().zip(expected).all(is_near), "{shares:?} under {rules:?}");
+                assert!(shares.iter().zip(expected).all(is_near), "{shares:?} under {params:?}");
             }
         }
     }
 
     #[test]
-    fn b4_b5_b8_each_filter_keeps_what_it_should_in_a_mixed_batch() {
+    fn each_filter_keeps_what_it_should_in_a_mixed_batch() {
         let _alone = crate::check::mlx_alone();
-        let warm = Rules { temperature: 1.0, ..Rules::default() };
-        let (falling, xtc) = ([0.45, 0.30, 0.15, 0.10], Rules { xtc_threshold: 0.12, ..warm });
+        let warm = SamplerParams { temperature: 1.0, ..SamplerParams::default() };
+        let (falling, xtc) =
+            ([0.45, 0.30, 0.15, 0.10], SamplerParams { xtc_threshold: 0.12, ..warm });
         assert_shares(&[
             (falling, warm, falling),
             (falling, xtc, [0.0, 0.0, 0.6, 0.4]),
             ([0.85, 0.08, 0.07, 0.0], xtc, [0.85, 0.08, 0.07, 0.0]),
-            (falling, Rules { temperature: 0.0, ..xtc }, [0.0, 0.0, 1.0, 0.0]),
-            ([0.45, 0.35, 0.20, 0.0], Rules { top_p: 0.5, ..warm }, [0.5625, 0.4375, 0.0, 0.0]),
-            (falling, Rules { top_p: 0.0005, ..warm }, [1.0, 0.0, 0.0, 0.0]),
+            (falling, SamplerParams { temperature: 0.0, ..xtc }, [0.0, 0.0, 1.0, 0.0]),
+            (
+                [0.45, 0.35, 0.20, 0.0],
+                SamplerParams { top_p: 0.5, ..warm },
+                [0.5625, 0.4375, 0.0, 0.0],
+            ),
+            (falling, SamplerParams { top_p: 0.0005, ..warm }, [1.0, 0.0, 0.0, 0.0]),
             // The entropy is 1.235, and the surprises are 0.80, 1.20, 1.90 and 2.30.
-            (falling, Rules { typical_p: 0.2, ..warm }, [0.0, 1.0, 0.0, 0.0]),
-            (falling, Rules { typical_p: 0.2, temperature: 0.0, ..warm }, [0.0, 1.0, 0.0, 0.0]),
-            (falling, Rules { typical_p: 0.5, ..warm }, [0.6, 0.4, 0.0, 0.0]),
+            (falling, SamplerParams { typical_p: 0.2, ..warm }, [0.0, 1.0, 0.0, 0.0]),
+            (
+                falling,
+                SamplerParams { typical_p: 0.2, temperature: 0.0, ..warm },
+                [0.0, 1.0, 0.0, 0.0],
+            ),
+            (falling, SamplerParams { typical_p: 0.5, ..warm }, [0.6, 0.4, 0.0, 0.0]),
             // The logits' standard deviation is 0.586.
-            (falling, Rules { top_n_sigma: 2.0, ..warm }, [0.5, 0.3333, 0.1667, 0.0]),
-            (falling, Rules { mirostat: 2, mirostat_mu: 2.0, ..warm }, [0.6, 0.4, 0.0, 0.0]),
-            (falling, Rules { top_k: 2, temperature: 0.5, ..warm }, [0.6923, 0.3077, 0.0, 0.0]),
+            (falling, SamplerParams { top_n_sigma: 2.0, ..warm }, [0.5, 0.3333, 0.1667, 0.0]),
+            (
+                falling,
+                SamplerParams { mirostat: 2, mirostat_mu: 2.0, ..warm },
+                [0.6, 0.4, 0.0, 0.0],
+            ),
+            (
+                falling,
+                SamplerParams { top_k: 2, temperature: 0.5, ..warm },
+                [0.6923, 0.3077, 0.0, 0.0],
+            ),
         ]);
     }
 }

@@ -59,8 +59,8 @@ impl Matrix for Quantized {
         let (Weights { codes, factors, inputs, .. }, rows) = (&self.weights, self.weights.rows());
         anyhow::ensure!(x.shape()[1..] == dims([*inputs]), "cannot multiply {:?}", x.shape());
         let y = self.scratch.multiply(x, rows, |scratch, ready| {
-            let (arrays, ticket) = ([codes, factors, ready, scratch], (&[8][..], self.activations));
-            self.expand.launch_with([rows, 1], arrays, [ticket], &[*inputs]).map(|[ticket]| ticket)
+            let (arrays, fence) = ([codes, factors, ready, scratch], (&[8][..], self.activations));
+            self.expand.launch_with([rows, 1], arrays, [fence], &[*inputs]).map(|[fence]| fence)
         })?;
         Ok(self.bias.iter().try_fold(y, |y, bias| y.add(bias))?)
     }

@@ -173,7 +173,7 @@ __device__ inline void advance(Sums (&state)[STEPS], const Chunk& chunk, Sums& v
 }
 
 __device__ void run(const T* controls, const T* qkv, const float* heads, const unsigned* rows, const float* slab,
-                    const unsigned* ticket, T* output, unsigned* next_ticket, int control_width) {
+                    const unsigned* fence, T* output, unsigned* next_fence, int control_width) {
   __shared__ Chunk chunks[WARPS];
   const RecurrentRow row = reinterpret_cast<const RecurrentRow*>(rows)[blockIdx.x / HEAD_BLOCKS / HEADS];
   const int head = blockIdx.x / HEAD_BLOCKS % HEADS, warp = threadIdx.x / WARP, tokens = row.tokens;

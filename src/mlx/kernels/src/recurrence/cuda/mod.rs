@@ -7,7 +7,7 @@ use super::{LENGTH_EPS, RecurrenceSpec, Rule, Version};
 use crate::batch::RecurrentRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::compute_capability;
-use crate::slab::TICKET;
+use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab};
 
@@ -110,12 +110,12 @@ impl Version for Columns {
         let words = || Vec::from_iter(rows.iter().rev().flat_map(RecurrentRow::words));
         let Table(table) = &*batch.tables((), || self.backend.upload(&words()).map(Table))?;
         let (kernel, columns) = self.kernel_for(rows);
-        let [output, ticket] = kernel.launch(
+        let [output, fence] = kernel.launch(
             [rows.len() * self.spec.heads.len() * self.spec.value_dim.div_ceil(columns), 1],
-            [controls, qkv, &self.heads, table, &slab.storage, slab.ticket()],
-            [(&dims([batch.tokens(), self.spec.output_width()]), qkv.dtype()), TICKET],
+            [controls, qkv, &self.heads, table, &slab.storage, slab.fence()],
+            [(&dims([batch.tokens(), self.spec.output_width()]), qkv.dtype()), FENCE],
         )?;
-        slab.ticket = Some(ticket);
+        slab.fence = Some(fence);
         Ok(output)
     }
 }

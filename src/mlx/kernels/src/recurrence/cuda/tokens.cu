@@ -57,7 +57,7 @@ __device__ inline float4 updated(float4 state, float decay, float4 k, float u) {
 }
 
 __device__ void run(const T* controls, const T* qkv, const float* heads, const unsigned* rows, const float* slab,
-                    const unsigned* ticket, T* output, unsigned* next_ticket, int control_width) {
+                    const unsigned* fence, T* output, unsigned* next_fence, int control_width) {
   __shared__ Token tokens[CHUNK];
   const RecurrentRow row = reinterpret_cast<const RecurrentRow*>(rows)[blockIdx.x / HEAD_BLOCKS / HEADS];
   const int head = blockIdx.x / HEAD_BLOCKS % HEADS, lane = threadIdx.x % LANES;

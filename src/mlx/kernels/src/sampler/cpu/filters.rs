@@ -2,32 +2,32 @@
 
 use super::{mass, sum};
 use crate::cpu::math;
-use crate::sampler::{Rules, ZIPF_TOKENS};
+use crate::sampler::{SamplerParams, ZIPF_TOKENS};
 
 /// The lowest and the highest logit that are kept.
 #[inline(always)]
-pub fn band(logits: &[f32], highest: f32, rules: &Rules) -> (f32, f32) {
+pub fn band(logits: &[f32], highest: f32, params: &SamplerParams) -> (f32, f32) {
     let mut kept = Kept { logits: logits.to_vec(), top: highest };
     kept.at_least(f32::MIN);
-    if rules.top_n_sigma > 0.0 {
-        kept.top_n_sigma(rules.top_n_sigma);
+    if params.top_n_sigma > 0.0 {
+        kept.top_n_sigma(params.top_n_sigma);
     }
-    kept.top_k(rules.top_k as usize);
-    if rules.typical_p < 1.0 {
-        kept.typical(rules.typical_p);
+    kept.top_k(params.top_k as usize);
+    if params.typical_p < 1.0 {
+        kept.typical(params.typical_p);
     }
-    if rules.top_p < 1.0 {
-        kept.top_p(rules.top_p);
+    if params.top_p < 1.0 {
+        kept.top_p(params.top_p);
     }
-    if rules.min_p > 0.0 {
-        kept.at_least(kept.top + rules.min_p.ln());
+    if params.min_p > 0.0 {
+        kept.at_least(kept.top + params.min_p.ln());
     }
-    if rules.uses_xtc() {
-        kept.xtc(rules.xtc_threshold);
+    if params.uses_xtc() {
+        kept.xtc(params.xtc_threshold);
     }
-    match rules.mirostat {
-        1 => kept.mirostat_1(rules, logits.len()),
-        2 => kept.mirostat_2(rules),
+    match params.mirostat {
+        1 => kept.mirostat_1(params, logits.len()),
+        2 => kept.mirostat_2(params),
         _ => {}
     }
     (kept.least_from(f32::MIN), kept.top)
@@ -83,23 +83,23 @@ impl Kept {
 
     /// Keeps as many tokens as would give the wanted surprise if they followed Zipf's law.
     #[inline(always)]
-    fn mirostat_1(&mut self, rules: &Rules, vocabulary: usize) {
+    fn mirostat_1(&mut self, params: &SamplerParams, vocabulary: usize) {
         let likeliest = math::highest(&self.logits, ZIPF_TOKENS);
         let (mut slope, mut spread) = (0.0, 0.0);
         for (rank, pair) in (1_u8..).zip(likeliest.windows(2)) {
             let step = f32::from(rank).recip().ln_1p();
-            slope += step * (self.logits[pair[0]] - self.logits[pair[1]]) / rules.temperature;
+            slope += step * (self.logits[pair[0]] - self.logits[pair[1]]) / params.temperature;
             spread += step * step;
         }
         let (exponent, excess) = (slope / spread, slope / spread - 1.0);
-        let base = excess * rules.mirostat_mu.exp2() / (1.0 - (vocabulary as f32).powf(-excess));
+        let base = excess * params.mirostat_mu.exp2() / (1.0 - (vocabulary as f32).powf(-excess));
         self.top_k(base.powf(exponent.recip()).max(1.0) as usize);
     }
 
     #[inline(always)]
-    fn mirostat_2(&mut self, rules: &Rules) {
-        let log_total = self.mass(rules.temperature.recip()).ln() as f32;
-        let depth = (log_total - rules.mirostat_mu * std::f32::consts::LN_2) * rules.temperature;
+    fn mirostat_2(&mut self, params: &SamplerParams) {
+        let log_total = self.mass(params.temperature.recip()).ln() as f32;
+        let depth = (log_total - params.mirostat_mu * std::f32::consts::LN_2) * params.temperature;
         self.at_least(self.top + depth.min(0.0));
     }
 

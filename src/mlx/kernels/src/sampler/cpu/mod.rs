@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{Draw, Rules, Version};
+use super::{SamplerParams, SamplingInput, Version};
 use crate::cpu::{Workers, math, node, vectorized};
 use crate::tensor::dims;
 
@@ -15,15 +15,15 @@ const RUN: usize = 256;
 pub struct Scanning(pub Arc<Workers>);
 
 impl Version for Scanning {
-    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array> {
+    fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
         let (workers, vocabulary) = (self.0.clone(), logits.dim(1) as usize);
-        let shape = dims([draws.len(), width]);
+        let shape = dims([inputs.len(), width]);
         let [records] = node([logits], [(&shape, Dtype::Uint32)], move |[logits], [records]| {
             let logits = logits.read::<f32>();
-            let drawn = workers.map(draws.len(), |row| {
-                vectorized!(|_simd| record(&logits[row * vocabulary..][..vocabulary], &draws[row]))
+            let sampled = workers.map(inputs.len(), |row| {
+                vectorized!(|_simd| record(&logits[row * vocabulary..][..vocabulary], &inputs[row]))
             });
-            for (words, pairs) in records.write::<u32>().chunks_mut(width).zip(drawn) {
+            for (words, pairs) in records.write::<u32>().chunks_mut(width).zip(sampled) {
                 words.fill(0);
                 for (words, (id, value)) in words.chunks_mut(2).zip(pairs) {
                     words.copy_from_slice(&[id as u32, value.to_bits()]);
@@ -35,50 +35,50 @@ impl Version for Scanning {
 }
 
 #[inline(always)]
-fn record(logits: &[f32], draw: &Draw) -> Vec<(usize, f32)> {
+fn record(logits: &[f32], input: &SamplingInput) -> Vec<(usize, f32)> {
     let highest = math::max(logits);
     let log_total = mass(logits, highest, 1.0).ln() as f32;
     if log_total.is_nan() {
         return vec![(0, 0.0), (0, f32::NAN)];
     }
-    let (token, surprise) = match draw.rules.given as usize {
-        given if given < logits.len() => (given, 0.0),
-        _ if draw.is_plain() => (first_at(logits, highest), 0.0),
-        _ => choose(adjusted(logits, draw), &draw.rules).unwrap_or((0, f32::NAN)),
+    let (token, surprise) = match input.params.forced_token as usize {
+        forced_token if forced_token < logits.len() => (forced_token, 0.0),
+        _ if input.is_plain() => (first_at(logits, highest), 0.0),
+        _ => choose(adjusted(logits, input), &input.params).unwrap_or((0, f32::NAN)),
     };
-    let ids = [token].into_iter().chain(math::highest(logits, draw.rules.alternatives as usize));
+    let ids = [token].into_iter().chain(math::highest(logits, input.params.top_logprobs as usize));
     let logprobs = ids.map(|id| (id, logits[id] - highest - log_total));
     [(token, surprise)].into_iter().chain(logprobs).collect()
 }
 
 #[inline(always)]
-fn adjusted(logits: &[f32], draw: &Draw) -> Vec<f32> {
+fn adjusted(logits: &[f32], input: &SamplingInput) -> Vec<f32> {
     let mut logits = logits.to_vec();
-    for (logits, &word) in logits.chunks_mut(u32::BITS as usize).zip(draw.allowed.iter().flatten())
+    for (logits, &word) in logits.chunks_mut(u32::BITS as usize).zip(input.allowed.iter().flatten())
     {
         for (bit, logit) in logits.iter_mut().enumerate() {
             *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
         }
     }
-    for edit in &draw.edits {
-        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    for adjustment in &input.adjustments {
+        logits[adjustment.token as usize] = adjustment.apply(logits[adjustment.token as usize]);
     }
     logits
 }
 
 /// The token and its surprise, if any is left.
 #[inline(always)]
-fn choose(mut logits: Vec<f32>, rules: &Rules) -> Option<(usize, f32)> {
+fn choose(mut logits: Vec<f32>, params: &SamplerParams) -> Option<(usize, f32)> {
     let highest = Some(math::max(&logits)).filter(|highest| highest.is_finite())?;
-    let (floor, ceiling) = if rules.filters(logits.len()) {
-        filters::band(&logits, highest, rules)
+    let (floor, ceiling) = if params.filters(logits.len()) {
+        filters::band(&logits, highest, params)
     } else {
-        (highest + rules.min_p.ln(), highest)
+        (highest + params.min_p.ln(), highest)
     };
-    if rules.temperature == 0.0 {
+    if params.temperature == 0.0 {
         return Some((first_at(&logits, ceiling), 0.0));
     }
-    let sharpness = rules.temperature.recip();
+    let sharpness = params.temperature.recip();
     for logit in &mut logits {
         let weight = math::exp((*logit - ceiling) * sharpness);
         *logit = if (*logit >= floor) & (*logit <= ceiling) { weight } else { 0.0 };
@@ -90,7 +90,7 @@ fn choose(mut logits: Vec<f32>, rules: &Rules) -> Option<(usize, f32)> {
     }
     let total: f64 = sums.iter().map(|&sum| f64::from(sum)).sum();
     let last = || weights.iter().rposition(|&weight| weight > 0.0);
-    let token = pick(&weights, &sums, f64::from(rules.uniform) * total).or_else(last)?;
+    let token = pick(&weights, &sums, f64::from(params.uniform) * total).or_else(last)?;
     Some((token, (total / f64::from(weights[token])).log2() as f32))
 }
 

@@ -2,14 +2,14 @@ use anyhow::Result;
 use bytemuck::{bytes_of, cast_slice};
 use mlx_rs::{Array, Dtype};
 
-use super::{Draw, Rules, Version, ZIPF_TOKENS};
+use super::{SamplerParams, SamplingInput, Version, ZIPF_TOKENS};
 use crate::Backend;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
 
 /// A row's entry in the table: these words, then its rules.
 const ENTRY_HEAD: usize = 4;
-const ENTRY_WORDS: usize = ENTRY_HEAD + size_of::<Rules>() / size_of::<u32>();
+const ENTRY_WORDS: usize = ENTRY_HEAD + size_of::<SamplerParams>() / size_of::<u32>();
 
 const THREADS: usize = 1024;
 
@@ -40,28 +40,34 @@ impl Bisecting {
 }
 
 impl Version for Bisecting {
-    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array> {
-        let table = self.backend.upload(&table(&draws, width))?;
+    fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
+        let table = self.backend.upload(&table(&inputs, width))?;
         let rows = logits.dim(0) as usize;
-        let scratch = if draws.iter().all(Draw::is_plain) { 4 } else { rows * 2 * self.room };
-        let shapes = [dims([draws.len() * width]), dims([scratch])];
+        let scratch =
+            if inputs.iter().all(SamplingInput::is_plain) { 4 } else { rows * 2 * self.room };
+        let shapes = [dims([inputs.len() * width]), dims([scratch])];
         let outputs = [(&shapes[0][..], Dtype::Uint32), (&shapes[1][..], Dtype::Float32)];
-        self.kernel.launch([draws.len(), 1], [logits, &table], outputs).map(|[records, _]| records)
+        self.kernel.launch([inputs.len(), 1], [logits, &table], outputs).map(|[records, _]| records)
     }
 }
 
 /// The width of a record, an entry for each row, then the edits and masks that those point to.
-fn table(draws: &[Draw], width: usize) -> Vec<u32> {
-    let mut table = vec![0; 1 + draws.len() * ENTRY_WORDS];
+fn table(inputs: &[SamplingInput], width: usize) -> Vec<u32> {
+    let mut table = vec![0; 1 + inputs.len() * ENTRY_WORDS];
     table[0] = width as u32;
-    for (row, draw) in draws.iter().enumerate() {
-        let edits_at = table.len() as u32;
-        table.extend_from_slice(cast_slice(&draw.edits));
-        let mask_at = if draw.allowed.is_some() { table.len() as u32 } else { 0 };
-        table.extend(draw.allowed.iter().flatten());
-        let (head, rules) = table[1 + row * ENTRY_WORDS..][..ENTRY_WORDS].split_at_mut(ENTRY_HEAD);
-        head.copy_from_slice(&[draw.is_plain().into(), edits_at, draw.edits.len() as u32, mask_at]);
-        rules.copy_from_slice(cast_slice(bytes_of(&draw.rules)));
+    for (row, input) in inputs.iter().enumerate() {
+        let adjustments_at = table.len() as u32;
+        table.extend_from_slice(cast_slice(&input.adjustments));
+        let mask_at = if input.allowed.is_some() { table.len() as u32 } else { 0 };
+        table.extend(input.allowed.iter().flatten());
+        let (head, params) = table[1 + row * ENTRY_WORDS..][..ENTRY_WORDS].split_at_mut(ENTRY_HEAD);
+        head.copy_from_slice(&[
+            input.is_plain().into(),
+            adjustments_at,
+            input.adjustments.len() as u32,
+            mask_at,
+        ]);
+        params.copy_from_slice(cast_slice(bytes_of(&input.params)));
     }
     table
 }

@@ -1,22 +1,22 @@
-// The structs are those of `draw.rs`, and an entry is as `table` writes it.
+// The structs are those of `input.rs`, and an entry is as `table` writes it.
 
-struct Edit {
+struct LogitAdjustment {
   unsigned token;
   float bias, repeat, penalty;
 };
 
-struct Rules {
+struct SamplerParams {
   float top_n_sigma;
   unsigned top_k;
   float typical_p, top_p, min_p, xtc_threshold, temperature;
   unsigned mirostat;
   float mirostat_mu, uniform;
-  unsigned alternatives, given;
+  unsigned top_logprobs, forced_token;
 };
 
 struct Entry {
-  unsigned is_plain, edits_at, edits, mask_at;
-  Rules rules;
+  unsigned is_plain, adjustments_at, adjustments, mask_at;
+  SamplerParams params;
 };
 
 __device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, float* adjusted) {
@@ -30,38 +30,38 @@ __device__ void adjust(Row<T> raw, const Entry& entry, const unsigned* table, fl
     if (id % PACK == PACK - 1) reinterpret_cast<Pack<float, PACK>*>(adjusted)[id / PACK] = pack;
   });
   __syncthreads();
-  for (unsigned index = threadIdx.x; index < entry.edits; index += THREADS) {
-    const Edit edit = reinterpret_cast<const Edit*>(table + entry.edits_at)[index];
-    const float biased = adjusted[edit.token] + edit.bias;
-    adjusted[edit.token] = (biased > 0 ? biased / edit.repeat : biased * edit.repeat) - edit.penalty;
+  for (unsigned index = threadIdx.x; index < entry.adjustments; index += THREADS) {
+    const LogitAdjustment adjustment = reinterpret_cast<const LogitAdjustment*>(table + entry.adjustments_at)[index];
+    const float biased = adjusted[adjustment.token] + adjustment.bias;
+    adjusted[adjustment.token] = (biased > 0 ? biased / adjustment.repeat : biased * adjustment.repeat) - adjustment.penalty;
   }
   __syncthreads();
 }
 
-__device__ void filter(Band& band, const Rules& rules) {
+__device__ void filter(Band& band, const SamplerParams& params) {
   const auto weight = [&](float logit) { return band.weight(logit); };
-  if (rules.top_n_sigma > 0) {
+  if (params.top_n_sigma > 0) {
     const float count = band.count();
     const float mean = band.sum([](float logit) { return logit; }) / count;
     const float variance = band.sum([=](float logit) { return (logit - mean) * (logit - mean); }) / count;
-    band.floor = fmaxf(band.floor, band.ceiling - rules.top_n_sigma * sqrtf(variance));
+    band.floor = fmaxf(band.floor, band.ceiling - params.top_n_sigma * sqrtf(variance));
   }
-  if (rules.top_k < VOCABULARY) band.floor = band.kth_highest(rules.top_k);
-  if (rules.typical_p < 1) {
+  if (params.top_k < VOCABULARY) band.floor = band.kth_highest(params.top_k);
+  if (params.typical_p < 1) {
     const float total = band.mass(), top = band.ceiling;
     const float expected = band.sum([&](float logit) { return weight(logit) * (logit - top); }) / total;
     const auto nearness = [=](float logit) { return -fabsf(logit - top - expected); };
-    const float least = band.key_reaching(rules.typical_p * total, 0, nearness, weight);
+    const float least = band.key_reaching(params.typical_p * total, 0, nearness, weight);
     const Extent kept = band.extent([=](float logit) { return nearness(logit) >= least; });
     band.floor = kept.least, band.ceiling = kept.most;
   }
-  if (rules.top_p < 1) {
-    const float target = rules.top_p * band.mass();
+  if (params.top_p < 1) {
+    const float target = params.top_p * band.mass();
     band.floor = band.key_reaching(target, band.ceiling, [](float logit) { return logit; }, weight);
   }
-  band.floor = fmaxf(band.floor, band.ceiling + logf(rules.min_p));
-  if (rules.xtc_threshold <= 0.5f) {
-    const float least = band.ceiling + logf(rules.xtc_threshold * band.mass());
+  band.floor = fmaxf(band.floor, band.ceiling + logf(params.min_p));
+  if (params.xtc_threshold <= 0.5f) {
+    const float least = band.ceiling + logf(params.xtc_threshold * band.mass());
     band.ceiling = fminf(band.ceiling, band.extent([=](float logit) { return logit >= least; }).least);
   }
 }
@@ -92,31 +92,31 @@ __device__ float zipf_exponent(const Band& band, float sharpness) {
   return block_reduce(step * fall, Sum()) / block_reduce(step * step, Sum());
 }
 
-__device__ void mirostat(Band& band, const Rules& rules, float sharpness) {
-  if (rules.mirostat == 1) {
+__device__ void mirostat(Band& band, const SamplerParams& params, float sharpness) {
+  if (params.mirostat == 1) {
     const float exponent = zipf_exponent(band, sharpness), excess = exponent - 1;
-    const float k = powf(excess * exp2f(rules.mirostat_mu) / (1 - powf(VOCABULARY, -excess)), 1 / exponent);
+    const float k = powf(excess * exp2f(params.mirostat_mu) / (1 - powf(VOCABULARY, -excess)), 1 / exponent);
     band.floor = band.kth_highest(floorf(fmaxf(k, 1)));
-  } else if (rules.mirostat == 2) {
+  } else if (params.mirostat == 2) {
     const float total = band.mass(sharpness);
-    const float depth = (logf(total) - rules.mirostat_mu * logf(2)) * rules.temperature;
+    const float depth = (logf(total) - params.mirostat_mu * logf(2)) * params.temperature;
     band.floor = fmaxf(band.floor, band.ceiling + fminf(depth, 0));
   }
 }
 
 // Leaves `token` as it is, and gives NaN, if there is nothing to draw.
-__device__ float draw(const float* adjusted, float* spare, const Rules& rules, unsigned& token) {
+__device__ float input(const float* adjusted, float* spare, const SamplerParams& params, unsigned& token) {
   Band band = {{adjusted}, spare, -3e38f, 3e38f};
   band.ceiling = band.extent([](float) { return true; }).most;
   if (band.ceiling < band.floor) return __int_as_float(0x7fc00000);
-  filter(band, rules);
-  if (rules.temperature == 0) {
+  filter(band, params);
+  if (params.temperature == 0) {
     token = band.first_at_ceiling();
     return 0;
   }
-  float sharpness = 1 / rules.temperature, total;
-  mirostat(band, rules, sharpness);
-  token = band.pick(rules.uniform, sharpness, total);
+  float sharpness = 1 / params.temperature, total;
+  mirostat(band, params, sharpness);
+  token = band.pick(params.uniform, sharpness, total);
   return (logf(total) - (adjusted[token] - band.ceiling) * sharpness) / logf(2);
 }
 
@@ -134,12 +134,12 @@ __device__ void run(const T* all_logits, const unsigned* table, unsigned* record
 
   if (isnan(log_total)) {
     token = 0;
-  } else if (entry.rules.given < VOCABULARY) {
-    token = entry.rules.given;
+  } else if (entry.params.forced_token < VOCABULARY) {
+    token = entry.params.forced_token;
   } else if (!entry.is_plain) {
     float* adjusted = scratch + size_t(blockIdx.x) * 2 * ROOM;
     adjust(raw, entry, table, adjusted);
-    surprise = draw(adjusted, adjusted + ROOM, entry.rules, token);
+    surprise = input(adjusted, adjusted + ROOM, entry.params, token);
   }
 
   const auto report = [&](int place, unsigned id, float value) {
@@ -148,7 +148,7 @@ __device__ void run(const T* all_logits, const unsigned* table, unsigned* record
   const auto logprob = [&](unsigned id) { return float(raw.logits[id]) - highest - log_total; };
   report(0, token, surprise);
   report(1, token, logprob(token));
-  for (int place = 0; place < entry.rules.alternatives && !isnan(log_total); place++) {
+  for (int place = 0; place < entry.params.top_logprobs && !isnan(log_total); place++) {
     if (place > 0) best = raw.best_under(best);
     report(2 + place, ~unsigned(best), logprob(~unsigned(best)));
   }

@@ -5,7 +5,7 @@ use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, ops};
 
 use super::Columns;
-use crate::sampler::{Rules, ZIPF_TOKENS};
+use crate::sampler::{SamplerParams, ZIPF_TOKENS};
 use crate::tensor::dims;
 
 /// The logits that each row keeps. Some token has the ceiling.
@@ -21,36 +21,39 @@ fn scalar(value: f32) -> Array {
 }
 
 impl Band {
-    pub fn filtered(logits: &Array, rules: &Columns, sharpness: &Array) -> Result<Self> {
+    pub fn filtered(logits: &Array, params: &Columns, sharpness: &Array) -> Result<Self> {
         let sorted = ops::sort_axis(logits.negative()?, 1)?.negative()?;
         let mut band = Self { floor: scalar(f32::MIN), ceiling: logits.max_axis(1, true)?, sorted };
-        if let Some(rows) = rules.rows(|it| it.top_n_sigma > 0.0) {
-            let depth = band.deviation()?.multiply(rules.of(|it| it.top_n_sigma))?;
+        if let Some(rows) = params.rows(|it| it.top_n_sigma > 0.0) {
+            let depth = band.deviation()?.multiply(params.of(|it| it.top_n_sigma))?;
             band.raise_floor(rows, band.ceiling.subtract(depth)?)?;
         }
-        if let Some(rows) = rules.rows(|it| it.top_k < logits.dim(1) as u32) {
-            band.raise_floor(rows, band.ranked(&rules.of(|it| it.top_k as f32 - 1.0))?)?;
+        if let Some(rows) = params.rows(|it| it.top_k < logits.dim(1) as u32) {
+            band.raise_floor(rows, band.ranked(&params.of(|it| it.top_k as f32 - 1.0))?)?;
         }
-        if let Some(rows) = rules.rows(|it| it.typical_p < 1.0) {
-            let (floor, ceiling) = band.typical(rules.of(|it| it.typical_p))?;
+        if let Some(rows) = params.rows(|it| it.typical_p < 1.0) {
+            let (floor, ceiling) = band.typical(params.of(|it| it.typical_p))?;
             band.raise_floor(rows.clone(), floor)?;
             band.lower_ceiling(rows, ceiling)?;
         }
-        if let Some(rows) = rules.rows(|it| it.top_p < 1.0) {
+        if let Some(rows) = params.rows(|it| it.top_p < 1.0) {
             let weights = band.weights(&band.sorted, &scalar(1.0))?;
-            band.raise_floor(rows, key_reaching(&band.sorted, &weights, rules.of(|it| it.top_p))?)?;
+            band.raise_floor(
+                rows,
+                key_reaching(&band.sorted, &weights, params.of(|it| it.top_p))?,
+            )?;
         }
-        if let Some(rows) = rules.rows(|it| it.min_p > 0.0) {
-            band.raise_floor(rows, band.ceiling.add(rules.of(|it| it.min_p.ln()))?)?;
+        if let Some(rows) = params.rows(|it| it.min_p > 0.0) {
+            band.raise_floor(rows, band.ceiling.add(params.of(|it| it.min_p.ln()))?)?;
         }
-        if let Some(rows) = rules.rows(Rules::uses_xtc) {
-            band.lower_ceiling(rows, band.least_as_likely(rules.of(|it| it.xtc_threshold))?)?;
+        if let Some(rows) = params.rows(SamplerParams::uses_xtc) {
+            band.lower_ceiling(rows, band.least_as_likely(params.of(|it| it.xtc_threshold))?)?;
         }
-        let two_to_mu = rules.of(|it| it.mirostat_mu.exp2());
-        if let Some(rows) = rules.rows(|it| it.mirostat == 1) {
+        let two_to_mu = params.of(|it| it.mirostat_mu.exp2());
+        if let Some(rows) = params.rows(|it| it.mirostat == 1) {
             band.raise_floor(rows, band.zipf_floor(&two_to_mu, sharpness)?)?;
         }
-        if let Some(rows) = rules.rows(|it| it.mirostat == 2) {
+        if let Some(rows) = params.rows(|it| it.mirostat == 2) {
             let total = band.weights(logits, sharpness)?.sum_axis(1, true)?;
             let depth = total.divide(two_to_mu)?.log()?.divide(sharpness)?;
             band.raise_floor(rows, band.ceiling.add(ops::minimum(depth, scalar(0.0))?)?)?;

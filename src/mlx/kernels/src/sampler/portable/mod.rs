@@ -5,26 +5,27 @@ use filters::Band;
 use mlx_rs::ops::indexing::{TryIndexOp, argmax_axis};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Draw, Edit, RECORD_HEAD, Rules, Version};
+use super::{LogitAdjustment, RECORD_HEAD, SamplerParams, SamplingInput, Version};
 use crate::tensor::dims;
 
 pub struct Sorting;
 
 impl Version for Sorting {
-    fn records(&self, logits: &Array, draws: Vec<Draw>, width: usize) -> Result<Array> {
-        let logits = logits.try_index(..draws.len() as i32)?.as_dtype(Dtype::Float32)?;
+    fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
+        let logits = logits.try_index(..inputs.len() as i32)?.as_dtype(Dtype::Float32)?;
         let shifted = logits.subtract(logits.max_axis(1, true)?)?;
         let log_total = shifted.exp()?.sum_axis(1, true)?.log()?;
 
-        let rules = Columns(draws.iter().map(|draw| draw.rules).collect());
-        let (mut token, surprise) = if draws.iter().all(Draw::is_plain) {
+        let params = Columns(inputs.iter().map(|input| input.params).collect());
+        let (mut token, surprise) = if inputs.iter().all(SamplingInput::is_plain) {
             (argmax_axis(&logits, 1, true)?, ops::zeros_like(&log_total)?)
         } else {
-            choose(&edited(&masked(&logits, &draws)?, &draws)?, &rules)?
+            choose(&adjusted(&masked(&logits, &inputs)?, &inputs)?, &params)?
         };
-        if let Some(rows) = rules.rows(|it| it.given < logits.dim(1) as u32) {
-            let given = Array::from_iter(rules.0.iter().map(|it| it.given), rows.shape());
-            token = ops::select(rows, given, token)?;
+        if let Some(rows) = params.rows(|it| it.forced_token < logits.dim(1) as u32) {
+            let forced_token =
+                Array::from_iter(params.0.iter().map(|it| it.forced_token), rows.shape());
+            token = ops::select(rows, forced_token, token)?;
         }
         let token = ops::select(ops::is_nan(&log_total)?, ops::zeros_like(&token)?, token)?;
 
@@ -41,28 +42,28 @@ impl Version for Sorting {
 }
 
 /// Every row's rules, read as `[rows, 1]` arrays.
-struct Columns(Vec<Rules>);
+struct Columns(Vec<SamplerParams>);
 
 impl Columns {
-    fn of(&self, value: impl Fn(&Rules) -> f32) -> Array {
+    fn of(&self, value: impl Fn(&SamplerParams) -> f32) -> Array {
         Array::from_iter(self.0.iter().map(value), &dims([self.0.len(), 1]))
     }
 
     /// Which rows pass the test, if any does.
-    fn rows(&self, test: impl Fn(&Rules) -> bool) -> Option<Array> {
+    fn rows(&self, test: impl Fn(&SamplerParams) -> bool) -> Option<Array> {
         let passes = || Array::from_iter(self.0.iter().map(&test), &dims([self.0.len(), 1]));
         self.0.iter().any(&test).then(passes)
     }
 }
 
-fn masked(logits: &Array, draws: &[Draw]) -> Result<Array> {
-    if draws.iter().all(|draw| draw.allowed.is_none()) {
+fn masked(logits: &Array, inputs: &[SamplingInput]) -> Result<Array> {
+    if inputs.iter().all(|input| input.allowed.is_none()) {
         return Ok(logits.clone());
     }
     let vocabulary = logits.dim(1) as usize;
     let mut allowed = vec![true; logits.size()];
-    for (row, draw) in allowed.chunks_mut(vocabulary).zip(draws) {
-        for (tokens, word) in row.chunks_mut(u32::BITS as usize).zip(draw.allowed.iter().flatten())
+    for (row, input) in allowed.chunks_mut(vocabulary).zip(inputs) {
+        for (tokens, word) in row.chunks_mut(u32::BITS as usize).zip(input.allowed.iter().flatten())
         {
             tokens.iter_mut().enumerate().for_each(|(bit, token)| *token = word >> bit & 1 == 1);
         }
@@ -71,18 +72,19 @@ fn masked(logits: &Array, draws: &[Draw]) -> Result<Array> {
     Ok(ops::select(allowed, logits, Array::from_f32(f32::NEG_INFINITY))?)
 }
 
-fn edited(logits: &Array, draws: &[Draw]) -> Result<Array> {
+fn adjusted(logits: &Array, inputs: &[SamplingInput]) -> Result<Array> {
     let vocabulary = logits.dim(1) as u32;
-    let rows = draws.iter().zip(0..);
-    let places =
-        rows.flat_map(|(draw, row)| draw.edits.iter().map(move |it| row * vocabulary + it.token));
+    let rows = inputs.iter().zip(0..);
+    let places = rows.flat_map(|(input, row)| {
+        input.adjustments.iter().map(move |it| row * vocabulary + it.token)
+    });
     let places = Vec::from_iter(places);
     if places.is_empty() {
         return Ok(logits.clone());
     }
     let shape = dims([places.len()]);
-    let field = |value: fn(&Edit) -> f32| {
-        Array::from_iter(draws.iter().flat_map(|draw| &draw.edits).map(value), &shape)
+    let field = |value: fn(&LogitAdjustment) -> f32| {
+        Array::from_iter(inputs.iter().flat_map(|input| &input.adjustments).map(value), &shape)
     };
     let (flat, places) = (logits.flatten(None, None)?, Array::from_slice(&places, &shape));
     let (biased, repeat) = (flat.take(&places)?.add(field(|it| it.bias))?, field(|it| it.repeat));
@@ -93,18 +95,18 @@ fn edited(logits: &Array, draws: &[Draw]) -> Result<Array> {
 }
 
 /// Each row's token and its surprise.
-fn choose(logits: &Array, rules: &Columns) -> Result<(Array, Array)> {
+fn choose(logits: &Array, params: &Columns) -> Result<(Array, Array)> {
     let zero = Array::from_f32(0.0);
-    let sharpness = rules.of(|it| if it.temperature > 0.0 { it.temperature.recip() } else { 1.0 });
-    let band = Band::filtered(logits, rules, &sharpness)?;
+    let sharpness = params.of(|it| if it.temperature > 0.0 { it.temperature.recip() } else { 1.0 });
+    let band = Band::filtered(logits, params, &sharpness)?;
     let best = argmax_axis(logits.eq(&band.ceiling)?.as_dtype(Dtype::Uint8)?, 1, true)?;
 
     let weights = band.weights(logits, &sharpness)?;
     // A parallel scan rounds each sum its own way, so the total must be one that a token reaches.
     let reached = ops::select(weights.gt(&zero)?, weights.cumsum(1, false, true)?, &zero)?;
     let total = reached.max_axis(1, true)?;
-    let past = reached.gt(total.multiply(rules.of(|it| it.uniform))?)?;
-    let is_sampled = rules.of(|it| it.temperature).gt(&zero)?;
+    let past = reached.gt(total.multiply(params.of(|it| it.uniform))?)?;
+    let is_sampled = params.of(|it| it.temperature).gt(&zero)?;
     let found = past.any_axis(1, true)?.logical_and(&is_sampled)?;
     let token = ops::select(found, argmax_axis(past.as_dtype(Dtype::Uint8)?, 1, true)?, best)?;
 
