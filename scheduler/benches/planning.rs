@@ -11,7 +11,7 @@ use slabserve_scheduler::{
 const RUNNING: usize = 256;
 const STEPS: usize = 2_000;
 const SYSTEM_PROMPT_TOKENS: usize = 100;
-/// Every draw is zero, so two of these are accepted.
+/// Every sampled token is zero, so two of these draft tokens are accepted.
 const DRAFT: [u32; 4] = [0, 0, 1, 1];
 
 fn main() {
@@ -45,7 +45,8 @@ fn main() {
     }
 }
 
-/// The median times of `plan`, with the proposing of drafts, and of `commit`, once the cache has filled.
+/// The median times of `plan`, with the proposing of drafts, and of `commit`, once the
+/// cache has filled.
 fn measure(mut server: Server) -> (Duration, Duration) {
     while server.scheduler.stats().free_blocks > RUNNING {
         server.step();
@@ -79,7 +80,7 @@ impl Server {
         let plan = self.scheduler.plan();
         let planning = start.elapsed();
 
-        // Not after the commit: a submission would then do the admitting that is to be timed.
+        // Submit before the commit: after it, `submit` would do the admission that is to be timed.
         while self.scheduler.stats().waiting < self.clients {
             self.submit();
         }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use crate::TenantId;
 use crate::sequence::{Demand, Sequence};
 
-/// Whoever goes first leaves one part in this many to those behind: decode rows to prefill, and a
-/// long prompt to short ones.
+/// Decode rows leave `1 / PARTS` of the budget to prefill, and a long prompt leaves as much of its
+/// share to short ones.
 const PARTS: usize = 4;
 
 /// How many tokens each sequence computes, in the order of the rows. `running` is oldest first.
@@ -46,14 +46,14 @@ pub fn divide<'a>(
 
 struct Claim<'a> {
     sequence: &'a mut Sequence,
-    /// Tokens until it samples.
+    /// The tokens left to compute before the sequence samples.
     left: usize,
-    /// Tokens that it can use in this step.
+    /// The tokens that the sequence can use in this step.
     wanted: usize,
     granted: usize,
 }
 
-/// Shares by weight, and then what one tenant left unused to the others.
+/// Shares the budget by weight, then gives what one tenant left unused to the others.
 fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     // With fewer tokens than tenants, the tenants take turns.
     tenants.sort_by_key(|prompts| prompts[0].sequence.last_turn);
@@ -67,12 +67,13 @@ fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     grant_in_order(tenants.iter_mut().flatten(), budget);
 }
 
-/// First come, first served, which starts replies soonest. The exception is a prompt so short
-/// that one part of the share finishes it before its turn would come. Returns the tokens granted.
+/// Serves a tenant's prompts in order of arrival, which starts replies soonest. The exception is a
+/// prompt so short that one part of the share finishes it before its turn would come. Returns the
+/// tokens granted.
 fn share_within_tenant(prompts: &mut [Claim], share: usize) -> usize {
     let oldest_left = prompts[0].left;
     let mut overtaking = 0;
-    // The oldest yields nothing if it can finish now, and never its only token.
+    // The oldest prompt gives up nothing if it can finish now, and never its only token.
     if 1 < share && share < oldest_left {
         let mut short: Vec<_> =
             prompts.iter_mut().filter(|claim| claim.left <= oldest_left / PARTS).collect();

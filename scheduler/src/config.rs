@@ -4,17 +4,18 @@ use crate::BLOCK_TOKENS;
 
 #[derive(Clone, Debug)]
 pub struct SchedulerConfig {
-    /// One for each distinct kind of attention layer. Empty if the model has none.
+    /// One pool for each distinct kind of attention layer. Empty if the model has no attention.
     pub pools: Vec<PoolConfig>,
-    /// Live and cached together. `Some` exactly if the model has recurrent layers.
+    /// The number of state slots, live and cached. `Some` exactly if the model has
+    /// recurrent layers.
     pub state_slots: Option<usize>,
     pub prefix_cache: bool,
-    /// The most sequences that have a seat at once. There are never more than `state_slots`.
+    /// The most sequences that run at once. `state_slots` also caps this number.
     pub max_num_seqs: usize,
     /// The token budget of one step. May be below `max_num_seqs`.
     pub max_batch_tokens: usize,
-    /// A submission that cannot start is refused when this many sequences wait, unless its
-    /// tenant has less than an equal part of them. May be zero.
+    /// A submission that cannot start is refused when this many sequences wait, unless its tenant
+    /// has less than an equal share of the queue. May be zero.
     pub max_waiting: usize,
     /// The most tokens in a prompt and its reply together.
     pub max_sequence_tokens: usize,
@@ -24,7 +25,8 @@ pub struct SchedulerConfig {
 pub struct PoolConfig {
     /// A query sees itself and the `window - 1` keys before it, or all of them if `None`.
     pub window: Option<usize>,
-    /// A sequence keeps its first block when the window has moved past it.
+    /// Whether a sequence keeps its first block, as StreamingLLM's attention sink, when the window
+    /// has moved past it.
     pub keeps_sink: bool,
     pub blocks: usize,
 }
@@ -63,7 +65,7 @@ impl SchedulerConfig {
         pool.most_held(self.max_batch_tokens)
     }
 
-    /// A pool that can hold the longest table sets no limit.
+    /// The longest sequence that fits. A pool that can hold the longest table sets no limit.
     pub(crate) fn longest_sequence(&self) -> usize {
         let limiting = self.pools.iter().filter(|pool| pool.blocks < self.longest_table(pool));
         limiting.map(|pool| pool.blocks * BLOCK_TOKENS).fold(self.max_sequence_tokens, usize::min)

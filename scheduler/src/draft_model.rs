@@ -16,7 +16,7 @@ pub struct DraftScheduler {
     /// How many KV pools the draft model has. A sequence has the same blocks in each.
     kv_pools: usize,
     blocks: Pool<BlockId>,
-    /// Empty unless the draft model is recurrent.
+    /// The state slots. There are none unless the draft model is recurrent.
     slots: Pool<SlotId>,
     sequences: BTreeMap<SeqId, DraftSequence>,
 }
@@ -32,7 +32,7 @@ pub struct DraftRequest<'a> {
 #[derive(Debug, Default)]
 struct DraftSequence {
     blocks: Vec<BlockId>,
-    /// The state after the history, and the state after the draft tokens.
+    /// The slots for the state after the history, and for the state after the draft tokens.
     slots: Option<[SlotId; 2]>,
     /// How much of the history is computed.
     computed: usize,
@@ -63,7 +63,7 @@ impl DraftScheduler {
         self.blocks.active() + self.slots.active()
     }
 
-    /// Frees the memory of every sequence that is not to be kept.
+    /// Frees the memory of every sequence for which `keep` is false.
     pub fn retain(&mut self, mut keep: impl FnMut(SeqId) -> bool) {
         for (_, sequence) in self.sequences.extract_if(.., |&seq, _| !keep(seq)) {
             sequence.blocks.into_iter().rev().for_each(|block| self.blocks.release(block));
@@ -125,7 +125,7 @@ impl DraftScheduler {
         true
     }
 
-    /// `advance` adds the row's tokens to the sequence, as history or as draft tokens.
+    /// Builds a row. `advance` adds its tokens to the sequence, as history or as draft tokens.
     fn row(
         &mut self,
         seq: SeqId,

@@ -1,24 +1,26 @@
-//! Decides what each step computes. Knows nothing of tensors, I/O or time.
+//! Decides what each step computes: admission, chunked prefill, preemption and the prefix cache.
 //!
-//! [`Scheduler`] is a state machine with four verbs: `submit`, `cancel`, `plan` and `commit`. The
-//! same calls always give the same answers. Read `scheduler/mod.rs` first, and `cache/mod.rs`
-//! for blocks, slots and the prefix cache. With images, `plan_vision` comes before each `plan`.
+//! This crate may not know tensors, I/O or the clock. [`Scheduler`] is a deterministic state
+//! machine with four main calls: `submit`, `cancel`, `plan` and `commit`. With images,
+//! `plan_vision` comes before each `plan`.
+//!
+//! Read `scheduler/mod.rs` first, then `cache/mod.rs` for blocks, slots and the prefix cache.
 //!
 //! # Invariants
 //!
-//! - A sequence is running, with a seat, a slot and blocks for all of its tokens (in a windowed
-//!   pool, for its next step); or following, with only a seat, while a running one computes its
-//!   prefix; or waiting, with nothing.
+//! - A sequence is running, following or waiting. A running one has a slot and blocks for all of
+//!   its tokens (in a windowed pool, for its next step). A follower counts toward `max_num_seqs`
+//!   but has no memory, while a running sequence computes its prefix. A waiting one holds nothing.
 //! - Every accepted sequence fits the pools alone, and the oldest running one is never preempted,
-//!   so some sequence always advances. The cache is evicted before anyone is preempted.
+//!   so some sequence always advances. The cache is evicted before any sequence is preempted.
 //! - What the cache lists was computed from exactly the tokens of its key, for the same tenant,
 //!   [`Variant`] and [`CacheScope`], and is not overwritten while it is listed.
 //! - A sequence that is not cancelled reports each of its tokens once, and then one [`End`].
-//! - At most two plans are uncommitted, and they are executed and committed in order. That is why
-//!   a block or slot may be freed, or shared, while a plan still names it: its next user comes in a
+//! - At most two plans are uncommitted, and they are executed and committed in order. That is why a
+//!   block or slot may be freed, or shared, while a plan still names it: its next user comes in a
 //!   later step.
-//! - A draft takes only tokens and blocks that nobody else wants, and nothing is published or kept
-//!   of it until it is accepted. A plan with one is committed before the next is made.
+//! - Draft tokens use only spare budget and blocks, and are neither published nor kept until they
+//!   are accepted. A plan with draft tokens is committed before the next is made.
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
 mod budget;

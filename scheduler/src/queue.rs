@@ -1,4 +1,4 @@
-//! Who is admitted next: the first waiting sequence of the tenant that has been served least.
+//! Fair queueing: admits next the first waiting sequence of the tenant that was served least.
 //!
 //! Service is a weighted virtual token counter for each tenant, as in arXiv 2401.00588.
 
@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::sequence::{Arrival, Sequence};
 use crate::{Refusal, Share, TenantId};
 
-/// A generated token keeps a seat for a whole step, so it counts for more than a prompt token.
+/// A generated token uses one of `max_num_seqs` for a whole step, so it costs more than a
+/// prompt token.
 const GENERATED_TOKEN_COST: f64 = 2.0;
 
-/// In fractions of a token, so that a heavy tenant's tokens still cost something.
+/// Service is counted in fractions of a token, so that tokens cost something even at a high weight.
 type Service = u128;
 const SERVICE_A_TOKEN: f64 = (1 << 20) as f64;
 
@@ -18,11 +19,11 @@ const SERVICE_A_TOKEN: f64 = (1 << 20) as f64;
 #[derive(Debug, Default)]
 pub struct FairQueue {
     accounts: BTreeMap<TenantId, Account>,
-    /// The tenants that have waiting sequences and may seat one, least served first.
+    /// The tenants that have waiting sequences and may run another, least served first.
     backlogged: BTreeSet<(Service, TenantId)>,
     /// The highest counter at which any tenant has been admitted, or served with no other waiting.
-    /// One that turns up below it is lifted to it, so that idle time earns no credit and using an
-    /// idle server runs up no debt.
+    /// A tenant that arrives below it is raised to it, so that idle time earns no credit and using
+    /// an idle server runs up no debt.
     floor: Service,
     len: usize,
     tenants_waiting: usize,
@@ -36,7 +37,7 @@ struct Account {
     waiting: BTreeSet<QueueKey>,
 }
 
-/// Orders a tenant's own sequences. A preempted one goes first, because its reader is waiting.
+/// Orders a tenant's own sequences. A preempted one goes first, because its client is mid-reply.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct QueueKey {
     is_new: bool,
@@ -47,7 +48,7 @@ struct QueueKey {
 /// What a sequence's prompt has cost its tenant.
 #[derive(Debug, Default)]
 pub struct PromptCharge {
-    /// Set when it first starts running. After that the charge is final.
+    /// Set when the sequence first starts running. After that the charge is final.
     pub cached_tokens: Option<usize>,
     charged: Service,
 }
@@ -70,8 +71,8 @@ impl FairQueue {
         self.accounts[tenant].waiting.first().map(|key| key.arrival)
     }
 
-    /// Whether `tenant` may keep all that it has waiting. It always may an equal part of `limit`,
-    /// or one tenant's flood would get everyone else refused.
+    /// Checks that `tenant` may keep all its waiting sequences. It may always use an equal share of
+    /// `limit`, or one tenant's flood would get everyone else refused.
     pub fn check_length(&self, tenant: TenantId, limit: usize) -> Result<(), Refusal> {
         let Account { share, waiting, .. } = &self.accounts[&tenant];
         if waiting.len() > share.max_waiting {
@@ -104,8 +105,8 @@ impl FairQueue {
         self.len -= 1;
     }
 
-    /// Seats a sequence and charges for all of its prompt that it expects to compute, so that
-    /// seats which come free together go to tenants in turn. This replaces any earlier estimate.
+    /// Counts a sequence as running and charges for the prompt tokens that it expects to compute,
+    /// so that tenants take turns when several are admitted at once. Replaces any earlier estimate.
     pub fn admit(&mut self, sequence: &mut Sequence, skipped: usize) {
         self.remove(sequence);
         self.floor = self.floor.max(self.served(sequence.tenant()));
@@ -123,7 +124,8 @@ impl FairQueue {
         self.update(sequence.tenant(), |account| account.running -= 1);
     }
 
-    /// A sequence that holds the memory of several `shares` pays for them all.
+    /// Charges for one token, times `shares`: a sequence that holds several sequences' share of the
+    /// memory pays for all of them.
     pub fn charge_generated_token(&mut self, tenant: TenantId, shares: f64) {
         self.update(tenant, |account| {
             account.served += account.cost(GENERATED_TOKEN_COST * shares)
@@ -133,7 +135,8 @@ impl FairQueue {
         }
     }
 
-    /// Every change to an account goes through here, which keeps the summaries true to it.
+    /// Every change to an account goes through here, to keep `backlogged` and
+    /// `tenants_waiting` right.
     fn update(&mut self, tenant: TenantId, change: impl FnOnce(&mut Account)) {
         let account = self.accounts.entry(tenant).or_default();
         self.backlogged.remove(&(account.served, tenant));

@@ -1,11 +1,12 @@
 //! What the scheduler tells the metrics.
 
-/// A snapshot. Blocks are summed over the pools, and the `u64` fields count from the start.
+/// The scheduler's gauges and counters. Blocks are summed over the pools, and the `u64` fields
+/// count from the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SchedulerStats {
-    /// All that have a seat, even if another sequence is still computing their prefix.
+    /// The running sequences, including those that wait for another to compute their prefix.
     pub running: usize,
-    /// Preempted sequences included.
+    /// The waiting sequences, including preempted ones.
     pub waiting: usize,
     pub active_blocks: usize,
     pub cached_blocks: usize,
@@ -18,7 +19,7 @@ pub struct SchedulerStats {
     pub cache_hit_tokens: u64,
     /// Tokens of whole blocks that matched, but were computed again for want of a snapshot.
     pub unsnapshotted_tokens: u64,
-    /// Tokens that the vision encoder has made.
+    /// The tokens that the vision encoder has produced embeddings for.
     pub encoded_tokens: u64,
     /// Draft tokens that were computed, and those of them that were accepted.
     pub drafted_tokens: u64,
@@ -28,7 +29,7 @@ pub struct SchedulerStats {
 /// Where in the pools the active and the cached entries lie. A large pool is sampled evenly.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PoolMap {
-    /// In all the pools of blocks, one after another.
+    /// The cells of all the KV pools, one pool after another.
     pub blocks: Vec<Cell>,
     pub slots: Vec<Cell>,
 }

@@ -1,4 +1,4 @@
-//! What a caller hands in, and what it hears back.
+//! The requests that a caller submits, and the progress that the scheduler reports.
 
 use crate::{AdapterId, CacheScope, MediaSpan, SeqId, TenantId, TokenId};
 
@@ -6,7 +6,7 @@ use crate::{AdapterId, CacheScope, MediaSpan, SeqId, TenantId, TokenId};
 pub struct Submission {
     pub seq: SeqId,
     pub tenant: TenantId,
-    /// Replaces what the tenant's earlier submissions said.
+    /// The tenant's weight and limits. They replace those of its earlier submissions.
     pub share: Share,
     /// Orders one tenant's waiting sequences: the lowest goes first.
     pub priority: i32,
@@ -14,22 +14,22 @@ pub struct Submission {
     /// The longest reply, cut to the room that the prompt leaves. Zero only computes the prompt.
     pub max_tokens: usize,
     pub scope: CacheScope,
-    /// Token counts after which a later prompt is expected to part from this one, such as the end
-    /// of the system prompt. In any order; those out of range are ignored.
+    /// Token counts after which a later prompt is expected to diverge from this one, such as the
+    /// end of the system prompt. They may be in any order, and those out of range are ignored.
     pub branch_points: Vec<usize>,
-    /// Every position of the prompt must be in some row, so none is taken from the cache.
+    /// If set, every position of the prompt is in some row, and none is taken from the cache.
     pub computes_whole_prompt: bool,
-    /// In order, apart from each other and inside the prompt.
+    /// The media spans, which must be in order, disjoint and inside the prompt.
     pub media: Vec<MediaSpan>,
     pub adapter: Option<AdapterId>,
 }
 
-/// What a tenant may have.
+/// A tenant's weight and limits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Share {
-    /// Tenants that are kept waiting are served in proportion to this. Above zero.
+    /// Backlogged tenants are served in proportion to this weight, which must be above zero.
     pub weight: f64,
-    /// At least 1.
+    /// The most sequences that the tenant may run at once. At least 1.
     pub max_running: usize,
     pub max_waiting: usize,
 }
@@ -53,13 +53,13 @@ pub enum Refusal {
     EmptyPrompt,
 }
 
-/// What a draw did for one sequence: a token, an end, or both.
+/// One sampling result for a sequence: a token, an end, or both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub seq: SeqId,
     pub token: Option<TokenId>,
     pub end: Option<End>,
-    /// Prompt tokens that it skipped when it first ran. The same in each of its reports.
+    /// The prompt tokens that came from the cache when the sequence first ran. It never changes.
     pub cached_tokens: usize,
 }
 

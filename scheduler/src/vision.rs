@@ -1,21 +1,22 @@
 //! Shares out the vision encoder's budget, and decides which of its results are kept.
 //!
-//! Nothing is counted by reference. Each turn marks what the running sequences are about to read,
-//! and whatever is not marked may go.
+//! There are no reference counts. Each call of `plan` (a turn) marks what the running sequences are
+//! about to read, and whatever is not marked may be evicted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::sequence::Sequence;
 use crate::{MediaKey, MediaSpan, TenantId, VisionChunk, VisionPlan};
 
-/// An image that is half encoded holds all of its activations.
+/// The most images that may be partly encoded at once, since each holds all of its activations.
 const MAX_UNFINISHED: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct VisionConfig {
-    /// The most work in one turn. At least 1.
+    /// The most floating-point operations in one [`VisionPlan`]. At least 1.
     pub budget: u64,
-    /// Results that no sequence is about to read are dropped while there are more tokens than this.
+    /// Embeddings that no sequence is about to read are evicted while the cache has more tokens
+    /// than this.
     pub cache_tokens: usize,
 }
 
@@ -24,7 +25,7 @@ pub struct VisionScheduler {
     config: VisionConfig,
     unfinished: BTreeMap<MediaKey, u64>,
     finished: BTreeMap<MediaKey, Kept>,
-    /// `finished`, by the turn in which each was last wanted.
+    /// The keys of `finished`, ordered by the turn in which each was last wanted.
     by_age: BTreeSet<(u64, MediaKey)>,
     kept_tokens: usize,
     /// When each tenant last had some of the budget.
@@ -60,7 +61,8 @@ impl VisionScheduler {
         }
     }
 
-    /// `running` is oldest first. Each learns how far into its next `reach` tokens it can go.
+    /// Plans one turn, and tells each sequence how much of its next `reach` tokens is encoded.
+    /// `running` is oldest first.
     pub fn plan<'a>(
         &mut self,
         running: impl Iterator<Item = &'a mut Sequence>,
@@ -109,8 +111,8 @@ impl VisionScheduler {
         }
         self.served.retain(|tenant, _| wanting.iter().any(|it| it.tenant() == *tenant));
 
-        // Work goes only to a sequence's next image. A later one, which another sequence began and
-        // left, would hold one of the few places that the next may need.
+        // Only each sequence's next image gets work. A later one, which another sequence began and
+        // abandoned, would count toward `MAX_UNFINISHED` and could block the next.
         let next = wanting.iter().filter_map(|it| {
             let mut keys = it.spans_ahead(reach).map(|span| it.media.key(span));
             keys.find(|key| !self.finished.contains_key(key))
@@ -129,7 +131,7 @@ impl VisionScheduler {
         dropped
     }
 
-    /// Returns how much of the span's work is then done.
+    /// Spends budget on a span, and returns how much of its work is then done.
     fn advance(&mut self, key: MediaKey, span: &MediaSpan, budget: &mut u64) -> u64 {
         let done = self.unfinished.remove(&key).unwrap_or(0);
         let until = span.work.min(done.saturating_add(*budget));

@@ -6,27 +6,29 @@ use super::tree::NodeId;
 use super::{CacheManager, CacheNamespace, Hit, Segment};
 use crate::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, SlotId, StateMove};
 
-/// The default holds nothing. `ahead` always names the positions that are yet to be planned.
+/// A sequence's blocks and slot. The default holds nothing. In the methods, `ahead` is always the
+/// range of positions that are yet to be planned.
 #[derive(Debug, Default)]
 pub struct Allocation {
-    /// One for each pool.
+    /// The block table in each KV pool.
     pub(super) tables: Vec<BlockTable>,
-    /// The state at the start of `ahead`. It may be a snapshot that others hold too.
+    /// The slot with the state at the start of `ahead`. It may be a snapshot that others hold too.
     pub(super) slot: Option<SlotId>,
-    /// The root, then a node for each whole block so far, the last of them pinned. Empty if the
-    /// sequence publishes nothing.
+    /// The path in the prefix tree: the root, then a node for each whole block so far, the last of
+    /// them pinned. Empty if the sequence publishes nothing.
     pub(super) path: Vec<NodeId>,
-    /// Due with its first row. Their sources are held until that row is settled.
+    /// The block copies due with the first row. Their sources are held until that row is settled.
     pub(super) copies: Vec<BlockCopy>,
-    /// The snapshot that its newest row reads, held until that row is settled.
+    /// The snapshot that the newest row reads, held until that row is settled.
     source_slot: Option<SlotId>,
 }
 
 impl Allocation {
-    /// There must be room for [`CacheManager::needs`], and fewer allocations than slots.
+    /// Allocates from a cache hit up to position `end`. There must be room for
+    /// [`CacheManager::needs`], and fewer allocations than slots.
     pub fn new(cache: &mut CacheManager, namespace: CacheNamespace, hit: &Hit, end: usize) -> Self {
         let mut allocation = Self::default();
-        // First, because all that follows may evict.
+        // Hold the hit first, because everything after this may evict.
         allocation.hold_hit(cache, hit);
         allocation.start_publishing(cache, namespace, hit);
 
@@ -60,7 +62,7 @@ impl Allocation {
         }
     }
 
-    /// Trades a partly filled block of the cache for one that it may write.
+    /// Copy-on-write: replaces a partly filled cached block with one that the sequence may write.
     fn copy_block(&mut self, cache: &mut CacheManager, index: usize) {
         for (pool, table) in self.tables.iter_mut().enumerate() {
             let from = *table.block_mut(index);
@@ -79,7 +81,7 @@ impl Allocation {
         (0..self.tables.len()).any(|pool| self.missing(cache, pool, ahead) > 0)
     }
 
-    /// Takes as many of its missing blocks as there is room for.
+    /// Takes as many of the missing blocks as there is room for.
     pub fn grow(&mut self, cache: &mut CacheManager, ahead: &Range<usize>) {
         (0..self.tables.len()).for_each(|pool| self.grow_table(cache, pool, ahead));
     }
@@ -93,8 +95,9 @@ impl Allocation {
         cache.pools[pool].table_for(ahead).len().saturating_sub(self.tables[pool].blocks.len())
     }
 
-    /// Chooses the slot that its next row writes. Fails if it shares a snapshot and the rows
-    /// before it in this plan have taken every other slot; their own sources come free after it.
+    /// Chooses the slot that the next row writes. Fails if the sequence shares a snapshot
+    /// and earlier rows of this plan took every other slot. Their source slots come free
+    /// after the plan.
     pub fn claim_slot(&mut self, cache: &mut CacheManager) -> bool {
         let Some(from) = self.slot else { return true };
         // A private slot comes straight back, and so does a snapshot if it is the next to go.
@@ -108,7 +111,7 @@ impl Allocation {
         to.is_some()
     }
 
-    /// For the row at `start` that has just claimed its slot.
+    /// The slots that the row at `start` reads and writes. Call [`Self::claim_slot`] first.
     pub fn state_move(&self, cache: &mut CacheManager, start: usize) -> Option<StateMove> {
         let to = self.slot?;
         let from = (start > 0).then(|| self.source_slot.unwrap_or(to));
@@ -117,7 +120,7 @@ impl Allocation {
         Some(StateMove { from, to, replayed })
     }
 
-    /// Overwrites `tables`, whose buffers are reused.
+    /// Copies the block tables up to position `end` into `tables`, reusing its buffers.
     pub fn copy_tables(&self, end: usize, tables: &mut Vec<BlockTable>) {
         tables.resize_with(self.tables.len(), BlockTable::default);
         for (copy, BlockTable { first, blocks, sink_block }) in tables.iter_mut().zip(&self.tables)
@@ -131,8 +134,8 @@ impl Allocation {
         &self.copies
     }
 
-    /// Lets go of what only its newest row needed. Until the whole plan is cut that must wait, or
-    /// another row of the plan might be given the same to write.
+    /// Releases what only the newest row needed. This must wait until the plan is complete, or
+    /// another of its rows might be given the same block or slot to write.
     pub fn settle(&mut self, cache: &mut CacheManager, ahead: &Range<usize>) {
         self.release_sources(cache);
         for pool in 0..self.tables.len() {
@@ -145,7 +148,7 @@ impl Allocation {
                 }
                 left.for_each(|block| kv.blocks.release(block));
                 table.first += left_window;
-                // At once, before a newcomer is admitted to room that is not really spare.
+                // Grow now, or a new sequence could be admitted to blocks that this one needs.
                 self.grow_table(cache, pool, ahead);
             }
         }
@@ -154,7 +157,8 @@ impl Allocation {
     pub fn release(mut self, cache: &mut CacheManager) {
         self.release_sources(cache);
         for (table, pool) in self.tables.iter().zip(&mut cache.pools) {
-            // In reverse: leaves are then evicted first, and free blocks reused in ascending order.
+            // Release in reverse, so that leaves are evicted first and free blocks are reused in
+            // ascending order.
             let held = table.sink_block.iter().chain(&table.blocks);
             held.rev().for_each(|&block| pool.blocks.release(block));
         }

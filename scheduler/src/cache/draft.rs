@@ -13,8 +13,8 @@ impl Allocation {
         ends.fold(row.end, usize::min)
     }
 
-    /// Keeps the first `accepted` tokens of its newest row's draft, which end where `ahead` starts.
-    /// The keys of the others stay behind, past the sequence's end, where nobody reads.
+    /// Keeps the first `accepted` tokens of the newest row's draft, which end where `ahead` starts.
+    /// The keys of rejected tokens stay behind, past the sequence's end, where nothing reads them.
     pub fn keep_accepted(
         &mut self,
         cache: &mut CacheManager,

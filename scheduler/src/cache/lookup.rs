@@ -1,17 +1,17 @@
-//! Finds the furthest position from which a sequence can carry on.
+//! Prefix cache lookup: finds the furthest position from which a sequence can resume.
 
 use super::tree::NodeId;
 use super::{CacheManager, CacheNamespace, Reuse};
 use crate::{BLOCK_TOKENS, BlockId, TokenId};
 
-/// Holds nothing, so it is good only until memory next changes.
+/// A prefix cache hit. It holds no blocks, so it is valid only until the cache next changes.
 #[derive(Debug, Default)]
 pub struct Hit {
     /// How many tokens need no computing.
     pub tokens: usize,
-    /// How many the cache has seen before: more than `tokens` if a snapshot is missing.
+    /// How many tokens the cache has seen before: more than `tokens` if a snapshot is missing.
     pub seen: usize,
-    /// One for each block of `tokens`. The last may be short.
+    /// The tree node for each block of `tokens`. The last may be a partial block.
     pub(super) nodes: Vec<NodeId>,
 }
 
@@ -39,7 +39,8 @@ impl CacheManager {
         Hit { tokens: position, seen: seen.max(position), nodes }
     }
 
-    /// For each pool, how many available blocks an allocation from `hit` to position `end` would use up.
+    /// For each pool, how many available blocks an allocation from `hit` to position `end` would
+    /// use up.
     pub fn needs(&self, hit: &Hit, end: usize) -> Vec<usize> {
         let needs = self.pools.iter().enumerate().map(|(index, pool)| {
             let table = pool.table_for(&(hit.tokens..end));
@@ -56,7 +57,7 @@ impl CacheManager {
         nodes.iter().map(move |&node| self.tree.blocks(node)[pool].expect("a hit has its blocks"))
     }
 
-    /// The first of `nodes`, if a table that begins at `first` holds its block apart.
+    /// The first of `nodes`, if a table that begins at `first` keeps it as the attention sink.
     pub(super) fn sink_node<'a>(
         &self,
         pool: usize,
@@ -66,7 +67,7 @@ impl CacheManager {
         &nodes[..usize::from(self.pools[pool].has_sink_block(first))]
     }
 
-    /// Cuts a path of whole blocks back to its last snapshot, and returns the position of that.
+    /// Cuts a path of whole blocks back to its last snapshot, and returns that snapshot's position.
     fn back_up_to_snapshot(
         &self,
         root: NodeId,

@@ -1,8 +1,8 @@
 //! The device's memory as the scheduler sees it: pools of blocks and slots, and the prefix cache.
 //!
-//! The cache owns nothing. Its [`PrefixTree`] only lists blocks and slots by the tokens that they stand
-//! for, and whoever needs one that nobody holds may take it. A sequence finds a [`Hit`], holds it
-//! and more in a [`Allocation`], and publishes what it computes.
+//! The cache owns nothing. Its [`PrefixTree`] only lists blocks and slots by the tokens that they
+//! stand for, and any that no sequence holds may be evicted. A sequence finds a [`Hit`], holds it
+//! and more in an [`Allocation`], and publishes what it computes.
 
 mod allocation;
 mod draft;
@@ -31,13 +31,13 @@ pub struct CacheManager {
     reuse: Reuse,
 }
 
-/// Where a sequence may take over from the cache.
+/// The positions at which a sequence can resume from the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reuse {
     Never,
     /// Every layer keeps all of its keys, so any whole block will do.
     AtBlocks,
-    /// A state cannot be rewound, nor a window moved back, so they must have been saved there.
+    /// Recurrent state and sliding windows cannot be rewound, so resuming needs a snapshot.
     AtSnapshots,
 }
 
@@ -46,7 +46,7 @@ struct KvPool {
     blocks: Pool<BlockId>,
     window: Option<usize>,
     keeps_sink: bool,
-    /// The most blocks in one sequence's table, with its sink block.
+    /// The most blocks in one sequence's table, including its attention sink.
     longest_table: usize,
 }
 
@@ -92,7 +92,7 @@ impl CacheManager {
         })
     }
 
-    /// Empties a namespace's cache. Its allocations must have stopped publishing.
+    /// Drops all that is cached for a namespace, whose allocations must have stopped publishing.
     pub fn forget(&mut self, namespace: CacheNamespace) {
         for node in self.tree.pin_all(namespace) {
             for (pool, block) in self.pools.iter_mut().zip(self.tree.blocks_mut(node)) {
@@ -105,7 +105,7 @@ impl CacheManager {
             }
             self.tree.unpin(node);
         }
-        assert!(self.tree.root(namespace).is_none(), "a lease is still publishing");
+        assert!(self.tree.root(namespace).is_none(), "an allocation is still publishing");
     }
 
     /// Fills in the counts of blocks and slots.
@@ -130,7 +130,7 @@ impl CacheManager {
         }
     }
 
-    /// The largest part of any pool that a sequence of this length takes.
+    /// The largest fraction of any pool that a sequence of this length takes.
     pub fn part_taken_by(&self, tokens: usize) -> f64 {
         let part = |pool: &KvPool| {
             let blocks = tokens.div_ceil(BLOCK_TOKENS).min(pool.longest_table);
@@ -139,7 +139,7 @@ impl CacheManager {
         self.pools.iter().map(part).fold(0.0, f64::max)
     }
 
-    /// Evicts if none is free. The caller has made sure that there is room.
+    /// Takes a block, evicting one if none is free. The caller has made sure that there is room.
     fn take_block(&mut self, pool: usize) -> BlockId {
         let block = self.pools[pool].blocks.take(|node| {
             self.tree.blocks_mut(node)[pool] = None;
@@ -148,7 +148,7 @@ impl CacheManager {
         block.expect("the pool has room")
     }
 
-    /// Evicts if none is free.
+    /// Takes a slot, evicting a snapshot if none is free.
     fn take_slot(&mut self) -> Option<SlotId> {
         self.slots.as_mut()?.take(|node| {
             self.tree[node].snapshot = None;
@@ -167,7 +167,7 @@ impl KvPool {
         self.window.map_or(0, |window| position.saturating_sub(window - 1) / BLOCK_TOKENS)
     }
 
-    /// Whether a table that begins at this index holds the sequence's first block apart.
+    /// Whether a table that begins at this index keeps the first block as an attention sink.
     fn has_sink_block(&self, first: usize) -> bool {
         self.keeps_sink && first > 0
     }
@@ -180,8 +180,8 @@ impl KvPool {
         first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(most))
     }
 
-    /// A window is part of a snapshot, and is kept as one. Other blocks go strictly in the order
-    /// of their release, which is what takes leaves before their parents.
+    /// Records a use of a block. A window's blocks are part of a snapshot, and go in its LRU
+    /// segment. Others are evicted strictly in order of release, so leaves go before parents.
     fn touch(&mut self, block: BlockId, segment: Segment) {
         self.blocks
             .touch(block, if self.window.is_some() { segment } else { Segment::Probationary });

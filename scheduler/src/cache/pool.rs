@@ -1,4 +1,4 @@
-//! Who holds each block or slot, and which cached one goes next.
+//! A pool of reference-counted blocks or slots. Cached entries are evicted by segmented LRU.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -6,19 +6,19 @@ use std::fmt::Debug;
 use super::tree::NodeId;
 use crate::{BlockId, Cell, SlotId};
 
-/// Protected entries are evicted last while there are at most this many for each other one. Without a
-/// limit, those that were useful once would keep every newcomer out for good.
+/// The LRU's protected segment is evicted last while it has at most this many entries for each
+/// probationary one. Without a limit, entries that were useful once would keep new ones out.
 const PROTECTED_PER_PROBATIONARY: usize = 2;
 
 /// An entry is active while a sequence holds it, cached while only the tree lists it, else free.
 #[derive(Debug)]
 pub struct Pool<Id> {
     capacity: usize,
-    /// Those past the end have never been used, and cost nothing here or in the slab.
+    /// Entries past the end have never been used, and cost nothing here or in the slab.
     entries: Vec<Entry>,
-    /// A stack of the free entries that have been used. They go out before untouched ones.
+    /// A stack of the free entries that have been used. They are taken before untouched ones.
     recycled: Vec<Id>,
-    /// The cached entries, by the time of their release.
+    /// The two segments of the LRU, which hold the cached entries by time of release.
     probationary: BTreeMap<u64, Id>,
     protected: BTreeMap<u64, Id>,
     releases: u64,
@@ -27,7 +27,7 @@ pub struct Pool<Id> {
 #[derive(Debug, Default)]
 struct Entry {
     holders: usize,
-    /// A block has several if snapshots lie within it.
+    /// The tree nodes that list this entry. A block has several if snapshots lie within it.
     listed_in: Vec<NodeId>,
     released_at: u64,
     is_protected: bool,
@@ -73,7 +73,8 @@ impl<Id: PoolId> Pool<Id> {
         self.entries[id.index()].holders > 0
     }
 
-    /// Holds an entry that may be overwritten, and tells each node that lists it to `forget` it.
+    /// Takes an entry to overwrite, evicting if need be. Calls `forget` for each node
+    /// that lists it.
     pub fn take(&mut self, forget: impl FnMut(NodeId)) -> Option<Id> {
         let id = self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
         let entry = &mut self.entries[id.index()];
@@ -131,14 +132,14 @@ impl<Id: PoolId> Pool<Id> {
         self.entries[id.index()].listed_in.push(node);
     }
 
-    /// Frees the entry, if that was its last listing and nobody holds it.
+    /// Removes `node`'s listing. The entry is freed if that was its last and it has no holder.
     pub fn unlist(&mut self, id: Id, node: NodeId) {
         self.hold(id);
         self.entries[id.index()].listed_in.retain(|&other| other != node);
         self.release(id);
     }
 
-    /// Counts as a use of an active or cached entry. Once protected, it stays so.
+    /// Records a use of an active or cached entry. A protected entry stays protected until reused.
     pub fn touch(&mut self, id: Id, segment: Segment) {
         self.hold(id);
         self.entries[id.index()].is_protected |= segment == Segment::Protected;
@@ -146,11 +147,11 @@ impl<Id: PoolId> Pool<Id> {
     }
 }
 
-/// How likely a cached entry is to be used.
+/// The two segments of the segmented LRU. Probationary entries are usually evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Segment {
     Probationary,
-    /// A second sequence has used it, or would have if it had been there.
+    /// A second sequence has used the entry, or would have if it had been cached.
     Protected,
 }
 

@@ -1,4 +1,4 @@
-//! Lists what a sequence has computed, so that others can find it.
+//! Publishes what a sequence has computed to the prefix cache, so that others can find it.
 //!
 //! This happens as soon as a row is planned: plans run in order, so any reader comes later. `fed`
 //! always names the tokens that the sequence's rows have fed to the model.
@@ -52,8 +52,8 @@ impl Allocation {
         }
     }
 
-    /// Lists all else that a query after `fed` needs: windows, partly filled blocks and the state.
-    /// The whole blocks must be published, and no further token planned.
+    /// Publishes the rest of what a query after `fed` needs: windows, partly filled blocks and the
+    /// recurrent state. Whole blocks must already be published, and no later token planned.
     pub fn publish_snapshot(
         &mut self,
         cache: &mut CacheManager,
@@ -90,8 +90,8 @@ impl Allocation {
         cache.tree.unpin(short);
     }
 
-    /// Lists a whole block, or trades it for its twin if that is listed already. So whoever holds
-    /// a listed block holds those before it too, and they cannot be evicted first.
+    /// Lists a whole block, or swaps it for an identical one that is already listed. A sequence
+    /// that holds a listed block thus holds those before it too, so they cannot be evicted first.
     fn share_block(&mut self, cache: &mut CacheManager, pool: usize, index: usize) -> BlockId {
         let own = self.tables[pool].block_mut(index);
         let listed = cache.list_block(pool, self.path[index + 1], *own);
@@ -100,7 +100,7 @@ impl Allocation {
         listed
     }
 
-    /// Listing a slot freezes it: see [`Self::claim_slot`].
+    /// Lists the recurrent state as a snapshot, which freezes its slot: see [`Self::claim_slot`].
     fn list_state(&self, cache: &mut CacheManager, node: NodeId, segment: Segment) {
         let (Some(own), Some(slots)) = (self.slot, &mut cache.slots) else { return };
         let listed = *cache.tree[node].snapshot.get_or_insert_with(|| {
@@ -116,7 +116,7 @@ impl Allocation {
 }
 
 impl CacheManager {
-    /// Returns the node's block, which is `own` unless it had one.
+    /// Lists `own` in the node unless the node already has a block. Returns the node's block.
     fn list_block(&mut self, pool: usize, node: NodeId, own: BlockId) -> BlockId {
         *self.tree.blocks_mut(node)[pool].get_or_insert_with(|| {
             self.pools[pool].blocks.list(own, node);

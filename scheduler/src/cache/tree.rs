@@ -1,4 +1,4 @@
-//! The cache's index: a tree whose paths spell token prefixes, one block to an edge.
+//! The prefix cache's index: a tree whose paths are token prefixes, with one block on each edge.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
@@ -10,17 +10,17 @@ use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId, Varian
 /// A node lives while it lists something, has a child or is pinned.
 #[derive(Debug)]
 pub struct PrefixTree {
-    /// Ordered, so that a node's children lie together, sorted by their tokens. It lacks each
-    /// node's [`Node::near_child`].
+    /// The map is ordered, so that a node's children lie together, sorted by their tokens. It
+    /// leaves out each node's [`Node::near_child`].
     edges: BTreeMap<Edge, NodeId>,
     nodes: Vec<Option<Node>>,
     vacant: Vec<NodeId>,
-    /// `pools` of them for each node. Not in the nodes, to spare each an allocation.
+    /// Each node's block in each pool. Keeping them here saves a heap allocation for each node.
     blocks: Vec<Option<BlockId>>,
     pools: usize,
 }
 
-/// The sequences that could have a prefix in common. Each namespace has a root of its own.
+/// Groups the sequences that may share a prefix. Each namespace has its own root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CacheNamespace {
     pub tenant: TenantId,
@@ -37,19 +37,19 @@ pub struct Node {
     /// The recurrent state after exactly the tokens from the root to the end of this node.
     pub snapshot: Option<SlotId>,
     edge: Edge,
-    /// Its children, and the sequences that will add their next block below it.
+    /// Counts the node's children, and the sequences that will add their next block below it.
     pins: usize,
     short_children: usize,
     /// Most nodes have one child, which is kept here to spare a search.
     near_child: Option<NodeId>,
-    /// How many more are in [`PrefixTree::edges`].
+    /// How many more children are in [`PrefixTree::edges`].
     far_children: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Edge {
     Root(CacheNamespace),
-    /// Padded with zeros, so that the derived order is that of a dictionary.
+    /// The tokens are padded with zeros, so that the derived order is lexicographic.
     Child {
         parent: NodeId,
         tokens: [TokenId; BLOCK_TOKENS],
@@ -101,8 +101,8 @@ impl PrefixTree {
         lengths.filter_map(move |len| Some((self.child(parent, &tokens[..len])?, len)))
     }
 
-    /// The near child and those that sort on either side of `tokens`, and how many tokens each has
-    /// in common with them. No other child has more.
+    /// The near child and the children that sort on either side of `tokens`, each with the length
+    /// of its common prefix with `tokens`. No other child has a longer one.
     pub fn closest_children(
         &self,
         parent: NodeId,
@@ -167,7 +167,7 @@ impl PrefixTree {
         self.prune(id);
     }
 
-    /// Removes the node if it has no more use, and then its ancestors likewise.
+    /// Removes the node if it is unused, then any ancestors that this leaves unused.
     pub fn prune(&mut self, mut id: NodeId) {
         while self.is_unused(id) {
             let Edge::Child { parent, len, .. } = self.remove(id).edge else { return };
@@ -217,7 +217,7 @@ impl Edge {
         Self::Child { parent, tokens: padded, len: tokens.len() as u8 }
     }
 
-    /// Its tokens, if it leads from `node` to a child.
+    /// The edge's tokens, if it leads from `node` to a child.
     fn tokens_below(&self, node: NodeId) -> Option<&[TokenId]> {
         match self {
             Self::Child { parent, tokens, len } if *parent == node => {

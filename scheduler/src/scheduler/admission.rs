@@ -1,4 +1,4 @@
-//! Who gets a seat and memory, and who has to give them back.
+//! Admission and preemption: which sequences start running, and which give their memory back.
 
 use super::Scheduler;
 use crate::BLOCK_TOKENS;
@@ -8,7 +8,8 @@ use crate::sequence::{Arrival, Sequence};
 /// Waiting for a leader, or cutting a chunk short, costs a step. It must save this many tokens.
 const MIN_SAVED_TOKENS: usize = BLOCK_TOKENS;
 
-/// A sequence that has a seat but no memory yet, because another is computing its prefix.
+/// A sequence that counts toward `max_num_seqs` but has no memory yet, because another sequence,
+/// its leader, is computing its prefix.
 #[derive(Clone, Copy, Debug)]
 pub struct Follower {
     leader: Arrival,
@@ -17,14 +18,14 @@ pub struct Follower {
 }
 
 impl Scheduler {
-    /// Gives each running sequence, oldest first, a place for its newest token.
+    /// Gives each running sequence, oldest first, KV space for its newest token.
     pub(super) fn grow_running(&mut self) {
         let outgrown: Vec<_> = (self.running.values())
             .filter(|sequence| sequence.is_outgrown(&self.cache))
             .map(|sequence| sequence.arrival)
             .collect();
         for arrival in outgrown {
-            // It may be preempted itself, for its own sake or for an older sequence's.
+            // This sequence may itself be preempted, to make room for it or for an older one.
             while let Some(sequence) = self.running.get_mut(&arrival)
                 && !sequence.try_grow(&mut self.cache)
             {
@@ -33,8 +34,8 @@ impl Scheduler {
         }
     }
 
-    /// Sends the most-served tenant's last sequence, by priority and then by age, back to wait.
-    /// The oldest of all is spared.
+    /// Preempts the most-served tenant's last sequence, by priority and then by age. The oldest
+    /// running sequence is never preempted.
     fn preempt_one(&mut self) {
         let victim = (self.running.values().skip(1))
             .max_by_key(|it| (self.waiting.served(it.tenant()), it.priority, it.arrival))
@@ -58,7 +59,8 @@ impl Scheduler {
         self.enqueue(sequence);
     }
 
-    /// Stops at the first sequence that does not fit: if smaller ones could pass, it might starve.
+    /// Admits in queue order until a sequence does not fit. If smaller ones could pass that
+    /// sequence, it might starve.
     pub(super) fn admit_waiting(&mut self) {
         self.wake_followers();
         // Without a spare block for each running sequence, the next of them to grow would preempt
@@ -68,7 +70,8 @@ impl Scheduler {
         {}
     }
 
-    /// Admits anew, ahead of the queue, those whose leader has got there or has stopped running.
+    /// Readmits, ahead of the queue, the followers whose leader has computed their prefix
+    /// or stopped.
     fn wake_followers(&mut self) {
         let woken: Vec<_> = (self.following)
             .extract_if(.., |_, Follower { leader, until }| {
@@ -82,7 +85,7 @@ impl Scheduler {
         }
     }
 
-    /// Seats a waiting sequence, if that leaves room for `growing` others to grow.
+    /// Admits a waiting sequence, if that leaves room for `growing` others to grow.
     pub(super) fn try_admit(&mut self, arrival: Arrival, growing: usize) -> bool {
         let sequence = &self.parked[&arrival];
         let may_run = self.running.len() + self.following.len() < self.config.max_num_seqs()
@@ -95,7 +98,7 @@ impl Scheduler {
             self.follow(arrival, follower);
             return true;
         }
-        // For the whole prompt, so that two half-computed prompts never block each other.
+        // Reserve blocks for the whole prompt, so that two half-computed prompts never deadlock.
         let needs = self.cache.needs(&hit, sequence.ahead().end);
         if !self.cache.has_room(&needs, growing) {
             self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs = needs);
@@ -105,8 +108,8 @@ impl Scheduler {
         true
     }
 
-    /// The running sequence that is about to compute the most of what the cache lacks. It must be
-    /// the older of the two, so that no stream of newcomers can keep a follower waiting.
+    /// Finds the running sequence that is about to compute the most of what the cache lacks. It
+    /// must be the older of the two, so that no stream of new requests can keep a follower waiting.
     fn find_leader(&self, sequence: &Sequence, hit: &Hit) -> Option<Follower> {
         let least = hit.tokens + MIN_SAVED_TOKENS;
         let lacking = sequence.skippable().get(hit.tokens..least)?;
@@ -136,7 +139,8 @@ impl Scheduler {
     fn start(&mut self, arrival: Arrival, hit: &Hit) {
         let mut sequence = self.unpark(arrival);
         self.waiting.admit(&mut sequence, hit.tokens);
-        // After a preemption it finds only its own traces, which are neither a hit nor a parting.
+        // A preempted sequence finds its own blocks, which count as neither a hit nor a
+        // branch point.
         if sequence.prompt_charge.cached_tokens.is_none() {
             sequence.prompt_charge.cached_tokens = Some(hit.tokens);
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;

@@ -1,4 +1,4 @@
-//! Drafts: guesses at a sequence's next tokens, which make its decode row longer.
+//! Speculative decoding: draft tokens make a sequence's decode row longer.
 
 use std::collections::HashMap;
 
@@ -7,10 +7,10 @@ use crate::cache::CacheManager;
 use crate::sequence::{Demand, Sequence};
 use crate::{Outcome, Row, SeqId, TokenId};
 
-/// What the next step is likely to hold, for whoever makes drafts.
+/// What the next step is likely to hold, so that the proposer can size its drafts.
 #[derive(Debug, Default)]
 pub struct StepForecast {
-    /// Oldest first.
+    /// The sequences that are decoding, oldest first.
     pub decoding: Vec<Decoding>,
     /// The tokens that all running sequences want computed.
     pub tokens: usize,
@@ -19,7 +19,7 @@ pub struct StepForecast {
 #[derive(Clone, Copy, Debug)]
 pub struct Decoding {
     pub seq: SeqId,
-    /// The most that it may yet draw. At least one.
+    /// The most tokens that the sequence may still sample. At least one.
     pub tokens_left: usize,
     pub has_media: bool,
 }
@@ -44,14 +44,14 @@ impl Scheduler {
         forecast
     }
 
-    /// Offers the next plan a guess at what follows the newest committed token of `seq`. The plan
-    /// takes as much of it as there is room for, which may be nothing.
+    /// Offers the next plan draft tokens that follow the newest committed token of `seq`. The plan
+    /// takes as many as there is room for, which may be none.
     pub fn propose(&mut self, seq: SeqId, draft: Vec<TokenId>) {
         self.drafts.insert(seq, draft);
     }
 }
 
-/// Gives drafts what the rows have left of `budget`, and returns how many tokens that was.
+/// Adds draft tokens to the rows, within what they leave of `budget`. Returns how many it added.
 pub(super) fn lengthen<'a>(
     rows: &mut [Row],
     sequences: impl Iterator<Item = &'a mut Sequence>,

@@ -1,4 +1,5 @@
-//! The state machine: sequences move between waiting and running, and plans are cut from the latter.
+//! The state machine: sequences move between waiting and running, and running ones make
+//! up each plan.
 
 mod admission;
 mod drafts;
@@ -21,10 +22,11 @@ use crate::{
 #[derive(Debug)]
 pub struct Scheduler {
     config: SchedulerConfig,
-    /// Of every live sequence. The hash maps are never iterated: their order differs by the run.
+    /// The arrival of every live sequence. Hash maps are never iterated, as their order
+    /// varies by run.
     arrivals: HashMap<SeqId, Arrival>,
     running: BTreeMap<Arrival, Sequence>,
-    /// Those that hold no memory. Each is either in `following` or in `waiting`.
+    /// The sequences that hold no memory. Each is either in `following` or in `waiting`.
     parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
     waiting: FairQueue,
@@ -36,11 +38,11 @@ pub struct Scheduler {
     /// For each uncommitted plan, the namespace of each row that samples. A row can fail after its
     /// sequence has gone, and what that left in the cache must still be found.
     uncommitted: VecDeque<Vec<CacheNamespace>>,
-    /// For the next plan.
+    /// The draft tokens proposed for the next plan.
     drafts: HashMap<SeqId, Vec<TokenId>>,
-    /// An uncommitted plan has drafts, so where its sequences go on from is not yet known.
+    /// Set while an uncommitted plan has drafts, so that its sequences' next positions are unknown.
     is_verifying: bool,
-    /// Only the counters. The gauges are read when they are asked for.
+    /// Only the counters are kept here. [`Self::stats`] computes the gauges.
     totals: SchedulerStats,
 }
 
@@ -70,8 +72,8 @@ impl Scheduler {
         Self { vision: VisionScheduler::new(config), ..self }
     }
 
-    /// For a model that turns all positions by other frequencies in a sequence longer than this. One
-    /// that grows past it is computed again from its start.
+    /// Sets the length past which the model uses other RoPE frequencies at all positions. A
+    /// sequence that grows past it is recomputed from its start.
     pub fn with_short_context(self, short_context: Option<usize>) -> Self {
         Self { short_context, ..self }
     }
@@ -97,7 +99,7 @@ impl Scheduler {
             return Err(Refusal::PromptTooLong { tokens, limit });
         }
 
-        // Room may have come free since the last plan, and those who wait have the first claim.
+        // Room may have come free since the last plan, and waiting sequences go first.
         self.admit_waiting();
         let snapshots = self.snapshots_for(&submission);
         let arrival = Arrival(self.submissions);
@@ -128,13 +130,14 @@ impl Scheduler {
         }
     }
 
-    /// The vision encoder's work before the next plan, which may use what this finishes.
+    /// Plans the vision encoder's work before the next plan, which may use what this finishes.
     pub fn plan_vision(&mut self) -> VisionPlan {
         self.vision.plan(self.running.values_mut(), self.config.max_batch_tokens)
     }
 
-    /// The next step, or `None` if nothing can run before another commit, submission or encoding.
-    /// The previous plan may still be uncommitted, unless it has drafts, but not the one before it.
+    /// Plans the next step, or returns `None` if nothing can run before another commit, submission
+    /// or encoding. The previous plan may still be uncommitted, unless it has drafts, but not the
+    /// one before it.
     pub fn plan(&mut self) -> Option<Plan> {
         let step = self.planned_steps;
         assert!(self.uncommitted.len() < 2, "two plans are already uncommitted");
@@ -173,8 +176,8 @@ impl Scheduler {
         Some(Plan { copies, rows })
     }
 
-    /// Takes in the oldest uncommitted plan. Each row that samples has one outcome, and one more
-    /// for each that it [accepts](crate::Row::accepts).
+    /// Commits the oldest uncommitted plan. Each row that samples has one outcome, and one more for
+    /// each draft token that it [accepts](crate::Row::accepts).
     pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
         let namespaces = self.uncommitted.pop_front().expect("a plan is uncommitted");
         self.is_verifying &= !self.uncommitted.is_empty();
@@ -224,15 +227,16 @@ impl Scheduler {
     }
 
     fn snapshots_for(&self, submission: &Submission) -> Snapshots {
-        // The only slot would be overwritten by the very next row.
+        // With only one slot, the very next row would overwrite the snapshot.
         if !self.cache.uses_snapshots() || self.config.state_slots == Some(1) {
             return Snapshots::default();
         }
         Snapshots::new(submission.prompt.len(), &submission.branch_points)
     }
 
-    /// A NaN shows only in the logits. It may have come from anything that the failed row read, and
-    /// have spread to whoever shared that, so nothing that its namespace has computed is reused.
+    /// Stops all reuse of what a namespace has computed. A NaN shows only in the logits:
+    /// it may come from anything that the failed row read, and may have spread to
+    /// sequences that shared that.
     fn distrust(&mut self, namespace: CacheNamespace) {
         for sequence in self.running.values_mut().filter(|sequence| sequence.namespace == namespace)
         {

@@ -18,33 +18,33 @@ pub struct Sequence {
     pub arrival: Arrival,
     pub share: Share,
     pub priority: i32,
-    /// The step of its latest row or admission. When not all fit in a step, the earliest go first.
+    /// The step of the latest row or admission. When not all fit in a step, the earliest go first.
     pub last_turn: u64,
     pub prompt_charge: PromptCharge,
     pub snapshots: Snapshots,
-    /// The blocks that it last failed to get, by pool. Until there are that many, its prompt is not
-    /// looked up again.
+    /// The blocks that its last failed admission needed, by pool. Until that many are available,
+    /// the prompt is not looked up again.
     pub last_needs: Vec<usize>,
     pub media: Media,
-    /// Of the spans ahead, those that end by this position are encoded.
+    /// The media spans ahead that end by this position are encoded.
     pub encoded: usize,
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
     computes_whole_prompt: bool,
-    /// The length at which it ends.
+    /// The length at which the sequence ends.
     final_len: usize,
     /// No plan goes past this: the final length, or the first that is too long for its variant.
     max_len: usize,
-    /// Tokens that uncommitted plans are drawing. They follow `tokens`, with values yet unknown.
+    /// Tokens that uncommitted plans are sampling. They follow `tokens`, with values yet unknown.
     in_flight_tokens: usize,
-    /// Positions that are computed once every plan so far has run.
+    /// The number of positions that are computed once every plan so far has run.
     planned: usize,
     allocation: Allocation,
     spare: Spare,
 }
 
-/// A place in the order of submission. The lower, the older.
+/// A sequence's number in the order of submission. Lower is older.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arrival(pub u64);
 
@@ -53,9 +53,9 @@ pub struct Arrival(pub u64);
 pub enum Demand {
     /// The newest token of the reply is the only one left to compute.
     Decode,
-    /// Tokens are `left` of the prompt, or of what a preemption lost. One row may take `chunk`.
+    /// `left` tokens remain of the prompt, or of what a preemption lost. One row may take `chunk`.
     Prefill { left: usize, chunk: usize },
-    /// Its last row is already planned, or it waits for the encoder.
+    /// The sequence's last row is already planned, or it waits for the vision encoder.
     Nothing,
 }
 
@@ -117,7 +117,7 @@ impl Sequence {
         &self.tokens[..self.prompt_len]
     }
 
-    /// At most all but its newest token, which has to be computed for its logits.
+    /// The tokens that may come from the cache. The newest never does, as its logits are needed.
     pub fn skippable(&self) -> &[TokenId] {
         let needs_all = self.computes_whole_prompt && self.len() == self.prompt_len;
         if needs_all { &[] } else { &self.tokens[..self.len() - 1] }
@@ -128,7 +128,7 @@ impl Sequence {
         self.planned..self.len() - usize::from(self.is_sampling_last_token())
     }
 
-    /// Whether it is running, and has yet to give the cache its tokens up to `position`.
+    /// Whether the sequence is running, and has yet to publish its tokens up to `position`.
     pub fn will_publish(&self, position: usize) -> bool {
         self.planned < position && self.allocation.is_publishing()
     }
@@ -159,7 +159,7 @@ impl Sequence {
         }
     }
 
-    /// The indices of the spans that its next `tokens` reach into.
+    /// The indices of the media spans that the next `tokens` reach into.
     pub fn spans_ahead(&self, tokens: usize) -> Range<usize> {
         MediaSpan::within(&self.media.spans, self.planned..self.planned.saturating_add(tokens))
     }
@@ -171,19 +171,20 @@ impl Sequence {
         self.last_needs.clear();
     }
 
-    /// Leaves what it computed to the cache. Its tokens stay, even one in flight.
+    /// Releases the memory and leaves what was computed in the cache. The sequence keeps its
+    /// tokens, even one in flight.
     pub fn stop_running(&mut self, cache: &mut CacheManager) {
         self.publish(cache, Some(Segment::Probationary));
         std::mem::take(&mut self.allocation).release(cache);
         self.planned = 0;
     }
 
-    /// Whether it goes on past the short context, and has just got there.
+    /// Whether the sequence has just outgrown the short context and has more to generate.
     pub fn is_too_long_for_variant(&self) -> bool {
         self.tokens.len() == self.max_len && self.max_len < self.final_len
     }
 
-    /// It must hold no memory.
+    /// Switches to the long-context variant. The sequence must hold no memory.
     pub fn become_long(&mut self) {
         (self.namespace.variant.is_long, self.max_len) = (true, self.final_len);
     }
@@ -196,13 +197,13 @@ impl Sequence {
         self.allocation.is_outgrown(cache, &self.ahead())
     }
 
-    /// Returns whether it now has all the blocks that it needs.
+    /// Takes missing blocks, and returns whether the sequence now has all that it needs.
     pub fn try_grow(&mut self, cache: &mut CacheManager) -> bool {
         self.allocation.grow(cache, &self.ahead());
         !self.is_outgrown(cache)
     }
 
-    /// The most tokens that may yet be drawn.
+    /// The most tokens that may yet be sampled.
     pub fn tokens_left(&self) -> usize {
         self.max_len - self.len()
     }

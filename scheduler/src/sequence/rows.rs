@@ -4,7 +4,8 @@ use super::Sequence;
 use crate::cache::{CacheManager, Segment};
 use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, End, Input, Outcome, Progress, Row, TokenId};
 
-/// The buffers of a committed row, for the next: allocating them took a quarter of a plan.
+/// A committed row's buffers, kept for the next row. Allocating them took a quarter of
+/// planning time.
 #[derive(Debug, Default)]
 pub(super) struct Spare {
     input: Vec<TokenId>,
@@ -12,7 +13,7 @@ pub(super) struct Spare {
 }
 
 impl Sequence {
-    /// Plans the next `count` tokens of its demand, unless it has to wait a step for a slot.
+    /// Plans a row of the next `count` tokens, or returns `None` if it must wait a step for a slot.
     pub fn next_row(&mut self, cache: &mut CacheManager, count: usize, step: u64) -> Option<Row> {
         if !self.allocation.claim_slot(cache) {
             return None;
@@ -43,13 +44,13 @@ impl Sequence {
         })
     }
 
-    /// Lengthens its newest row, if that decodes a known token, by as much of `draft` as fits.
+    /// Lengthens the newest row, if that decodes a known token, by as much of `draft` as fits.
     pub fn add_draft(&mut self, cache: &mut CacheManager, row: &mut Row, draft: &[TokenId]) {
         let Input::Tokens(newest) = &mut row.input else { return };
         if !row.samples || newest.len() > 1 || row.start < self.prompt_len {
             return;
         }
-        // One more token is drawn after the draft.
+        // One more token is sampled after the draft.
         let wanted = (self.planned + draft.len()).min(self.max_len - 1);
         let has_blocks = wanted <= self.planned.next_multiple_of(BLOCK_TOKENS);
         let end =
@@ -63,19 +64,21 @@ impl Sequence {
         }
     }
 
-    /// What must be copied before its next row is run.
+    /// The blocks to copy before the sequence's next row runs.
     pub fn copies(&self) -> &[BlockCopy] {
         self.allocation.copies()
     }
 
-    /// Follows [`Self::next_row`], once the plan has all of its rows.
+    /// Releases what only `row` needed and publishes what it computes. Call this after
+    /// [`Self::next_row`], once the plan has all of its rows.
     pub fn settle(&mut self, row: &Row, cache: &mut CacheManager) {
         self.allocation.settle(cache, &self.ahead());
         self.publish(cache, self.snapshots.due_after(&(row.start..self.planned)));
     }
 
     pub(super) fn publish(&mut self, cache: &mut CacheManager, snapshot: Option<Segment>) {
-        // The last token that was fed may still be on the device, and then no key can name it.
+        // The last token that was fed may still be on the device, and then it cannot be
+        // in a cache key.
         let fed = &self.tokens[..self.planned.min(self.tokens.len())];
         self.allocation.publish_blocks(cache, fed);
         if let Some(segment) = snapshot
@@ -85,7 +88,7 @@ impl Sequence {
         }
     }
 
-    /// Takes in what came of one of its rows, and adds it to `report`.
+    /// Records the outcomes of one of the sequence's rows, and adds them to `report`.
     pub fn record(
         &mut self,
         cache: &mut CacheManager,
@@ -117,13 +120,14 @@ impl Sequence {
             }
             Some(Outcome::Stop(token)) => (Some(token), Some(End::Stop)),
             Some(Outcome::Failed) => (None, Some(End::Failed)),
-            // The end of a prompt that leaves no room for a reply.
+            // This row ends a prompt that leaves no room for a reply.
             None if row.start + row.input.token_count() == self.max_len => {
                 (None, Some(End::Length))
             }
             None => return None,
         };
-        // A stop token too: a row that is already in flight has fed it to the model.
+        // A stop token is kept too, because a row that is already in flight has fed it to
+        // the model.
         self.tokens.extend(token);
         let cached_tokens =
             self.prompt_charge.cached_tokens.expect("a sequence with a row has started");

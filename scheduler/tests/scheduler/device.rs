@@ -1,5 +1,5 @@
-//! A stand-in for the device that knows what each key and state was computed from, and panics if a
-//! row reads one that is not exactly its own.
+//! A fake device that knows what each key and state was computed from, and panics if a row reads
+//! one that is not exactly its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,11 +11,12 @@ use slabserve_scheduler::{
 pub struct Device {
     config: SchedulerConfig,
     pools: Vec<BTreeMap<BlockId, [Option<Value>; BLOCK_TOKENS]>>,
-    /// The state, then what it would be after each token of the draft that is noted there.
+    /// Each slot's state, then what it would be after each draft token that is recorded there.
     slots: BTreeMap<u32, Vec<Value>>,
     sequences: BTreeMap<SeqId, Sequence>,
     names: Names,
-    /// Who drew in the previous step. Older draws are gone, as on the real device.
+    /// The sequences that sampled in the previous step. Older samples are gone, as on a
+    /// real device.
     last_sampled: BTreeSet<SeqId>,
     failed: Sequences,
 }
@@ -25,7 +26,7 @@ pub struct Device {
 struct Value {
     /// All that the model had consumed when it computed this.
     prefix: Prefix,
-    /// Whose rows it depends on, directly or not.
+    /// The sequences whose rows this value depends on, directly or not.
     sources: Sequences,
 }
 
@@ -38,7 +39,7 @@ type Sequences = u128;
 struct Sequence {
     bit: Sequences,
     tokens: Vec<TokenId>,
-    /// Of each length, from zero up.
+    /// The prefix of each length, from zero up.
     prefixes: Vec<Prefix>,
     failed_before_it: Sequences,
 }
@@ -61,12 +62,12 @@ impl Device {
         self.sequences.insert(request.seq, sequence);
     }
 
-    /// The scheduler has been told of this failure.
+    /// Marks a sequence as failed, once the scheduler has been told of the failure.
     pub fn condemn(&mut self, seq: SeqId) {
         self.failed |= self.sequences[&seq].bit;
     }
 
-    /// `sample` is given all the tokens of each sequence that samples.
+    /// Runs a plan. `sample` is given all the tokens of each sequence that samples.
     pub fn run(&mut self, plan: &Plan, sample: fn(SeqId, &[TokenId]) -> Outcome) -> Vec<Outcome> {
         check_aliasing(plan);
         for copy in &plan.copies {
@@ -83,7 +84,8 @@ impl Device {
             let sources = self.read(row);
             self.write(row, sources);
         }
-        // Again, since real rows run at once: none may have overwritten what an earlier one reads.
+        // Read again, since real rows run at once: none may have overwritten what an
+        // earlier one reads.
         plan.rows.iter().for_each(|row| _ = self.read_keys(row, end_of(row)));
 
         let sampling = || plan.rows.iter().filter(|row| row.samples);
@@ -91,7 +93,7 @@ impl Device {
         let mut outcomes = Vec::new();
         for row in sampling() {
             let sequence = self.sequences.get_mut(&row.seq).unwrap();
-            assert_eq!(end_of(row), sequence.tokens.len(), "each position is drawn once");
+            assert_eq!(end_of(row), sequence.tokens.len(), "each position is sampled once");
             let known = end_of(row) - row.input.draft().len();
             sequence.tokens.truncate(known);
             sequence.prefixes.truncate(known + 1);
@@ -133,7 +135,7 @@ impl Device {
         assert!(row.state.is_none_or(|state| Some(state.to.0 as usize) < self.config.state_slots));
     }
 
-    /// Returns whose work the row builds on.
+    /// Checks what the row reads, and returns the sequences whose work it builds on.
     fn read(&self, row: &Row) -> Sequences {
         let sequence = &self.sequences[&row.seq];
         let mut sources = sequence.bit | self.read_keys(row, row.start);

@@ -46,7 +46,7 @@ fn a_reply_that_ends_in_a_draft_is_cached_up_to_its_end() {
         script.scheduler.propose(seq('A'), vec![29, 30, 31]);
         assert_eq!(script.finish(), ["A 28+3?"]);
         let sequel = [prompt, script.reply('A').0, text(2, 3)].concat();
-        // Twice, since the first must leave the snapshot as it was.
+        // Ask twice, since the first request must leave the snapshot as it was.
         assert_eq!(script.ask('B', &sequel, 2), 32);
         assert_eq!(script.ask('C', &sequel[..33], 2), 32);
     }

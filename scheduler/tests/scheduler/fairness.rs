@@ -1,4 +1,5 @@
-//! How tenants share seats and blocks. The first tenant has capitals, the second small letters.
+//! How tenants share `max_num_seqs` and blocks. The first tenant's sequences have capital letters,
+//! and the second's small ones.
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{Refusal, SchedulerConfig, Share, Submission, TenantId};
@@ -21,13 +22,13 @@ fn weighing(weight: f64) -> Share {
     Share { weight, ..Share::default() }
 }
 
-/// More names than the alphabet has. Even ones are the first tenant's.
+/// A request named by number, for tests that run out of letters. Even ones are the first tenant's.
 fn numbered(number: u32, share: Share, prompt: usize, max_tokens: usize) -> Submission {
     let name = char::from_u32(0x4e00 + number).unwrap();
     Submission { tenant: TenantId(number % 2), ..of_tenant(share, name, prompt, max_tokens) }
 }
 
-/// The tokens that each of the two tenants of [`numbered`] has drawn.
+/// The tokens that each of the two tenants of [`numbered`] has sampled.
 fn drawn(script: &Script) -> [f64; 2] {
     let tokens = || script.progress.iter().filter(|it| it.token.is_some());
     [0, 1].map(|tenant| tokens().filter(|it| it.seq.0 % 2 == tenant).count() as f64)
@@ -97,7 +98,7 @@ fn tenants_take_turns_when_they_outnumber_the_budget() {
 }
 
 #[test]
-fn behind_200_of_another_tenants_requests_one_waits_for_a_single_seat() {
+fn a_request_behind_200_of_another_tenants_waits_for_only_one_to_finish() {
     let mut script = Script::new(SchedulerConfig { max_num_seqs: 4, max_waiting: 200, ..roomy() });
     (0..204).for_each(|at| script.send(numbered(2 * at, Share::default(), 10, 30)));
     script.steps(5);
@@ -125,10 +126,10 @@ fn backlogged_tenants_are_served_by_weight_whichever_resource_is_short() {
 }
 
 #[test]
-fn a_token_costs_more_if_its_sequence_holds_more_than_a_seats_worth_of_memory() {
+fn a_token_costs_more_if_its_sequence_holds_more_than_its_share_of_memory() {
     let mut script =
         Script::new(SchedulerConfig { max_num_seqs: 2, prefix_cache: true, ..with_blocks(40) });
-    // Their long prompt is cached, so only its memory sets the first tenant apart.
+    // The first tenant's long prompt is cached, so only its memory use sets it apart.
     (0..200)
         .for_each(|at| script.send(numbered(at, Share::default(), [590, 2][at as usize % 2], 15)));
     script.steps(1000);

@@ -27,7 +27,7 @@ impl Bench {
         Self { scheduler, budget, results: HashMap::new(), cached_tokens: 0, ended: 0 }
     }
 
-    /// The work of the encoder's turn, and then the plan.
+    /// Runs one step, and describes the vision encoder's work and then the plan.
     fn step(&mut self) -> String {
         let (turn, mut work) = (self.scheduler.plan_vision(), 0);
         turn.dropped.iter().for_each(|key| assert!(self.results.remove(key).is_some()));
@@ -63,7 +63,8 @@ impl Bench {
         lines
     }
 
-    /// Gives the prompt tokens that came from the cache, and the tokens that were encoded.
+    /// Runs a request. Returns the prompt tokens that came from the cache, and the tokens
+    /// that were encoded.
     fn ask(&mut self, submission: Submission) -> (usize, u64) {
         let before = self.scheduler.stats().encoded_tokens;
         self.scheduler.submit(submission).unwrap();
@@ -79,7 +80,7 @@ fn image(content: u8, start: usize, tokens: usize, work: u64) -> MediaSpan {
 }
 
 #[test]
-fn a_stream_keeps_going_while_an_image_is_encoded_in_slices() {
+fn a_stream_keeps_going_while_an_image_is_encoded_in_chunks() {
     let mut bench = Bench::new(SchedulerConfig { max_batch_tokens: 16, ..plain() }, 10, 0);
     bench.scheduler.submit(request('A', &text(1, 2), 6)).unwrap();
     let media = vec![image(1, 4, 20, 25)];
@@ -139,12 +140,12 @@ fn both_caches_go_by_an_images_content_and_its_tenant() {
     assert_eq!(bench.ask(showing('C', 1, 2)), (32, 40));
     assert_eq!(bench.ask(showing('D', 2, 1)), (0, 0));
     assert_eq!(bench.ask(Submission { tenant: TenantId(1), ..showing('E', 1, 1) }), (0, 40));
-    // The cache holds two, and this one was used longest ago.
+    // The cache holds two images, and this one was the least recently used.
     assert_eq!(bench.ask(showing('F', 3, 2)), (0, 40));
 }
 
 #[test]
-fn places_follow_a_grid_and_then_carry_on_from_it() {
+fn mrope_positions_follow_a_grid_and_then_continue_from_it() {
     let grid = Some(Grid { origin: [2, 2, 2], columns: 3, next: 5 });
     let spans = [MediaSpan { grid, ..image(1, 2, 6, 1) }];
     let places = [1, 2, 4, 6, 8, 9].map(|position| MediaSpan::rope_position(&spans, position));

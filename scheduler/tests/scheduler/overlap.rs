@@ -30,7 +30,7 @@ fn the_row_after_a_stop_is_dropped() {
 }
 
 #[test]
-fn a_sequence_preempted_in_flight_keeps_the_token_being_drawn() {
+fn a_sequence_preempted_in_flight_keeps_the_token_being_sampled() {
     let mut script = Script::new(with_blocks(2));
     script.submit('A', 16, 2);
     script.submit('B', 16, 2);

@@ -53,7 +53,7 @@ fn prompts_that_do_not_fit_together_run_in_turn() {
 }
 
 #[test]
-fn a_crowd_on_a_small_pool_does_not_thrash() {
+fn a_large_batch_on_a_small_pool_does_not_thrash() {
     for tenants in [1, 3] {
         let mut script = Script::new(with_blocks(64));
         for (index, name) in (0..).zip('A'..='Z') {
@@ -73,7 +73,7 @@ fn a_waiting_prompt_is_not_admitted_only_to_be_preempted() {
     let mut script = Script::new(SchedulerConfig { max_num_seqs: 2, ..with_blocks(4) });
     script.submit('A', 15, 4);
     script.submit('B', 1, 1);
-    // It would fit once B has gone, but A is about to need another block.
+    // C would fit once B has gone, but A is about to need another block.
     script.submit('C', 40, 4);
     assert_eq!(script.steps(5), ["A 0..15?, B 0?", "A 15?", "A 16?", "A 17?", "C 0..40?"]);
 }

@@ -27,7 +27,8 @@ fn a_second_turn_that_rewrites_the_reply_recomputes_next_to_nothing() {
     }
 }
 
-/// Asks once for each name, with the same 500 tokens and then others. Counts those that skip 480.
+/// Sends a request for each name, all with the same first 500 tokens. Counts the hits of
+/// 480 or more.
 fn hits_on_a_shared_prefix(script: &mut Script, names: impl Iterator<Item = char>) -> usize {
     let ask = |name| script.ask(name, &[text(1, 500), text(name as u32, 40)].concat(), 20);
     names.map(ask).filter(|&cached| cached >= 480).count()

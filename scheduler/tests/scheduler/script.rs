@@ -17,7 +17,7 @@ pub struct Script {
     pub progress: Vec<Progress>,
 }
 
-/// No cache, and limits that no test meets unless it lowers them.
+/// A config with no prefix cache, and limits that no test reaches unless it lowers them.
 pub fn roomy() -> SchedulerConfig {
     with_blocks(10_000)
 }
@@ -34,7 +34,7 @@ pub fn with_blocks(blocks: usize) -> SchedulerConfig {
     }
 }
 
-/// Each kind, with the cache on.
+/// A config for each kind of model, with the prefix cache on.
 pub fn every_model() -> [SchedulerConfig; 4] {
     [plain(), windowed(), recurrent(), hybrid()]
 }
@@ -129,7 +129,7 @@ impl Script {
         Some(plan)
     }
 
-    /// Each row that samples draws the position that the new token will have.
+    /// Commits a plan in which each sampled token equals its own position.
     pub fn commit(&mut self, plan: Plan) {
         let mut outcomes = Vec::new();
         for row in plan.rows.iter().filter(|row| row.samples) {

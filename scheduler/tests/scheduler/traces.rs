@@ -17,7 +17,7 @@ fn decode_rows_come_first_and_prefill_fills_the_budget() {
 }
 
 #[test]
-fn a_budget_below_the_seats_is_taken_in_turns() {
+fn sequences_take_turns_when_they_outnumber_the_token_budget() {
     let mut script = Script::new(SchedulerConfig { max_batch_tokens: 4, ..roomy() });
     "ABCDE".chars().for_each(|name| script.submit(name, 1, 9));
     script.submit('F', 9, 1);
@@ -74,7 +74,7 @@ fn a_burst_that_fits_needs_no_queue() {
 }
 
 #[test]
-fn a_seat_freed_since_the_last_plan_makes_room_in_the_queue() {
+fn a_sequence_that_ended_since_the_last_plan_makes_room_in_the_queue() {
     let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, max_waiting: 1, ..roomy() });
     script.submit('A', 1, 1);
     script.submit('B', 1, 1);

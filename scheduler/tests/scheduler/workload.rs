@@ -39,7 +39,7 @@ pub fn random_config(rng: &mut Rng) -> SchedulerConfig {
     }
 }
 
-/// Requests over a vocabulary of two tokens. Most repeat, continue or part from an earlier one.
+/// Requests over a vocabulary of two tokens. Most repeat, continue or branch from an earlier one.
 pub struct Workload {
     tenants: u32,
     max_sequence_tokens: usize,
@@ -57,7 +57,7 @@ impl Workload {
         Self { tenants: rng.random_range(1..=4), max_sequence_tokens, earlier: Vec::new() }
     }
 
-    /// Sequences are numbered from zero.
+    /// The number of requests so far, which is also the next sequence's id.
     pub fn count(&self) -> u64 {
         self.earlier.len() as u64
     }
@@ -118,7 +118,7 @@ impl Workload {
     }
 }
 
-/// Sequences with the same tokens mostly draw the same, but each fails by itself.
+/// Sequences with the same tokens mostly sample the same token, but fail independently.
 pub fn sample(seq: SeqId, tokens: &[TokenId]) -> Outcome {
     let mix =
         |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);

@@ -54,7 +54,7 @@ pub enum StateKind {
     PagedKv,
     /// Keys and values of which a query sees itself and the `window - 1` before it.
     WindowedKv { window: usize },
-    /// A window, and the sequence's first block too.
+    /// A sliding window, plus the sequence's first block as StreamingLLM's attention sink.
     SinkKv { window: usize },
     /// Tensors of a fixed size that cannot be cut back to an earlier position.
     Recurrent,

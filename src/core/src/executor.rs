@@ -1,4 +1,4 @@
-//! The seam between the step loop and the device.
+//! The interface between the step loop and the device.
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! Images as the vision encoder takes them.
 
-/// An image, a tile of one or a moment of a video, already resized.
+/// An image, a tile of one or a few consecutive frames of a video, already resized.
 #[derive(Debug, PartialEq)]
 pub struct Image {
     pub width: usize,

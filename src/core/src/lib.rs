@@ -1,8 +1,9 @@
 //! The plain data that the engine and a device exchange, and the [`Executor`] trait between them.
-//! Start with `plan.rs`, then `executor.rs`.
 //!
 //! This crate may not know any other crate of slabserve, nor tokio, serde or clap. The kernels
 //! depend on it and are slow to compile, so requests and their options do not belong here.
+//!
+//! Read `plan.rs` first, then `executor.rs`.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The runs of a prompt that stand for images.
+//! The spans of a prompt that stand for images, and the vision encoder's work on them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,35 +8,36 @@ use crate::{CacheScope, SeqId, TenantId, TokenId};
 /// Set in the tokens of a [`MediaSpan`], which are in no vocabulary.
 pub const MEDIA_BIT: TokenId = 1 << 31;
 
-/// A token's place in time, height and width. For text all three are equal.
+/// A token's M-RoPE position in time, height and width. For text all three are equal.
 pub type MropePosition = [u32; 3];
 
-/// Tokens whose vectors come from the encoder: an image, a tile of one, or a moment of a video.
+/// Tokens whose embeddings come from the vision encoder. One span stands for one
+/// [`Image`](crate::Image).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MediaSpan {
-    /// Not empty.
+    /// The span's positions in the prompt. The range is never empty.
     pub tokens: Range<usize>,
-    /// Of all that the encoder is given.
+    /// A digest of the vision encoder's whole input for this span.
     pub digest: [u8; 32],
-    /// What encoding it costs, in floating-point operations.
+    /// The cost of encoding the span, in floating-point operations.
     pub work: u64,
-    /// `None` if the model counts its tokens as it does text.
+    /// `None` if the model gives these tokens consecutive positions, as it does text.
     pub grid: Option<Grid>,
 }
 
-/// The places of a span's tokens, which lie row after row.
+/// The M-RoPE positions of a span's tokens, which are in row-major order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     pub origin: MropePosition,
     pub columns: usize,
-    /// The place of the text that follows.
+    /// The M-RoPE position of the text that follows the span.
     pub next: u32,
 }
 
 impl MediaSpan {
-    /// Writes the digest over its placeholders, so that the prefix cache tells images apart.
+    /// Writes the digest over the span's placeholders, so that the prefix cache tells images apart.
     pub fn stamp(&self, prompt: &mut [TokenId]) {
-        // The same frames, played faster, have other places in time.
+        // The same frames, played faster, have other positions in time.
         let time = self.grid.map_or(0, |grid| grid.origin[0]);
         let words = self.digest.as_chunks().0.iter().copied().map(u32::from_le_bytes).cycle();
         for (token, word) in prompt[self.tokens.clone()].iter_mut().zip(words) {
@@ -44,7 +45,7 @@ impl MediaSpan {
         }
     }
 
-    /// The place of the token at `position`, in a sequence with these spans.
+    /// The M-RoPE position of the token at `position`, in a sequence with these spans.
     pub fn rope_position(spans: &[Self], position: usize) -> MropePosition {
         let begun = &spans[..spans.partition_point(|span| span.tokens.start <= position)];
         let Some(Self { tokens, grid: Some(grid), .. }) = begun.last() else {
@@ -90,7 +91,7 @@ pub struct MediaKey {
 #[derive(Debug, Default)]
 #[must_use]
 pub struct VisionPlan {
-    /// These entries are forgotten first, whether they are finished or not.
+    /// These entries of the encoder cache are dropped first, whether they are finished or not.
     pub dropped: Vec<MediaKey>,
     pub chunks: Vec<VisionChunk>,
 }

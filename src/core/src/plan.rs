@@ -1,4 +1,4 @@
-//! What one step computes: the whole seam between the scheduler and the tensors.
+//! What one step computes. A plan is all that passes from the scheduler to the device.
 
 use crate::Media;
 
@@ -12,7 +12,7 @@ pub type TokenId = u32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SeqId(pub u64);
 
-/// Whose account a sequence's work is charged to.
+/// Identifies the tenant that a sequence's work is charged to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantId(pub u32);
 
@@ -20,22 +20,22 @@ pub struct TenantId(pub u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheScope(pub [u8; 32]);
 
-/// The same block of the slab of every layer in one pool.
+/// The index of a KV block, which is the same in the slab of every layer in a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId(pub u32);
 
-/// The same slot of every recurrent layer's state.
+/// The index of a state slot, which is the same in the slab of every recurrent layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SlotId(pub u32);
 
-/// One step. Decode rows come first. Not `Clone`: a plan is committed exactly once.
+/// The batch of one step. Decode rows come first. Not `Clone`: a plan is committed exactly once.
 ///
 /// A slot that one row writes is read and written by no other, and a block that one row writes is
 /// written by no other.
 #[derive(Debug)]
 #[must_use]
 pub struct Plan {
-    /// To run before the forward pass, all at once: no copy's source is another's target.
+    /// These copies run before the forward pass, all at once: no copy's source is another's target.
     pub copies: Vec<BlockCopy>,
     pub rows: Vec<Row>,
 }
@@ -68,22 +68,23 @@ pub struct Row {
     /// The position of the row's first token: how many tokens are already computed.
     pub start: usize,
     pub input: Input,
-    /// Whether the row reaches the end of its sequence, so that a token is drawn after it.
+    /// Whether the row reaches the end of its sequence, so that a token is sampled after it.
     pub samples: bool,
-    /// One for each pool.
+    /// The sequence's block table in each KV pool.
     pub tables: Vec<BlockTable>,
     /// `Some` exactly if the model has recurrent layers.
     pub state: Option<StateMove>,
-    /// All of the sequence's. The spans that the row reads are encoded.
+    /// All of the sequence's media spans. Those that the row reads are already encoded.
     pub media: Media,
     pub variant: Variant,
 }
 
-/// The form of the model that computes a sequence. Two forms share nothing in the cache.
+/// The LoRA adapter and RoPE frequencies that a sequence uses. Variants share nothing in the cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Variant {
     pub adapter: Option<AdapterId>,
-    /// It has outgrown the model's [short context](crate::ModelInfo::short_context).
+    /// Whether the sequence has outgrown the model's [short
+    /// context](crate::ModelInfo::short_context).
     pub is_long: bool,
 }
 
@@ -91,18 +92,19 @@ pub struct Variant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AdapterId(pub usize);
 
-/// Covers the first key that the row's first query sees, and on to the row's end but no further.
+/// A row's blocks in one pool, from the first key that its first query sees to exactly its end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BlockTable {
     /// The index of `blocks[0]` in the sequence. Earlier blocks have left the window.
     pub first: usize,
     pub blocks: Vec<BlockId>,
-    /// In an anchored pool, the sequence's first block once `blocks` no longer begins with it.
+    /// The sequence's first block, kept as StreamingLLM's attention sink. It is set only in a pool
+    /// that keeps one, once `blocks` no longer begins with it.
     pub sink_block: Option<BlockId>,
 }
 
 impl BlockTable {
-    /// The sequence's block number `index`.
+    /// Returns the entry for the sequence's block number `index`.
     pub fn block_mut(&mut self, index: usize) -> &mut BlockId {
         match &mut self.sink_block {
             Some(sink_block) if index == 0 => sink_block,
@@ -111,23 +113,24 @@ impl BlockTable {
     }
 }
 
-/// A row reads `from` and writes `to`. They differ only if `from` is kept as a snapshot.
+/// A row reads recurrent state from slot `from` and writes it to slot `to`. They differ only if
+/// `from` is kept as a snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateMove {
     /// `None` starts from zeros.
     pub from: Option<SlotId>,
     pub to: SlotId,
-    /// A row leaves its draft out of the state, and notes it in the slot. This many of the tokens
-    /// noted in `from` were accepted, and come before the row's own.
+    /// A row does not apply its draft tokens to the state, but records them in the slot. This many
+    /// of those recorded in `from` were accepted, and are replayed before the row's own tokens.
     pub replayed: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Input {
     Tokens(Vec<TokenId>),
-    /// The token that the uncommitted plan draws for this sequence. It is still on the device.
+    /// The token that the uncommitted plan samples for this sequence. It is still on the device.
     LastSampled,
-    /// The newest token, then guesses at those that follow. A token may be drawn after each.
+    /// The newest token, then the draft tokens. A token may be sampled after each.
     Drafted(Vec<TokenId>),
 }
 
@@ -139,13 +142,13 @@ impl Input {
         }
     }
 
-    /// The tokens at its end that are only guesses.
+    /// The draft tokens at the end of the input.
     pub fn draft(&self) -> &[TokenId] {
         if let Self::Drafted(tokens) = self { &tokens[1..] } else { &[] }
     }
 }
 
-/// What came of a draw.
+/// The result of sampling one token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Token(TokenId),
@@ -156,8 +159,8 @@ pub enum Outcome {
 }
 
 impl Row {
-    /// Whether `outcome`, of the row's draw number `index`, is the draft's token there. Only then
-    /// does the row have a further draw, so a draft never changes a reply.
+    /// Whether `outcome`, the row's sample number `index`, equals the draft token there. Only then
+    /// is a further token sampled, so a draft never changes a reply.
     pub fn accepts(&self, index: usize, outcome: Outcome) -> bool {
         self.input
             .draft()

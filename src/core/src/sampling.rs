@@ -1,18 +1,19 @@
-//! What the host asks for one row of logits, and what it gets back.
+//! The sampler's input and output for one row of logits.
 
 use bytemuck::{Pod, Zeroable};
 
-/// The fields apply in order.
+/// How to sample from one row of logits. The fields apply in order.
 #[derive(Clone, Debug, Default)]
 pub struct SamplingInput {
-    /// For distinct tokens inside the vocabulary.
+    /// Each adjustment must name a different token, inside the vocabulary.
     pub adjustments: Vec<LogitAdjustment>,
-    /// A bit for each token that may be drawn. Words that are missing count as zero.
+    /// A bit for each token that may be sampled. Words that are missing count as zero.
     pub allowed: Option<Vec<u32>>,
     pub params: SamplerParams,
 }
 
-/// Adds `bias` to a token's logit, weakens the sum by the factor `repeat`, and subtracts `penalty`.
+/// Adds `bias` to a token's logit, applies the repetition penalty `repeat` to the sum, and
+/// subtracts `penalty`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct LogitAdjustment {
@@ -29,37 +30,38 @@ pub struct LogitAdjustment {
 pub struct SamplerParams {
     /// Keeps logits within this many standard deviations of the highest. Zero is off.
     pub top_n_sigma: f32,
-    /// At least one. The size of the vocabulary or more is off.
+    /// Keeps this many of the likeliest tokens, at least one. The vocabulary's size or more is off.
     pub top_k: u32,
-    /// Keeps those nearest the expected logit, up to the one that crosses this share. One is off.
+    /// Keeps the tokens nearest the expected logit, up to the one that crosses this probability
+    /// mass. One is off.
     pub typical_p: f32,
-    /// Keeps the likeliest, up to the one that crosses this share. One is off.
+    /// Keeps the likeliest tokens, up to the one that crosses this probability mass. One is off.
     pub top_p: f32,
-    /// Zero is off.
+    /// Keeps the tokens whose probability is at least this fraction of the highest. Zero is off.
     pub min_p: f32,
-    /// Of those at least this likely, keeps only the least. Above a half is off.
+    /// Of the tokens at least this likely, XTC keeps only the least likely. Above a half is off.
     pub xtc_threshold: f32,
     /// Zero is greedy.
     pub temperature: f32,
-    /// 1 or 2; zero is off.
+    /// The version of Mirostat, 1 or 2. Zero is off.
     pub mirostat: u32,
     /// Mirostat's bound on surprise, in bits.
     pub mirostat_mu: f32,
-    /// In `0..1`.
+    /// The random number that picks the token, in `0..1`.
     pub uniform: f32,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: u32,
-    /// If inside the vocabulary, this token is reported and nothing is drawn.
+    /// If inside the vocabulary, this token is reported and nothing is sampled.
     pub forced_token: u32,
 }
 
-/// Logprobs are those of the raw logits.
+/// The sampler's result for one row. Logprobs are those of the raw logits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SampledToken {
     pub token: u32,
     pub logprob: f32,
-    /// In bits, among the tokens that it was drawn from. `None` if the edits and the mask left no
-    /// token, and `token` is then arbitrary.
+    /// The token's surprise in bits, among the tokens that it was sampled from. `None` if the logit
+    /// adjustments and the mask left no token, and `token` is then arbitrary.
     pub surprise: Option<f32>,
     pub top_logprobs: Vec<(u32, f32)>,
 }
@@ -91,13 +93,13 @@ impl LogitAdjustment {
 }
 
 impl SamplingInput {
-    /// Brings it within the vocabulary, and turns off what cannot matter.
+    /// Clamps the input to the vocabulary, and turns off the filters that cannot change the result.
     pub fn normalize(&mut self, vocabulary: u32) {
         if let Some(allowed) = &mut self.allowed {
             allowed.resize(vocabulary.div_ceil(u32::BITS) as usize, 0);
         }
         let params = &mut self.params;
-        // These ask for one token, even among ties.
+        // These settings ask for exactly one token, even among ties.
         if params.top_k <= 1 {
             params.typical_p = 1.0;
         }
@@ -118,7 +120,7 @@ impl SamplingInput {
         params.top_logprobs = params.top_logprobs.min(vocabulary);
     }
 
-    /// Whether the likeliest raw token wins, once settled.
+    /// Whether sampling is just the argmax of the raw logits. Call [`Self::normalize`] first.
     pub fn is_plain(&self) -> bool {
         let Self { adjustments, allowed, params } = self;
         adjustments.is_empty()
@@ -134,7 +136,7 @@ impl SamplerParams {
         self.xtc_threshold <= 0.5
     }
 
-    /// Whether anything is dropped that takes more than the highest logit to find.
+    /// Whether any filter is on that needs more than the highest logit to find its cutoff.
     pub fn filters(&self, vocabulary: usize) -> bool {
         self.top_n_sigma > 0.0
             || (self.top_k as usize) < vocabulary

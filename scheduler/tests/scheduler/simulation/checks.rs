@@ -99,8 +99,8 @@ impl History {
 }
 
 impl Client {
-    /// In one pool: for its tokens, for one that is being drawn, for a draft and, at first, a
-    /// copy's source.
+    /// The most blocks that the client holds in one pool: for its tokens, one being sampled, a
+    /// draft and, at first, a copy's source.
     fn most_blocks(&self) -> usize {
         (self.prompt_len + self.received.tokens.len() + 1 + self.draft.len()).div_ceil(BLOCK_TOKENS)
             + 1

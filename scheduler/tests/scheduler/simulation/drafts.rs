@@ -1,4 +1,4 @@
-//! Guesses of every quality, offered whether or not they can be used.
+//! Drafts of every quality, proposed whether or not they can be used.
 
 use rand::RngExt;
 use slabserve_scheduler::{BLOCK_TOKENS, Outcome, Row};

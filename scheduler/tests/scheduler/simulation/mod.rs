@@ -15,7 +15,7 @@ use crate::workload::{Reply, Rng, Workload, pick, random_config, sample};
 
 const HISTORIES: u64 = 1_000;
 
-/// What the histories must have met between them for the test to mean anything.
+/// The cases that the histories must cover between them for the test to mean anything.
 const CASES: [&str; 33] = [
     "ended: Failed",
     "ended: Length",
@@ -88,10 +88,10 @@ struct Client {
     prompt_len: usize,
     expected: Reply,
     received: Reply,
-    /// From the start of its first row to the end of its latest.
+    /// The positions from the start of the client's first row to the end of its latest.
     computed: Option<(usize, usize)>,
     cached_tokens: Option<usize>,
-    /// A plan that preempted someone left it out, while its token was being drawn.
+    /// Set if a plan that preempted a sequence left this one out while its token was in flight.
     dropped_in_flight: bool,
     /// What was proposed for the next plan.
     draft: Vec<TokenId>,
@@ -161,7 +161,8 @@ impl History {
         let own = self.clients.values().filter(|client| client.tenant == tenant).count();
         self.device.expect(&request);
         let before = self.scheduler.stats();
-        // The cache must never stand in the way. The sum of several pools says too little.
+        // Cached blocks must never block admission. With several pools the summed counts say too
+        // little, so only an idle scheduler is known to have room.
         let has_blocks = match self.config.pools.len() {
             0 => true,
             1 => prompt_len <= (before.free_blocks + before.cached_blocks) * BLOCK_TOKENS,

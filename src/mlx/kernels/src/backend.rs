@@ -6,20 +6,20 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Workers, node};
-use crate::cuda::{self, Buffers, Receipt};
+use crate::cuda::{self, Buffers, PendingDownload};
 use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
 use crate::{Device, Float, KvSettings};
 
-/// Makes every operation; see the `impl Backend` in each operation's folder.
-/// It and all arrays stay on the thread that opened it.
+/// Creates every operation: see the `impl Backend` in each operation's folder. The backend and all
+/// arrays stay on the thread that opened it.
 #[derive(Clone)]
 pub struct Backend {
     device: Device,
     float: Float,
     kv: KvSettings,
     pub(crate) kernels: Kernels,
-    /// How many tokens of a draft a slot of recurrent state can note.
+    /// How many draft tokens a slot of recurrent state can record.
     pub(crate) draft_room: usize,
 }
 
@@ -33,17 +33,17 @@ pub(crate) enum Kernels {
 #[derive(Clone, Copy, Debug)]
 pub struct BackendConfig {
     pub device: Device,
-    /// Prefer tuned kernels. Metal has none.
+    /// Whether to prefer tuned kernels. Metal has none.
     pub tuned: bool,
     pub threads: usize,
     /// The checkpoint's type, in which weights, keys and values are kept.
     pub float: Float,
 }
 
-/// Words on their way to the host.
+/// A copy of u32 words from the device to the host, still in progress.
 pub(crate) enum Download {
     InPlace(Array),
-    Staged(Receipt),
+    Staged(PendingDownload),
 }
 
 impl Backend {
@@ -62,17 +62,17 @@ impl Backend {
         Ok(Self { device, float, kv: KvSettings::default(), kernels, draft_room: 0 })
     }
 
-    /// For a model whose rows may have drafts of up to `tokens`.
+    /// Reserves room in each state slot for drafts of up to `tokens`.
     pub fn with_draft_room(self, tokens: usize) -> Self {
         Self { draft_room: tokens, ..self }
     }
 
-    /// For a second model, on the same threads or stream.
+    /// Changes the float type, for a second model on the same threads or stream.
     pub fn with_float(self, float: Float) -> Self {
         Self { float, ..self }
     }
 
-    /// For the attention layers that it makes from now on.
+    /// Sets the KV settings of the attention layers that are created from now on.
     pub fn with_kv(self, kv: KvSettings) -> Self {
         Self { kv, ..self }
     }
@@ -99,7 +99,7 @@ impl Backend {
         matches!(self.kernels, Kernels::Cuda(_))
     }
 
-    /// On a CPU 16-bit activations would be no faster, and five times less exact.
+    /// The type of activations. On a CPU 16 bits would be no faster, and five times less exact.
     pub fn activations(&self) -> Dtype {
         match self.device {
             Device::Cpu => Dtype::Float32,
@@ -111,7 +111,7 @@ impl Backend {
         if self.device == Device::Cpu { size_of::<f32>() } else { self.float.bytes() }
     }
 
-    /// A step's ids or indices, as `[words]` of u32.
+    /// Uploads a step's ids or indices, as `[words]` of u32.
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
         match &self.kernels {
             Kernels::Cuda(Buffers { staging, .. }) => staging.upload(words),
@@ -134,7 +134,7 @@ impl Backend {
         Ok(memory::clear_cache()?)
     }
 
-    /// A small weight.
+    /// Uploads a small weight vector, and evaluates it.
     pub(crate) fn vector(&self, values: &[f32], dtype: Dtype) -> Result<Array> {
         let vector = self
             .upload(bytemuck::cast_slice(values))?
@@ -171,7 +171,7 @@ impl std::fmt::Display for Backend {
 impl Download {
     pub fn wait(self) -> Result<Vec<u32>> {
         match self {
-            Self::Staged(receipt) => receipt.wait(),
+            Self::Staged(download) => download.wait(),
             Self::InPlace(words) => {
                 words.eval()?;
                 Ok(words.try_as_slice()?.to_vec())

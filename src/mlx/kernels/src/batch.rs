@@ -12,9 +12,9 @@ use slabserve_core::{BLOCK_TOKENS, MediaSpan, MropePosition, Row, StateKind, Var
 
 use crate::{AdapterChoices, MultimodalEmbeddings, Slab};
 
-/// Kernels write in place on the strength of the checks made here.
+/// A step's rows, validated. Kernels rely on the checks made here to write in place safely.
 pub struct Batch {
-    /// Set for the rows that read images.
+    /// The multimodal embeddings of the rows that read images.
     pub mm_embeddings: MultimodalEmbeddings,
     pub adapters: AdapterChoices,
     rope_positions: Vec<MropePosition>,
@@ -22,7 +22,7 @@ pub struct Batch {
     pools: Vec<Pool>,
     recurrent: Arc<[RecurrentRow]>,
     highest_slot: u32,
-    /// The most tokens that a recurrent row notes or replays.
+    /// The most draft tokens that a recurrent row records or replays.
     longest_draft: usize,
     tables: RefCell<Vec<Rc<dyn Any>>>,
 }
@@ -40,26 +40,27 @@ struct Pool {
 pub(crate) struct PagedRow {
     /// Where the run lies in the flat array.
     pub offset: usize,
-    /// Where it lies in its sequence.
+    /// The run's positions in its sequence.
     pub positions: Range<usize>,
     /// The blocks before this one have left the window.
     pub first_block: usize,
     pub blocks: Vec<u32>,
-    /// The first block, if it is kept although it has left the window.
+    /// The first block, if it has left the window but is kept as StreamingLLM's attention sink.
     pub sink_block: Option<u32>,
 }
 
-/// The same run, as a recurrent layer sees it.
+/// One sequence's run of tokens, as a recurrent layer sees it.
 #[derive(Clone, Debug)]
 pub(crate) struct RecurrentRow {
     /// Where the run lies in the flat array.
     pub tokens: Range<usize>,
-    /// The slot to start from, or else zeros.
+    /// The slot to start from. `None` starts from zeros.
     pub from: Option<u32>,
     pub to: u32,
-    /// How many of the tokens noted in `from` join the state first.
+    /// How many of the draft tokens recorded in `from` are applied to the state first.
     pub replayed: usize,
-    /// None, or all tokens but the first. They are noted in `to`, and left out of its state.
+    /// The number of draft tokens: none, or all tokens but the first. They are recorded in `to`,
+    /// but not applied to its state.
     pub drafted: usize,
 }
 
@@ -122,7 +123,7 @@ impl Batch {
         })
     }
 
-    /// With padding.
+    /// The number of tokens, including padding.
     pub fn tokens(&self) -> usize {
         self.rope_positions.len()
     }
@@ -132,7 +133,7 @@ impl Batch {
         &self.rope_positions
     }
 
-    /// Of every token.
+    /// The model variant of every token.
     pub(crate) fn variants(&self) -> &[Variant] {
         &self.variants
     }
@@ -151,7 +152,7 @@ impl Batch {
         Ok(&pool.rows)
     }
 
-    /// For a slab whose slots can note `room` tokens of a draft.
+    /// The recurrent rows, checked against a slab whose slots can record `room` draft tokens.
     pub(crate) fn recurrent_rows(&self, slab: &Slab, room: usize) -> Result<&Arc<[RecurrentRow]>> {
         ensure!(!self.recurrent.is_empty(), "the batch has no state slots");
         slab.ensure_holds([self.highest_slot])?;
@@ -159,7 +160,8 @@ impl Batch {
         Ok(&self.recurrent)
     }
 
-    /// A kernel's index tables: built for the first layer that asks, and shared by all with its key.
+    /// A kernel's index tables: built for the first layer that asks, and shared by all
+    /// with its key.
     pub(crate) fn tables<Key: PartialEq + 'static, Tables: 'static>(
         &self,
         key: Key,
@@ -199,7 +201,7 @@ impl Pool {
     }
 }
 
-/// Returns the highest.
+/// Checks that no slot that one row writes is used by another, and returns the highest slot.
 fn check_slots(rows: &[RecurrentRow]) -> Result<u32> {
     let written: HashSet<_> = rows.iter().map(|row| row.to).collect();
     let only_read = || rows.iter().filter_map(|row| row.from.filter(|&from| from != row.to));
@@ -236,15 +238,15 @@ impl PagedRow {
 }
 
 impl RecurrentRow {
-    /// As `RecurrentRow` in `cuda/prelude.cuh`.
+    /// The row in the layout of `RecurrentRow` in `cuda/prelude.cuh`.
     pub fn words(&self) -> [u32; 8] {
         let [first, count, replayed, drafted] =
             [self.tokens.start, self.tokens.len(), self.replayed, self.drafted].map(|it| it as u32);
         [first, count, self.from.unwrap_or(u32::MAX), self.to, replayed, drafted, 0, 0]
     }
 
-    /// How many of its tokens join the state.
-    pub fn certain(&self) -> usize {
+    /// How many of the row's tokens are applied to the state: all but the draft tokens.
+    pub fn non_draft_tokens(&self) -> usize {
         self.tokens.len() - self.drafted
     }
 }

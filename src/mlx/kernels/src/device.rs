@@ -18,7 +18,7 @@ impl Device {
         if gpu_count() > 0 { Self::Gpu } else { Self::Cpu }
     }
 
-    /// Metal has no tuned kernels.
+    /// Whether this device has tuned kernels. Metal has none.
     pub fn has_tuned_kernels(self) -> bool {
         self == Self::Cpu || is_cuda_library()
     }
@@ -57,7 +57,8 @@ impl std::fmt::Display for Device {
     }
 }
 
-/// `LD_LIBRARY_PATH` can load any MLX, and the CUDA bridge writes into private fields of this one.
+/// Refuses any MLX but the pinned one. `LD_LIBRARY_PATH` can load any version, and the CUDA bridge
+/// writes into private fields of this one.
 fn check_version(loaded: &str) -> Result<()> {
     const PINNED: &str = "0.32.2";
     // A build from source appends its date and commit.
@@ -88,7 +89,7 @@ pub fn synchronize() -> Result<()> {
     Ok(())
 }
 
-/// Bytes of the GPU that nobody is using.
+/// The bytes of GPU memory that are not in use.
 pub fn free_gpu_memory() -> Result<usize> {
     if is_cuda_library() {
         return gpu_property(c"free_memory");

@@ -1,7 +1,11 @@
-//! Tensor operations. Each folder holds one: its interface in `mod.rs`, a portable version in plain
-//! MLX that is the reference, and tuned versions beside it. Start with `backend.rs`.
+//! The tensor operations that models are built from, on MLX. Each folder holds one: its
+//! interface in `mod.rs`, a portable version in plain MLX that is the reference, and
+//! tuned versions beside it.
 //!
-//! Only this crate knows which device runs. It knows nothing of models or requests.
+//! Only this crate knows how an operation runs on each device. It may not know models, requests or
+//! the scheduler.
+//!
+//! Read `backend.rs` first.
 
 mod activation;
 mod attention;

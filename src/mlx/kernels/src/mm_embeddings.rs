@@ -1,4 +1,4 @@
-//! Puts the vision encoder's vectors in the place of a step's placeholder tokens.
+//! Replaces a step's placeholder tokens with the vision encoder's embeddings.
 
 use std::ops::Range;
 
@@ -6,20 +6,21 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, ops};
 
-/// An image's vectors come in levels. The first replaces the embeddings, and each further one is
-/// added after one more layer (DeepStack, arXiv 2406.04334).
+/// The multimodal embeddings of a step. They come in levels: the first replaces the token
+/// embeddings, and each further one is added after one more layer (DeepStack, arXiv 2406.04334).
 #[derive(Default)]
 pub struct MultimodalEmbeddings(Vec<(usize, Vec<Array>)>);
 
 impl MultimodalEmbeddings {
-    /// Some `rows` of each level go to the step's tokens from `at` on, after all earlier inlays.
+    /// Assigns `rows` of each level to the step's tokens from `at` on. Calls must be in
+    /// token order.
     pub fn push(&mut self, at: usize, levels: &[Array], rows: Range<usize>) -> Result<()> {
         let parts = levels.iter().map(|level| row_range(level, rows.clone()));
         self.0.push((at, parts.collect::<Result<_>>()?));
         Ok(())
     }
 
-    /// `[tokens, hidden]` in and out. Other tokens keep their bits.
+    /// Applies one level to `x`, which is `[tokens, hidden]`. Other tokens keep their bits.
     pub fn apply(&self, level: usize, x: Array) -> Result<Array> {
         let (mut pieces, mut end) = (Vec::new(), 0);
         for (at, levels) in &self.0 {
@@ -41,7 +42,7 @@ impl MultimodalEmbeddings {
     }
 }
 
-/// A view.
+/// A view of some rows of `x`.
 pub fn row_range(x: &Array, rows: Range<usize>) -> Result<Array> {
     Ok(x.try_index(rows.start as i32..rows.end as i32)?)
 }

@@ -1,4 +1,4 @@
-//! Bytes of colour to activations. MLX's own operations are quick enough on every device.
+//! Converts 8-bit RGB to activations. MLX's own operations are quick enough on every device.
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};

@@ -8,10 +8,11 @@ use slabserve_core::{BlockCopy, StateKind};
 use crate::Backend;
 use crate::backend::Kernels;
 
-/// A fence holds nothing.
+/// The shape and type of a fence, an array that holds no data and only orders in-place writes.
 pub(crate) const FENCE: (&[i32], Dtype) = (&[4], Dtype::Uint32);
 
-/// An operation with a memory. Its slab is counted in units: blocks of KV, or slots of state.
+/// An operation that keeps state between steps. Its slab is counted in units: blocks of KV, or
+/// slots of state.
 pub trait Stateful {
     fn kind(&self) -> StateKind;
 
@@ -19,19 +20,20 @@ pub trait Stateful {
 
     fn new_slab(&self, units: usize) -> Result<Slab>;
 
-    /// No source is also a target. Slots are never copied.
+    /// Copies KV blocks. No source may also be a target. Slots are never copied.
     fn copy_blocks(&self, _copies: &[BlockCopy], _slab: &mut Slab) -> Result<()> {
         bail!("only blocks of KV can be copied")
     }
 }
 
-/// Its layout belongs to the operation that made it.
+/// One layer's KV blocks or state slots. The layout belongs to the operation that made it.
 pub struct Slab {
-    /// Which of a row's block tables points into it, if it holds KV.
+    /// Which of a row's block tables points into this slab, if it holds KV.
     pub pool: Option<usize>,
     pub(crate) storage: Array,
-    /// MLX orders work by data and knows nothing of writes in place. So a kernel that makes them
-    /// takes this array and returns the next. Portable versions replace `storage` instead.
+    /// MLX orders work by data dependencies and knows nothing of in-place writes. A
+    /// kernel that makes them takes this fence and returns the next. Portable versions
+    /// replace `storage` instead.
     pub(crate) fence: Option<Array>,
     units: usize,
 }
@@ -52,8 +54,8 @@ impl Slab {
         self.fence.as_ref().unwrap_or(&self.storage)
     }
 
-    /// For portable versions, when `rows` were computed from the slab itself. It waits for them,
-    /// because MLX would copy the whole slab to update it while a read is still queued.
+    /// Lets a portable version write `rows` that were computed from the slab itself. It waits for
+    /// them, because MLX would copy the whole slab to update it while a read is still queued.
     pub(crate) fn replace_rows(&mut self, indices: &Array, rows: &Array) -> Result<()> {
         rows.eval()?;
         crate::synchronize()?;

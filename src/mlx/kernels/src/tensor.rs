@@ -68,7 +68,8 @@ impl Tensor {
         self.read(0..self.element_count())
     }
 
-    /// Reads a run of elements as `W`. A mapping of the file would count as resident memory.
+    /// Reads a run of elements as `W`. The file is not mapped, as that would count as
+    /// resident memory.
     pub(crate) fn read<W: Stored>(&self, elements: Range<usize>) -> Result<Vec<W>> {
         if W::FLOAT != self.float && self.scheme().is_none() {
             return with_stored!(self.float, |Own| {

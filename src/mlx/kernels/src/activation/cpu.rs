@@ -30,7 +30,7 @@ impl ActivationOp for ByRow {
 }
 
 impl Activation {
-    /// One token, on the host.
+    /// Applies the activation to one token's row, on the host.
     pub(crate) fn of_row(self, x: &[f32], y: &mut [f32]) {
         widest!(|_simd| match self {
             Self::Plain(function) => function.of_each(x, y),
@@ -84,7 +84,7 @@ impl ActivationFn {
     }
 }
 
-/// Cumulative, within 3e-7 (Abramowitz and Stegun, 7.1.26).
+/// The normal distribution's CDF, within 3e-7 (Abramowitz and Stegun, 7.1.26).
 #[inline(always)]
 fn normal_distribution(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());

@@ -1,4 +1,4 @@
-// A row of blocks for each token. FORM and CURVE index the enums below.
+// The grid has a row of blocks for each token. FORM and FUNCTION index the enums below.
 
 constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 using Packed = Pack<T, PACK>;

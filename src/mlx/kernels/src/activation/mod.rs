@@ -25,8 +25,8 @@ pub enum Activation {
     Capped(f32),
     /// `function(gate) * up`, of a row that has all gates and then all values.
     Gated(ActivationFn),
-    /// gpt-oss's `gate * sigmoid(steepness * gate) * (up + 1)`, with `gate` at most `limit` and `up`
-    /// within it. In an `interleaved` row, gates and values alternate.
+    /// gpt-oss's `gate * sigmoid(steepness * gate) * (up + 1)`, with `gate` at most `limit` and
+    /// `up` within it. In an `interleaved` row, gates and values alternate.
     Clamped { steepness: f32, limit: f32, interleaved: bool },
 }
 

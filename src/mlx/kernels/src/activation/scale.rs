@@ -7,7 +7,7 @@ use crate::Backend;
 use crate::backend::Kernels;
 use crate::cpu::{math, node, vectorized};
 
-/// MLX's own product is exact, so it is the only version.
+/// Multiplies by a constant. MLX's own multiplication is exact, so there is no tuned version.
 #[derive(Clone)]
 pub struct Scale(Option<Array>);
 
@@ -22,7 +22,7 @@ impl Scale {
 
 impl Backend {
     pub fn scale(&self, factor: f32) -> Result<Scale> {
-        // In f32, where a 16-bit factor would put the same error on every layer.
+        // The factor stays in f32, because a 16-bit one would put the same error on every layer.
         Ok(Scale((factor != 1.0).then(|| self.vector(&[factor], Dtype::Float32)).transpose()?))
     }
 

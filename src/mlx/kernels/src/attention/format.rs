@@ -1,12 +1,12 @@
-//! How keys and values are kept: in the checkpoint's type, or as short codes.
+//! The KV cache's formats: the checkpoint's float type, or quantised codes.
 //!
-//! A head's vector is first turned by a Hadamard matrix, which spreads its few large elements over
-//! all the others. Then one scale serves the whole vector. Queries are turned alike, which leaves
-//! their scores as they were, and results are turned back.
+//! Before it is quantised, a head's vector gets a Hadamard transform, which spreads its few large
+//! elements over all the others. One scale then serves the whole vector. Queries get the same
+//! transform, which leaves their scores unchanged, and results are transformed back.
 
 use half::bf16;
 
-/// The lanes of a CUDA warp hold this many results, four each.
+/// The largest transform that fits a CUDA warp, whose lanes hold four results each.
 const MAX_HADAMARD: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl KvFormat {
 }
 
 impl Codes {
-    /// How many lie on each side of zero.
+    /// The number of codes on each side of zero.
     pub const fn half(self) -> f32 {
         (1 << (self.bits - 1)) as f32
     }
@@ -44,12 +44,13 @@ impl Codes {
         self.half() - 0.5
     }
 
-    /// Of one vector, with its scale.
+    /// The size of one quantised vector, with its scale.
     pub fn bytes(self, dim: usize) -> usize {
         dim * self.bits / 8 + size_of::<bf16>()
     }
 
-    /// NaN if any element is, so that the row still fails.
+    /// The scale for a transformed vector. It is NaN if any element is, so that the row
+    /// still fails.
     #[inline(always)]
     pub fn scale_of(self, turned: &[f32]) -> bf16 {
         let largest = turned.iter().map(|element| element.abs().to_bits()).max().unwrap_or(0);
@@ -62,12 +63,12 @@ impl Codes {
     }
 }
 
-/// A vector is turned in runs of this many elements.
+/// The Hadamard transform applies to runs of this many elements.
 pub fn hadamard_size(dim: usize) -> usize {
     (1 << dim.trailing_zeros()).min(MAX_HADAMARD)
 }
 
-/// Its own inverse.
+/// Applies the normalised Hadamard transform, which is its own inverse.
 #[inline(always)]
 pub fn hadamard(vector: &mut [f32]) {
     let size = hadamard_size(vector.len());

@@ -12,7 +12,7 @@ mod reach;
 use anyhow::{Result, ensure};
 pub use format::KvFormat;
 use mlx_rs::Array;
-pub(crate) use reach::Reach;
+pub(crate) use reach::AttentionWindow;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy};
 
 use crate::backend::Kernels;
@@ -20,8 +20,8 @@ use crate::{Backend, Batch, Slab, Stateful};
 
 pub trait Attention: Stateful {
     /// `[tokens, (heads + 2 * kv_heads) * head_dim]`, queries then keys then values, to
-    /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`].
-    /// What padding tokens get is arbitrary. For latents, see [`AttentionSpec::latent`].
+    /// `[tokens, heads * head_dim]`. `rotations` comes from a [`crate::Rope`]. The output for
+    /// padding tokens is arbitrary. For latents, see [`AttentionSpec::latent`].
     fn apply(
         &self,
         qkv: &Array,
@@ -43,11 +43,12 @@ pub struct AttentionSpec {
     pub window: Option<usize>,
     /// Scores become `cap * tanh(score / cap)`.
     pub softcap: Option<f32>,
-    /// For each head, the score of one more key, whose value is zero.
+    /// Learned attention sinks: for each head, the score of one more key, whose value is zero.
     pub sinks: Option<Vec<f32>>,
     pub head_norms: Option<HeadNorms>,
-    /// Values, and so results, have this size, and each value is also the rest of its key. The
-    /// rests of the queries follow the values in the input. Neither is normalised or rotated.
+    /// The latent's size in MLA. Values and results have this size, and each value is
+    /// also the tail of its key. The queries' tails follow the values in the input.
+    /// Neither tail is normalised or rotated.
     pub latent: Option<usize>,
 }
 
@@ -55,7 +56,8 @@ pub struct AttentionSpec {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct KvSettings {
     pub format: KvFormat,
-    /// A query sees at most the first block, itself and the `bound - 1` keys before it.
+    /// Turns on StreamingLLM: a query sees at most the first block, itself and the `bound - 1` keys
+    /// before it.
     pub bound: Option<usize>,
 }
 
@@ -95,11 +97,11 @@ impl Backend {
         })
     }
 
-    pub(crate) fn reach(&self, spec: &AttentionSpec) -> Reach {
-        Reach::new(spec.window, self.kv().bound)
+    pub(crate) fn reach(&self, spec: &AttentionSpec) -> AttentionWindow {
+        AttentionWindow::new(spec.window, self.kv().bound)
     }
 
-    /// Of one layer's keys and values, without padding.
+    /// The size of one block of one layer's keys and values, without padding.
     pub(crate) fn block_bytes(&self, spec: &AttentionSpec) -> usize {
         let codes = self.kv().format.codes();
         let bytes = |dim| codes.map_or(dim * self.float().bytes(), |codes| codes.bytes(dim));
@@ -108,7 +110,7 @@ impl Backend {
 }
 
 impl AttentionSpec {
-    /// Whole heads rotated, the usual scale, and nothing else.
+    /// Attention with RoPE on whole heads, the usual scale, and no other option.
     pub fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
         Self {
             heads,
@@ -140,13 +142,13 @@ impl AttentionSpec {
         [0, keys, values, tails, tails + self.heads * self.latent.unwrap_or(0)]
     }
 
-    /// Query heads that share a KV head.
+    /// The number of query heads that share a KV head.
     fn group(&self) -> usize {
         self.heads / self.kv_heads
     }
 }
 
-/// Each copy's source and target, once they are known to lie in `slab`.
+/// Each copy's source and target, after checking that they lie in `slab`.
 fn checked_pairs(copies: &[BlockCopy], slab: &Slab) -> Result<Vec<[u32; 2]>> {
     let pairs: Vec<_> = copies.iter().map(|copy| [copy.from.0, copy.to.0]).collect();
     slab.ensure_holds(pairs.iter().flatten().copied())?;

@@ -1,18 +1,18 @@
-//! Which keys a query sees, given its layer's window and the bound on every sequence.
+//! Which keys a query sees, given its layer's sliding window and the StreamingLLM bound.
 
 use std::ops::Range;
 
 use slabserve_core::{BLOCK_TOKENS, StateKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Reach {
+pub struct AttentionWindow {
     /// A query sees itself and the `window - 1` keys before it.
     pub window: Option<usize>,
-    /// A longer window, which holds for the first block alone.
+    /// A longer window that applies only to the first block, StreamingLLM's attention sink.
     pub sink_block: Option<usize>,
 }
 
-impl Reach {
+impl AttentionWindow {
     /// A bound only hides keys: it never shows one that the layer's own window hides.
     pub fn new(window: Option<usize>, bound: Option<usize>) -> Self {
         let own = window.unwrap_or(usize::MAX);
@@ -36,7 +36,7 @@ impl Reach {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
-    /// Whether queries from `position` on read the first block apart from their window's blocks.
+    /// Whether queries from `position` on read the sink block apart from their window's blocks.
     pub fn reads_sink_block(self, position: usize) -> bool {
         self.sink_block.is_some() && self.first_visible(position) >= BLOCK_TOKENS
     }
@@ -67,10 +67,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_bound_leaves_the_first_block_and_the_last_tokens_within_the_layers_window() {
+    fn a_bound_keeps_the_attention_sink_and_the_last_tokens_within_the_layers_window() {
         for window in [None, Some(1), Some(20), Some(45)] {
             for bound in [None, Some(1), Some(16), Some(20), Some(33)] {
-                let reach = Reach::new(window, bound);
+                let reach = AttentionWindow::new(window, bound);
                 for position in 0..100 {
                     let keys = reach.blocks(&(position..position + 1)).flat_map(|block| {
                         reach.slots(position, block).map(move |slot| block * BLOCK_TOKENS + slot)

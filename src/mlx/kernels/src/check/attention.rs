@@ -9,7 +9,7 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
 
-use super::{Matrix, Trial, row, values};
+use super::{CheckContext, Matrix, row, values};
 use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, KvFormat, KvSettings};
 
 struct Case {
@@ -22,7 +22,7 @@ struct Case {
 }
 
 struct Step {
-    /// Sources and targets.
+    /// The source and target of each block copy.
     copies: Vec<[u32; 2]>,
     runs: Vec<Run>,
     qkv: Matrix,
@@ -34,10 +34,11 @@ struct Run {
     blocks: Vec<u32>,
 }
 
-pub fn check(trial: &mut Trial) -> Result<()> {
+pub fn check(context: &mut CheckContext) -> Result<()> {
     let plain = AttentionSpec::plain;
-    let norms = HeadNorms { query: trial.vector(32, 2.0), key: trial.vector(32, 2.0), eps: 1e-6 };
-    let (sinks, wide_sinks) = (Some(trial.vector(20, 3.0)), Some(trial.vector(4, 3.0)));
+    let norms =
+        HeadNorms { query: context.vector(32, 2.0), key: context.vector(32, 2.0), eps: 1e-6 };
+    let (sinks, wide_sinks) = (Some(context.vector(20, 3.0)), Some(context.vector(4, 3.0)));
     let small = [
         plain(9, 3, 64),
         AttentionSpec { window: Some(21), frequencies: 3, ..plain(2, 2, 10) },
@@ -74,10 +75,10 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         Case::of(latent(128, 64, 512), 300).kept_as(KvFormat::Q8, None),
     ];
     // Each case compiles its own kernels, and the types share nearly all of their code.
-    large.truncate(if trial.tuned.float() == Float::Bf16 { large.len() } else { 1 });
+    large.truncate(if context.tuned.float() == Float::Bf16 { large.len() } else { 1 });
 
-    for case in trial.cases(small.into_iter().chain(kept), large) {
-        let (steps, blocks) = invent_steps(trial, &case);
+    for case in context.cases(small.into_iter().chain(kept), large) {
+        let (steps, blocks) = random_steps(context, &case);
         let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
         let KvSettings { format, bound } = case.kv;
         let name = format!(
@@ -88,23 +89,23 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         let play = |backend: &Backend, format| {
             play(&backend.clone().with_kv(KvSettings { format, bound }), &case, &steps, blocks)
         };
-        // What rounding to codes may cost, with room to spare.
+        // The most error that KV quantisation may add, with room to spare.
         let most_noise = match format {
             KvFormat::Float => {
-                trial.compare(name, |backend| play(backend, format))?;
+                context.compare(name, |backend| play(backend, format))?;
                 continue;
             }
             KvFormat::Q8 => 0.02,
             KvFormat::Q4 => 0.25,
         };
-        // The last bit of an element may change its code, so versions differ as much as codes do.
-        // Each is instead compared with floats, where the tuned one must lose no more.
-        let exact = values(play(&trial.reference, KvFormat::Float)?)?;
-        let portable = noise(&values(play(&trial.portable, format)?)?, &exact);
-        let tuned = noise(&values(play(&trial.tuned, format)?)?, &exact);
-        trial.record(name, tuned, if portable < most_noise { 1.05 * portable } else { f32::NAN });
+        // An element's last bit may change its code, so two versions can differ by a whole code.
+        // Each is compared with unquantised KV instead, and the tuned one must lose no more.
+        let exact = values(play(&context.reference, KvFormat::Float)?)?;
+        let portable = noise(&values(play(&context.portable, format)?)?, &exact);
+        let tuned = noise(&values(play(&context.tuned, format)?)?, &exact);
+        context.record(name, tuned, if portable < most_noise { 1.05 * portable } else { f32::NAN });
     }
-    super::head_matrices::check(trial)
+    super::head_matrices::check(context)
 }
 
 impl Case {
@@ -117,15 +118,15 @@ impl Case {
     }
 }
 
-/// The length of the difference over that of `want`.
+/// The relative error: the L2 norm of the difference over that of `want`.
 fn noise(got: &[f32], want: &[f32]) -> f32 {
     let square = |value: f32| f64::from(value).powi(2);
     let lost: f64 = got.iter().zip(want).map(|(got, want)| square(got - want)).sum();
     (lost / want.iter().copied().map(square).sum::<f64>()).sqrt() as f32
 }
 
-/// The steps, of which the first fills every block with NaN, and the count of those blocks.
-fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
+/// Generates random steps, and counts their blocks. The first step fills every block with NaN.
+fn random_steps(context: &mut CheckContext, case: &Case) -> (Vec<Step>, usize) {
     const STEPS: usize = 8;
     let [.., width] = case.spec.columns();
     let mut sequences = vec![Run::default(); 5];
@@ -133,9 +134,9 @@ fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
     for step in 0..STEPS {
         let chunk = case.length / 5;
         let count = |index: usize| match (index, step) {
-            (0, ..5) => trial.rng.random_range(chunk / 2..chunk * 3 / 2),
+            (0, ..5) => context.rng.random_range(chunk / 2..chunk * 3 / 2),
             (0, _) => [1, 3, 9][step - 5],
-            _ => [0, 1, 1, 1, 2, 5, 16, 23][trial.rng.random_range(0..8)],
+            _ => [0, 1, 1, 1, 2, 5, 16, 23][context.rng.random_range(0..8)],
         };
         plans.push((0..sequences.len()).map(count).collect::<Vec<_>>());
     }
@@ -144,7 +145,7 @@ fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
         (0..sequences.len()).map(|index| length_of(index).div_ceil(BLOCK_TOKENS)).sum();
     let blocks = blocks + STEPS;
     let mut free: Vec<_> = (0..blocks as u32).collect();
-    free.shuffle(&mut trial.rng);
+    free.shuffle(&mut context.rng);
 
     let fill = |&block| Run { positions: 0..BLOCK_TOKENS, blocks: vec![block] };
     let poison = Matrix { values: vec![f32::NAN; blocks * BLOCK_TOKENS * width], width };
@@ -152,7 +153,7 @@ fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
         vec![Step { copies: vec![], runs: free.iter().map(fill).collect(), qkv: poison }];
     for counts in plans {
         // One sequence goes on in a copy of its last block.
-        let moved = sequences[trial.rng.random_range(0..5)].blocks.last_mut();
+        let moved = sequences[context.rng.random_range(0..5)].blocks.last_mut();
         let copies = moved
             .map(|block| [std::mem::replace(block, free.remove(0)), *block])
             .into_iter()
@@ -164,8 +165,8 @@ fn invent_steps(trial: &mut Trial, case: &Case) -> (Vec<Step>, usize) {
                 .extend(free.drain(..run.positions.end.div_ceil(BLOCK_TOKENS) - run.blocks.len()));
             runs.push(run.clone());
         }
-        let tokens = counts.iter().sum::<usize>() + trial.rng.random_range(0..4);
-        steps.push(Step { copies, runs, qkv: trial.matrix(tokens, width, 2.0) });
+        let tokens = counts.iter().sum::<usize>() + context.rng.random_range(0..4);
+        steps.push(Step { copies, runs, qkv: context.matrix(tokens, width, 2.0) });
     }
     (steps, blocks)
 }
@@ -201,7 +202,7 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
         let qkv = qkv.on(backend)?;
         let batch = Batch::new(&Vec::from_iter(runs.iter().map(paged)), qkv.dim(0) as usize)?;
         let rotations = rope.rotations(&batch)?;
-        // As two layers would, so that the second uses tables that the first has used.
+        // Run twice, as two layers would, so that the second reuses the tables of the first.
         for slab in &mut slabs {
             if !copies.is_empty() {
                 attention.copy_blocks(&copies, slab)?;

@@ -4,24 +4,24 @@ use anyhow::Result;
 use mlx_rs::Array;
 use rand::RngExt;
 
-use super::{Matrix, Trial};
+use super::{CheckContext, Matrix};
 use crate::{
     Activation, ActivationFn, Backend, Expert, GatedNormSpec, Origin, Routing, SigmoidScores,
     Tensor,
 };
 
-pub fn check(trial: &mut Trial) -> Result<()> {
+pub fn check(context: &mut CheckContext) -> Result<()> {
     for (inputs, parts) in
-        trial.cases([(64, [16, 48]), (37, [5, 30]), (700, [150, 21])], [(14336, [100, 28])])
+        context.cases([(64, [16, 48]), (37, [5, 30]), (700, [150, 21])], [(14336, [100, 28])])
     {
-        matmul(trial, inputs, parts)?;
+        matmul(context, inputs, parts)?;
     }
-    for width in trial.cases([42, 576], [14336]) {
-        norm(trial, width)?;
-        gate(trial, width)?;
+    for width in context.cases([42, 576], [14336]) {
+        norm(context, width)?;
+        gate(context, width)?;
     }
-    for (width, biased) in trial.cases([(42, false), (576, true)], [(8192, true)]) {
-        layer_norm(trial, width, biased)?;
+    for (width, biased) in context.cases([(42, false), (576, true)], [(8192, true)]) {
+        layer_norm(context, width, biased)?;
     }
     let clamped = |interleaved| Activation::Clamped { steepness: 1.702, limit: 2.0, interleaved };
     for (kind, width) in [
@@ -32,80 +32,80 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         (clamped(false), 42),
         (clamped(true), 576),
     ] {
-        activation(trial, kind, width)?;
+        activation(context, kind, width)?;
     }
-    shuffle(trial, 700)?;
-    gated_norm(trial, 12, false)?;
-    gated_norm(trial, 300, true)?;
-    experts(trial, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
-    experts(trial, 7, Routing::softmax(2, false), clamped(true))?;
+    shuffle(context, 700)?;
+    gated_norm(context, 12, false)?;
+    gated_norm(context, 300, true)?;
+    experts(context, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
+    experts(context, 7, Routing::softmax(2, false), clamped(true))?;
     for (count, groups, renormalises) in [(12, 4, true), (6, 6, false)] {
-        let correction = trial.vector(count, 0.3);
+        let correction = context.vector(count, 0.3);
         let sigmoid = Some(SigmoidScores { correction, groups, chosen_groups: 2, scale: 2.5 });
-        experts(trial, count, Routing { chosen: 2, renormalises, sigmoid }, Activation::SWIGLU)?;
+        experts(context, count, Routing { chosen: 2, renormalises, sigmoid }, Activation::SWIGLU)?;
     }
     Ok(())
 }
 
-fn matmul(trial: &mut Trial, inputs: usize, outputs: [usize; 2]) -> Result<()> {
-    let parts = outputs.map(|rows| weight(trial, rows, inputs));
+fn matmul(context: &mut CheckContext, inputs: usize, outputs: [usize; 2]) -> Result<()> {
+    let parts = outputs.map(|rows| weight(context, rows, inputs));
     let rows = outputs[0] + outputs[1];
-    let bias = (inputs % 2 == 1).then(|| trial.vector(rows, 1.0));
-    let xs = [1, 2, 3, 4, 5, 6, 7, 16, 131].map(|tokens| trial.matrix(tokens, inputs, 1.0));
-    let ids: Vec<_> = (0..20).map(|_| trial.rng.random_range(0..rows as u32)).collect();
-    trial.compare(format!("matmul {inputs} to {rows}"), |backend| {
+    let bias = (inputs % 2 == 1).then(|| context.vector(rows, 1.0));
+    let xs = [1, 2, 3, 4, 5, 6, 7, 16, 131].map(|tokens| context.matrix(tokens, inputs, 1.0));
+    let ids: Vec<_> = (0..20).map(|_| context.rng.random_range(0..rows as u32)).collect();
+    context.compare(format!("matmul {inputs} to {rows}"), |backend| {
         let matrix = backend.matrix(&parts, bias.clone())?;
         let products = xs.iter().map(|x| matrix.apply(&x.on(backend)?));
         products.chain([matrix.rows(&backend.upload(&ids)?)]).collect()
     })
 }
 
-fn norm(trial: &mut Trial, width: usize) -> Result<()> {
-    let (weight, tokens) = (trial.vector(width, 2.0), trial.rng.random_range(1..40));
-    let [x, delta] = [0.01, 3.0].map(|spread| trial.matrix(tokens, width, spread));
-    trial.compare(format!("norm {width}"), |backend| {
+fn norm(context: &mut CheckContext, width: usize) -> Result<()> {
+    let (weight, tokens) = (context.vector(width, 2.0), context.rng.random_range(1..40));
+    let [x, delta] = [0.01, 3.0].map(|spread| context.matrix(tokens, width, spread));
+    context.compare(format!("norm {width}"), |backend| {
         let (norm, x) = (backend.rms_norm(weight.clone(), 1e-5)?, x.on(backend)?);
         let [sum, normed] = norm.add_and_apply(&x, &delta.on(backend)?)?;
         Ok(vec![norm.apply(&x)?, sum, normed])
     })
 }
 
-fn layer_norm(trial: &mut Trial, width: usize, biased: bool) -> Result<()> {
-    let (weight, bias) = (trial.vector(width, 2.0), biased.then(|| trial.vector(width, 1.0)));
-    let tokens = trial.rng.random_range(1..40);
-    let [x, mut delta] = [1.0, 3.0].map(|spread| trial.matrix(tokens, width, spread));
-    // So that the mean is far from zero.
+fn layer_norm(context: &mut CheckContext, width: usize, biased: bool) -> Result<()> {
+    let (weight, bias) = (context.vector(width, 2.0), biased.then(|| context.vector(width, 1.0)));
+    let tokens = context.rng.random_range(1..40);
+    let [x, mut delta] = [1.0, 3.0].map(|spread| context.matrix(tokens, width, spread));
+    // Move the mean far from zero.
     delta.values.iter_mut().for_each(|value| *value = value.abs());
-    trial.compare(format!("layer norm {width}"), |backend| {
+    context.compare(format!("layer norm {width}"), |backend| {
         let (norm, x) = (backend.layer_norm(weight.clone(), bias.clone(), 1e-5)?, x.on(backend)?);
         let [sum, normed] = norm.add_and_apply(&x, &delta.on(backend)?)?;
         Ok(vec![norm.apply(&x)?, sum, normed])
     })
 }
 
-fn activation(trial: &mut Trial, kind: Activation, width: usize) -> Result<()> {
-    let tokens = trial.rng.random_range(1..40);
-    let mut x = trial.matrix(tokens, kind.inputs(width), 4.0);
+fn activation(context: &mut CheckContext, kind: Activation, width: usize) -> Result<()> {
+    let tokens = context.rng.random_range(1..40);
+    let mut x = context.matrix(tokens, kind.inputs(width), 4.0);
     x.values[0] = -200.0;
-    trial.compare(format!("{kind:?} {width}"), |backend| {
+    context.compare(format!("{kind:?} {width}"), |backend| {
         Ok(vec![backend.activation(kind, width)?.apply(&x.on(backend)?)?])
     })
 }
 
-fn shuffle(trial: &mut Trial, width: u32) -> Result<()> {
-    let sources: Vec<_> = (0..width).map(|_| trial.rng.random_range(0..width)).collect();
-    let x = trial.matrix(9, width as usize, 1.0);
-    trial.compare(format!("shuffle {width}"), |backend| {
+fn shuffle(context: &mut CheckContext, width: u32) -> Result<()> {
+    let sources: Vec<_> = (0..width).map(|_| context.rng.random_range(0..width)).collect();
+    let x = context.matrix(9, width as usize, 1.0);
+    context.compare(format!("shuffle {width}"), |backend| {
         Ok(vec![backend.shuffle(&sources)?.apply(&x.on(backend)?)?])
     })
 }
 
-fn gate(trial: &mut Trial, width: usize) -> Result<()> {
-    let tokens = trial.rng.random_range(1..40);
-    let mut both = trial.matrix(tokens, 2 * width, 6.0);
+fn gate(context: &mut CheckContext, width: usize) -> Result<()> {
+    let tokens = context.rng.random_range(1..40);
+    let mut both = context.matrix(tokens, 2 * width, 6.0);
     both.values[0] = -200.0;
-    let narrow = trial.matrix(tokens, 1, 6.0);
-    trial.compare(format!("gate {width}"), |backend| {
+    let narrow = context.matrix(tokens, 1, 6.0);
+    context.compare(format!("gate {width}"), |backend| {
         let both = both.on(backend)?;
         let (gated, one_each) = (backend.swiglu(width)?.apply(&both)?, narrow.on(backend)?);
         Ok(vec![
@@ -116,42 +116,42 @@ fn gate(trial: &mut Trial, width: usize) -> Result<()> {
     })
 }
 
-fn gated_norm(trial: &mut Trial, group: usize, gates_first: bool) -> Result<()> {
-    let (width, tokens) = (9 * group, trial.rng.random_range(1..40));
+fn gated_norm(context: &mut CheckContext, group: usize, gates_first: bool) -> Result<()> {
+    let (width, tokens) = (9 * group, context.rng.random_range(1..40));
     let spec = GatedNormSpec {
-        weight: trial.vector(width, 2.0),
+        weight: context.vector(width, 2.0),
         group,
         eps: 1e-6,
         first_gate_column: 5,
         gates_first,
     };
-    let [x, projected] = [width, width + 7].map(|width| trial.matrix(tokens, width, 3.0));
-    trial.compare(format!("gated norm, groups of {group}"), |backend| {
+    let [x, projected] = [width, width + 7].map(|width| context.matrix(tokens, width, 3.0));
+    context.compare(format!("gated norm, groups of {group}"), |backend| {
         Ok(vec![backend.gated_norm(spec.clone())?.apply(&x.on(backend)?, &projected.on(backend)?)?])
     })
 }
 
 fn experts(
-    trial: &mut Trial,
+    context: &mut CheckContext,
     count: usize,
     routing: Routing,
     activation: Activation,
 ) -> Result<()> {
     let (hidden, width, biased) = (40, 42, activation != Activation::SWIGLU);
     let expert = |_| Expert {
-        gate: weight(trial, width, hidden),
-        up: weight(trial, width, hidden),
-        down: weight(trial, hidden, width),
-        biases: biased.then(|| [2 * width, hidden].map(|size| trial.vector(size, 1.0))),
+        gate: weight(context, width, hidden),
+        up: weight(context, width, hidden),
+        down: weight(context, hidden, width),
+        biases: biased.then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
     let inputs = [1, 5, 50]
-        .map(|tokens| (trial.matrix(tokens, hidden, 2.0), trial.matrix(tokens, count, 3.0)));
+        .map(|tokens| (context.matrix(tokens, hidden, 2.0), context.matrix(tokens, count, 3.0)));
     let reference = inputs.iter().map(|(x, logits)| {
-        every_expert(&trial.reference, &experts, &routing, activation, x, logits)
+        every_expert(&context.reference, &experts, &routing, activation, x, logits)
     });
     let reference = reference.collect::<Result<_>>()?;
-    trial.compare_with(format!("experts, {} of {count}", routing.chosen), reference, |backend| {
+    context.compare_with(format!("experts, {} of {count}", routing.chosen), reference, |backend| {
         let mixture = backend.experts(&experts, routing.clone(), activation)?;
         inputs
             .iter()
@@ -184,7 +184,7 @@ pub fn every_expert(
     Ok(sum)
 }
 
-pub fn weight(trial: &mut Trial, outputs: usize, inputs: usize) -> Tensor {
-    let origin = Origin::Random { seed: trial.rng.random(), mean: 0.0, spread: 0.2 };
-    Tensor { shape: vec![outputs, inputs], float: trial.tuned.float(), origin }
+pub fn weight(context: &mut CheckContext, outputs: usize, inputs: usize) -> Tensor {
+    let origin = Origin::Random { seed: context.rng.random(), mean: 0.0, spread: 0.2 };
+    Tensor { shape: vec![outputs, inputs], float: context.tuned.float(), origin }
 }

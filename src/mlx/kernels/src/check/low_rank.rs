@@ -1,10 +1,10 @@
-//! Adapters of different ranks and reach, mixed with tokens that have none.
+//! LoRA adapters of different ranks and target projections, mixed with tokens that have none.
 
 use anyhow::Result;
 use rand::RngExt;
 use slabserve_core::AdapterId;
 
-use super::Trial;
+use super::CheckContext;
 use crate::{Origin, Tensor, Update};
 
 /// The outputs of three fused projections, their inputs, and the tokens of each batch.
@@ -17,20 +17,20 @@ const LARGE: [Case; 2] =
 /// Each adapter's rank in each projection.
 const RANKS: [[usize; 3]; 4] = [[16, 16, 16], [3, 0, 18], [0, 0, 0], [0, 100, 0]];
 
-pub fn check(trial: &mut Trial) -> Result<()> {
-    for (parts, inputs, batches) in trial.cases(SMALL, LARGE) {
+pub fn check(context: &mut CheckContext) -> Result<()> {
+    for (parts, inputs, batches) in context.cases(SMALL, LARGE) {
         let outputs = parts.iter().sum();
-        let adapters = RANKS.map(|ranks| updates(trial, parts, inputs, ranks));
+        let adapters = RANKS.map(|ranks| updates(context, parts, inputs, ranks));
         let mut batch = |&tokens: &usize| {
-            let choose = |token: usize| match trial.rng.random_range(0..=RANKS.len()) {
+            let choose = |token: usize| match context.rng.random_range(0..=RANKS.len()) {
                 _ if token == 0 => Some(AdapterId(0)),
                 adapter => adapter.checked_sub(1).map(AdapterId),
             };
             let choices = Vec::from_iter((0..tokens).map(choose));
-            (trial.matrix(tokens, inputs, 1.0), trial.matrix(tokens, outputs, 1.0), choices)
+            (context.matrix(tokens, inputs, 1.0), context.matrix(tokens, outputs, 1.0), choices)
         };
         let batches = Vec::from_iter(batches.iter().map(&mut batch));
-        trial.compare(format!("adapters from {inputs} to {outputs}"), |backend| {
+        context.compare(format!("adapters from {inputs} to {outputs}"), |backend| {
             let low_rank = backend.low_rank([outputs, inputs], &adapters)?;
             let mut sums = Vec::new();
             for (x, y, choices) in &batches {
@@ -43,16 +43,21 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-fn updates(trial: &mut Trial, parts: [usize; 3], inputs: usize, ranks: [usize; 3]) -> Vec<Update> {
+fn updates(
+    context: &mut CheckContext,
+    parts: [usize; 3],
+    inputs: usize,
+    ranks: [usize; 3],
+) -> Vec<Update> {
     let mut tensor = |rows, width: usize| {
         let spread = 2.0 / (width as f32).sqrt();
-        let origin = Origin::Random { seed: trial.rng.random(), mean: 0.0, spread };
-        Tensor { shape: vec![rows, width], float: trial.tuned.float(), origin }
+        let origin = Origin::Random { seed: context.rng.random(), mean: 0.0, spread };
+        Tensor { shape: vec![rows, width], float: context.tuned.float(), origin }
     };
     let update = |part: usize| {
         let (first, outputs, rank) =
             (parts[..part].iter().sum::<usize>(), parts[part], ranks[part]);
-        // In two runs, as where a family reorders a projection's outputs.
+        // Split the outputs into two runs, as a model family that reorders them does.
         let runs = [(first + outputs / 2, outputs.div_ceil(2)), (first, outputs / 2)];
         let runs = runs.into_iter().filter(|&(_, count)| count > 0);
         let ups = runs.map(|(first, count)| (first, tensor(count, rank))).collect();

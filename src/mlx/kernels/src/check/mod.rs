@@ -1,7 +1,7 @@
 //! Compares every tuned kernel with its portable version, on seeded, ragged cases.
 //!
-//! The reference is the portable version in f32. A tuned kernel may differ from it by twice what the
-//! portable version does in the same 16-bit type, or by one rounding of its result.
+//! The reference is the portable version in f32. A tuned kernel may differ from it by twice what
+//! the portable version does in the same 16-bit type, or by one rounding of its result.
 
 mod attention;
 mod dense;
@@ -25,25 +25,26 @@ use crate::{Backend, BackendConfig, Device, Float};
 /// Long sums in f32, taken in different orders, differ by about this much.
 const F32_TOLERANCE: f32 = 2e-5;
 
-/// Left to itself, MLX would keep every case's slabs until the device is full.
+/// Without a limit, MLX would cache every case's slabs until the device is full.
 const CACHE_BYTES: usize = 1 << 30;
 
 #[derive(Debug)]
 pub struct Finding {
     pub case: String,
-    /// The largest difference over the largest reference value; for the sampler, wrong rows.
+    /// The largest difference over the largest reference value; for the sampler, the number of
+    /// wrong rows.
     pub error: f32,
     pub tolerance: f32,
 }
 
 impl Finding {
-    /// NaN never does.
+    /// Whether the error is within the tolerance. NaN never passes.
     pub fn passes(&self) -> bool {
         self.error <= self.tolerance
     }
 }
 
-type Check = fn(&mut Trial) -> Result<()>;
+type Check = fn(&mut CheckContext) -> Result<()>;
 
 const CHECKS: [(&str, Check); 7] = [
     ("dense", dense::check),
@@ -70,7 +71,7 @@ pub fn run(
 ) -> Result<()> {
     for &float in floats {
         let open = |tuned, float| Backend::open(BackendConfig { device, tuned, threads, float });
-        let mut trial = Trial {
+        let mut context = CheckContext {
             tuned: open(true, float)?,
             portable: open(false, float)?,
             reference: open(false, Float::F32)?,
@@ -79,13 +80,13 @@ pub fn run(
         };
         mlx_rs::memory::set_cache_limit(CACHE_BYTES)?;
         for (_, check) in CHECKS.iter().filter(|(group, _)| only.is_none_or(|it| it == *group)) {
-            check(&mut trial)?;
+            check(&mut context)?;
         }
     }
     Ok(())
 }
 
-struct Trial<'a> {
+struct CheckContext<'a> {
     tuned: Backend,
     portable: Backend,
     reference: Backend,
@@ -99,8 +100,8 @@ struct Matrix {
     width: usize,
 }
 
-impl Trial<'_> {
-    /// Small cases for a CPU, where the portable kernels are slow; also large ones for a GPU.
+impl CheckContext<'_> {
+    /// Picks the cases to run. A CPU gets only the small ones, as its portable kernels are slow.
     fn cases<Case>(
         &self,
         small: impl IntoIterator<Item = Case>,
@@ -164,7 +165,7 @@ impl Matrix {
     }
 }
 
-/// A row at these positions that keeps nothing yet.
+/// A row at these positions, with no block tables or state slot yet.
 fn row(positions: std::ops::Range<usize>) -> Row {
     let input = Input::Tokens(vec![0; positions.len()]);
     Row {
@@ -195,7 +196,7 @@ fn distance(got: &[f32], want: &[f32]) -> f32 {
     differences.fold(0.0, f32::max) / want.iter().fold(0.0, |most, want| want.abs().max(most))
 }
 
-/// MLX serves one thread at a time: beside another test, one could be handed the other's error.
+/// Runs tests that use MLX one at a time. Otherwise one could be handed another's error.
 #[cfg(test)]
 fn mlx_alone() -> std::sync::MutexGuard<'static, ()> {
     static MLX: std::sync::Mutex<()> = std::sync::Mutex::new(());
@@ -206,7 +207,7 @@ fn mlx_alone() -> std::sync::MutexGuard<'static, ()> {
 mod tests {
     use super::*;
 
-    /// Includes pitfalls C8 (blocks full of NaN), and R11 (tiny temperatures).
+    /// The cases include KV blocks full of NaN and tiny temperatures.
     #[test]
     fn tuned_kernels_agree_with_portable_ones() {
         let _alone = mlx_alone();

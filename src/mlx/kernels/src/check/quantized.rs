@@ -1,15 +1,15 @@
-//! Quantised products. The reference is a plain product of the dequantised weights.
+//! Quantised matmuls. The reference is a plain matmul with the dequantised weights.
 
 use anyhow::Result;
 use mlx_rs::Array;
 use rand::RngExt;
 
 use super::dense::{every_expert, weight};
-use super::{F32_TOLERANCE, Matrix, Trial, distance, values};
+use super::{CheckContext, F32_TOLERANCE, Matrix, distance, values};
 use crate::tensor::dims;
 use crate::{Activation, Backend, Device, Expert, Routing, Scheme, Tensor};
 
-pub fn check(trial: &mut Trial) -> Result<()> {
+pub fn check(context: &mut CheckContext) -> Result<()> {
     let affine = |bits, group| Scheme::affine(bits, group).map(Some);
     let (usual, fp4) = (affine(4, 64)?, Some(Scheme::Mxfp4));
     let small = [
@@ -25,8 +25,8 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         (2880, [(fp4, 130), (affine(3, 32)?, 260)]),
         (4608, [(affine(8, 64)?, 300), (None, 131)]),
     ];
-    for (inputs, parts) in trial.cases(small, large) {
-        matmul(trial, inputs, parts)?;
+    for (inputs, parts) in context.cases(small, large) {
+        matmul(context, inputs, parts)?;
     }
     let small = [(5, 64, [usual; 3]), (4, 96, [fp4; 3]), (3, 64, [affine(8, 32)?, usual, None])];
     let large = [
@@ -35,21 +35,26 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         (4, 1088, [None, None, affine(6, 64)?]),
         (130, 32, [affine(8, 32)?; 3]),
     ];
-    for (count, width, schemes) in trial.cases(small, large) {
-        experts(trial, count, width, schemes)?;
+    for (count, width, schemes) in context.cases(small, large) {
+        experts(context, count, width, schemes)?;
     }
     Ok(())
 }
 
-fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2]) -> Result<()> {
+fn matmul(
+    context: &mut CheckContext,
+    inputs: usize,
+    parts: [(Option<Scheme>, usize); 2],
+) -> Result<()> {
     let (names, rows) = (parts.map(|part| name(part.0)).join(" and "), parts[0].1 + parts[1].1);
     let is_uniform = parts[0].0 == parts[1].0;
-    let parts = parts.map(|(scheme, rows)| quantized(trial, scheme, rows, inputs));
-    let bias = (rows % 2 == 1).then(|| trial.vector(rows, 1.0));
-    let counts = trial.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
-    let xs: Vec<_> = counts.into_iter().map(|tokens| whole_blocks(trial, tokens, inputs)).collect();
-    let ragged = trial.matrix(5, inputs, 1.0);
-    let ids: Vec<_> = (0..20).map(|_| trial.rng.random_range(0..rows as u32)).collect();
+    let parts = parts.map(|(scheme, rows)| quantized(context, scheme, rows, inputs));
+    let bias = (rows % 2 == 1).then(|| context.vector(rows, 1.0));
+    let counts = context.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
+    let xs: Vec<_> =
+        counts.into_iter().map(|tokens| whole_blocks(context, tokens, inputs)).collect();
+    let ragged = context.matrix(5, inputs, 1.0);
+    let ids: Vec<_> = (0..20).map(|_| context.rng.random_range(0..rows as u32)).collect();
 
     let compute = |backend: &Backend| {
         let matrix = backend.matrix(&parts, bias.clone())?;
@@ -58,40 +63,40 @@ fn matmul(trial: &mut Trial, inputs: usize, parts: [(Option<Scheme>, usize); 2])
         products.chain(is_uniform.then(|| matrix.rows(&backend.upload(&ids)?))).collect()
     };
     let case = format!("{names} matmul {inputs} to {rows}");
-    // A GPU makes up random matrices itself, if they are large or plain.
+    // A GPU generates large or unquantised random matrices itself, so the host's would differ.
     let has_plain = parts.iter().any(|part| part.scheme().is_none());
-    if rows > 1000 || has_plain && trial.tuned.device() == Device::Gpu {
-        return trial.compare(case, compute);
+    if rows > 1000 || has_plain && context.tuned.device() == Device::Gpu {
+        return context.compare(case, compute);
     }
     let plain = [parts[0].to_f32()?, parts[1].to_f32()?].concat();
     let plain = Array::from_slice(&plain, &dims([rows, inputs]));
     let bias = Array::from_slice(&bias.clone().unwrap_or(vec![0.0; rows]), &dims([rows]));
     let product =
-        |x: &Matrix| Ok(x.on(&trial.reference)?.matmul(plain.transpose()?)?.add(&bias)?);
+        |x: &Matrix| Ok(x.on(&context.reference)?.matmul(plain.transpose()?)?.add(&bias)?);
     let mut reference = xs.iter().chain([&ragged]).map(product).collect::<Result<Vec<_>>>()?;
     if is_uniform {
-        reference.push(plain.take_axis(trial.reference.upload(&ids)?, 0)?);
+        reference.push(plain.take_axis(context.reference.upload(&ids)?, 0)?);
     }
-    trial.compare_with(case, reference, compute)
+    context.compare_with(case, reference, compute)
 }
 
 fn experts(
-    trial: &mut Trial,
+    context: &mut CheckContext,
     count: usize,
     width: usize,
     schemes: [Option<Scheme>; 3],
 ) -> Result<()> {
     let (hidden, routing, activation) = (128, Routing::softmax(2, true), Activation::SWIGLU);
     let expert = |_| Expert {
-        gate: quantized(trial, schemes[0], width, hidden),
-        up: quantized(trial, schemes[1], width, hidden),
-        down: quantized(trial, schemes[2], hidden, width),
-        biases: (count < 5).then(|| [2 * width, hidden].map(|size| trial.vector(size, 1.0))),
+        gate: quantized(context, schemes[0], width, hidden),
+        up: quantized(context, schemes[1], width, hidden),
+        down: quantized(context, schemes[2], hidden, width),
+        biases: (count < 5).then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
-    let inputs = trial.cases([1, 5, 40], [12, 90, 700]).into_iter();
+    let inputs = context.cases([1, 5, 40], [12, 90, 700]).into_iter();
     let inputs = Vec::from_iter(
-        inputs.map(|it| (trial.matrix(it, hidden, 2.0), trial.matrix(it, count, 3.0))),
+        inputs.map(|it| (context.matrix(it, hidden, 2.0), context.matrix(it, count, 3.0))),
     );
     let one_by_one = |backend| -> Result<Vec<_>> {
         let every =
@@ -106,30 +111,35 @@ fn experts(
             .collect()
     };
     let case = format!("{count} experts in {}", schemes.map(name).join(", "));
-    if trial.tuned.device() == Device::Gpu {
-        return trial.compare_with(case, one_by_one(&trial.reference)?, grouped);
+    if context.tuned.device() == Device::Gpu {
+        return context.compare_with(case, one_by_one(&context.reference)?, grouped);
     }
-    // The CPU rounds the activations between the products, so each backend is its own reference.
+    // The CPU rounds the activations between the matmuls, so each backend is its own reference.
     let error =
         |backend| anyhow::Ok(distance(&values(grouped(backend)?)?, &values(one_by_one(backend)?)?));
-    let (tuned, portable) = (error(&trial.tuned)?, error(&trial.portable)?);
-    trial.record(case.clone(), tuned, F32_TOLERANCE);
-    trial.record(format!("portable {case}"), portable, F32_TOLERANCE);
+    let (tuned, portable) = (error(&context.tuned)?, error(&context.portable)?);
+    context.record(case.clone(), tuned, F32_TOLERANCE);
+    context.record(format!("portable {case}"), portable, F32_TOLERANCE);
     Ok(())
 }
 
-fn quantized(trial: &mut Trial, scheme: Option<Scheme>, outputs: usize, inputs: usize) -> Tensor {
-    scheme.into_iter().fold(weight(trial, outputs, inputs), Tensor::quantized)
+fn quantized(
+    context: &mut CheckContext,
+    scheme: Option<Scheme>,
+    outputs: usize,
+    inputs: usize,
+) -> Tensor {
+    scheme.into_iter().fold(weight(context, outputs, inputs), Tensor::quantized)
 }
 
-/// Blocks of whole numbers that reach 127, times a power of two. The CPU's rounding keeps them, so
-/// its products must be as exact as plain ones.
-fn whole_blocks(trial: &mut Trial, tokens: usize, width: usize) -> Matrix {
+/// Makes activations whose blocks are integers that reach 127, times a power of two. The CPU
+/// quantises these without loss, so its quantised matmuls must be as exact as plain ones.
+fn whole_blocks(context: &mut CheckContext, tokens: usize, width: usize) -> Matrix {
     let mut values = Vec::new();
     for _ in 0..tokens * width / 32 {
-        let mut block: [i8; 32] = std::array::from_fn(|_| trial.rng.random_range(-127..=127));
-        block[trial.rng.random_range(0..32)] = if trial.rng.random() { 127 } else { -127 };
-        let scale = 0.5f32.powi(trial.rng.random_range(6..9));
+        let mut block: [i8; 32] = std::array::from_fn(|_| context.rng.random_range(-127..=127));
+        block[context.rng.random_range(0..32)] = if context.rng.random() { 127 } else { -127 };
+        let scale = 0.5f32.powi(context.rng.random_range(6..9));
         values.extend(block.map(|whole| f32::from(whole) * scale));
     }
     Matrix { values, width }

@@ -9,13 +9,13 @@ use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
 use slabserve_core::{Input, Row, SlotId, StateMove};
 
-use super::{Matrix, Trial, row};
+use super::{CheckContext, Matrix, row};
 use crate::{
     Backend, Batch, ConvForm, ConvSpec, Float, Head, RecurrenceSpec, Rule, Slab, Stateful,
 };
 
 const SLOTS: u32 = 9;
-/// More than a CUDA tile or chunk.
+/// This is more tokens than a CUDA tile or chunk holds.
 const DRAFT_ROOM: usize = 36;
 
 struct Step {
@@ -26,7 +26,7 @@ struct Step {
 #[derive(Clone, Copy)]
 struct Run {
     tokens: usize,
-    /// All tokens but the first are a draft.
+    /// Whether all tokens but the first are draft tokens.
     is_drafted: bool,
     from: Option<u32>,
     replayed: usize,
@@ -35,23 +35,28 @@ struct Run {
 
 type Apply<'a> = &'a dyn Fn(&Array, &Batch, &mut Slab) -> Result<Array>;
 
-pub fn check(trial: &mut Trial) -> Result<()> {
-    check_with(trial, 0)?;
-    check_with(trial, DRAFT_ROOM)
+pub fn check(context: &mut CheckContext) -> Result<()> {
+    check_with(context, 0)?;
+    check_with(context, DRAFT_ROOM)
 }
 
-fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
+fn check_with(context: &mut CheckContext, room: usize) -> Result<()> {
     let drafts = if room > 0 { ", with drafts" } else { "" };
     for (channels, taps, form) in [(600, 4, ConvForm::Silu), (10, 3, ConvForm::Gated)] {
-        let (weights, bias) = (trial.vector(taps * channels, 1.0), trial.vector(channels, 1.0));
+        let (weights, bias) = (context.vector(taps * channels, 1.0), context.vector(channels, 1.0));
         let spec = ConvSpec { channels, weights, bias, form };
-        let steps = invent_steps(trial, 3 * channels + 1, room);
+        let steps = random_steps(context, 3 * channels + 1, room);
         let compute = |backend: &Backend, by_token: bool| {
             let conv = backend.conv(spec.clone())?;
             let player = if by_token { play_by_token } else { play };
             player(backend, &conv, 0, &steps, &|input, batch, slab| conv.apply(input, batch, slab))
         };
-        compare(trial, format!("convolution {channels}x{taps}, {form:?}{drafts}"), room, compute)?;
+        compare(
+            context,
+            format!("convolution {channels}x{taps}, {form:?}{drafts}"),
+            room,
+            compute,
+        )?;
     }
 
     let small = [(Rule::GatedDelta, [4, 2, 12, 20]), (Rule::SelectiveScan, [6, 2, 33, 7])];
@@ -61,10 +66,11 @@ fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
         (Rule::SelectiveScan, [8, 1, 256, 64]),
         (Rule::SelectiveScan, [4, 2, 128, 24]),
     ];
-    let large = large.into_iter().filter(|_| trial.tuned.float() == Float::Bf16);
-    for (rule, [heads, key_heads, key_dim, value_dim]) in trial.cases(small, Vec::from_iter(large))
+    let large = large.into_iter().filter(|_| context.tuned.float() == Float::Bf16);
+    for (rule, [heads, key_heads, key_dim, value_dim]) in
+        context.cases(small, Vec::from_iter(large))
     {
-        let constants = trial.vector(3 * heads, 1.0);
+        let constants = context.vector(3 * heads, 1.0);
         let heads = constants.chunks(3).map(|c| Head {
             rate: (3.0 * c[0] - 2.0).exp(),
             step_bias: c[1],
@@ -81,7 +87,7 @@ fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
         let state_elements = spec.output_width() * key_dim;
         let past_31_bits =
             if state_elements >= 1 << 19 { (1 << 31) / state_elements as u32 } else { 0 };
-        let steps = invent_steps(trial, spec.qkv_width(), room);
+        let steps = random_steps(context, spec.qkv_width(), room);
         let compute = |backend: &Backend, by_token: bool| {
             let recurrence = backend.recurrence(spec.clone())?;
             let skipped = if backend.is_tuned() { past_31_bits } else { 0 };
@@ -91,23 +97,23 @@ fn check_with(trial: &mut Trial, room: usize) -> Result<()> {
             })
         };
         let case = format!("{rule:?} {key_dim}x{value_dim}, from slot {past_31_bits}{drafts}");
-        compare(trial, case, room, compute)?;
+        compare(context, case, room, compute)?;
     }
     Ok(())
 }
 
 fn compare(
-    trial: &mut Trial,
+    context: &mut CheckContext,
     case: String,
     room: usize,
     compute: impl Fn(&Backend, bool) -> Result<Vec<Array>>,
 ) -> Result<()> {
-    let reference = compute(&trial.reference, room > 0)?;
-    trial.compare_with(case, reference, |it| compute(&it.clone().with_draft_room(room), false))
+    let reference = compute(&context.reference, room > 0)?;
+    context.compare_with(case, reference, |it| compute(&it.clone().with_draft_room(room), false))
 }
 
-/// The first step fills every slot with NaN, notes included.
-fn invent_steps(trial: &mut Trial, width: usize, room: usize) -> Vec<Step> {
+/// Generates random steps. The first fills every slot with NaN, recorded draft tokens included.
+fn random_steps(context: &mut CheckContext, width: usize, room: usize) -> Vec<Step> {
     let tokens = 4.max(1 + room);
     let poison = Matrix { values: vec![f32::NAN; tokens * SLOTS as usize * width], width };
     let runs =
@@ -116,8 +122,8 @@ fn invent_steps(trial: &mut Trial, width: usize, room: usize) -> Vec<Step> {
     let (mut slots, mut sound) = (Vec::from_iter(0..SLOTS), Vec::new());
     let mut noted = [0; SLOTS as usize];
     for _ in 0..7 {
-        slots.shuffle(&mut trial.rng);
-        let written = &slots[..trial.rng.random_range(1..6)];
+        slots.shuffle(&mut context.rng);
+        let written = &slots[..context.rng.random_range(1..6)];
         let mut runs = Vec::new();
         for &to in written {
             let frozen = sound.iter().copied().filter(|slot| !written.contains(slot));
@@ -128,22 +134,23 @@ fn invent_steps(trial: &mut Trial, width: usize, room: usize) -> Vec<Step> {
             } else {
                 [1, 1, 1, 2, 3, 16, 37, 70]
             };
-            let tokens = lengths[trial.rng.random_range(0..8)];
-            let from = sources.choose(&mut trial.rng).copied().flatten();
-            let is_drafted = room > 0 && trial.rng.random_bool(0.8);
-            let replayed = trial.rng.random_range(0..=from.map_or(0, |from| noted[from as usize]));
+            let tokens = lengths[context.rng.random_range(0..8)];
+            let from = sources.choose(&mut context.rng).copied().flatten();
+            let is_drafted = room > 0 && context.rng.random_bool(0.8);
+            let replayed =
+                context.rng.random_range(0..=from.map_or(0, |from| noted[from as usize]));
             noted[to as usize] = if is_drafted { tokens - 1 } else { 0 };
             runs.push(Run { tokens, is_drafted, from, replayed, to });
         }
         sound.extend(written);
         let tokens =
-            runs.iter().map(|run| run.tokens).sum::<usize>() + trial.rng.random_range(0..4);
-        steps.push(Step { runs, input: trial.matrix(tokens, width, 2.0) });
+            runs.iter().map(|run| run.tokens).sum::<usize>() + context.rng.random_range(0..4);
+        steps.push(Step { runs, input: context.matrix(tokens, width, 2.0) });
     }
     steps
 }
 
-/// The slab has `skipped` unused slots first.
+/// Runs the steps on a slab that has `skipped` unused slots first.
 fn play(
     backend: &Backend,
     operation: &dyn Stateful,
@@ -163,7 +170,7 @@ fn play(
     Ok(results.split_off(1))
 }
 
-/// What [`play`] must give, found with no notes: each token of a draft gets a slot of its own.
+/// The reference for [`play`], which needs no replay: each draft token gets a slot of its own.
 fn play_by_token(
     backend: &Backend,
     operation: &dyn Stateful,
@@ -171,7 +178,7 @@ fn play_by_token(
     steps: &[Step],
     apply: Apply,
 ) -> Result<Vec<Array>> {
-    let slot_after = |slot: u32, guesses: usize| slot + SLOTS * guesses as u32;
+    let slot_after = |slot: u32, draft_tokens: usize| slot + SLOTS * draft_tokens as u32;
     let mut slab = operation.new_slab(slot_after(0, 1 + DRAFT_ROOM) as usize)?;
     let mut results = Vec::new();
     for Step { runs, input } in &steps[1..] {
@@ -179,7 +186,7 @@ fn play_by_token(
         for run in runs {
             let mut from = run.from.map(|from| slot_after(from, run.replayed));
             let (pieces, tokens) = if run.is_drafted { (run.tokens, 1) } else { (1, run.tokens) };
-            for to in (0..pieces).map(|guesses| slot_after(run.to, guesses)) {
+            for to in (0..pieces).map(|draft_tokens| slot_after(run.to, draft_tokens)) {
                 let piece = Run { tokens, is_drafted: false, from, replayed: 0, to };
                 let input = input.try_index(at..at + tokens as i32)?;
                 let output = apply(&input, &Batch::new(&[piece.row(0)], tokens)?, &mut slab)?;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{ConvForm, ConvSpec, Version};
+use super::{ConvForm, ConvKernel, ConvSpec};
 use crate::batch::RecurrentRow;
 use crate::cpu::{Disjoint, Workers, math, node, vectorized};
 use crate::slab::FENCE;
@@ -19,7 +19,7 @@ pub struct Rows {
     pub room: usize,
 }
 
-impl Version for Rows {
+impl ConvKernel for Rows {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
         let Self { spec, workers, room } = self.clone();
         let rows = batch.recurrent_rows(slab, room)?.clone();
@@ -60,7 +60,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// One row's channels from `first` on.
+    /// Convolves one row's channels from `first` on.
     #[inline(always)]
     fn convolve(&self, row: &RecurrentRow, first: usize) {
         let (channels, taps, form) = (self.spec.channels, self.spec.taps(), self.spec.form);
@@ -72,7 +72,8 @@ impl Job<'_> {
             unsafe { self.states.part(state_line(row.to, age)) }.copy_from_slice(input);
         };
 
-        // A ring of the last inputs. That of the row's token `n` goes to line `(n + taps - 1) % taps`.
+        // A ring buffer of the last inputs. The row's token `n` goes to line
+        // `(n + taps - 1) % taps`.
         let mut ring = vec![0.0; taps * width];
         if let Some(from) = row.from {
             for (age, kept) in ring.chunks_mut(width).take(taps - 1).enumerate() {
@@ -91,9 +92,9 @@ impl Job<'_> {
             if form == ConvForm::Gated {
                 newest.iter_mut().zip(part(2)).for_each(|(b, x)| *b *= x);
             }
-            match n.checked_sub(row.certain()) {
-                Some(guess) => keep(taps - 1 + guess, newest),
-                None if n + 1 == row.certain() => {
+            match n.checked_sub(row.non_draft_tokens()) {
+                Some(draft_index) => keep(taps - 1 + draft_index, newest),
+                None if n + 1 == row.non_draft_tokens() => {
                     for age in 0..taps - 1 {
                         keep(age, &ring[(n + 1 + age) % taps * width..][..width]);
                     }

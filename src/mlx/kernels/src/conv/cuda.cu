@@ -33,10 +33,10 @@ __device__ void run(const T* input, const float* weights, const float* bias, con
   const float start = bias[channel];
 
   if (tile.first == 0) {
-    const int certain = row.tokens - row.drafted;
-    for (int age = 0; age < TAPS - 1; age++) kept[age] = x(certain - (TAPS - 1) + age);
+    const int non_draft_tokens = row.tokens - row.drafted;
+    for (int age = 0; age < TAPS - 1; age++) kept[age] = x(non_draft_tokens - (TAPS - 1) + age);
     for (int age = 0; age < TAPS - 1; age++) const_cast<float*>(slab)[state_at(row.to, age)] = kept[age];
-    for (int n = 0; n < row.drafted; n++) const_cast<float*>(slab)[state_at(row.to, TAPS - 1 + n)] = x(certain + n);
+    for (int n = 0; n < row.drafted; n++) const_cast<float*>(slab)[state_at(row.to, TAPS - 1 + n)] = x(non_draft_tokens + n);
   }
 #pragma unroll
   for (int i = 0; i < TILE_TOKENS; i++) {

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{ConvForm, ConvSpec, MAX_TAPS, Version};
+use super::{ConvForm, ConvKernel, ConvSpec, MAX_TAPS};
 use crate::batch::RecurrentRow;
 use crate::cuda::{Kernel, Source};
 use crate::slab::FENCE;
@@ -56,7 +56,7 @@ impl Tiles {
     }
 }
 
-impl Version for Tiles {
+impl ConvKernel for Tiles {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
         let (rows, channels) =
             (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.size());

@@ -1,6 +1,6 @@
 //! A causal convolution over each channel. A slot keeps a sequence's last inputs, in f32.
 //!
-//! Those of a draft follow them, so replaying accepted tokens is only reading further on.
+//! The inputs of draft tokens follow them, so replaying accepted tokens only moves the read offset.
 
 mod cpu;
 mod cuda;
@@ -37,13 +37,13 @@ pub enum ConvForm {
 
 pub struct Conv {
     backend: Backend,
-    version: Box<dyn Version>,
-    /// Of one slot: `[taps - 1 + draft room, channels]`, oldest first.
+    version: Box<dyn ConvKernel>,
+    /// The shape of one slot: `[taps - 1 + draft room, channels]`, oldest first.
     state: [usize; 2],
     columns: usize,
 }
 
-trait Version {
+trait ConvKernel {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array>;
 }
 
@@ -56,7 +56,7 @@ impl Backend {
         );
         ensure!(spec.bias.len() == channels, "a convolution needs a bias for each channel");
         let columns = channels * if spec.form == ConvForm::Gated { 3 } else { 1 };
-        let version: Box<dyn Version> = match &self.kernels {
+        let version: Box<dyn ConvKernel> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Windows::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Tiles::new(self, &spec)?),
             Kernels::Cpu(workers) => Box::new(cpu::Rows {
@@ -75,7 +75,7 @@ impl Backend {
 }
 
 impl Conv {
-    /// `[tokens, columns]` to `[tokens, channels]`. What padding tokens get is arbitrary.
+    /// `[tokens, columns]` to `[tokens, channels]`. The output for padding tokens is arbitrary.
     pub fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
         let fits = input.dim(0) as usize == batch.tokens() && input.dim(1) as usize >= self.columns;
         ensure!(fits, "cannot convolve {:?}", input.shape());

@@ -4,7 +4,7 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{ConvForm, ConvSpec, Version};
+use super::{ConvForm, ConvKernel, ConvSpec};
 use crate::batch::RecurrentRow;
 use crate::slots::Slots;
 use crate::tensor::dims;
@@ -42,7 +42,7 @@ impl Windows {
             let inputs = row.tokens.clone().map(|token| rows.len() * lines + token);
             let history: Vec<_> = state.chain(inputs).map(|place| place as u32).collect();
             windows.extend(history.windows(taps).flatten());
-            kept.extend(&history[row.certain()..]);
+            kept.extend(&history[row.non_draft_tokens()..]);
             kept.resize((index + 1) * lines, 0);
         }
         windows.resize(tokens * taps, 0);
@@ -54,7 +54,7 @@ impl Windows {
     }
 }
 
-impl Version for Windows {
+impl ConvKernel for Windows {
     fn apply(&self, input: &Array, batch: &Batch, slab: &mut Slab) -> Result<Array> {
         let (rows, channels) =
             (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.dim(0));

@@ -1,4 +1,4 @@
-//! A buffer that several threads write, each in its own places.
+//! A buffer that several threads write, each in its own range.
 
 use std::marker::PhantomData;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! From what is known only at run time to code that is compiled for it.
+//! Dispatches from what is known only at run time to code that is compiled for it.
 
 use std::sync::LazyLock;
 
@@ -23,7 +23,8 @@ pub fn with_features<S: Simd, Output>(simd: S, body: impl FnOnce() -> Output) ->
     simd.vectorize(body)
 }
 
-/// As `std::array::from_fn`, which is not always inlined, and then empties the vector registers.
+/// Replaces `std::array::from_fn`, which is not always inlined and then spills the vector
+/// registers.
 #[inline(always)]
 pub fn from_fn<T: Copy, const N: usize>(make: impl Fn(usize) -> T) -> [T; N] {
     let mut all = [make(0); N];
@@ -53,7 +54,7 @@ macro_rules! vectorized {
     };
 }
 
-/// As `vectorized!`, but with AVX-512 too. It compiles the body once more, so it is for hot loops.
+/// Like `vectorized!`, but with AVX-512 too. It adds a copy of the body, so it is for hot loops.
 macro_rules! widest {
     (|$simd:ident| $body:expr) => {
         match $crate::cpu::wide_vectors() {

@@ -2,7 +2,7 @@
 
 use super::PANEL;
 
-/// Within two units in the last place. Zero under -87, and saturates above 88.
+/// `e^x`, within two units in the last place. It is zero under -87, and saturates above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     /// Adding this rounds to a whole number and leaves it in the low bits.
@@ -44,7 +44,7 @@ pub fn sum(values: &[f32]) -> f32 {
     fold_lanes(values, 0.0, |total, value| total + value).iter().sum()
 }
 
-/// Skips NaN.
+/// The largest value, ignoring NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
     let larger = |best: f32, value: f32| if value > best { value } else { best };
@@ -61,7 +61,7 @@ pub fn rms_norm(values: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
-/// Turns element `i` with element `i + frequencies`. `rotation` is cosines, then sines.
+/// Applies RoPE, pairing element `i` with `i + frequencies`. `rotation` is cosines, then sines.
 #[inline(always)]
 pub fn rotate(head: &mut [f32], rotation: &[f32]) {
     let (cos, sin) = rotation.split_at(rotation.len() / 2);

@@ -1,7 +1,7 @@
 //! What the tuned CPU kernels share.
 //!
 //! Every output element is summed in an order that depends on neither the batch, the chunking nor
-//! the thread count. That makes a request's logits bit-identical in any company.
+//! the thread count. That makes a request's logits bit-identical in any batch.
 
 mod disjoint;
 mod dispatch;

@@ -64,7 +64,8 @@ impl<'a> Input<'a> {
 
 impl<'a> Output<'a> {
     pub fn write<T: Pod>(self) -> &'a mut [T] {
-        // SAFETY: nothing else uses the buffer until the kernel ends, and any bytes are a valid `T`.
+        // SAFETY: nothing else uses the buffer until the kernel ends, and any bytes are a
+        // valid `T`.
         let bytes = unsafe { slice::from_raw_parts_mut(self.0.data.cast::<u8>(), self.0.bytes) };
         bytemuck::cast_slice_mut(bytes)
     }

@@ -40,7 +40,7 @@ impl PagedBytes {
 
 fn map(bytes: usize) -> io::Result<MmapRaw> {
     let mapping = MmapMut::map_anon(bytes)?;
-    // Only a hint, which some kernels refuse.
+    // This is only a hint, which some Linux kernels refuse.
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
     Ok(mapping.into())
@@ -51,7 +51,8 @@ impl Deref for PagedBytes {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes lie in the mapping, which `self` keeps, and `zeroed` gives them out once.
+        // SAFETY: the bytes lie in the mapping, which `self` keeps, and `zeroed` gives
+        // them out once.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr().add(self.start), self.len) }
     }
 }

@@ -56,7 +56,7 @@ pub fn accumulate<S: Simd, W: Stored, const ROWS: usize, const PANELS: usize>(
     }
 }
 
-/// For a processor without vectors. Unrolled for every tile, it would double the time to compile.
+/// The fallback without SIMD. It is not inlined: a copy for every tile would double compile time.
 #[inline(never)]
 fn accumulate_plainly<W: Stored>(sums: &mut Lanes, row: &[f32], panel: &[[W; PANEL]]) {
     for (factor, columns) in row.iter().zip(panel) {
@@ -99,7 +99,7 @@ impl Prefetch {
         Self { next: whole.next.wrapping_add(8 * CACHE_LINE), ..whole }
     }
 
-    /// One of `parts` equal shares of a panel as deep as the one being read.
+    /// Prefetches one of `parts` equal shares of a panel as deep as the one being read.
     #[inline(always)]
     pub fn share_of<W>(panel: &[[W; PANEL]], part: usize, parts: usize) -> Self {
         let next = panel.as_ptr().wrapping_add(panel.len() * part / parts).cast();

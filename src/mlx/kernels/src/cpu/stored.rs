@@ -70,7 +70,7 @@ impl Stored for f16 {
         self.to_f32()
     }
 
-    /// Exact, and without subnormal f32 arithmetic, which is very slow on some processors.
+    /// The conversion is exact, and avoids subnormal f32 arithmetic, which can be very slow.
     #[inline(always)]
     fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes {
         let mut lanes = split_words(simd, bytemuck::cast(*row));
@@ -82,7 +82,7 @@ impl Stored for f16 {
             let raised =
                 simd.transmute_f32s_u32s(simd.or_u32s(moved, simd.splat_u32s(0x7000_0000)));
             let normal = simd.mul_f32s(raised, simd.splat_f32s(f32::from_bits((127 - 112) << 23)));
-            // A subnormal has gained a leading one. Taking it off lowers only those.
+            // A subnormal f16 has gained a leading one. Taking it off lowers only the subnormals.
             let smallest = simd.splat_f32s(-f16::MIN_POSITIVE.to_f32_const());
             let subnormal = simd.mul_add_e_f32s(normal, simd.splat_f32s(2.0), smallest);
             *vector =

@@ -19,17 +19,17 @@ const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(200);
 const MIN_PIECE_ELEMENTS: usize = 4096;
 
 pub struct Workers {
-    board: Arc<Board>,
+    board: Arc<SharedState>,
     threads: Vec<JoinHandle<()>>,
     one_caller: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Board {
+struct SharedState {
     /// Points to a `Job` on the caller's stack, or is null.
     job: AtomicPtr<()>,
     posted: AtomicUsize,
-    /// Workers that may be looking at `job`.
+    /// The number of workers that may be reading `job`.
     visitors: AtomicUsize,
     closed: AtomicBool,
 }
@@ -99,7 +99,7 @@ impl Workers {
     pub fn map<T: Send>(&self, pieces: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let mut results: Vec<_> = (0..pieces).map(|_| None).collect();
         let places = Disjoint::new(&mut results);
-        // SAFETY: each piece has its own place.
+        // SAFETY: each piece has its own element.
         self.run(pieces, |piece| unsafe { places.part(piece..piece + 1)[0] = Some(work(piece)) });
         results.into_iter().flatten().collect()
     }
@@ -116,7 +116,7 @@ impl Drop for Workers {
     }
 }
 
-impl Board {
+impl SharedState {
     fn serve(&self) {
         let mut seen = 0;
         let mut last_job = Instant::now();
@@ -144,7 +144,8 @@ impl Board {
 }
 
 impl Job<'_> {
-    /// Never unwinds: other threads may still be using the caller's stack.
+    /// Runs pieces until none is left. It never unwinds: other threads may be using the
+    /// caller's stack.
     fn take_pieces(&self) {
         let pieces = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
         let work = || pieces.take_while(|&piece| piece < self.pieces).for_each(self.work);
@@ -154,7 +155,7 @@ impl Job<'_> {
     }
 }
 
-/// Gives up after a few microseconds.
+/// Spins until `ready`, or returns false after a few microseconds.
 fn spin_until(ready: impl Fn() -> bool) -> bool {
     (0..256).any(|_| {
         std::hint::spin_loop();

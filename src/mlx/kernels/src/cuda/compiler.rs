@@ -1,4 +1,4 @@
-//! CUDA source to a loaded function, by NVRTC, which MLX has already loaded.
+//! Compiles CUDA source to a loaded function with NVRTC, which MLX has already loaded.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -14,7 +14,8 @@ static NVRTC: Loaded = Loaded::new("libnvrtc.so.13");
 
 type Program = *mut c_void;
 
-/// The function of this name in `text`. Each text is compiled once, however many layers ask for it.
+/// Compiles `text` and returns its function of this name. Each text is compiled once on a thread,
+/// however many layers ask for it.
 pub fn compile(name: &str, text: String, shared_bytes: usize) -> Result<Function> {
     thread_local! {
         static COMPILED: RefCell<HashMap<String, Function>> = RefCell::default();
@@ -45,8 +46,8 @@ fn machine_code(name: &str, text: &str) -> Result<Vec<u8>> {
     let options = [target.as_ptr(), c"--device-as-default-execution-space".as_ptr()];
     let (text, file) = (CString::new(text)?, CString::new(format!("{name}.cu"))?);
     let (mut program, none) = (ptr::null_mut(), ptr::null());
-    // SAFETY: these are the signatures in nvrtc.h, the strings outlive the calls, and the program is
-    // destroyed after its last use.
+    // SAFETY: these are the signatures in nvrtc.h, the strings outlive the calls, and the program
+    // is destroyed after its last use.
     unsafe {
         let create = NVRTC.function::<Create>("nvrtcCreateProgram")?;
         let status = create(&mut program, text.as_ptr(), file.as_ptr(), 0, none, none);

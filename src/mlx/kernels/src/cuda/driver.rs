@@ -18,7 +18,7 @@ static DRIVER: Loaded = Loaded::new("libcuda.so.1");
 #[derive(Clone, Copy)]
 pub struct Function(pub *mut c_void);
 
-/// The function of this name in what NVRTC has made.
+/// Loads machine code from NVRTC, and returns its function of this name.
 pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Function> {
     type Load = unsafe extern "C" fn(*mut *mut c_void, *const u8) -> c_int;
     type Find = unsafe extern "C" fn(*mut *mut c_void, *mut c_void, *const c_char) -> c_int;
@@ -42,8 +42,8 @@ pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Func
     Ok(Function(found))
 }
 
-/// By default the driver returns freed memory to the system at every wait, and mapping it again
-/// costs milliseconds. Kept, it serves the next step whatever that step's size.
+/// Makes the driver keep freed memory for the next step, whatever that step's size. By default it
+/// returns the memory to the system at every wait, and mapping it again costs milliseconds.
 pub fn keep_freed_memory() -> Result<()> {
     type GetPool = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;
     type SetAttribute = unsafe extern "C" fn(*mut c_void, c_int, *mut u64) -> c_int;

@@ -28,7 +28,7 @@ pub struct Source<'a> {
     pub takes_width: bool,
     /// `run` calls `await_inputs` itself, having read what no recent kernel writes.
     pub starts_early: bool,
-    /// Dynamic shared memory.
+    /// The size of the dynamic shared memory.
     pub shared_bytes: usize,
     /// Limits registers so that this many blocks fit a multiprocessor.
     pub resident_blocks: usize,
@@ -41,11 +41,11 @@ pub struct Kernel<const IN: usize, const OUT: usize> {
     takes_width: bool,
     starts_early: bool,
     launch: slab_launch,
-    /// By the types of the arrays, which the compiler thus checks against those of `run`.
+    /// One function for each set of array types, so that the compiler checks them against `run`.
     compiled: RefCell<Vec<(Types<IN, OUT>, Function)>>,
 }
 
-/// Of the inputs and of the outputs.
+/// The types of the inputs and of the outputs.
 type Types<const IN: usize, const OUT: usize> = ([Dtype; IN], [Dtype; OUT]);
 
 impl Default for Source<'_> {
@@ -65,7 +65,7 @@ impl Default for Source<'_> {
 }
 
 impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
-    /// It is compiled when first launched.
+    /// Creates a kernel, which is compiled when first launched.
     pub fn new(source: Source) -> Result<Self> {
         const { assert!(IN + OUT <= SLAB_MAX_ARRAYS as usize) };
         let Source { name, code, threads, resident_blocks, takes_width, starts_early, .. } = source;
@@ -98,7 +98,8 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         self.launch_with(blocks, inputs, outputs, width.as_slice())
     }
 
-    /// `run` takes `sizes` last, each as an `int`. Every launch must have as many.
+    /// Launches with `sizes` as the last arguments of `run`, each an `int`. Every launch of a
+    /// kernel must pass the same number of them.
     pub fn launch_with(
         &self,
         blocks: [usize; 2],
@@ -124,8 +125,8 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         });
         let mut results = [sys::mlx_array::default(); OUT];
         let stream = Stream::thread_local_or_default();
-        // SAFETY: each pointer comes with its length and outlives the call. The function was compiled
-        // for these arguments, and is never unloaded.
+        // SAFETY: each pointer comes with its length and outlives the call. The function was
+        // compiled for these arguments, and is never unloaded.
         let status = unsafe {
             let (results, inputs, outputs) =
                 (results.as_mut_ptr(), inputs.as_ptr(), outputs.as_ptr());

@@ -12,7 +12,7 @@ use std::rc::Rc;
 pub use driver::keep_freed_memory;
 pub use kernel::{Kernel, Source};
 pub use scratch::Scratch;
-pub use staging::Receipt;
+pub use staging::PendingDownload;
 use staging::Staging;
 
 /// The buffers that all of a backend's operations use.

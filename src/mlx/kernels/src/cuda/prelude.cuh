@@ -1,9 +1,10 @@
-// Comes before every kernel, after its constants. T is the type of the activations.
+// This file comes before every kernel, after its constants. T is the type of the activations.
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-// Attention scores are kept in base 2. The floor is finite, so that differences of maxima are never NaN.
+// Attention scores are kept in base 2. The floor is finite, so that differences of maxima
+// are never NaN.
 constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
 
 // From sm_90 on, a kernel starts while the one ahead of it still runs. It must wait here before it
@@ -34,7 +35,7 @@ struct Max {
   template <class V> __device__ V operator()(V a, V b) const { return a > b ? a : b; }
 };
 
-// Over each run of LANES lanes; all of them get the result.
+// Reduces over each run of LANES lanes. All of them get the result.
 template <int LANES = WARP, class V, class Combine>
 __device__ V warp_reduce(V value, Combine combine) {
 #pragma unroll
@@ -44,7 +45,8 @@ __device__ V warp_reduce(V value, Combine combine) {
   return value;
 }
 
-// In a fixed order; all threads get the result. Zero must be neutral for `combine`.
+// Reduces over the block in a fixed order. All threads get the result. Zero must be
+// neutral for `combine`.
 template <class V, class Combine>
 __device__ V block_reduce(V value, Combine combine) {
   __shared__ V of_warp[WARP];
@@ -60,7 +62,8 @@ __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x));
 
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
-// A run of tokens, and the state slots that it starts from and ends in. As in batch.rs.
+// A run of tokens, and the state slots that it starts from and ends in. It mirrors
+// RecurrentRow in batch.rs.
 struct alignas(16) RecurrentRow {
   unsigned first_token, tokens, from, to, replayed, drafted, unused[2];
 

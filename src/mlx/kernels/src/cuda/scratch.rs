@@ -1,7 +1,7 @@
 //! One buffer that all matrices take turns to be dequantised into.
 //!
-//! MLX holds an array until the work that it has queued is done, so with an array of its own for each
-//! product, most of a model would be alive as floats at once.
+//! MLX holds an array until the work that it has queued is done, so with an array of its own for
+//! each matmul, most of a model would be alive as floats at once.
 
 use std::cell::RefCell;
 
@@ -43,7 +43,7 @@ impl Scratch {
     }
 }
 
-/// `array`, but not before `earlier` is evaluated.
+/// Returns `array`, made to depend on `earlier` so that it is evaluated later.
 fn after(array: &Array, earlier: &Array) -> Result<Array> {
     let mut result = sys::mlx_array::default();
     // SAFETY: the arrays are alive for the calls, and each list is freed once.

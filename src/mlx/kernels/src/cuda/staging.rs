@@ -15,7 +15,7 @@ use super::{Kernel, Source};
 use crate::slab::FENCE;
 use crate::tensor::dims;
 
-/// Enough for several steps, so that a buffer is long idle when its turn comes again.
+/// This covers several steps, so that a buffer is long idle when it is reused.
 const BUFFERS: usize = 64;
 const MIN_WORDS: usize = 1 << 16;
 const THREADS: usize = 256;
@@ -25,7 +25,7 @@ const LOW_BITS: usize = 31;
 pub struct Staging {
     to_device: Kernel<0, 1>,
     to_host: Kernel<1, 1>,
-    /// Oldest use first.
+    /// The pinned buffers, least recently used first.
     buffers: RefCell<VecDeque<Buffer>>,
 }
 
@@ -36,7 +36,7 @@ struct Buffer {
 }
 
 /// A download in progress.
-pub struct Receipt {
+pub struct PendingDownload {
     staging: Rc<Staging>,
     buffer: Buffer,
     count: usize,
@@ -65,12 +65,12 @@ impl Staging {
         Ok(uploaded)
     }
 
-    pub fn download(self: &Rc<Self>, words: &Array) -> Result<Receipt> {
+    pub fn download(self: &Rc<Self>, words: &Array) -> Result<PendingDownload> {
         let count = words.size();
         let mut buffer = self.take_buffer(count)?;
         buffer.idle()?;
         transforms::async_eval([&buffer.copy(&self.to_host, [words], count, FENCE)?])?;
-        Ok(Receipt { staging: self.clone(), buffer, count })
+        Ok(PendingDownload { staging: self.clone(), buffer, count })
     }
 
     fn take_buffer(&self, count: usize) -> Result<Buffer> {
@@ -84,7 +84,7 @@ impl Staging {
     }
 }
 
-impl Receipt {
+impl PendingDownload {
     pub fn wait(mut self) -> Result<Vec<u32>> {
         let words = self.buffer.idle()?[..self.count].to_vec();
         self.staging.buffers.borrow_mut().push_back(self.buffer);
@@ -93,8 +93,8 @@ impl Receipt {
 }
 
 impl Buffer {
-    /// The kernel gets the count as an argument. Reads of one word in the host's memory take turns,
-    /// at a microsecond each.
+    /// Launches the copy. The count is a kernel argument because reads of one word of host memory
+    /// are serialised, at a microsecond each.
     fn copy<const IN: usize>(
         &mut self,
         kernel: &Kernel<IN, 1>,

@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that attention and the products are made of.
+// The instructions of sm_80 and later that attention and the matmuls are made of.
 //
 // In a 16 by 8 matrix of sums, lane l has columns 2 * (l % 4) and the next, of rows l / 4 (elements
 // 0 and 1) and l / 4 + 8 (elements 2 and 3).
@@ -16,7 +16,7 @@ __device__ inline void await_all_but_last_group() { asm volatile("cp.async.wait_
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four 8 by 8 matrices; each lane names one of their 32 rows.
+// Loads four 8 by 8 matrices; each lane names one of their 32 rows.
 __device__ inline void load_matrices(unsigned (&to)[4], const T* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));

@@ -1,4 +1,5 @@
-// A row of blocks for each token: its experts' outputs times their shares, added best first.
+// Sums each token's expert outputs times their routing weights, best expert first. The grid has a
+// row of blocks for each token.
 
 __device__ void run(const T* outputs, const float* shares, T* y, int width) {
   using Packed = Pack<T, 8>;

@@ -9,21 +9,21 @@ use mlx_rs::{Array, Dtype};
 use super::{Expert, Experts, Routing};
 use crate::Activation;
 use crate::cpu::{Workers, node};
-use crate::matmul::{Product, product, runs_of_one_format};
+use crate::matmul::{CpuMatmul, product, runs_of_one_format};
 
 pub struct ByExpert {
     experts: Vec<Mlp>,
     routing: Routing,
     activation: Activation,
     workers: Arc<Workers>,
-    /// For a product inside a piece of `workers`.
+    /// A single thread, for a matmul that runs inside a piece of `workers`.
     alone: Workers,
 }
 
 struct Mlp {
-    /// One product, or two if they differ in format.
-    gate_up: Vec<Arc<dyn Product>>,
-    down: Arc<dyn Product>,
+    /// One fused matrix for gate and up, or two if they differ in format.
+    gate_up: Vec<Arc<dyn CpuMatmul>>,
+    down: Arc<dyn CpuMatmul>,
 }
 
 impl ByExpert {
@@ -53,7 +53,7 @@ impl ByExpert {
         }
 
         // An expert with a large part of the work is shared among the threads. The others take one
-        // thread each, the largest first, which saves waiting for all threads at each product.
+        // thread each, the largest first, which saves waiting for all threads at each matmul.
         let pairs = choices.len() * self.routing.chosen;
         let mut ids: Vec<_> = (0..count).filter(|&id| !tokens_of[id].is_empty()).collect();
         ids.sort_by_key(|&id| std::cmp::Reverse(tokens_of[id].len()));
@@ -78,7 +78,7 @@ impl ByExpert {
 
     fn run(&self, expert: &Mlp, x: &[f32], tokens: &[usize], workers: &Workers) -> Vec<f32> {
         let [hidden, width] = expert.down.shape();
-        let multiply = |matrix: &Arc<dyn Product>, x: &[f32]| {
+        let multiply = |matrix: &Arc<dyn CpuMatmul>, x: &[f32]| {
             let mut y = vec![0.0; tokens.len() * matrix.shape()[0]];
             matrix.multiply(x, &mut y, workers);
             y

@@ -1,4 +1,5 @@
-//! The tokens are grouped by expert on the device, and each product reads an expert once for a tile of them.
+//! The tokens are grouped by expert on the device, and each matmul reads an expert once for a tile
+//! of them.
 
 use anyhow::{Context, Result};
 use mlx_rs::{Array, Dtype, ops};
@@ -6,22 +7,22 @@ use mlx_rs::{Array, Dtype, ops};
 use super::routing::Router;
 use super::{Expert, Experts, Routing, Stack, stacks};
 use crate::cuda::{Kernel, Source};
-use crate::matmul::cuda::{Product, Tiles, Weights, tile_for};
+use crate::matmul::cuda::{TensorCoreMatmul, Tiles, Weights, tile_for};
 use crate::tensor::dims;
 use crate::{Activation, ActivationOp, Backend};
 
 const COMBINE_THREADS: usize = 128;
 
-/// `group.cu` counts them in shared memory.
+/// `group.cu` keeps a counter for each expert in shared memory.
 const MAX_EXPERTS: usize = 2048;
 
 pub struct Grouped {
     count: usize,
     router: Router,
     group: Kernel<1, 1>,
-    gate_up: Vec<Product>,
+    gate_up: Vec<TensorCoreMatmul>,
     activation: Box<dyn ActivationOp>,
-    down: Product,
+    down: TensorCoreMatmul,
     combine: Kernel<2, 1>,
 }
 
@@ -29,8 +30,8 @@ impl Grouped {
     pub fn suits(backend: &Backend, experts: &[Expert]) -> Result<bool> {
         let Expert { gate, down, .. } = &experts[0];
         Ok(experts.len() <= MAX_EXPERTS
-            && Product::suits(backend, gate.shape[1])?
-            && Product::suits(backend, down.shape[1])?)
+            && TensorCoreMatmul::suits(backend, gate.shape[1])?
+            && TensorCoreMatmul::suits(backend, down.shape[1])?)
     }
 
     pub fn load(
@@ -42,7 +43,7 @@ impl Grouped {
         let count = experts.len();
         let load = |Stack { parts, bias }| {
             let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
-            Product::new(backend, Weights::load(backend, &parts)?, bias, Some(count))
+            TensorCoreMatmul::new(backend, Weights::load(backend, &parts)?, bias, Some(count))
         };
         let mut gate_up = stacks(experts).into_iter().map(load).collect::<Result<Vec<_>>>()?;
         let constants = &[format!("EXPERTS = {count}"), format!("CHOSEN = {}", routing.chosen)];
@@ -68,7 +69,7 @@ impl Grouped {
 
     fn tiles(&self, ids: &Array) -> Result<Tiles> {
         let (tokens, pairs) = (ids.dim(0) as usize, ids.size());
-        // Twice an even share, so that few experts need a second tile.
+        // A tile holds twice an even share of the tokens, so that few experts need a second one.
         let size = tile_for(tokens.min(2 * pairs / self.count));
         // At worst each expert that is used ends in a tile of one.
         let used = self.count.min(pairs);

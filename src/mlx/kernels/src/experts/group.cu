@@ -1,6 +1,6 @@
-// Sorts the pairs of a token and an expert by expert, in one block. The table has an entry for each of
-// `tiles` tiles (an expert, its first place in the order, and a count that may be zero), then the order.
-// Within an expert the order varies from run to run, but no result depends on it.
+// Sorts the pairs of a token and an expert by expert, in one block. The table has an entry for each
+// of `tiles` tiles (an expert, its first index in the order, and a count that may be zero), then
+// the order. Within an expert the order varies from run to run, but no result depends on it.
 
 __device__ void run(const unsigned* ids, unsigned* table, int pairs, int tiles, int tile_size) {
   __shared__ unsigned counts[EXPERTS], next_place[EXPERTS], first_tile[EXPERTS + 1];
@@ -10,7 +10,7 @@ __device__ void run(const unsigned* ids, unsigned* table, int pairs, int tiles, 
   __syncthreads();
 
   if (threadIdx.x < WARP) {
-    // Both running sums in one integer, the tiles above the places.
+    // One integer holds both running sums: tiles in the high half, and pairs in the low half.
     unsigned long long before = 0;
     for (int id = threadIdx.x; id - threadIdx.x < EXPERTS; id += WARP) {
       const unsigned count = id < EXPERTS ? counts[id] : 0;

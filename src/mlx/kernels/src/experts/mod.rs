@@ -27,7 +27,7 @@ pub struct Expert {
     pub gate: Tensor,
     pub up: Tensor,
     pub down: Tensor,
-    /// Of `gate` and `up` together, and of `down`. All experts have them, or none has.
+    /// The bias of `gate` and `up` together, and that of `down`. All experts have them, or none.
     pub biases: Option<[Vec<f32>; 2]>,
 }
 
@@ -58,13 +58,13 @@ impl Backend {
 
 /// One projection of every expert, in one format.
 struct Stack {
-    /// Each expert's in turn.
+    /// The weights of each expert in turn.
     parts: Vec<Tensor>,
     bias: Option<Vec<f32>>,
 }
 
-/// The stacks for the gate and up projections, which are one if their formats agree, and the last for
-/// the down projection.
+/// The stacks for the gate and up projections, which are one if their formats agree, and the last
+/// for the down projection.
 fn stacks(experts: &[Expert]) -> Vec<Stack> {
     let mut stacks = Vec::new();
     for Expert { gate, up, down, biases } in experts.iter().cloned() {

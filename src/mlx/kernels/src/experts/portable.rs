@@ -9,7 +9,7 @@ use crate::{Activation, ActivationOp, Backend};
 /// From this many pairs of a token and an expert on, sorting them by expert pays.
 const SORT_FROM: usize = 64;
 
-/// On CUDA, MLX's product for sorted pairs finds each expert by a 32-bit offset.
+/// On CUDA, MLX's matmul for sorted pairs finds each expert by a 32-bit offset.
 const MAX_SORTED_BYTES: usize = 1 << 31;
 
 pub struct Stacked {
@@ -48,7 +48,7 @@ impl Stacked {
         })
     }
 
-    /// Row `i` of `x` through expert `ids[i]`.
+    /// Runs row `i` of `x` through expert `ids[i]`.
     fn run(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
         let halves = self.gate_up.iter().map(|projection| projection.apply(x, ids, sorted));
         let both = ops::concatenate(&halves.collect::<Result<Vec<_>>>()?, 1)?;
@@ -74,7 +74,8 @@ impl Projection {
     }
 
     fn apply(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
-        // Not `expand_dims`: MLX's grouped product takes that axis's stride, 1, for the row length.
+        // Avoid `expand_dims`: MLX's grouped matmul takes that axis's stride, 1, for the
+        // row length.
         let x = x.reshape(&[x.dim(0), 1, -1])?;
         let y = match &self.weights {
             Weights::Plain(weights) => ops::gather_mm(

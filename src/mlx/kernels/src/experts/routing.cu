@@ -2,7 +2,7 @@
 
 constexpr int GROUP = EXPERTS / GROUPS;
 
-// Without NaN, every rank is taken exactly once.
+// Maps NaN to minus infinity, so that every rank is taken exactly once.
 __device__ inline float ordered(float x) { return x == x ? x : -infinity(); }
 
 __device__ inline int rank_of(int own, const float* values, int count) {

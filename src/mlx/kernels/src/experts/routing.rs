@@ -1,4 +1,4 @@
-//! Which experts each token uses, and the share of each in its output. Ties go to the lower id.
+//! Which experts each token uses, and their routing weights (shares). Ties go to the lower id.
 
 use anyhow::{Result, ensure};
 use mlx_rs::ops::indexing::TryIndexOp;
@@ -19,18 +19,18 @@ const TINY: f32 = 1e-20;
 #[derive(Clone, Debug)]
 pub struct Routing {
     pub chosen: usize,
-    /// The shares of the chosen experts are made to add up to one.
+    /// Whether the shares of the chosen experts are scaled to add up to one.
     pub renormalises: bool,
-    /// Without it, scores are a softmax of the logits.
+    /// If `None`, the scores are a softmax of the logits.
     pub sigmoid: Option<SigmoidScores>,
 }
 
 /// DeepSeek-V3's scores (arXiv 2412.19437).
 #[derive(Clone, Debug)]
 pub struct SigmoidScores {
-    /// Added to each expert's score to choose, but not to its share.
+    /// A bias on each expert's score that affects which are chosen, but not their shares.
     pub correction: Vec<f32>,
-    /// Equal runs of experts, each rated by the sum of its best two.
+    /// The experts form this many equal groups, each rated by the sum of its best two.
     pub groups: usize,
     /// Experts are chosen from this many of the best groups.
     pub chosen_groups: usize,
@@ -167,7 +167,7 @@ fn close_groups(ratings: Array, scores: &SigmoidScores) -> Result<Array> {
     Ok(ops::select(open, grouped, Array::from_f32(f32::NEG_INFINITY))?.reshape(ratings.shape())?)
 }
 
-/// A sort, unlike a partition, settles ties by id.
+/// Orders the experts best first. A sort, unlike a partition, settles ties by id.
 fn best_first(ratings: &Array) -> Result<Array> {
     Ok(ops::argsort_axis(ratings.negative()?, 1)?)
 }

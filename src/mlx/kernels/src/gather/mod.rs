@@ -7,7 +7,7 @@ use crate::Backend;
 use crate::backend::Kernels;
 use crate::cuda::{Kernel, Source};
 
-/// MLX's own version is exact and quick, but on CUDA it takes seconds to compile for each type.
+/// A row gather. MLX's own is exact and quick, but on CUDA takes seconds to compile for each type.
 pub struct Gather(Option<Kernel<2, 1>>);
 
 impl Backend {
@@ -25,7 +25,7 @@ impl Backend {
 }
 
 impl Gather {
-    /// `[rows, width]` and `[count]` of u32 under `rows`, to `[count, width]`.
+    /// Takes `[rows, width]` and `[count]` u32 ids below `rows`, and returns `[count, width]`.
     pub fn rows(&self, table: &Array, ids: &Array) -> Result<Array> {
         let Some(kernel) = &self.0 else { return Ok(table.take_axis(ids, 0)?) };
         let bytes = table.view_dtype(Dtype::Uint8)?;

@@ -20,7 +20,7 @@ pub trait HeadMatrices {
 pub struct HeadWeights {
     /// One for each head, `[outputs, inputs]`.
     pub tensors: Vec<Tensor>,
-    /// They are `[inputs, outputs]` instead.
+    /// Whether the tensors are `[inputs, outputs]` instead.
     pub transposed: bool,
 }
 
@@ -33,7 +33,7 @@ impl Backend {
             Kernels::Cpu(workers) => with_stored!(self.float(), |W| {
                 Box::new(cpu::Panels::<W>::load(weights, workers.clone())?)
             }),
-            // MLX's batched product is cuBLAS's.
+            // On CUDA, MLX's batched matmul already uses cuBLAS.
             _ => Box::new(portable::Batched::load(self, weights)?),
         })
     }

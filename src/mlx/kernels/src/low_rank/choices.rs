@@ -8,7 +8,7 @@ use anyhow::Result;
 use mlx_rs::Array;
 use slabserve_core::AdapterId;
 
-/// By default no token has one.
+/// The LoRA adapter of each token. By default no token has one.
 #[derive(Default)]
 pub struct AdapterChoices {
     groups: Arc<[Group]>,

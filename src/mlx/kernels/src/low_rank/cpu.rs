@@ -1,4 +1,5 @@
-//! One thread takes a few tokens of one adapter through both products, so nothing waits between them.
+//! One thread takes a few tokens of one adapter through both matmuls, so no barrier is needed
+//! between them.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use mlx_rs::{Array, Dtype};
 use pulp::Simd;
 
 use super::choices::{Group, tiles};
-use super::{AdapterChoices, Addition, Factors};
+use super::{AdapterChoices, Factors, LoraKernel};
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Stored, Workers, accumulate, node, vectorized,
     with_tile_rows,
@@ -25,7 +26,7 @@ struct Packed<W> {
     /// The panels of `down` and then of each span, in the order in which they are read.
     panels: Vec<[W; PANEL]>,
     scales: Vec<f32>,
-    /// Outputs and ranks.
+    /// The outputs and the ranks of each span.
     spans: Vec<[Range<usize>; 2]>,
 }
 
@@ -65,7 +66,7 @@ impl<W: Stored> Panels<W> {
     }
 }
 
-/// Rows of `depth` values, as `[panel][depth]`.
+/// Packs rows of `depth` values, as `[panel][depth]`.
 fn pack<W: Stored>(rows: &[f32], depth: usize) -> Vec<[W; PANEL]> {
     let mut panels = vec![[W::zeroed(); PANEL]; (rows.len() / depth).div_ceil(PANEL) * depth];
     for (index, row) in rows.chunks(depth).enumerate() {
@@ -82,7 +83,7 @@ impl<W: Stored> Packed<W> {
         let (mut rest, ranks) = (&self.panels[..], self.scales.len());
         let mut low = vec![0.0; ROWS * ranks];
         for (index, scales) in self.scales.chunks(PANEL).enumerate() {
-            for (r, [sums]) in next_product(simd, x, &mut rest).iter().enumerate() {
+            for (r, [sums]) in multiply_next_panel(simd, x, &mut rest).iter().enumerate() {
                 let low = &mut low[r * ranks + index * PANEL..];
                 for (rank, scale) in scales.iter().enumerate() {
                     low[rank] = sums.0[rank] * scale;
@@ -92,10 +93,10 @@ impl<W: Stored> Packed<W> {
         for [outputs, read] in &self.spans {
             let low: [_; ROWS] = from_fn(|r| &low[r * ranks..][read.clone()]);
             for first in outputs.clone().step_by(PANEL) {
-                let sums = next_product(simd, low, &mut rest);
+                let sums = multiply_next_panel(simd, low, &mut rest);
                 for r in 0..ROWS {
                     let (y, [Lanes(sums)]) = (&mut y[r][first..outputs.end], sums[r]);
-                    // A length that is known makes this two vector additions.
+                    // With a constant length, this compiles to two vector additions.
                     match y.first_chunk_mut::<PANEL>() {
                         Some(y) => *y = from_fn(|column| y[column] + sums[column]),
                         None => y.iter_mut().zip(sums).for_each(|(y, sum)| *y += sum),
@@ -106,9 +107,9 @@ impl<W: Stored> Packed<W> {
     }
 }
 
-/// `rows` times the first panel of `rest`, which it takes off.
+/// Multiplies `rows` by the first panel of `rest`, and advances `rest` past it.
 #[inline(always)]
-fn next_product<S: Simd, W: Stored, const ROWS: usize>(
+fn multiply_next_panel<S: Simd, W: Stored, const ROWS: usize>(
     simd: S,
     rows: [&[f32]; ROWS],
     rest: &mut &[[W; PANEL]],
@@ -119,7 +120,7 @@ fn next_product<S: Simd, W: Stored, const ROWS: usize>(
     sums
 }
 
-impl<W: Stored> Addition for Arc<Panels<W>> {
+impl<W: Stored> LoraKernel for Arc<Panels<W>> {
     fn add(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<Array> {
         let (panels, groups) = (self.clone(), choices.groups().clone());
         let [sum] = node([x, y], [(y.shape(), Dtype::Float32)], move |[x, y], [sum]| {

@@ -19,7 +19,8 @@ using Input = Pack<T, pack_size(INPUTS)>;
 using Up = Pack<T, 16 / sizeof(T)>;
 using OfTokens = Pack<float, TILE>;
 
-// Leaves each rank's scaled sums in `low`. Warps that few ranks leave idle take slices of the inputs.
+// Leaves each rank's scaled sums in `low`. If the ranks are too few to occupy every warp, the warps
+// split the inputs.
 template <int TOKENS>
 __device__ void go_down(const T* x, const T* down, const unsigned* scales, int ranks, const Tile& tile,
                         OfTokens* low) {

@@ -1,26 +1,26 @@
-//! One launch serves every adapter and both products, because a step is bound by the host.
+//! One launch serves every adapter and both matmuls, because a step is bound by the host.
 
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 
 use super::choices::tiles;
-use super::{AdapterChoices, Addition, Factors, Span, on_device};
+use super::{AdapterChoices, Factors, LoraKernel, Span, on_device};
 use crate::Backend;
 use crate::cuda::{Kernel, Source};
 
-/// So that a row of `up` is whole 16-byte loads.
+/// Ranks are padded to a multiple of this, so that a row of `up` is whole 16-byte loads.
 pub const RANK_MULTIPLE: usize = 8;
 
-/// Of one adapter in one fused product. Their sums must fit in shared memory.
+/// The most ranks of one adapter in one fused matmul. Their sums must fit in shared memory.
 const MAX_RANKS: usize = 2048;
 const THREADS: usize = 512;
-/// As `Tile` and `Adapter` in `cuda.cu`.
+/// These sizes match `Tile` and `Adapter` in `cuda.cu`.
 const TILE: usize = 4;
 const TILE_WORDS: usize = 2 + TILE;
 const ADAPTER_WORDS: usize = 6;
 
-/// About what a large card runs at once. Until there are this many, tokens get a block each and
-/// their outputs are split among more, although each of those repeats the first product.
+/// About as many thread blocks as a large GPU runs at once. Below this, each token gets a block and
+/// its outputs are split among more, although each of those repeats the first matmul.
 const BLOCKS: usize = 128;
 
 pub struct OneLaunch {
@@ -78,7 +78,7 @@ impl OneLaunch {
     }
 }
 
-impl Addition for OneLaunch {
+impl LoraKernel for OneLaunch {
     fn add(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<Array> {
         let table = &choices.tables(|| {
             let mut words = Vec::new();

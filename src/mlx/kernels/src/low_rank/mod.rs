@@ -1,6 +1,6 @@
-//! What LoRA adapters (arXiv 2106.09685) add to a product, where each token may have its own.
+//! Adds LoRA updates (arXiv 2106.09685) to a matmul's result. Each token may have its own adapter.
 //!
-//! It follows the product and never reads its weights, so those may be in any format.
+//! This runs after the base matmul and never reads its weights, so those may be in any format.
 
 mod choices;
 mod cpu;
@@ -24,24 +24,25 @@ pub struct Update {
     /// `[rank, inputs]`.
     pub down: Tensor,
     pub scale: f32,
-    /// Runs of `up`, each `[outputs, rank]` and with its first output in a fused product.
+    /// Runs of `up`, each `[outputs, rank]` and with its first output in a fused matmul.
     pub ups: Vec<(usize, Tensor)>,
 }
 
-/// Every adapter's updates to one product. They are kept in the model's float type.
+/// Every adapter's updates to one matmul. They are kept in the model's float type.
 pub struct LowRank {
-    kernel: Box<dyn Addition>,
-    /// Which adapters have any.
+    kernel: Box<dyn LoraKernel>,
+    /// Whether each adapter has an update to this matmul.
     updates: Vec<bool>,
     shape: [usize; 2],
 }
 
-trait Addition {
+trait LoraKernel {
     fn add(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<Array>;
 }
 
 impl LowRank {
-    /// `y` is the product of `x`. Tokens without an update keep their bits.
+    /// Adds the updates to `y`, the base matmul's result for `x`. Tokens without one keep
+    /// their bits.
     pub fn add(&self, x: &Array, y: Array, choices: &AdapterChoices) -> Result<Array> {
         if !choices.adapters().any(|adapter| self.updates.get(adapter) == Some(&true)) {
             return Ok(y);
@@ -54,12 +55,13 @@ impl LowRank {
 }
 
 impl Backend {
-    /// For a product of `[outputs, inputs]`. `adapters` are in the order of their ids.
+    /// Loads the updates to a matrix of `[outputs, inputs]`. `adapters` are in the order
+    /// of their ids.
     pub fn low_rank(&self, shape: [usize; 2], adapters: &[Vec<Update>]) -> Result<LowRank> {
         let read = |multiple| -> Result<Vec<_>> {
             adapters.iter().map(|updates| Factors::read(shape, updates, multiple)).collect()
         };
-        let kernel: Box<dyn Addition> = match &self.kernels {
+        let kernel: Box<dyn LoraKernel> = match &self.kernels {
             Kernels::Cpu(workers) => with_stored!(self.float(), |W| {
                 Box::new(cpu::Panels::<W>::new(shape, &read(1)?, workers.clone()))
             }),
@@ -72,12 +74,12 @@ impl Backend {
     }
 }
 
-/// All of one adapter's updates to a product, with their ranks side by side.
+/// All of one adapter's updates to a matmul, with their ranks side by side.
 #[derive(Default)]
 struct Factors {
     /// `[ranks, inputs]`.
     down: Vec<f32>,
-    /// One for each rank.
+    /// The scale of each rank.
     scales: Vec<f32>,
     spans: Vec<Span>,
 }
@@ -117,7 +119,7 @@ impl Factors {
     }
 }
 
-/// Rows of this width, in the device's memory and the model's float type.
+/// Uploads rows of this width to the device, in the model's float type.
 fn on_device(backend: &Backend, values: &[f32], width: usize) -> Result<Array> {
     let origin = Origin::Memory { bytes: bytemuck::cast_slice(values).to_vec().into(), offset: 0 };
     let shape = vec![values.len() / width, width];

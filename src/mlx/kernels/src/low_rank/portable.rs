@@ -1,9 +1,9 @@
-//! Two products for each adapter, on its own tokens.
+//! Runs two matmuls for each adapter, on that adapter's tokens.
 
 use anyhow::Result;
 use mlx_rs::{Array, ops};
 
-use super::{AdapterChoices, Addition, Factors, Span, on_device};
+use super::{AdapterChoices, Factors, LoraKernel, Span, on_device};
 use crate::Backend;
 
 pub struct Grouped {
@@ -39,7 +39,7 @@ impl Grouped {
     }
 }
 
-impl Addition for Grouped {
+impl LoraKernel for Grouped {
     fn add(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<Array> {
         let groups = choices.groups();
         // Each group's tokens, and last where each token lies once the groups are joined.

@@ -1,4 +1,5 @@
-//! What plain and quantised products share on the CPU. Both keep weights in panels of sixteen outputs.
+//! What plain and quantised matmuls share on the CPU. Both keep weights in panels of
+//! sixteen outputs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use crate::tensor::dims;
 const PIECE_BYTES: usize = 256 << 10;
 
 /// A matrix on the host, outside MLX's graph.
-pub trait Product: Send + Sync {
+pub trait CpuMatmul: Send + Sync {
     /// `[outputs, inputs]`.
     fn shape(&self) -> [usize; 2];
 
@@ -34,12 +35,12 @@ pub trait Product: Send + Sync {
     fn row(&self, id: usize, row: &mut [f32]);
 }
 
-/// The parts must be all plain, or all in one scheme.
+/// Loads a matrix for the CPU. The parts must be all unquantised, or all in one scheme.
 pub fn product(
     parts: &[Tensor],
     bias: Option<Vec<f32>>,
     workers: &Workers,
-) -> Result<Arc<dyn Product>> {
+) -> Result<Arc<dyn CpuMatmul>> {
     Ok(match parts[0].scheme() {
         Some(scheme) => Arc::new(CodePanels::load(parts, scheme, bias, workers)?),
         None => {
@@ -49,11 +50,11 @@ pub fn product(
 }
 
 pub struct InGraph {
-    pub product: Arc<dyn Product>,
+    pub product: Arc<dyn CpuMatmul>,
     pub workers: Arc<Workers>,
 }
 
-type Multiply = fn(&(dyn Product + 'static), &[f32], &mut [f32], &Workers);
+type Multiply = fn(&(dyn CpuMatmul + 'static), &[f32], &mut [f32], &Workers);
 
 impl InGraph {
     fn project(&self, x: &Array, multiply: Multiply) -> Result<Array> {
@@ -69,11 +70,11 @@ impl InGraph {
 
 impl Matrix for InGraph {
     fn apply(&self, x: &Array) -> Result<Array> {
-        self.project(x, Product::multiply)
+        self.project(x, CpuMatmul::multiply)
     }
 
     fn apply_finely(&self, x: &Array) -> Result<Array> {
-        self.project(x, Product::multiply_finely)
+        self.project(x, CpuMatmul::multiply_finely)
     }
 
     fn rows(&self, ids: &Array) -> Result<Array> {
@@ -90,7 +91,7 @@ impl Matrix for InGraph {
     }
 }
 
-/// A product's result, which threads fill a tile at a time.
+/// A matmul's result, which threads fill a tile at a time.
 pub struct Outputs<'a> {
     values: Disjoint<'a, f32>,
     address: usize,
@@ -124,12 +125,12 @@ impl<'a> Outputs<'a> {
     ) {
         let column = panel * PANEL;
         let width = (PANELS * PANEL).min(self.width - column);
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller guarantees that no other thread stores these outputs.
         let place = |row: usize, width: usize| unsafe {
             let start = (token + row) * self.width + column;
             self.values.part(start..start + width)
         };
-        // A length known here makes a few stores, where any other would be a call.
+        // A constant length compiles to a few stores, where any other would be a call.
         if width == PANELS * PANEL {
             for (row, sums) in sums.iter().enumerate() {
                 place(row, PANELS * PANEL).copy_from_slice(bytemuck::cast_slice(sums));
@@ -142,7 +143,7 @@ impl<'a> Outputs<'a> {
     }
 }
 
-/// Memory for `count` panels, which `fill` gets one by one, as zeros.
+/// Allocates `count` zeroed panels, and calls `fill` on each.
 pub fn map_panels(
     count: usize,
     bytes: usize,
@@ -159,7 +160,7 @@ pub fn map_panels(
     Ok(memory)
 }
 
-/// Which rows of which parts are these `rows` of their stack.
+/// Maps `rows` of the stacked parts to the parts that hold them, and the rows within each.
 pub fn rows_of_parts(
     parts: &[Tensor],
     rows: Range<usize>,

@@ -1,5 +1,5 @@
-//! Plain weights on the CPU, packed at load into panels of sixteen outputs, `[panel][input][output]`,
-//! so that a product reads them once, in order.
+//! Unquantised weights on the CPU, packed at load into panels of sixteen outputs,
+//! `[panel][input][output]`, so that a matmul reads them once, in order.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use pulp::Simd;
 
-use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use super::cpu::{CpuMatmul, Outputs, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
     Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Prefetch, Stored, Workers, accumulate, from_fn,
     vectorized, wide_vectors, widest, with_features, with_tile_rows,
@@ -58,7 +58,7 @@ fn pack<W: Stored>(parts: &[Tensor], first: usize, panel: &mut [[W; PANEL]]) -> 
     Ok(())
 }
 
-impl<W: Stored> Product for Panels<W> {
+impl<W: Stored> CpuMatmul for Panels<W> {
     fn shape(&self) -> [usize; 2] {
         [self.outputs, self.inputs]
     }
@@ -106,7 +106,7 @@ struct Job<'a, W> {
 }
 
 impl<W: Stored> Job<'_, W> {
-    /// Takes `panels` by `PANELS`, and returns those left over.
+    /// Multiplies `panels` in groups of `PANELS`, and returns those left over.
     fn run<S: Simd, const PANELS: usize>(
         &self,
         simd: S,
@@ -120,7 +120,7 @@ impl<W: Stored> Job<'_, W> {
         }
     }
 
-    /// For a single tile, which is as fast as the weights arrive from memory.
+    /// Multiplies a single tile, which is bound by how fast the weights arrive from memory.
     fn stream<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
@@ -141,7 +141,7 @@ impl<W: Stored> Job<'_, W> {
         )
     }
 
-    /// Passes several tiles over each panel. Only f16 is dear enough to widen beforehand.
+    /// Passes several tiles over each panel. Only f16 is costly enough to widen beforehand.
     fn reuse<S: Simd, const PANELS: usize>(
         &self,
         simd: S,
@@ -174,7 +174,8 @@ impl<W: Stored> Job<'_, W> {
         panels
     }
 
-    /// Meanwhile each tile fetches its share of the next panels.
+    /// Runs every tile over a group of panels, while each tile prefetches its share of
+    /// the next group.
     fn pass_over<S: Simd, V: Stored, const PANELS: usize>(
         &self,
         simd: S,

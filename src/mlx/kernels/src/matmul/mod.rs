@@ -8,7 +8,7 @@ mod packed;
 mod portable;
 
 use anyhow::{Result, bail, ensure};
-pub(crate) use cpu::{Product, product};
+pub(crate) use cpu::{CpuMatmul, product};
 use mlx_rs::{Array, ops};
 pub(crate) use packed::Packed;
 pub(crate) use portable::stack;
@@ -20,7 +20,8 @@ pub trait Matrix {
     /// `[tokens, inputs]` to `[tokens, outputs]`: `x · Wᵀ + bias`.
     fn apply(&self, x: &Array) -> Result<Array>;
 
-    /// The same, where a small error would be costly: a kernel that rounds `x` makes up for that.
+    /// Like `apply`, for where a small error is costly: a kernel that quantises `x`
+    /// corrects for that.
     fn apply_finely(&self, x: &Array) -> Result<Array> {
         self.apply(x)
     }
@@ -30,7 +31,7 @@ pub trait Matrix {
 }
 
 impl Backend {
-    /// Stacks `parts`, each `[outputs, inputs]`, so that one product serves them all.
+    /// Stacks `parts`, each `[outputs, inputs]`, so that one matmul serves them all.
     pub fn matrix(&self, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Box<dyn Matrix>> {
         let same_inputs =
             |part: &Tensor| part.shape.len() == 2 && part.shape[1] == parts[0].shape[1];
@@ -61,7 +62,8 @@ impl Backend {
     }
 }
 
-/// Each with its part of the bias. A checkpoint may give, say, only the values more bits.
+/// Groups consecutive parts that have one format, each group with its part of the bias. A
+/// checkpoint may give more bits to, say, only the value projection.
 pub(crate) fn runs_of_one_format(
     parts: &[Tensor],
     mut bias: Option<Vec<f32>>,

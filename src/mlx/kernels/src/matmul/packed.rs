@@ -18,7 +18,7 @@ use crate::{Backend, Codes, Device, Float, Origin, Scheme, Tensor};
 /// A thread reads about this many weights at a time.
 const PIECE_WEIGHTS: usize = 1 << 20;
 
-/// A GPU makes up random matrices of more weights than this itself.
+/// A GPU generates random matrices of more weights than this itself.
 const INVENTS_ABOVE: usize = 1 << 22;
 
 pub struct Packed {
@@ -28,7 +28,8 @@ pub struct Packed {
     /// `[outputs, groups]`.
     pub scales: Array,
     pub biases: Option<Array>,
-    /// On CUDA, MLX's quantised products take over a minute to compile, and are then slower.
+    /// Set on CUDA, where MLX's quantised matmuls take over a minute to compile and are then slower
+    /// than dequantising.
     dequantizes: bool,
 }
 
@@ -40,7 +41,7 @@ pub struct Linear {
 }
 
 impl Packed {
-    /// All the parts' rows, evaluated.
+    /// Loads all the parts' rows, and evaluates them.
     pub fn load(backend: &Backend, parts: &[Tensor], scheme: Scheme) -> Result<Self> {
         let (rows, inputs) = (parts.iter().map(|part| part.shape[0]).sum(), parts[0].shape[1]);
         let [bytes, groups] = [inputs * scheme.bits() / 8, inputs / scheme.group()];
@@ -131,7 +132,7 @@ impl Packed {
         })
     }
 
-    /// For a stack of matrices: `x[i] · W[ids[i]]ᵀ`.
+    /// Computes `x[i] · W[ids[i]]ᵀ` for a stack of matrices.
     pub fn multiply_each(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
         if self.dequantizes {
             return Ok(ops::gather_mm(
@@ -160,7 +161,7 @@ impl Packed {
     }
 }
 
-/// mlx-rs offers these operations only for the affine mode.
+/// Calls MLX's C API directly, because mlx-rs offers these operations only for the affine mode.
 fn call(operation: impl FnOnce(*mut mlx_array, sys::mlx_stream) -> c_int) -> Result<Array> {
     let mut result = or_none(None);
     let status = operation(&mut result, Stream::thread_local_or_default().as_ptr());
@@ -173,7 +174,7 @@ fn or_none(array: Option<&Array>) -> mlx_array {
     array.map_or(mlx_array { ctx: null_mut() }, Array::as_ptr)
 }
 
-/// On all cores, since rounding a large model takes one core minutes.
+/// Reads the parts on all cores, since quantising a large model takes one core minutes.
 fn read(parts: &[Tensor], rows: usize) -> Result<Rows> {
     let step = PIECE_WEIGHTS.div_ceil(parts[0].shape[1]);
     let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
@@ -207,7 +208,8 @@ fn random_source(tensor: &Tensor) -> Option<(u64, f32)> {
     Some((seed ^ ((*first as u64) << 32), spread))
 }
 
-/// Random codes, scales and biases, which the host would be slow to make and to send.
+/// Generates random codes, scales and biases on the device. The host would be slow to
+/// make and send them.
 fn invent(
     scheme: Scheme,
     float: Float,

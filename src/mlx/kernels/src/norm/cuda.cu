@@ -4,7 +4,8 @@ constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 constexpr int ROUNDS = (PACKS + THREADS - 1) / THREADS;
 using Packed = Pack<T, PACK>;
 
-// To add nothing, pass one array as `delta` and `nothing`: a second kernel takes seconds to compile.
+// To add nothing, pass one array as `delta` and `nothing`: a second kernel takes seconds
+// to compile.
 __device__ void run(const T* x, const T* delta, const T* nothing, const float* weight, T* sum, T* normed) {
   const size_t row = size_t(blockIdx.x) * PACKS;
   Packed values[ROUNDS];

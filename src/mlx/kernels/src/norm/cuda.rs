@@ -7,9 +7,9 @@ use crate::cuda::{Kernel, Source};
 
 pub struct Fused {
     width: i32,
-    /// Followed by the bias, if there is one.
+    /// The weight, followed by the bias if there is one.
     weight: Array,
-    /// Stands for a `delta` of zero.
+    /// A placeholder that is passed as `delta` when there is nothing to add.
     nothing: Array,
     kernel: Kernel<4, 2>,
 }

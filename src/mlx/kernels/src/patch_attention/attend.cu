@@ -7,7 +7,7 @@ struct alignas(16) Piece {
   int first_query, end_query, first_key, end_key;
 };
 
-// By one warp.
+// One warp loads a page of keys and values.
 __device__ inline void load_page(Tile& page, const T* keys, int first, int end) {
 #pragma unroll
   for (int round = 0; round < STEPS; round++) {

@@ -1,4 +1,5 @@
-//! An online softmax over stretches of keys, which a few dozen queries read while they are in cache.
+//! An online softmax over stretches of keys, which a few dozen queries read while they
+//! are in cache.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use mlx_rs::{Array, Dtype};
 use pulp::Simd;
 
-use super::{PatchSpec, Prepared, Run, Version, all_queries, pieces};
+use super::{PatchKernel, PatchSpec, Prepared, Run, all_queries, pieces};
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Workers, accumulate, math, node, vectorized,
     widest,
@@ -54,7 +55,7 @@ impl Layout {
     }
 }
 
-impl Version for Tiled {
+impl PatchKernel for Tiled {
     fn prepare(&self, qkv: &Array, rotations: &Array) -> Result<Array> {
         let (layout, workers) = (Layout::new(self.spec, qkv.dim(0) as usize), self.workers.clone());
         let shape = dims([self.spec.heads * 3 * layout.part_len() / PANEL + 1, PANEL]);
@@ -123,7 +124,8 @@ impl Layout {
         }
     }
 
-    /// A row of `columns` for each query. The last tile is filled up by repeating the last query.
+    /// Returns a row of `columns` for each query. The last tile is filled up by repeating
+    /// the last query.
     #[inline(always)]
     fn attend<S: Simd>(
         self,

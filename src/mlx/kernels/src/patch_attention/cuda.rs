@@ -1,13 +1,13 @@
 use anyhow::Result;
 use mlx_rs::Array;
 
-use super::{PatchSpec, Prepared, Run, Version, all_queries, pieces};
+use super::{PatchKernel, PatchSpec, Prepared, Run, all_queries, pieces};
 use crate::cuda::{Kernel, Source};
 use crate::device::compute_capability;
 use crate::tensor::dims;
 use crate::{Backend, Float};
 
-/// Four warps of sixteen.
+/// Four warps take sixteen queries each.
 const PIECE_QUERIES: usize = 64;
 
 /// Wider heads would not fit the shared memory that a kernel gets without asking.
@@ -57,8 +57,8 @@ impl Flash {
     }
 }
 
-impl Version for Flash {
-    /// The layout stays as it is.
+impl PatchKernel for Flash {
+    /// Applies RoPE, and leaves the layout as it is.
     fn prepare(&self, qkv: &Array, rotations: &Array) -> Result<Array> {
         let outputs = [(qkv.shape(), qkv.dtype())];
         self.prepare.launch([qkv.dim(0) as usize, 1], [qkv, rotations], outputs).map(|[it]| it)

@@ -16,14 +16,14 @@ use crate::backend::Kernels;
 
 pub struct PatchAttention {
     spec: PatchSpec,
-    version: Box<dyn Version>,
+    version: Box<dyn PatchKernel>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct PatchSpec {
     pub heads: usize,
     pub head_dim: usize,
-    /// As in [`crate::AttentionSpec`].
+    /// The number of rotated pairs, as in [`crate::AttentionSpec`].
     pub frequencies: usize,
 }
 
@@ -40,7 +40,7 @@ pub struct Run {
     pub keys: Range<usize>,
 }
 
-trait Version {
+trait PatchKernel {
     fn prepare(&self, qkv: &Array, rotations: &Array) -> Result<Array>;
 
     fn attend(&self, prepared: &Prepared, runs: &[Run]) -> Result<Array>;
@@ -53,7 +53,7 @@ impl Backend {
             "heads of size {} cannot be rotated",
             spec.head_dim
         );
-        let version: Box<dyn Version> = match &self.kernels {
+        let version: Box<dyn PatchKernel> = match &self.kernels {
             Kernels::Cpu(workers) => Box::new(cpu::Tiled { spec, workers: workers.clone() }),
             Kernels::Cuda(_) if cuda::Flash::suits(self, spec)? => {
                 Box::new(cuda::Flash::new(self, spec)?)
@@ -80,7 +80,7 @@ impl PatchAttention {
         let are_sound = !runs.is_empty()
             && runs.iter().all(|run| is_inside(&run.queries) && is_inside(&run.keys))
             && runs.windows(2).all(|pair| pair[0].queries.end == pair[1].queries.start);
-        ensure!(are_sound, "the runs do not fit a picture of {} patches", prepared.patches);
+        ensure!(are_sound, "the runs do not fit an image of {} patches", prepared.patches);
         self.version.attend(prepared, runs)
     }
 }

@@ -2,12 +2,12 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, fast, ops};
 
-use super::{PatchSpec, Prepared, Run, Version};
+use super::{PatchKernel, PatchSpec, Prepared, Run};
 use crate::tensor::dims;
 
 pub struct Builtin(pub PatchSpec);
 
-impl Version for Builtin {
+impl PatchKernel for Builtin {
     /// `[3, heads, patches, head_dim]`.
     fn prepare(&self, qkv: &Array, rotations: &Array) -> Result<Array> {
         let [heads, head_dim, half] = dims([self.0.heads, self.0.head_dim, self.0.frequencies]);

@@ -1,7 +1,7 @@
 //! Quantised weights in MLX's formats, before any kernel has taken them.
 //!
-//! A row is cut into groups. Each weight is a code of a few bits, and each group has the factors that
-//! turn its codes into values.
+//! A row is cut into groups. Each weight is a code of a few bits, and each group has the factors
+//! that turn its codes into values.
 
 mod rounding;
 
@@ -40,15 +40,15 @@ pub struct Quantized {
 pub enum Codes {
     /// Packed from the lowest bit up, with a scale and a bias for each group.
     Affine { packed: Bytes, scales: Tensor, biases: Tensor },
-    /// Packed likewise, with a byte for each group.
+    /// Packed from the lowest bit up, with an exponent byte for each group.
     Mxfp4 { packed: Bytes, exponents: Bytes },
-    /// Made from this matrix as it is read.
+    /// Quantised from this matrix as it is read.
     Rounded(Tensor),
-    /// For values within about `spread` of zero.
+    /// Random codes, for values within about `spread` of zero.
     Random { seed: u64, spread: f32 },
 }
 
-/// A file, from this byte on.
+/// The contents of a file, from `offset` on.
 #[derive(Clone, Debug)]
 pub struct Bytes {
     pub file: Arc<File>,
@@ -79,12 +79,12 @@ impl Scheme {
         if let Self::Affine { group, .. } = self { group } else { 32 }
     }
 
-    /// Of one group's factors.
+    /// The size of one group's scale and bias, or of its exponent.
     pub fn factor_bytes(self, float: Float) -> usize {
         if self == Self::Mxfp4 { 1 } else { 2 * float.bytes() }
     }
 
-    /// Of `count` weights with their factors.
+    /// The size of `count` weights with their factors.
     pub fn bytes(self, count: usize, float: Float) -> usize {
         count / self.group() * (self.group() * self.bits() / 8 + self.factor_bytes(float))
     }
@@ -108,7 +108,7 @@ impl std::fmt::Display for Scheme {
 }
 
 impl Tensor {
-    /// `float` is that of the scales.
+    /// Makes a quantised tensor. `float` is the type of the scales.
     pub fn from_codes(shape: &[usize], float: Float, scheme: Scheme, codes: Codes) -> Self {
         let origin = Origin::Quantized { whole: Arc::new(Quantized { scheme, codes }), first: 0 };
         Self { shape: shape.to_vec(), float, origin }
@@ -119,8 +119,8 @@ impl Tensor {
         Some(whole.scheme)
     }
 
-    /// Leaves as it is a matrix that is already quantised, or whose rows are not whole groups.
-    /// Only random weights can be made mxfp4.
+    /// Quantises the matrix, unless it is already quantised or its rows are not whole groups. Only
+    /// random weights can be made mxfp4.
     pub fn quantized(self, scheme: Scheme) -> Self {
         let codes = match self.origin {
             _ if !self.width().is_multiple_of(scheme.group()) => return self,
@@ -186,7 +186,7 @@ impl Rows {
         self.codes(scheme.bits()).into_iter().enumerate().map(value).collect()
     }
 
-    /// A byte for each.
+    /// Unpacks the codes into one byte each.
     pub fn codes(&self, bits: usize) -> Vec<u8> {
         let eight = |bytes: &[u8]| -> [u8; 8] {
             let word = bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));

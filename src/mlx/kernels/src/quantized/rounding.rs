@@ -5,8 +5,8 @@ use crate::cpu::{Stored, math, vectorized};
 
 const MAX_GROUP: usize = 128;
 
-/// How far each end of a group's range is moved in, in steps between codes. Every pair of them puts
-/// the codes elsewhere among the values, and the best pair errs about a tenth less than the first.
+/// How far each end of a group's range is moved in, in steps between codes. Each pair of insets
+/// puts the codes elsewhere among the values, and the best has about a tenth less error than none.
 const INSETS: [f32; 4] = [0.0, 0.2, 0.4, 0.6];
 
 /// Appends `values` in an affine `scheme`, with factors that are exact in `W`.
@@ -37,12 +37,12 @@ fn best_factors<W: Stored>(values: &[f32], top: f32, room: &mut [f32]) -> [f32; 
     for low in INSETS {
         for high in INSETS {
             let factors = [step * (top - low - high) / top, least + low * step];
-            best.challenge::<W>(factors, values, top, room);
+            best.keep_if_better::<W>(factors, values, top, room);
         }
     }
     nearest_codes(values, best.factors, top, room);
     if let Some(refitted) = fit(values, room) {
-        best.challenge::<W>(refitted, values, top, room);
+        best.keep_if_better::<W>(refitted, values, top, room);
     }
     best.factors
 }
@@ -53,9 +53,9 @@ struct Candidate {
 }
 
 impl Candidate {
-    /// Takes these factors, as they would be stored, if they err less.
+    /// Adopts these factors, rounded as they would be stored, if they have less error.
     #[inline(always)]
-    fn challenge<W: Stored>(
+    fn keep_if_better<W: Stored>(
         &mut self,
         factors: [f32; 2],
         values: &[f32],

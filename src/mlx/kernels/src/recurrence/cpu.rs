@@ -1,5 +1,5 @@
-//! The columns of a state never mix. So it is kept as panels, and one panel at a time stays in the
-//! L1 cache while all of a row's tokens pass over it.
+//! The columns of a state never mix. So the state is kept as panels, and one panel at a time stays
+//! in the L1 cache while all of a row's tokens pass over it.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 use pulp::Simd;
 
-use super::{LENGTH_EPS, RecurrenceSpec, Rule, Version};
+use super::{LENGTH_EPS, RecurrenceKernel, RecurrenceSpec, Rule};
 use crate::batch::RecurrentRow;
 use crate::cpu::{
     Disjoint, Lanes, PANEL, Prefetch, Workers, accumulate, aligned, math, node, widest,
@@ -25,17 +25,17 @@ pub struct ByPanel {
 
 type Line = [f32; PANEL];
 
-/// A head has its panels, and then `room` notes.
+/// The lines that a head takes: its panels, and then a note for each of `room` draft tokens.
 fn head_lines(spec: &RecurrenceSpec, room: usize) -> usize {
     spec.value_panels() * spec.key_dim + room * note_lines(spec)
 }
 
-/// A note has each panel's update, and then the decay and the key.
+/// A note records one draft token: each panel's update, and then the decay and the key.
 fn note_lines(spec: &RecurrenceSpec) -> usize {
     spec.value_panels() + (1 + spec.key_dim).div_ceil(PANEL)
 }
 
-impl Version for ByPanel {
+impl RecurrenceKernel for ByPanel {
     fn head_floats(&self) -> usize {
         head_lines(&self.spec, self.room) * PANEL
     }
@@ -95,12 +95,12 @@ struct Token<'a> {
     q: &'a [f32],
     k: &'a [f32],
     v: &'a [f32],
-    /// What `q` and `k` stand multiplied by.
+    /// The factors by which `q` and `k` are still to be multiplied.
     q_scale: f32,
     k_scale: f32,
     q_dot_k: f32,
     decay: f32,
-    /// Beta or the step.
+    /// Beta for the delta rule, or the time step for the selective scan.
     gain: f32,
 }
 
@@ -148,13 +148,13 @@ impl Job<'_> {
 
             let columns = panel * PANEL..spec.value_dim.min((panel + 1) * PANEL);
             for (n, token) in tokens.iter().enumerate() {
-                let (guess, scratch) =
-                    (n.checked_sub(row.certain()), bytemuck::cast_slice_mut(&mut scratch));
-                if guess == Some(0) {
+                let (draft_index, scratch) =
+                    (n.checked_sub(row.non_draft_tokens()), bytemuck::cast_slice_mut(&mut scratch));
+                if draft_index == Some(0) {
                     scratch.copy_from_slice(state);
                 }
-                let state = if guess.is_some() { scratch } else { &mut *state };
-                // Both products are of the old state, so that it is read once and written once.
+                let state = if draft_index.is_some() { scratch } else { &mut *state };
+                // Both dot products use the old state, so that it is read once and written once.
                 let mut sums = [[Lanes::default()]; 2];
                 accumulate(
                     simd,
@@ -174,8 +174,8 @@ impl Job<'_> {
                     update[c] = token.k_scale * u;
                 }
                 advance(simd, state, token.decay, token.k, update);
-                if let Some(guess) = guess {
-                    notes[guess * note_lines + panel] = update;
+                if let Some(draft_index) = draft_index {
+                    notes[draft_index * note_lines + panel] = update;
                 }
                 let index = row.tokens.start + n;
                 let start = index * spec.output_width() + head * spec.value_dim + columns.start;

@@ -11,8 +11,8 @@
 //! out   = Sᵀq + skip * v
 //! ```
 //!
-//! A draft's tokens are left out of the stored `S`. The slot notes the `decay`, `k` and `u` of each,
-//! and the next row applies those that were accepted. That gives the very same `S`.
+//! Draft tokens are not applied to the stored `S`. The slot keeps a note of each one's `decay`, `k`
+//! and `u`, and the next row replays those that were accepted. That gives exactly the same `S`.
 
 mod cpu;
 mod cuda;
@@ -36,7 +36,7 @@ const LENGTH_EPS: f32 = 1e-6;
 #[derive(Clone, Debug)]
 pub struct RecurrenceSpec {
     pub rule: Rule,
-    /// Each is shared by a run of `heads.len() / key_heads` heads.
+    /// Each key head is shared by `heads.len() / key_heads` consecutive heads.
     pub key_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
@@ -61,12 +61,12 @@ pub struct Head {
 
 pub struct Recurrence {
     backend: Backend,
-    version: Box<dyn Version>,
+    version: Box<dyn RecurrenceKernel>,
     spec: RecurrenceSpec,
 }
 
-trait Version {
-    /// Of one head's matrix and notes, in this version's layout.
+trait RecurrenceKernel {
+    /// The number of floats in one head's matrix and notes, in this version's layout.
     fn head_floats(&self) -> usize;
 
     fn apply(&self, controls: &Array, qkv: &Array, batch: &Batch, slab: &mut Slab)
@@ -87,7 +87,7 @@ impl Backend {
         );
         let [least, most] = spec.step_limits;
         ensure!(least <= most && most.is_finite(), "the limits of the time step are out of order");
-        let version: Box<dyn Version> = match &self.kernels {
+        let version: Box<dyn RecurrenceKernel> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
             Kernels::Cpu(workers) => Box::new(cpu::ByPanel {
@@ -102,8 +102,8 @@ impl Backend {
 
 impl Recurrence {
     /// `qkv` is all queries, all keys, then all values. `controls` may have any width: its last
-    /// columns are each head's raw step, after each head's raw beta if the rule has one.
-    /// Gives `[tokens, heads * value_dim]`. What padding tokens get is arbitrary.
+    /// columns are each head's raw step, after each head's raw beta if the rule has one. Returns
+    /// `[tokens, heads * value_dim]`. The output for padding tokens is arbitrary.
     pub fn apply(
         &self,
         qkv: &Array,
@@ -130,7 +130,7 @@ impl Stateful for Recurrence {
     }
 
     fn new_slab(&self, slots: usize) -> Result<Slab> {
-        // On a CPU, one more leaves room to align.
+        // On a CPU, an extra slot leaves room to align the slab.
         let room = slots + usize::from(matches!(self.backend.kernels, Kernels::Cpu(_)));
         self.backend.slab(
             slots,

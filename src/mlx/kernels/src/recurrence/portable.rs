@@ -6,7 +6,7 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, fast, ops};
 
-use super::{Head, LENGTH_EPS, RecurrenceSpec, Rule, Version};
+use super::{Head, LENGTH_EPS, RecurrenceKernel, RecurrenceSpec, Rule};
 use crate::batch::RecurrentRow;
 use crate::slots::Slots;
 use crate::tensor::dims;
@@ -25,14 +25,14 @@ pub struct Stepped {
 struct Tables {
     slots: Slots,
     rows_in_round: Vec<i32>,
-    /// The tokens in the order of the rounds, and each token's place in that order.
+    /// The tokens in the order of the rounds, and each token's index in that order.
     order: Array,
     places: Array,
     /// For each round of replay, the rows that are in it, as `[rows, 1, 1, 1]`.
     replays: Vec<Array>,
     longest_draft: usize,
     has_draft: Array,
-    /// The place in the order of each token that a slot has room to note.
+    /// The index in `order` of each draft token that a slot has room to record.
     noted: Array,
 }
 
@@ -42,7 +42,7 @@ struct Inputs {
     k: Array,
     v: Array,
     decay: Array,
-    /// Beta or the step.
+    /// Beta for the delta rule, or the time step for the selective scan.
     gain: Array,
 }
 
@@ -112,7 +112,7 @@ impl Stepped {
         Ok((state, notes))
     }
 
-    /// A note is the decay, the key and the update.
+    /// A note records one draft token's decay, key and update.
     fn note_floats(&self) -> usize {
         1 + self.spec.key_dim + self.spec.value_dim
     }
@@ -151,7 +151,7 @@ impl Stepped {
     }
 }
 
-impl Version for Stepped {
+impl RecurrenceKernel for Stepped {
     fn head_floats(&self) -> usize {
         self.spec.key_dim * self.spec.value_dim + self.backend.draft_room * self.note_floats()
     }
@@ -194,7 +194,8 @@ impl Version for Stepped {
         finished.reverse();
 
         let output = ops::concatenate(&outputs, 0)?.add(inputs.v.multiply(&self.skip)?)?;
-        // Now, with the states: left for later, it would keep every round's state alive.
+        // Evaluate the output now, with the states. Left lazy, it would keep every
+        // round's state alive.
         mlx_rs::transforms::eval([&output, &finished[0]])?;
         let mut state = ops::concatenate(&finished, 0)?;
         let by_head = [state.dim(0), state.dim(1), -1];

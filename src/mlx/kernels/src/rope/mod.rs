@@ -23,12 +23,12 @@ pub trait Rope {
 }
 
 impl Backend {
-    /// `frequencies` are in radians a position. Cosines and sines are multiplied by `gain`.
+    /// `frequencies` are in radians per position. Cosines and sines are multiplied by `gain`.
     pub fn rope(&self, frequencies: Vec<f32>, gain: f32) -> Result<Box<dyn Rope>> {
         self.axial_rope(vec![0; frequencies.len()], frequencies, gain)
     }
 
-    /// Each frequency turns with one of a place's three axes.
+    /// M-RoPE: each frequency rotates by one of a position's three axes.
     pub fn axial_rope(
         &self,
         axes: Vec<usize>,

@@ -9,7 +9,7 @@ pub struct Angles {
     backend: Backend,
     /// For each axis in use: its own frequencies, and zeros in place of the others.
     frequencies: Vec<Array>,
-    /// All of them, for text, whose axes agree.
+    /// All the frequencies, for text, whose position is the same on every axis.
     together: Array,
     gain: Array,
 }

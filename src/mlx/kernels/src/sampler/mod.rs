@@ -1,6 +1,6 @@
-//! Draws one token for each row of logits, every row under its own settings.
+//! Samples one token for each row of logits, every row under its own settings.
 //!
-//! Each filter narrows a band of logits, so tokens that tie stay or go together. The draw walks the
+//! Each filter narrows a band of logits, so tokens that tie stay or go together. Sampling walks the
 //! kept tokens in the order of their ids. A kernel has no random state: the caller supplies it.
 
 mod cpu;
@@ -22,18 +22,18 @@ const RECORD_HEAD: usize = 4;
 /// Mirostat 1 fits Zipf's law to this many of the likeliest tokens.
 const ZIPF_TOKENS: usize = 100;
 
-trait Version {
-    /// `[inputs, width]` records. Rows of `logits` past the draws are padding.
+trait SamplerKernel {
+    /// Returns `[inputs, width]` records. Rows of `logits` past the inputs are padding.
     fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array>;
 }
 
 pub struct Sampler {
     backend: Backend,
-    version: Box<dyn Version>,
+    version: Box<dyn SamplerKernel>,
     vocabulary: u32,
 }
 
-/// Draws that have been launched.
+/// Sampling that has been launched but not yet read.
 pub struct PendingTokens {
     records: Array,
     width: usize,
@@ -43,7 +43,7 @@ pub struct PendingTokens {
 
 impl Backend {
     pub fn sampler(&self, vocabulary: usize) -> Result<Sampler> {
-        let version: Box<dyn Version> = match &self.kernels {
+        let version: Box<dyn SamplerKernel> = match &self.kernels {
             Kernels::Portable => Box::new(portable::Sorting),
             Kernels::Cuda(_) => Box::new(cuda::Bisecting::new(self, vocabulary)?),
             Kernels::Cpu(workers) => Box::new(cpu::Scanning(workers.clone())),
@@ -53,7 +53,7 @@ impl Backend {
 }
 
 impl Sampler {
-    /// `logits` is `[rows, vocabulary]`, with a row for each draw and perhaps padding.
+    /// Queues sampling. `logits` is `[rows, vocabulary]`: a row for each input, then any padding.
     pub fn launch(&self, logits: &Array, mut inputs: Vec<SamplingInput>) -> Result<PendingTokens> {
         ensure!(
             (1..=logits.dim(0) as usize).contains(&inputs.len()),
@@ -91,7 +91,7 @@ impl PendingTokens {
         row * self.width
     }
 
-    /// Waits for the draws. A row whose logits held NaN or had no finite maximum gives `None`.
+    /// Waits for the tokens. A row whose logits held NaN or had no finite maximum gives `None`.
     pub fn read(self) -> Result<Vec<Option<SampledToken>>> {
         let words = self.download.wait()?;
         let parse = |(record, count): (&[u32], usize)| {

@@ -1,4 +1,5 @@
-//! The second pass. A piece is some queries that share a KV head, and it reads each page once.
+//! The second pass: attention itself. Each thread takes a piece, which is some queries that share a
+//! KV head, and reads each page once for all of them.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -26,9 +27,9 @@ struct Piece<'a> {
 struct Query {
     position: usize,
     head: usize,
-    /// Of its scores so far, for each slot of a block.
+    /// The query's highest score so far, for each slot of a block.
     highest: Lanes,
-    /// Of its weights, likewise.
+    /// The sum of the query's softmax weights, for each slot of a block.
     totals: Lanes,
 }
 
@@ -75,7 +76,7 @@ impl<P: Pages> Layer<P> {
         }
         let results = Disjoint::new(results);
         self.workers.run(pieces.len(), |index| {
-            // The longest come last in a row; starting with them evens out the threads.
+            // A row's longest pieces come last. Starting with them balances the threads.
             let piece = &pieces[pieces.len() - 1 - index];
             SCRATCH.with_borrow_mut(|scratch| {
                 vectorized!(|_simd| self.prepare(piece, inputs, scratch));
@@ -106,7 +107,7 @@ impl<P: Pages> Layer<P> {
             self.rotate(query, inputs, token);
             if spec.latent.is_some() {
                 tail.copy_from_slice(&qkv[tails_at + head * tail.len()..][..tail.len()]);
-                self.pages.turn(tail);
+                self.pages.hadamard(tail);
             }
             vector.iter_mut().for_each(|element| *element *= spec.scale);
             let highest = Lanes([self.sink(head); PANEL]);
@@ -204,7 +205,7 @@ impl<P: Pages> Layer<P> {
             for (results, sums) in result.chunks_mut(PANEL).zip(scratch.sums.chunks(count)) {
                 results.iter_mut().zip(sums[q].0).for_each(|(result, sum)| *result = sum / total);
             }
-            self.pages.turn(result);
+            self.pages.hadamard(result);
         }
     }
 
@@ -235,7 +236,7 @@ fn multiply<S: Simd, W: Stored>(
     }
 }
 
-/// A page's values, laid out as its keys are.
+/// Transposes a page's values into the layout of its keys.
 #[inline(always)]
 fn transpose<S: Simd, W: Stored>(simd: S, values: &[[W; PANEL]], keys: &mut [Lanes]) {
     for (panel, keys) in

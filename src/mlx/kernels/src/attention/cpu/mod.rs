@@ -1,7 +1,7 @@
-//! Keys and values are kept as matmul panels, so both products of attention use its inner loop.
+//! Keys and values are kept as matmul panels, so both matmuls of attention use its inner loop.
 //!
 //! Even the current chunk is read back from the slab, and every sum runs over absolute positions,
-//! so a token's result does not depend on how its prompt was cut.
+//! so a token's result does not depend on how its prompt was chunked.
 
 mod attend;
 mod pages;
@@ -13,10 +13,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
-use pages::{Coded, Floats, Pages, Rows};
+use pages::{Floats, Pages, QuantizedPages, Rows};
 use slabserve_core::{BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, KvFormat, Reach, checked_pairs};
+use super::{Attention, AttentionSpec, AttentionWindow, KvFormat, checked_pairs};
 use crate::cpu::{Workers, aligned, node, with_stored};
 use crate::slab::FENCE;
 use crate::tensor::dims;
@@ -29,7 +29,7 @@ struct Paged<P> {
 
 struct Layer<P> {
     spec: AttentionSpec,
-    reach: Reach,
+    reach: AttentionWindow,
     pages: P,
     workers: Arc<Workers>,
 }
@@ -46,8 +46,8 @@ pub fn paged(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> B
         KvFormat::Float => with_stored!(backend.float(), |W| {
             Paged::boxed(backend, spec, Floats::<W>(rows, PhantomData), workers)
         }),
-        KvFormat::Q8 => Paged::boxed(backend, spec, Coded::<8>(rows), workers),
-        KvFormat::Q4 => Paged::boxed(backend, spec, Coded::<4>(rows), workers),
+        KvFormat::Q8 => Paged::boxed(backend, spec, QuantizedPages::<8>(rows), workers),
+        KvFormat::Q4 => Paged::boxed(backend, spec, QuantizedPages::<4>(rows), workers),
     }
 }
 
@@ -64,7 +64,7 @@ impl<P: Pages> Paged<P> {
 }
 
 impl<P: Pages> Layer<P> {
-    /// In bytes.
+    /// The byte range of a page in the slab.
     #[inline(always)]
     fn page(&self, block: u32, kv_head: usize) -> Range<usize> {
         let start = (block as usize * self.spec.kv_heads + kv_head) * self.pages.page_bytes();
@@ -86,7 +86,7 @@ impl<P: Pages> Stateful for Paged<P> {
     }
 
     fn new_slab(&self, blocks: usize) -> Result<Slab> {
-        // One more leaves room to align.
+        // An extra block leaves room to align the slab to a cache line.
         self.backend.slab(blocks, &dims([blocks + 1, self.unit_bytes()]), Dtype::Uint8)
     }
 

@@ -18,9 +18,9 @@ pub trait Pages: Send + Sync + 'static {
 
     fn page_bytes(&self) -> usize;
 
-    /// Takes a vector to the basis of the pages, or back.
+    /// Applies a quantised format's Hadamard transform, which is its own inverse.
     #[inline(always)]
-    fn turn(&self, _vector: &mut [f32]) {}
+    fn hadamard(&self, _vector: &mut [f32]) {}
 
     fn write(&self, page: &mut [u8], slot: usize, key: &[f32], value: &[f32]);
 
@@ -28,7 +28,7 @@ pub trait Pages: Send + Sync + 'static {
 
     fn values<'a>(&self, page: &'a [u8], room: &'a mut [Lanes]) -> &'a [[Self::Element; PANEL]];
 
-    /// Loads a page from this panel row on.
+    /// Prefetches a page from this panel row on.
     fn prefetch(&self, page: &[u8], row: usize) -> Prefetch;
 }
 
@@ -45,7 +45,7 @@ impl Rows {
     }
 }
 
-/// The panels themselves, which are read in place.
+/// Unquantised pages, which are stored as panels and read in place.
 pub struct Floats<W>(pub Rows, pub PhantomData<W>);
 
 impl<W: Stored> Pages for Floats<W> {
@@ -85,13 +85,13 @@ impl<W: Stored> Pages for Floats<W> {
     }
 }
 
-/// The scales of the keys and of the values, then the panels as codes. With four bits, columns `c`
-/// and `c + 8` share a byte.
-pub struct Coded<const BITS: usize>(pub Rows);
+/// Quantised pages: the scales of the keys and of the values, then the panels as codes. With four
+/// bits, columns `c` and `c + 8` share a byte.
+pub struct QuantizedPages<const BITS: usize>(pub Rows);
 
 type Scales = [[bf16; BLOCK_TOKENS]; 2];
 
-impl<const BITS: usize> Coded<BITS> {
+impl<const BITS: usize> QuantizedPages<BITS> {
     const CODES: Codes = Codes { bits: BITS };
     const ROW_BYTES: usize = PANEL * BITS / 8;
 
@@ -127,7 +127,7 @@ impl<const BITS: usize> Coded<BITS> {
     }
 }
 
-impl<const BITS: usize> Pages for Coded<BITS> {
+impl<const BITS: usize> Pages for QuantizedPages<BITS> {
     type Element = f32;
 
     #[inline(always)]
@@ -136,7 +136,7 @@ impl<const BITS: usize> Pages for Coded<BITS> {
     }
 
     #[inline(always)]
-    fn turn(&self, vector: &mut [f32]) {
+    fn hadamard(&self, vector: &mut [f32]) {
         hadamard(vector);
     }
 

@@ -34,12 +34,12 @@ impl<P: Pages> Layer<P> {
                     }
                     self.rotate(key, inputs, token);
                     value.copy_from_slice(&qkv[values_at + kv_head * value.len()..][..value.len()]);
-                    self.pages.turn(value);
+                    self.pages.hadamard(value);
                     // SAFETY: `Batch::new` has checked that one row writes each block.
                     let page = unsafe { slab.part(self.page(row.block(block), kv_head)) };
                     if slot == 0 {
-                        // A panel is multiplied whole. Its unused lanes are discarded, but must
-                        // not be slow to use.
+                        // A panel is multiplied whole. Its unused lanes are discarded, but are
+                        // zeroed so that stale bits cannot slow the arithmetic.
                         page.fill(0);
                     }
                     self.pages.write(page, slot, key, value);
@@ -48,11 +48,11 @@ impl<P: Pages> Layer<P> {
         });
     }
 
-    /// Gives a query or a key its position, and takes it to the basis of the pages.
+    /// Applies RoPE to a query or a key, and then the KV format's Hadamard transform.
     #[inline(always)]
     pub(super) fn rotate(&self, head: &mut [f32], inputs: Inputs, token: usize) {
         let count = self.spec.frequencies;
         math::rotate(head, &inputs.rotations[token * 2 * count..][..2 * count]);
-        self.pages.turn(head);
+        self.pages.hadamard(head);
     }
 }

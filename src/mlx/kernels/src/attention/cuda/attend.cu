@@ -1,10 +1,10 @@
 // Paged attention on tensor cores, with an online softmax, for decode and prefill in one launch.
 //
-// Four warps walk a piece's keys four pages at a time, loading the next four meanwhile.
-// In a wide piece (prefill), each warp has 16 queries of its own and reads all four pages.
-// In a narrow one (decode), all warps have the same queries and each reads one page.
-// Either way a KV head is read once for all the queries of its group.
-// Registers cannot hold the sums of a whole latent, so each slice of it has a block of its own.
+// Four warps walk a piece's keys four pages at a time, loading the next four meanwhile. In a wide
+// piece (prefill), each warp has 16 queries of its own and reads all four pages. In a narrow one
+// (decode), all warps have the same queries and each reads one page. Either way a KV head is read
+// once for all the queries of its group. Registers cannot hold the sums of a whole latent, so each
+// slice of its columns has its own thread block.
 
 constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = WARPS * BLOCK_TOKENS;
 constexpr int ALL_SLICES = KV_HEADS * SLICES;
@@ -120,7 +120,7 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   const auto finish = [&](Merged merged, int query, int column) {
     if (HAS_SINKS) merged.add({}, sinks[piece.head(query, kv_head)] * LOG2_E, 1);
     const float scale = __frcp_rn(merged.total);
-    const float4 sums = turn_back(merged.sums);
+    const float4 sums = inverse_hadamard(merged.sums);
     *reinterpret_cast<uint2*>(results + piece.vector_at(query, kv_head) * VALUE_DIM + first_column + column) = {
         narrow_pair(sums.x * scale, sums.y * scale), narrow_pair(sums.z * scale, sums.w * scale)};
   };
@@ -142,7 +142,8 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   }
   if (piece.splits == 1) return;
 
-  // The last split to end merges them all, in order. Its count wraps to zero for the next layer.
+  // The last split to finish merges all of them, in order. The counter wraps to zero for
+  // the next layer.
   __threadfence();
   __syncthreads();
   unsigned* counter = const_cast<unsigned*>(tables) + piece.counters_at + slice;

@@ -1,5 +1,5 @@
-// For f32 and for head sizes that tensor cores cannot take: one warp for each query, with an
-// online softmax over 32 keys at a time. Pieces are never split.
+// Paged attention for f32 and for head sizes that tensor cores cannot take: one warp for each
+// query, with an online softmax over 32 keys at a time. Pieces are never split.
 
 constexpr int COLUMNS = (VALUE_DIM + WARP - 1) / WARP;
 
@@ -38,6 +38,6 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
 
   __shared__ float result[THREADS / WARP][COLUMNS * WARP];
   for (int c = 0; c < COLUMNS; c++) result[query][c * WARP + lane] = sums[c] / total;
-  turn<VALUE_DIM, VALUE_HADAMARD>(result[query]);
+  hadamard<VALUE_DIM, VALUE_HADAMARD>(result[query]);
   for (int i = lane; i < VALUE_DIM; i += WARP) results[at * VALUE_DIM + i] = T(result[query][i]);
 }

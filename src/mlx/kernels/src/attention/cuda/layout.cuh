@@ -1,13 +1,15 @@
-// The slab is [block][kv head] of pages, and may pass 2^31 elements. BITS is 0 unless it holds codes.
+// The slab is [block][kv head] of pages, and may pass 2^31 elements. BITS is 0 unless the KV cache
+// is quantised.
 
 constexpr int GROUP = HEADS / KV_HEADS;
-// With latents, each query has a tail, which is scored against the values.
+// With latent attention (MLA), each query has a tail, which is scored against the values.
 constexpr int QUERY_DIM = HEAD_DIM + (LATENT ? VALUE_DIM : 0);
 constexpr float HALF_OF_CODES = (1 << BITS) / 2;
 
-// One vector. With four bits, the even element of each pair is in the low half of a byte.
+// One stored key or value. With four bits, the even element of each pair is in the low
+// half of a byte.
 template <int DIM>
-struct Kept {
+struct StoredVector {
   unsigned char bytes[BITS ? DIM * BITS / 8 : DIM * sizeof(T)];
 
   __device__ float at(int i, float scale) const {
@@ -18,8 +20,8 @@ struct Kept {
 };
 
 struct alignas(16) Page {
-  Kept<HEAD_DIM> keys[BLOCK_TOKENS];
-  Kept<VALUE_DIM> values[BLOCK_TOKENS];
+  StoredVector<HEAD_DIM> keys[BLOCK_TOKENS];
+  StoredVector<VALUE_DIM> values[BLOCK_TOKENS];
 
   // Only codes are followed by scales: those of the keys, then those of the values.
   __device__ Bf16* scales() const { return reinterpret_cast<Bf16*>(const_cast<Page*>(this + 1)); }
@@ -33,9 +35,10 @@ __device__ inline Page* page_at(const T* slab, unsigned block, int kv_head) {
   return reinterpret_cast<Page*>(reinterpret_cast<char*>(const_cast<T*>(slab)) + (size_t(block) * KV_HEADS + kv_head) * PAGE_BYTES);
 }
 
-// As hadamard in format.rs, by one warp, on a vector in shared memory. Floats are not turned.
+// The Hadamard transform of format.rs, by one warp, on a vector in shared memory. It does nothing
+// if the KV cache is not quantised.
 template <int DIM, int SIZE>
-__device__ void turn(float* x) {
+__device__ void hadamard(float* x) {
   if (BITS == 0) return;
   const int lane = threadIdx.x % WARP;
 #pragma unroll

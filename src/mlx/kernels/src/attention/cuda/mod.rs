@@ -4,11 +4,11 @@ mod pieces;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
-use pieces::Grain;
+use pieces::TileLimits;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::format::hadamard_size;
-use super::{Attention, AttentionSpec, Reach, checked_pairs};
+use super::{Attention, AttentionSpec, AttentionWindow, checked_pairs};
 use crate::batch::PagedRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::compute_capability;
@@ -22,12 +22,12 @@ const PADDING_SLOT: u32 = u32::MAX;
 pub struct Paged {
     backend: Backend,
     spec: AttentionSpec,
-    reach: Reach,
+    reach: AttentionWindow,
     store: Kernel<6, 1>,
     attend: Kernel<4, 3>,
     copy: Kernel<3, 1>,
-    grain: Grain,
-    /// The query's and then the key's.
+    grain: TileLimits,
+    /// The weights of the query norm and then of the key norm.
     norm_weights: Array,
     sinks: Array,
 }
@@ -69,7 +69,11 @@ impl Paged {
             let resident_blocks = if spec.query_dim() <= 128 { 3 } else { 1 };
             (
                 Source { name: "attend", code, shared_bytes, resident_blocks, ..base },
-                Grain { queries: 64, splits_keys: true, slices: spec.value_dim() / slice(&spec) },
+                TileLimits {
+                    queries: 64,
+                    splits_keys: true,
+                    slices: spec.value_dim() / slice(&spec),
+                },
             )
         } else {
             let code = concat!(
@@ -79,7 +83,7 @@ impl Paged {
             );
             (
                 Source { name: "attend_plain", code, ..base },
-                Grain { queries: 4, splits_keys: false, slices: 1 },
+                TileLimits { queries: 4, splits_keys: false, slices: 1 },
             )
         };
 
@@ -110,7 +114,7 @@ impl Paged {
             slots: self.backend.upload(&slots)?,
             pieces: self.backend.upload(&pieces.words)?,
             piece_count: pieces.count,
-            // In few sizes, so that one step's buffers fit the next.
+            // Rounding up keeps the sizes few, so that one step's buffers fit the next.
             partials: pieces.partials.next_power_of_two(),
         })
     }
@@ -168,7 +172,7 @@ impl Attention for Paged {
         let [queries, results] =
             [self.spec.query_dim(), self.spec.value_dim()].map(|dim| dims([tokens, heads * dim]));
 
-        // The queries stand for the fence between the two kernels.
+        // The queries serve as the fence between the two kernels.
         let inputs =
             [qkv, rotations, &self.norm_weights, &tables.slots, &slab.storage, slab.fence()];
         let [queries] = self.store.launch(

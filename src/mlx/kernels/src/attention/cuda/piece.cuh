@@ -1,9 +1,10 @@
-// What both attention kernels share. One block computes one piece for one KV head.
+// What both attention kernels share. One thread block computes one piece for one KV head.
 //
-// If a piece reads the first block apart from its window, that block takes the place of the one
-// before the window, so the keys are still one run.
+// If a piece reads the sink block (StreamingLLM's attention sink) apart from its window, that block
+// replaces the one before the window, so that the keys are still contiguous.
 
-// As in pieces.rs. A row's queries are numbered by position, then by head within the group.
+// Mirrors Piece in pieces.rs. A row's queries are numbered by position, then by head
+// within the group.
 struct alignas(16) Piece {
   int first_query, queries;
   int token_of_position_zero;
@@ -11,7 +12,7 @@ struct alignas(16) Piece {
   int first_key, end_key;
   int split, splits;
   int partials_at, counters_at;
-  // The keys before anchor_end stand for those of the first block.
+  // The keys before sink_end are read from the sink block.
   int sink_end, sink_block_id;
 
   __device__ bool is_sink_block(int key) const { return SINK_BLOCK > 0 && key < sink_end; }

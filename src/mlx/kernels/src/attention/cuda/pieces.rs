@@ -7,21 +7,21 @@ use bytemuck::{Pod, Zeroable};
 use slabserve_core::BLOCK_TOKENS;
 
 use crate::AttentionSpec;
-use crate::attention::Reach;
+use crate::attention::AttentionWindow;
 use crate::batch::PagedRow;
 
-/// About as many as a large card runs at once.
+/// About as many thread blocks as a large GPU runs at once.
 const WANTED_BLOCKS: usize = 400;
 /// A split ends where the kernel's tile of keys does.
 const TILE_KEYS: usize = 64;
 const MAX_SPLITS: usize = 64;
 
-/// What a kernel can take in one block.
+/// How much work a kernel can take in one thread block.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Grain {
+pub struct TileLimits {
     pub queries: usize,
     pub splits_keys: bool,
-    /// How many blocks share the columns of one KV head's values.
+    /// How many thread blocks share the columns of one KV head's values.
     pub slices: usize,
 }
 
@@ -41,7 +41,7 @@ struct Piece {
     splits: u32,
     partials_at: u32,
     counters_at: u32,
-    /// The keys before this stand for those of the first block.
+    /// The keys before this are read from the sink block (StreamingLLM's attention sink).
     sink_end: u32,
     sink_block_id: u32,
 }
@@ -50,11 +50,16 @@ pub struct Pieces {
     /// The pieces, costliest first; then the block tables and counters that they point to.
     pub words: Vec<u32>,
     pub count: usize,
-    /// For each slice of each KV head.
+    /// The number of partial results for each slice of each KV head.
     pub partials: usize,
 }
 
-pub fn cut(rows: &[PagedRow], spec: &AttentionSpec, reach: Reach, grain: Grain) -> Pieces {
+pub fn cut(
+    rows: &[PagedRow],
+    spec: &AttentionSpec,
+    reach: AttentionWindow,
+    grain: TileLimits,
+) -> Pieces {
     let (group, slices) = (spec.group(), spec.kv_heads * grain.slices);
     let reads_sink_block = |queries: &Range<usize>| reach.reads_sink_block(queries.start / group);
     let keys_of = |queries: &Range<usize>| {
@@ -135,7 +140,10 @@ mod tests {
             let mut rng = SmallRng::seed_from_u64(seed);
             let (group, kv_heads) = (rng.random_range(1..20), rng.random_range(1..9));
             let window = rng.random_bool(0.3).then(|| rng.random_range(1..3000));
-            let reach = Reach::new(window, rng.random_bool(0.3).then(|| rng.random_range(1..3000)));
+            let reach = AttentionWindow::new(
+                window,
+                rng.random_bool(0.3).then(|| rng.random_range(1..3000)),
+            );
             let spec = AttentionSpec::plain(group * kv_heads, kv_heads, 64);
             let mut rows: Vec<PagedRow> = Vec::new();
             for id in 0..rng.random_range(1..6) {
@@ -153,7 +161,7 @@ mod tests {
             }
 
             let Pieces { words, count, partials } =
-                cut(&rows, &spec, reach, Grain { queries: 64, splits_keys: true, slices: 1 });
+                cut(&rows, &spec, reach, TileLimits { queries: 64, splits_keys: true, slices: 1 });
             let (mut seen, mut written) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
             for piece in bytemuck::cast_slice::<_, Piece>(&words[..count * size_of::<Piece>() / 4])
             {

@@ -1,14 +1,15 @@
-// One warp for each vector of each token: normalise, rotate, and write to the queries or the slab.
+// One warp normalises and rotates each vector of each token, and writes it to the queries
+// or the slab.
 
 constexpr int WARPS = THREADS / WARP;
-// Queries and keys come first. Values and the queries' tails follow, and have no position.
+// Queries and keys come first. Values and the queries' tails follow, and get no RoPE.
 constexpr int ROTATED = HEADS + KV_HEADS, UNROTATED = KV_HEADS + (LATENT ? HEADS : 0);
 constexpr int WIDTH = ROTATED * HEAD_DIM + UNROTATED * VALUE_DIM;
 constexpr unsigned PADDING = 0xffffffff;
 
 // Writes element(i) for each i: as a query's if `query` is set, or else to a page. `x` is scratch.
 template <int DIM, int HADAMARD, class Element>
-__device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, Bf16* kept_scale) {
+__device__ void write(Element element, float* x, T* query, StoredVector<DIM>* kept, Bf16* kept_scale) {
   const int lane = threadIdx.x % WARP;
   T* floats = query ? query : reinterpret_cast<T*>(kept);
 #pragma unroll
@@ -16,12 +17,12 @@ __device__ void write(Element element, float* x, T* query, Kept<DIM>* kept, Bf16
     if (BITS == 0) floats[i] = T(element(i)); else x[i] = element(i);
   }
   if constexpr (BITS > 0) {
-    turn<DIM, HADAMARD>(x);
+    hadamard<DIM, HADAMARD>(x);
     if (query) {
       for (int i = lane; i < DIM; i += WARP) query[i] = T(x[i]);
       return;
     }
-    // As bits, NaN is the largest.
+    // Compared as bits, NaN is the largest value, so it reaches the scale.
     unsigned largest = 0;
     for (int i = lane; i < DIM; i += WARP) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffff);
     const Bf16 scale(__uint_as_float(warp_reduce(largest, Max())) / HALF_OF_CODES);

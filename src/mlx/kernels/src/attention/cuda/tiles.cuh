@@ -1,4 +1,5 @@
-// From a page in the slab to a tile in shared memory that tensor cores can read. All by one warp.
+// Loads a page from the slab into a tile of shared memory that tensor cores can read. One warp runs
+// each function.
 
 // A page of codes, as it is in the slab.
 struct Codes {
@@ -17,7 +18,7 @@ __device__ void for_each_run(Visit visit) {
 
 // Slots past the end may hold anything, and a weight of zero would not cancel NaN.
 template <int DIM>
-__device__ void load_side(T (*rows)[DIM + 8], const Kept<DIM>* kept, int filled) {
+__device__ void load_side(T (*rows)[DIM + 8], const StoredVector<DIM>* kept, int filled) {
   for_each_run<DIM>([&](int token, int column) {
     copy_async(&rows[token][column], reinterpret_cast<const T*>(kept) + token * DIM + column, token < filled);
   });
@@ -36,10 +37,11 @@ __device__ inline void start_loading(Codes& codes, const Page* page, int filled)
 }
 
 template <int DIM>
-__device__ void decode_side(T (*rows)[DIM + 8], const Kept<DIM>* kept, const Bf16* scales, int filled) {
+__device__ void decode_side(T (*rows)[DIM + 8], const StoredVector<DIM>* kept, const Bf16* scales, int filled) {
   for_each_run<DIM>([&](int token, int column) {
     const float scale = token < filled ? float(scales[token]) : 0, offset = -(32768 + HALF_OF_CODES - 0.5f) * scale;
-    // As the second byte of the float 32768, a code adds itself. A conversion would be slower.
+    // Placed in the second byte of the float 32768, a code adds its value to it. A conversion
+    // instruction would be slower.
     const auto at = [&](unsigned word, int byte) {
       return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | byte << 4)), scale, offset);
     };
@@ -65,8 +67,9 @@ __device__ inline void decode(Tile& tile, const Codes& codes, int filled) {
   decode_side<VALUE_DIM>(tile.values, page.values, page.scales() + BLOCK_TOKENS, filled);
 }
 
-// As turn, where neighbouring lanes hold neighbouring fours of a result.
-__device__ inline float4 turn_back(float4 x) {
+// Undoes the Hadamard transform (see hadamard), where each lane holds four consecutive
+// elements of a result.
+__device__ inline float4 inverse_hadamard(float4 x) {
   if (BITS == 0) return x;
   constexpr int LANES = VALUE_HADAMARD / 4;
   const int lane = threadIdx.x % WARP;

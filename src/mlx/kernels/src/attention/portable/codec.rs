@@ -1,4 +1,4 @@
-//! Vectors of one size to what the slab keeps of them, and back. All work on the last axis.
+//! Converts vectors of one size to and from the slab's format. Every method works on the last axis.
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, ops};
@@ -10,7 +10,7 @@ use crate::tensor::dims;
 pub enum Codec {
     Float(Dtype),
     /// A vector's codes and then its scale, as bytes. With four bits, its halves share the bytes.
-    Coded {
+    Quantized {
         codes: Codes,
         hadamard: Array,
     },
@@ -28,7 +28,7 @@ impl Codec {
         };
         let entries =
             backend.vector(&Vec::from_iter((0..size * size).map(entry)), Dtype::Float32)?;
-        Ok(Self::Coded { codes, hadamard: entries.reshape(&dims([size, size]))? })
+        Ok(Self::Quantized { codes, hadamard: entries.reshape(&dims([size, size]))? })
     }
 
     pub fn dtype(&self) -> Dtype {
@@ -37,20 +37,22 @@ impl Codec {
 
     /// How many elements of [`Self::dtype`] a vector becomes.
     pub fn width(&self, dim: usize) -> usize {
-        if let Self::Coded { codes, .. } = self { codes.bytes(dim) } else { dim }
+        if let Self::Quantized { codes, .. } = self { codes.bytes(dim) } else { dim }
     }
 
-    /// To the basis of the slab, or back.
-    pub fn turn(&self, vectors: &Array) -> Result<Array> {
-        let Self::Coded { hadamard, .. } = self else { return Ok(vectors.clone()) };
+    /// Applies a quantised format's Hadamard transform, which is its own inverse.
+    pub fn hadamard(&self, vectors: &Array) -> Result<Array> {
+        let Self::Quantized { hadamard, .. } = self else { return Ok(vectors.clone()) };
         let turned = vectors.reshape(&[-1, hadamard.dim(0)])?.matmul(hadamard)?;
         Ok(turned.reshape(vectors.shape())?.as_dtype(vectors.dtype())?)
     }
 
     pub fn encode(&self, vectors: &Array) -> Result<Array> {
-        let Self::Coded { codes, .. } = self else { return Ok(vectors.as_dtype(self.dtype())?) };
+        let Self::Quantized { codes, .. } = self else {
+            return Ok(vectors.as_dtype(self.dtype())?);
+        };
         let (turned, half) =
-            (self.turn(&vectors.as_dtype(Dtype::Float32)?)?, Array::from_f32(codes.half()));
+            (self.hadamard(&vectors.as_dtype(Dtype::Float32)?)?, Array::from_f32(codes.half()));
         let scales = turned.abs()?.max_axis(-1, true)?.divide(&half)?.as_dtype(Dtype::Bfloat16)?;
         let steps = turned.divide(&scales)?.add(&half)?.floor()?;
         let mut bytes = ops::clip(&steps, (0.0, 2.0 * codes.half() - 1.0))?;
@@ -64,9 +66,9 @@ impl Codec {
         )?)
     }
 
-    /// They stay in the basis of the slab.
+    /// Dequantises vectors, but does not undo their Hadamard transform.
     pub fn decode(&self, kept: &Array, dtype: Dtype) -> Result<Array> {
-        let Self::Coded { codes, .. } = self else { return Ok(kept.as_dtype(dtype)?) };
+        let Self::Quantized { codes, .. } = self else { return Ok(kept.as_dtype(dtype)?) };
         let parts = kept.split_at_indices(&[kept.dim(-1) - 2], -1)?;
         let mut steps = parts[0].as_dtype(Dtype::Float32)?;
         if codes.bits == 4 {

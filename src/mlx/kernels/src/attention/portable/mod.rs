@@ -10,7 +10,7 @@ use mlx_rs::ops::indexing::{TryIndexOp, scatter_single};
 use mlx_rs::{Array, Dtype, fast, ops, transforms};
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
-use super::{Attention, AttentionSpec, Reach, checked_pairs};
+use super::{Attention, AttentionSpec, AttentionWindow, checked_pairs};
 use crate::batch::PagedRow;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab, Stateful};
@@ -26,7 +26,7 @@ const MAX_GATHERED_KEYS: usize = 1 << 17;
 pub struct Gathered {
     backend: Backend,
     spec: AttentionSpec,
-    reach: Reach,
+    reach: AttentionWindow,
     keys: Codec,
     values: Codec,
     sinks: Option<Array>,
@@ -98,7 +98,8 @@ impl Gathered {
         Ok(Tables { written_slots, groups, results: self.backend.upload(&results)? })
     }
 
-    /// A row gathers the keys of its queries' windows, and any of the first block before them.
+    /// The position of a row's gathered key number `index`. A row gathers any keys of the sink
+    /// block before its queries' windows, and then the windows.
     fn key_at(&self, row: &PagedRow, index: usize) -> usize {
         let first = self.reach.first_visible(row.positions.start);
         let keeps_sink = self.reach.sink_block.map_or(0, |_| first.min(BLOCK_TOKENS));
@@ -131,7 +132,7 @@ impl Gathered {
 
         let last = table(queries, &query_at)?.expand_dims_axes(&[1, 3])?;
         let key = table(keys, &key_at)?.expand_dims_axes(&[1, 2])?;
-        let is_within = |reach: Reach| -> Result<Array> {
+        let is_within = |reach: AttentionWindow| -> Result<Array> {
             let first = table(queries, &|row, index| reach.first_visible(query_at(row, index)))?;
             Ok(key.ge(first.expand_dims_axes(&[1, 3])?)?)
         };
@@ -179,7 +180,7 @@ impl Gathered {
             .reshape(&[-1, (self.spec.heads * self.spec.value_dim()) as i32])?)
     }
 
-    /// MLX's fused attention cannot cap scores.
+    /// Attention with soft-capped scores, which MLX's fused attention does not support.
     fn attend_capped(
         &self,
         queries: &Array,
@@ -251,10 +252,10 @@ impl Attention for Gathered {
             *part = rotate(part, rotations)?;
         }
 
-        let mut queries = self.keys.turn(&parts[0])?;
+        let mut queries = self.keys.hadamard(&parts[0])?;
         if let Some(latent) = spec.latent {
             let tails = parts[3].reshape(&dims([batch.tokens(), spec.heads, latent]))?;
-            queries = ops::concatenate(&[queries, self.values.turn(&tails)?], 2)?;
+            queries = ops::concatenate(&[queries, self.values.hadamard(&tails)?], 2)?;
         }
 
         let stored = [self.keys.encode(&parts[1])?, self.values.encode(&parts[2])?];
@@ -271,11 +272,11 @@ impl Attention for Gathered {
             }
             attended.push(self.attend(&queries, &slab.storage, group)?);
         }
-        self.values.turn(&ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
+        self.values.hadamard(&ops::concatenate(&attended, 0)?.take_axis(&tables.results, 0)?)
     }
 }
 
-/// Turns element `i` of each head with element `i + frequencies`.
+/// Applies RoPE, pairing element `i` of each head with element `i + frequencies`.
 fn rotate(heads: &Array, rotations: &Array) -> Result<Array> {
     let (frequencies, turn) = (rotations.dim(2), rotations.split_equal(2, 1)?);
     let (cos, sin) = (&turn[0], &turn[1]);

@@ -1,5 +1,5 @@
-//! Both samplers against plain arithmetic in f64. They cannot simply be compared with each other:
-//! a draw near the border of two tokens may rightly fall either way.
+//! Checks both samplers against plain arithmetic in f64. They cannot simply be compared with each
+//! other: a sample near the boundary between two tokens may rightly fall either way.
 
 mod scalar;
 
@@ -8,13 +8,14 @@ use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, index};
 
-use super::Trial;
+use super::CheckContext;
 use slabserve_core::{LogitAdjustment, SamplerParams, SamplingInput};
 
-pub fn check(trial: &mut Trial) -> Result<()> {
-    for (vocabulary, rows) in trial.cases([(3, 200), (1003, 200)], [(128_256, 60)]) {
-        let mut logits = trial.matrix(rows + 2, vocabulary, 12.0);
-        let inputs: Vec<_> = (0..rows).map(|_| invent_input(&mut trial.rng, vocabulary)).collect();
+pub fn check(context: &mut CheckContext) -> Result<()> {
+    for (vocabulary, rows) in context.cases([(3, 200), (1003, 200)], [(128_256, 60)]) {
+        let mut logits = context.matrix(rows + 2, vocabulary, 12.0);
+        let inputs: Vec<_> =
+            (0..rows).map(|_| random_input(&mut context.rng, vocabulary)).collect();
         let mut special_rows = logits.values.chunks_mut(vocabulary);
         let mut next_row = || special_rows.next().expect("there are enough rows");
         for special in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
@@ -24,7 +25,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         next_row().fill(-1.0);
 
         for (version, backend) in
-            [("tuned", trial.tuned.clone()), ("portable", trial.portable.clone())]
+            [("tuned", context.tuned.clone()), ("portable", context.portable.clone())]
         {
             let sampler = backend.sampler(vocabulary)?;
             let sampled = sampler.launch(&logits.on(&backend)?, inputs.clone())?.read()?;
@@ -32,13 +33,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
             let right =
                 cases.filter(|((row, input), it)| scalar::is_right(row, input, it.as_ref()));
             let wrong = rows - right.count();
-            trial.record(format!("sampler {vocabulary}, {version}"), wrong as f32, 0.0);
+            context.record(format!("sampler {vocabulary}, {version}"), wrong as f32, 0.0);
         }
     }
     Ok(())
 }
 
-fn invent_input(rng: &mut SmallRng, vocabulary: usize) -> SamplingInput {
+fn random_input(rng: &mut SmallRng, vocabulary: usize) -> SamplingInput {
     let adjusted = one_of(rng, &[0, 0, 2, vocabulary / 2]);
     let adjustments =
         index::sample(rng, vocabulary, adjusted).into_iter().map(|token| LogitAdjustment {
@@ -82,8 +83,8 @@ mod tests {
 
     const SAMPLES: usize = 200;
 
-    /// How often each token is drawn from these probabilities, over evenly spaced uniforms. The rows
-    /// of all cases share one batch.
+    /// Checks how often each token is sampled from these probabilities, over evenly spaced
+    /// uniforms. The rows of all cases share one batch.
     fn assert_shares(cases: &[([f32; 4], SamplerParams, [f32; 4])]) {
         let (mut logits, mut inputs) = (Vec::new(), Vec::new());
         for step in 0..SAMPLES {

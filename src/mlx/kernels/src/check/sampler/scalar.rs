@@ -1,4 +1,4 @@
-//! The sampler as its definition reads: a sorted list in f64, from which each filter removes.
+//! The reference sampler: a sorted list of logits in f64, from which each filter removes tokens.
 
 use slabserve_core::{SampledToken, SamplerParams, SamplingInput};
 
@@ -31,7 +31,7 @@ pub fn is_right(raw: &[f32], input: &SamplingInput, sampled: Option<&SampledToke
 
 fn adjusted(mut logits: Vec<f64>, input: &SamplingInput) -> Vec<f64> {
     for adjustment in &input.adjustments {
-        // In f32, so that the same logits tie as in the kernels.
+        // Compute in f32, so that the same logits tie as in the kernels.
         let biased = logits[adjustment.token as usize] as f32 + adjustment.bias;
         let weakened =
             if biased <= 0.0 { biased * adjustment.repeat } else { biased / adjustment.repeat };
@@ -47,7 +47,7 @@ fn adjusted(mut logits: Vec<f64>, input: &SamplingInput) -> Vec<f64> {
     logits
 }
 
-/// Whether the draw lies within what the filters give with every border moved by the slack.
+/// Whether the sample is possible once every filter's cutoff is allowed to move by the slack.
 fn could_sample(logits: &[f64], params: &SamplerParams, sampled: &SampledToken) -> bool {
     let mut sorted: Vec<f64> = logits.iter().copied().filter(|logit| logit.is_finite()).collect();
     sorted.sort_by(|a, b| b.total_cmp(a));
@@ -83,7 +83,7 @@ fn could_sample(logits: &[f64], params: &SamplerParams, sampled: &SampledToken) 
         && spans(surprise.into(), 0.01, &|kept| (bits(kept), bits(kept)))
 }
 
-/// Highest first, in and out.
+/// Applies the filters. The logits are sorted highest first, in and out.
 fn filter(mut kept: Vec<f64>, params: &SamplerParams, vocabulary: usize, slack: f64) -> Vec<f64> {
     let at_least = |kept: &mut Vec<f64>, floor: f64| {
         let floor = floor.min(kept[0]);

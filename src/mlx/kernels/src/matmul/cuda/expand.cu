@@ -1,5 +1,5 @@
-// Rows of quantised weights as floats, one block for each: those that `ids` names to the result, or
-// else all of them into `scratch`, in place. Eight codes take BITS bytes.
+// Dequantises rows of weights, one thread block for each. It writes the rows that `ids` names to
+// the result, or else all rows into `scratch`, in place. Eight codes take BITS bytes.
 
 __device__ inline unsigned long long load_octet(const unsigned char* bytes) {
   if (BITS == 4) return __ldg(reinterpret_cast<const unsigned*>(bytes));
@@ -9,7 +9,7 @@ __device__ inline unsigned long long load_octet(const unsigned char* bytes) {
   return octet;
 }
 
-// As in weights.cuh, but exact in f32.
+// Decodes a code as weights.cuh does, but exactly, in f32.
 __device__ inline float value_of(unsigned code) {
   if (IS_FP4) return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
   return __uint_as_float(0x4b000000 | code) - 0x1p23f;

@@ -1,5 +1,5 @@
-// The product for up to eight tokens, which is as fast as the weights can be read. A block makes 16
-// outputs. Its warps share their length, and each has DEPTH steps in flight.
+// The matmul for up to eight tokens, which is as fast as the weights can be read. A block makes 16
+// outputs. Its warps split the input dimension, and each has DEPTH steps in flight.
 
 __device__ void run(const void* codes, const void* factors, const T* bias, const T* x, const unsigned* table,
                     T* y, int inputs, int outputs, int tokens, int fan) {

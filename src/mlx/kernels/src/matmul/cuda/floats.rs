@@ -1,25 +1,26 @@
-//! A matrix of floats. MLX's product is near the card's limit for many tokens; ours take the few.
+//! An unquantised matrix. MLX's matmul is near the GPU's limit for many tokens, so our kernels take
+//! only small batches.
 
 use anyhow::Result;
 use mlx_rs::Array;
 
-use super::{Product, Weights};
+use super::{TensorCoreMatmul, Weights};
 use crate::cuda::{Kernel, Source};
 use crate::matmul::portable::Dense;
 use crate::{Backend, Matrix};
 
 const OUTPUTS_A_BLOCK: i32 = 4;
 
-/// Up to this many tokens, [`Product`] is the faster.
+/// Up to this many tokens, [`TensorCoreMatmul`] is faster than MLX's matmul.
 const MOST_TOKENS: i32 = 8;
-/// A smaller matrix is read in less time than the host takes to start MLX's product.
+/// A smaller matrix is read in less time than the host takes to start MLX's matmul.
 const SMALL_BYTES: usize = 32 << 20;
 const MOST_TOKENS_IF_SMALL: i32 = 32;
 
 pub struct Floats {
     dense: Dense,
     matvec: Option<Kernel<2, 1>>,
-    product: Option<Product>,
+    product: Option<TensorCoreMatmul>,
 }
 
 impl Floats {
@@ -41,8 +42,10 @@ impl Floats {
             ..Source::default()
         };
         let matvec = fits_matvec.then(|| Kernel::new(matvec)).transpose()?;
-        let product = Product::suits(backend, inputs)?
-            .then(|| Product::new(backend, Weights::plain(weight.clone()), bias.clone(), None))
+        let product = TensorCoreMatmul::suits(backend, inputs)?
+            .then(|| {
+                TensorCoreMatmul::new(backend, Weights::plain(weight.clone()), bias.clone(), None)
+            })
             .transpose()?;
         Ok(Self { dense, matvec, product })
     }

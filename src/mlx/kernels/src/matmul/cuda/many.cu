@@ -1,19 +1,20 @@
-// The product for a tile of TOKENS tokens. They pass through shared memory a chunk of STEPS steps at a
-// time, while each warp loads 32 rows of weights of its own, DEPTH chunks ahead.
-// If the outputs are too few to fill the card, several blocks split their length.
+// The matmul for a tile of TOKENS tokens. They pass through shared memory a chunk of STEPS steps at
+// a time, while each warp loads 32 rows of weights of its own, DEPTH chunks ahead. If the outputs
+// are too few to fill the card, several blocks split the input dimension (split-K).
 
 constexpr int ROWS = 4, BLOCK_ROWS = WARPS * 8 * ROWS, OCTADS = TOKENS / 8, STAGES = 3;
 constexpr int CHUNK_OCTETS = STEPS * 4 * OCTETS, COPIES = (TOKENS * CHUNK_OCTETS + THREADS - 1) / THREADS;
 static_assert(CHUNK_OCTETS % 8 == 0 && THREADS % CHUNK_OCTETS == 0);
 
-// The four lanes of a step read neighbouring places, and the next token's lanes the other banks.
+// The four lanes of a step read neighbouring addresses, and the next token's lanes the other banks.
 __device__ inline int place_of(int token, int step, int piece, int octet) {
   return ((step * OCTETS + octet) ^ token % 2) * 4 + piece;
 }
 
 using Sums = float[ROWS / 2][OCTADS][4];
 
-// The last split to end adds them all up, in order, and returns true. Its count wraps to zero.
+// The last split to finish adds up all of them, in order, and returns true. The counter
+// wraps to zero.
 __device__ inline bool merge(Sums& sums, float* partials, unsigned* counters, int split, int splits) {
   constexpr int QUADS = ROWS / 2 * OCTADS;
   const int block = blockIdx.y / splits * gridDim.x + blockIdx.x;

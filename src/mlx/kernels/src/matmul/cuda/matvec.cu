@@ -1,4 +1,4 @@
-// The product for a single token, which is as fast as the weights can be read. One block makes
+// The matmul for a single token, which is as fast as the weights can be read. One block makes
 // OUTPUTS outputs, so that each thread has several wide loads in flight.
 
 constexpr int PACK = 16 / sizeof(T), DEPTH = 2;

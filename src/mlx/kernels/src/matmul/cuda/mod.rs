@@ -1,4 +1,5 @@
-//! MLX's product of floats is near the card's limit for many tokens. Its quantised ones are not.
+//! CUDA matmuls. MLX's is near the GPU's limit for floats and many tokens, but not for
+//! quantised weights.
 
 mod floats;
 mod product;
@@ -6,6 +7,6 @@ mod quantized;
 mod weights;
 
 pub use floats::Floats;
-pub use product::{Product, Tiles, tile_for};
+pub use product::{TensorCoreMatmul, Tiles, tile_for};
 pub use quantized::Quantized;
 pub use weights::Weights;

@@ -1,4 +1,5 @@
-//! Products on tensor cores that read weights as they are kept, for one matrix or a stack of experts.
+//! Matmuls on tensor cores that read weights in their stored format, for one matrix or a
+//! stack of experts.
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
@@ -22,25 +23,26 @@ const RESIDENT_ROWS: usize = 256;
 /// A split must read much more than the partial sums that it writes.
 const LEAST_SPLIT_INPUTS: usize = 512;
 
-pub struct Product {
+pub struct TensorCoreMatmul {
     weights: Weights,
-    /// Of each matrix.
+    /// The number of outputs of each matrix.
     outputs: usize,
-    /// Stands for a missing bias too, since a kernel needs an array even for what it does not use.
+    /// A placeholder if there is no bias, since a kernel needs an array even for what it
+    /// does not use.
     bias: Array,
     /// How many splits of each block have ended. All are zero between launches.
     counters: Array,
     few: Kernel<5, 1>,
-    /// For each tile but the first.
+    /// A kernel for each tile size but the first.
     many: Vec<Kernel<6, 2>>,
 }
 
 /// Rows of a result, grouped by the matrix of a stack that makes them.
 pub struct Tiles {
-    /// As `group.cu` writes it.
+    /// The tile table, as `experts/group.cu` writes it.
     pub table: Array,
     pub count: usize,
-    /// From [`tile_for`].
+    /// The tokens in a tile, from [`tile_for`].
     pub size: usize,
     pub rows: usize,
 }
@@ -50,7 +52,7 @@ pub fn tile_for(tokens: usize) -> usize {
     TILES.into_iter().find(|&size| size >= tokens).unwrap_or(TILES[TILES.len() - 1])
 }
 
-impl Product {
+impl TensorCoreMatmul {
     pub fn suits(backend: &Backend, inputs: usize) -> Result<bool> {
         Ok(backend.float() != Float::F32
             && inputs.is_multiple_of(8)
@@ -93,7 +95,8 @@ impl Product {
         )
     }
 
-    /// If the result has more rows than `x`, each row of `x` makes that many neighbours.
+    /// Multiplies each tile by its matrix. If the result has `n` times as many rows as `x`, each
+    /// row of `x` makes `n` consecutive ones.
     pub fn apply_by_tile(&self, x: &Array, tiles: &Tiles) -> Result<Array> {
         let (Weights { codes, factors, inputs, .. }, outputs) = (&self.weights, self.outputs);
         ensure!(x.shape()[1..] == dims([*inputs]), "cannot multiply {:?}", x.shape());
@@ -121,7 +124,8 @@ impl Product {
     }
 }
 
-/// Narrow codes take more arithmetic for each byte, so they gain more by warps than by depth.
+/// Builds `few.cu`. Narrow codes take more arithmetic for each byte, so they gain more from extra
+/// warps than from depth.
 fn few(float: Float, weights: &Weights, constants: &[String]) -> Result<Kernel<5, 1>> {
     // A step is `PIECE` in `weights.cuh`, for four lanes.
     let (step, depth, resident_warps) = match weights.bits() {
@@ -161,8 +165,8 @@ fn many(
     })
 }
 
-/// Of a block of `many.cu`, which has a thread for each. Narrow codes are so few bytes that more rows
-/// must share each copy of the tokens.
+/// The weight rows in a block of `many.cu`, which has a thread for each. Narrow codes are so few
+/// bytes that more rows must share each copy of the tokens.
 fn many_rows(weights: &Weights) -> usize {
     if weights.bits() < 8 { RESIDENT_ROWS } else { RESIDENT_ROWS / 2 }
 }

@@ -1,22 +1,22 @@
-//! A quantised matrix. For a long prefill it pays to dequantise it and use MLX's product.
+//! A quantised matrix. For a long prefill it pays to dequantise it and use MLX's matmul.
 
 use std::rc::Rc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{Product, Weights};
+use super::{TensorCoreMatmul, Weights};
 use crate::cuda::{Kernel, Scratch, Source};
 use crate::tensor::dims;
 use crate::{Backend, Matrix};
 
-/// Up to this many tokens, [`Product`] is the faster.
+/// Up to this many tokens, [`TensorCoreMatmul`] is faster than dequantising for MLX's matmul.
 const MOST_TOKENS: i32 = 256;
 
 pub struct Quantized {
     weights: Weights,
     bias: Option<Array>,
-    product: Option<Product>,
+    product: Option<TensorCoreMatmul>,
     scratch: Rc<Scratch>,
     expand: Kernel<4, 1>,
     gather: Kernel<4, 1>,
@@ -43,8 +43,8 @@ impl Quantized {
                 ..Source::default()
             })
         };
-        let product = Product::suits(backend, weights.inputs)?
-            .then(|| Product::new(backend, weights.clone(), bias.clone(), None))
+        let product = TensorCoreMatmul::suits(backend, weights.inputs)?
+            .then(|| TensorCoreMatmul::new(backend, weights.clone(), bias.clone(), None))
             .transpose()?;
         let (expand, gather) = (kernel(false)?, kernel(true)?);
         Ok(Self { weights, bias, product, scratch, expand, gather, activations })

@@ -1,7 +1,8 @@
-// Weights on their way from memory to a tensor core's first operand, as MLX packs them. BITS is 16 for
-// plain ones. A lane loads one piece of a row at a time, and four lanes make a step along it.
+// Loads weights, packed as MLX packs them, into a tensor core's first operand. BITS is 16
+// for unquantised weights. A lane loads one piece of a row at a time, and four lanes make
+// a step along it.
 //
-// A sum does not care for its order, so a lane gives the tensor core whichever eight neighbouring
+// The order of a sum does not matter, so a lane gives the tensor core whichever eight neighbouring
 // weights it has, an octet, and the same eight of the activations.
 
 constexpr int PIECE = BITS == 16 ? 8 : BITS == 8 ? 16 : 32;
@@ -33,7 +34,8 @@ struct Piece {
     } else if constexpr (BITS == 4) {
       const unsigned codes = __byte_perm(words[octet], words[octet] >> 4, index | (4 + index) << 8);
       if constexpr (IS_FP4) {
-        // In the lowest exponents, where a float's subnormals are spaced as those of fp4 are.
+        // The code goes in the lowest exponents, where a float's subnormals are spaced as
+        // fp4's are.
         const unsigned tiny = and_or(codes << 12, 0x80008000, (codes & 0x70007) << (IS_BF16 ? 6 : 9));
         const float scale = __uint_as_float(factors << 23);
         return pair_fma(pair_fma(tiny, twice(0x7e80, 0x7400), 0), narrow_pair(scale, scale), 0);
@@ -66,7 +68,8 @@ struct WeightRow {
       : words(static_cast<const unsigned*>(codes) + row * (inputs / PIECE * WORDS)),
         factors(static_cast<const unsigned char*>(all_factors) + row * (inputs / GROUP * (IS_FP4 ? 1 : 4))) {}
 
-  // Zeros unless it `exists`. The compiler would move a load by __ldg past await_inputs.
+  // Loads a piece, or zeros unless it `exists`. It avoids __ldg, which the compiler would
+  // move past await_inputs.
   __device__ Piece load(unsigned piece, bool exists) const {
     Piece loaded = {};
     if (!exists) return loaded;
@@ -109,7 +112,7 @@ struct Tile {
     }
   }
 
-  // Those past the end repeat the last.
+  // Indices past the end repeat the last row.
   __device__ unsigned row(int index) const {
     const int place = first + min(index, count - 1);
     return GROUPED ? order[place] : place;

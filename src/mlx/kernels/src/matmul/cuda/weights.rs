@@ -22,7 +22,7 @@ impl Weights {
             return Ok(Self::plain(stack(backend, parts)?));
         };
         let Packed { codes, scales, biases, .. } = Packed::load(backend, parts, scheme)?;
-        // Or else MLX would reuse the managed memory that loading has freed.
+        // Without this, MLX would reuse the managed memory that loading has freed.
         backend.release_cache()?;
         let factors = ops::stack(&Vec::from_iter([scales].into_iter().chain(biases)), 2)?;
         let (codes, factors) = (on_device(codes)?, on_device(factors)?);
@@ -56,7 +56,7 @@ impl Weights {
     }
 }
 
-/// What the host has made is in managed memory. Joining its parts copies it out.
+/// Copies an array that the host made out of managed memory, by splitting and rejoining it.
 fn on_device(array: Array) -> Result<Array> {
     let copy = ops::concatenate(&array.split_at_indices(&[1], 0)?, 0)?;
     copy.eval()?;

@@ -1,5 +1,5 @@
-//! Activations as whole numbers. Each block of each token has its own scale, so a token's codes do
-//! not depend on its company, and an outlier coarsens only its own block.
+//! Activations quantised to integers. Each block of each token has its own scale, so a token's
+//! codes do not depend on the rest of the batch, and an outlier coarsens only its own block.
 
 use super::format::BLOCK;
 use crate::Scheme;
@@ -14,15 +14,16 @@ const LEAST_PEAK: f32 = 1e-30;
 /// Tokens in a tile. With more, the sums and the unpacked codes do not fit AVX2's registers.
 pub const TILE_ROWS: usize = 4;
 
-/// A tile's tokens lie together in each block, so that a product reads them through one pointer.
+/// Quantised activations. A tile's tokens lie together in each block, so that a matmul reads them
+/// through one pointer.
 pub struct Activations {
-    /// `[tile][block][token][word]`. In bytes, or for 8-bit weights in 16 bits, with each four in
-    /// the order 0, 2, 1, 3.
+    /// `[tile][block][token][word]`. Codes have 8 bits, or 16 for 8-bit weights, and then with each
+    /// four in the order 0, 2, 1, 3.
     codes: Vec<u32>,
     scales: Vec<[f32; TILE_ROWS]>,
-    /// Of the rounded values in each of the weights' groups, for its bias to multiply.
+    /// The sum of the rounded values in each of the weights' groups, for its bias to multiply.
     sums: Vec<[f32; TILE_ROWS]>,
-    /// Of each of those three, for one tile.
+    /// The lengths of `codes`, `scales` and `sums` for one tile.
     lengths: [usize; 3],
 }
 
@@ -34,8 +35,9 @@ pub struct Tile<'a> {
     pub sums: &'a [[f32; TILE_ROWS]],
 }
 
-/// Words of a block's codes. A product of two full bytes leaves no room for a sum in 16 bits, so 8-bit
-/// weights need 16-bit arithmetic anyway, and get the finer activations for nothing.
+/// The number of words in a block's codes. A product of two full bytes leaves no room for
+/// a sum in 16 bits, so 8-bit weights need 16-bit arithmetic anyway, and get the finer
+/// activations for nothing.
 pub const fn words(weight_bits: usize) -> usize {
     if weight_bits == 8 { BLOCK / 2 } else { BLOCK / 4 }
 }
@@ -98,7 +100,7 @@ fn top(scheme: Scheme) -> f32 {
 /// A scale, and the whole numbers that it multiplies.
 #[inline(always)]
 fn round(values: &[f32; BLOCK], top: f32) -> (f32, [i32; BLOCK]) {
-    // By its bits NaN is the largest, so it reaches the scale and then every output.
+    // Compared as bits, NaN is the largest, so it reaches the scale and then every output.
     let mut peak = LEAST_PEAK.to_bits();
     for value in values {
         peak = peak.max(value.abs().to_bits());

@@ -122,7 +122,7 @@ unsafe fn unpack<const BITS: usize, const FP4: bool>(
 #[inline]
 #[target_feature(enable = "avx2")]
 fn in_order(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly is only a comment, and runs no instruction.
     unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }

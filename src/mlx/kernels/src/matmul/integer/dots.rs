@@ -62,7 +62,7 @@ mod tests {
 
     fn agree<const BITS: usize, const FP4: bool>() {
         let mut rng = SmallRng::seed_from_u64(BITS as u64);
-        // First the largest sums of each sign, which must not saturate.
+        // Start with the largest sums of each sign, which must not saturate.
         let (highest, lowest) =
             if BITS == 8 { (0x7fff_7fff, 0x8001_8001) } else { (0x7f7f_7f7f, 0x8181_8181) };
         let mut block = vec![[if FP4 { 0x7777_7777 } else { u32::MAX }; PANEL]; BITS];
@@ -76,7 +76,7 @@ mod tests {
                 assert_eq!(vnni.run(|| vnni.dots::<BITS, FP4, 2>(&block, x)), fallback);
             }
             block.fill_with(|| rng.random());
-            // Odd, so that none is -128.
+            // Make every byte odd, so that none is -128.
             tokens
                 .iter_mut()
                 .for_each(|words| words.fill_with(|| rng.random::<u32>() | 0x0101_0101));

@@ -1,8 +1,8 @@
 //! How a panel's codes lie in memory.
 //!
 //! A block is 32 inputs of 16 outputs. Unpacked, it is eight vectors, whose 32-bit lanes hold four
-//! codes of one output. Packed, several such vectors share one: a code's low bits are in one plane of
-//! vectors, and any that remain are in a second.
+//! codes of one output. Packed, several such vectors share one: a code's low bits are in one plane
+//! of vectors, and any that remain are in a second.
 
 use crate::cpu::PANEL;
 
@@ -26,7 +26,7 @@ pub struct Plane {
 }
 
 impl Plane {
-    /// The second may have no width.
+    /// The two planes of a code with this many bits. The second may have zero width.
     #[inline(always)]
     pub const fn both(bits: usize) -> [Self; 2] {
         let low = 1 << bits.ilog2();

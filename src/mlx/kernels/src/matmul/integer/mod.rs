@@ -1,8 +1,8 @@
-//! Quantised products on the CPU. Codes stay packed, in panels of sixteen outputs, and meet
-//! activations that are rounded to whole numbers too.
+//! Quantised matmuls on the CPU. Codes stay packed, in panels of sixteen outputs, and are
+//! multiplied by activations that are quantised to integers too.
 //!
-//! A block's dot product is exact, and blocks add up in the order of the inputs. So an output has the
-//! same bits in a tile of any shape.
+//! A block's dot product is exact, and blocks add up in the order of the inputs. So an output has
+//! the same bits in a tile of any shape.
 
 mod activations;
 #[cfg(target_arch = "x86_64")]
@@ -20,7 +20,7 @@ use dots::Dots;
 use format::{BLOCK, FP4_OFFSET, STEPS, Vector};
 use pulp::Simd;
 
-use super::cpu::{Outputs, Product, map_panels, pieces, rows_of_parts, share, starting_sums};
+use super::cpu::{CpuMatmul, Outputs, map_panels, pieces, rows_of_parts, share, starting_sums};
 use crate::cpu::{
     Lanes, PANEL, PagedBytes, Stored, Workers, from_fn, prefetch, vectorized, widest, with_stored,
     with_tile_rows,
@@ -41,7 +41,7 @@ pub struct CodePanels {
 #[derive(Clone, Copy)]
 struct Layout {
     scheme: Scheme,
-    /// Of the factors.
+    /// The type of the scales and biases.
     float: Float,
     inputs: usize,
     factor_bytes: usize,
@@ -127,7 +127,7 @@ impl Layout {
     }
 }
 
-impl Product for CodePanels {
+impl CpuMatmul for CodePanels {
     fn shape(&self) -> [usize; 2] {
         [self.outputs, self.layout.inputs]
     }
@@ -154,7 +154,7 @@ impl Product for CodePanels {
         });
     }
 
-    /// A second product adds what rounding took from the activations.
+    /// A second matmul adds back what quantising the activations lost.
     fn multiply_finely(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
         if self.layout.scheme.bits() == 8 {
             return self.multiply(x, y, workers);

@@ -1,4 +1,5 @@
-//! [`Dots`] with AVX-512 VNNI, which multiplies and adds a whole vector of codes in one instruction.
+//! [`Dots`] with AVX-512 VNNI, which multiplies and adds a whole vector of codes in one
+//! instruction.
 
 use std::arch::x86_64::*;
 
@@ -8,7 +9,7 @@ use super::dots::{Dots, each_step};
 use super::format::{FP4_LEVELS, Plane, Vector};
 use crate::cpu::{PANEL, WideVectors, from_fn, wide_vectors};
 
-/// Shows that the processor has these instructions.
+/// A token that proves that the processor has these instructions.
 #[derive(Clone, Copy)]
 pub struct Vnni(WideVectors);
 
@@ -21,7 +22,7 @@ impl Vnni {
         self.0
     }
 
-    /// Only what is inlined into `body` gains from it.
+    /// Runs `body` with VNNI enabled. Only what is inlined into `body` gains from it.
     #[inline(always)]
     pub fn run<Output>(self, body: impl FnOnce() -> Output) -> Output {
         #[target_feature(enable = "avx512bw,avx512cd,avx512dq,avx512vl,avx512vnni")]

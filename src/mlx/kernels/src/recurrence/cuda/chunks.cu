@@ -1,5 +1,6 @@
-// The recurrence on tensor cores, 16 tokens at a time (arXiv 2412.06464). A warp keeps 16 columns of
-// one head's state in registers. Each warp prepares one chunk, and then all go through all of them.
+// The recurrence on tensor cores, 16 tokens at a time (arXiv 2412.06464). A warp keeps 16
+// columns of one head's state in registers. Each warp prepares one chunk, and then all go
+// through all of them.
 //
 // Keys and queries stay unscaled, so token t adds k_t w_tᵀ to the state, where w_t is u_t times the
 // key's scale. With S as it is before the chunk:
@@ -10,7 +11,8 @@
 
 constexpr int CHUNK = 16, STEPS = PADDED_KEYS / 16, COLUMNS = 16 * WARPS;
 constexpr int HEAD_BLOCKS = (VALUE_DIM + COLUMNS - 1) / COLUMNS;
-// Nothing is left after such a decay, and sums of them stay exact enough to subtract.
+// A decay this strong leaves nothing of the state, and sums of such logs stay exact
+// enough to subtract.
 constexpr float LEAST_LOG_DECAY = -80;
 
 // The padding spreads rows over the banks.
@@ -38,7 +40,7 @@ __device__ inline void multiply_rows(Sums& sums, const unsigned (&a)[4], const u
   multiply_add(sums[1], a, b[1], b[3]);
 }
 
-// Floats as a first operand in two parts, which together keep 16 bits of each.
+// Floats as a first operand, split into high and low parts that together keep 16 bits of each.
 struct Split {
   unsigned high[4], low[4];
 
@@ -66,7 +68,7 @@ __device__ inline void load_step(unsigned (&to)[4], const T (*rows)[PADDED_KEYS 
   load_matrices(to, &rows[threadIdx.x % 16][step * 16 + threadIdx.x % WARP / 16 * 8]);
 }
 
-// By one warp. Leaves k·k in `writes`, q·k in `reads` and each query's square in `recall_q`.
+// One warp leaves k·k in `writes`, q·k in `reads` and each query's square in `recall_q`.
 __device__ inline void multiply_tokens(Chunk& chunk) {
   Sums kk = {}, qk = {}, qq = {};
 #pragma unroll
@@ -84,7 +86,7 @@ __device__ inline void multiply_tokens(Chunk& chunk) {
   __syncwarp();
 }
 
-// By one warp, for `count` tokens. The rest of the chunk leaves the state as it is.
+// One warp prepares a chunk of `count` tokens. The rest of the chunk leaves the state as it is.
 __device__ inline void prepare(Chunk& chunk, const T* qkv, const T* controls, int control_width, int count, int head, Head constants) {
   const int lane = threadIdx.x % WARP, t = lane % CHUNK;
   const T* queries = qkv + head / (HEADS / KEY_HEADS) * KEY_DIM;

@@ -1,4 +1,5 @@
-// What both recurrence kernels share. A head's state is [VALUE_DIM][PADDED_KEYS], and then its notes.
+// What both recurrence kernels share. A head's state is [VALUE_DIM][PADDED_KEYS], and then its
+// notes, one for each draft token.
 
 constexpr int WARPS = THREADS / WARP, KEYS = KEY_HEADS * KEY_DIM, QKV_WIDTH = 2 * KEYS + HEADS * VALUE_DIM;
 
@@ -18,7 +19,7 @@ struct Control {
   }
 };
 
-// From the squared length of each.
+// The scales of a query and of a key, from their squared lengths.
 __device__ inline float query_scale(float squares) { return DELTA ? rsqrtf((squares + float(LENGTH_EPS)) * KEY_DIM) : 1; }
 __device__ inline float key_scale(float squares) { return DELTA ? rsqrtf(squares + float(LENGTH_EPS)) : 1; }
 

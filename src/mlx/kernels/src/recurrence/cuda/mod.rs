@@ -1,9 +1,9 @@
-//! `tokens.cu` takes any step. `chunks.cu` is several times faster through a prompt.
+//! `tokens.cu` handles any step. `chunks.cu` is several times faster for prefill.
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{LENGTH_EPS, RecurrenceSpec, Rule, Version};
+use super::{LENGTH_EPS, RecurrenceKernel, RecurrenceSpec, Rule};
 use crate::batch::RecurrentRow;
 use crate::cuda::{Kernel, Source};
 use crate::device::compute_capability;
@@ -17,7 +17,7 @@ const CHUNKED_COLUMNS: usize = 64;
 
 /// Longer keys would not fit in a warp's registers.
 const MAX_CHUNKED_KEYS: usize = 128;
-/// Chunks slow the rows that decode, so a step needs this many further tokens to gain by them.
+/// The chunked kernel slows decode rows, so a step needs this many further tokens to gain from it.
 const LEAST_PREFILL: usize = 64;
 
 pub struct Columns {
@@ -28,7 +28,7 @@ pub struct Columns {
     heads: Array,
 }
 
-/// The last row first: prefill comes last in a batch, and its blocks take longest.
+/// The rows in reverse order: prefill comes last in a batch, and its blocks take longest.
 struct Table(Array);
 
 impl Columns {
@@ -67,7 +67,7 @@ impl Columns {
             resident_blocks: 2,
             ..by_token
         };
-        // A state can pass the range of f16.
+        // The chunked kernel needs bf16, because a state can exceed the range of f16.
         let suits_chunks = backend.float() == Float::Bf16
             && spec.key_dim <= MAX_CHUNKED_KEYS
             && spec.key_dim.is_multiple_of(8)
@@ -82,7 +82,8 @@ impl Columns {
         })
     }
 
-    /// With the columns that one of its blocks takes. Chunks know nothing of drafts.
+    /// Picks the kernel, and says how many columns a block takes. The chunked one cannot
+    /// run drafts.
     fn kernel_for(&self, rows: &[RecurrentRow]) -> (&Kernel<6, 2>, usize) {
         let is_prefill = rows.iter().map(|row| row.tokens.len() - 1).sum::<usize>()
             >= LEAST_PREFILL
@@ -94,7 +95,7 @@ impl Columns {
     }
 }
 
-impl Version for Columns {
+impl RecurrenceKernel for Columns {
     fn head_floats(&self) -> usize {
         head_floats(&self.spec, self.backend.draft_room)
     }
@@ -120,14 +121,14 @@ impl Version for Columns {
     }
 }
 
-/// A head's state, and the notes of `tokens.cu`.
+/// The floats in a head's state and in the notes where `tokens.cu` records draft tokens.
 fn head_floats(spec: &RecurrenceSpec, draft_room: usize) -> usize {
     let (columns, keys) = (spec.value_dim, padded_keys(spec));
     let notes = columns.div_ceil(BLOCK_COLUMNS) * draft_room;
     columns * keys + notes * (keys + 2 * BLOCK_COLUMNS)
 }
 
-/// Eight lanes each take whole float4s of a column.
+/// The key size, padded so that eight lanes each take whole float4s of a column.
 fn padded_keys(spec: &RecurrenceSpec) -> usize {
     spec.key_dim.next_multiple_of(32)
 }

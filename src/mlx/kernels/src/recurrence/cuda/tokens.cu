@@ -1,6 +1,6 @@
-// One block for 32 columns of one head of one row. Eight lanes share a column, which stays in
-// their registers while the row's tokens pass, a chunk at a time, through shared memory.
-// A head has [HEAD_BLOCKS][DRAFT_ROOM] notes.
+// One block for 32 columns of one head of one row. Eight lanes share a column, which stays in their
+// registers while the row's tokens pass, a chunk at a time, through shared memory. A head has
+// [HEAD_BLOCKS][DRAFT_ROOM] notes of draft tokens.
 
 constexpr int LANES = 8, COLUMNS = THREADS / LANES, QUADS = PADDED_KEYS / 4 / LANES;
 constexpr int CHUNK = PADDED_KEYS <= 128 ? 32 : PADDED_KEYS <= 256 ? 16 : 8;
@@ -14,8 +14,8 @@ struct alignas(16) Token {
   float decay, gain, q_dot_k, unused;
 };
 
-// What a token of a draft would do to the state. Blocks cannot wait for one another, so each has its
-// own. The padding keeps every state on a cache line's boundary.
+// What a draft token would do to the state. Blocks cannot wait for one another, so each has its own
+// copy. The padding keeps every state on a cache line's boundary.
 struct alignas(16) Note {
   float k[PADDED_KEYS], u[COLUMNS], decay, unused[COLUMNS - 1];
 };
@@ -23,7 +23,7 @@ struct alignas(16) Note {
 constexpr int STATE_FLOATS = VALUE_DIM * PADDED_KEYS;
 static_assert(HEAD_FLOATS == STATE_FLOATS + HEAD_BLOCKS * DRAFT_ROOM * sizeof(Note) / sizeof(float));
 
-// By one warp.
+// One warp prepares one token.
 __device__ inline void prepare(Token& token, const T* qkv, const T* controls_end, int head, Head constants) {
   const int lane = threadIdx.x % WARP;
   const T* query = qkv + head / (HEADS / KEY_HEADS) * KEY_DIM;
@@ -106,7 +106,7 @@ __device__ void run(const T* controls, const T* qkv, const float* heads, const u
 #pragma unroll 2
     for (int n = 0; n < count; n++) {
       const Token& token = tokens[n];
-      // Both products are of the old state, so their reductions overlap.
+      // Both dot products use the old state, so their reductions overlap.
       float4 k[QUADS];
       float of_k = 0, of_q = 0;
       for (int i = 0; i < QUADS; i++) {

@@ -33,7 +33,7 @@ pub fn band(logits: &[f32], highest: f32, params: &SamplerParams) -> (f32, f32) 
     (kept.least_from(f32::MIN), kept.top)
 }
 
-/// Never empty.
+/// The logits that are still kept. The list is never empty.
 struct Kept {
     logits: Vec<f32>,
     top: f32,
@@ -68,7 +68,7 @@ impl Kept {
     #[inline(always)]
     fn top_p(&mut self, share: f32) {
         let (share, total) = (f64::from(share), self.mass(1.0));
-        // All the tokens under this together weigh less than what is dropped.
+        // All the tokens below this logit together have less probability than top-p drops.
         let negligible = ((1.0 - share) * total / self.logits.len() as f64).ln().min(0.0);
         self.at_least(self.top + negligible as f32);
         self.keep_reaching(share * total, |logit| logit);
@@ -137,7 +137,7 @@ impl Kept {
         self.retain(|logit| logit >= floor);
     }
 
-    /// `Vec::retain` branches on each logit, which cannot be predicted.
+    /// A branchless filter. `Vec::retain` branches on each logit, which cannot be predicted.
     #[inline(always)]
     fn retain(&mut self, keeps: impl Fn(f32) -> bool) {
         let mut count = 0;

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
-use super::{SamplerParams, SamplingInput, Version};
+use super::{SamplerKernel, SamplerParams, SamplingInput};
 use crate::cpu::{Workers, math, node, vectorized};
 use crate::tensor::dims;
 
-/// The draw skips whole runs of this many tokens by their sums.
+/// Sampling skips whole runs of this many tokens by their sums.
 const RUN: usize = 256;
 
 pub struct Scanning(pub Arc<Workers>);
 
-impl Version for Scanning {
+impl SamplerKernel for Scanning {
     fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
         let (workers, vocabulary) = (self.0.clone(), logits.dim(1) as usize);
         let shape = dims([inputs.len(), width]);
@@ -66,7 +66,7 @@ fn adjusted(logits: &[f32], input: &SamplingInput) -> Vec<f32> {
     logits
 }
 
-/// The token and its surprise, if any is left.
+/// Samples a token and returns it with its surprise, or `None` if no token is left.
 #[inline(always)]
 fn choose(mut logits: Vec<f32>, params: &SamplerParams) -> Option<(usize, f32)> {
     let highest = Some(math::max(&logits)).filter(|highest| highest.is_finite())?;

@@ -2,19 +2,20 @@ use anyhow::Result;
 use bytemuck::{bytes_of, cast_slice};
 use mlx_rs::{Array, Dtype};
 
-use super::{SamplerParams, SamplingInput, Version, ZIPF_TOKENS};
+use super::{SamplerKernel, SamplerParams, SamplingInput, ZIPF_TOKENS};
 use crate::Backend;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
 
-/// A row's entry in the table: these words, then its rules.
+/// A row's entry in the table is this many words, and then its `SamplerParams`.
 const ENTRY_HEAD: usize = 4;
 const ENTRY_WORDS: usize = ENTRY_HEAD + size_of::<SamplerParams>() / size_of::<u32>();
 
 const THREADS: usize = 1024;
 
 pub struct Bisecting {
-    /// For one row's adjusted logits, and again for its shortlists: whole loads for every thread.
+    /// The scratch floats for one row's adjusted logits, and as many again for its shortlists. It
+    /// is rounded up to whole loads for every thread.
     room: usize,
     backend: Backend,
     kernel: Kernel<2, 2>,
@@ -39,7 +40,7 @@ impl Bisecting {
     }
 }
 
-impl Version for Bisecting {
+impl SamplerKernel for Bisecting {
     fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
         let table = self.backend.upload(&table(&inputs, width))?;
         let rows = logits.dim(0) as usize;
@@ -51,7 +52,8 @@ impl Version for Bisecting {
     }
 }
 
-/// The width of a record, an entry for each row, then the edits and masks that those point to.
+/// The kernel's table: the width of a record, an entry for each row, then the logit adjustments and
+/// masks that the entries point to.
 fn table(inputs: &[SamplingInput], width: usize) -> Vec<u32> {
     let mut table = vec![0; 1 + inputs.len() * ENTRY_WORDS];
     table[0] = width as u32;

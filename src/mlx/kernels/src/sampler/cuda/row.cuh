@@ -1,5 +1,5 @@
-// One row of logits and one block of threads. Nothing is sorted: every question is a pass over
-// logits that are in the L2 cache.
+// One thread block handles one row of logits. Nothing is sorted: each search is a pass over logits
+// that are in the L2 cache.
 
 static_assert(THREADS == WARP * WARP, "with every lane in use, reductions need no neutral value");
 
@@ -45,7 +45,8 @@ struct Row {
   template <class Visit>
   __device__ void each(Visit each) const { visit(threadIdx.x, PACKS, THREADS, each); }
 
-  // The likeliest token after `bound`, as its rank and then its inverted id: ties go to the lower id.
+  // The likeliest token after `bound`, as its rank and then its inverted id: ties go to
+  // the lower id.
   __device__ Ranked best_under(Ranked bound) const {
     Ranked best = 0;
     each([&](unsigned id, float logit) {
@@ -105,7 +106,7 @@ struct Band {
     return block_reduce(total, Sum());
   }
 
-  // Of the logits that pass the test.
+  // The lowest and highest of the logits that pass the test.
   template <class Test>
   __device__ Extent extent(Test test) const {
     float least = infinity(), most = -infinity();
@@ -115,7 +116,7 @@ struct Band {
     return {block_reduce(least, Min()), block_reduce(most, Max())};
   }
 
-  // What several filters ask is kept out of line, which halves the time to compile.
+  // Functions that several filters call are not inlined, which halves the time to compile.
   __device__ __noinline__ float count() const { return sum([](float) { return 1.0f; }); }
 
   __device__ __noinline__ float mass(float sharpness = 1) const {

@@ -1,4 +1,5 @@
-// The structs are those of `input.rs`, and an entry is as `table` writes it.
+// The first two structs mirror `sampling.rs` in slabserve-core. Entry is what `table` in
+// mod.rs writes.
 
 struct LogitAdjustment {
   unsigned token;
@@ -104,8 +105,9 @@ __device__ void mirostat(Band& band, const SamplerParams& params, float sharpnes
   }
 }
 
-// Leaves `token` as it is, and gives NaN, if there is nothing to draw.
-__device__ float input(const float* adjusted, float* spare, const SamplerParams& params, unsigned& token) {
+// Samples `token` and returns its surprise. If no token is left, it returns NaN and leaves `token`
+// as it is.
+__device__ float sample_token(const float* adjusted, float* spare, const SamplerParams& params, unsigned& token) {
   Band band = {{adjusted}, spare, -3e38f, 3e38f};
   band.ceiling = band.extent([](float) { return true; }).most;
   if (band.ceiling < band.floor) return __int_as_float(0x7fc00000);
@@ -139,7 +141,7 @@ __device__ void run(const T* all_logits, const unsigned* table, unsigned* record
   } else if (!entry.is_plain) {
     float* adjusted = scratch + size_t(blockIdx.x) * 2 * ROOM;
     adjust(raw, entry, table, adjusted);
-    surprise = input(adjusted, adjusted + ROOM, entry.params, token);
+    surprise = sample_token(adjusted, adjusted + ROOM, entry.params, token);
   }
 
   const auto report = [&](int place, unsigned id, float value) {

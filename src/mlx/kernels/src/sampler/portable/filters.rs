@@ -12,7 +12,7 @@ use crate::tensor::dims;
 pub struct Band {
     floor: Array,
     pub ceiling: Array,
-    /// Highest first. It is evaluated only if a filter reads it.
+    /// The logits, highest first. They are sorted only if a filter reads them.
     sorted: Array,
 }
 
@@ -61,7 +61,7 @@ impl Band {
         Ok(band)
     }
 
-    /// Zero outside the band.
+    /// Unnormalised softmax weights, which are zero outside the band.
     pub fn weights(&self, logits: &Array, sharpness: &Array) -> Result<Array> {
         let weights = logits.subtract(&self.ceiling)?.multiply(sharpness)?.exp()?;
         Ok(ops::select(self.holds(logits)?, weights, scalar(0.0))?)
@@ -71,7 +71,7 @@ impl Band {
         Ok(logits.ge(&self.floor)?.logical_and(logits.le(&self.ceiling)?)?)
     }
 
-    /// Of the terms that go with the kept ones of the sorted logits.
+    /// Sums the terms whose sorted logits are inside the band.
     fn sum(&self, terms: &Array) -> Result<Array> {
         Ok(ops::select(self.holds(&self.sorted)?, terms, scalar(0.0))?.sum_axis(1, true)?)
     }
@@ -92,7 +92,7 @@ impl Band {
         Ok(self.sum(&self.sorted.subtract(mean)?.square()?)?.divide(count)?.sqrt()?)
     }
 
-    /// The logits that many places under the ceiling, or else the row's last.
+    /// The logits that many ranks under the ceiling, or else the row's last.
     fn ranked(&self, places: &Array) -> Result<Array> {
         let above = self.sorted.gt(&self.ceiling)?.as_dtype(Dtype::Float32)?.sum_axis(1, true)?;
         let places = ops::minimum(above.add(places)?, scalar(self.sorted.dim(1) as f32 - 1.0))?;

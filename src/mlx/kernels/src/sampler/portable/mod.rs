@@ -5,12 +5,12 @@ use filters::Band;
 use mlx_rs::ops::indexing::{TryIndexOp, argmax_axis};
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{LogitAdjustment, RECORD_HEAD, SamplerParams, SamplingInput, Version};
+use super::{LogitAdjustment, RECORD_HEAD, SamplerKernel, SamplerParams, SamplingInput};
 use crate::tensor::dims;
 
 pub struct Sorting;
 
-impl Version for Sorting {
+impl SamplerKernel for Sorting {
     fn records(&self, logits: &Array, inputs: Vec<SamplingInput>, width: usize) -> Result<Array> {
         let logits = logits.try_index(..inputs.len() as i32)?.as_dtype(Dtype::Float32)?;
         let shifted = logits.subtract(logits.max_axis(1, true)?)?;
@@ -41,7 +41,7 @@ impl Version for Sorting {
     }
 }
 
-/// Every row's rules, read as `[rows, 1]` arrays.
+/// Every row's sampler parameters, read as `[rows, 1]` arrays.
 struct Columns(Vec<SamplerParams>);
 
 impl Columns {
