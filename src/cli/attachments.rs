@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::request::{Attachment, MediaKind, MediaSource, Message, Role};
+use slabserve_frontend::request::{Attachment, MediaKind, MediaSource, Message, Role};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]

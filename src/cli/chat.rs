@@ -12,10 +12,10 @@ use tokio::task::block_in_place;
 use super::attachments::{self, AttachmentFlags};
 use super::model::ModelOptions;
 use super::printer::Printer;
-use crate::request::{
+use slabserve_frontend::request::{
     Chat, Ending, Failure, FinishReason, MediaKind, Message, Prompt, ReplyOptions, Role,
 };
-use crate::service::{Caller, Service};
+use slabserve_frontend::service::{Caller, Service};
 
 const HELP: &str = "Ctrl-C stops a reply, /image FILE or /video FILE goes with the next question, /clear forgets the conversation, Ctrl-D or /exit leaves";
 

@@ -4,12 +4,12 @@ use anyhow::{Result, ensure};
 use slabserve_kernels::Float;
 use slabserve_kernels::check::{self, Finding};
 
-use crate::engine::DeviceOptions;
+use crate::startup::DeviceArgs;
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    hardware: DeviceOptions,
+    hardware: DeviceArgs,
 
     /// Check only the kernels for checkpoints of this type
     #[arg(long, value_enum)]

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::engine::EngineOptions;
-use crate::hub::{self, HubOptions};
-use crate::request::TokenId;
-use crate::text::{Tokenizer, Vocabulary};
+use crate::startup::EngineArgs;
+use slabserve_files::hub::{self, HubOptions};
+use slabserve_frontend::request::TokenId;
+use slabserve_frontend::text::{Tokenizer, Vocabulary};
 
 /// Replaces the draft model's name with its folder.
-pub async fn locate(options: &mut EngineOptions, hub: &HubOptions) -> Result<()> {
+pub async fn locate(options: &mut EngineArgs, hub: &HubOptions) -> Result<()> {
     if let Some(model) = &mut options.drafts.draft_model {
         // `--revision` is the other model's.
         let hub = HubOptions { revision: None, ..hub.clone() };

@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 use super::attachments::AttachmentFlags;
 use super::model::ModelOptions;
 use super::printer::Printer;
-use crate::request::{Ending, Message, Prompt, ReplyOptions, Role, Usage};
-use crate::service::{Caller, Service};
+use slabserve_frontend::request::{Ending, Message, Prompt, ReplyOptions, Role, Usage};
+use slabserve_frontend::service::{Caller, Service};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -80,18 +80,7 @@ fn summary(Ending { reason, usage, timings, .. }: &Ending) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::request::{FinishReason, Timings};
-    use crate::service::Settings;
-    use crate::service::scripted::ScriptedEngine;
-
-    #[tokio::test]
-    async fn a_model_without_a_template_suggests_raw() {
-        let files = [("tokenizer_config.json", "{}")];
-        let service = ScriptedEngine::saying("").service_with(&files, Settings::default());
-        let chat = Prompt::Chat(vec![Message::new(Role::User, "a")].into());
-        let error = print_replies(&service, chat).await.unwrap_err();
-        assert!(error.to_string().contains("no chat template. Pass --raw"), "{error}");
-    }
+    use slabserve_frontend::request::{FinishReason, Timings};
 
     #[test]
     fn the_summary_mentions_the_prompt_and_the_cache_only_if_they_count() {

@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::bench;
-use crate::telemetry::{self, LogFormat};
+use slabserve_frontend::telemetry::{self, LogFormat};
 
 const PROGRAM: &str = "slabserve";
 

@@ -10,12 +10,13 @@ use tokio::task::spawn_blocking;
 
 use super::draft;
 use super::replies::ReplyFlags;
-use crate::engine::{self, EngineHandle, EngineOptions};
-use crate::hub::{self, DEFAULT_MODEL, HubOptions};
-use crate::media::{MediaOptions, Vision, has_processor_config};
-use crate::request::{AdapterId, Engine, Sampling};
-use crate::service::{Service, Settings};
-use crate::text::ModelText;
+use crate::startup::{self, EngineArgs};
+use slabserve_engine::EngineHandle;
+use slabserve_files::hub::{self, DEFAULT_MODEL, HubOptions};
+use slabserve_frontend::media::{MediaOptions, Vision, has_processor_config};
+use slabserve_frontend::request::{AdapterId, Engine, Sampling};
+use slabserve_frontend::service::{Service, Settings};
+use slabserve_frontend::text::ModelText;
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -41,7 +42,7 @@ pub struct ModelOptions {
     replies: ReplyFlags,
 
     #[command(flatten)]
-    engine: EngineOptions,
+    engine: EngineArgs,
 
     #[command(flatten)]
     media: MediaOptions,
@@ -65,7 +66,7 @@ impl ModelOptions {
     pub async fn print_estimate(mut self, free: Option<ByteSize>) -> Result<()> {
         self.source.hub.config_only = true;
         draft::locate(&mut self.engine, &self.source.hub).await?;
-        let estimate = engine::estimate(&self.source.locate().await?, &self.engine, free)?;
+        let estimate = startup::estimate(&self.source.locate().await?, &self.engine, free)?;
         Ok(write!(io::stdout(), "{estimate}")?)
     }
 
@@ -108,10 +109,10 @@ impl ModelOptions {
             Ok(text)
         };
         let text = async { spawn_blocking(load_text).await? };
-        let (engine, text) = tokio::try_join!(engine::start(dir.clone(), self.engine), text)?;
+        let (engine, text) = tokio::try_join!(startup::start(dir.clone(), self.engine), text)?;
         let engine = Arc::new(engine);
         let load_vision =
-            |geometry| Vision::load(&dir, geometry, &self.media, engine::total_host_memory()?);
+            |geometry| Vision::load(&dir, geometry, &self.media, startup::total_host_memory()?);
         let geometry = engine.limits().geometry.filter(|_| has_processor_config(&dir));
         let vision = geometry.map(load_vision).transpose();
         let vision = vision.context("cannot take images (--no-vision does without)")?;

@@ -7,8 +7,8 @@ use std::pin::pin;
 use anyhow::Result;
 use futures_util::StreamExt;
 
-use crate::request::{Ending, Event, Output, TokenLogprobs};
-use crate::service::Reply;
+use slabserve_frontend::request::{Ending, Event, Output, TokenLogprobs};
+use slabserve_frontend::service::Reply;
 
 pub struct Printer<F> {
     /// Unless a person reads it, a lone answer is printed exactly and has no newline added.

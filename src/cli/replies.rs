@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde_json::{Map, Value};
 
-use crate::request::{Format, SamplingOptions};
-use crate::service::Settings;
+use slabserve_frontend::request::{Format, SamplingOptions};
+use slabserve_frontend::service::Settings;
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Replies")]

@@ -7,9 +7,9 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::model::ModelOptions;
-use crate::server::{ListenOptions, Server};
-use crate::service::{TenantOptions, Tenants};
-use crate::telemetry::TelemetryOptions;
+use slabserve_frontend::server::{ListenOptions, Server};
+use slabserve_frontend::service::{TenantOptions, Tenants};
+use slabserve_frontend::telemetry::TelemetryOptions;
 
 #[derive(clap::Args)]
 pub struct Options {

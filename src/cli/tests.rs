@@ -4,8 +4,8 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 
 use super::Arguments;
-use crate::grpc::proto::DESCRIPTORS;
-use crate::request::SamplingOptions;
+use slabserve_frontend::grpc::proto::DESCRIPTORS;
+use slabserve_frontend::request::SamplingOptions;
 
 /// HTTP reads this very struct, so its schema lists HTTP's fields.
 fn sampling_options() -> BTreeSet<String> {
@@ -16,7 +16,7 @@ fn sampling_options() -> BTreeSet<String> {
 }
 
 #[test]
-fn b5_every_sampling_option_is_a_flag_of_every_command_that_samples() {
+fn every_sampling_option_is_a_flag_of_every_command_that_samples() {
     let program = Arguments::built();
     for name in ["serve", "generate", "chat"] {
         let flags = program.find_subcommand(name).unwrap().get_arguments();
@@ -27,7 +27,7 @@ fn b5_every_sampling_option_is_a_flag_of_every_command_that_samples() {
 }
 
 #[test]
-fn b5_the_sampling_message_has_exactly_the_sampling_options() {
+fn the_sampling_message_has_exactly_the_sampling_options() {
     let files = FileDescriptorSet::decode(DESCRIPTORS).unwrap().file;
     let sampling = files[0].message_type.iter().find(|it| it.name() == "Sampling").unwrap();
     let fields: BTreeSet<_> = sampling.field.iter().map(|it| it.name().to_owned()).collect();

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use slabserve_scheduler::AdapterId;
+use slabserve_core::AdapterId;
+use slabserve_executor::AdapterConfig;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Adapters")]
-pub struct AdapterOptions {
+pub struct AdapterArgs {
     /// A LoRA adapter from PEFT or mlx-lm, which a request picks with `model: NAME`; may be repeated.
     /// A DIR with no NAME applies under the model's own name
     #[arg(long, value_name = "[NAME=]DIR", value_parser = Adapter::parse, value_delimiter = ',')]
@@ -29,16 +30,21 @@ pub struct AdapterOptions {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Adapter {
-    pub name: String,
-    pub dir: PathBuf,
-    pub scale: f32,
+struct Adapter {
+    name: String,
+    dir: PathBuf,
+    scale: f32,
     is_named: bool,
 }
 
-impl AdapterOptions {
+impl AdapterArgs {
     /// In the order of their ids.
-    pub(super) fn all(&self) -> impl Iterator<Item = &Adapter> {
+    pub(super) fn configs(&self) -> Vec<AdapterConfig> {
+        let config = |Adapter { name, dir, scale, .. }| AdapterConfig { name, dir, scale };
+        self.all().cloned().map(config).collect()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Adapter> {
         self.lora.iter().chain(&self.lora_scaled)
     }
 

@@ -1,17 +1,16 @@
 //! The flags that shape the engine.
 
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
-use slabserve_kernels::{Device, KvFormat, KvSettings};
-use slabserve_models::{ModelLoader, VisionTower};
-use slabserve_scheduler::EncoderConfig;
+use slabserve_kernels::Device;
 
-use super::adapters::AdapterOptions;
-use super::drafting::DraftOptions;
+use super::adapters::AdapterArgs;
 
+const MAX_DRAFT_TOKENS: u64 = 256;
 const MAX_THREADS: u64 = 1024;
 const MAX_SLOTS: u64 = 1 << 20;
 const MAX_KV_SIZE: u64 = 1 << 30;
@@ -19,9 +18,9 @@ const MAX_STEP_TOKENS: u64 = 1 << 16;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Engine")]
-pub struct EngineOptions {
+pub struct EngineArgs {
     #[command(flatten)]
-    pub hardware: DeviceOptions,
+    pub hardware: DeviceArgs,
 
     /// `portable` uses plain MLX operations only
     #[arg(long, value_enum, default_value_t = Kernels::Tuned)]
@@ -71,11 +70,11 @@ pub struct EngineOptions {
     #[arg(long, value_name = "GFLOP", value_parser = positive)]
     pub encoder_budget: Option<f64>,
 
-    /// Tokens of encoded pictures to keep for later requests
+    /// Tokens of encoded images to keep for later requests
     #[arg(long, value_name = "N", default_value_t = 16_384)]
     pub encoder_cache_tokens: usize,
 
-    /// Leave a vision model's tower out, and refuse images and video
+    /// Leave a vision model's vision encoder out, and refuse images and video
     #[arg(long)]
     pub no_vision: bool,
 
@@ -100,15 +99,15 @@ pub struct EngineOptions {
     pub random_weights: bool,
 
     #[command(flatten)]
-    pub drafts: DraftOptions,
+    pub drafts: SpeculationArgs,
 
     #[command(flatten)]
-    pub adapters: AdapterOptions,
+    pub adapters: AdapterArgs,
 }
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
-pub struct DeviceOptions {
+pub struct DeviceArgs {
     /// `auto` takes the GPU if there is one
     #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
     device: DeviceChoice,
@@ -145,81 +144,30 @@ pub enum Quantize {
     Q4 = 4,
 }
 
-/// The flags whose defaults depend on the device.
-#[derive(Clone, Copy)]
-pub struct StepLimits {
-    pub parallel: usize,
-    pub step_tokens: usize,
-    pub cache_limit: usize,
-    pub encoder: EncoderLimits,
+#[derive(Clone, Debug, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Speculation")]
+pub struct SpeculationArgs {
+    /// `ngram` drafts by looking for the newest tokens in the text before them
+    #[arg(long, value_enum, value_name = "TYPE", default_value_t = SpecType::None)]
+    pub spec_type: SpecType,
+
+    /// A smaller model with the same tokenizer, which proposes draft tokens: a hub id or a folder
+    #[arg(long, value_name = "MODEL")]
+    pub draft_model: Option<PathBuf>,
+
+    /// Most tokens in one draft; 0 turns speculation off
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=MAX_DRAFT_TOKENS))]
+    pub draft_max: usize,
 }
 
-#[derive(Clone, Copy)]
-pub struct EncoderLimits {
-    pub scheduling: EncoderConfig,
-    /// The most patches that go through a block together.
-    pub pass_patches: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum SpecType {
+    None,
+    Ngram,
 }
 
-impl EncoderLimits {
-    /// The cache, and one picture of the largest usual size on its way through the tower.
-    pub(super) fn values(self, tower: &VisionTower, context: usize) -> usize {
-        const LARGEST_PICTURE: usize = 16_384;
-        let tokens = tower.tile_tokens.unwrap_or(context.min(LARGEST_PICTURE));
-        let picture = tokens * (tower.working_values() + tower.result_values());
-        self.scheduling.cache_tokens.saturating_mul(tower.result_values()).saturating_add(picture)
-    }
-}
-
-impl EngineOptions {
-    fn encoder_limits(&self, device: Device) -> EncoderLimits {
-        let (gflop, pass_patches) =
-            if device == Device::Cpu { (40.0, 512) } else { (10_000.0, 8192) };
-        let budget = (self.encoder_budget.unwrap_or(gflop) * 1e9).ceil() as u64;
-        let cache_tokens = if self.no_prefix_cache { 0 } else { self.encoder_cache_tokens };
-        EncoderLimits { scheduling: EncoderConfig { budget, cache_tokens }, pass_patches }
-    }
-
-    /// Applies the flags that change which weights load, and how.
-    pub(super) fn shape(&self, blueprint: ModelLoader) -> Result<ModelLoader> {
-        let blueprint = if self.no_vision { blueprint.without_vision() } else { blueprint };
-        let blueprint = blueprint.quantized(self.quantize.map(|bits| bits as usize))?;
-        (self.adapters.all())
-            .try_fold(blueprint, |it, own| it.with_adapter(&own.name, &own.dir, own.scale))
-    }
-
-    pub(super) fn is_tuned(&self) -> bool {
-        self.kernels == Kernels::Tuned
-    }
-
-    pub(super) fn step_limits(&self, device: Device, is_tuned: bool) -> Result<StepLimits> {
-        let (parallel, step_tokens, cache_limit) = match device {
-            Device::Cpu => (32, 128, ByteSize::mib(32)),
-            Device::Gpu => (256, if is_tuned { 1024 } else { 512 }, ByteSize::gib(2)),
-        };
-        Ok(StepLimits {
-            parallel: self.parallel.unwrap_or(parallel),
-            step_tokens: self.batch_size.unwrap_or(step_tokens),
-            cache_limit: self.mlx_cache_limit.unwrap_or(cache_limit).as_u64().try_into()?,
-            encoder: self.encoder_limits(device),
-        })
-    }
-
-    pub(super) fn kv(&self) -> KvSettings {
-        let format = match self.kv_cache_type.iter().min().unwrap_or(&KvCacheType::Auto) {
-            KvCacheType::Auto => KvFormat::Float,
-            KvCacheType::Q8 => KvFormat::Q8,
-            KvCacheType::Q4 => KvFormat::Q4,
-        };
-        KvSettings { format, bound: self.max_kv_size }
-    }
-
-    pub(super) fn context(&self, models_own: usize) -> usize {
-        if self.ctx_size == 0 { models_own } else { self.ctx_size }
-    }
-}
-
-impl DeviceOptions {
+impl DeviceArgs {
     pub fn device(&self) -> Device {
         match self.device {
             DeviceChoice::Auto => Device::best(),

@@ -1,128 +1,96 @@
-//! What the flags and a model's headers settle before any weight is read. Loading and the estimate
-//! both start here, so they cannot disagree.
+//! Wires an executor to an engine: from a model folder and the flags to a running loop.
 
-use std::path::Path;
+mod adapters;
+mod args;
+mod config;
+mod memory;
+#[cfg(test)]
+mod tests;
 
-use anyhow::Result;
-use slabserve_kernels::{Backend, Device, Settings};
-use slabserve_models::{ModelLoader, ModelSummary};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use super::capacity::{Capacity, Demand, Memory};
-use super::drafting::{DraftOutline, Pace};
-use super::options::{EngineOptions, StepLimits};
-use super::pools::Pools;
+use anyhow::{Context, Result};
+pub use args::{DeviceArgs, EngineArgs};
+use bytesize::ByteSize;
+pub use memory::total_host_memory;
+use slabserve_core::BLOCK_TOKENS;
+use slabserve_engine::{DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, StepLoop};
+use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
+use slabserve_frontend::telemetry;
+use slabserve_kernels::Device;
 
-pub struct Setup {
-    pub target: Target,
-    pub blueprint: ModelLoader,
-    pub backend: Backend,
-    pub draft: Option<DraftOutline>,
-    pub pace: Pace,
-    pub limits: StepLimits,
-    pub context: usize,
-    /// With the draft model's share of each block.
-    pub pools: Pools,
-    pub footprint: Footprint,
+/// Resolves once the model in `dir` is loaded and warm.
+pub async fn start(dir: PathBuf, args: EngineArgs) -> Result<EngineHandle> {
+    let stall_timeout = Duration::from_secs(args.stall_seconds.get());
+    EngineHandle::spawn(stall_timeout, move |inbox| {
+        let device = args.hardware.device();
+        let profile = config::profile(device, args.is_tuned() && device.has_tuned_kernels());
+        load(&dir, &args, &profile)?.run(inbox)
+    })
+    .await
 }
 
-/// Where the model is to run, which for an estimate need not be where `backend` is.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub device: Device,
-    pub is_tuned: bool,
+/// Loads and warms a model on this thread, which must be the one that runs the loop.
+pub fn load(dir: &Path, args: &EngineArgs, profile: &DeviceProfile) -> Result<StepLoop> {
+    let began = Instant::now();
+    let (config, executor_config) = args.resolve(profile)?;
+    let device = executor_config.device;
+    let (model, draft) = open(dir, args, executor_config)?;
+    let draft_info = draft.as_ref().map(ExecutorLoader::info);
+    let builder =
+        EngineBuilder::new(config, model.info().clone(), draft_info, memory::measure(device)?)?;
+
+    let executor = model.load()?;
+    let draft_executor = draft.as_ref().map(ExecutorLoader::load).transpose()?;
+    let loaded = Instant::now();
+    let (step_loop, sizes) =
+        builder.start(executor, draft_executor, Box::new(telemetry::record))?;
+    tracing::info!(
+        "loaded {} of {} weights on the {} in {:.1?}, warmed up in {:.1?}; \
+         {} tokens of KV and {} state slots take {}",
+        ByteSize(builder.weight_bytes() as u64),
+        model.info().footprint.formats,
+        model.backend_name(),
+        loaded - began,
+        loaded.elapsed(),
+        sizes.blocks * BLOCK_TOKENS,
+        sizes.slots,
+        ByteSize(builder.pool_bytes(sizes) as u64),
+    );
+    Ok(step_loop)
 }
 
-pub struct Footprint {
-    pub weight_bytes: usize,
-    pub adapter_bytes: usize,
-    /// Its weights and slots.
-    pub draft_bytes: Option<usize>,
-    /// These two are as in [`ModelSummary`].
-    pub formats: String,
-    pub widest: usize,
-    pub vocabulary: usize,
-    /// How many values the vision encoder holds.
-    pub picture_values: usize,
+/// Says what serving a model would take. It needs neither the weights nor the device, and `free`
+/// replaces the device's own free memory in order to plan for another machine.
+pub fn estimate(dir: &Path, args: &EngineArgs, free: Option<ByteSize>) -> Result<String> {
+    let device = args.hardware.device();
+    let (config, executor_config) = args.resolve(&config::profile(device, args.is_tuned()))?;
+    let on_host = ExecutorConfig {
+        device: Device::Cpu,
+        tuned: true,
+        threads: 1,
+        load_format: LoadFormat::StoredOrRandom,
+        ..executor_config
+    };
+    let (model, draft) = open(dir, args, on_host)?;
+    let memory = match free.map(|free| free.as_u64().try_into()).transpose()? {
+        Some(free) => DeviceMemory { total: free, available: free },
+        None => memory::measure(device)?,
+    };
+    let draft_info = draft.as_ref().map(ExecutorLoader::info);
+    let builder = EngineBuilder::new(config, model.info().clone(), draft_info, memory)?;
+    Ok(builder.estimate()?.to_string())
 }
 
-type Open = fn(&Path) -> Result<ModelLoader>;
-
-impl Setup {
-    pub fn to_load(dir: &Path, options: &EngineOptions) -> Result<Self> {
-        let open: Open = if options.random_weights {
-            ModelLoader::with_random_weights
-        } else {
-            ModelLoader::open
-        };
-        let blueprint = options.shape(open(dir)?)?;
-        let device = options.hardware.device();
-        let backend = Backend::open(Settings {
-            device,
-            tuned: options.is_tuned(),
-            threads: options.hardware.threads(),
-            float: blueprint.float_on(device),
-        })?;
-        let target = Target { device: backend.device(), is_tuned: backend.is_tuned() };
-        Self::new(options, open, blueprint, backend, target)
-    }
-
-    /// It needs neither the weights nor the device.
-    pub fn to_estimate(dir: &Path, options: &EngineOptions) -> Result<Self> {
-        let open: Open =
-            |dir| ModelLoader::open(dir).or_else(|_| ModelLoader::with_random_weights(dir));
-        let blueprint = options.shape(open(dir)?)?;
-        let target = Target { device: options.hardware.device(), is_tuned: options.is_tuned() };
-        let settings =
-            Settings { device: Device::Cpu, tuned: true, threads: 1, float: blueprint.float() };
-        Self::new(options, open, blueprint, Backend::open(settings)?, target)
-    }
-
-    fn new(
-        options: &EngineOptions,
-        open: Open,
-        blueprint: ModelLoader,
-        backend: Backend,
-        target: Target,
-    ) -> Result<Self> {
-        let limits = options.step_limits(target.device, target.is_tuned)?;
-        let pace =
-            Pace::new(&options.drafts, target.device, backend.runs_ahead(), limits.step_tokens);
-        let backend = backend.with_kv(options.kv()).with_draft_room(pace.longest);
-        let outline = blueprint.dry_run(&backend)?;
-        let draft = DraftOutline::new(&options.drafts, open, &backend, &outline, limits.parallel)?;
-
-        let ModelSummary { model, weight_bytes, adapter_bytes, formats, widest } = outline;
-        let context = options.context(model.context);
-        model.check_context(context)?;
-        let pools = Pools::of(&model.states()).beside(draft.as_ref().map(|draft| &draft.pools));
-        let picture_values = model.tower.as_ref().map(|it| limits.encoder.values(it, context));
-        let footprint = Footprint {
-            weight_bytes,
-            adapter_bytes,
-            draft_bytes: draft.as_ref().map(|draft| draft.fixed_bytes),
-            formats,
-            widest,
-            vocabulary: model.vocabulary_size(),
-            picture_values: picture_values.unwrap_or(0),
-        };
-        Ok(Self { target, blueprint, backend, draft, pace, limits, context, pools, footprint })
-    }
-
-    /// Refuses weights that do not fit `memory`.
-    pub fn capacity(&self, memory: Memory) -> Result<Capacity> {
-        let weights = self.footprint.fixed_bytes();
-        Capacity::new(memory, self.target.is_tuned, weights, self.limits.cache_limit)
-    }
-
-    /// For a model that takes `peak` bytes beside its pools.
-    pub fn demand(&self, peak: usize) -> Demand {
-        let StepLimits { parallel, step_tokens, .. } = self.limits;
-        Demand { peak, parallel, context: self.context, step_tokens }
-    }
-}
-
-impl Footprint {
-    pub fn fixed_bytes(&self) -> usize {
-        self.weight_bytes.saturating_add(self.adapter_bytes + self.draft_bytes.unwrap_or(0))
-    }
+/// Opens the model, and its draft model if the flags name one.
+fn open(
+    dir: &Path,
+    args: &EngineArgs,
+    config: ExecutorConfig,
+) -> Result<(ExecutorLoader, Option<ExecutorLoader>)> {
+    let model = ExecutorLoader::open(dir, config)?;
+    let draft = args.drafts.draft_model.as_ref().filter(|_| args.drafts.draft_max > 0);
+    let draft = draft.map(|dir| model.open_draft(dir)).transpose();
+    Ok((model, draft.context("cannot use the draft model")?))
 }

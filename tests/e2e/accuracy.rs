@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use safetensors::Dtype;
 use serde_json::json;
-use slabserve::grpc::proto::TokenizeRequest;
+use slabserve_frontend::grpc::proto::TokenizeRequest;
 
 use crate::harness::reference::{self, TOLERANCE};
 use crate::harness::{Daemon, FAMILIES, Folder, KERNELS, greedy, smollm2_folder};

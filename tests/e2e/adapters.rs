@@ -1,14 +1,14 @@
 //! LoRA adapters: their answers, their company, how they are picked, and which are refused.
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::{GenerateRequest, GetModelRequest};
+use slabserve_frontend::grpc::proto::{GenerateRequest, GetModelRequest};
 
 use crate::bad_checkpoints::assert_refused;
 use crate::harness::adapters::{CONFIG, PEFT_WEIGHTS, cases, flags, folder, picking};
 use crate::harness::reference::{self, TOLERANCE, worst_error};
 use crate::harness::{
     Crowd, Daemon, Folder, KERNELS, Process, Reply, Tensor, assert_identical, assert_mentions,
-    cached, greedy, pictures, prompt, slabserve,
+    cached, greedy, images, prompt, slabserve,
 };
 use crate::quantized::ROUNDED_TOLERANCE;
 
@@ -60,7 +60,7 @@ async fn a_prompt_is_scored_under_its_adapter() {
 }
 
 #[tokio::test]
-async fn b1_other_adapters_in_the_step_change_no_bit() {
+async fn other_adapters_in_the_step_change_no_bit() {
     let (model, adapters) = (Folder::tiny("llama"), flags(&OF_LLAMA));
     let member = |index: usize| {
         let name = OF_LLAMA.get(index % 5).unwrap_or(&"none");
@@ -77,7 +77,7 @@ async fn b1_other_adapters_in_the_step_change_no_bit() {
 }
 
 #[tokio::test]
-async fn c7_the_cache_serves_a_prompt_only_under_the_same_adapter_and_scale() {
+async fn the_cache_serves_a_prompt_only_under_the_same_adapter_and_scale() {
     for (family, name) in [("llama", "llama.all"), ("qwen3_next", "qwen3_next.mixers")] {
         let (model, adapter) = (Folder::tiny(family), folder(name));
         let dir = path(&adapter);
@@ -101,10 +101,10 @@ async fn c7_the_cache_serves_a_prompt_only_under_the_same_adapter_and_scale() {
     }
 }
 
-/// No adapter reaches the tower, so all may share what it has encoded. The adapter names its layer as
+/// No adapter reaches the vision encoder, so all may share what it has encoded. The adapter names its layer as
 /// transformers does, and the checkpoint as mlx-vlm does.
 #[tokio::test]
-async fn c7_adapters_share_a_pictures_features_but_not_its_keys() {
+async fn adapters_share_an_images_features_but_not_its_keys() {
     let updating = |modules: &[&str]| {
         folder("llama.all").with_tensors_in(PEFT_WEIGHTS, |tensors| {
             let all = std::mem::take(tensors);
@@ -115,10 +115,10 @@ async fn c7_adapters_share_a_pictures_features_but_not_its_keys() {
         })
     };
     const TEXT: &str = "language_model.layers.0.self_attn.q_proj";
-    let (model, adapter) = (|| pictures::model("qwen2_5_vl-4bit"), updating(&[TEXT]));
+    let (model, adapter) = (|| images::model("qwen2_5_vl-4bit"), updating(&[TEXT]));
     let flags = format!("--lora a={}", path(&adapter));
     let (daemon, request) =
-        (Daemon::serve(model(), &flags).await, pictures::asking(&["a.png", "Hi"]));
+        (Daemon::serve(model(), &flags).await, images::asking(&["a.png", "Hi"]));
     let encoded = async || daemon.metrics().await.count("encoded_picture_tokens_total");
     let (plain, once) = (daemon.generate(&request).await, encoded().await);
     let adapted = daemon.generate(&picking("a", &request)).await;

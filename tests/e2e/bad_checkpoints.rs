@@ -27,7 +27,7 @@ pub async fn assert_refused(model: Folder, flags: &str, mentions: &[&str]) {
 }
 
 #[tokio::test]
-async fn k2_a_bad_shard_is_named() {
+async fn a_bad_shard_is_named() {
     let damaged = |damage: fn(&mut Vec<u8>)| llama().sharded().with_bytes(SHARD, damage);
     for model in [
         llama().sharded().without(SHARD),
@@ -52,7 +52,7 @@ async fn a_missing_or_unreadable_file_is_named() {
 }
 
 #[tokio::test]
-async fn k1_a_missing_or_misshapen_tensor_is_named() {
+async fn a_missing_or_misshapen_tensor_is_named() {
     for name in [TENSOR, "model.norm.weight", "lm_head.weight"] {
         assert_refused(llama().with_tensors(|all| _ = all.remove(name)), "", &[name]).await;
     }
@@ -63,7 +63,7 @@ async fn k1_a_missing_or_misshapen_tensor_is_named() {
 }
 
 #[tokio::test]
-async fn k3_a_config_that_cannot_be_honoured_is_named() {
+async fn a_config_that_cannot_be_honoured_is_named() {
     let cases: [(_, &[_]); _] = [
         (json!({"model_type": "gpt-nine"}), &["gpt-nine", "llama"]),
         (json!({"quantization": {"bits": 4, "group_size": 64}}), &["quantization"]),
@@ -159,7 +159,7 @@ async fn a_missing_tensor_of_a_hybrid_is_named() {
 }
 
 #[tokio::test]
-async fn m5_a_model_too_large_for_memory_is_refused_before_loading() {
+async fn a_model_too_large_for_memory_is_refused_before_loading() {
     let petabytes =
         json!({"hidden_size": 1 << 19, "intermediate_size": 1 << 20, "num_hidden_layers": 999});
     assert_refused(llama().with_config(petabytes), "--random-weights", &["too large"]).await;

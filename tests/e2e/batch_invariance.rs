@@ -3,7 +3,7 @@
 use crate::harness::{Crowd, Daemon, Folder, HYBRIDS, every_kind_of_state, smollm2_folder};
 
 #[tokio::test]
-async fn b1_b2_b3_company_changes_no_bit() {
+async fn company_changes_no_bit() {
     for family in ["llama", "llama-biased", "mistral", "qwen2"] {
         let model = Folder::tiny(family);
         let daemon = Daemon::serve(&model, "").await;
@@ -12,7 +12,7 @@ async fn b1_b2_b3_company_changes_no_bit() {
 }
 
 #[tokio::test]
-async fn b1_company_batch_size_and_threads_change_no_bit_of_a_hybrid() {
+async fn company_batch_size_and_threads_change_no_bit_of_a_hybrid() {
     for family in HYBRIDS {
         let model = Folder::tiny(family);
         let crowd = Crowd::new(model.as_ref(), &[1, 3, 40, 300], 30).await;
@@ -25,7 +25,7 @@ async fn b1_company_batch_size_and_threads_change_no_bit_of_a_hybrid() {
 }
 
 #[tokio::test]
-async fn b1_batch_size_and_threads_change_no_bit() {
+async fn batch_size_and_threads_change_no_bit() {
     // The second has one layer with a window and one without.
     for family in ["qwen3", "qwen2"] {
         let model = Folder::tiny(family);
@@ -42,7 +42,7 @@ async fn b1_batch_size_and_threads_change_no_bit() {
 }
 
 #[tokio::test]
-async fn b1_c3_preemption_changes_no_bit() {
+async fn preemption_changes_no_bit() {
     // A window needs few blocks however long its sequence is.
     for (family, kv_tokens) in [("llama", 896), ("mistral", 160)] {
         let model = Folder::tiny(family);
@@ -54,7 +54,7 @@ async fn b1_c3_preemption_changes_no_bit() {
 
 /// With the cache, a sequence resumes from what it left there. Without, it starts again.
 #[tokio::test]
-async fn c3_no_kind_of_state_changes_a_bit_in_preemption() {
+async fn no_kind_of_state_changes_a_bit_in_preemption() {
     // Mamba has no blocks to run out of.
     for family in every_kind_of_state().filter(|&family| family != "mamba2") {
         let model = Folder::tiny(family);
@@ -68,7 +68,7 @@ async fn c3_no_kind_of_state_changes_a_bit_in_preemption() {
 }
 
 #[tokio::test]
-async fn b1_the_real_model_gives_the_same_bits_in_a_crowd_and_after_preemption() {
+async fn the_real_model_gives_the_same_bits_in_a_crowd_and_after_preemption() {
     let model = smollm2_folder().await;
     // One long prompt is all that a quick test can afford.
     let mut prompt_lengths = [3, 40].repeat(8);

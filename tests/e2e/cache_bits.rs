@@ -55,7 +55,7 @@ fn fork(original: &[u32], shared: usize, variant: u32) -> Vec<u32> {
 }
 
 #[tokio::test]
-async fn c5_a_full_hit_leaves_a_token_to_compute_and_changes_no_bit() {
+async fn a_full_hit_leaves_a_token_to_compute_and_changes_no_bit() {
     for family in every_kind_of_state() {
         let twins = Twins::serve(&Folder::tiny(family), family, "").await;
         // Around a multiple of the block size, and a prompt whose reply ends at one.
@@ -66,13 +66,13 @@ async fn c5_a_full_hit_leaves_a_token_to_compute_and_changes_no_bit() {
 }
 
 #[tokio::test]
-async fn h1_a_state_is_never_rewound_and_gains_a_checkpoint_where_prompts_part() {
+async fn a_state_is_never_rewound_and_gains_a_checkpoint_where_prompts_part() {
     let original = prompt(100, 0);
     for family in HYBRIDS {
         let twins = Twins::serve(&Folder::tiny(family), family, "").await;
         twins.ask(&original).await;
         assert_eq!(cached(&twins.ask(&fork(&original, 53, 1)).await), 0, "{family}");
-        assert_eq!(twins.caching.metrics().await.uncheckpointed_tokens(), 48, "{family}");
+        assert_eq!(twins.caching.metrics().await.unsnapshotted_tokens(), 48, "{family}");
 
         let third = cached(&twins.ask(&fork(&original, 53, 2)).await);
         assert!((48..=53).contains(&third), "{family}: {third}");
@@ -83,7 +83,7 @@ async fn h1_a_state_is_never_rewound_and_gains_a_checkpoint_where_prompts_part()
 }
 
 #[tokio::test]
-async fn h6_keys_that_have_left_the_window_are_never_taken_for_cached() {
+async fn keys_that_have_left_the_window_are_never_taken_for_cached() {
     // In the small pool, other keys overwrite them.
     for flags in ["--batch-size 16", "--batch-size 16 --kv-tokens 176", "--batch-size 256"] {
         for family in ["mistral", "qwen2"] {
@@ -101,7 +101,7 @@ async fn h6_keys_that_have_left_the_window_are_never_taken_for_cached() {
 
 /// A layer of LFM2 has one state, a Gated DeltaNet or Mamba layer two, and attention has blocks.
 #[tokio::test]
-async fn h5_any_mix_of_layers_is_cached() {
+async fn any_mix_of_layers_is_cached() {
     let [recurrent, full] = ["linear_attention", "full_attention"];
     for family in ["lfm2", "qwen3_5", "granite4"] {
         for kinds in [&[recurrent][..], &[full], &[full, recurrent, full, recurrent, recurrent]] {

@@ -28,7 +28,7 @@ async fn requests_that_share_a_prefix_skip_it() {
         assert_eq!(metrics.computed_tokens(), 16 * (540 + 3) - total, "{family}");
         // Each but the first found 31 whole blocks.
         let lacking = skipped[1..].iter().map(|&tokens| 496_usize.saturating_sub(tokens));
-        assert_eq!(metrics.uncheckpointed_tokens(), lacking.sum::<usize>(), "{family}");
+        assert_eq!(metrics.unsnapshotted_tokens(), lacking.sum::<usize>(), "{family}");
         assert_identical(
             &replies[15],
             &daemon.generate(&requests[15].salted("cold")).await,
@@ -92,7 +92,7 @@ async fn without_the_cache_nothing_is_kept_or_shared() {
             now.blocks("cached"),
             now.slots("cached"),
             now.hit_tokens(),
-            now.uncheckpointed_tokens(),
+            now.unsnapshotted_tokens(),
         ];
         assert_eq!(traces, [0; 4], "{family}");
     }

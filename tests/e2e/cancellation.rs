@@ -44,7 +44,7 @@ async fn leave(client: JoinHandle<()>) {
 }
 
 #[tokio::test]
-async fn c1_leaving_while_decoding_frees_everything() {
+async fn leaving_while_decoding_frees_everything() {
     for family in ["llama", "qwen3_5"] {
         let model = Folder::tiny(family);
         let daemon = Daemon::serve(&model, ROOM_FOR_ENDLESS).await;
@@ -60,7 +60,7 @@ async fn c1_leaving_while_decoding_frees_everything() {
 }
 
 #[tokio::test]
-async fn c1_leaving_in_prefill_stops_the_prefill() {
+async fn leaving_in_prefill_stops_the_prefill() {
     const PROMPT_TOKENS: usize = 100_000;
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, &format!("{ROOM_FOR_ENDLESS} --batch-size 1")).await;
@@ -76,7 +76,7 @@ async fn c1_leaving_in_prefill_stops_the_prefill() {
 }
 
 #[tokio::test]
-async fn c1_leaving_the_queue_frees_the_place() {
+async fn leaving_the_queue_frees_the_place() {
     let model = Folder::tiny("llama");
     let flags = format!("{ROOM_FOR_ENDLESS} --parallel 1 --max-queue 1");
     let daemon = Daemon::serve(&model, &flags).await;

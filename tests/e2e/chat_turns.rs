@@ -1,8 +1,8 @@
 //! A chat's next turn recomputes little of what it shares with the last one.
 
 use serde_json::Value;
-use slabserve::grpc::proto::{GenerateRequest, Message, TokenizeRequest};
 use slabserve_files::read_json;
+use slabserve_frontend::grpc::proto::{GenerateRequest, Message, TokenizeRequest};
 
 use crate::harness::{Ask, Daemon, Folder, assert_identical, cached, every_kind_of_state, greedy};
 
@@ -12,18 +12,18 @@ const SYSTEM: &str = "Answer as the harbour master would, in few words, and neve
     or a tide that is not in the table. If the weather is bad, say so before anything else.";
 
 #[tokio::test]
-async fn h2_a_turn_is_reused_when_the_template_keeps_the_reply() {
+async fn a_turn_is_reused_when_the_template_keeps_the_reply() {
     check_turns("").await;
 }
 
 /// As in Qwen's templates, the reply opens with something that the history leaves out.
 #[tokio::test]
-async fn h2_a_turn_is_reused_when_the_template_rewrites_the_reply() {
+async fn a_turn_is_reused_when_the_template_rewrites_the_reply() {
     check_turns("<think>\n").await;
 }
 
 #[tokio::test]
-async fn h2_a_new_chat_reuses_the_system_prompt() {
+async fn a_new_chat_reuses_the_system_prompt() {
     for family in every_kind_of_state() {
         let chat = Chat::serve(family, "").await;
         let opening = |question| [message("system", SYSTEM), message("user", question)];

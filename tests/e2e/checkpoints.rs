@@ -74,7 +74,7 @@ async fn dynamic_rope_is_served_up_to_the_trained_length_and_refused_past_it() {
 }
 
 #[tokio::test]
-async fn k1_a_tied_head_is_the_embedding() {
+async fn a_tied_head_is_the_embedding() {
     let untied = json!({"tie_word_embeddings": false});
     let model = Folder::tiny("qwen2").with_config(untied).with_tensors(|tensors| {
         tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
@@ -83,7 +83,7 @@ async fn k1_a_tied_head_is_the_embedding() {
 }
 
 #[tokio::test]
-async fn k2_shards_load_with_or_without_their_index() {
+async fn shards_load_with_or_without_their_index() {
     for family in ["llama", "llama-biased"] {
         assert_same_model(family, Folder::tiny(family).sharded(), "sharded").await;
         assert_same_model(family, Folder::tiny(family).sharded().without(INDEX), "no index").await;
@@ -91,7 +91,7 @@ async fn k2_shards_load_with_or_without_their_index() {
 }
 
 #[tokio::test]
-async fn k2_the_index_outranks_stray_files() {
+async fn the_index_outranks_stray_files() {
     let model = Folder::tiny("llama");
     let mut stray = model.tensors();
     stray.values_mut().for_each(|tensor| *tensor = zeroed(tensor));
@@ -101,14 +101,14 @@ async fn k2_the_index_outranks_stray_files() {
 }
 
 #[tokio::test]
-async fn k2_an_index_of_absent_files_is_ignored_with_a_warning() {
+async fn an_index_of_absent_files_is_ignored_with_a_warning() {
     let stale = json!({"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}});
     let model = Folder::tiny("llama").with_bytes(INDEX, |index| *index = stale.to_string().into());
     assert_mentions(&assert_same_model("llama", model, "a stale index").await, &["WARN", INDEX]);
 }
 
 #[tokio::test]
-async fn k3_the_older_rope_spellings_change_nothing() {
+async fn the_older_rope_spellings_change_nothing() {
     let respell = |config: &mut Value, type_key: &str| {
         let mut rope = config.as_object_mut().unwrap().remove("rope_parameters").unwrap();
         let fields = rope.as_object_mut().unwrap();
@@ -127,14 +127,14 @@ async fn k3_the_older_rope_spellings_change_nothing() {
 }
 
 #[tokio::test]
-async fn k5_raw_and_converted_hybrids_are_the_same_model() {
+async fn raw_and_converted_hybrids_are_the_same_model() {
     for family in HYBRIDS {
         assert_same_model(family, Folder::converted(family), "converted for MLX").await;
     }
 }
 
 #[tokio::test]
-async fn k5_a_draft_head_does_not_tell_raw_from_converted() {
+async fn a_draft_head_does_not_tell_raw_from_converted() {
     const DRAFT_HEAD: &str = "mtp.fc.weight";
     for family in ["qwen3_5", "qwen3_5_moe", "qwen3_next"] {
         let mut draft_head = None;
@@ -147,7 +147,7 @@ async fn k5_a_draft_head_does_not_tell_raw_from_converted() {
 }
 
 #[tokio::test]
-async fn k6_every_spelling_of_infinity_means_no_limit() {
+async fn every_spelling_of_infinity_means_no_limit() {
     // The fixture has it bare.
     for spelling in [r#"{"__float__": "Infinity"}"#, "1e30"] {
         let model = Folder::tiny("mamba2").with_bytes("config.json", |bytes| {

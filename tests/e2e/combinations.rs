@@ -1,7 +1,7 @@
 //! Every feature beside every other. Each request must get the bits that it gets alone, without
 //! drafts, a cache or a shortage of memory.
 
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 
 use crate::harness::adapters::{self, picking};
 use crate::harness::{Crowd, Daemon, Folder, MAX_ROUNDS, drafted_by, prompt, repetitive};
@@ -60,7 +60,7 @@ async fn every_combination_equals_its_solo_run() {
 /// A sequence of Mamba-2 alone never grows, so a shortage can make it wait but cannot preempt it.
 /// Beside attention, its state is given up with the blocks, and computed again or found in the cache.
 #[tokio::test]
-async fn c3_mamba2_waits_for_a_slot_and_is_preempted_only_for_blocks() {
+async fn mamba2_waits_for_a_slot_and_is_preempted_only_for_blocks() {
     for (family, is_preempted) in [("mamba2", false), ("granite4-dense", true)] {
         let model = Folder::tiny(family);
         let crowd = Crowd::of(model.as_ref(), "", requests(&[])).await;

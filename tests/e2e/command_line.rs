@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 use tempfile::TempDir;
 
 use crate::harness::{
@@ -43,7 +43,14 @@ async fn generate_fails_with_nothing_on_stdout() {
 }
 
 #[tokio::test]
-async fn r6_generate_prints_the_choices_that_grpc_gives_in_order() {
+async fn a_model_without_a_template_suggests_raw() {
+    let model = Folder::tiny("llama").with_text("tokenizer_config.json", "{}");
+    let ended = Process::spawn(&mut generate(&model, "-p a")).ended().await;
+    assert_mentions(&ended.stderr, &["no chat template. Pass --raw"]);
+}
+
+#[tokio::test]
+async fn generate_prints_the_choices_that_grpc_gives_in_order() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let request = GenerateRequest { prompt: Some("Hi".into()), ..greedy(vec![], 12) };
@@ -113,7 +120,7 @@ async fn the_binary_needs_no_environment_and_no_particular_folder() {
 }
 
 #[tokio::test]
-async fn d2_download_prints_a_folder_that_is_found_again_offline() {
+async fn download_prints_a_folder_that_is_found_again_offline() {
     let folder = smollm2_folder().await;
     for file in ["config.json", "tokenizer.json", WEIGHTS] {
         assert!(folder.join(file).is_file(), "{file} is not in {folder:?}");

@@ -50,7 +50,7 @@ async fn a_seed_gives_the_same_text_in_every_dialect_whole_or_streamed() {
 }
 
 #[tokio::test]
-async fn r6_a_seed_gives_different_choices_and_gives_them_again() {
+async fn a_seed_gives_different_choices_and_gives_them_again() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "-n 20 --temp 2").await;
     let body = json!({"prompt": "Hi", "n": 3, "seed": 11, "ignore_eos": true});
@@ -62,7 +62,7 @@ async fn r6_a_seed_gives_different_choices_and_gives_them_again() {
 
 /// Evaluation suites call a continuation greedy only if each score is exactly its map's maximum.
 #[tokio::test]
-async fn r8_an_echo_of_a_greedy_reply_scores_as_greedy_though_it_is_cached() {
+async fn an_echo_of_a_greedy_reply_scores_as_greedy_though_it_is_cached() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--temp 0").await;
     let body =

@@ -44,7 +44,7 @@ async fn check_chunk_sizes(kernels: &str, sizes: &[usize]) {
 }
 
 #[tokio::test]
-async fn c5_replies_from_a_checkpoint_match_transformers() {
+async fn replies_from_a_checkpoint_match_transformers() {
     for family in HYBRIDS {
         let (model, cases) = (Folder::tiny(family), reference::tiny(family));
         let requests = reference::requests(&cases);

@@ -5,9 +5,9 @@ use base64::prelude::BASE64_STANDARD;
 use image::codecs::jpeg::JpegEncoder;
 use image::{ImageEncoder, RgbImage};
 use serde_json::{Value, json};
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 
-use crate::harness::pictures::{asking, bytes, model, path};
+use crate::harness::images::{asking, bytes, model, path};
 use crate::harness::{Daemon, Folder, Process, ROOM_FOR_ENDLESS, assert_mentions, slabserve};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -85,7 +85,7 @@ async fn every_entrance_gives_the_same_answer() {
 }
 
 #[tokio::test]
-async fn pictures_are_refused_while_open_requests_hold_too_many() {
+async fn images_are_refused_while_open_requests_hold_too_many() {
     let flags = format!("{ROOM_FOR_ENDLESS} --media-memory 1KB");
     let daemon = Daemon::serve(model("qwen2_5_vl"), &flags).await;
     let holder = daemon.stream(&GenerateRequest { max_tokens: None, ..asking(&["a.png"]) }).await;
@@ -117,7 +117,7 @@ async fn a_tools_result_may_hold_an_image() {
 }
 
 #[tokio::test]
-async fn r13_a_photo_as_a_phone_saves_it_is_accepted() {
+async fn a_photo_as_a_phone_saves_it_is_accepted() {
     let grain = |at: u32| (at.wrapping_mul(at ^ 0x9e37_79b9) >> 27) as u8;
     let photo =
         RgbImage::from_fn(4000, 3000, |x, y| [(x / 20) as u8 + grain(x + 4001 * y); 3].into());
@@ -167,7 +167,7 @@ async fn a_bad_attachment_fails_only_its_own_request() {
         daemon.post_ok(CHAT, &saying(json!([words, small]))).await;
     }
 
-    // The second has a vision_config, but its converter has left the tower out.
+    // The second has a vision_config, but its converter has left the vision encoder out.
     for (folder, flags) in
         [(Folder::tiny("llama"), ""), (Folder::converted("qwen3_5"), ""), (folder, "--no-vision")]
     {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::pictures::{FAMILIES, asking, cases, model, request, smolvlm_case};
+use crate::harness::images::{FAMILIES, asking, cases, model, request, smolvlm_case};
 use crate::harness::reference::{TOLERANCE, error_at, worst_error, worst_error_in_chosen};
 use crate::harness::{Ask, Daemon, KERNELS, MAX_ROUNDS, assert_identical, cached};
 use crate::quantized::ROUNDED_TOLERANCE;
@@ -15,7 +15,7 @@ async fn encoded(daemon: &Daemon) -> usize {
 }
 
 #[tokio::test]
-async fn i5_accuracy_of_images_and_video_in_any_turn() {
+async fn accuracy_of_images_and_video_in_any_turn() {
     for (family, kernels) in FAMILIES.into_iter().flat_map(|family| KERNELS.map(|it| (family, it)))
     {
         let (folder, cases) = (model(family), cases(family));
@@ -36,10 +36,10 @@ async fn i5_accuracy_of_images_and_video_in_any_turn() {
     }
 }
 
-/// The first has a plain tower and is in f32, where portable kernels are exact. The second has part
-/// of its tower quantised, and keeps keys and values in f16.
+/// The first has a plain vision encoder and is in f32, where portable kernels are exact. The second has part
+/// of its vision encoder quantised, and keeps keys and values in f16.
 #[tokio::test]
-async fn k4_a_4_bit_qwen2_5_vl_from_mlx_vlm_matches_its_dequantised_weights() {
+async fn a_4_bit_qwen2_5_vl_from_mlx_vlm_matches_its_dequantised_weights() {
     for name in ["qwen2_5_vl-4bit", "qwen2_5_vl-4bit-f16"] {
         let (folder, cases) = (model(name), cases(name));
         for kernels in KERNELS {
@@ -71,12 +71,12 @@ async fn accuracy_of_the_real_smolvlm() {
     assert!(error < RESAMPLED_TOLERANCE, "{error}");
 }
 
-/// Chunks end inside pictures, slices are single passes, and the pool forces preemptions.
+/// Chunks end inside images, slices are single passes, and the pool forces preemptions.
 #[tokio::test]
-async fn i6_pictures_and_text_in_one_batch_each_equal_their_solo_run() {
+async fn images_and_text_in_one_batch_each_equal_their_solo_run() {
     for family in FAMILIES {
         let folder = model(family);
-        let longer = |case| slabserve::grpc::proto::GenerateRequest {
+        let longer = |case| slabserve_frontend::grpc::proto::GenerateRequest {
             max_tokens: Some(60),
             ..request(case)
         };
@@ -99,7 +99,7 @@ async fn i6_pictures_and_text_in_one_batch_each_equal_their_solo_run() {
 }
 
 #[tokio::test]
-async fn c6_caches_go_by_what_a_picture_shows() {
+async fn caches_go_by_what_an_image_shows() {
     const OPENING: &str = "Some words that come first, and fill a block or two. ";
     for family in FAMILIES {
         // Both test cards are 32 by 32, which is 16 tokens, and differ only by their rounding.
@@ -111,7 +111,7 @@ async fn c6_caches_go_by_what_a_picture_shows() {
             assert_identical(&reply, &cold.generate(&asking(parts)).await, family);
             (cached(&reply), encoded(&daemon).await - before)
         };
-        let echoed = slabserve::grpc::proto::GenerateRequest {
+        let echoed = slabserve_frontend::grpc::proto::GenerateRequest {
             echo: true,
             ..asking(&[OPENING, "cmyk.jpg"])
         };

@@ -1,11 +1,16 @@
 //! Engines inside the test's own process, where MLX's memory counters can be read.
 
+use std::time::Duration;
+
 use clap::Parser;
 use futures_util::StreamExt;
 use mlx_rs::memory::{active_memory, cache_memory, peak_memory, reset_peak_memory};
 use serde_json::json;
-use slabserve::engine::{self, EngineHandle, EngineOptions};
-use slabserve::request::{Engine, Request, Sampling, SamplingOptions, TenantId, Token, TokenEvent};
+use slabserve::startup::{self, EngineArgs};
+use slabserve_engine::{DeviceProfile, EngineHandle};
+use slabserve_frontend::request::{
+    Engine, Request, Sampling, SamplingOptions, TenantId, Token, TokenEvent,
+};
 use tokio::sync::Mutex;
 
 use crate::harness::reference::{self, TOLERANCE, TOP};
@@ -14,14 +19,18 @@ use crate::harness::{Folder, KERNELS, WEIGHTS, eventually, prompt};
 /// The counters are the whole process's. All other tests run MLX in child processes.
 static MLX: Mutex<()> = Mutex::const_new(());
 
-async fn start(model: &Folder, flags: &str) -> EngineHandle {
+fn args(flags: &str) -> EngineArgs {
     #[derive(Parser)]
     struct Flags {
         #[command(flatten)]
-        engine: EngineOptions,
+        engine: EngineArgs,
     }
     let line = format!("engine --device cpu --threads 1 {flags}");
-    engine::start(model.as_ref().into(), Flags::parse_from(line.split(' ')).engine).await.unwrap()
+    Flags::parse_from(line.split(' ')).engine
+}
+
+async fn start(model: &Folder, flags: &str) -> EngineHandle {
+    startup::start(model.as_ref().into(), args(flags)).await.unwrap()
 }
 
 async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) -> Vec<Token> {
@@ -36,13 +45,13 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
         adapter: None,
         prompt,
         branch_points: Vec::new(),
-        pictures: Vec::new(),
+        images: Vec::new(),
         max_tokens,
         stop_tokens: Vec::new(),
         sampling,
-        scores_prompt: false,
+        prompt_logprobs: false,
         choice: 0,
-        steering: Default::default(),
+        logits_processors: Default::default(),
     };
     let events = engine.submit(request).await.unwrap();
     let tokens = events.filter_map(async |event| match event {
@@ -58,7 +67,7 @@ fn one_layer_model() -> Folder {
 }
 
 #[tokio::test]
-async fn m1_two_engines_on_their_own_threads_both_answer_rightly() {
+async fn two_engines_on_their_own_threads_both_answer_rightly() {
     let _alone = MLX.lock().await;
     let check = async |family: &str, kernels: &str| {
         let engine = start(&Folder::tiny(family), &format!("--kernels {kernels}")).await;
@@ -79,7 +88,7 @@ async fn m1_two_engines_on_their_own_threads_both_answer_rightly() {
 }
 
 #[tokio::test]
-async fn m2_m3_memory_is_flat_over_many_steps_and_ever_larger_prompts() {
+async fn memory_is_flat_over_many_steps_and_ever_larger_prompts() {
     const CACHE_LIMIT: usize = 1 << 20;
     const REQUESTS: usize = 50;
     let _alone = MLX.lock().await;
@@ -114,7 +123,7 @@ async fn await_active_memory(bytes: usize, what: &str) {
 }
 
 #[tokio::test]
-async fn m4_a_step_updates_the_slab_in_place() {
+async fn a_step_updates_the_slab_in_place() {
     const SLAB_BYTES: usize = 256 << 20;
     let _alone = MLX.lock().await;
     for kernels in KERNELS {
@@ -133,7 +142,7 @@ async fn m4_a_step_updates_the_slab_in_place() {
 }
 
 #[tokio::test]
-async fn m4_steps_and_checkpoints_update_the_recurrent_slabs_in_place() {
+async fn steps_and_checkpoints_update_the_recurrent_slabs_in_place() {
     let _alone = MLX.lock().await;
     for family in ["lfm2", "mamba2", "qwen3_5"] {
         // With one layer there are two slabs at most, and neither is under a quarter of the whole.
@@ -154,5 +163,30 @@ async fn m4_steps_and_checkpoints_update_the_recurrent_slabs_in_place() {
             assert!(peak < at_rest + at_rest / 8, "{family}, {kernels}: {at_rest} rose to {peak}");
             engine.stop().await.unwrap();
         }
+    }
+}
+
+#[tokio::test]
+async fn overlapped_and_padded_steps_change_no_bit() {
+    let _alone = MLX.lock().await;
+    for family in ["llama", "qwen3_5"] {
+        let (model, mut replies) = (Folder::tiny(family), Vec::new());
+        for like_a_gpu in [false, true] {
+            let profile = DeviceProfile {
+                overlap: like_a_gpu,
+                pad_batches: like_a_gpu,
+                ..DeviceProfile::CPU
+            };
+            let (dir, args) = (model.as_ref().to_owned(), args("--batch-size 24 --kv-tokens 160"));
+            let engine = EngineHandle::spawn(Duration::from_secs(600), move |inbox| {
+                startup::load(&dir, &args, &profile)?.run(inbox)
+            });
+            let engine = engine.await.unwrap();
+            let reply = |index| generate(&engine, prompt(3 + 11 * index, index), 30);
+            replies.push(futures_util::future::join_all((0..5).map(reply)).await);
+            engine.stop().await.unwrap();
+        }
+        assert!(replies[0].iter().all(|reply| reply.len() == 30));
+        assert_eq!(replies[0], replies[1], "{family}");
     }
 }

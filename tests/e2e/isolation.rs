@@ -1,7 +1,7 @@
 //! A request whose activations turn to NaN fails alone.
 
 use serde_json::json;
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 use tonic::Code;
 
 use crate::harness::{
@@ -16,7 +16,7 @@ async fn assert_fails(daemon: &Daemon, request: &GenerateRequest) {
 }
 
 #[tokio::test]
-async fn c8_nan_does_not_reach_other_rows_of_a_step() {
+async fn nan_does_not_reach_other_rows_of_a_step() {
     let hybrids = HYBRIDS.map(|family| (family, "tuned"));
     for (family, kernels) in KERNELS.map(|kernels| ("mistral", kernels)).into_iter().chain(hybrids)
     {
@@ -46,7 +46,7 @@ async fn c8_nan_does_not_reach_other_rows_of_a_step() {
 }
 
 #[tokio::test]
-async fn c8_nan_does_not_reach_later_users_of_the_blocks() {
+async fn nan_does_not_reach_later_users_of_the_blocks() {
     let requests = [1, 3, 17, 40].map(|length| greedy(prompt(length, 0), 30));
     for family in ["llama", "mistral"] {
         let model = Folder::poisoned(family);
@@ -67,7 +67,7 @@ async fn c8_nan_does_not_reach_later_users_of_the_blocks() {
 }
 
 #[tokio::test]
-async fn c8_h3_a_slot_keeps_nothing_of_its_last_user() {
+async fn a_slot_keeps_nothing_of_its_last_user() {
     let requests = [1, 17].map(|length| greedy(prompt(length, 0), 8));
     for family in HYBRIDS {
         let model = Folder::poisoned(family);
@@ -87,7 +87,7 @@ async fn c8_h3_a_slot_keeps_nothing_of_its_last_user() {
 }
 
 #[tokio::test]
-async fn c8_what_a_failed_request_computed_is_not_cached() {
+async fn what_a_failed_request_computed_is_not_cached() {
     let tainted = greedy([prompt(20, 0), vec![POISON], prompt(40, 1)].concat(), 1);
     for family in every_kind_of_state() {
         let model = Folder::poisoned(family);
@@ -102,7 +102,7 @@ async fn c8_what_a_failed_request_computed_is_not_cached() {
 }
 
 #[tokio::test]
-async fn s8_a_failure_in_the_engine_never_looks_like_a_clean_end() {
+async fn a_failure_in_the_engine_never_looks_like_a_clean_end() {
     let model = Folder::poisoned("llama");
     let daemon = Daemon::serve(&model, "").await;
     let whole = daemon.post("/v1/completions", &json!({"prompt": [POISON]})).await;

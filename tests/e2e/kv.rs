@@ -90,7 +90,7 @@ async fn no_bit_changes_with_company_chunks_the_cache_or_preemption() {
 }
 
 #[tokio::test]
-async fn c8_codes_do_not_hide_a_nan() {
+async fn codes_do_not_hide_a_nan() {
     for (kernels, format) in [("tuned", "q8"), ("tuned", "q4"), ("portable", "q8")] {
         let flags = format!("--kernels {kernels} --kv-cache-type {format} --kv-tokens 16");
         let daemon = Daemon::serve(&Folder::poisoned("llama"), &flags).await;

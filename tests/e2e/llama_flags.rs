@@ -1,7 +1,7 @@
 //! Command lines written for llama-server, and flags as defaults for clients.
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::{GenerateRequest, GetModelRequest, Message};
+use slabserve_frontend::grpc::proto::{GenerateRequest, GetModelRequest, Message};
 
 use crate::harness::{Daemon, Folder, Process, WEIGHTS, assert_mentions, slabserve};
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use futures_util::stream;
 use serde_json::{Value, json};
-use slabserve::grpc::proto::GetModelRequest;
+use slabserve_frontend::grpc::proto::GetModelRequest;
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -93,7 +93,7 @@ async fn both_ports_describe_the_service_and_the_model() {
 }
 
 #[tokio::test]
-async fn o3_sigterm_ends_an_idle_server_cleanly() {
+async fn sigterm_ends_an_idle_server_cleanly() {
     let model = Folder::tiny("llama");
     for flags in ["--threads 2", "--kernels portable"] {
         let mut daemon = Daemon::serve(&model, flags).await;
@@ -104,7 +104,7 @@ async fn o3_sigterm_ends_an_idle_server_cleanly() {
 }
 
 #[tokio::test]
-async fn o1_o3_a_loading_server_is_unavailable_and_ends_cleanly() {
+async fn a_loading_server_is_unavailable_and_ends_cleanly() {
     // Opening a pipe that nobody writes to never returns.
     let model = Folder::tiny("llama").without(WEIGHTS);
     assert!(Command::new("mkfifo").arg(model.file(WEIGHTS)).status().unwrap().success());
@@ -116,7 +116,7 @@ async fn o1_o3_a_loading_server_is_unavailable_and_ends_cleanly() {
 }
 
 #[tokio::test]
-async fn o3_a_draining_server_keeps_streaming_and_ends_with_its_last_stream() {
+async fn a_draining_server_keeps_streaming_and_ends_with_its_last_stream() {
     let model = Folder::tiny("llama");
     let flags = format!("{ROOM_FOR_ENDLESS} --drain-seconds 3600");
     let mut daemon = Daemon::serve(&model, &flags).await;
@@ -133,7 +133,7 @@ async fn o3_a_draining_server_keeps_streaming_and_ends_with_its_last_stream() {
 }
 
 #[tokio::test]
-async fn o3_streams_that_outlast_the_drain_end_with_an_error() {
+async fn streams_that_outlast_the_drain_end_with_an_error() {
     let model = Folder::tiny("llama");
     let mut daemon = Daemon::serve(&model, &format!("{ROOM_FOR_ENDLESS} --drain-seconds 0")).await;
     let body = json!({"prompt": "a", "ignore_eos": true, "stream": true});

@@ -16,7 +16,7 @@ async fn a_model_without_attention_has_no_blocks_and_no_limit_from_them() {
 }
 
 #[tokio::test]
-async fn h6_a_window_serves_a_sequence_far_longer_than_its_pool() {
+async fn a_window_serves_a_sequence_far_longer_than_its_pool() {
     let model = Folder::tiny("mistral");
     let request = greedy(prompt(600, 0), 300);
     let expected = Daemon::serve(&model, "").await.generate(&request).await;

@@ -33,7 +33,7 @@ fn worst(errors: Vec<f32>) -> f32 {
 /// `mixed` has every width and group size, and a plain matrix among them. `tied-experts` has a
 /// quantised embedding for its head. `mxfp4-blocks` has the layout of the published gpt-oss.
 #[tokio::test]
-async fn k1_k4_a_checkpoint_matches_its_dequantised_weights() {
+async fn a_checkpoint_matches_its_dequantised_weights() {
     for name in QUANTIZED.into_iter().chain(["deepseek_v3-4bit"]) {
         let (model, cases) = (Folder::tiny(name), reference::tiny(name));
         let portable = Daemon::serve(&model, "--kernels portable").await;
@@ -48,7 +48,7 @@ async fn k1_k4_a_checkpoint_matches_its_dequantised_weights() {
 }
 
 #[tokio::test]
-async fn b1_company_batch_size_and_threads_change_no_bit() {
+async fn company_batch_size_and_threads_change_no_bit() {
     for name in ["mixed", "tied-experts"] {
         let model = Folder::tiny(name);
         let crowd = Crowd::new(model.as_ref(), &[1, 3, 40, 300], 20).await;
@@ -60,7 +60,7 @@ async fn b1_company_batch_size_and_threads_change_no_bit() {
 
 /// Converters name modules as their own models do, which is not always as the checkpoint does.
 #[tokio::test]
-async fn k4_the_tensors_and_the_true_width_decide_each_modules_scheme() {
+async fn the_tensors_and_the_true_width_decide_each_modules_scheme() {
     let request = greedy(prompt(20, 0), 4);
     let expected = Daemon::serve(Folder::tiny("mixed"), "").await.generate(&request).await;
     let renamed =

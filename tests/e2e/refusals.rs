@@ -2,7 +2,7 @@
 
 use reqwest::Response;
 use serde_json::{Value, json};
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 use tonic::Code;
 
 use crate::harness::{
@@ -28,7 +28,7 @@ async fn assert_grpc_refusal(
 }
 
 #[tokio::test]
-async fn s8_r7_bad_input_is_named_with_its_limit_and_never_reaches_the_model() {
+async fn bad_input_is_named_with_its_limit_and_never_reaches_the_model() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--ctx-size 512").await;
     let long_chat = json!([{"role": "user", "content": "🦊".repeat(200)}]);
@@ -87,7 +87,7 @@ async fn a_full_queue_refuses_one_more_and_still_serves_those_in_it() {
 }
 
 #[tokio::test]
-async fn r13_a_body_over_the_limit_is_refused() {
+async fn a_body_over_the_limit_is_refused() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--max-body 4KiB").await;
     let text = "a".repeat(5000);
@@ -98,7 +98,7 @@ async fn r13_a_body_over_the_limit_is_refused() {
 }
 
 #[tokio::test]
-async fn r13_a_body_the_size_of_a_photo_is_read() {
+async fn a_body_the_size_of_a_photo_is_read() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let body = json!({"prompt": "Hi", "max_tokens": 0, "attachment": "A".repeat(8 << 20)});
@@ -107,7 +107,7 @@ async fn r13_a_body_the_size_of_a_photo_is_read() {
 }
 
 #[tokio::test]
-async fn t5_without_a_template_only_chats_are_refused() {
+async fn without_a_template_only_chats_are_refused() {
     let model = Folder::tiny("llama").without("tokenizer_config.json");
     let daemon = Daemon::serve(&model, "-n 1").await;
     let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});

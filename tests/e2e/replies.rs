@@ -1,13 +1,13 @@
 //! What a reply holds and where it ends, with real tokens behind it.
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::{DetokenizeRequest, GenerateRequest, TokenizeRequest};
+use slabserve_frontend::grpc::proto::{DetokenizeRequest, GenerateRequest, TokenizeRequest};
 
 use crate::harness::{Ask, Daemon, Folder, KNOWN_IDS, collect, events, greedy, prompt, reference};
 
 /// Random weights draw any byte, so these replies are full of split and broken characters.
 #[tokio::test]
-async fn s1_s4_s5_s6_streams_add_up_to_the_whole_reply() {
+async fn streams_add_up_to_the_whole_reply() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--seed 3 --temp 3 --no-prefix-cache").await;
     let mut chat = json!({
@@ -35,7 +35,7 @@ async fn s1_s4_s5_s6_streams_add_up_to_the_whole_reply() {
 }
 
 #[tokio::test]
-async fn s2_s3_a_stop_string_cuts_the_text_and_a_near_miss_is_flushed() {
+async fn a_stop_string_cuts_the_text_and_a_near_miss_is_flushed() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let request = greedy(prompt(3, 0), 60).sampled(json!({"seed": 1}));
@@ -54,7 +54,7 @@ async fn s2_s3_a_stop_string_cuts_the_text_and_a_near_miss_is_flushed() {
 }
 
 #[tokio::test]
-async fn r7_every_form_of_a_prompt_gives_the_same_reply() {
+async fn every_form_of_a_prompt_gives_the_same_reply() {
     let model = Folder::tiny("qwen2");
     let daemon = Daemon::serve(&model, "--temp 0 -n 12").await;
     let text = "The ferry left at seven";
@@ -74,7 +74,7 @@ async fn r7_every_form_of_a_prompt_gives_the_same_reply() {
 }
 
 #[tokio::test]
-async fn t6_any_of_the_end_tokens_ends_the_reply_unseen() {
+async fn any_of_the_end_tokens_ends_the_reply_unseen() {
     let case = reference::tiny("llama").remove(0);
     let (end, said) = (case.tokens[5], &case.tokens[..5]);
     for (file, ids) in [("generation_config.json", json!([2, end])), ("config.json", json!(end))] {
@@ -94,7 +94,7 @@ async fn t6_any_of_the_end_tokens_ends_the_reply_unseen() {
 }
 
 #[tokio::test]
-async fn t8_an_id_that_the_tokenizer_lacks_is_drawn_as_no_text() {
+async fn an_id_that_the_tokenizer_lacks_is_drawn_as_no_text() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let case = reference::tiny("llama").remove(1);
@@ -108,7 +108,7 @@ async fn t8_an_id_that_the_tokenizer_lacks_is_drawn_as_no_text() {
 }
 
 #[tokio::test]
-async fn r4_no_reply_passes_max_tokens_or_the_servers_cap() {
+async fn no_reply_passes_max_tokens_or_the_servers_cap() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--n-predict 9 --batch-size 16").await;
     for (max_tokens, expected) in [(0, 0), (1, 1), (7, 7), (50, 9), (-1, 9)] {

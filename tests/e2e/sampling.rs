@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::{Candidate, GenerateRequest, Message};
+use slabserve_frontend::grpc::proto::{Candidate, GenerateRequest, Message};
 use tonic::Code;
 
 use crate::harness::{
@@ -15,7 +15,7 @@ fn request(options: Value) -> GenerateRequest {
 }
 
 #[tokio::test]
-async fn b3_r12_seeds_repeat_and_unseeded_requests_differ() {
+async fn seeds_repeat_and_unseeded_requests_differ() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let seeded = [0, 5, 6].map(|seed| request(json!({"seed": seed})));
@@ -31,7 +31,7 @@ async fn b3_r12_seeds_repeat_and_unseeded_requests_differ() {
 }
 
 #[tokio::test]
-async fn b5_every_entrance_gives_the_same_text_for_a_seed() {
+async fn every_entrance_gives_the_same_text_for_a_seed() {
     let model = Folder::tiny("qwen3");
     let options = json!({
         "seed": 7, "temperature": 1.3, "top_k": 30, "top_p": 0.9, "min_p": 0.02, "typical_p": 0.95,
@@ -63,7 +63,7 @@ async fn b5_every_entrance_gives_the_same_text_for_a_seed() {
 }
 
 #[tokio::test]
-async fn b8_r10_r11_edge_values_mean_greedy_or_off_in_a_mixed_batch() {
+async fn edge_values_mean_greedy_or_off_in_a_mixed_batch() {
     let (best, unfiltered) = (json!({"temperature": 0}), json!({"seed": 1}));
     let cases = [
         (json!({"temperature": 3e-6}), &best),
@@ -96,7 +96,7 @@ async fn b8_r10_r11_edge_values_mean_greedy_or_off_in_a_mixed_batch() {
 
 /// The temperature comes after the filters, so a high one draws every token that they keep.
 #[tokio::test]
-async fn b2_b8_each_row_draws_from_just_what_its_own_filter_keeps() {
+async fn each_row_draws_from_just_what_its_own_filter_keeps() {
     let model = Folder::tiny("llama");
     for kernels in KERNELS {
         let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;
@@ -124,7 +124,7 @@ async fn b2_b8_each_row_draws_from_just_what_its_own_filter_keeps() {
 
 /// Pearson's test, with the tokens under the likeliest twenty as one bin.
 #[tokio::test]
-async fn r6_draws_follow_the_tempered_and_filtered_probabilities() {
+async fn draws_follow_the_tempered_and_filtered_probabilities() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let first_token = greedy(prompt(5, 0), 1);
@@ -154,7 +154,7 @@ async fn r6_draws_follow_the_tempered_and_filtered_probabilities() {
 }
 
 #[tokio::test]
-async fn b2_b5_every_option_changes_a_greedy_reply_and_only_its_own() {
+async fn every_option_changes_a_greedy_reply_and_only_its_own() {
     let model = Folder::tiny("llama");
     for kernels in KERNELS {
         let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;

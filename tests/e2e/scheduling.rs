@@ -8,7 +8,7 @@ use crate::harness::{
 };
 
 #[tokio::test]
-async fn c2_what_can_never_fit_is_refused_and_what_outgrows_the_pool_ends() {
+async fn what_can_never_fit_is_refused_and_what_outgrows_the_pool_ends() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--kv-tokens 256 --ctx-size 1024").await;
     let refusal = daemon.post("/v1/completions", &json!({"prompt": prompt(300, 0)})).await;
@@ -22,7 +22,7 @@ async fn c2_what_can_never_fit_is_refused_and_what_outgrows_the_pool_ends() {
 }
 
 #[tokio::test]
-async fn c3_requests_that_each_need_most_of_the_pool_run_in_turn() {
+async fn requests_that_each_need_most_of_the_pool_run_in_turn() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--kv-tokens 256 --batch-size 16 --no-prefix-cache").await;
     // Long prompts cannot start together. Long replies can, and then collide.
@@ -38,7 +38,7 @@ async fn c3_requests_that_each_need_most_of_the_pool_run_in_turn() {
 }
 
 #[tokio::test]
-async fn c4_a_huge_prompt_stalls_neither_a_live_stream_nor_a_newcomer() {
+async fn a_huge_prompt_stalls_neither_a_live_stream_nor_a_newcomer() {
     const BATCH_SIZE: usize = 8;
     let model = Folder::tiny("llama");
     let flags = format!("{ROOM_FOR_ENDLESS} --batch-size {BATCH_SIZE}");
@@ -59,7 +59,7 @@ async fn c4_a_huge_prompt_stalls_neither_a_live_stream_nor_a_newcomer() {
 }
 
 #[tokio::test]
-async fn s10_a_client_that_never_reads_holds_up_nobody() {
+async fn a_client_that_never_reads_holds_up_nobody() {
     let model = Folder::tiny("mistral");
     let daemon = Daemon::serve(&model, ROOM_FOR_ENDLESS).await;
     let request = greedy(prompt(40, 0), 50);
@@ -90,7 +90,7 @@ async fn s10_a_client_that_never_reads_holds_up_nobody() {
 }
 
 #[tokio::test]
-async fn s10_a_client_that_reads_late_loses_no_token() {
+async fn a_client_that_reads_late_loses_no_token() {
     let model = Folder::tiny("mistral");
     let daemon = Daemon::serve(&model, "").await;
     let request = greedy(prompt(3, 0), 2000);

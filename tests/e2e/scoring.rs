@@ -1,6 +1,6 @@
 //! The logprobs of a prompt's own tokens.
 
-use slabserve::grpc::proto::{GenerateRequest, TokenLogprobs};
+use slabserve_frontend::grpc::proto::{GenerateRequest, TokenLogprobs};
 use tonic::Code;
 
 use crate::harness::reference::{self, TOLERANCE, error_at};
@@ -15,7 +15,7 @@ fn scores(reply: &Reply) -> &[TokenLogprobs] {
 }
 
 #[tokio::test]
-async fn r8_scores_match_transformers_in_any_chunks_and_with_the_prompt_cached() {
+async fn scores_match_transformers_in_any_chunks_and_with_the_prompt_cached() {
     for (family, kernels) in
         ["llama", "qwen3_5"].into_iter().flat_map(|it| KERNELS.map(|k| (it, k)))
     {
@@ -43,7 +43,7 @@ async fn r8_scores_match_transformers_in_any_chunks_and_with_the_prompt_cached()
 }
 
 #[tokio::test]
-async fn r8_scores_are_the_same_bits_in_a_crowd_that_is_preempted() {
+async fn scores_are_the_same_bits_in_a_crowd_that_is_preempted() {
     let model = Folder::tiny("llama");
     let requests: Vec<_> = (0..8).map(|variant| scoring(prompt(150, variant), 90)).collect();
     let alone = Daemon::serve(&model, "").await.one_by_one(&requests).await;
@@ -61,7 +61,7 @@ async fn r8_scores_are_the_same_bits_in_a_crowd_that_is_preempted() {
 }
 
 #[tokio::test]
-async fn c8_a_prompt_that_scores_as_nan_fails_even_if_nothing_is_drawn() {
+async fn a_prompt_that_scores_as_nan_fails_even_if_nothing_is_drawn() {
     let daemon = Daemon::serve(&Folder::poisoned("llama"), "").await;
     let status = daemon.try_generate(&scoring(vec![5, POISON, 6], 0)).await.unwrap_err();
     assert_eq!(status.code(), Code::Internal);

@@ -1,8 +1,8 @@
 //! On the CPU, drafts change no token and no bit of a logprob.
 
 use serde_json::json;
-use slabserve::grpc::proto::GenerateRequest;
-use slabserve::grpc::proto::generate_request::Format;
+use slabserve_frontend::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::generate_request::Format;
 
 use crate::bad_checkpoints::assert_refused;
 use crate::harness::{
@@ -70,7 +70,7 @@ async fn a_model_that_drafts_for_itself_is_never_wrong() {
 }
 
 #[tokio::test]
-async fn h4_the_state_ends_at_the_accepted_token_even_if_no_draft_follows() {
+async fn the_state_ends_at_the_accepted_token_even_if_no_draft_follows() {
     let request = five_drafted_and_two_accepted("DEFQRSUVWXYZ");
     for family in ["mistral"].into_iter().chain(HYBRIDS) {
         let model = Folder::tiny(family);
@@ -86,7 +86,7 @@ async fn h4_the_state_ends_at_the_accepted_token_even_if_no_draft_follows() {
 }
 
 #[tokio::test]
-async fn h4_a_reply_that_ends_in_a_draft_leaves_a_true_checkpoint() {
+async fn a_reply_that_ends_in_a_draft_leaves_a_true_checkpoint() {
     for family in ["mistral", "lfm2", "mamba2", "qwen3_5"] {
         let model = Folder::tiny(family);
         let daemon = Daemon::serve(&model, &format!("{NGRAM} --draft-max 5")).await;
@@ -159,7 +159,7 @@ async fn lookup_takes_over_when_a_bounded_sequence_outgrows_the_draft_model() {
 }
 
 #[tokio::test]
-async fn c8_nan_in_the_draft_model_harms_no_reply() {
+async fn nan_in_the_draft_model_harms_no_reply() {
     let (model, request) = (Folder::tiny("llama"), greedy(prompt(20, 0), 40));
     let expected = Daemon::serve(&model, "").await.generate(&request).await;
     let broken = Folder::tiny("llama").with_own_head(|_, head| head.values.fill(f32::NAN));

@@ -1,8 +1,8 @@
 //! Formats on the real engine. `tests/clients` tries them on a real model.
 
 use serde_json::{Value, json};
-use slabserve::grpc::proto::GenerateRequest;
-use slabserve::grpc::proto::generate_request::Format;
+use slabserve_frontend::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::generate_request::Format;
 
 use crate::harness::{Ask, Daemon, Folder, KERNELS, assert_identical, greedy, prompt};
 
@@ -12,7 +12,7 @@ fn bound(format: Option<Format>, seed: usize) -> GenerateRequest {
 }
 
 #[tokio::test]
-async fn b2_each_row_of_a_batch_keeps_to_its_own_format() {
+async fn each_row_of_a_batch_keeps_to_its_own_format() {
     let schema =
         json!({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2});
     let formats = [

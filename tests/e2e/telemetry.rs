@@ -66,7 +66,7 @@ async fn a_reply_is_a_span_in_its_callers_trace() {
 }
 
 #[tokio::test]
-async fn o4_no_request_can_add_a_series() {
+async fn no_request_can_add_a_series() {
     let daemon = Daemon::serve(Folder::tiny("llama"), "--metrics-compat vllm,llamacpp").await;
     let lines = async || daemon.get("/metrics").await.text().await.unwrap().lines().count();
     let before = lines().await;

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use reqwest::Response;
 use serde_json::{Value, json};
-use slabserve::grpc::proto::{GenerateRequest, GetModelRequest};
+use slabserve_frontend::grpc::proto::{GenerateRequest, GetModelRequest};
 use tonic::{Code, Request};
 
 use crate::harness::{

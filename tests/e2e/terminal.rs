@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::process::Command;
 
-use slabserve::grpc::proto::{GenerateRequest, Message};
+use slabserve_frontend::grpc::proto::{GenerateRequest, Message};
 
 use crate::harness::{
     Daemon, Ended, Folder, Process, ROOM_FOR_ENDLESS, Terminal, assert_mentions, greedy, slabserve,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::tree::NodeId;
 use super::{CacheManager, CacheNamespace, Hit, Segment};
-use crate::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, SlotId, StateMove};
+use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, SlotId, StateMove};
 
 /// A sequence's blocks and slot. The default holds nothing. In the methods, `ahead` is always the
 /// range of positions that are yet to be planned.

@@ -1,77 +1,89 @@
-//! From a folder and the flags to a loop that is ready to step.
-
-use std::path::Path;
-use std::time::{Duration, Instant};
+//! From settings and a model's description to a loop that is ready to step. Starting and the
+//! estimate both begin here, so they cannot disagree.
 
 use anyhow::Result;
-use bytesize::ByteSize;
-use slabserve_scheduler::{BLOCK_TOKENS, Config, Scheduler};
+use slabserve_core::{Executor, ModelInfo, PoolSizes};
+use slabserve_scheduler::{Scheduler, SchedulerConfig};
 
-use super::capacity::Memory;
-use super::drafting::Drafter;
-use super::encoder::Encoder;
-use super::options::EngineOptions;
-use super::pools::PoolSizes;
-use super::queue_clock::QueueClock;
-use super::runner::Runner;
-use super::setup::Setup;
-use super::step_loop::StepLoop;
-use super::warm_up::warm_up;
+use crate::batch::Buckets;
+use crate::memory::{MemoryPlan, pools};
+use crate::pipeline::Pipeline;
+use crate::requests::Requests;
+use crate::speculation::{DraftModel, DraftModelConfig, Proposer};
+use crate::warm_up::warm_up;
+use crate::{DeviceMemory, EngineConfig, Estimate, StatLogger, StepLoop};
 
-pub fn load(dir: &Path, options: &EngineOptions) -> Result<StepLoop> {
-    let began = Instant::now();
-    let setup = Setup::to_load(dir, options)?;
-    let Setup { backend, limits, pools, footprint, .. } = &setup;
-    let capacity = setup.capacity(Memory::measure(backend.device())?)?;
-    mlx_rs::memory::set_cache_limit(limits.cache_limit)?;
-    let mut runner = load_runner(&setup)?;
-    let loaded = Instant::now();
-
-    let mut draft = setup.draft.as_ref().map(|it| it.load(limits.step_tokens)).transpose()?;
-    let peak = warm_up(&mut runner, limits.parallel.min(capacity.scratch_slots(pools)))?;
-    let pictures = footprint.picture_values.saturating_mul(backend.activation_bytes());
-    let sizes = capacity.pool_sizes(options, pools, setup.demand(peak.saturating_add(pictures)))?;
-    runner.allocate(sizes)?;
-    if let Some(draft) = &mut draft {
-        draft.allocate(sizes.blocks)?;
-    }
-    let scheduler =
-        scheduler(&setup, options, sizes)?.with_short_context(runner.model().short_context);
-    tracing::info!(
-        "loaded {} of {} weights on the {backend} in {:.1?}, warmed up in {:.1?}; \
-         {} tokens of KV and {} state slots take {}",
-        ByteSize(footprint.fixed_bytes() as u64),
-        footprint.formats,
-        loaded - began,
-        loaded.elapsed(),
-        sizes.blocks * BLOCK_TOKENS,
-        sizes.slots,
-        ByteSize(pools.bytes(sizes) as u64),
-    );
-    let queue_clock = QueueClock::new(Duration::from_secs(options.queue_seconds.get()));
-    let drafter = Drafter::new(&options.drafts, setup.pace, draft, footprint.vocabulary);
-    Ok(StepLoop::new(scheduler, runner, drafter, queue_clock))
+pub struct EngineBuilder {
+    memory: MemoryPlan,
+    draft: Option<DraftModelConfig>,
 }
 
-fn load_runner(Setup { blueprint, backend, limits, context, .. }: &Setup) -> Result<Runner> {
-    let mut model = blueprint.load(backend)?;
-    if *context > model.context {
-        tracing::warn!("--ctx-size is {context}, but the model was made for {}", model.context);
+impl EngineBuilder {
+    /// Refuses a draft model that does not fit the model, and weights that do not fit the device.
+    /// No weight has to be read for that.
+    pub fn new(
+        config: EngineConfig,
+        model: ModelInfo,
+        draft: Option<&ModelInfo>,
+        device: DeviceMemory,
+    ) -> Result<Self> {
+        let draft = draft.map(|draft| DraftModelConfig::new(&config, draft, &model)).transpose()?;
+        Ok(Self { memory: MemoryPlan::new(config, model, draft.as_ref(), device)?, draft })
     }
-    let encoder = model.tower.take().map(|it| Encoder::new(backend.clone(), it, limits.encoder));
-    Runner::new(backend.clone(), model, encoder, limits.step_tokens)
-}
 
-fn scheduler(setup: &Setup, options: &EngineOptions, sizes: PoolSizes) -> Result<Scheduler> {
-    let Setup { limits, context, ref pools, .. } = *setup;
-    let config = Config {
-        pools: pools.configs(sizes.blocks),
-        state_slots: pools.is_recurrent().then_some(sizes.slots),
-        prefix_cache: !options.no_prefix_cache,
-        max_running: limits.parallel,
-        step_tokens: pools.fitting_step(sizes, limits.step_tokens, context),
-        max_waiting: options.max_queue,
-        max_sequence_tokens: context,
-    };
-    Ok(Scheduler::new(config)?.with_encoder(limits.encoder.scheduling))
+    pub fn estimate(&self) -> Result<Estimate<'_>> {
+        Estimate::new(&self.memory)
+    }
+
+    /// Warms the executors up, gives the pools the memory that is left, and returns their sizes too.
+    pub fn start(
+        &self,
+        executor: Box<dyn Executor>,
+        draft_executor: Option<Box<dyn Executor>>,
+        log: StatLogger,
+    ) -> Result<(StepLoop, PoolSizes)> {
+        let MemoryPlan { config, model, .. } = &self.memory;
+        let warm_draft = |(executor, draft)| DraftModel::new(self.pipeline(executor, false), draft);
+        let mut draft = draft_executor.zip(self.draft.clone()).map(warm_draft).transpose()?;
+        let mut pipeline = self.pipeline(executor, config.overlap);
+        let peak = warm_up(&mut pipeline, config.max_num_seqs.min(self.memory.scratch_slots()))?;
+
+        let sizes = self.memory.pool_sizes(peak)?;
+        pipeline.executor_mut().allocate_cache(sizes)?;
+        if let Some(draft) = &mut draft {
+            draft.allocate_cache(sizes.blocks)?;
+        }
+        let requests = Requests::new(self.scheduler(sizes)?, config.queue_timeout, log);
+        let proposer = Proposer::new(config, draft, model.vocab_size);
+        Ok((StepLoop { requests, pipeline, proposer }, sizes))
+    }
+
+    /// The bytes of all weights: the model's, its adapters' and the draft model's.
+    pub fn weight_bytes(&self) -> usize {
+        self.memory.fixed_bytes()
+    }
+
+    pub fn pool_bytes(&self, sizes: PoolSizes) -> usize {
+        self.memory.cache.bytes(sizes)
+    }
+
+    fn pipeline(&self, executor: Box<dyn Executor>, overlap: bool) -> Pipeline {
+        let config = &self.memory.config;
+        let buckets = config.pad_batches.then(|| Buckets::up_to(config.max_batch_tokens));
+        Pipeline::new(executor, buckets.unwrap_or_default(), overlap)
+    }
+
+    fn scheduler(&self, sizes: PoolSizes) -> Result<Scheduler> {
+        let MemoryPlan { config, model, cache, .. } = &self.memory;
+        let scheduler = Scheduler::new(SchedulerConfig {
+            pools: pools::configs(cache, sizes.blocks),
+            state_slots: cache.is_recurrent().then_some(sizes.slots),
+            prefix_cache: config.cache.prefix_caching,
+            max_num_seqs: config.max_num_seqs,
+            max_batch_tokens: self.memory.max_batch_tokens(sizes),
+            max_waiting: config.max_queue,
+            max_sequence_tokens: config.context(model),
+        })?;
+        Ok(scheduler.with_vision(config.vision).with_short_context(model.short_context))
+    }
 }

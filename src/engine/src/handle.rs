@@ -9,36 +9,37 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
-use slabserve_scheduler::SeqId;
+use slabserve_core::SeqId;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-use super::pulse::{Pulse, State, stopped};
 use crate::request::{Engine, Failure, Limits, Request, TokenEvent, TokenStream};
+use crate::watchdog::{State, Watchdog, stopped};
 
+/// The callers' end of the channel.
 pub struct EngineHandle {
     commands: mpsc::Sender<Command>,
     limits: Limits,
-    pulse: Arc<Pulse>,
+    watchdog: Arc<Watchdog>,
     next_seq: AtomicU64,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-/// The engine's end.
-pub struct Link {
+/// The engine's end of the channel.
+pub struct Inbox {
     commands: mpsc::Receiver<Command>,
-    pulse: Arc<Pulse>,
+    watchdog: Arc<Watchdog>,
     ready: Option<oneshot::Sender<Result<Limits>>>,
 }
 
 pub enum Command {
-    /// With the way to say whether it was accepted.
-    Submit(Box<Arrival>, oneshot::Sender<Result<(), Failure>>),
+    /// A request, and the channel that tells its caller whether it was admitted.
+    Submit(Box<NewRequest>, oneshot::Sender<Result<(), Failure>>),
     Cancel(SeqId),
     Stop,
 }
 
-pub struct Arrival {
+pub struct NewRequest {
     pub seq: SeqId,
     pub request: Request,
     pub events: UnboundedSender<TokenEvent>,
@@ -46,35 +47,44 @@ pub struct Arrival {
 }
 
 impl EngineHandle {
-    /// Runs `body` on the engine's thread, and resolves when it announces itself or fails.
-    pub(super) async fn spawn(
-        patience: Duration,
-        body: impl FnOnce(&mut Link) -> Result<()> + Send + 'static,
+    /// Runs `body` on a new thread, and resolves when it announces its limits or fails. A step that
+    /// takes longer than `stall_timeout` fails the health check.
+    pub async fn spawn(
+        stall_timeout: Duration,
+        body: impl FnOnce(&mut Inbox) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
-        let (commands, inbox) = mpsc::channel();
+        let (commands, mut inbox) = Inbox::new(stall_timeout);
         let (ready, announced) = oneshot::channel();
-        let pulse = Arc::new(Pulse::new(patience));
-        let mut link = Link { commands: inbox, pulse: pulse.clone(), ready: Some(ready) };
+        inbox.ready = Some(ready);
+        let watchdog = inbox.watchdog.clone();
         let thread = thread::Builder::new().name("engine".into()).spawn(move || {
-            let ended = catch_unwind(AssertUnwindSafe(|| body(&mut link)));
-            link.pulse.set(State::Stopped);
-            match (ended.unwrap_or_else(|_| Err(anyhow!("the engine panicked"))), link.ready) {
+            let ended = catch_unwind(AssertUnwindSafe(|| body(&mut inbox)));
+            inbox.watchdog.set(State::Stopped);
+            match (ended.unwrap_or_else(|_| Err(anyhow!("the engine panicked"))), inbox.ready) {
                 (Err(error), Some(ready)) => _ = ready.send(Err(error)),
                 (Err(error), None) => tracing::error!("the engine has died: {error:#}"),
                 (Ok(()), _) => {}
             }
         })?;
         let limits = announced.await.context("the engine ended before it was ready")??;
-        Ok(Self { commands, limits, pulse, next_seq: 0.into(), thread: Mutex::new(Some(thread)) })
+        Ok(Self { commands, limits, watchdog, next_seq: 0.into(), thread: Some(thread).into() })
     }
 
-    /// Ends the thread after its current step. Fails if it is stuck or dead.
+    /// Both ends of a channel with no thread, for a caller that steps the loop itself.
+    #[cfg(test)]
+    pub(crate) fn unthreaded(limits: Limits) -> (Self, Inbox) {
+        let (commands, inbox) = Inbox::new(Duration::MAX);
+        let watchdog = inbox.watchdog.clone();
+        (Self { commands, limits, watchdog, next_seq: 0.into(), thread: None.into() }, inbox)
+    }
+
+    /// Ends the thread after its current step. Fails if the thread is stuck or dead.
     pub async fn stop(&self) -> Result<(), Failure> {
         self.health()?;
         _ = self.commands.send(Command::Stop);
         let thread = self.thread.lock().expect("nothing panics under this lock").take();
         let joined = tokio::task::spawn_blocking(|| thread.map(JoinHandle::join));
-        tokio::time::timeout(self.pulse.patience(), joined)
+        tokio::time::timeout(self.watchdog.timeout, joined)
             .await
             .map_or_else(|_| self.health(), |_| Ok(()))
     }
@@ -89,17 +99,17 @@ impl Engine for EngineHandle {
         Box::pin(async move {
             let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
             let (events, received) = unbounded_channel();
-            let (verdict, judged) = oneshot::channel();
-            let claim = Claim { seq, commands: self.commands.clone() };
-            let arrival = Box::new(Arrival { seq, request, events, at: Instant::now() });
-            _ = self.commands.send(Command::Submit(arrival, verdict));
-            judged.await.map_err(|_| stopped())??;
+            let (admitted, admission) = oneshot::channel();
+            let guard = CancelOnDrop { seq, commands: self.commands.clone() };
+            let request = Box::new(NewRequest { seq, request, events, at: Instant::now() });
+            _ = self.commands.send(Command::Submit(request, admitted));
+            admission.await.map_err(|_| stopped())??;
 
-            let events = stream::unfold(Some((received, claim)), |open| async {
-                let (mut received, claim) = open?;
+            let events = stream::unfold(Some((received, guard)), |open| async {
+                let (mut received, guard) = open?;
                 let event = received.recv().await.unwrap_or_else(|| TokenEvent::Failed(stopped()));
                 let is_last = matches!(event, TokenEvent::Finished(_) | TokenEvent::Failed(_));
-                let open = (!is_last).then_some((received, claim));
+                let open = (!is_last).then_some((received, guard));
                 Some((event, open))
             });
             Ok(events.boxed())
@@ -107,36 +117,42 @@ impl Engine for EngineHandle {
     }
 
     fn health(&self) -> Result<(), Failure> {
-        self.pulse.health()
+        self.watchdog.health()
     }
 }
 
-/// Cancels its sequence when dropped, which is harmless if that has ended.
-struct Claim {
+/// Cancelling a request that has already ended is harmless.
+struct CancelOnDrop {
     seq: SeqId,
     commands: mpsc::Sender<Command>,
 }
 
-impl Drop for Claim {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         _ = self.commands.send(Command::Cancel(self.seq));
     }
 }
 
-impl Link {
+impl Inbox {
+    fn new(stall_timeout: Duration) -> (mpsc::Sender<Command>, Self) {
+        let (sender, commands) = mpsc::channel();
+        (sender, Self { commands, watchdog: Watchdog::new(stall_timeout).into(), ready: None })
+    }
+
+    /// Tells [`EngineHandle::spawn`] that the engine is ready.
     pub fn announce(&mut self, limits: Limits) {
         if let Some(ready) = self.ready.take() {
             _ = ready.send(Ok(limits));
         }
     }
 
-    /// The commands that have arrived. If `idle`, sleeps until there is one.
-    pub fn commands(&self, idle: bool) -> Vec<Command> {
-        let first = idle.then(|| {
-            self.pulse.set(State::Idle);
+    /// Returns the commands that have arrived. If `is_idle`, sleeps until there is one.
+    pub fn receive(&self, is_idle: bool) -> Vec<Command> {
+        let first = is_idle.then(|| {
+            self.watchdog.set(State::Idle);
             self.commands.recv().unwrap_or(Command::Stop)
         });
-        self.pulse.set(State::BusySince(Instant::now()));
+        self.watchdog.set(State::BusySince(Instant::now()));
         first.into_iter().chain(self.commands.try_iter()).collect()
     }
 }

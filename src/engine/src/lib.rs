@@ -1,44 +1,36 @@
-//! The one thread that touches MLX. It loads the model, steps every request in one loop, and
-//! drops every array. Only plain data crosses to other threads.
+//! The one loop that steps every request. Start with `step_loop.rs`, then `pipeline.rs`.
+//!
+//! Requests come in as token ids through the [`request::Engine`] trait, and the device is behind
+//! the [`slabserve_core::Executor`] trait. This crate may not know MLX, text, metric names or the
+//! engine's flags.
 
-mod adapters;
-mod buckets;
-mod capacity;
-mod chooser;
-mod drafting;
-mod encoder;
-mod estimate;
+#![forbid(unsafe_code)]
+
+mod batch;
+mod builder;
+mod config;
 mod handle;
-mod load;
-mod options;
-mod pools;
-mod pulse;
-mod queue_clock;
-mod runner;
-mod sequence;
-mod setup;
-mod step_loop;
+mod memory;
+mod pipeline;
+mod profile;
+mod queue_deadlines;
+pub mod request;
+mod request_state;
+mod requests;
+mod sampling_state;
 #[cfg(test)]
-mod tests;
-mod verdict;
+mod simulation;
+mod speculation;
+mod stats;
+mod step_loop;
 mod warm_up;
+mod watchdog;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
-use anyhow::Result;
-pub use capacity::total_host_memory;
-pub use estimate::{Estimate, estimate};
-pub use handle::EngineHandle;
-pub use options::{DeviceOptions, EngineOptions};
-
-/// Resolves once the model in `dir` is loaded and warm.
-pub async fn start(dir: PathBuf, options: EngineOptions) -> Result<EngineHandle> {
-    let patience = Duration::from_secs(options.stall_seconds.get());
-    EngineHandle::spawn(patience, move |link| {
-        let steps = load::load(&dir, &options)?;
-        link.announce(steps.limits());
-        steps.run(link)
-    })
-    .await
-}
+pub use builder::EngineBuilder;
+pub use config::{CacheConfig, EngineConfig, KvPoolSize, SpeculationConfig};
+pub use handle::{Command, EngineHandle, Inbox, NewRequest};
+pub use memory::{DeviceMemory, Estimate};
+pub use profile::{DeviceProfile, MemoryPolicy, StepCost};
+pub use slabserve_scheduler::{Cell, PoolMap, SchedulerStats, VisionConfig};
+pub use stats::{Stat, StatLogger};
+pub use step_loop::StepLoop;

@@ -1,27 +1,32 @@
-//! Which requests have waited too long for their first step.
+//! Finds the requests that have waited too long for their first step.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use slabserve_scheduler::SeqId;
+use slabserve_core::SeqId;
 
-pub struct QueueClock {
-    pub patience: Duration,
-    /// Oldest first. Some may have started or gone since.
+pub struct QueueDeadlines {
+    pub timeout: Duration,
+    /// Oldest first. Some of these requests may have started or ended since.
     arrivals: VecDeque<(Instant, SeqId)>,
 }
 
-impl QueueClock {
-    pub fn new(patience: Duration) -> Self {
-        Self { patience, arrivals: VecDeque::new() }
+impl QueueDeadlines {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, arrivals: VecDeque::new() }
     }
 
     pub fn push(&mut self, seq: SeqId, at: Instant) {
         self.arrivals.push_back((at, seq));
     }
 
-    pub fn pop_overdue(&mut self, is_waiting: impl Fn(SeqId) -> bool) -> Option<SeqId> {
+    pub fn pop_overdue(
+        &mut self,
+        now: Instant,
+        is_waiting: impl Fn(SeqId) -> bool,
+    ) -> Option<SeqId> {
         while self.arrivals.pop_front_if(|(_, seq)| !is_waiting(*seq)).is_some() {}
-        self.arrivals.pop_front_if(|(at, _)| at.elapsed() > self.patience).map(|(_, seq)| seq)
+        let is_overdue = |at: Instant| now.saturating_duration_since(at) > self.timeout;
+        self.arrivals.pop_front_if(|(at, _)| is_overdue(*at)).map(|(_, seq)| seq)
     }
 }

@@ -1,43 +1,37 @@
-//! What the engine keeps for a request. The scheduler has its blocks.
+//! What the engine keeps for one request. The scheduler has its blocks.
 
 use std::time::Instant;
 
-use slabserve_kernels::{Draw, Drawn, Rules};
-use slabserve_scheduler::{End, Outcome, Row};
+use slabserve_core::{Outcome, Row, SampledToken, SamplerParams, SamplingInput};
+use slabserve_scheduler::End;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::chooser::Chooser;
-use crate::request::{
-    Failure, FinishReason, Logprobs, PlacedPicture, Request, Token, TokenEvent, TokenId,
-};
-use crate::telemetry;
+use crate::request::{Failure, FinishReason, ImageInput, Logprobs, Request, Token, TokenEvent};
+use crate::sampling_state::SamplingState;
 
-pub struct Sequence {
-    /// Kept to the end, because a preemption may call for them again.
-    pub pictures: Vec<PlacedPicture>,
-    chooser: Chooser,
-    /// Never full, so a slow reader delays nobody. `max_tokens` bounds what it can hold.
+pub struct RequestState {
+    pub sampling: SamplingState,
+    /// Kept to the end, because a preempted sequence may have to encode them again.
+    pub images: Vec<ImageInput>,
+    /// The channel is never full, so a slow reader delays nobody. `max_tokens` bounds its length.
     events: UnboundedSender<TokenEvent>,
-    /// Until its first step.
+    /// Set until the request's first step.
     queued_at: Option<Instant>,
     /// The logprobs of the prompt so far, if they are wanted and not yet sent.
-    scores: Option<Vec<Logprobs>>,
+    prompt_logprobs: Option<Vec<Logprobs>>,
     started: bool,
-    /// It ends the sequence at its next draw.
+    /// Ends the request when it next samples.
     failure: Option<Failure>,
 }
 
-impl Sequence {
+impl RequestState {
     pub fn new(request: Request, events: UnboundedSender<TokenEvent>, at: Instant) -> Self {
-        let scores = request.scores_prompt.then(Vec::new);
-        let pictures = request.pictures.clone();
-        let chooser = Chooser::new(request);
         Self {
-            pictures,
-            chooser,
+            images: request.images.clone(),
+            prompt_logprobs: request.prompt_logprobs.then(Vec::new),
+            sampling: SamplingState::new(request),
             events,
             queued_at: Some(at),
-            scores,
             started: false,
             failure: None,
         }
@@ -47,78 +41,61 @@ impl Sequence {
         self.queued_at.is_some()
     }
 
-    pub fn note_scheduled(&mut self) {
-        if let Some(queued_at) = self.queued_at.take() {
-            telemetry::record_queue_time(queued_at.elapsed());
-        }
-    }
-
-    pub fn draw(&self) -> Draw {
-        self.chooser.draw()
-    }
-
-    /// The draw that would follow `guesses`: see [`Chooser::draw_after`].
-    pub fn draw_after(&mut self, guesses: &[TokenId]) -> Draw {
-        self.chooser.draw_after(guesses)
-    }
-
-    pub fn foresees(&self) -> bool {
-        self.chooser.foresees()
-    }
-
-    pub fn history(&self) -> &[TokenId] {
-        self.chooser.history()
+    /// Returns when the request joined the queue, the first time that it is called.
+    pub fn leave_queue(&mut self) -> Option<Instant> {
+        self.queued_at.take()
     }
 
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
 
-    pub fn accept(&mut self, drawn: &Drawn) -> Outcome {
-        match self.failure.take().map_or_else(|| self.chooser.accept(drawn), Err) {
-            Ok(false) => Outcome::Token(drawn.token),
-            Ok(true) => Outcome::Stop(drawn.token),
+    /// Adds a sampled token to the request, and says whether that ends it.
+    pub fn accept(&mut self, sampled: &SampledToken) -> Outcome {
+        match self.failure.take().map_or_else(|| self.sampling.accept(sampled), Err) {
+            Ok(false) => Outcome::Token(sampled.token),
+            Ok(true) => Outcome::Stop(sampled.token),
             Err(failure) => {
                 self.failure = Some(failure);
-                Outcome::Stop(drawn.token)
+                Outcome::Stop(sampled.token)
             }
         }
     }
 
-    /// The draws that would score the prompt from `row`'s tokens, by offset in the row. After a
-    /// preemption a row may cover tokens that are scored already.
-    pub fn unscored(&self, row: &Row) -> Vec<(usize, Draw)> {
-        let Some(scores) = self.scores.as_ref().filter(|_| self.failure.is_none()) else {
+    /// The inputs that give the prompt logprobs that follow `row`'s tokens, by offset in the row.
+    /// After a preemption, a row may cover tokens whose logprobs are known already.
+    pub fn prompt_logprob_inputs(&self, row: &Row) -> Vec<(usize, SamplingInput)> {
+        let Some(known) = self.prompt_logprobs.as_ref().filter(|_| !self.has_failed()) else {
             return Vec::new();
         };
-        let alternatives = self.chooser.logprobs().unwrap_or(0);
-        let next_tokens = self.chooser.prompt()[1..].iter().enumerate();
-        let wanted = next_tokens.take(row.start + row.input.token_count()).skip(scores.len());
-        let draw = |given| Draw {
-            rules: Rules { given, alternatives, ..Rules::default() },
-            ..Draw::default()
+        let top_logprobs = self.sampling.top_logprobs().unwrap_or(0);
+        let next_tokens = self.sampling.prompt()[1..].iter().enumerate();
+        let wanted = next_tokens.take(row.start + row.input.token_count()).skip(known.len());
+        let input = |forced_token| SamplingInput {
+            params: SamplerParams { forced_token, top_logprobs, ..SamplerParams::default() },
+            ..SamplingInput::default()
         };
-        wanted.map(|(position, &next)| (position - row.start, draw(next))).collect()
+        wanted.map(|(position, &next)| (position - row.start, input(next))).collect()
     }
 
-    pub fn add_scores(&mut self, scored: Vec<Option<Drawn>>) {
-        match scored.into_iter().map(|drawn| drawn.map(logprobs)).collect::<Option<Vec<_>>>() {
-            Some(scores) => self.scores.get_or_insert_default().extend(scores),
+    pub fn add_prompt_logprobs(&mut self, sampled: Vec<Option<SampledToken>>) {
+        match sampled.into_iter().map(|it| it.map(logprobs)).collect::<Option<Vec<_>>>() {
+            Some(more) => self.prompt_logprobs.get_or_insert_default().extend(more),
             None => self.failure = Some(not_finite()),
         }
     }
 
     /// Only the first call sends.
     pub fn send_start(&mut self, cached_tokens: usize) {
-        if !std::mem::replace(&mut self.started, true) && self.failure.is_none() {
-            let scores = self.scores.take().unwrap_or_default();
+        if !std::mem::replace(&mut self.started, true) && !self.has_failed() {
+            let scores = self.prompt_logprobs.take().unwrap_or_default();
             self.send(TokenEvent::Started { cached_tokens, scores });
         }
     }
 
-    pub fn send_token(&self, drawn: Drawn) {
-        let id = drawn.token;
-        let logprobs = self.chooser.logprobs().map(|_| logprobs(drawn));
+    pub fn send_token(&self, sampled: SampledToken) {
+        let id = sampled.token;
+        let logprobs = self.sampling.top_logprobs().map(|_| logprobs(sampled));
         self.send(TokenEvent::Token(Token { id, logprobs }));
     }
 
@@ -142,8 +119,8 @@ impl Sequence {
     }
 }
 
-fn logprobs(drawn: Drawn) -> Logprobs {
-    Logprobs { chosen: drawn.logprob, top: drawn.alternatives }
+fn logprobs(sampled: SampledToken) -> Logprobs {
+    Logprobs { chosen: sampled.logprob, top: sampled.top_logprobs }
 }
 
 fn not_finite() -> Failure {

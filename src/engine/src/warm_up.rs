@@ -1,70 +1,72 @@
-//! Runs each of a GPU's step sizes once, so that no request waits for a kernel to compile and so that
-//! the peak of the activations is known before the pools are sized. A CPU runs one token.
+//! Runs each padded size of step once, so that no request waits for a kernel to compile and the
+//! peak of the activations is known before the pools are sized. Without padding, it runs one token.
 
 use anyhow::Result;
-use slabserve_kernels::{Draw, Edit, Rules};
-use slabserve_scheduler::{
-    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId,
-    StateMove,
+use slabserve_core::{
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheLayout, Input, LogitAdjustment,
+    Plan, PoolSizes, Row, SamplerParams, SamplingInput, SeqId, SlotId, StateMove,
 };
 
-use super::pools::{PoolSizes, Pools};
-use super::runner::{InFlight, Runner};
+use crate::pipeline::{Pipeline, StepHandler, StepOutput};
 
-/// Returns the most memory that was in use, apart from the scratch pools.
-pub fn warm_up(runner: &mut Runner, most_rows: usize) -> Result<usize> {
-    let sizes: Vec<_> = [1].iter().chain(runner.step_sizes()).copied().collect();
-    let largest = sizes[sizes.len() - 1];
-    let rows = largest.min(most_rows);
+/// Returns the most memory that was in use, apart from the pools that it allocates for itself.
+pub fn warm_up(pipeline: &mut Pipeline, max_rows: usize) -> Result<usize> {
+    let (model, buckets) =
+        (pipeline.executor().info().clone(), pipeline.buckets().sizes().to_vec());
+    let largest = buckets.last().copied().unwrap_or(1);
+    let rows = largest.min(max_rows);
     let scratch = PoolSizes { blocks: 1 + rows + largest.div_ceil(BLOCK_TOKENS), slots: rows };
-    runner.allocate(scratch)?;
-    mlx_rs::memory::reset_peak_memory()?;
-
-    if let Some(encoder) = runner.encoder.as_ref().filter(|_| !runner.step_sizes().is_empty()) {
-        encoder.warm_up()?;
+    pipeline.executor_mut().allocate_cache(scratch)?;
+    if model.vision.is_some() && !buckets.is_empty() {
+        pipeline.executor_mut().warm_up_vision()?;
     }
-    let mut adapters = (0..runner.model().adapters).map(AdapterId).cycle();
-    let mut in_flight: Option<InFlight> = None;
+
+    let mut adapters = (0..model.adapters).map(AdapterId).cycle();
+    let batches = [1].iter().chain(&buckets).map(|&tokens| (tokens, tokens.min(rows)));
     // A long row may have kernels of its own.
-    let lone_prompt = runner.step_sizes().last().map(|&tokens| (tokens, 1));
-    for (tokens, rows) in sizes.into_iter().map(|it| (it, it.min(rows))).chain(lone_prompt) {
-        let mut plan = plan(runner.pools(), tokens, rows, in_flight.is_some());
+    let lone_prompt = buckets.last().map(|&tokens| (tokens, 1));
+    for (tokens, rows) in batches.chain(lone_prompt) {
+        let mut plan = plan(&model.cache, tokens, rows, !pipeline.is_empty());
         plan.rows.iter_mut().for_each(|row| row.variant.adapter = adapters.next());
-        let launched = runner.launch(plan, in_flight.as_ref())?;
-        in_flight.take().map(|step| runner.read(step)).transpose()?;
-        in_flight = Some(runner.sample(launched, demanding_draw)?);
-        if !runner.overlaps() {
-            in_flight.take().map(|step| runner.read(step)).transpose()?;
-        }
+        pipeline.run(plan, &mut EverySampler)?;
     }
-    in_flight.map(|step| runner.read(step)).transpose()?;
-    Ok(mlx_rs::memory::peak_memory()?.saturating_sub(runner.pools().bytes(scratch)))
+    pipeline.flush(&mut EverySampler)?;
+    Ok(pipeline.executor().peak_memory()?.saturating_sub(model.cache.bytes(scratch)))
 }
 
-/// Takes every path of the sampler.
-fn demanding_draw(row: &Row) -> Draw {
-    let rules = Rules {
-        top_n_sigma: 2.0,
-        top_k: 40,
-        typical_p: 0.9,
-        top_p: 0.9,
-        min_p: 0.1,
-        xtc_threshold: 0.1,
-        temperature: 1.0,
-        mirostat: 1 + row.seq.0 as u32 % 2,
-        alternatives: 1,
-        ..Rules::default()
-    };
-    let edits = vec![Edit { token: 0, bias: 1.0, repeat: 1.0, penalty: 0.0 }];
-    Draw { edits, allowed: Some(vec![u32::MAX]), rules }
+/// Takes every path of the sampler, and ignores the output.
+struct EverySampler;
+
+impl StepHandler for EverySampler {
+    fn sampling_input(&mut self, row: &Row) -> SamplingInput {
+        let params = SamplerParams {
+            top_n_sigma: 2.0,
+            top_k: 40,
+            typical_p: 0.9,
+            top_p: 0.9,
+            min_p: 0.1,
+            xtc_threshold: 0.1,
+            temperature: 1.0,
+            mirostat: 1 + row.seq.0 as u32 % 2,
+            top_logprobs: 1,
+            ..SamplerParams::default()
+        };
+        let adjustments = vec![LogitAdjustment { token: 0, bias: 1.0, repeat: 1.0, penalty: 0.0 }];
+        SamplingInput { adjustments, allowed: Some(vec![u32::MAX]), params }
+    }
+
+    fn process_output(&mut self, _: StepOutput) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// Rows of one token, and a last row with the rest. Each starts a sequence.
-fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
+/// Rows of one token, and a last row with the rest. Each row starts a sequence.
+fn plan(cache: &CacheLayout, tokens: usize, rows: usize, overlaps: bool) -> Plan {
     let row = |index: usize| {
         let count = if index + 1 < rows { 1 } else { tokens - index };
-        let from_device = follows && index == 0 && count == 1;
+        let from_device = overlaps && index == 0 && count == 1;
         let blocks = (index as u32..).map(BlockId).take(count.div_ceil(BLOCK_TOKENS)).collect();
+        let state = StateMove { from: None, to: SlotId(index as u32), replayed: 0 };
         Row {
             seq: SeqId(index as u64),
             start: 0,
@@ -72,15 +74,11 @@ fn plan(pools: &Pools, tokens: usize, rows: usize, follows: bool) -> Plan {
             samples: true,
             media: Default::default(),
             variant: Default::default(),
-            tables: vec![BlockTable { first: 0, blocks, anchor: None }; pools.count()],
-            state: pools.is_recurrent().then_some(StateMove {
-                from: None,
-                to: SlotId(index as u32),
-                replayed: 0,
-            }),
+            tables: vec![BlockTable { first: 0, blocks, sink_block: None }; cache.kv_pools.len()],
+            state: cache.is_recurrent().then_some(state),
         }
     };
-    let copied_pools = if pools.needs_checkpoints() { pools.count() } else { 0 };
+    let copied_pools = if cache.needs_snapshots() { cache.kv_pools.len() } else { 0 };
     let copies = (0..copied_pools).map(|pool| BlockCopy { pool, from: BlockId(0), to: BlockId(1) });
     Plan { copies: copies.collect(), rows: (0..rows).map(row).collect() }
 }

@@ -1,14 +1,14 @@
-//! Whether the engine is making progress, as other threads see it.
+//! Tells other threads whether the engine is making progress.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::request::Failure;
 
-pub struct Pulse {
+pub struct Watchdog {
     state: Mutex<State>,
     /// How long one step may take.
-    patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -18,9 +18,9 @@ pub enum State {
     Stopped,
 }
 
-impl Pulse {
-    pub fn new(patience: Duration) -> Self {
-        Self { state: Mutex::new(State::Idle), patience }
+impl Watchdog {
+    pub fn new(timeout: Duration) -> Self {
+        Self { state: Mutex::new(State::Idle), timeout }
     }
 
     pub fn set(&self, state: State) {
@@ -28,23 +28,15 @@ impl Pulse {
     }
 
     pub fn health(&self) -> Result<(), Failure> {
-        match self.state() {
+        let state = *self.state.lock().expect("nothing panics under this lock");
+        match state {
             State::Stopped => Err(stopped()),
-            State::BusySince(began) if began.elapsed() > self.patience => {
-                let limit = self.patience;
-                let problem = format!("a step has taken over {limit:?} (--stall-seconds)");
+            State::BusySince(began) if began.elapsed() > self.timeout => {
+                let problem = format!("a step has taken over {:?} (--stall-seconds)", self.timeout);
                 Err(Failure::Unavailable(format!("the engine is stuck: {problem}")))
             }
             State::Idle | State::BusySince(_) => Ok(()),
         }
-    }
-
-    pub fn patience(&self) -> Duration {
-        self.patience
-    }
-
-    fn state(&self) -> State {
-        *self.state.lock().expect("nothing panics under this lock")
     }
 }
 

@@ -1,6 +1,6 @@
 //! The tiny adapters, which are named `BASE.NAME`.
 
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 
 use super::Folder;
 use super::folder::fixtures;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use futures_util::future::join_all;
 use serde_json::json;
-use slabserve::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::GenerateRequest;
 
 use super::{
     Ask, Daemon, Folder, MAX_ROUNDS, Reply, assert_identical, collect, greedy, prompt, take,

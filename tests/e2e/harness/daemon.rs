@@ -6,13 +6,13 @@ use std::process::Command;
 use futures_util::future::join_all;
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
-use slabserve::grpc::proto::inference_client::InferenceClient;
-use slabserve::grpc::proto::{GenerateRequest, GenerateResponse};
+use slabserve_frontend::grpc::proto::inference_client::InferenceClient;
+use slabserve_frontend::grpc::proto::{GenerateRequest, GenerateResponse};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Status, Streaming};
 
 use super::metrics::Metrics;
-use super::{PATIENCE, Process, Reply, eventually, slabserve};
+use super::{Process, Reply, TIMEOUT, eventually, slabserve};
 
 /// With these flags, a reply that has no limit of its own outlasts any test.
 pub const ROOM_FOR_ENDLESS: &str = "--ctx-size 2000000 --kv-tokens 2000000";
@@ -43,8 +43,8 @@ impl Daemon {
             format!("http://{}", address.trim_end_matches("\"}"))
         };
         let (url, grpc_url) = (url_of("HTTP").await, url_of("gRPC").await);
-        let channel = Endpoint::new(grpc_url).unwrap().timeout(PATIENCE).connect_lazy();
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE);
+        let channel = Endpoint::new(grpc_url).unwrap().timeout(TIMEOUT).connect_lazy();
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT);
         Self { process, url, channel, http: http.build().unwrap() }
     }
 

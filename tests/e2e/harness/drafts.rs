@@ -1,8 +1,8 @@
 //! Draft models and requests under which drafts are often right, and often wrong.
 
 use serde_json::json;
-use slabserve::grpc::proto::GenerateRequest;
-use slabserve::grpc::proto::generate_request::Format;
+use slabserve_frontend::grpc::proto::GenerateRequest;
+use slabserve_frontend::grpc::proto::generate_request::Format;
 
 use super::{Ask, Folder, VOCABULARY, greedy, prompt};
 

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
-use slabserve::hub::DEFAULT_MODEL;
+use slabserve_files::hub::DEFAULT_MODEL;
 use slabserve_files::read_json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;

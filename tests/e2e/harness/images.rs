@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use slabserve::grpc::proto::media::Source;
-use slabserve::grpc::proto::{GenerateRequest, Media, Message};
+use slabserve_frontend::grpc::proto::media::Source;
+use slabserve_frontend::grpc::proto::{GenerateRequest, Media, Message};
 
 use super::folder::fixtures;
 use super::reference::{self, Case};
@@ -15,7 +15,7 @@ pub fn model(family: &str) -> Folder {
     Folder::of_parts(["tokenizer", family].map(|part| fixtures().join("vision").join(part)))
 }
 
-/// Only the last has a picture that is resampled.
+/// Only the last has an image that is resampled.
 pub fn cases(family: &str) -> Vec<Case> {
     reference::read(&fixtures().join("vision").join(family).join("reference.json"))
 }

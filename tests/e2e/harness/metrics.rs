@@ -67,7 +67,7 @@ impl Metrics {
         self.count("prefix_cache_hit_tokens_total")
     }
 
-    pub fn uncheckpointed_tokens(&self) -> usize {
+    pub fn unsnapshotted_tokens(&self) -> usize {
         self.count("prefix_cache_uncheckpointed_tokens_total")
     }
 

@@ -5,8 +5,8 @@ mod crowd;
 mod daemon;
 mod drafts;
 mod folder;
+pub mod images;
 mod metrics;
-pub mod pictures;
 mod process;
 pub mod reference;
 mod requests;
@@ -48,7 +48,7 @@ pub const VOCABULARY: u32 = 320;
 pub const KNOWN_IDS: u32 = 300;
 
 /// Only turns a hang into a failure, so it is far beyond what a loaded machine needs.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Who meets whom depends on timing, so a test may have to go again until it has shown what it is
@@ -66,7 +66,7 @@ pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) ->
     loop {
         match probe().await {
             Ok(value) => return value,
-            Err(state) => assert!(began.elapsed() < PATIENCE, "gave up waiting: {state}"),
+            Err(state) => assert!(began.elapsed() < TIMEOUT, "gave up waiting: {state}"),
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }

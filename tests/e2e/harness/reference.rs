@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde::Deserialize;
-use slabserve::grpc::proto::{GenerateRequest, TokenLogprobs};
+use slabserve_frontend::grpc::proto::{GenerateRequest, TokenLogprobs};
 
 use super::folder::{family_folder, fixtures};
 use super::{Reply, greedy};

@@ -1,7 +1,7 @@
 //! Requests and replies, in gRPC's types because those carry token ids and exact floats.
 
 use futures_util::{StreamExt, TryStreamExt};
-use slabserve::grpc::proto::{GenerateRequest, GenerateResponse, Sampling};
+use slabserve_frontend::grpc::proto::{GenerateRequest, GenerateResponse, Sampling};
 use tonic::Streaming;
 
 use super::KNOWN_IDS;

@@ -1,7 +1,7 @@
 //! Sampling options as a gRPC client would send them.
 
-use slabserve::grpc::proto::{self, piece::Kind};
-use slabserve::request::{Piece, SamplingOptions};
+use slabserve_frontend::grpc::proto::{self, piece::Kind};
+use slabserve_frontend::request::{Piece, SamplingOptions};
 
 pub fn sampling(options: SamplingOptions) -> proto::Sampling {
     let piece = |piece| proto::Piece {

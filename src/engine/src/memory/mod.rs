@@ -1,112 +1,103 @@
-//! Whether the model fits the device, and how large the pools can be beside it.
+//! Whether a model fits the device, and how large the pools can be beside it.
+
+mod estimate;
+pub mod pools;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use slabserve_kernels::{Device, free_gpu_memory};
-use slabserve_scheduler::BLOCK_TOKENS;
-use sysinfo::{Pid, Process, ProcessesToUpdate, System};
+pub use estimate::Estimate;
+use slabserve_core::{BLOCK_TOKENS, CacheLayout, ModelInfo, PoolSizes};
 
-use super::EngineOptions;
-use super::pools::{PoolSizes, Pools};
+use crate::speculation::DraftModelConfig;
+use crate::{EngineConfig, KvPoolSize};
 
 /// Kernels count tokens in 32 bits.
 const MAX_POOL_TOKENS: usize = 1 << 30;
 const MAX_BLOCKS: usize = MAX_POOL_TOKENS / BLOCK_TOKENS;
 
-/// The rest is for the driver, its libraries and fragmentation.
-const USABLE_GPU_PERCENT: usize = 92;
+/// A sequence gets one slot to run in and three for snapshots.
+const SLOTS_PER_SEQUENCE: usize = 4;
 
-/// One to run in, and three checkpoints.
-const SLOTS_A_SEQUENCE: usize = 4;
+/// The tokens of the largest usual image.
+const LARGEST_IMAGE: usize = 16_384;
 
-pub struct Capacity {
-    device: Device,
-    tuned: bool,
-    /// Before the model was loaded.
-    usable: usize,
-    cache_limit: usize,
-    weights: usize,
+/// A device's memory before the model is loaded, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceMemory {
+    /// The figure that messages give as the device's size.
+    pub total: usize,
+    /// What other programs leave of that.
+    pub available: usize,
 }
 
-pub struct Demand {
-    /// What MLX held at the height of the warm-up.
-    pub peak: usize,
-    pub parallel: usize,
-    pub context: usize,
-    pub step_tokens: usize,
-}
-
-/// A device's, before the model is loaded.
-pub struct Memory {
-    device: Device,
-    free: usize,
+pub struct MemoryPlan {
+    pub config: EngineConfig,
+    pub model: ModelInfo,
+    /// The model's pools. Each block counts the bytes of its twin in the draft model's pools too.
+    pub cache: CacheLayout,
+    /// The draft model's weights and slots.
+    draft_bytes: Option<usize>,
     usable: usize,
 }
 
-impl Memory {
-    pub fn measure(device: Device) -> Result<Self> {
-        match device {
-            Device::Cpu => host_memory().map(|(free, usable)| Self { device, free, usable }),
-            Device::Gpu => Ok(Self::given(device, free_gpu_memory()?)),
-        }
-    }
-
-    pub fn given(device: Device, free: usize) -> Self {
-        let usable = if device == Device::Gpu { free / 100 * USABLE_GPU_PERCENT } else { free };
-        Self { device, free, usable }
-    }
-}
-
-impl Capacity {
-    /// Refuses weights that cannot fit, before any is read.
-    pub fn new(memory: Memory, tuned: bool, weights: usize, cache_limit: usize) -> Result<Self> {
-        let Memory { device, free, usable } = memory;
+impl MemoryPlan {
+    pub fn new(
+        config: EngineConfig,
+        model: ModelInfo,
+        draft: Option<&DraftModelConfig>,
+        device: DeviceMemory,
+    ) -> Result<Self> {
+        let mut cache = model.cache.clone();
+        cache.block_bytes += draft.map_or(0, |draft| draft.block_bytes);
+        let usable = percent(device.available, config.memory.usable_percent);
+        let draft_bytes = draft.map(|draft| draft.fixed_bytes);
+        let plan = Self { config, model, cache, draft_bytes, usable };
         ensure!(
-            weights < usable,
-            "the model is too large for the {device}: its weights take {}, and {} of the {} there can be used",
-            size(weights),
+            plan.fixed_bytes() < usable,
+            "the model is too large for the {}: its weights take {}, and {} of the {} there can be used",
+            plan.config.memory.device,
+            size(plan.fixed_bytes()),
             size(usable),
-            size(free),
+            size(device.total),
         );
-        Ok(Self { device, tuned, usable, cache_limit, weights })
+        Ok(plan)
     }
 
-    /// As many as the warm-up can safely use.
-    pub fn scratch_slots(&self, pools: &Pools) -> usize {
-        ((self.usable - self.weights) / 4 / pools.slot_bytes.max(1)).max(1)
+    /// The bytes that do not depend on the pools or the batch.
+    pub fn fixed_bytes(&self) -> usize {
+        let footprint = &self.model.footprint;
+        let extras = footprint.adapter_bytes + self.draft_bytes.unwrap_or(0);
+        footprint.weight_bytes.saturating_add(extras)
     }
 
-    pub fn pool_sizes(
-        &self,
-        options: &EngineOptions,
-        pools: &Pools,
-        demand: Demand,
-    ) -> Result<PoolSizes> {
-        let taken = demand.peak.max(self.weights).saturating_add(self.cache_limit);
+    /// How many slots the warm-up can safely use.
+    pub fn scratch_slots(&self) -> usize {
+        ((self.usable - self.fixed_bytes()) / 4 / self.cache.slot_bytes.max(1)).max(1)
+    }
+
+    /// Sizes the pools for a model whose weights and steps take `peak` bytes.
+    pub fn pool_sizes(&self, peak: usize) -> Result<PoolSizes> {
+        let (config, cache) = (&self.config, &self.cache);
+        let taken = peak.saturating_add(self.vision_bytes()).max(self.fixed_bytes());
+        let taken = taken.saturating_add(config.memory.mlx_cache_bytes);
         let room = self.usable.saturating_sub(taken);
-        // A host has other programs, and portable attention copies what it reads.
-        let share = if self.device == Device::Gpu && self.tuned { room } else { room / 2 };
+        let budget = percent(room, config.memory.pool_percent);
 
-        // What was asked for comes first; the defaults share what that leaves.
-        let asked_blocks = asked_blocks(options, pools)?;
-        let asked_slots = if pools.is_recurrent() { options.state_slots } else { Some(0) };
+        // The sizes that were asked for come first, and the defaults share what those leave.
+        let asked_blocks = self.asked_blocks()?;
+        let asked_slots = if cache.is_recurrent() { config.cache.state_slots } else { Some(0) };
         let mut sizes =
             PoolSizes { blocks: asked_blocks.unwrap_or(0), slots: asked_slots.unwrap_or(0) };
+        let left = |sizes| budget.saturating_sub(cache.bytes(sizes));
         if asked_slots.is_none() {
-            let bytes = if asked_blocks.is_none() {
-                share / 2
-            } else {
-                share.saturating_sub(pools.bytes(sizes))
-            };
-            sizes.slots = (bytes / pools.slot_bytes).clamp(1, SLOTS_A_SEQUENCE * demand.parallel);
+            let bytes = if asked_blocks.is_none() { budget / 2 } else { left(sizes) };
+            let useful = SLOTS_PER_SEQUENCE * config.max_num_seqs;
+            sizes.slots = (bytes / cache.slot_bytes).clamp(1, useful);
         }
         if asked_blocks.is_none() {
-            let useful = demand
-                .parallel
-                .saturating_mul(pools.blocks_for(demand.context, demand.step_tokens));
-            sizes.blocks = (share.saturating_sub(pools.bytes(sizes)) / pools.block_bytes)
-                .min(useful)
-                .min(MAX_BLOCKS);
+            let longest = pools::blocks_for(cache, self.context(), config.max_batch_tokens);
+            let useful = config.max_num_seqs.saturating_mul(longest);
+            sizes.blocks = (left(sizes) / cache.block_bytes).min(useful).min(MAX_BLOCKS);
             ensure!(
                 sizes.blocks > 0,
                 "no memory is left for the KV pool: weights, activations and MLX's cache take {} of {}; \
@@ -116,54 +107,64 @@ impl Capacity {
             );
         }
 
-        if pools.bytes(sizes) > room {
-            let (wanted, room) = (size(pools.bytes(sizes)), size(room));
+        if cache.bytes(sizes) > room {
+            let (wanted, room) = (size(cache.bytes(sizes)), size(room));
             let problem = format!(
                 "the pools take {wanted}, but only {room} is left after the weights and activations"
             );
-            // On a host, a page costs nothing until it is used.
             ensure!(
-                self.device == Device::Cpu,
+                config.memory.overcommit,
                 "{problem}: lower --kv-tokens, --kv-memory or --state-slots"
             );
             tracing::warn!("{problem}; the process may be killed when they fill");
         }
         Ok(sizes)
     }
-}
 
-fn asked_blocks(options: &EngineOptions, pools: &Pools) -> Result<Option<usize>> {
-    let blocks = match (options.kv_tokens, options.kv_memory) {
-        _ if pools.block_bytes == 0 => return Ok(Some(0)),
-        (Some(tokens), _) => tokens.get().div_ceil(BLOCK_TOKENS),
-        (_, Some(bytes)) => usize::try_from(bytes.as_u64())? / pools.block_bytes,
-        _ => return Ok(None),
-    };
-    ensure!(blocks > 0, "--kv-memory must hold one block, which takes {}", size(pools.block_bytes));
-    ensure!(blocks <= MAX_BLOCKS, "the KV pool can hold at most {MAX_POOL_TOKENS} tokens");
-    Ok(Some(blocks))
-}
-
-/// That of the machine or its cgroup.
-pub fn total_host_memory() -> Result<ByteSize> {
-    host_memory().map(|(total, _)| size(total))
-}
-
-/// All the memory of the machine or its cgroup, and the part that other programs leave.
-fn host_memory() -> Result<(usize, usize)> {
-    let mut system = System::new()?;
-    system.refresh_memory();
-    let (mut total, mut available) = (system.total_memory(), system.available_memory());
-    // The system's own figure is that of the root cgroup: a container's, but not a service's.
-    let pid = Pid::from_u32(std::process::id());
-    _ = system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
-    let own = system.process(pid).and_then(Process::cgroup_limits);
-    for cgroup in own.into_iter().chain(system.cgroup_limits()) {
-        // Its own figure for free memory counts cached files as used.
-        total = total.min(cgroup.total_memory);
-        available = available.min(total.saturating_sub(cgroup.rss));
+    /// The token budget of a step, lowered if pools of these sizes need that.
+    pub fn max_batch_tokens(&self, sizes: PoolSizes) -> usize {
+        pools::fitting_batch_tokens(
+            &self.cache,
+            sizes,
+            self.config.max_batch_tokens,
+            self.context(),
+        )
     }
-    Ok((total as usize, available as usize))
+
+    fn context(&self) -> usize {
+        self.config.context(&self.model)
+    }
+
+    fn activation_bytes(&self) -> usize {
+        let is_f32 = self.config.memory.f32_activations;
+        if is_f32 { size_of::<f32>() } else { self.model.footprint.float_bytes }
+    }
+
+    /// The encoder cache, and one large image on its way through the vision encoder.
+    fn vision_bytes(&self) -> usize {
+        let Some(vision) = self.model.vision else { return 0 };
+        let tokens = vision.tile_tokens.unwrap_or(self.context().min(LARGEST_IMAGE));
+        let image = tokens * (vision.working_values + vision.result_values);
+        let cached = self.config.vision.cache_tokens.saturating_mul(vision.result_values);
+        cached.saturating_add(image).saturating_mul(self.activation_bytes())
+    }
+
+    fn asked_blocks(&self) -> Result<Option<usize>> {
+        let block_bytes = self.cache.block_bytes;
+        let blocks = match self.config.cache.kv_pool {
+            _ if block_bytes == 0 => return Ok(Some(0)),
+            Some(KvPoolSize::Tokens(tokens)) => tokens.div_ceil(BLOCK_TOKENS),
+            Some(KvPoolSize::Bytes(bytes)) => bytes / block_bytes,
+            None => return Ok(None),
+        };
+        ensure!(blocks > 0, "--kv-memory must hold one block, which takes {}", size(block_bytes));
+        ensure!(blocks <= MAX_BLOCKS, "the KV pool can hold at most {MAX_POOL_TOKENS} tokens");
+        Ok(Some(blocks))
+    }
+}
+
+fn percent(bytes: usize, percent: usize) -> usize {
+    (bytes as u128 * percent as u128 / 100) as usize
 }
 
 fn size(bytes: usize) -> ByteSize {

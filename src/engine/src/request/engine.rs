@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
-use super::{Failure, FinishReason, Geometry, Request, TokenId};
+use super::{Failure, FinishReason, PatchGeometry, Request, Task, TokenId};
 
 pub trait Engine: Send + Sync {
     fn limits(&self) -> Limits;
@@ -18,14 +18,16 @@ pub trait Engine: Send + Sync {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    /// What the model can be asked to do.
+    pub tasks: &'static [Task],
     /// The width of the logits, which may exceed the tokenizer's vocabulary.
     pub vocab_size: usize,
     /// Prompt and reply together: the lesser of `--ctx-size` and the pool.
     pub max_sequence_tokens: usize,
     /// The most sequences that run at once.
-    pub parallel: usize,
-    /// Set if the model has a vision tower.
-    pub geometry: Option<Geometry>,
+    pub max_num_seqs: usize,
+    /// Set if the model has a vision encoder.
+    pub geometry: Option<PatchGeometry>,
 }
 
 /// `Started`, tokens, then exactly one `Finished` or `Failed`. A request that fails in the queue
@@ -37,7 +39,7 @@ pub enum TokenEvent {
     Started {
         /// How many of the prompt's tokens came from the prefix cache.
         cached_tokens: usize,
-        /// For each token of the prompt but the first, under [`Request::scores_prompt`].
+        /// For each token of the prompt but the first, under [`Request::prompt_logprobs`].
         scores: Vec<Logprobs>,
     },
     /// A stop token is sent too, followed by `Finished(Stop)`.

@@ -13,7 +13,7 @@ pub enum Failure {
     #[error("the tenant's queue is full: {limit} of its requests are waiting (max_queued)")]
     TenantQueueFull { limit: usize },
     #[error("the queue is full: open requests hold over {limit} of pictures (--media-memory)")]
-    PicturesFull { limit: ByteSize },
+    ImagesFull { limit: ByteSize },
     #[error("the tenant is over its {setting}")]
     RateLimited { setting: &'static str, retry_after: Duration },
     #[error("a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
@@ -38,7 +38,7 @@ impl Failure {
     pub fn is_full_queue(&self) -> bool {
         matches!(
             self,
-            Self::QueueFull { .. } | Self::TenantQueueFull { .. } | Self::PicturesFull { .. }
+            Self::QueueFull { .. } | Self::TenantQueueFull { .. } | Self::ImagesFull { .. }
         )
     }
 

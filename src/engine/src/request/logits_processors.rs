@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Failure, TokenId};
 
 #[derive(Clone, Default)]
-pub struct Steering {
+pub struct LogitsProcessors {
     /// `logit_bias` by id: ascending, distinct and inside the vocabulary.
     pub biases: Arc<[(TokenId, f32)]>,
     /// DRY's. Without them, nothing ends a run.

@@ -18,7 +18,7 @@ fn unset_options_are_neutral() {
 }
 
 #[test]
-fn r10_off_values_are_neither_greedy_nor_errors() {
+fn off_values_are_neither_greedy_nor_errors() {
     for (top_k, settled) in [(0, None), (-1, None), (1, Some(1)), (9_999_999, Some(9_999_999))] {
         let sampling = resolve(json!({"top_k": top_k})).unwrap();
         assert_eq!((sampling.filters.top_k, sampling.temperature), (settled, 1.0));
@@ -27,14 +27,14 @@ fn r10_off_values_are_neither_greedy_nor_errors() {
 }
 
 #[test]
-fn r11_tiny_and_negative_temperatures_are_greedy() {
+fn tiny_and_negative_temperatures_are_greedy() {
     for (temperature, settled) in [(3e-6, 0.0), (-1.0, 0.0), (0.01, 0.01)] {
         assert_eq!(resolve(json!({"temperature": temperature})).unwrap().temperature, settled);
     }
 }
 
 #[test]
-fn r12_zero_is_a_seed_and_minus_one_is_random() {
+fn zero_is_a_seed_and_minus_one_is_random() {
     let seed = |seed: Value| resolve(json!({"seed": seed})).unwrap().seed;
     assert_eq!(seed(json!(0)), 0);
     assert_eq!(seed(json!(-2)), seed(json!(-2)));

@@ -12,7 +12,7 @@ const LONGEST_RUN: usize = 1024;
 const HIGHEST_PENALTY: f32 = 1e9;
 
 #[derive(Clone)]
-pub struct Repeats {
+pub struct DryState {
     multiplier: f32,
     base: f32,
     allowed_length: usize,
@@ -22,7 +22,7 @@ pub struct Repeats {
     unbroken: usize,
 }
 
-impl Repeats {
+impl DryState {
     pub fn new(dry: &Dry, breakers: Option<Arc<dyn Breakers>>, prompt: &[TokenId]) -> Self {
         let &Dry { multiplier, base, allowed_length, window, .. } = dry;
         let window = if multiplier == 0.0 { 0 } else { window };

@@ -10,22 +10,22 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use dry::Repeats;
-use penalties::Counts;
+use dry::DryState;
+use penalties::PenaltyState;
 use random::{Purpose, Random};
-use slabserve_kernels::{Draw, Drawn, Edit, Rules};
+use slabserve_core::{LogitAdjustment, SampledToken, SamplerParams, SamplingInput};
 
-use crate::request::{Failure, GrammarState, Request, Sampling, Steering, TokenId};
+use crate::request::{Failure, GrammarState, LogitsProcessors, Request, Sampling, TokenId};
 
-pub struct Chooser {
+pub struct SamplingState {
     sampling: Sampling,
-    steering: Steering,
+    logits_processors: LogitsProcessors,
     stop_tokens: BTreeSet<TokenId>,
     /// The prompt, then the reply.
     history: Vec<TokenId>,
     prompt_len: usize,
-    counts: Counts,
-    repeats: Repeats,
+    counts: PenaltyState,
+    repeats: DryState,
     grammar: Option<Box<dyn GrammarState>>,
     /// Mirostat's running bound on surprise.
     mu: f32,
@@ -33,61 +33,62 @@ pub struct Chooser {
 }
 
 /// In the order of their tokens, each of which has at most one.
-struct Edits(Vec<Edit>);
+struct Adjustments(Vec<LogitAdjustment>);
 
-impl Chooser {
+impl SamplingState {
     pub fn new(request: Request) -> Self {
-        let Request { prompt, sampling, steering, stop_tokens, choice, .. } = request;
+        let Request { prompt, sampling, logits_processors, stop_tokens, choice, .. } = request;
         Self {
-            counts: Counts::new(sampling.penalties, &prompt),
-            repeats: Repeats::new(&sampling.dry, steering.breakers.clone(), &prompt),
-            grammar: steering.grammar.as_ref().map(|grammar| grammar.start()),
+            counts: PenaltyState::new(sampling.penalties, &prompt),
+            repeats: DryState::new(&sampling.dry, logits_processors.breakers.clone(), &prompt),
+            grammar: logits_processors.grammar.as_ref().map(|grammar| grammar.start()),
             mu: 2.0 * sampling.mirostat.tau,
             random: Random::new(sampling.seed, choice),
             prompt_len: prompt.len(),
             history: prompt,
             sampling,
-            steering,
+            logits_processors,
             stop_tokens: stop_tokens.into_iter().collect(),
         }
     }
 
-    pub fn draw(&self) -> Draw {
+    pub fn next_input(&self) -> SamplingInput {
         let allowed = self.grammar.as_ref().map(|grammar| grammar.allowed());
-        Draw { edits: self.edits(), allowed, rules: self.rules() }
+        SamplingInput { adjustments: self.adjustments(), allowed, params: self.params() }
     }
 
-    /// The draw that would follow if `guesses` were drawn first. Unless it [`Self::foresees`], this
+    /// The draw that would follow if `draft` were drawn first. Unless it [`Self::can_look_ahead`], this
     /// is only near: it has no grammar, and mirostat's present bound.
-    pub fn draw_after(&mut self, guesses: &[TokenId]) -> Draw {
-        if guesses.is_empty() {
-            return self.draw();
+    pub fn input_after(&mut self, draft: &[TokenId]) -> SamplingInput {
+        if draft.is_empty() {
+            return self.next_input();
         }
         let before = (self.history.len(), self.counts.clone(), self.repeats.clone());
-        guesses.iter().for_each(|&guess| self.push(guess));
-        let draw = Draw { edits: self.edits(), allowed: None, rules: self.rules() };
+        draft.iter().for_each(|&guess| self.push(guess));
+        let input =
+            SamplingInput { adjustments: self.adjustments(), allowed: None, params: self.params() };
         self.history.truncate(before.0);
         (_, self.counts, self.repeats) = before;
-        draw
+        input
     }
 
     /// Whether its draws depend on nothing but the tokens before them.
-    pub fn foresees(&self) -> bool {
+    pub fn can_look_ahead(&self) -> bool {
         self.grammar.is_none() && self.sampling.mirostat.version as u32 == 0
     }
 
     /// Takes in the result of the last draw, and says whether it ends the reply.
-    pub fn accept(&mut self, drawn: &Drawn) -> Result<bool, Failure> {
-        let surprise = drawn.surprise.ok_or_else(|| {
+    pub fn accept(&mut self, sampled: &SampledToken) -> Result<bool, Failure> {
+        let surprise = sampled.surprise.ok_or_else(|| {
             Failure::invalid("logit_bias", "with min_tokens and the format, it leaves no token")
         })?;
         let mirostat = self.sampling.mirostat;
         self.mu -= mirostat.eta * (surprise - mirostat.tau);
-        self.push(drawn.token);
-        if self.stop_tokens.contains(&drawn.token) {
+        self.push(sampled.token);
+        if self.stop_tokens.contains(&sampled.token) {
             return Ok(true);
         }
-        self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.advance(drawn.token))
+        self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.advance(sampled.token))
     }
 
     pub fn prompt(&self) -> &[TokenId] {
@@ -99,7 +100,7 @@ impl Chooser {
     }
 
     /// How many alternatives to report, if logprobs are wanted.
-    pub fn logprobs(&self) -> Option<u32> {
+    pub fn top_logprobs(&self) -> Option<u32> {
         self.sampling.logprobs.map(|count| count as u32)
     }
 
@@ -109,22 +110,26 @@ impl Chooser {
         self.repeats.push(&self.history);
     }
 
-    fn edits(&self) -> Vec<Edit> {
-        let mut edits = Edits(self.counts.edits().collect());
-        edits.merge(self.steering.biases.iter().copied(), |edit, bias| edit.bias = bias);
-        edits.merge(self.repeats.penalties(&self.history), |edit, more| edit.penalty += more);
+    fn adjustments(&self) -> Vec<LogitAdjustment> {
+        let mut adjustments = Adjustments(self.counts.adjustments().collect());
+        adjustments.merge(self.logits_processors.biases.iter().copied(), |adjustment, bias| {
+            adjustment.bias = bias
+        });
+        adjustments.merge(self.repeats.penalties(&self.history), |adjustment, more| {
+            adjustment.penalty += more
+        });
         if self.history.len() - self.prompt_len < self.sampling.min_tokens {
             let bans = self.stop_tokens.iter().map(|&token| (token, f32::NEG_INFINITY));
-            edits.merge(bans, |edit, bias| edit.bias = bias);
+            adjustments.merge(bans, |adjustment, bias| adjustment.bias = bias);
         }
-        edits.0
+        adjustments.0
     }
 
-    fn rules(&self) -> Rules {
+    fn params(&self) -> SamplerParams {
         let Sampling { filters, temperature, mirostat, .. } = self.sampling;
-        let (off, position) = (Rules::default(), self.history.len());
+        let (off, position) = (SamplerParams::default(), self.history.len());
         let uses_xtc = self.random.uniform(Purpose::Xtc, position) < filters.xtc_probability;
-        Rules {
+        SamplerParams {
             top_n_sigma: filters.top_n_sigma.unwrap_or(off.top_n_sigma),
             top_k: filters.top_k.and_then(|k| k.try_into().ok()).unwrap_or(off.top_k),
             typical_p: filters.typical_p,
@@ -135,18 +140,18 @@ impl Chooser {
             mirostat: mirostat.version as u32,
             mirostat_mu: self.mu,
             uniform: self.random.uniform(Purpose::Token, position),
-            alternatives: self.logprobs().unwrap_or(0),
-            given: off.given,
+            top_logprobs: self.top_logprobs().unwrap_or(0),
+            forced_token: off.forced_token,
         }
     }
 }
 
-impl Edits {
+impl Adjustments {
     /// `amounts` come in the order of their tokens, so one pass merges them.
     fn merge(
         &mut self,
         amounts: impl Iterator<Item = (TokenId, f32)>,
-        change: impl Fn(&mut Edit, f32),
+        change: impl Fn(&mut LogitAdjustment, f32),
     ) {
         let mut amounts = amounts.peekable();
         if amounts.peek().is_none() {
@@ -154,11 +159,14 @@ impl Edits {
         }
         let mut earlier = std::mem::take(&mut self.0).into_iter().peekable();
         for (token, amount) in amounts {
-            self.0.extend(std::iter::from_fn(|| earlier.next_if(|edit| edit.token < token)));
-            let untouched = Edit { token, bias: 0.0, repeat: 1.0, penalty: 0.0 };
-            let mut edit = earlier.next_if(|edit| edit.token == token).unwrap_or(untouched);
-            change(&mut edit, amount);
-            self.0.push(edit);
+            self.0.extend(std::iter::from_fn(|| {
+                earlier.next_if(|adjustment| adjustment.token < token)
+            }));
+            let untouched = LogitAdjustment { token, bias: 0.0, repeat: 1.0, penalty: 0.0 };
+            let mut adjustment =
+                earlier.next_if(|adjustment| adjustment.token == token).unwrap_or(untouched);
+            change(&mut adjustment, amount);
+            self.0.push(adjustment);
         }
         self.0.extend(earlier);
     }

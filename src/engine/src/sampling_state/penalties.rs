@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use slabserve_kernels::Edit;
+use slabserve_core::LogitAdjustment;
 
 use crate::request::{Penalties, TokenId};
 
 #[derive(Clone)]
-pub struct Counts {
+pub struct PenaltyState {
     penalties: Penalties,
     /// For the repetition penalty, and for the other two. A penalty that is off has an empty one.
     windows: [Window; 2],
@@ -22,7 +22,7 @@ struct Window {
     length: usize,
 }
 
-impl Counts {
+impl PenaltyState {
     pub fn new(penalties: Penalties, prompt: &[TokenId]) -> Self {
         let Penalties { repeat, frequency, presence, counts_prompt, .. } = penalties;
         let repeat_length = if repeat == 1.0 { 0 } else { penalties.repeat_window };
@@ -58,9 +58,9 @@ impl Counts {
         }
     }
 
-    pub fn edits(&self) -> impl Iterator<Item = Edit> {
+    pub fn adjustments(&self) -> impl Iterator<Item = LogitAdjustment> {
         let Penalties { repeat, frequency, presence, .. } = self.penalties;
-        self.counts.iter().map(move |(&token, &[repeats, count])| Edit {
+        self.counts.iter().map(move |(&token, &[repeats, count])| LogitAdjustment {
             token,
             bias: 0.0,
             repeat: if repeats > 0 { repeat } else { 1.0 },

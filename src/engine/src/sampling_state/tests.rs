@@ -21,9 +21,9 @@ fn options(options: Value) -> SamplingOptions {
     serde_json::from_value(options).unwrap()
 }
 
-fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
-    Chooser::new(Request {
-        pictures: Vec::new(),
+fn state(options: &SamplingOptions, prompt: &[TokenId]) -> SamplingState {
+    SamplingState::new(Request {
+        images: Vec::new(),
         tenant: TenantId::default(),
         share: Default::default(),
         priority: 0,
@@ -31,24 +31,27 @@ fn chooser(options: &SamplingOptions, prompt: &[TokenId]) -> Chooser {
         adapter: None,
         prompt: prompt.to_vec(),
         branch_points: Vec::new(),
-        scores_prompt: false,
+        prompt_logprobs: false,
         max_tokens: usize::MAX,
         stop_tokens: vec![STOP],
         sampling: Sampling::resolve(options).unwrap(),
         choice: 0,
-        steering: Steering { breakers: Some(Arc::new(BREAKER)), ..Steering::default() },
+        logits_processors: LogitsProcessors {
+            breakers: Some(Arc::new(BREAKER)),
+            ..LogitsProcessors::default()
+        },
     })
 }
 
-fn drawn(token: TokenId, surprise: f32) -> Drawn {
-    Drawn { token, logprob: 0.0, surprise: Some(surprise), alternatives: Vec::new() }
+fn sampled(token: TokenId, surprise: f32) -> SampledToken {
+    SampledToken { token, logprob: 0.0, surprise: Some(surprise), top_logprobs: Vec::new() }
 }
 
 /// What becomes of a logit of 2 for each of ten tokens.
-fn logits(chooser: &mut Chooser) -> [f32; 10] {
+fn logits(state: &mut SamplingState) -> [f32; 10] {
     let mut logits = [2.0; 10];
-    for edit in chooser.draw().edits {
-        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    for adjustment in state.next_input().adjustments {
+        logits[adjustment.token as usize] = adjustment.apply(logits[adjustment.token as usize]);
     }
     logits
 }
@@ -59,13 +62,17 @@ fn a_foreseen_draw_is_the_one_that_then_comes() {
         "seed": 1, "repeat_penalty": 1.5, "repeat_last_n": 4, "frequency_penalty": 0.5,
         "dry_multiplier": 1, "dry_allowed_length": 1, "xtc_probability": 0.5, "min_tokens": 3,
     }));
-    let guesses = [2, 3, 1, BREAKER, 1, 2, 3];
-    let (mut seer, mut real) = (chooser(&options, &[1, 2, 3, 1]), chooser(&options, &[1, 2, 3, 1]));
-    for (count, &guess) in guesses.iter().enumerate() {
-        let (foreseen, draw) = (seer.draw_after(&guesses[..count]), real.draw());
-        let rules = Rules { mirostat_mu: draw.rules.mirostat_mu, ..foreseen.rules };
-        assert_eq!((foreseen.edits, rules), (draw.edits, draw.rules), "after {count}");
-        real.accept(&drawn(guess, 1.0)).unwrap();
+    let draft = [2, 3, 1, BREAKER, 1, 2, 3];
+    let (mut seer, mut real) = (state(&options, &[1, 2, 3, 1]), state(&options, &[1, 2, 3, 1]));
+    for (count, &guess) in draft.iter().enumerate() {
+        let (foreseen, input) = (seer.input_after(&draft[..count]), real.next_input());
+        let params = SamplerParams { mirostat_mu: input.params.mirostat_mu, ..foreseen.params };
+        assert_eq!(
+            (foreseen.adjustments, params),
+            (input.adjustments, input.params),
+            "after {count}"
+        );
+        real.accept(&sampled(guess, 1.0)).unwrap();
     }
 }
 
@@ -91,7 +98,7 @@ fn plain_logit(sampling: &Sampling, history: &[TokenId], prompt_len: usize, toke
 }
 
 #[test]
-fn b6_b7_penalties_agree_with_their_definitions_on_random_histories() {
+fn penalties_agree_with_their_definitions_on_random_histories() {
     for seed in 0..300 {
         let mut rng = SmallRng::seed_from_u64(seed);
         let mut one_of = |values: Value| values.as_array().unwrap().choose(&mut rng).cloned();
@@ -109,21 +116,21 @@ fn b6_b7_penalties_agree_with_their_definitions_on_random_histories() {
         options.penalties_count_prompt = rng.random();
         let (tokens, prompt_len) = (rng.random_range(0..2)..4, rng.random_range(1..80));
         let history: Vec<_> = (0..100).map(|_| rng.random_range(tokens.clone())).collect();
-        let mut chooser = chooser(&options, &history[..prompt_len]);
+        let mut state = state(&options, &history[..prompt_len]);
         for end in prompt_len..history.len() {
-            for (got, token) in logits(&mut chooser).into_iter().zip(0..5) {
-                let want = plain_logit(&chooser.sampling, &history[..end], prompt_len, token);
+            for (got, token) in logits(&mut state).into_iter().zip(0..5) {
+                let want = plain_logit(&state.sampling, &history[..end], prompt_len, token);
                 assert!((got - want).abs() < 1e-4, "seed {seed}: {got} for {want} at {end}");
             }
-            assert_eq!(chooser.accept(&drawn(history[end], 0.0)), Ok(false));
+            assert_eq!(state.accept(&sampled(history[end], 0.0)), Ok(false));
         }
     }
 }
 
 #[test]
-fn b6_dry_grows_with_the_run_stops_at_a_breaker_and_stays_finite() {
+fn dry_grows_with_the_run_stops_at_a_breaker_and_stays_finite() {
     let dry = options(json!({"dry_multiplier": 1, "dry_penalty_last_n": -1}));
-    let logit_of_4 = |prompt: &[TokenId]| logits(&mut chooser(&dry, prompt))[4];
+    let logit_of_4 = |prompt: &[TokenId]| logits(&mut state(&dry, prompt))[4];
     assert_eq!(logit_of_4(&[3, 4, 3]), 2.0);
     assert_eq!(logit_of_4(&[2, 3, 4, 2, 3]), 1.0);
     assert_eq!(logit_of_4(&[1, 2, 3, 4, 1, 2, 3]), 0.25);
@@ -133,9 +140,9 @@ fn b6_dry_grows_with_the_run_stops_at_a_breaker_and_stays_finite() {
 }
 
 #[test]
-fn b7_a_word_only_in_the_prompt_counts_for_repetition_alone() {
+fn a_word_only_in_the_prompt_counts_for_repetition_alone() {
     let far = [[1].as_slice(), &[2; 64]].concat();
-    let first_two = |options: &_| logits(&mut chooser(options, &far))[1..3].to_vec();
+    let first_two = |options: &_| logits(&mut state(options, &far))[1..3].to_vec();
     let mut counting = options(json!({"presence_penalty": 1, "frequency_penalty": 0.5}));
     assert_eq!(first_two(&counting), [2.0, 2.0]);
     counting.penalties_count_prompt = true;
@@ -146,39 +153,39 @@ fn b7_a_word_only_in_the_prompt_counts_for_repetition_alone() {
 
 #[test]
 fn stop_tokens_are_banned_until_min_tokens() {
-    let mut chooser = chooser(&options(json!({"min_tokens": 2})), &[1]);
+    let mut state = state(&options(json!({"min_tokens": 2})), &[1]);
     for expected in [f32::NEG_INFINITY, f32::NEG_INFINITY, 2.0] {
-        assert_eq!(logits(&mut chooser)[STOP as usize], expected);
-        chooser.accept(&drawn(1, 0.0)).unwrap();
+        assert_eq!(logits(&mut state)[STOP as usize], expected);
+        state.accept(&sampled(1, 0.0)).unwrap();
     }
-    assert_eq!(chooser.accept(&drawn(STOP, 0.0)), Ok(true));
+    assert_eq!(state.accept(&sampled(STOP, 0.0)), Ok(true));
 }
 
 #[test]
 fn mirostat_starts_at_twice_its_target_and_learns_from_each_surprise() {
     let mirostat = options(json!({"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5}));
-    let mut chooser = chooser(&mirostat, &[1]);
+    let mut state = state(&mirostat, &[1]);
     for (mu, surprise) in [(6.0, 5.0), (5.0, 0.0), (6.5, 0.0)] {
-        assert_eq!(chooser.draw().rules.mirostat_mu, mu);
-        chooser.accept(&drawn(1, surprise)).unwrap();
+        assert_eq!(state.next_input().params.mirostat_mu, mu);
+        state.accept(&sampled(1, surprise)).unwrap();
     }
 }
 
 #[test]
-fn b4_xtc_tosses_its_own_coin_at_each_position() {
-    let mut chooser = chooser(&options(json!({"xtc_probability": 0.3, "seed": 1})), &[1]);
+fn xtc_tosses_its_own_coin_at_each_position() {
+    let mut state = state(&options(json!({"xtc_probability": 0.3, "seed": 1})), &[1]);
     let mut uniforms_with_xtc = Vec::new();
     for _ in 0..10_000 {
-        let rules = chooser.draw().rules;
-        uniforms_with_xtc.extend((rules.xtc_threshold == 0.1).then_some(rules.uniform));
-        chooser.accept(&drawn(1, 0.0)).unwrap();
+        let params = state.next_input().params;
+        uniforms_with_xtc.extend((params.xtc_threshold == 0.1).then_some(params.uniform));
+        state.accept(&sampled(1, 0.0)).unwrap();
     }
     assert!((2850..3150).contains(&uniforms_with_xtc.len()));
     assert!((1400..1600).contains(&uniforms_with_xtc.iter().filter(|&&it| it < 0.5).count()));
 }
 
 #[test]
-fn b3_r6_draws_are_uniform_along_positions_and_across_seeds_and_choices() {
+fn draws_are_uniform_along_positions_and_across_seeds_and_choices() {
     let uniform = |seed: usize, choice, position| {
         Random::new(seed as u64, choice).uniform(Purpose::Token, position)
     };

@@ -1,216 +1,167 @@
-//! A smaller model that guesses. It has pools of its own and sees a sequence only when it is to
-//! draft for it, so it costs a busy server nothing.
+//! A smaller model that proposes draft tokens. It is a second executor, with pools of its own.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
-use anyhow::Result;
-use slabserve_scheduler::{
-    BLOCK_TOKENS, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove, TokenId,
-};
+use anyhow::{Result, ensure};
+use slabserve_core::{Input, ModelInfo, PoolSizes, Row, SamplingInput, SeqId, TokenId};
+use slabserve_scheduler::{DraftRequest, DraftScheduler};
 
-use super::common_length;
-use crate::engine::pools::PoolSizes;
-use crate::engine::runner::{Runner, sampling_rows};
-use crate::engine::sequence::Sequence;
+use crate::EngineConfig;
+use crate::pipeline::{Pipeline, StepHandler, StepOutput};
+use crate::request_state::RequestState;
+use crate::warm_up::warm_up;
 
-pub struct DraftModel {
-    runner: Runner,
-    step_tokens: usize,
+/// The most sequences that a recurrent draft model follows at once.
+const MAX_RECURRENT_SEQS: usize = 16;
+/// Models with one tokenizer pad their logits differently, but by less than one part in this many.
+const VOCAB_PADDING_PARTS: usize = 8;
+/// A dearer draft model is planned as if it cost this share of a step, or it would never be tried.
+const MAX_COST: f32 = 1.0 / 3.0;
+
+/// Describes a draft model that fits the target model, before any of its weights is read.
+#[derive(Clone)]
+pub struct DraftModelConfig {
+    /// Its weights and its slots.
+    pub fixed_bytes: usize,
+    /// Its KV pools have as many blocks as the target model's.
+    pub block_bytes: usize,
+    slots: usize,
+    max_batch_tokens: usize,
+    /// The cost of one of its steps, as a share of one of the target model's.
     cost: f32,
-    seats: usize,
-    /// Free or not.
-    blocks: usize,
-    leases: HashMap<SeqId, Lease>,
-    free_blocks: Vec<BlockId>,
-    /// Each stands for two slots: see [`DraftModel::row`].
-    free_seats: Vec<u32>,
 }
 
-#[derive(Default)]
-struct Lease {
-    /// The same in every pool, whatever its window.
-    blocks: Vec<BlockId>,
-    seat: Option<u32>,
-    /// How much of the history is computed, and the guesses that were computed after it.
-    computed: usize,
-    guesses: Vec<TokenId>,
+pub struct DraftModel {
+    pub scheduler: DraftScheduler,
+    pipeline: Pipeline,
+    config: DraftModelConfig,
+}
+
+impl DraftModelConfig {
+    pub fn new(config: &EngineConfig, draft: &ModelInfo, target: &ModelInfo) -> Result<Self> {
+        let (own, wanted) = (draft.vocab_size, target.vocab_size);
+        ensure!(
+            own.abs_diff(wanted) <= own.max(wanted) / VOCAB_PADDING_PARTS,
+            "the draft model does not fit: its vocabulary has {own} tokens, and the model's {wanted}"
+        );
+        let weight_bytes = draft.footprint.weight_bytes;
+        let cost = weight_bytes as f32 / target.footprint.weight_bytes as f32;
+        if cost > 0.5 {
+            tracing::warn!("the draft model is over half the model's size, and may slow it down");
+        }
+        let sequences = if draft.cache.is_recurrent() { config.max_num_seqs } else { 0 };
+        let slots = sequences.min(MAX_RECURRENT_SEQS) * DraftScheduler::SLOTS_PER_SEQUENCE;
+        Ok(Self {
+            fixed_bytes: weight_bytes + slots * draft.cache.slot_bytes,
+            block_bytes: draft.cache.block_bytes,
+            slots,
+            max_batch_tokens: config.max_batch_tokens,
+            cost: cost.min(MAX_COST),
+        })
+    }
 }
 
 impl DraftModel {
-    pub(super) fn new(runner: Runner, step_tokens: usize, cost: f32, seats: usize) -> Result<Self> {
-        let (blocks, leases, free_blocks, free_seats) = Default::default();
-        let mut model =
-            Self { runner, step_tokens, cost, seats, blocks, leases, free_blocks, free_seats };
-        model.allocate(1)?;
-        Ok(model)
+    /// Warms the model up, and leaves it one block until [`Self::allocate_cache`] gives it more.
+    /// The pipeline may not overlap steps, because each draft token needs the last.
+    pub fn new(mut pipeline: Pipeline, config: DraftModelConfig) -> Result<Self> {
+        warm_up(&mut pipeline, MAX_RECURRENT_SEQS)?;
+        let scheduler = allocate(&mut pipeline, &config, 1)?;
+        Ok(Self { scheduler, pipeline, config })
     }
 
-    fn vocabulary(&self) -> usize {
-        self.runner.model().vocabulary_size()
+    pub fn allocate_cache(&mut self, blocks: usize) -> Result<()> {
+        self.scheduler = allocate(&mut self.pipeline, &self.config, blocks)?;
+        Ok(())
     }
 
-    pub fn allocate(&mut self, blocks: usize) -> Result<()> {
-        let blocks = if self.runner.pools().count() > 0 { blocks } else { 0 };
-        self.blocks = blocks;
-        self.free_blocks = (0..blocks as u32).rev().map(BlockId).collect();
-        self.free_seats = (0..self.seats as u32).rev().collect();
-        self.runner.allocate(PoolSizes { blocks, slots: 2 * self.seats })
-    }
-
-    /// Of one of its steps, as a share of one of the model's.
     pub(super) fn cost(&self) -> f32 {
-        self.cost
+        self.config.cost
     }
 
-    /// It keeps every key, so a sequence whose own KV has a window or a bound can outgrow it.
-    pub(super) fn can_hold(&self, tokens: usize) -> bool {
-        self.blocks_for(tokens) <= self.blocks
+    /// The cost of computing what it has not seen of `history`, in tokens of the target model.
+    pub(super) fn catch_up_cost(&self, seq: SeqId, history: &[TokenId]) -> f32 {
+        history.len().saturating_sub(self.scheduler.computed_tokens(seq)) as f32 * self.cost()
     }
 
-    fn blocks_for(&self, tokens: usize) -> usize {
-        if self.runner.pools().count() > 0 { tokens.div_ceil(BLOCK_TOKENS) } else { 0 }
-    }
-
-    /// The cost of computing what it has not seen of `history`, in tokens of the model.
-    pub(super) fn catching_up(&self, seq: SeqId, history: &[TokenId]) -> f32 {
-        let seen = self.leases.get(&seq).map_or(0, |lease| lease.computed + lease.guesses.len());
-        history.len().saturating_sub(seen) as f32 * self.cost
-    }
-
-    /// Drafts of up to these lengths, of tokens under `vocabulary`. A sequence gets none while it
-    /// is catching up, a step's budget at a time, or if there is no room for it.
+    /// Makes drafts of up to these lengths. A sequence gets none while the draft model is still
+    /// catching up on it, or if there is no room for it.
     pub(super) fn draft(
         &mut self,
         lengths: &[(SeqId, usize)],
-        sequences: &mut HashMap<SeqId, Sequence>,
-        vocabulary: usize,
+        states: &mut HashMap<SeqId, RequestState>,
+        target_vocab_size: usize,
     ) -> Result<HashMap<SeqId, Vec<TokenId>>> {
-        self.release(|seq| !sequences.contains_key(&seq));
-        let mut drafts = HashMap::<_, Vec<_>>::new();
-        let mut rows = self.first_rows(lengths, sequences);
-        while !rows.is_empty() {
-            let launched = self.runner.launch(Plan { copies: Vec::new(), rows }, None)?;
-            // With the draw's own rules and randomness, the guess is most often what is drawn.
-            let step = self.runner.sample(launched, |row| {
-                let sequence = sequences.get_mut(&row.seq).expect("a live sequence");
-                let mut draw = sequence.draw_after(drafts.entry(row.seq).or_default());
-                draw.edits.retain(|edit| (edit.token as usize) < self.vocabulary());
-                draw.rules.alternatives = 0;
-                draw
-            })?;
-            let (plan, results) = self.runner.read(step)?;
-            rows = Vec::new();
-            for (row, drawn) in sampling_rows(&plan).zip(results) {
-                let drawn =
-                    drawn.filter(|it| it.surprise.is_some() && (it.token as usize) < vocabulary);
-                let Some(guess) = drawn.map(|drawn| drawn.token) else { continue };
-                let draft = drafts.entry(row.seq).or_default();
-                draft.push(guess);
-                if !lengths.contains(&(row.seq, draft.len())) {
-                    rows.push(self.row(row.seq, &[guess], Kind::Guess));
-                }
-            }
-        }
-        Ok(drafts)
-    }
-
-    /// They compute what each sequence has gained since it last drafted.
-    fn first_rows(
-        &mut self,
-        lengths: &[(SeqId, usize)],
-        sequences: &HashMap<SeqId, Sequence>,
-    ) -> Vec<Row> {
-        let (mut rows, mut budget) = (Vec::new(), self.step_tokens);
-        for &(seq, length) in lengths {
-            let history = sequences[&seq].history();
-            let unseen = self.take_back_guesses(seq, history);
-            let count = unseen.len().min(budget);
-            if count == 0 {
-                continue;
-            }
-            let end = history.len() + length - 1;
-            if !self.reserve(seq, end) {
-                self.release(|other| lengths.iter().all(|&(wishing, _)| wishing != other));
-            }
-            if self.reserve(seq, end) {
-                let kind = Kind::History { is_last: count == unseen.len() };
-                rows.push(self.row(seq, &history[unseen][..count], kind));
-                budget -= count;
-            }
-        }
-        rows
-    }
-
-    /// Keeps the keys of guesses that were right, and returns what is left to compute. A state
-    /// cannot be cut back, so a recurrent model computes even those again.
-    fn take_back_guesses(&mut self, seq: SeqId, history: &[TokenId]) -> Range<usize> {
-        let lease = self.leases.entry(seq).or_default();
-        if lease.seat.is_none() {
-            // The newest token must be computed for its logits.
-            let known = history[..history.len() - 1].iter().skip(lease.computed);
-            lease.computed += common_length(&lease.guesses, known);
-        }
-        lease.guesses.clear();
-        lease.computed..history.len()
-    }
-
-    /// Takes all that the sequence lacks to reach position `end`, or nothing.
-    fn reserve(&mut self, seq: SeqId, end: usize) -> bool {
-        let blocks = self.blocks_for(end);
-        let lease = self.leases.get_mut(&seq).expect("it has a lease");
-        let missing = blocks.saturating_sub(lease.blocks.len());
-        let lacks_seat = self.seats > 0 && lease.seat.is_none();
-        if missing > self.free_blocks.len() || lacks_seat && self.free_seats.is_empty() {
-            return false;
-        }
-        lease.blocks.extend(self.free_blocks.drain(self.free_blocks.len() - missing..).rev());
-        lease.seat = lease.seat.or_else(|| self.free_seats.pop());
-        true
-    }
-
-    fn release(&mut self, mut is_unwanted: impl FnMut(SeqId) -> bool) {
-        for (_, lease) in self.leases.extract_if(|&seq, _| is_unwanted(seq)) {
-            self.free_blocks.extend(lease.blocks.into_iter().rev());
-            self.free_seats.extend(lease.seat);
-        }
-    }
-
-    /// A seat's first slot has the state after the history, and its second that after the guesses.
-    fn row(&mut self, seq: SeqId, tokens: &[TokenId], kind: Kind) -> Row {
-        // A token that it lacks may be read as any other: that can only make a guess worse.
-        let vocabulary = self.vocabulary();
-        let known = tokens.iter().map(|&id| if (id as usize) < vocabulary { id } else { 0 });
-        let lease = self.leases.get_mut(&seq).expect("it has a lease");
-        let start = lease.computed + lease.guesses.len();
-        let slot =
-            |lease: &Lease| Some(SlotId(2 * lease.seat? + u32::from(!lease.guesses.is_empty())));
-        let from = slot(lease).filter(|_| start > 0);
-        match kind {
-            Kind::History { .. } => lease.computed += tokens.len(),
-            Kind::Guess => lease.guesses.extend(tokens),
-        }
-        let blocks =
-            lease.blocks.iter().copied().take((start + tokens.len()).div_ceil(BLOCK_TOKENS));
-        Row {
+        let request = |&(seq, length): &(SeqId, usize)| DraftRequest {
             seq,
-            start,
-            input: Input::Tokens(known.collect()),
-            samples: !matches!(kind, Kind::History { is_last: false }),
-            tables: vec![
-                BlockTable { first: 0, blocks: blocks.collect(), anchor: None };
-                self.runner.pools().count()
-            ],
-            state: slot(lease).map(|to| StateMove { from, to, replayed: 0 }),
-            media: Default::default(),
-            variant: Default::default(),
+            history: states[&seq].sampling.history(),
+            length,
+        };
+        let mut plan = self.scheduler.plan_catch_up(&Vec::from_iter(lengths.iter().map(request)));
+        let vocab_size = self.pipeline.executor().info().vocab_size;
+        let (drafts, unfinished) = Default::default();
+        let mut sampler =
+            DraftSampler { lengths, states, vocab_size, target_vocab_size, drafts, unfinished };
+        while !plan.rows.is_empty() {
+            plan.rows.iter_mut().for_each(|row| replace_unknown_tokens(row, vocab_size));
+            self.pipeline.run(plan, &mut sampler)?;
+            plan = self.scheduler.plan_decode(&std::mem::take(&mut sampler.unfinished));
         }
+        Ok(sampler.drafts)
     }
 }
 
-/// What a row of the draft model computes.
-#[derive(Clone, Copy)]
-enum Kind {
-    History { is_last: bool },
-    Guess,
+fn allocate(
+    pipeline: &mut Pipeline,
+    &DraftModelConfig { slots, max_batch_tokens, .. }: &DraftModelConfig,
+    blocks: usize,
+) -> Result<DraftScheduler> {
+    let kv_pools = pipeline.executor().info().cache.kv_pools.len();
+    let blocks = if kv_pools > 0 { blocks } else { 0 };
+    pipeline.executor_mut().allocate_cache(PoolSizes { blocks, slots })?;
+    Ok(DraftScheduler::new(kv_pools, blocks, slots, max_batch_tokens))
+}
+
+/// A token that the draft model lacks may be read as any other. That can only make a draft worse.
+fn replace_unknown_tokens(row: &mut Row, vocab_size: usize) {
+    if let Input::Tokens(tokens) = &mut row.input {
+        tokens.iter_mut().filter(|id| **id as usize >= vocab_size).for_each(|id| *id = 0);
+    }
+}
+
+/// Adds one token to each draft in each step.
+struct DraftSampler<'a> {
+    lengths: &'a [(SeqId, usize)],
+    states: &'a mut HashMap<SeqId, RequestState>,
+    vocab_size: usize,
+    target_vocab_size: usize,
+    drafts: HashMap<SeqId, Vec<TokenId>>,
+    /// The newest token of each draft that is to grow further.
+    unfinished: Vec<(SeqId, TokenId)>,
+}
+
+impl StepHandler for DraftSampler<'_> {
+    /// With the request's own sampler and randomness, a draft token is most often the real one.
+    fn sampling_input(&mut self, row: &Row) -> SamplingInput {
+        let state = self.states.get_mut(&row.seq).expect("a live request");
+        let mut input = state.sampling.input_after(self.drafts.entry(row.seq).or_default());
+        input.adjustments.retain(|adjustment| (adjustment.token as usize) < self.vocab_size);
+        input.params.top_logprobs = 0;
+        input
+    }
+
+    fn process_output(&mut self, output: StepOutput) -> Result<()> {
+        for (row, sampled) in output.plan.sampling_rows().zip(output.sampled) {
+            let token = sampled.filter(|it| it.surprise.is_some()).map(|it| it.token);
+            let Some(token) = token.filter(|&id| (id as usize) < self.target_vocab_size) else {
+                continue;
+            };
+            let draft = self.drafts.entry(row.seq).or_default();
+            draft.push(token);
+            if !self.lengths.contains(&(row.seq, draft.len())) {
+                self.unfinished.push((row.seq, token));
+            }
+        }
+        Ok(())
+    }
 }

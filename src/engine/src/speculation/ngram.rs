@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::iter::successors;
 
-use slabserve_scheduler::TokenId;
+use slabserve_core::TokenId;
 
 use super::common_length;
 
@@ -15,16 +15,16 @@ const MOST_CANDIDATES: usize = 64;
 
 /// Every pair of tokens in one growing history, as chains of the positions where it ends.
 #[derive(Default)]
-pub struct Lookup {
+pub struct NgramProposer {
     latest: HashMap<[TokenId; SHORTEST_MATCH], u32>,
     /// For each pair in turn, where the same one last ended before it.
     earlier: Vec<Option<u32>>,
 }
 
-impl Lookup {
+impl NgramProposer {
     /// What followed the longest earlier match, or of equals the latest. A short match is often
     /// chance, so it gives few tokens.
-    pub fn guess(&mut self, history: &[TokenId], most: usize) -> Vec<TokenId> {
+    pub fn propose(&mut self, history: &[TokenId], most: usize) -> Vec<TokenId> {
         for (start, &pair) in history.array_windows().enumerate().skip(self.earlier.len()) {
             self.earlier.push(self.latest.insert(pair, (start + SHORTEST_MATCH) as u32));
         }

@@ -1,29 +1,31 @@
-use clap::{Args, Command, FromArgMatches};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
-use slabserve_kernels::Device;
 
 use super::*;
+use crate::DeviceProfile;
 
-fn pace(device: Device) -> Pace {
-    let flags =
-        DraftOptions::augment_args(Command::new("")).get_matches_from(["", "--spec-type=ngram"]);
-    Pace::new(&DraftOptions::from_arg_matches(&flags).unwrap(), device, device == Device::Gpu, 2048)
+fn policy(profile: DeviceProfile) -> SpeculationPolicy {
+    SpeculationPolicy {
+        max_draft_tokens: 8,
+        max_batch_tokens: profile.step_cost.compute_bound_tokens,
+        weights_cost: profile.step_cost.weights,
+        overlap: profile.overlap,
+    }
 }
 
-/// After each of these guesses of one token was right or wrong.
-fn acceptance(outcomes: impl IntoIterator<Item = bool>) -> Acceptance {
-    let (mut acceptance, mut history) = (Acceptance::default(), Vec::new());
+/// The rate after each of these drafts of one token was right or wrong.
+fn acceptance(outcomes: impl IntoIterator<Item = bool>) -> AcceptanceRate {
+    let (mut acceptance, mut history) = (AcceptanceRate::default(), Vec::new());
     for is_right in outcomes {
         acceptance.expect(vec![1]);
         history.push(is_right.into());
-        acceptance.judge(&history);
+        acceptance.update(&history);
     }
     acceptance
 }
 
 #[test]
-fn lookup_follows_the_longest_match_and_trusts_a_short_one_little() {
+fn an_ngram_draft_follows_the_longest_match_and_trusts_a_short_one_little() {
     let cases = [
         ("", ""),
         ("abcda", ""),
@@ -34,17 +36,17 @@ fn lookup_follows_the_longest_match_and_trusts_a_short_one_little() {
         ("abababab", "abababab"),
     ];
     let ids = |text: &str| Vec::from_iter(text.bytes().map(TokenId::from));
-    for (history, guess) in cases {
+    for (history, draft) in cases {
         let history = ids(&history.replace(' ', "_").replacen('_', "-", 1));
-        assert_eq!(Lookup::default().guess(&history, 8), ids(guess), "{history:?}");
+        assert_eq!(NgramProposer::default().propose(&history, 8), ids(draft), "{history:?}");
     }
 }
 
 #[test]
-fn lookup_finds_the_same_however_the_history_grew() {
+fn an_ngram_draft_is_the_same_however_the_history_grew() {
     for seed in 0..50 {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let (mut lookup, mut history) = (Lookup::default(), Vec::new());
+        let (mut lookup, mut history) = (NgramProposer::default(), Vec::new());
         while history.len() < 100 {
             history.extend((0..rng.random_range(0..5)).map(|_| rng.random_range(0..3_u32)));
             let matched =
@@ -52,7 +54,7 @@ fn lookup_finds_the_same_however_the_history_grew() {
             let best =
                 (0..history.len()).filter(|&end| matched(end) >= 2).max_by_key(|&end| matched(end));
             assert_eq!(
-                lookup.guess(&history, 1),
+                lookup.propose(&history, 1),
                 Vec::from_iter(best.map(|end| history[end])),
                 "{seed}"
             );
@@ -62,10 +64,10 @@ fn lookup_finds_the_same_however_the_history_grew() {
 
 #[test]
 fn drafts_shrink_as_acceptance_falls_and_as_the_batch_grows() {
-    let length = |acceptance: &Acceptance, rows| {
-        let pace = pace(Device::Cpu);
-        let mut drafts = vec![pace.chances(acceptance, rows, 0.0, pace.longest); rows];
-        pace::share(pace.room(rows), drafts.iter_mut());
+    let length = |acceptance: &AcceptanceRate, rows| {
+        let policy = policy(DeviceProfile::CPU);
+        let mut drafts = vec![policy.chances(acceptance, rows, 0.0, policy.max_draft_tokens); rows];
+        policy::keep_likeliest(policy.budget(rows), drafts.iter_mut());
         drafts[0].len()
     };
     let wrong_times = |count| acceptance([true; 30].into_iter().chain(vec![false; count]));
@@ -76,16 +78,16 @@ fn drafts_shrink_as_acceptance_falls_and_as_the_batch_grows() {
 #[test]
 fn the_likeliest_tokens_get_the_room() {
     let mut drafts = [vec![0.5, 0.25], vec![0.9, 0.8, 0.7], vec![0.3]];
-    pace::share(4, drafts.iter_mut());
+    policy::keep_likeliest(4, drafts.iter_mut());
     assert_eq!(drafts.map(|draft| draft.len()), [1, 3, 0]);
 }
 
 #[test]
 fn a_source_that_failed_is_tried_again_later() {
-    let (pace, mut acceptance) = (pace(Device::Cpu), acceptance([false; 20]));
-    let is_tried = |acceptance: &Acceptance| !pace.chances(acceptance, 1, 0.3, 8).is_empty();
+    let (policy, mut acceptance) = (policy(DeviceProfile::CPU), acceptance([false; 20]));
+    let is_tried = |acceptance: &AcceptanceRate| !policy.chances(acceptance, 1, 0.3, 8).is_empty();
     let retried_at = (20..200).find(|&length| {
-        acceptance.judge(&vec![0; length]);
+        acceptance.update(&vec![0; length]);
         is_tried(&acceptance)
     });
     assert!((40..100).contains(&retried_at.unwrap()), "{retried_at:?}");
@@ -93,6 +95,12 @@ fn a_source_that_failed_is_tried_again_later() {
 
 #[test]
 fn where_steps_overlap_one_draft_among_many_rows_is_not_worth_the_wait() {
-    assert!(pace(Device::Cpu).repays(1.0, 15) && pace(Device::Gpu).repays(1.0, 1));
-    assert!(!pace(Device::Gpu).repays(1.0, 15) && !pace(Device::Cpu).repays(0.0, 1));
+    assert!(
+        policy(DeviceProfile::CPU).is_worthwhile(1.0, 15)
+            && policy(DeviceProfile::CUDA).is_worthwhile(1.0, 1)
+    );
+    assert!(
+        !policy(DeviceProfile::CUDA).is_worthwhile(1.0, 15)
+            && !policy(DeviceProfile::CPU).is_worthwhile(0.0, 1)
+    );
 }

@@ -1,93 +1,96 @@
-//! Reads a step's draws, and goes on drawing along each draft for as long as it proves right.
+//! Takes in a step's sampled tokens, and samples on along each draft for as long as it is right.
 //!
-//! Each draw is the very one that the sequence would make there without a draft. Most rows need one
-//! further round; with a grammar or mirostat, each draw has to wait for the last.
+//! Each token is sampled exactly as it would be without a draft, and a draft token is accepted if
+//! it equals that token. Most rows need one further round of sampling. With a grammar or mirostat,
+//! each token has to wait for the one before it.
 
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::Result;
-use slabserve_kernels::{Draw, Drawn};
-use slabserve_scheduler::{Outcome, Plan, Row, SeqId};
+use slabserve_core::{Outcome, Plan, Row, SampledToken, SamplingInput, SeqId};
 
-use super::runner::{InFlight, Runner, sampling_rows};
-use super::sequence::Sequence;
+use crate::pipeline::StepLogits;
+use crate::request_state::RequestState;
 
-pub struct Verdict {
-    pub plan: Plan,
+pub struct Verified {
+    /// For the scheduler, in the order of the rows.
     pub outcomes: Vec<Outcome>,
-    /// What each sequence is to send, in order.
-    pub draws: HashMap<SeqId, VecDeque<Drawn>>,
+    /// What each request is to send, in order.
+    pub tokens: HashMap<SeqId, VecDeque<SampledToken>>,
 }
 
-/// One row's way along its draft.
-struct Walk<'a> {
+/// A row without a draft is verified as a draft of no tokens.
+struct DraftVerifier<'a> {
     row: &'a Row,
     /// The row of logits that follows the draft's first token.
     first_logits: usize,
     outcomes: Vec<Outcome>,
-    draws: VecDeque<Drawn>,
+    tokens: VecDeque<SampledToken>,
 }
 
-impl Verdict {
-    pub fn of(
-        step: InFlight,
-        runner: &Runner,
-        sequences: &mut HashMap<SeqId, Sequence>,
-    ) -> Result<Self> {
-        let logits = step.logits_with_drafts();
-        let (plan, results) = runner.read(step)?;
-        let (mut walks, mut first_logits) = (Vec::with_capacity(results.len()), results.len());
-        for (row, drawn) in sampling_rows(&plan).zip(results) {
-            let mut walk = Walk { row, first_logits, outcomes: Vec::new(), draws: VecDeque::new() };
-            walk.take(drawn, sequences);
-            first_logits += row.input.draft().len();
-            walks.push(walk);
-        }
-
-        while let Some(logits) = logits.as_ref().filter(|_| walks.iter().any(Walk::goes_on)) {
-            let (mut owners, mut draws) = (Vec::new(), Vec::new());
-            for (index, walk) in walks.iter().enumerate().filter(|(_, walk)| walk.goes_on()) {
-                draws.extend(walk.next_draws(sequences));
-                owners.resize(draws.len(), index);
-            }
-            for (owner, drawn) in owners.into_iter().zip(runner.draw_from(logits, draws)?) {
-                if walks[owner].goes_on() {
-                    walks[owner].take(drawn, sequences);
-                }
-            }
-        }
-
-        let outcomes = walks.iter().flat_map(|walk| &walk.outcomes).copied().collect();
-        let draws = walks.into_iter().map(|walk| (walk.row.seq, walk.draws)).collect();
-        Ok(Self { plan, outcomes, draws })
+pub fn verify(
+    plan: &Plan,
+    sampled: Vec<Option<SampledToken>>,
+    logits: &mut StepLogits,
+    states: &mut HashMap<SeqId, RequestState>,
+) -> Result<Verified> {
+    let (mut verifiers, mut first_logits) = (Vec::with_capacity(sampled.len()), sampled.len());
+    for (row, sampled) in plan.sampling_rows().zip(sampled) {
+        let mut verifier =
+            DraftVerifier { row, first_logits, outcomes: Vec::new(), tokens: VecDeque::new() };
+        verifier.push(sampled, states);
+        first_logits += row.input.draft().len();
+        verifiers.push(verifier);
     }
+
+    while verifiers.iter().any(DraftVerifier::goes_on) {
+        let (mut owners, mut inputs) = (Vec::new(), Vec::new());
+        for (index, verifier) in verifiers.iter().enumerate().filter(|(_, it)| it.goes_on()) {
+            inputs.extend(verifier.next_inputs(states));
+            owners.resize(inputs.len(), index);
+        }
+        for (owner, sampled) in owners.into_iter().zip(logits.sample_rows(inputs)?) {
+            if verifiers[owner].goes_on() {
+                verifiers[owner].push(sampled, states);
+            }
+        }
+    }
+
+    let outcomes = verifiers.iter().flat_map(|verifier| &verifier.outcomes).copied().collect();
+    let tokens = verifiers.into_iter().map(|it| (it.row.seq, it.tokens)).collect();
+    Ok(Verified { outcomes, tokens })
 }
 
-impl Walk<'_> {
-    fn take(&mut self, drawn: Option<Drawn>, sequences: &mut HashMap<SeqId, Sequence>) {
-        let outcome = match (drawn, sequences.get_mut(&self.row.seq)) {
-            (Some(drawn), Some(sequence)) => {
-                let outcome = sequence.accept(&drawn);
-                self.draws.extend((!sequence.has_failed()).then_some(drawn));
+impl DraftVerifier<'_> {
+    fn push(&mut self, sampled: Option<SampledToken>, states: &mut HashMap<SeqId, RequestState>) {
+        let outcome = match (sampled, states.get_mut(&self.row.seq)) {
+            (Some(sampled), Some(state)) => {
+                let outcome = state.accept(&sampled);
+                self.tokens.extend((!state.has_failed()).then_some(sampled));
                 outcome
             }
-            (Some(drawn), None) => Outcome::Token(drawn.token),
+            (Some(sampled), None) => Outcome::Token(sampled.token),
             (None, _) => Outcome::Failed,
         };
         self.outcomes.push(outcome);
     }
 
+    /// Whether the newest token equals the draft's, so that the next position's logits are valid.
     fn goes_on(&self) -> bool {
         let last = self.outcomes.len() - 1;
         self.row.accepts(last, self.outcomes[last])
     }
 
-    /// Its next draw and those that can be foreseen, each with its row of logits.
-    fn next_draws(&self, sequences: &mut HashMap<SeqId, Sequence>) -> Vec<(usize, Draw)> {
-        let sequence = sequences.get_mut(&self.row.seq).expect("a draft is read in its own step");
-        let accepted = self.outcomes.len();
-        let rest = if sequence.foresees() { &self.row.input.draft()[accepted..] } else { &[] };
-        let draws = (0..=rest.len()).map(|count| sequence.draw_after(&rest[..count]));
-        (self.first_logits + accepted - 1..).zip(draws).collect()
+    /// The next sampling input and the later ones that are known ahead, each with its row of logits.
+    fn next_inputs(
+        &self,
+        states: &mut HashMap<SeqId, RequestState>,
+    ) -> Vec<(usize, SamplingInput)> {
+        let state = states.get_mut(&self.row.seq).expect("a draft is verified in its own step");
+        let (sampling, accepted) = (&mut state.sampling, self.outcomes.len());
+        let rest =
+            if sampling.can_look_ahead() { &self.row.input.draft()[accepted..] } else { &[] };
+        let inputs = (0..=rest.len()).map(|count| sampling.input_after(&rest[..count]));
+        (self.first_logits + accepted - 1..).zip(inputs).collect()
     }
 }

@@ -56,7 +56,7 @@ impl<Received: Message + Default + 'static> Decoder for BoundedDecoder<Received>
             && LISTS.iter().map(|path| count_items(wire.chunk(), path)).sum::<usize>() > MAX_ITEMS
         {
             let problem = format!("its lists have more items than the limit of {MAX_ITEMS}");
-            return Err(Failure::invalid("request", problem).into());
+            return Err(super::replies::status(Failure::invalid("request", problem)));
         }
         self.0.decode(wire)
     }

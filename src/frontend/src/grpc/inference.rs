@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::deadline::{Deadline, until_the_end};
 use super::proto::{self, inference_server};
-use super::replies::{chunk, count, whole};
+use super::replies::{chunk, count, status, whole};
 use super::requests::{field_names, prompt_and_options};
 use crate::request::{Failure, Prompt};
 use crate::service::{ModelRegistry, Reply};
@@ -22,8 +22,10 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::GenerateResponse>, Status> {
-        let replies = self.start(request).await?;
-        Ok(Response::new(whole(try_join_all(replies.into_iter().map(Reply::complete)).await?)))
+        let replies = self.start(request).await.map_err(status)?;
+        Ok(Response::new(whole(
+            try_join_all(replies.into_iter().map(Reply::complete)).await.map_err(status)?,
+        )))
     }
 
     type GenerateStreamStream = BoxStream<'static, Result<proto::GenerateResponse, Status>>;
@@ -33,7 +35,7 @@ impl inference_server::Inference for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let deadline = request.extensions().get::<Deadline>().copied();
-        let replies = self.start(request).await?;
+        let replies = self.start(request).await.map_err(status)?;
         let chunks = Reply::interleave(replies).map(|(index, event)| chunk(index, event));
         Ok(Response::new(match deadline {
             Some(deadline) => until_the_end(deadline, chunks).boxed(),
@@ -45,11 +47,14 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::ApplyTemplateResponse>, Status> {
-        let service = self.0.resolve(request.get_ref().model.as_deref())?;
-        let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner())? else {
-            return Err(Failure::invalid("messages", "must be set").into());
+        let service = self.0.resolve(request.get_ref().model.as_deref()).map_err(status)?;
+        let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner()).map_err(status)?
+        else {
+            return Err(status(Failure::invalid("messages", "must be set")));
         };
-        Ok(Response::new(proto::ApplyTemplateResponse { prompt: service.render(chat).await? }))
+        Ok(Response::new(proto::ApplyTemplateResponse {
+            prompt: service.render(chat).await.map_err(status)?,
+        }))
     }
 
     async fn tokenize(
@@ -57,7 +62,13 @@ impl inference_server::Inference for Inference {
         request: Request<proto::TokenizeRequest>,
     ) -> Result<Response<proto::TokenizeResponse>, Status> {
         let proto::TokenizeRequest { text, add_special_tokens } = request.into_inner();
-        let token_ids = self.0.resolve(None)?.tokenize(text, add_special_tokens).await?;
+        let token_ids = self
+            .0
+            .resolve(None)
+            .map_err(status)?
+            .tokenize(text, add_special_tokens)
+            .await
+            .map_err(status)?;
         Ok(Response::new(proto::TokenizeResponse { token_ids }))
     }
 
@@ -65,7 +76,13 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::DetokenizeRequest>,
     ) -> Result<Response<proto::DetokenizeResponse>, Status> {
-        let text = self.0.resolve(None)?.detokenize(request.into_inner().token_ids).await?;
+        let text = self
+            .0
+            .resolve(None)
+            .map_err(status)?
+            .detokenize(request.into_inner().token_ids)
+            .await
+            .map_err(status)?;
         Ok(Response::new(proto::DetokenizeResponse { text }))
     }
 
@@ -73,7 +90,7 @@ impl inference_server::Inference for Inference {
         &self,
         _: Request<proto::GetModelRequest>,
     ) -> Result<Response<proto::GetModelResponse>, Status> {
-        let service = self.0.resolve(None)?;
+        let service = self.0.resolve(None).map_err(status)?;
         Ok(Response::new(proto::GetModelResponse {
             name: service.model_name().to_owned(),
             adapters: service.adapter_names().to_vec(),

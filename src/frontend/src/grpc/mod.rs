@@ -50,12 +50,12 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Rou
 
 /// Answers a call that may not reach the router.
 pub fn refuse(_: axum::extract::Request, failure: Failure) -> Response {
-    Status::from(failure).into_http()
+    replies::status(failure).into_http()
 }
 
 /// Runs before the message is read.
 fn require_caller(request: Request<()>) -> Result<Request<()>, Status> {
-    caller(&request).inspect_err(|_| telemetry::record_unauthorized())?;
+    caller(&request).inspect_err(|_| telemetry::record_unauthorized()).map_err(replies::status)?;
     Ok(request)
 }
 

@@ -25,7 +25,7 @@ pub fn chunk(index: usize, event: Event) -> Result<GenerateResponse, Status> {
     match event {
         Event::Output(output, _) => Ok(open(index, output)),
         Event::Finished(ending) => Ok(ended(open(index, Output::default()), ending)),
-        Event::Failed(failure) => Err(failure.into()),
+        Event::Failed(failure) => Err(status(failure)),
     }
 }
 
@@ -54,27 +54,25 @@ fn ended(open: GenerateResponse, ending: Ending) -> GenerateResponse {
     }
 }
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
-        let message = failure.to_string();
-        let retry_after = failure.retry_after();
-        let mut status = match failure {
-            Failure::Invalid { .. } => Self::invalid_argument(message),
-            Failure::Unauthorized => Self::unauthenticated(message),
-            Failure::Forbidden(_) => Self::permission_denied(message),
-            Failure::UnknownModel { .. } => Self::not_found(message),
-            Failure::QueueFull { .. }
-            | Failure::TenantQueueFull { .. }
-            | Failure::PicturesFull { .. }
-            | Failure::RateLimited { .. } => Self::resource_exhausted(message),
-            Failure::Unavailable(_) => Self::unavailable(message),
-            Failure::Internal(_) => Self::internal(message),
-        };
-        if let Some(seconds) = retry_after {
-            status.metadata_mut().insert("retry-after", seconds.into());
-        }
-        status
+pub fn status(failure: Failure) -> Status {
+    let message = failure.to_string();
+    let retry_after = failure.retry_after();
+    let mut status = match failure {
+        Failure::Invalid { .. } => Status::invalid_argument(message),
+        Failure::Unauthorized => Status::unauthenticated(message),
+        Failure::Forbidden(_) => Status::permission_denied(message),
+        Failure::UnknownModel { .. } => Status::not_found(message),
+        Failure::QueueFull { .. }
+        | Failure::TenantQueueFull { .. }
+        | Failure::ImagesFull { .. }
+        | Failure::RateLimited { .. } => Status::resource_exhausted(message),
+        Failure::Unavailable(_) => Status::unavailable(message),
+        Failure::Internal(_) => Status::internal(message),
+    };
+    if let Some(seconds) = retry_after {
+        status.metadata_mut().insert("retry-after", seconds.into());
     }
+    status
 }
 
 impl From<Echo> for proto::Echo {

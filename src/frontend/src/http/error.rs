@@ -46,7 +46,7 @@ impl From<Failure> for ApiError {
             Failure::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model".into())),
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
-            | Failure::PicturesFull { .. }
+            | Failure::ImagesFull { .. }
             | Failure::RateLimited { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Failure::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),

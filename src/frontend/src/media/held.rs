@@ -1,4 +1,4 @@
-//! Bounds the memory of decoded pictures, which every open request keeps until it ends.
+//! Bounds the memory of decoded images, which every open request keeps until it ends.
 //!
 //! The queue's length is no bound on it: a file of a few bytes can become 13 MB of tiles.
 
@@ -7,21 +7,21 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytesize::ByteSize;
 
-use crate::request::{Failure, Picture, PlacedPicture, TenantId};
+use crate::request::{Failure, Image, ImageInput, TenantId};
 
-pub struct HeldPictures {
+pub struct HeldImages {
     limit: ByteSize,
     prompts: Mutex<Vec<Holding>>,
 }
 
-/// One prompt's pictures. They are dropped together, so the first stands for all.
+/// One prompt's images. They are dropped together, so the first stands for all.
 struct Holding {
     tenant: TenantId,
-    first: Weak<Picture>,
+    first: Weak<Image>,
     bytes: u64,
 }
 
-impl HeldPictures {
+impl HeldImages {
     pub fn new(limit: ByteSize) -> Self {
         Self { limit, prompts: Mutex::default() }
     }
@@ -37,15 +37,15 @@ impl HeldPictures {
         let has_more_than_part =
             by_tenant.get(&tenant).is_some_and(|&own| own > limit / by_tenant.len() as u64);
         if has_more_than_part && by_tenant.values().sum::<u64>() > limit {
-            return Err(Failure::PicturesFull { limit: self.limit });
+            return Err(Failure::ImagesFull { limit: self.limit });
         }
         Ok(())
     }
 
     /// They count until they are dropped.
-    pub fn add(&self, tenant: TenantId, pictures: &[PlacedPicture]) {
-        let Some(first) = pictures.first().map(|it| Arc::downgrade(&it.picture)) else { return };
-        let frames = pictures.iter().flat_map(|it| &it.picture.frames);
+    pub fn add(&self, tenant: TenantId, images: &[ImageInput]) {
+        let Some(first) = images.first().map(|it| Arc::downgrade(&it.image)) else { return };
+        let frames = images.iter().flat_map(|it| &it.image.frames);
         let bytes = frames.map(|frame| frame.len() as u64).sum();
         self.still_held().push(Holding { tenant, first, bytes });
     }
@@ -63,13 +63,13 @@ mod tests {
 
     #[test]
     fn over_the_limit_only_a_tenant_with_more_than_its_part_is_refused() {
-        let held = HeldPictures::new(ByteSize(100));
+        let held = HeldImages::new(ByteSize(100));
         let hold = |tenant, bytes| {
             let frames = vec![vec![0; bytes]];
-            let picture = Picture { width: 1, height: 1, frames, colours: [[0.0; 3]; 2] }.into();
-            let pictures = [PlacedPicture { picture, digest: [0; 32], tokens: 0..1, grid: None }];
-            held.add(TenantId(tenant), &pictures);
-            pictures
+            let image = Image { width: 1, height: 1, frames, colours: [[0.0; 3]; 2] }.into();
+            let images = [ImageInput { image, digest: [0; 32], tokens: 0..1, grid: None }];
+            held.add(TenantId(tenant), &images);
+            images
         };
         let have_room = || [0, 1, 2].map(|tenant| held.check_room(TenantId(tenant)).is_ok());
         let _large = hold(0, 90);

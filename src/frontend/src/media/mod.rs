@@ -1,13 +1,13 @@
-//! Images and video to the plain pictures that a vision tower takes. Knows nothing of tensors.
+//! Images and video to the plain images that a vision encoder takes. Knows nothing of tensors.
 //!
 //! [`Vision::fetch`] gets the files. [`Vision::look`] decodes and resizes them, which is slow, and
-//! gives a [`Sight`], which puts them into a prompt.
+//! gives a [`MultimodalPrompt`], which puts them into a prompt.
 
 mod held;
+mod multimodal_prompt;
 mod options;
 mod processor;
 mod resize;
-mod sight;
 mod sources;
 mod still;
 #[cfg(test)]
@@ -18,20 +18,20 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use held::HeldPictures;
+use held::HeldImages;
+pub use multimodal_prompt::MultimodalPrompt;
 pub use options::MediaOptions;
 use processor::{Allowance, Processor};
 pub use processor::{Depth, has_processor_config};
-pub use sight::Sight;
 use sources::Sources;
 
-use crate::request::{Attachment, Chat, Failure, Geometry, MediaKind};
+use crate::request::{Attachment, Chat, Failure, MediaKind, PatchGeometry};
 
-/// Unless the flags say otherwise, pictures may take one part in this many of the host's memory.
+/// Unless the flags say otherwise, images may take one part in this many of the host's memory.
 const MEMORY_PARTS: u64 = 8;
 
 pub struct Vision {
-    pub(crate) held: HeldPictures,
+    pub(crate) held: HeldImages,
     processor: Processor,
     sources: Sources,
 }
@@ -44,16 +44,16 @@ impl MediaOptions {
 }
 
 impl Vision {
-    /// For the model in `dir`, whose tower has this geometry.
+    /// For the model in `dir`, whose vision encoder has this geometry.
     pub fn load(
         dir: &Path,
-        geometry: Geometry,
+        geometry: PatchGeometry,
         options: &MediaOptions,
         host_memory: ByteSize,
     ) -> Result<Self> {
         let usual = ByteSize(host_memory.as_u64() / MEMORY_PARTS);
         Ok(Self {
-            held: HeldPictures::new(options.media_memory.unwrap_or(usual)),
+            held: HeldImages::new(options.media_memory.unwrap_or(usual)),
             processor: Processor::read(dir, geometry, options)?,
             sources: Sources::new(options)?,
         })
@@ -80,7 +80,12 @@ impl Vision {
     }
 
     /// Each file is refused on its header alone if the chat's would come to more than `tokens`.
-    pub fn look(&self, chat: &Chat, tokens: usize, depth: Depth) -> Result<Sight<'_>, Failure> {
+    pub fn look(
+        &self,
+        chat: &Chat,
+        tokens: usize,
+        depth: Depth,
+    ) -> Result<MultimodalPrompt<'_>, Failure> {
         let mut allowance = Allowance::new(tokens);
         let view = |(index, attachment): (usize, &Attachment)| {
             let viewed = sources::content(&attachment.source)
@@ -88,7 +93,7 @@ impl Vision {
             viewed.map_err(|problem| refusal(index, attachment.kind, problem))
         };
         let views = chat.attachments().enumerate().map(view).collect::<Result<_, _>>()?;
-        Ok(Sight { processor: &self.processor, views })
+        Ok(MultimodalPrompt { processor: &self.processor, views })
     }
 }
 

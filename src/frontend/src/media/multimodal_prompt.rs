@@ -1,17 +1,17 @@
-//! Puts a chat's pictures into its prompt: first into the text, and then among the tokens.
+//! Puts a chat's images into its prompt: first into the text, and then among the tokens.
 
 use super::processor::{Processor, Shown, View};
-use crate::request::{Failure, Grid, MediaKind, PlacedPicture, TokenId};
+use crate::request::{Failure, Grid, ImageInput, MediaKind, TokenId};
 use crate::text::Tokenizer;
 
-pub struct Sight<'a> {
+pub struct MultimodalPrompt<'a> {
     pub(super) processor: &'a Processor,
     /// In the order of the chat.
     pub(super) views: Vec<View>,
 }
 
-impl Sight<'_> {
-    /// A rendered chat, or the start of one, with one placeholder for each picture.
+impl MultimodalPrompt<'_> {
+    /// A rendered chat, or the start of one, with one placeholder for each image.
     pub fn spell(&self, text: &str) -> String {
         MediaKind::ALL.into_iter().fold(self.processor.with_placeholders(text), |text, kind| {
             let placeholder = self.processor.placeholder(kind);
@@ -23,42 +23,42 @@ impl Sight<'_> {
         })
     }
 
-    /// Repeats each placeholder in `ids` for every token of its picture. `marks` are counts of
+    /// Repeats each placeholder in `ids` for every token of its image. `marks` are counts of
     /// tokens, and move with them.
-    pub fn place(
+    pub fn expand_placeholders(
         &self,
         tokenizer: &Tokenizer,
         ids: &mut Vec<TokenId>,
         marks: &mut [usize],
-    ) -> Result<Vec<PlacedPicture>, Failure> {
+    ) -> Result<Vec<ImageInput>, Failure> {
         let mut found = Vec::new();
         for kind in MediaKind::ALL.into_iter().filter(|&kind| self.of_kind(kind).next().is_some()) {
             let placeholder = self.processor.placeholder(kind);
             let id = tokenizer.id_of(placeholder);
             let places = Vec::from_iter((0..ids.len()).filter(|&at| Some(ids[at]) == id));
-            let pictures = Vec::from_iter(self.of_kind(kind).flat_map(|view| &view.pictures));
-            if places.len() != pictures.len() {
+            let images = Vec::from_iter(self.of_kind(kind).flat_map(|view| &view.images));
+            if places.len() != images.len() {
                 let cause = match id {
                     None => "the tokenizer has no such token",
-                    _ if places.len() > pictures.len() => "the chat template writes too many",
+                    _ if places.len() > images.len() => "the chat template writes too many",
                     _ => "the chat template has no place for one of them",
                 };
                 let problem = format!(
                     "the prompt has {} of {placeholder} for {} pictures: {cause}",
                     places.len(),
-                    pictures.len()
+                    images.len()
                 );
                 return Err(Failure::invalid("messages", problem));
             }
-            found.extend(places.into_iter().zip(pictures));
+            found.extend(places.into_iter().zip(images));
         }
         found.sort_by_key(|&(at, _)| at);
 
         let (short, mut copied) = (std::mem::take(ids), 0);
-        let mut placed: Vec<PlacedPicture> = Vec::with_capacity(found.len());
+        let mut placed: Vec<ImageInput> = Vec::with_capacity(found.len());
         for (at, shown) in found {
             ids.extend(&short[copied..at]);
-            let [rows, columns] = self.processor.geometry.grid(&shown.picture);
+            let [rows, columns] = self.processor.geometry.grid(&shown.image);
             let tokens = ids.len()..ids.len() + rows * columns;
             marks
                 .iter_mut()
@@ -70,8 +70,8 @@ impl Sight<'_> {
                 .processor
                 .has_grids()
                 .then(|| grid(shown, [rows, columns], tokens.start, placed.last()));
-            placed.push(PlacedPicture {
-                picture: shown.picture.clone(),
+            placed.push(ImageInput {
+                image: shown.image.clone(),
                 digest: shown.digest,
                 tokens,
                 grid,
@@ -86,16 +86,16 @@ impl Sight<'_> {
     }
 }
 
-/// A picture starts where text would, in all three axes, and text goes on past its furthest place.
+/// An image starts where text would, in all three axes, and text goes on past its furthest place.
 fn grid(
     shown: &Shown,
     [rows, columns]: [usize; 2],
     position: usize,
-    previous: Option<&PlacedPicture>,
+    previous: Option<&ImageInput>,
 ) -> Grid {
     /// Places are multiplied as f32, which counts exactly up to 2^24.
     const MAX_DELAY: u32 = 1 << 20;
-    let previous = previous.and_then(|picture| Some((picture.grid?, picture.tokens.end)));
+    let previous = previous.and_then(|image| Some((image.grid?, image.tokens.end)));
     let start = match (previous, shown.later_by) {
         (Some((grid, _)), Some(_)) => grid.origin[1],
         (Some((grid, end)), None) => grid.next + (position - end) as u32,

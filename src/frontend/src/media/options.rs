@@ -16,7 +16,7 @@ pub struct MediaOptions {
     #[arg(long, value_name = "DIR", alias = "allowed-local-media-path")]
     pub media_path: Option<PathBuf>,
 
-    /// Refuse more pictures while those of open requests take this much [default: an eighth of the memory]
+    /// Refuse more images while those of open requests take this much [default: an eighth of the memory]
     #[arg(long, value_name = "SIZE")]
     pub media_memory: Option<ByteSize>,
 

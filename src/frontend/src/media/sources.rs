@@ -17,7 +17,7 @@ use crate::request::MediaSource;
 
 /// These two are for all the URLs of one request together.
 const MAX_BYTES: ByteSize = ByteSize::mib(256);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const MAX_REDIRECTS: usize = 5;
 
@@ -52,7 +52,7 @@ impl Sources {
     }
 
     pub fn begin(&self) -> Fetch<'_> {
-        Fetch { sources: self, deadline: Instant::now() + PATIENCE, bytes_left: MAX_BYTES.as_u64() }
+        Fetch { sources: self, deadline: Instant::now() + TIMEOUT, bytes_left: MAX_BYTES.as_u64() }
     }
 }
 
@@ -103,7 +103,7 @@ impl Fetch<'_> {
             return Ok(());
         } else if is("http") || is("https") {
             let download = timeout_at(self.deadline, self.download(text)).await;
-            download.map_err(|_| anyhow!("the request's URLs took over {PATIENCE:?}"))??
+            download.map_err(|_| anyhow!("the request's URLs took over {TIMEOUT:?}"))??
         } else if is("file") {
             self.read_file(text.trim()).await?
         } else {

@@ -14,14 +14,14 @@ const MAX_SIDE: usize = 1 << 16;
 pub type Size = [usize; 2];
 
 /// A file of which only the header has been read.
-pub struct Image<'a> {
+pub struct EncodedImage<'a> {
     decoder: Box<dyn ImageDecoder + 'a>,
     orientation: Orientation,
     /// Once it is upright.
     pub size: Size,
 }
 
-impl<'a> Image<'a> {
+impl<'a> EncodedImage<'a> {
     pub fn open(bytes: &'a [u8]) -> Result<Self> {
         use ImageFormat::*;
         let Ok(format @ (Jpeg | Png | WebP | Gif | Bmp)) = image::guess_format(bytes) else {

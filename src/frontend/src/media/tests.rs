@@ -12,7 +12,7 @@ use image::{
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::still::Image;
+use super::still::EncodedImage;
 use super::*;
 use crate::request::{MediaSource, Message, Role};
 
@@ -20,8 +20,10 @@ use crate::request::{MediaSource, Message, Role};
 const QUARTERS: [[u8; 3]; 4] = [[200, 40, 40], [40, 180, 60], [30, 60, 210], [250, 240, 200]];
 
 fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/media").join(name))
-        .unwrap()
+    std::fs::read(
+        PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/media").join(name),
+    )
+    .unwrap()
 }
 
 fn file(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
@@ -37,7 +39,7 @@ fn card(width: u32, height: u32) -> RgbImage {
 }
 
 fn decode(bytes: &[u8]) -> RgbImage {
-    let image = Image::open(bytes).unwrap();
+    let image = EncodedImage::open(bytes).unwrap();
     let [height, width] = image.size;
     let decoded = image.decode().unwrap();
     assert_eq!(decoded.dimensions(), (width as u32, height as u32));
@@ -62,11 +64,11 @@ fn corners(image: &RgbImage) -> [usize; 4] {
 fn vision(model_type: &str, options: &MediaOptions) -> Vision {
     let (geometry, settings) = match model_type {
         "idefics3" => (
-            Geometry { patch: 16, merge: 4, frames: 1 },
+            PatchGeometry { patch: 16, merge: 4, frames: 1 },
             json!({"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}, "resample": 0}),
         ),
         _ => (
-            Geometry { patch: 14, merge: 2, frames: 2 },
+            PatchGeometry { patch: 14, merge: 2, frames: 2 },
             json!({"min_pixels": 3136, "max_pixels": 78_400}),
         ),
     };
@@ -83,16 +85,20 @@ fn showing(kind: MediaKind, source: MediaSource) -> Chat {
     vec![message].into()
 }
 
-/// The height and width of each picture, or the refusal.
+/// The height and width of each image, or the refusal.
 fn sizes(vision: &Vision, kind: MediaKind, bytes: Vec<u8>) -> Result<Vec<[usize; 2]>, String> {
-    let sight = vision
+    let multimodal_prompt = vision
         .look(&showing(kind, MediaSource::Bytes(bytes.into())), 1000, Depth::Pixels)
         .map_err(|it| it.to_string())?;
-    Ok(sight.views[0].pictures.iter().map(|it| [it.picture.height, it.picture.width]).collect())
+    Ok(multimodal_prompt.views[0]
+        .images
+        .iter()
+        .map(|it| [it.image.height, it.image.width])
+        .collect())
 }
 
 #[test]
-fn i1_every_exif_orientation_comes_out_upright() {
+fn every_exif_orientation_comes_out_upright() {
     let upright = [
         [0, 1, 2, 3],
         [1, 0, 3, 2],
@@ -120,7 +126,7 @@ fn i1_every_exif_orientation_comes_out_upright() {
 }
 
 #[test]
-fn i2_transparency_shows_white() {
+fn transparency_shows_white() {
     let alpha = |x: u32| [0, 255, 128][x as usize];
     let rgba = ImageBuffer::from_fn(3, 1, |x, _| Rgba([0u8, 0, 0, alpha(x)]));
     let grey = ImageBuffer::from_fn(3, 1, |x, _| LumaA([0u8, alpha(x)]));
@@ -135,7 +141,7 @@ fn i2_transparency_shows_white() {
 }
 
 #[test]
-fn i3_every_format_and_colour_mode_gives_rgb() {
+fn every_format_and_colour_mode_gives_rgb() {
     use ImageFormat::*;
     let deep = DynamicImage::from(card(32, 32)).into_rgb16();
     let usual = [Png, Jpeg, WebP, Gif, Bmp].map(|format| file(card(64, 64), format));
@@ -152,7 +158,7 @@ fn i3_every_format_and_colour_mode_gives_rgb() {
 }
 
 #[test]
-fn i4_tiny_thin_and_large_images_get_the_references_sizes() {
+fn tiny_thin_and_large_images_get_the_references_sizes() {
     let [qwen, smol] =
         ["qwen2_5_vl", "idefics3"].map(|family| vision(family, &MediaOptions::default()));
     let of = |vision, [height, width]: [u32; 2]| {
@@ -274,9 +280,9 @@ fn headers_alone_give_the_same_prompt_and_no_pixels() {
         let chat = showing(kind, MediaSource::Bytes(fixture(name).into()));
         let [counted, decoded] = [Depth::Header, Depth::Pixels]
             .map(|depth| vision.look(&chat, 2000, depth).unwrap().views.remove(0));
-        assert!(counted.pictures.iter().all(|it| it.picture.frames.is_empty()));
+        assert!(counted.images.iter().all(|it| it.image.frames.is_empty()));
         let [counted, decoded] = [counted, decoded].map(|view| {
-            let sizes = view.pictures.iter().map(|it| [it.picture.height, it.picture.width]);
+            let sizes = view.images.iter().map(|it| [it.image.height, it.image.width]);
             (Vec::from_iter(sizes), view.text)
         });
         assert_eq!(counted, decoded, "{family} {name}");

@@ -1,11 +1,7 @@
-//! Pictures and clips: as they are sent, and as the engine gets them.
+//! Images and clips, as they are sent.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
-
-pub use slabserve_models::{Geometry, Picture};
-pub use slabserve_scheduler::Grid;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attachment {
@@ -28,15 +24,6 @@ pub enum MediaSource {
     /// `data:`, `http:`, `https:` or `file:`.
     Url(Arc<str>),
     Bytes(Arc<[u8]>),
-}
-
-/// A picture, and the tokens of a prompt that stand for it.
-#[derive(Clone, Debug)]
-pub struct PlacedPicture {
-    pub picture: Arc<Picture>,
-    pub digest: [u8; 32],
-    pub tokens: Range<usize>,
-    pub grid: Option<Grid>,
 }
 
 impl Attachment {

@@ -1,9 +1,6 @@
 //! What the model is asked to continue.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use super::{Chat, TokenId};
+use super::{Chat, Piece, TokenId};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -15,13 +12,6 @@ pub enum Prompt {
     Mixed(Vec<Piece>),
     /// Rendered by the model's chat template.
     Chat(Chat),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a string or a token id")]
-pub enum Piece {
-    Token(TokenId),
-    Text(String),
 }
 
 impl Prompt {

@@ -78,7 +78,7 @@ impl Server {
             [(http_port, http, Protocol::Http1), (grpc_port, grpc, Protocol::Http2)]
         {
             let router = router.layer(from_fn_with_state(tenants.clone(), edge::identify));
-            let port = Port::new(router, protocol, tls.clone(), server.client_patience());
+            let port = Port::new(router, protocol, tls.clone(), server.client_timeout());
             server.listeners.spawn(port.serve(listener, server.stop_listening.clone()));
         }
         tracing::info!("HTTP listening on {}", server.http_address);
@@ -95,7 +95,7 @@ impl Server {
 
     /// Starts taking requests.
     pub fn open(&self, service: Service) {
-        self.models.insert(service.watching_readers(self.client_patience()));
+        self.models.insert(service.watching_readers(self.client_timeout()));
     }
 
     /// Serves until the first of `signals`, then refuses new work, lets open replies finish until
@@ -131,7 +131,7 @@ impl Server {
         Ok(())
     }
 
-    fn client_patience(&self) -> Duration {
+    fn client_timeout(&self) -> Duration {
         Duration::from_secs(self.options.client_seconds)
     }
 }

@@ -38,7 +38,7 @@ pub struct Port {
     router: Router,
     protocol: Protocol,
     tls: Option<TlsAcceptor>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 pub async fn bind(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
@@ -63,19 +63,14 @@ impl Port {
         router: Router,
         protocol: Protocol,
         tls: Option<ServerConfig>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Self {
         let tls = tls.map(|mut config| {
             let name = if protocol == Protocol::Http1 { "http/1.1" } else { "h2" };
             config.alpn_protocols = vec![name.into()];
             Arc::new(config).into()
         });
-        Self {
-            router: router.layer(RequestBodyTimeoutLayer::new(patience)),
-            protocol,
-            tls,
-            patience,
-        }
+        Self { router: router.layer(RequestBodyTimeoutLayer::new(timeout)), protocol, tls, timeout }
     }
 
     /// After `stop`, resolves once every connection has closed.
@@ -100,12 +95,12 @@ impl Port {
         // Without it a token may wait for the acknowledgement of the one before.
         _ = socket.set_nodelay(true);
         let mut socket = TimeoutStream::new(socket);
-        socket.set_write_timeout(Some(self.patience));
+        socket.set_write_timeout(Some(self.timeout));
         // An HTTP/1 client is silent while it waits, but an HTTP/2 client answers pings.
-        socket.set_read_timeout((self.protocol == Protocol::Http2).then_some(self.patience));
+        socket.set_read_timeout((self.protocol == Protocol::Http2).then_some(self.timeout));
         let socket = Box::pin(socket);
         let Some(tls) = &self.tls else { return self.converse(socket, peer, watcher).await };
-        match timeout(self.patience, tls.accept(socket))
+        match timeout(self.timeout, tls.accept(socket))
             .await
             .unwrap_or_else(|late| Err(late.into()))
         {
@@ -124,10 +119,10 @@ impl Port {
             Protocol::Http1 => Builder::new(TokioExecutor::new()).http1_only(),
             Protocol::Http2 => Builder::new(TokioExecutor::new()).http2_only(),
         };
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(self.patience);
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(self.timeout);
         (builder.http2().timer(TokioTimer::new()).max_concurrent_streams(None))
-            .keep_alive_interval(self.patience / 2)
-            .keep_alive_timeout(self.patience);
+            .keep_alive_interval(self.timeout / 2)
+            .keep_alive_timeout(self.timeout);
         let router = TowerToHyperService::new(self.router.clone());
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(ConnectInfo(peer));

@@ -18,7 +18,7 @@ pub struct Activity {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct ActiveRequests {
     open: Arc<DashMap<u64, Activity>>,
     next_id: AtomicU64,
 }
@@ -29,7 +29,7 @@ pub struct Listing {
     id: u64,
 }
 
-impl Board {
+impl ActiveRequests {
     pub fn list(&self, request: &Request) -> Listing {
         let (tenant, prompt_tokens, max_tokens) =
             (request.tenant, request.prompt.len(), request.max_tokens);

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use super::admission::submit_together;
-use super::offload::Chore;
+use super::offload::WorkKind;
 use super::prepare::prepare;
 use super::reply::Accepted;
 use super::{Caller, Reply, Service, readers};
-use crate::request::{Failure, Prompt, ReplyOptions};
+use crate::request::{Failure, Prompt, ReplyOptions, Task};
 use crate::telemetry::RequestMeter;
 
 impl Service {
@@ -41,15 +41,15 @@ impl Service {
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         let admit = || self.lifecycle.admit(self.engine.clone());
         // Held until every reply has its own, so that a drain never sees a gap.
-        let mut pass = admit();
-        match pass.guard(self.submit(caller, prompts, options)).await.flatten() {
+        let mut request_guard = admit();
+        match request_guard.guard(self.submit(caller, prompts, options)).await.flatten() {
             Ok(accepted) => {
                 meters.resize_with(accepted.len(), start_meter);
                 let replies = accepted.into_iter().zip(meters);
                 let mut replies =
                     replies.map(|(it, meter)| it.into_events(admit(), meter)).collect();
-                if let Some(patience) = self.reader_patience {
-                    replies = readers::watch_reader(replies, patience);
+                if let Some(timeout) = self.reader_timeout {
+                    replies = readers::watch_reader(replies, timeout);
                 }
                 Ok(replies.into_iter().map(Reply).collect())
             }
@@ -70,26 +70,30 @@ impl Service {
         let tenant = &caller.tenant;
         self.lifecycle.check_accepting()?;
         self.engine.health()?;
+        if !self.limits().tasks.contains(&Task::Generate) {
+            return Err(Failure::invalid("model", "this model does not generate text"));
+        }
         tenant.rates.admit()?;
         for prompt in &mut prompts {
             if let Prompt::Chat(chat) = prompt {
                 self.complete(chat).await?;
             }
         }
-        let (encoder, options) = (self.encoder.clone(), self.with_defaults(options.clone()));
-        let compiling = options.format.as_ref().map(|_| Chore::Grammar);
-        let chore = prompts.iter().filter_map(chore_in).chain(compiling).max();
+        let (preprocessor, options) =
+            (self.preprocessor.clone(), self.with_defaults(options.clone()));
+        let compiling = options.format.as_ref().map(|_| WorkKind::Grammar);
+        let work_kind = prompts.iter().filter_map(work_kind_in).chain(compiling).max();
         let (owner, adapter) = (caller.clone(), self.settings.adapter_for(&options));
-        let job = move || prepare(&encoder, &owner, prompts, adapter, &options);
-        let prepared = tenant.chores.run(chore, job).await?;
-        let (requests, transcribers): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
-        let listings: Vec<_> = requests.iter().map(|it| self.board.list(it)).collect();
+        let job = move || prepare(&preprocessor, &owner, prompts, adapter, &options);
+        let prepared = tenant.work_queues.run(work_kind, job).await?;
+        let (requests, output_processors): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
+        let listings: Vec<_> = requests.iter().map(|it| self.active_requests.list(it)).collect();
         let streams = submit_together(&self.engine, requests).await?;
-        let parts = streams.into_iter().zip(transcribers).zip(listings);
+        let parts = streams.into_iter().zip(output_processors).zip(listings);
         Ok(parts
-            .map(|((tokens, transcriber), listing)| Accepted {
+            .map(|((tokens, output_processor), listing)| Accepted {
                 tokens,
-                transcriber,
+                output_processor,
                 listing,
                 tenant: tenant.clone(),
             })
@@ -98,6 +102,6 @@ impl Service {
 }
 
 /// Whether preparing it compiles a grammar or decodes a file.
-fn chore_in(prompt: &Prompt) -> Option<Chore> {
-    if let Prompt::Chat(chat) = prompt { Chore::slowest_in(chat) } else { None }
+fn work_kind_in(prompt: &Prompt) -> Option<WorkKind> {
+    if let Prompt::Chat(chat) = prompt { WorkKind::slowest_in(chat) } else { None }
 }

@@ -35,7 +35,7 @@ impl Lifecycle {
         if *self.0.borrow() < Phase::Draining { Ok(()) } else { Err(shutting_down()) }
     }
 
-    pub fn admit(&self, engine: Arc<dyn Engine>) -> Pass {
+    pub fn admit(&self, engine: Arc<dyn Engine>) -> RequestGuard {
         let phase = self.0.subscribe();
         let revoked = async move {
             tokio::select! {
@@ -43,7 +43,7 @@ impl Lifecycle {
                 failure = engine_failure(&*engine) => failure,
             }
         };
-        Pass { revoked: revoked.boxed() }
+        RequestGuard { revoked: revoked.boxed() }
     }
 
     pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
@@ -65,11 +65,11 @@ impl Lifecycle {
 }
 
 /// A request's leave to go on. Draining waits for every pass to be dropped.
-pub struct Pass {
+pub struct RequestGuard {
     revoked: BoxFuture<'static, Failure>,
 }
 
-impl Pass {
+impl RequestGuard {
     /// Waits for `work`, unless the pass is revoked first. Not to be called again after that.
     pub async fn guard<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
         tokio::select! {

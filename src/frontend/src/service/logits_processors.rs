@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::prompt::PromptEncoder;
-use crate::request::{Breakers, Failure, Piece, Sampling, Steering, TokenId};
+use super::prompt::Preprocessor;
+use crate::request::{Breakers, Failure, LogitsProcessors, Piece, Sampling, TokenId};
 use crate::text::ModelText;
 
 /// Each costs a little in every step.
@@ -13,18 +13,21 @@ const MAX_BIASED_TOKENS: usize = 1 << 15;
 const MAX_BIASED_TEXT_BYTES: usize = 64 << 10;
 
 /// The grammar is left for the caller to add.
-pub fn steering(encoder: &PromptEncoder, sampling: &Sampling) -> Result<Steering, Failure> {
+pub fn logits_processors(
+    preprocessor: &Preprocessor,
+    sampling: &Sampling,
+) -> Result<LogitsProcessors, Failure> {
     let uses_dry = sampling.dry.multiplier != 0.0;
-    let breakers = uses_dry.then(|| SpeltBreakers::new(encoder, &sampling.dry.breakers));
-    Ok(Steering {
-        biases: biases(encoder, &sampling.logit_bias)?,
+    let breakers = uses_dry.then(|| SpeltBreakers::new(preprocessor, &sampling.dry.breakers));
+    Ok(LogitsProcessors {
+        biases: biases(preprocessor, &sampling.logit_bias)?,
         breakers: breakers.transpose()?.map(|breakers| Arc::new(breakers) as _),
         grammar: None,
     })
 }
 
 fn biases(
-    encoder: &PromptEncoder,
+    preprocessor: &Preprocessor,
     pairs: &[(Piece, f32)],
 ) -> Result<Arc<[(TokenId, f32)]>, Failure> {
     const FIELD: &str = "logit_bias";
@@ -38,19 +41,19 @@ fn biases(
                     let problem = format!("its strings pass {MAX_BIASED_TEXT_BYTES} bytes");
                     return Err(Failure::invalid(FIELD, problem));
                 }
-                encoder.tokenize(text, false).map_err(|it| it.rename_field("text", FIELD))?
+                preprocessor.tokenize(text, false).map_err(|it| it.rename_field("text", FIELD))?
             }
         };
-        encoder.check_ids(&ids).map_err(|problem| Failure::invalid(FIELD, problem))?;
+        preprocessor.check_ids(&ids).map_err(|problem| Failure::invalid(FIELD, problem))?;
         ids.into_iter().for_each(|id| *biases.entry(id).or_default() += bias);
     }
     if biases.len() > MAX_BIASED_TOKENS {
         let problem = format!("{} tokens, but the limit is {MAX_BIASED_TOKENS}", biases.len());
         return Err(Failure::invalid(FIELD, problem));
     }
-    for word in &encoder.text.bad_words {
+    for word in &preprocessor.text.bad_words {
         if let [id] = word[..]
-            && encoder.check_ids(word).is_ok()
+            && preprocessor.check_ids(word).is_ok()
         {
             biases.insert(id, f32::NEG_INFINITY);
         }
@@ -67,7 +70,7 @@ struct SpeltBreakers {
 }
 
 impl SpeltBreakers {
-    fn new(encoder: &PromptEncoder, breakers: &[Piece]) -> Result<Self, Failure> {
+    fn new(preprocessor: &Preprocessor, breakers: &[Piece]) -> Result<Self, Failure> {
         let (mut ids, mut strings) = (Vec::new(), Vec::new());
         for breaker in breakers {
             match breaker {
@@ -75,9 +78,9 @@ impl SpeltBreakers {
                 Piece::Text(text) => strings.extend((!text.is_empty()).then(|| text.clone())),
             }
         }
-        encoder.check_ids(&ids).map_err(|it| Failure::invalid("dry_sequence_breakers", it))?;
+        preprocessor.check_ids(&ids).map_err(|it| Failure::invalid("dry_sequence_breakers", it))?;
         let longest = strings.iter().map(String::len).max().unwrap_or(0);
-        Ok(Self { model: encoder.text.clone(), ids, strings, longest })
+        Ok(Self { model: preprocessor.text.clone(), ids, strings, longest })
     }
 }
 

@@ -9,8 +9,10 @@ mod bad_words;
 mod cache_scope;
 mod generation;
 mod lifecycle;
+mod logits_processors;
 mod narrowing;
 mod offload;
+mod output_processor;
 mod prepare;
 mod prompt;
 mod readers;
@@ -21,43 +23,43 @@ mod reply;
 pub(crate) mod scripted;
 mod settings;
 mod spelling;
-mod steering;
 mod tenants;
 #[cfg(test)]
 mod tests;
 mod tools;
-mod transcriber;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 
+use activity::ActiveRequests;
 pub use activity::Activity;
-use activity::Board;
 use lifecycle::Lifecycle;
-use offload::Chore;
+use offload::WorkKind;
 pub use offload::offload;
 use prepare::prepare;
-use prompt::PromptEncoder;
+use prompt::Preprocessor;
 pub use registry::ModelRegistry;
 pub use reply::Reply;
 pub use settings::Settings;
 pub use tenants::{Caller, TenantOptions, Tenants};
 
 use crate::media::Vision;
-use crate::request::{Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, TokenId};
+use crate::request::{
+    Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, Task, TokenId,
+};
 use crate::text::ModelText;
 
 pub struct Service {
-    encoder: PromptEncoder,
+    preprocessor: Preprocessor,
     engine: Arc<dyn Engine>,
     settings: Settings,
     /// The registry's, once the model is in one.
     lifecycle: Lifecycle,
-    board: Board,
+    active_requests: ActiveRequests,
     /// How long a reply may go unread.
-    reader_patience: Option<Duration>,
+    reader_timeout: Option<Duration>,
 }
 
 impl Service {
@@ -66,34 +68,30 @@ impl Service {
         engine: Arc<dyn Engine>,
         mut settings: Settings,
     ) -> anyhow::Result<Self> {
-        let text = Arc::new(text);
-        let encoder = PromptEncoder { text: text.clone(), limits: engine.limits(), vision: None };
-        let check = |options: &_| steering::steering(&encoder, &Sampling::resolve(options)?);
-        check(&settings.sampling).context("bad sampling flag")?;
-        settings.sampling = settings.sampling.or(text.sampling.clone());
-        check(&settings.sampling).context("bad value in generation_config.json")?;
-        let options = ReplyOptions {
-            stop: settings.stop.clone(),
-            format: settings.format.clone(),
-            ..ReplyOptions::default()
-        };
-        prepare(&encoder, &Caller::default(), vec![Prompt::Tokens(vec![0])], None, &options)
-            .context("bad reply flag")?;
-        if let Err(reason) = &text.chat_template {
-            tracing::warn!("only raw prompts will work: {reason}");
+        let preprocessor =
+            Preprocessor { text: Arc::new(text), limits: engine.limits(), vision: None };
+        if engine.limits().tasks.contains(&Task::Generate) {
+            resolve_reply_defaults(&preprocessor, &mut settings)?;
         }
-        let (lifecycle, board) = Default::default();
-        Ok(Self { encoder, engine, settings, lifecycle, board, reader_patience: None })
+        let (lifecycle, active_requests) = Default::default();
+        Ok(Self {
+            preprocessor,
+            engine,
+            settings,
+            lifecycle,
+            active_requests,
+            reader_timeout: None,
+        })
     }
 
     /// For an engine that has a [`Limits::geometry`].
     pub fn with_vision(mut self, vision: Option<Vision>) -> Self {
-        self.encoder.vision = vision.map(Arc::new);
+        self.preprocessor.vision = vision.map(Arc::new);
         self
     }
 
-    pub fn watching_readers(self, patience: Duration) -> Self {
-        Self { reader_patience: Some(patience), ..self }
+    pub fn watching_readers(self, timeout: Duration) -> Self {
+        Self { reader_timeout: Some(timeout), ..self }
     }
 
     /// Adds the server's and the model's defaults, and the server's cap on length.
@@ -104,7 +102,7 @@ impl Service {
     /// Gives a chat the server's template variables, and the files that its URLs name.
     async fn complete(&self, chat: &mut Chat) -> Result<(), Failure> {
         self.settings.add_template_variables(chat);
-        match self.encoder.vision_for(chat)? {
+        match self.preprocessor.vision_for(chat)? {
             Some(vision) => vision.fetch(chat).await,
             None => Ok(()),
         }
@@ -113,36 +111,36 @@ impl Service {
     /// The text that a chat becomes.
     pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
         self.settings.add_template_variables(&mut chat);
-        let encoder = self.encoder.clone();
-        offload(move || encoder.render_with_placeholders(&chat)).await
+        let preprocessor = self.preprocessor.clone();
+        offload(move || preprocessor.render_with_placeholders(&chat)).await
     }
 
-    /// How long a chat's prompt is, with its pictures. It need not fit the context.
+    /// How long a chat's prompt is, with its images. It need not fit the context.
     pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
         self.complete(&mut chat).await?;
-        let (encoder, chore) = (self.encoder.clone(), Chore::slowest_in(&chat));
-        let job = move || encoder.count_tokens(&chat);
-        caller.tenant.chores.run(chore, job).await
+        let (preprocessor, work_kind) = (self.preprocessor.clone(), WorkKind::slowest_in(&chat));
+        let job = move || preprocessor.count_tokens(&chat);
+        caller.tenant.work_queues.run(work_kind, job).await
     }
 
     pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {
-        let encoder = self.encoder.clone();
-        offload(move || encoder.tokenize(&text, add_special)).await
+        let preprocessor = self.preprocessor.clone();
+        offload(move || preprocessor.tokenize(&text, add_special)).await
     }
 
     /// Spells out special tokens too, so that it undoes [`tokenize`](Self::tokenize).
     pub async fn detokenize(&self, ids: Vec<TokenId>) -> Result<String, Failure> {
-        let encoder = self.encoder.clone();
-        offload(move || encoder.detokenize(&ids)).await
+        let preprocessor = self.preprocessor.clone();
+        offload(move || preprocessor.detokenize(&ids)).await
     }
 
     /// The caller's own replies that are running or waiting, oldest first.
     pub fn activity(&self, caller: &Caller) -> Vec<Activity> {
-        self.board.oldest_first(caller.tenant.id)
+        self.active_requests.oldest_first(caller.tenant.id)
     }
 
     pub fn text(&self) -> &ModelText {
-        &self.encoder.text
+        &self.preprocessor.text
     }
 
     pub fn model_name(&self) -> &str {
@@ -178,7 +176,7 @@ impl Service {
     }
 
     pub fn vision(&self) -> Option<&Vision> {
-        self.encoder.vision.as_deref()
+        self.preprocessor.vision.as_deref()
     }
 
     pub fn limits(&self) -> Limits {
@@ -190,4 +188,28 @@ impl Service {
         self.lifecycle.check_welcoming()?;
         self.engine.health()
     }
+}
+
+/// Adds the model's own sampling defaults to the server's, and checks them all once at start.
+fn resolve_reply_defaults(
+    preprocessor: &Preprocessor,
+    settings: &mut Settings,
+) -> anyhow::Result<()> {
+    let check = |options: &_| {
+        logits_processors::logits_processors(preprocessor, &Sampling::resolve(options)?)
+    };
+    check(&settings.sampling).context("bad sampling flag")?;
+    settings.sampling = settings.sampling.clone().or(preprocessor.text.sampling.clone());
+    check(&settings.sampling).context("bad value in generation_config.json")?;
+    let options = ReplyOptions {
+        stop: settings.stop.clone(),
+        format: settings.format.clone(),
+        ..ReplyOptions::default()
+    };
+    prepare(preprocessor, &Caller::default(), vec![Prompt::Tokens(vec![0])], None, &options)
+        .context("bad reply flag")?;
+    if let Err(reason) = &preprocessor.text.chat_template {
+        tracing::warn!("only raw prompts will work: {reason}");
+    }
+    Ok(())
 }

@@ -7,20 +7,20 @@ use tokio::sync::Semaphore;
 use crate::request::{Chat, Failure, MediaKind};
 
 /// A few jobs at a time, because each may need much memory and competes with the engine for cores.
-struct Lane(Arc<Semaphore>);
+struct WorkQueue(Arc<Semaphore>);
 
 /// Work that can take long and cannot be interrupted, from the quickest kind to the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Chore {
+pub enum WorkKind {
     Grammar,
     Image,
     Video,
 }
 
 /// A tenant's own lane for each chore, so that it delays only that tenant's chores of its kind.
-pub struct Chores([Lane; 3]);
+pub struct WorkQueues([WorkQueue; 3]);
 
-impl Chore {
+impl WorkKind {
     pub fn slowest_in(chat: &Chat) -> Option<Self> {
         let decoding = chat.attachments().map(|attachment| match attachment.kind {
             MediaKind::Image => Self::Image,
@@ -30,21 +30,21 @@ impl Chore {
     }
 }
 
-impl Default for Chores {
+impl Default for WorkQueues {
     fn default() -> Self {
-        Self(std::array::from_fn(|_| Lane::new(1)))
+        Self(std::array::from_fn(|_| WorkQueue::new(1)))
     }
 }
 
-impl Chores {
+impl WorkQueues {
     /// A job with no chore in it takes the shared lane.
     pub async fn run<T: Send + 'static>(
         &self,
-        chore: Option<Chore>,
+        work_kind: Option<WorkKind>,
         job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        match chore {
-            Some(chore) => self.0[chore as usize].run(job).await,
+        match work_kind {
+            Some(work_kind) => self.0[work_kind as usize].run(job).await,
             None => offload(job).await,
         }
     }
@@ -54,11 +54,11 @@ impl Chores {
 pub async fn offload<T: Send + 'static>(
     job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
-    static SHARED: LazyLock<Lane> = LazyLock::new(|| Lane::new(4));
+    static SHARED: LazyLock<WorkQueue> = LazyLock::new(|| WorkQueue::new(4));
     SHARED.run(job).await
 }
 
-impl Lane {
+impl WorkQueue {
     fn new(workers: usize) -> Self {
         Self(Semaphore::new(workers).into())
     }
@@ -85,11 +85,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_clip_delays_no_other_kind_of_work() {
-        let (chores, (release, released)) = (Chores::default(), mpsc::channel());
-        let clip = chores.run(Some(Chore::Video), move || Ok(released.recv().is_ok()));
+        let (work_queues, (release, released)) = (WorkQueues::default(), mpsc::channel());
+        let clip = work_queues.run(Some(WorkKind::Video), move || Ok(released.recv().is_ok()));
         let others = async {
-            for chore in [None, Some(Chore::Grammar), Some(Chore::Image)] {
-                assert_eq!(chores.run(chore, move || Ok(chore)).await.unwrap(), chore);
+            for work_kind in [None, Some(WorkKind::Grammar), Some(WorkKind::Image)] {
+                assert_eq!(
+                    work_queues.run(work_kind, move || Ok(work_kind)).await.unwrap(),
+                    work_kind
+                );
             }
             release.send(()).unwrap();
         };

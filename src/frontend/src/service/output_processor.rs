@@ -8,7 +8,7 @@ use crate::request::{
 };
 use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, StopMatcher};
 
-pub struct Transcriber {
+pub struct OutputProcessor {
     model: Arc<ModelText>,
     detokenizer: Detokenizer,
     /// The parser gets them once the reply has `min_tokens`.
@@ -22,7 +22,7 @@ pub struct Transcriber {
     usage: Usage,
 }
 
-impl Transcriber {
+impl OutputProcessor {
     pub fn new(
         model: Arc<ModelText>,
         request: &Request,

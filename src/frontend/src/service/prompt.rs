@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::tools::check_tools;
 use crate::media::{Depth, Vision};
 use crate::request::{
-    Chat, ChatEnding, Failure, Format, Limits, Piece, PlacedPicture, Prompt, TokenId,
+    Chat, ChatEnding, Failure, Format, ImageInput, Limits, Piece, Prompt, TokenId,
     check_value_count,
 };
 use crate::text::{
@@ -29,26 +29,26 @@ const MIN_OPENING_TOKENS: usize = 16;
 
 pub struct EncodedPrompt {
     pub ids: Vec<TokenId>,
-    pub pictures: Vec<PlacedPicture>,
+    pub images: Vec<ImageInput>,
     /// As in [`crate::request::Request::branch_points`].
     pub branch_points: Vec<usize>,
     pub reply_shape: ReplyShape,
 }
 
 #[derive(Clone)]
-pub struct PromptEncoder {
+pub struct Preprocessor {
     pub text: Arc<ModelText>,
     pub limits: Limits,
     pub vision: Option<Arc<Vision>>,
 }
 
-impl PromptEncoder {
+impl Preprocessor {
     pub fn encode(&self, prompt: Prompt, has_format: bool) -> Result<EncodedPrompt, Failure> {
         let field = prompt.field();
         let invalid = |problem| Failure::invalid(field, problem);
         let raw = |ids: Vec<TokenId>| EncodedPrompt {
             reply_shape: ReplyShape::raw(&self.text.tokenizer, &ids, has_format),
-            pictures: Vec::new(),
+            images: Vec::new(),
             branch_points: Vec::new(),
             ids,
         };
@@ -173,27 +173,29 @@ impl PromptEncoder {
             return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
         }
         let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
-        let sight =
+        let multimodal_prompt =
             self.vision_for(chat)?.map(|vision| vision.look(chat, limit, depth)).transpose()?;
-        let spell = |end: usize| match (&sight, &rendered.text[..end]) {
-            (Some(sight), text) => Cow::Owned(sight.spell(text)),
+        let spell = |end: usize| match (&multimodal_prompt, &rendered.text[..end]) {
+            (Some(multimodal_prompt), text) => Cow::Owned(multimodal_prompt.spell(text)),
             (None, text) => Cow::Borrowed(text),
         };
         let marks = [rendered.opening_bytes, rendered.history_bytes].map(|end| spell(end).len());
         let (mut ids, mut marks) = tokenizer
             .encode_marked(&spell(rendered.text.len()), marks, limit)
             .map_err(|error| Failure::invalid("messages", self.explain(error)))?;
-        let pictures = sight.map(|sight| sight.place(tokenizer, &mut ids, &mut marks));
-        let (pictures, [opening, history]) = (pictures.transpose()?.unwrap_or_default(), marks);
+        let images = multimodal_prompt.map(|multimodal_prompt| {
+            multimodal_prompt.expand_placeholders(tokenizer, &mut ids, &mut marks)
+        });
+        let (images, [opening, history]) = (images.transpose()?.unwrap_or_default(), marks);
 
         let opening = (opening >= MIN_OPENING_TOKENS).then_some(opening);
-        // Another question about the same pictures parts after them.
-        let points = opening.into_iter().chain(pictures.last().map(|it| it.tokens.end));
+        // Another question about the same images parts after them.
+        let points = opening.into_iter().chain(images.last().map(|it| it.tokens.end));
         let inside = points.chain([history]).filter(|at| (1..ids.len()).contains(at));
         let branch_points = Vec::from_iter(inside.collect::<BTreeSet<_>>());
         let reply_shape =
             ReplyShape::of_chat(tokenizer, self.template()?, chat, &rendered.text, has_format);
-        Ok(EncodedPrompt { ids, pictures, branch_points, reply_shape })
+        Ok(EncodedPrompt { ids, images, branch_points, reply_shape })
     }
 
     fn explain(&self, error: EncodeError) -> String {

@@ -23,21 +23,21 @@ struct Call {
 /// Drops its reply when dropped itself.
 struct Seat(Arc<Mutex<Call>>, usize);
 
-pub fn watch_reader(replies: Vec<Events>, patience: Duration) -> Vec<Events> {
+pub fn watch_reader(replies: Vec<Events>, timeout: Duration) -> Vec<Events> {
     let count = replies.len();
     let replies = replies.into_iter().map(Some).collect();
     let call = Arc::new(Mutex::new(Call { replies, unread_since: None }));
-    tokio::spawn(end_when_unread(Arc::downgrade(&call), patience));
+    tokio::spawn(end_when_unread(Arc::downgrade(&call), timeout));
     (0..count).map(|index| Seat(call.clone(), index).into_events()).collect()
 }
 
-async fn end_when_unread(call: Weak<Mutex<Call>>, patience: Duration) {
+async fn end_when_unread(call: Weak<Mutex<Call>>, timeout: Duration) {
     loop {
-        sleep(patience.min(Duration::from_secs(1))).await;
+        sleep(timeout.min(Duration::from_secs(1))).await;
         let Some(call) = call.upgrade() else { return };
         let mut call = lock(&call);
-        if call.unread_since.is_some_and(|since| since.elapsed() > patience) {
-            let problem = format!("the reply was not read for {patience:?} (--client-seconds)");
+        if call.unread_since.is_some_and(|since| since.elapsed() > timeout) {
+            let problem = format!("the reply was not read for {timeout:?} (--client-seconds)");
             let failed = || future::ready(Event::Failed(Failure::Unavailable(problem.clone())));
             call.replies.iter_mut().flatten().for_each(|it| *it = stream::once(failed()).boxed());
             return;

@@ -9,9 +9,9 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
 
 use super::activity::Listing;
-use super::lifecycle::Pass;
+use super::lifecycle::RequestGuard;
+use super::output_processor::OutputProcessor;
 use super::tenants::Tenant;
-use super::transcriber::Transcriber;
 use crate::request::{
     Completion, Ending, Event, Failure, FinishReason, Output, Timings, TokenEvent, TokenStream,
 };
@@ -23,19 +23,31 @@ pub struct Reply(pub(super) BoxStream<'static, Event>);
 
 pub(super) struct Accepted {
     pub tokens: TokenStream,
-    pub transcriber: Transcriber,
+    pub output_processor: OutputProcessor,
     pub listing: Listing,
     pub tenant: Arc<Tenant>,
 }
 
 impl Accepted {
-    pub fn into_events(self, pass: Pass, mut meter: RequestMeter) -> BoxStream<'static, Event> {
-        let Self { tokens, transcriber, listing, tenant } = self;
-        meter.accepted(transcriber.usage());
-        tenant.rates.charge(transcriber.usage().prompt_tokens);
+    pub fn into_events(
+        self,
+        request_guard: RequestGuard,
+        mut meter: RequestMeter,
+    ) -> BoxStream<'static, Event> {
+        let Self { tokens, output_processor, listing, tenant } = self;
+        meter.accepted(output_processor.usage());
+        tenant.rates.charge(output_processor.usage().prompt_tokens);
         let (accepted_at, started_at) = (Instant::now(), Instant::now());
-        let open =
-            Open { tokens, transcriber, pass, meter, listing, tenant, accepted_at, started_at };
+        let open = Open {
+            tokens,
+            output_processor,
+            request_guard,
+            meter,
+            listing,
+            tenant,
+            accepted_at,
+            started_at,
+        };
         let batches = stream::unfold(Some(open), |open| async { Some(open?.advance().await) });
         batches.flat_map(stream::iter).boxed()
     }
@@ -73,8 +85,8 @@ impl Stream for Reply {
 /// and counts the request, even if the reader never comes back for the last event.
 struct Open {
     tokens: TokenStream,
-    transcriber: Transcriber,
-    pass: Pass,
+    output_processor: OutputProcessor,
+    request_guard: RequestGuard,
     meter: RequestMeter,
     listing: Listing,
     tenant: Arc<Tenant>,
@@ -85,12 +97,12 @@ struct Open {
 impl Open {
     /// The events that the engine's next one causes, and the reply if it is still open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {
-        let token = match self.pass.guard(self.tokens.next()).await {
+        let token = match self.request_guard.guard(self.tokens.next()).await {
             Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {
                 self.started_at = Instant::now();
-                let echo = self.transcriber.start(cached_tokens, scores);
-                self.meter.started(self.transcriber.usage());
-                let echo = echo.map(|echo| Event::Output(echo, self.transcriber.usage()));
+                let echo = self.output_processor.start(cached_tokens, scores);
+                self.meter.started(self.output_processor.usage());
+                let echo = echo.map(|echo| Event::Output(echo, self.output_processor.usage()));
                 return (Vec::from_iter(echo), Some(self));
             }
             Ok(Some(TokenEvent::Token(token))) => token,
@@ -103,11 +115,11 @@ impl Open {
             }
         };
         let mut events =
-            vec![Event::Output(self.transcriber.push(token), self.transcriber.usage())];
-        self.meter.token(self.transcriber.usage());
+            vec![Event::Output(self.output_processor.push(token), self.output_processor.usage())];
+        self.meter.token(self.output_processor.usage());
         self.listing.count_token();
         self.tenant.rates.charge(1);
-        if self.transcriber.has_ended() {
+        if self.output_processor.has_ended() {
             events.extend(self.finish(FinishReason::Stop));
             return (events, None);
         }
@@ -116,9 +128,10 @@ impl Open {
 
     fn finish(mut self, reason: FinishReason) -> Vec<Event> {
         self.meter.completed();
-        let ((held, reason), usage) = (self.transcriber.finish(reason), self.transcriber.usage());
+        let ((held, reason), usage) =
+            (self.output_processor.finish(reason), self.output_processor.usage());
         let held = (held != Output::default()).then_some(Event::Output(held, usage));
-        let stop_string = self.transcriber.stop_string().map(str::to_owned);
+        let stop_string = self.output_processor.stop_string().map(str::to_owned);
         let timings = Timings {
             prompt: self.started_at - self.accepted_at,
             reply: self.started_at.elapsed(),

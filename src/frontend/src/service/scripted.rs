@@ -9,13 +9,18 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::{Service, Settings};
 use crate::request::{
-    Engine, Failure, FinishReason, Limits, Logprobs, Request, Token, TokenEvent, TokenId,
+    Engine, Failure, FinishReason, Limits, Logprobs, Request, Task, Token, TokenEvent, TokenId,
     TokenStream,
 };
 use crate::text::fixtures::{self, EOS};
 
-pub const LIMITS: Limits =
-    Limits { vocab_size: 300, max_sequence_tokens: 128, parallel: 4, geometry: None };
+pub const LIMITS: Limits = Limits {
+    vocab_size: 300,
+    max_sequence_tokens: 128,
+    tasks: &[Task::Generate],
+    max_num_seqs: 4,
+    geometry: None,
+};
 
 /// Inside the logits but not the tokenizer. It is every position's second-likeliest token.
 pub const PADDING: TokenId = 299;
@@ -28,6 +33,8 @@ pub struct ScriptedEngine {
     pub refusal: Mutex<Option<Failure>>,
     /// The most replies that may be open at once.
     pub places: Mutex<Option<usize>>,
+    /// Replaces the tasks of [`LIMITS`].
+    pub tasks: Mutex<Option<&'static [Task]>>,
     pub illness: Mutex<Option<Failure>>,
 }
 
@@ -40,18 +47,18 @@ pub struct Submission {
 
 impl ScriptedEngine {
     /// Answers every request with these tokens, up to its limits, and then falls silent.
-    pub fn drawing(script: Vec<TokenId>) -> Arc<Self> {
+    pub fn sampling(script: Vec<TokenId>) -> Arc<Self> {
         Arc::new(Self { script, ..Self::default() })
     }
 
     /// Answers with a token for each byte of `text`, then EOS.
     pub fn saying(text: &str) -> Arc<Self> {
-        Self::drawing([fixtures::ids(text), vec![EOS]].concat())
+        Self::sampling([fixtures::ids(text), vec![EOS]].concat())
     }
 
     /// Answers with `text` and leaves the reply open.
     pub fn stalling_after(text: &str) -> Arc<Self> {
-        Self::drawing(fixtures::ids(text))
+        Self::sampling(fixtures::ids(text))
     }
 
     pub fn service(self: &Arc<Self>) -> Service {
@@ -93,7 +100,7 @@ fn logprobs(request: &Request, id: TokenId) -> Option<Logprobs> {
 
 impl Engine for ScriptedEngine {
     fn limits(&self) -> Limits {
-        LIMITS
+        Limits { tasks: self.tasks.lock().unwrap().unwrap_or(LIMITS.tasks), ..LIMITS }
     }
 
     fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
@@ -106,7 +113,7 @@ impl Engine for ScriptedEngine {
         }
         let (events, receiver) = mpsc::unbounded_channel();
         let cached_tokens = *self.cached_tokens.lock().unwrap();
-        let scored = request.prompt[1..].iter().filter(|_| request.scores_prompt);
+        let scored = request.prompt[1..].iter().filter(|_| request.prompt_logprobs);
         let scores = scored.filter_map(|&id| logprobs(&request, id)).collect();
         events.send(TokenEvent::Started { cached_tokens, scores }).unwrap();
         self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());

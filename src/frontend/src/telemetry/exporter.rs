@@ -10,7 +10,7 @@ use metrics::{
 use metrics_exporter_prometheus::{
     Matcher, PrometheusBuilder, PrometheusHandle, PrometheusRecorder,
 };
-use slabserve_scheduler::Stats;
+use slabserve_engine::SchedulerStats;
 
 use super::compat::{Peer, aliases};
 use super::{DEFAULT_TENANT, catalog, record_pool, request_meter};
@@ -82,6 +82,6 @@ fn register_at_zero() {
     for name in [catalog::STEPS, catalog::CACHE_HIT_TOKENS, catalog::UNAUTHORIZED] {
         counter!(name).increment(0);
     }
-    record_pool(&Stats::default());
+    record_pool(&SchedulerStats::default());
     request_meter::register_tenant(&DEFAULT_TENANT.into());
 }

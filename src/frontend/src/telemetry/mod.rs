@@ -15,13 +15,13 @@ mod traces;
 use std::time::Duration;
 
 use metrics::{counter, gauge, histogram};
-use slabserve_scheduler::Stats;
+use slabserve_engine::{SchedulerStats, Stat};
 
 use exporter::observe;
 pub use exporter::render;
 pub use logging::{LogFormat, init_logging};
 pub use options::TelemetryOptions;
-pub use pool_map::{PoolMap, pool_map, record_map};
+pub use pool_map::{PoolMap, pool_map};
 pub use request_meter::{RequestMeter, register_tenant};
 pub use tenant_sums::sum_over_tenants;
 pub use traces::{Origin, REQUEST_ID_HEADER};
@@ -29,8 +29,19 @@ pub use traces::{Origin, REQUEST_ID_HEADER};
 /// The label of requests that belong to no configured tenant.
 pub const DEFAULT_TENANT: &str = "default";
 
-pub fn record_pool(stats: &Stats) {
-    let Stats { active_blocks: active, cached_blocks: cached, free_blocks: free, .. } = *stats;
+/// The engine's [`StatLogger`](slabserve_engine::StatLogger).
+pub fn record(stat: Stat) {
+    match stat {
+        Stat::Scheduler(stats) => record_pool(&stats),
+        Stat::PoolMap(map, stats) => pool_map::record(&map, &stats),
+        Stat::Step { tokens } => record_step(tokens),
+        Stat::QueueTime(waited) => record_queue_time(waited),
+    }
+}
+
+fn record_pool(stats: &SchedulerStats) {
+    let SchedulerStats { active_blocks: active, cached_blocks: cached, free_blocks: free, .. } =
+        *stats;
     gauge!(catalog::SLAB_BLOCKS, "state" => "active").set(active as f64);
     gauge!(catalog::SLAB_BLOCKS, "state" => "cached").set(cached as f64);
     gauge!(catalog::SLAB_BLOCKS, "state" => "free").set(free as f64);
@@ -46,12 +57,12 @@ pub fn record_pool(stats: &Stats) {
     gauge!(catalog::WAITING).set(stats.waiting as f64);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
     counter!(catalog::ENCODED_TOKENS).absolute(stats.encoded_tokens);
-    counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.uncheckpointed_tokens);
+    counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.unsnapshotted_tokens);
     counter!(catalog::SPEC_DRAFTED_TOKENS).absolute(stats.drafted_tokens);
     counter!(catalog::SPEC_ACCEPTED_TOKENS).absolute(stats.accepted_tokens);
 }
 
-pub fn record_step(tokens: usize) {
+fn record_step(tokens: usize) {
     counter!(catalog::STEPS).increment(1);
     observe(&histogram!(catalog::STEP_TOKENS), tokens as f64);
 }
@@ -61,6 +72,6 @@ pub fn record_unauthorized() {
 }
 
 /// How long a request waited for its first step.
-pub fn record_queue_time(waited: Duration) {
+fn record_queue_time(waited: Duration) {
     observe(&histogram!(catalog::QUEUE_TIME), waited.as_secs_f64());
 }

@@ -1,12 +1,10 @@
-//! The latest picture of the pools, which the engine leaves here for the page.
+//! The latest map of the pools, which the engine leaves here for the page.
 
 use std::sync::Mutex;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use slabserve_scheduler::{Cell, Scheduler};
-
-const MAX_CELLS: usize = 2048;
+use slabserve_engine::{Cell, SchedulerStats};
 
 static LATEST: Mutex<PoolMap> = Mutex::new(PoolMap { blocks: Cells::NONE, slots: Cells::NONE });
 
@@ -23,8 +21,7 @@ struct Cells {
     cells: String,
 }
 
-pub fn record_map(scheduler: &Scheduler) {
-    let (map, stats) = (scheduler.map(MAX_CELLS), scheduler.stats());
+pub(super) fn record(map: &slabserve_engine::PoolMap, stats: &SchedulerStats) {
     *LATEST.lock().expect("nothing panics under this lock") = PoolMap {
         blocks: Cells::new(
             &map.blocks,

@@ -32,7 +32,7 @@ fn every_metric_starts_at_zero_and_is_documented() {
     for (name, help) in catalog::GAUGES.into_iter().chain(catalog::COUNTERS).chain(histograms) {
         assert!(page.contains(&format!("# HELP {name} {help}")), "{name}");
         assert_eq!(scraper.sum(name), 0.0);
-        assert!(include_str!("../../docs/metrics.md").contains(name), "{name}");
+        assert!(include_str!("../../../../docs/metrics.md").contains(name), "{name}");
     }
     assert_eq!(page.matches(" histogram\n").count(), histograms.len());
 }
@@ -41,9 +41,14 @@ fn every_metric_starts_at_zero_and_is_documented() {
 fn engine_readings_reach_the_page() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();
-    let blocks = Stats { active_blocks: 2, cached_blocks: 1, free_blocks: 5, ..Stats::default() };
-    record_pool(&Stats { preemptions: 3, ..blocks });
-    record_pool(&Stats { preemptions: 4, ..blocks });
+    let blocks = SchedulerStats {
+        active_blocks: 2,
+        cached_blocks: 1,
+        free_blocks: 5,
+        ..SchedulerStats::default()
+    };
+    record_pool(&SchedulerStats { preemptions: 3, ..blocks });
+    record_pool(&SchedulerStats { preemptions: 4, ..blocks });
     record_step(3);
     record_queue_time(Duration::from_secs(2));
 
@@ -59,9 +64,14 @@ fn engine_readings_reach_the_page() {
 fn slots_and_cache_totals_reach_the_page() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();
-    let slots = Stats { active_slots: 1, cached_slots: 2, free_slots: 3, ..Stats::default() };
-    record_pool(&Stats { uncheckpointed_tokens: 7, ..slots });
-    record_pool(&Stats { uncheckpointed_tokens: 7, ..slots });
+    let slots = SchedulerStats {
+        active_slots: 1,
+        cached_slots: 2,
+        free_slots: 3,
+        ..SchedulerStats::default()
+    };
+    record_pool(&SchedulerStats { unsnapshotted_tokens: 7, ..slots });
+    record_pool(&SchedulerStats { unsnapshotted_tokens: 7, ..slots });
     for cached_tokens in [30, 10] {
         let usage = crate::request::Usage { cached_tokens, ..Default::default() };
         RequestMeter::start("a".into(), None, std::time::Instant::now()).started(usage);
@@ -77,8 +87,9 @@ fn slots_and_cache_totals_reach_the_page() {
 fn other_servers_names_sum_over_tenants_and_take_the_fuller_pool() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();
-    let slots = Stats { active_slots: 3, free_slots: 1, waiting: 7, ..Stats::default() };
-    record_pool(&Stats { active_blocks: 1, free_blocks: 9, ..slots });
+    let slots =
+        SchedulerStats { active_slots: 3, free_slots: 1, waiting: 7, ..SchedulerStats::default() };
+    record_pool(&SchedulerStats { active_blocks: 1, free_blocks: 9, ..slots });
     record_queue_time(Duration::from_secs(2));
     for tenant in ["a", "b} 9\""] {
         let usage = crate::request::Usage { prompt_tokens: 5, ..Default::default() };

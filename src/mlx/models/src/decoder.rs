@@ -5,6 +5,7 @@ use std::slice::IterMut;
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
+use slabserve_core::Task;
 use slabserve_kernels::{AdapterChoices, Backend, Batch, Norm, Rope, Scale, Slab, Stateful};
 
 use crate::VisionTower;
@@ -56,6 +57,8 @@ pub struct ForwardContext<'a> {
 }
 
 impl Decoder {
+    pub const TASKS: &[Task] = &[Task::Generate];
+
     /// Maps `[tokens]` of ids to `[tokens, hidden]`. `slabs` has one slab for each of
     /// [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
@@ -69,7 +72,7 @@ impl Decoder {
                 .transpose()?,
             slabs: slabs.iter_mut(),
         };
-        let mut stream = batch.inlays.apply(0, self.vocabulary.embed(tokens)?)?;
+        let mut stream = batch.mm_embeddings.apply(0, self.vocabulary.embed(tokens)?)?;
         let mut normed = self.branches[0].norm.apply(&stream)?;
         // Each addition shares a kernel with the norm that follows it.
         let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
@@ -78,7 +81,7 @@ impl Decoder {
             // DeepStack features are added after each layer, and such models have two branches a
             // layer.
             if index % 2 == 1 {
-                delta = batch.inlays.apply(1 + index / 2, delta)?;
+                delta = batch.mm_embeddings.apply(1 + index / 2, delta)?;
             }
             [stream, normed] = next_norm.add_and_apply(&stream, &delta)?;
         }

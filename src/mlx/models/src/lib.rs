@@ -21,7 +21,7 @@ use anyhow::{Result, ensure};
 pub use decoder::Decoder;
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
-pub use vision::{Geometry, ImageEncoding, Picture, VisionTower};
+pub use vision::{ImageEncoding, VisionTower};
 
 use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;

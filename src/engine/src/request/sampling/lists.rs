@@ -5,9 +5,16 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::request::{Piece, in_plain_words};
+use crate::request::{TokenId, in_plain_words};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a string or a token id")]
+pub enum Piece {
+    Token(TokenId),
+    Text(String),
+}
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 pub struct Pieces(pub Vec<Piece>);

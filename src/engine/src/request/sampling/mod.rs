@@ -7,10 +7,10 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use lists::{Biases, Pieces};
+pub use lists::{Biases, Piece, Pieces};
 pub use options::SamplingOptions;
 
-use super::{Failure, Piece};
+use super::Failure;
 
 /// Dividing by less than this would overflow, and the draw is all but greedy anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;

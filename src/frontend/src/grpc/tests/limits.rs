@@ -13,7 +13,7 @@ use crate::request::{Token, TokenEvent};
 use crate::server::Server;
 
 #[tokio::test]
-async fn c1_a_cancelled_call_cancels_its_request() {
+async fn a_cancelled_call_cancels_its_request() {
     for (streamed, has_deadline) in [(false, false), (true, false), (true, true)] {
         let engine = ScriptedEngine::stalling_after("a");
         let (_server, client) = serve(&engine).await;
@@ -69,7 +69,7 @@ async fn a_deadline_ends_a_stream() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn s10_a_deadline_frees_the_row_of_a_client_that_does_not_read() {
+async fn a_deadline_frees_the_row_of_a_client_that_does_not_read() {
     let engine = ScriptedEngine::stalling_after("");
     let (server, _) = serve(&engine).await;
     let _unread = call_briefly(&server, "GenerateStream").await;

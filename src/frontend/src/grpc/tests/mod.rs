@@ -23,7 +23,7 @@ fn chat(role: &str) -> GenerateRequest {
 }
 
 #[tokio::test]
-async fn s1_a_stream_adds_up_to_the_whole_reply() {
+async fn a_stream_adds_up_to_the_whole_reply() {
     let engine = ScriptedEngine::saying("🦊!");
     *engine.cached_tokens.lock().unwrap() = 16;
     let (_server, client) = serve(&engine).await;
@@ -121,7 +121,7 @@ async fn tokenize_and_detokenize_undo_each_other() {
 }
 
 #[tokio::test]
-async fn o1_health_follows_loading_and_the_engine() {
+async fn health_follows_loading_and_the_engine() {
     let (server, client) = listen(&options()).await;
     let mut health = HealthClient::new(client.channel.clone());
     let service = |name: &str| HealthCheckRequest { service: name.into() };

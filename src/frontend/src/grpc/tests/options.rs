@@ -13,7 +13,7 @@ fn sampled(sampling: Sampling) -> GenerateRequest {
 }
 
 #[tokio::test]
-async fn r6_choices_are_numbered_and_count_the_prompt_once() {
+async fn choices_are_numbered_and_count_the_prompt_once() {
     let (_server, client) = serve(&ScriptedEngine::saying("ab")).await;
     let request = sampled(Sampling { n: Some(3), ..Sampling::default() });
     let whole = client.inference().generate(request.clone()).await.unwrap().into_inner();
@@ -32,7 +32,7 @@ async fn r6_choices_are_numbered_and_count_the_prompt_once() {
 }
 
 #[tokio::test]
-async fn r8_an_echo_scores_all_of_the_prompt_but_its_first_token() {
+async fn an_echo_scores_all_of_the_prompt_but_its_first_token() {
     let (_server, client) = serve(&ScriptedEngine::saying("ab")).await;
     let request = sampled(Sampling { n_probs: Some(1), ..Sampling::default() });
     let request = GenerateRequest { echo: true, max_tokens: Some(0), ..request };

@@ -20,7 +20,7 @@ pub struct TextPart {
     video_url: Option<Link>,
     /// llama-server's name for video_url
     input_video: Option<Link>,
-    /// low shrinks a picture to about 512 by 512 pixels
+    /// low shrinks an image to about 512 by 512 pixels
     detail: Option<String>,
     source: Option<BlockSource>,
     #[schemars(skip)]

@@ -50,7 +50,7 @@ pub async fn props(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Prop
     let params = GenerationSettings::of(ReplyOptions::default(), &service)?;
     Ok(Json(Props {
         default_generation_settings: Defaults { n_ctx: limits.max_sequence_tokens, params },
-        total_slots: limits.parallel,
+        total_slots: limits.max_num_seqs,
         model_alias: service.model_name().to_owned(),
         model_path: service.model_name().to_owned(),
         chat_template: text.chat_template.as_ref().map_or("", |it| it.source()).to_owned(),

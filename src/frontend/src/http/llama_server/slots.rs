@@ -41,7 +41,8 @@ pub async fn slots(
     let service = models.resolve(None)?;
     let (open, limits) = (service.activity(&caller), service.limits());
     let mut parameters = query.iter().flat_map(|query| query.split('&'));
-    if open.len() >= limits.parallel && parameters.any(|it| it.starts_with("fail_on_no_slot=")) {
+    if open.len() >= limits.max_num_seqs && parameters.any(|it| it.starts_with("fail_on_no_slot="))
+    {
         return Err(ApiError::unavailable("no slot available".into()));
     }
     let slot = |id| Slot {
@@ -50,7 +51,7 @@ pub async fn slots(
         is_processing: id < open.len(),
         task: open.get(id).map(Task::of),
     };
-    Ok(Json((0..limits.parallel).map(slot).collect()))
+    Ok(Json((0..limits.max_num_seqs).map(slot).collect()))
 }
 
 impl Task {

@@ -8,7 +8,7 @@ use crate::http::openai::{Choices, TextCompletion};
 use crate::server::harness::serve;
 
 #[tokio::test]
-async fn r6_choices_are_indexed_by_prompt_and_count_each_prompt_once() {
+async fn choices_are_indexed_by_prompt_and_count_each_prompt_once() {
     for spelling in ["n", "n_cmpl"] {
         let request = json!({"prompt": ["a", "b"], spelling: 2, "echo": true});
         let reply = answer("!", COMPLETIONS, request).await;
@@ -21,7 +21,7 @@ async fn r6_choices_are_indexed_by_prompt_and_count_each_prompt_once() {
 }
 
 #[tokio::test]
-async fn s6_each_streamed_choice_opens_and_finishes_once() {
+async fn each_streamed_choice_opens_and_finishes_once() {
     let chunks = events("hi", CHAT, body(json!({"n": 3}))).await;
     for index in 0..3 {
         let mut own = column(&chunks, "/choices/0");
@@ -32,7 +32,7 @@ async fn s6_each_streamed_choice_opens_and_finishes_once() {
 }
 
 #[tokio::test]
-async fn r8_an_echo_scores_every_token_but_the_first() {
+async fn an_echo_scores_every_token_but_the_first() {
     let cases = [("xy", 1, "xy!"), ("xy", 0, "xy"), ("x", 1, "x!"), ("x", 0, "x")];
     for (prompt, max_tokens, text) in cases {
         let ids = [prompt.as_bytes()];
@@ -80,14 +80,14 @@ async fn timings_split_the_prompt_by_the_cache_and_are_always_numbers() {
 }
 
 #[tokio::test]
-async fn s7_a_silent_stream_gets_comments() {
+async fn a_silent_stream_gets_comments() {
     let (_server, client) = serve(&ScriptedEngine::stalling_after("")).await;
     let request = body(json!({"stream": true, "sse_ping_interval": 1}));
     assert_eq!(client.post(CHAT, &request).await.chunk().await.unwrap().unwrap(), ":\n\n");
 }
 
 #[test]
-fn s7_comments_can_be_turned_off() {
+fn comments_can_be_turned_off() {
     for (interval, seconds) in [(json!(null), Some(30)), (json!(-1), None)] {
         let request = body(json!({"stream": true, "sse_ping_interval": interval}));
         let ping = seconds.map(Duration::from_secs);

@@ -77,7 +77,7 @@ async fn what_sdks_and_front_ends_add_is_accepted() {
 }
 
 #[tokio::test]
-async fn r2_every_optional_field_may_be_null() {
+async fn every_optional_field_may_be_null() {
     let (_server, client) = serve_tools(&ScriptedEngine::saying("")).await;
     let (_, document) = status_and_json(client.get("/openapi.json").await).await;
     let schemas = document["components"]["schemas"].as_object().unwrap().values();

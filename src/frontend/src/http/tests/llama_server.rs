@@ -10,7 +10,7 @@ fn sampling(fields: Value) -> Sampling {
 }
 
 #[tokio::test]
-async fn r7_a_mixed_prompt_gets_bos_only_if_it_starts_with_text() {
+async fn a_mixed_prompt_gets_bos_only_if_it_starts_with_text() {
     let engine = ScriptedEngine::saying("");
     let (_server, client) = serve(&engine).await;
     for (prompt, ids) in [
@@ -65,7 +65,7 @@ async fn tokens_and_probabilities_come_on_request() {
 }
 
 #[tokio::test]
-async fn b7_only_this_route_counts_the_prompt_for_penalties() {
+async fn only_this_route_counts_the_prompt_for_penalties() {
     let engine = ScriptedEngine::saying("");
     let (_server, client) = serve(&engine).await;
     for (path, counts_prompt) in [(RAW, true), ("/completions", true), (COMPLETIONS, false)] {
@@ -75,7 +75,7 @@ async fn b7_only_this_route_counts_the_prompt_for_penalties() {
 }
 
 #[test]
-fn r11_a_negative_temperature_is_greedy() {
+fn a_negative_temperature_is_greedy() {
     assert_eq!(sampling(json!({"temperature": -1})).temperature, 0.0);
 }
 
@@ -95,14 +95,14 @@ fn a_prompt_that_may_not_use_the_cache_shares_it_with_nobody() {
 }
 
 #[tokio::test]
-async fn r12_the_defaults_in_props_mean_the_same_when_sent_back() {
+async fn the_defaults_in_props_mean_the_same_when_sent_back() {
     let engine = ScriptedEngine::saying("");
     let (server, client) = listen(&options()).await;
     let sampling = SamplingOptions { top_k: Some(7), ..SamplingOptions::default() };
     server.open(engine.service_with(&[], Settings { sampling, ..Settings::default() }));
     let (_, props) = status_and_json(client.get("/props").await).await;
     assert_eq!([&props["chat_template"], &props["eos_token"]], [TEMPLATE, "</s>"]);
-    assert_eq!(props["total_slots"], LIMITS.parallel);
+    assert_eq!(props["total_slots"], LIMITS.max_num_seqs);
     let params = &props["default_generation_settings"]["params"];
     assert_eq!([&params["top_k"], &params["seed"]], [7, u32::MAX]);
 

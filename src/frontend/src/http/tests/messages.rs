@@ -104,7 +104,7 @@ async fn the_count_is_the_prompt_that_usage_splits_by_the_cache() {
 }
 
 #[tokio::test]
-async fn s8_errors_have_anthropics_shape_wherever_they_arise() {
+async fn errors_have_anthropics_shape_wherever_they_arise() {
     let engine = ScriptedEngine::stalling_after("");
     let (_server, client) = serve_tools(&engine).await;
     for path in [MESSAGES, "/v1/messages/count_tokens"] {
@@ -126,13 +126,12 @@ async fn s8_errors_have_anthropics_shape_wherever_they_arise() {
 #[tokio::test]
 async fn a_bad_or_unsupported_field_is_named() {
     let saying = |block| json!({"messages": [{"role": "user", "content": [block]}]});
-    let picture =
-        json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]});
+    let image = json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]});
     let cases = [
         (saying(json!({"type": "image"})), "messages[0].content[0].source"),
         (saying(json!({"type": "document"})), "messages[0].content[0].type"),
         (saying(json!({"type": "tool_use"})), "messages[0].content[0].type"),
-        (saying(picture), "messages[0].content[0].content[0].source"),
+        (saying(image), "messages[0].content[0].content[0].source"),
         (json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "tools[0].type"),
         (json!({"tool_choice": {"type": "tool"}}), "tool_choice.name"),
         (json!({"thinking": {"type": "maybe"}}), "thinking.type"),

@@ -20,7 +20,7 @@ async fn raw_post(server: &Server, declared_length: usize, body: &str) -> TcpStr
 }
 
 #[tokio::test]
-async fn o1_health_says_loading_then_ok() {
+async fn health_says_loading_then_ok() {
     let (server, client) = listen(&options()).await;
     let loading =
         json!({"error": {"code": 503, "message": "Loading model", "type": "unavailable_error"}});
@@ -38,7 +38,7 @@ async fn o1_health_says_loading_then_ok() {
 }
 
 #[tokio::test]
-async fn o2_a_dead_engine_is_unhealthy() {
+async fn a_dead_engine_is_unhealthy() {
     let engine = ScriptedEngine::saying("");
     let (_server, client) = serve(&engine).await;
     *engine.illness.lock().unwrap() = Some(Failure::Internal("dead".into()));
@@ -57,7 +57,7 @@ async fn a_full_queue_says_when_to_retry_and_is_healthy() {
 }
 
 #[tokio::test]
-async fn c1_a_client_that_leaves_cancels_its_request() {
+async fn a_client_that_leaves_cancels_its_request() {
     for (streamed, said) in [(false, ""), (false, "a"), (true, ""), (true, "a")] {
         let engine = ScriptedEngine::stalling_after(said);
         let (server, _) = serve(&engine).await;

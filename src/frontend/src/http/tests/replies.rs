@@ -44,7 +44,7 @@ async fn cached_tokens_add_up_over_prompts_whole_or_streamed() {
 }
 
 #[tokio::test]
-async fn s1_deltas_add_up_to_the_whole_text() {
+async fn deltas_add_up_to_the_whole_text() {
     for (path, pointer) in [(CHAT, "/choices/0/delta/content"), (COMPLETIONS, "/choices/0/text")] {
         let chunks = streamed("🦊\n\n語", path, json!({"max_tokens": 8})).await;
         let deltas = column(&chunks, pointer);
@@ -54,7 +54,7 @@ async fn s1_deltas_add_up_to_the_whole_text() {
 }
 
 #[tokio::test]
-async fn s4_usage_comes_last_and_only_when_asked_for() {
+async fn usage_comes_last_and_only_when_asked_for() {
     let plain = streamed("a", COMPLETIONS, json!({})).await;
     assert!(column(&plain, "/usage").is_empty());
     assert_eq!(column(&plain, "/choices/0").len(), plain.len());
@@ -72,7 +72,7 @@ async fn s4_usage_comes_last_and_only_when_asked_for() {
 }
 
 #[tokio::test]
-async fn s5_only_the_last_chunk_has_a_finish_reason() {
+async fn only_the_last_chunk_has_a_finish_reason() {
     let cases = [(json!({"stop": "b"}), "stop"), (json!({"max_tokens": 2}), "length")];
     for (fields, reason) in cases {
         let chunks = streamed("abc", CHAT, fields).await;
@@ -83,7 +83,7 @@ async fn s5_only_the_last_chunk_has_a_finish_reason() {
 }
 
 #[tokio::test]
-async fn s6_even_an_empty_reply_opens_with_its_role_once() {
+async fn even_an_empty_reply_opens_with_its_role_once() {
     for max_tokens in [0, 9] {
         let chunks = streamed("ab", CHAT, json!({"max_tokens": max_tokens})).await;
         assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
@@ -99,7 +99,7 @@ async fn s6_even_an_empty_reply_opens_with_its_role_once() {
 }
 
 #[tokio::test]
-async fn s8_errors_precede_the_stream_or_end_it_visibly() {
+async fn errors_precede_the_stream_or_end_it_visibly() {
     let engine = ScriptedEngine::stalling_after("a");
     let (_server, client) = serve(&engine).await;
     let too_long = json!({"prompt": vec![1; 600], "stream": true});
@@ -114,7 +114,7 @@ async fn s8_errors_precede_the_stream_or_end_it_visibly() {
 }
 
 #[tokio::test]
-async fn r7_each_prompt_of_a_list_is_a_choice() {
+async fn each_prompt_of_a_list_is_a_choice() {
     let forms = [
         (json!("a"), 1, 2),
         (json!(["a", "b"]), 2, 4),
@@ -137,7 +137,7 @@ async fn r7_each_prompt_of_a_list_is_a_choice() {
 }
 
 #[tokio::test]
-async fn r9_t8_chat_logprobs_are_finite_and_carry_raw_bytes() {
+async fn chat_logprobs_are_finite_and_carry_raw_bytes() {
     let reply =
         whole("é", CHAT, json!({"logprobs": true, "top_logprobs": 2, "max_tokens": 1})).await;
     let mut expected = json!({"id": 0xc3, "token": "\u{fffd}", "logprob": -0.1, "bytes": [0xc3]});

@@ -17,7 +17,7 @@ async fn rendered(template: &str, messages: Value) -> String {
 }
 
 #[tokio::test]
-async fn r1_every_text_part_reaches_the_prompt() {
+async fn every_text_part_reaches_the_prompt() {
     let parts = ["a", "b", "c"].map(|text| json!({"type": "text", "text": text}));
     let messages = ["system", "tool"].map(|role| json!({"role": role, "content": parts}));
     assert_eq!(
@@ -27,7 +27,7 @@ async fn r1_every_text_part_reaches_the_prompt() {
 }
 
 #[tokio::test]
-async fn r2_an_assistants_null_or_absent_content_is_empty() {
+async fn an_assistants_null_or_absent_content_is_empty() {
     let calls = json!([{"function": {"name": "f", "arguments": r#"{"z":1,"a":2}"#}}]);
     let messages = json!([
         {"role": "assistant", "content": null, "refusal": null, "tool_calls": calls},
@@ -40,7 +40,7 @@ async fn r2_an_assistants_null_or_absent_content_is_empty() {
 }
 
 #[tokio::test]
-async fn r4_every_spelling_of_the_length_limit() {
+async fn every_spelling_of_the_length_limit() {
     let engine = ScriptedEngine::saying("");
     let (_server, client) = serve(&engine).await;
     let cases = [
@@ -57,7 +57,7 @@ async fn r4_every_spelling_of_the_length_limit() {
 }
 
 #[tokio::test]
-async fn r5_every_form_of_stop() {
+async fn every_form_of_stop() {
     let (_server, client) = serve(&ScriptedEngine::saying("a###b")).await;
     let stopping = [json!("###"), json!(["", "###"])].map(|stop| (stop, "a"));
     let inert = [Value::Null, json!([]), json!("")].map(|stop| (stop, "a###b"));

@@ -82,7 +82,7 @@ async fn the_length_limit_ends_the_stream_with_an_incomplete_response() {
 }
 
 #[tokio::test]
-async fn s8_a_failure_ends_the_stream_visibly() {
+async fn a_failure_ends_the_stream_visibly() {
     let engine = ScriptedEngine::stalling_after("");
     let (_server, client) = serve_tools(&engine).await;
     let response = client.post(RESPONSES, &json!({"input": "a", "stream": true})).await;

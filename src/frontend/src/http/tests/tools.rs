@@ -84,14 +84,14 @@ async fn a_whole_reply_keeps_reasoning_words_and_calls_apart() {
 }
 
 #[tokio::test]
-async fn s6_a_stream_that_starts_with_reasoning_opens_with_its_role() {
+async fn a_stream_that_starts_with_reasoning_opens_with_its_role() {
     let deltas = column(&events(BUSY_REPLY, CHAT, offering_weather()).await, "/choices/0/delta");
     assert_eq!(deltas[0]["role"], "assistant");
     assert_eq!([joined(&deltas, "/reasoning_content"), joined(&deltas, "/content")], ["hm", "ok"]);
 }
 
 #[tokio::test]
-async fn s9_each_streamed_call_has_its_index_and_is_named_once() {
+async fn each_streamed_call_has_its_index_and_is_named_once() {
     let chunks = events(TWO_CALLS, CHAT, offering_weather()).await;
     let deltas = column(&chunks, "/choices/0/delta/tool_calls/0");
     let calls: Vec<_> = deltas.chunk_by(|a, b| a["index"] == b["index"]).collect();
@@ -107,7 +107,7 @@ async fn s9_each_streamed_call_has_its_index_and_is_named_once() {
 }
 
 #[tokio::test]
-async fn s5_a_call_that_the_limit_cuts_finishes_with_length() {
+async fn a_call_that_the_limit_cuts_finishes_with_length() {
     let request = with(offering_weather(), json!({"max_tokens": 40}));
     assert_eq!(
         joined(&events(TWO_CALLS, CHAT, request).await, "/choices/0/finish_reason"),

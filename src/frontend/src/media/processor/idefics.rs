@@ -1,4 +1,4 @@
-//! SmolVLM and Idefics3 stretch a picture over square tiles, and add one tile of the whole.
+//! SmolVLM and Idefics3 stretch an image over square tiles, and add one tile of the whole.
 
 use std::path::Path;
 
@@ -9,15 +9,15 @@ use super::settings::Settings;
 use super::{Cut, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
-use crate::media::still::{Image, Size};
-use crate::request::{Geometry, MediaKind};
+use crate::media::still::{EncodedImage, Size};
+use crate::request::{MediaKind, PatchGeometry};
 
 pub const PLACEHOLDER: &str = "<image>";
 const FENCE: &str = "<fake_token_around_image>";
 const MAX_EDGE: usize = 4096;
 
 pub struct Idefics {
-    /// What a picture's longer side first becomes.
+    /// What an image's longer side first becomes.
     longest_edge: Option<usize>,
     tile: usize,
     splits: bool,
@@ -27,7 +27,7 @@ pub struct Idefics {
 }
 
 impl Idefics {
-    pub fn read(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+    pub fn read(dir: &Path, geometry: PatchGeometry, options: &MediaOptions) -> Result<Self> {
         let settings = Settings::read(dir, MediaKind::Image)?;
         let tile = settings.max_image_size.and_then(|size| size.longest_edge).unwrap_or(364);
         ensure!(
@@ -49,7 +49,7 @@ impl Idefics {
         })
     }
 
-    pub(super) fn cut<'a>(&'a self, image: Image<'a>, low_detail: bool) -> Cut<'a> {
+    pub(super) fn cut<'a>(&'a self, image: EncodedImage<'a>, low_detail: bool) -> Cut<'a> {
         let mut size =
             self.longest_edge.map_or(image.size, |edge| with_longest(image.size, edge, 2));
         let tiles = |size: Size| match self.splits && !low_detail {
@@ -68,7 +68,7 @@ impl Idefics {
     }
 
     /// The image is resized twice, as the reference does it: to `size`, and then to fill the grid.
-    fn decode(&self, image: Image, size: Size, grid: Size) -> Result<Vec<Shown>> {
+    fn decode(&self, image: EncodedImage, size: Size, grid: Size) -> Result<Vec<Shown>> {
         let resized = self.filter.resize(image.decode()?, size)?;
         let whole = self.filter.resize(resized, grid.map(|tiles| tiles * self.tile))?;
         let crop = |[row, column]: Size| {

@@ -1,4 +1,4 @@
-//! Each family's own way of cutting a file into pictures, and of spelling them in a prompt.
+//! Each family's own way of cutting a file into images, and of spelling them in a prompt.
 
 mod idefics;
 mod qwen;
@@ -17,19 +17,19 @@ use sha2::{Digest, Sha256};
 use slabserve_files::read_json;
 
 use super::MediaOptions;
-use super::still::{Image, Size};
+use super::still::{EncodedImage, Size};
 use super::video::Video;
-use crate::request::{Attachment, Geometry, MediaKind, Picture};
+use crate::request::{Attachment, Image, MediaKind, PatchGeometry};
 
 /// Of all the images of one request, as they are sent. It bounds the time that decoding takes.
 const MAX_REQUEST_PIXELS: usize = 1 << 31;
 
 pub struct Processor {
-    pub geometry: Geometry,
-    family: Family,
+    pub geometry: PatchGeometry,
+    family: ProcessorKind,
 }
 
-enum Family {
+enum ProcessorKind {
     Qwen(Qwen),
     Idefics(Idefics),
 }
@@ -37,16 +37,16 @@ enum Family {
 /// What the model is shown of one file.
 pub struct View {
     pub kind: MediaKind,
-    /// Replaces the template's placeholder. It has one placeholder for each picture.
+    /// Replaces the template's placeholder. It has one placeholder for each image.
     pub text: String,
-    pub pictures: Vec<Shown>,
+    pub images: Vec<Shown>,
 }
 
 /// How a family would show a file, as far as its header tells.
 struct Cut<'a> {
     /// As [`View::text`].
     text: String,
-    /// How many pictures there are, and the size of each.
+    /// How many images there are, and the size of each.
     count: usize,
     size: Size,
     decode: Box<dyn FnOnce() -> Result<Vec<Shown>> + 'a>,
@@ -55,16 +55,16 @@ struct Cut<'a> {
 /// How much of a file is read.
 #[derive(Clone, Copy)]
 pub enum Depth {
-    /// Enough to count tokens. The pictures have sizes, but no frames.
+    /// Enough to count tokens. The images have sizes, but no frames.
     Header,
     Pixels,
 }
 
 #[derive(Clone)]
 pub struct Shown {
-    pub picture: Arc<Picture>,
+    pub image: Arc<Image>,
     pub digest: [u8; 32],
-    /// Set if it lies over the picture before it: how far after the first of them it is in time.
+    /// Set if it lies over the image before it: how far after the first of them it is in time.
     pub later_by: Option<u32>,
 }
 
@@ -76,13 +76,13 @@ pub struct Allowance {
 }
 
 impl Processor {
-    pub fn read(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+    pub fn read(dir: &Path, geometry: PatchGeometry, options: &MediaOptions) -> Result<Self> {
         let config: Value = read_json(&dir.join("config.json"))?;
         let family = match config["model_type"].as_str().unwrap_or_default() {
-            "idefics3" => Family::Idefics(Idefics::read(dir, geometry, options)?),
-            "qwen2_5_vl" => Family::Qwen(Qwen::read_2_5(dir, &config, geometry, options)?),
+            "idefics3" => ProcessorKind::Idefics(Idefics::read(dir, geometry, options)?),
+            "qwen2_5_vl" => ProcessorKind::Qwen(Qwen::read_2_5(dir, &config, geometry, options)?),
             "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" => {
-                Family::Qwen(Qwen::read_3(dir, geometry, options)?)
+                ProcessorKind::Qwen(Qwen::read_3(dir, geometry, options)?)
             }
             other => bail!("there is no image processor for {other:?}"),
         };
@@ -90,7 +90,7 @@ impl Processor {
     }
 
     pub fn takes_video(&self) -> bool {
-        matches!(self.family, Family::Qwen(_))
+        matches!(self.family, ProcessorKind::Qwen(_))
     }
 
     pub fn view(
@@ -101,52 +101,54 @@ impl Processor {
         allowance: &mut Allowance,
     ) -> Result<View> {
         let Cut { text, count, size, decode } = match (&self.family, kind) {
-            (Family::Qwen(qwen), MediaKind::Image) => {
+            (ProcessorKind::Qwen(qwen), MediaKind::Image) => {
                 qwen.cut_image(allowance.open(bytes)?, low_detail)?
             }
-            (Family::Qwen(qwen), MediaKind::Video) => {
+            (ProcessorKind::Qwen(qwen), MediaKind::Video) => {
                 qwen.cut_video(Video::open(bytes)?, low_detail)?
             }
-            (Family::Idefics(idefics), MediaKind::Image) => {
+            (ProcessorKind::Idefics(idefics), MediaKind::Image) => {
                 idefics.cut(allowance.open(bytes)?, low_detail)
             }
-            (Family::Idefics(_), MediaKind::Video) => {
+            (ProcessorKind::Idefics(_), MediaKind::Video) => {
                 bail!("this model takes images, but not video")
             }
         };
         allowance.take(count, size, self.geometry)?;
-        let pictures = match depth {
+        let images = match depth {
             Depth::Header => vec![Shown::blank(size); count],
             Depth::Pixels => decode()?,
         };
-        Ok(View { kind, text, pictures })
+        Ok(View { kind, text, images })
     }
 
-    /// The token that stands for a file in a rendered chat, and then for each token of its pictures.
+    /// The token that stands for a file in a rendered chat, and then for each token of its images.
     pub fn placeholder(&self, kind: MediaKind) -> &'static str {
         match self.family {
-            Family::Qwen(_) => qwen::placeholder(kind),
-            Family::Idefics(_) => idefics::PLACEHOLDER,
+            ProcessorKind::Qwen(_) => qwen::placeholder(kind),
+            ProcessorKind::Idefics(_) => idefics::PLACEHOLDER,
         }
     }
 
     pub fn with_placeholders(&self, text: &str) -> String {
         match &self.family {
-            Family::Qwen(qwen) => qwen.with_placeholders(text),
-            Family::Idefics(_) => text.replace(MediaKind::Image.mark(), idefics::PLACEHOLDER),
+            ProcessorKind::Qwen(qwen) => qwen.with_placeholders(text),
+            ProcessorKind::Idefics(_) => {
+                text.replace(MediaKind::Image.mark(), idefics::PLACEHOLDER)
+            }
         }
     }
 
-    /// Whether a picture's tokens have places in three axes.
+    /// Whether an image's tokens have places in three axes.
     pub fn has_grids(&self) -> bool {
-        matches!(self.family, Family::Qwen(_))
+        matches!(self.family, ProcessorKind::Qwen(_))
     }
 }
 
 impl Shown {
     fn blank([height, width]: Size) -> Self {
-        let picture = Picture { width, height, frames: Vec::new(), colours: Default::default() };
-        Self { picture: picture.into(), digest: [0; 32], later_by: None }
+        let image = Image { width, height, frames: Vec::new(), colours: Default::default() };
+        Self { image: image.into(), digest: [0; 32], later_by: None }
     }
 
     fn new(frames: Vec<RgbImage>, colours: [[f32; 3]; 2]) -> Self {
@@ -156,8 +158,8 @@ impl Shown {
         colours.as_flattened().iter().for_each(|value| digest.update(value.to_le_bytes()));
         frames.iter().for_each(|frame| digest.update(frame.as_raw()));
         let frames = frames.into_iter().map(RgbImage::into_raw).collect();
-        let picture = Picture { width: width as usize, height: height as usize, frames, colours };
-        Self { picture: picture.into(), digest: digest.finalize().into(), later_by: None }
+        let image = Image { width: width as usize, height: height as usize, frames, colours };
+        Self { image: image.into(), digest: digest.finalize().into(), later_by: None }
     }
 }
 
@@ -166,8 +168,8 @@ impl Allowance {
         Self { limit: tokens, tokens: 0, pixels: 0 }
     }
 
-    fn open<'a>(&mut self, bytes: &'a [u8]) -> Result<Image<'a>> {
-        let image = Image::open(bytes)?;
+    fn open<'a>(&mut self, bytes: &'a [u8]) -> Result<EncodedImage<'a>> {
+        let image = EncodedImage::open(bytes)?;
         self.pixels += image.size[0] * image.size[1];
         ensure!(
             self.pixels <= MAX_REQUEST_PIXELS,
@@ -176,8 +178,8 @@ impl Allowance {
         Ok(image)
     }
 
-    /// For `count` pictures of this size.
-    fn take(&mut self, count: usize, [height, width]: Size, geometry: Geometry) -> Result<()> {
+    /// For `count` images of this size.
+    fn take(&mut self, count: usize, [height, width]: Size, geometry: PatchGeometry) -> Result<()> {
         self.tokens += count * (height / geometry.side()) * (width / geometry.side());
         let Self { tokens, limit, .. } = self;
         // Clients recognise an overflow by the first four words.

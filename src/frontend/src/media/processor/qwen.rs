@@ -1,4 +1,4 @@
-//! Qwen's vision models keep a picture's shape, and size it to whole tokens within a range of areas.
+//! Qwen's vision models keep an image's shape, and size it to whole tokens within a range of areas.
 
 use std::path::Path;
 
@@ -9,9 +9,9 @@ use super::settings::Settings;
 use super::{Cut, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
-use crate::media::still::{Image, Size};
+use crate::media::still::{EncodedImage, Size};
 use crate::media::video::Video;
-use crate::request::{Geometry, MediaKind};
+use crate::request::{MediaKind, PatchGeometry};
 
 const MAX_ASPECT: f64 = 200.0;
 const LOW_DETAIL_PIXELS: usize = 512 * 512;
@@ -19,7 +19,7 @@ const CLIP_COLOURS: [[f32; 3]; 2] =
     [[0.481_454_66, 0.457_827_5, 0.408_210_73], [0.268_629_54, 0.261_302_6, 0.275_777_1]];
 
 pub struct Qwen {
-    geometry: Geometry,
+    geometry: PatchGeometry,
     images: Sizing,
     videos: Sizing,
     sampling: Sampling,
@@ -64,7 +64,7 @@ impl Qwen {
     pub fn read_2_5(
         dir: &Path,
         config: &Value,
-        geometry: Geometry,
+        geometry: PatchGeometry,
         options: &MediaOptions,
     ) -> Result<Self> {
         let clock =
@@ -73,7 +73,7 @@ impl Qwen {
         Self::read(dir, geometry, options, clock, areas, CLIP_COLOURS)
     }
 
-    pub fn read_3(dir: &Path, geometry: Geometry, options: &MediaOptions) -> Result<Self> {
+    pub fn read_3(dir: &Path, geometry: PatchGeometry, options: &MediaOptions) -> Result<Self> {
         Self::read(
             dir,
             geometry,
@@ -87,7 +87,7 @@ impl Qwen {
     /// The last two arguments are defaults: the areas of images and of clips, and the colours.
     fn read(
         dir: &Path,
-        geometry: Geometry,
+        geometry: PatchGeometry,
         options: &MediaOptions,
         clock: Clock,
         areas: [[usize; 2]; 2],
@@ -137,7 +137,11 @@ impl Qwen {
         }
     }
 
-    pub(super) fn cut_image<'a>(&'a self, image: Image<'a>, low_detail: bool) -> Result<Cut<'a>> {
+    pub(super) fn cut_image<'a>(
+        &'a self,
+        image: EncodedImage<'a>,
+        low_detail: bool,
+    ) -> Result<Cut<'a>> {
         let size = self.images.fit(image.size, self.geometry.side(), 1, low_detail)?;
         let decode = Box::new(move || {
             let frame = self.images.filter.resize(image.decode()?, size)?;

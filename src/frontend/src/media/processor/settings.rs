@@ -77,7 +77,7 @@ impl Settings {
         Ok(None)
     }
 
-    /// As [`crate::request::Picture::colours`].
+    /// As [`crate::request::Image::colours`].
     pub fn colours(&self, [usual_mean, usual_deviation]: [[f32; 3]; 2]) -> Result<[[f32; 3]; 2]> {
         let colours = match self.do_normalize {
             Some(false) => [[0.0; 3], [1.0; 3]],

@@ -26,7 +26,7 @@ async fn a_taken_port_is_named_with_its_flag() {
 }
 
 #[tokio::test]
-async fn o3_draining_refuses_new_work_and_lets_open_streams_finish() {
+async fn draining_refuses_new_work_and_lets_open_streams_finish() {
     let engine = ScriptedEngine::stalling_after("a");
     let (server, client) = serve(&engine).await;
     let body = json!({"prompt": "a", "stream": true});
@@ -42,7 +42,7 @@ async fn o3_draining_refuses_new_work_and_lets_open_streams_finish() {
 }
 
 #[tokio::test]
-async fn o3_the_drain_deadline_ends_streams_with_an_error() {
+async fn the_drain_deadline_ends_streams_with_an_error() {
     let (server, client) = listen(&ListenOptions { drain_seconds: 0, ..options() }).await;
     server.open(ScriptedEngine::stalling_after("").service());
     let http = client.post("/v1/completions", &json!({"prompt": "a", "stream": true})).await;
@@ -64,7 +64,7 @@ async fn a_second_signal_ends_the_drain_at_once() {
 }
 
 #[tokio::test]
-async fn o3_a_lame_duck_fails_health_checks_but_still_serves() {
+async fn a_lame_duck_fails_health_checks_but_still_serves() {
     let (server, client) = listen(&ListenOptions { lame_duck_seconds: 600, ..options() }).await;
     server.open(ScriptedEngine::saying("a").service());
     let _stopped = tokio::spawn(server.run_until(stream::iter([()])));
@@ -73,7 +73,7 @@ async fn o3_a_lame_duck_fails_health_checks_but_still_serves() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn o2_an_engine_that_stays_dead_ends_the_server() {
+async fn an_engine_that_stays_dead_ends_the_server() {
     let engine = ScriptedEngine::saying("");
     let (server, _client) = serve(&engine).await;
     let mut stopped = std::pin::pin!(server.run_until(stream::pending()));

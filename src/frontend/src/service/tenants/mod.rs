@@ -17,7 +17,7 @@ use rates::Rates;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-use super::offload::Chores;
+use super::offload::WorkQueues;
 use crate::request::{Share, TenantId};
 use crate::telemetry::{self, DEFAULT_TENANT, Origin};
 
@@ -56,7 +56,7 @@ pub struct Tenant {
     pub is_admin: bool,
     pub share: Share,
     pub rates: Arc<Rates>,
-    pub(super) chores: Chores,
+    pub(super) work_queues: WorkQueues,
 }
 
 pub struct Tenants {
@@ -170,7 +170,7 @@ impl Default for Tenant {
             is_admin: false,
             share,
             rates: Rates::new(rates).into(),
-            chores: Chores::default(),
+            work_queues: WorkQueues::default(),
         }
     }
 }

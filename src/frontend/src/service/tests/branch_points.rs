@@ -29,7 +29,7 @@ async fn prefixes(template: &str, turns: &[(Role, &str)]) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn h2_a_chat_branches_after_its_system_prompt_and_before_the_reply_header() {
+async fn a_chat_branches_after_its_system_prompt_and_before_the_reply_header() {
     let opening = format!("<s>system {RULES}</s><s>user");
     for role in [System, Developer] {
         let found = prefixes(REASONING, &[(role, RULES), (User, "語?")]).await;
@@ -38,7 +38,7 @@ async fn h2_a_chat_branches_after_its_system_prompt_and_before_the_reply_header(
 }
 
 #[tokio::test]
-async fn h2_a_turn_that_rewrites_the_reply_still_passes_through_the_branch_points() {
+async fn a_turn_that_rewrites_the_reply_still_passes_through_the_branch_points() {
     let turns = [(System, RULES), (User, "hi"), (Assistant, "hm</think>yes"), (User, "why")];
     for tokenizer in [byte_level(), sentencepiece()] {
         let files =
@@ -56,27 +56,27 @@ async fn h2_a_turn_that_rewrites_the_reply_still_passes_through_the_branch_point
 }
 
 #[tokio::test]
-async fn h2_a_default_system_prompt_is_a_branch_point_but_a_bare_header_is_not() {
+async fn a_default_system_prompt_is_a_branch_point_but_a_bare_header_is_not() {
     assert_eq!(prefixes(REASONING, &[(User, "a")]).await, ["<s>user a</s>"]);
     let found = prefixes(&format!("{RULES}{REASONING}"), &[(User, "a")]).await;
     assert_eq!(found, [format!("{RULES}<s>user"), format!("{RULES}<s>user a</s>")]);
 }
 
 #[tokio::test]
-async fn h2_a_system_prompt_folded_into_the_users_turn_is_found() {
+async fn a_system_prompt_folded_into_the_users_turn_is_found() {
     let template = "[INST] {{ messages[0].content }} {{ messages[1].content }} [/INST]";
     let found = prefixes(template, &[(System, RULES), (User, "a")]).await;
     assert_eq!(found, [format!("[INST] {RULES}")]);
 }
 
 #[tokio::test]
-async fn h2_a_branch_point_never_splits_a_token() {
+async fn a_branch_point_never_splits_a_token() {
     let template = "{{ messages[0].content }}{{ '<s>' if add_generation_prompt else '</s>' }}";
     assert_eq!(prefixes(template, &[(User, "a")]).await, ["a"]);
 }
 
 #[tokio::test]
-async fn h2_a_template_that_hides_its_boundaries_still_works() {
+async fn a_template_that_hides_its_boundaries_still_works() {
     let template = "{{ messages[0].content if add_generation_prompt else raise_exception('no') }}";
     assert!(prefixes(template, &[(System, RULES), (User, "a")]).await.is_empty());
 }

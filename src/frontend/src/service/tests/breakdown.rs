@@ -5,70 +5,69 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
+use slabserve_engine::{Command, EngineHandle, Inbox};
 
-use super::EngineHandle;
-use super::handle::{Command, Link};
 use crate::request::{Event, Failure, Prompt, ReplyOptions, Token, TokenEvent};
 use crate::service::scripted::LIMITS;
 use crate::service::{Caller, Service, Settings};
 use crate::text::fixtures;
 
 /// Longer than any test, so that only a dead thread can explain a failure.
-const ENDLESS_PATIENCE: Duration = Duration::from_secs(3600);
+const ENDLESS_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[tokio::test]
-async fn o2_a_panic_fails_everything() {
-    check_breakdown(ENDLESS_PATIENCE, "stopped", || panic!("a fault in a step")).await;
+async fn a_panic_fails_everything() {
+    check_breakdown(ENDLESS_TIMEOUT, "stopped", || panic!("a fault in a step")).await;
 }
 
 #[tokio::test]
-async fn o2_an_error_fails_everything() {
-    check_breakdown(ENDLESS_PATIENCE, "stopped", || bail!("the device failed")).await;
+async fn an_error_fails_everything() {
+    check_breakdown(ENDLESS_TIMEOUT, "stopped", || bail!("the device failed")).await;
 }
 
 #[tokio::test]
-async fn o2_a_hang_fails_everything() {
+async fn a_hang_fails_everything() {
     let (_until_the_test_ends, hold) = mpsc::channel::<()>();
     check_breakdown(Duration::from_secs(1), "stuck", move || Ok(hold.recv()?)).await;
 }
 
 #[tokio::test]
-async fn o2_a_breakdown_while_loading_is_the_error_of_starting() {
-    type Body = fn(&mut Link) -> Result<()>;
+async fn a_breakdown_while_loading_is_the_error_of_starting() {
+    type Body = fn(&mut Inbox) -> Result<()>;
     let cases: [(Body, _); _] = [
         (|_| bail!("no such tensor"), "no such tensor"),
         (|_| panic!("a fault in loading"), "panicked"),
         (|_| Ok(()), "before it was ready"),
     ];
     for (body, cause) in cases {
-        let error = EngineHandle::spawn(ENDLESS_PATIENCE, body).await.err().unwrap();
+        let error = EngineHandle::spawn(ENDLESS_TIMEOUT, body).await.err().unwrap();
         assert!(error.to_string().contains(cause), "{error}");
     }
 }
 
 /// The engine breaks with one request running, one queued, and one that it has not yet answered.
 async fn check_breakdown(
-    patience: Duration,
+    timeout: Duration,
     cause: &str,
     fault: impl FnOnce() -> Result<()> + Send + 'static,
 ) {
-    let body = move |link: &mut Link| {
-        link.announce(LIMITS);
-        let mut submissions = std::iter::repeat_with(|| link.commands(true)).flatten();
+    let body = move |inbox: &mut Inbox| {
+        inbox.announce(LIMITS);
+        let mut submissions = std::iter::repeat_with(|| inbox.receive(true)).flatten();
         let mut open = Vec::new();
         for command in submissions.by_ref().take(2) {
-            let Command::Submit(arrival, verdict) = command else { bail!("not a request") };
-            let events = arrival.events;
+            let Command::Submit(request, admitted) = command else { bail!("not a request") };
+            let events = request.events;
             if open.is_empty() {
                 events.send(TokenEvent::Token(Token { id: b'a'.into(), logprobs: None }))?;
             }
             open.push(events);
-            _ = verdict.send(Ok(()));
+            _ = admitted.send(Ok(()));
         }
         let _unanswered = submissions.next();
         fault()
     };
-    let engine = Arc::new(EngineHandle::spawn(patience, body).await.unwrap());
+    let engine = Arc::new(EngineHandle::spawn(timeout, body).await.unwrap());
     let service = Service::new(fixtures::model(&[]), engine.clone(), Settings::default()).unwrap();
     let (caller, options) = (Caller::default(), ReplyOptions::default());
     let ask = || service.generate(&caller, Prompt::Tokens(vec![1]), &options);

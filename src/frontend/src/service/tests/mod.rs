@@ -1,4 +1,5 @@
 mod branch_points;
+mod breakdown;
 mod narrowing;
 mod options;
 
@@ -42,7 +43,7 @@ async fn refusal(service: &Service, prompt: Prompt) -> String {
 }
 
 #[tokio::test]
-async fn t1_chats_and_raw_prompts_get_one_bos_and_id_prompts_none() {
+async fn chats_and_raw_prompts_get_one_bos_and_id_prompts_none() {
     let engine = ScriptedEngine::saying("");
     let cases = [
         (chat("a"), [vec![BOS], ids("[user]a[assistant]")].concat()),
@@ -56,7 +57,7 @@ async fn t1_chats_and_raw_prompts_get_one_bos_and_id_prompts_none() {
 }
 
 #[tokio::test]
-async fn t5_without_a_usable_template_only_chat_is_refused() {
+async fn without_a_usable_template_only_chat_is_refused() {
     let missing = (("tokenizer_config.json", r#"{"eos_token": "</s>"}"#), "no chat template");
     let broken = (("chat_template.jinja", "{% if %}"), "does not compile");
     for (file, reason) in [missing, broken] {
@@ -67,7 +68,7 @@ async fn t5_without_a_usable_template_only_chat_is_refused() {
 }
 
 #[tokio::test]
-async fn t6_a_stop_token_is_counted_but_never_shown() {
+async fn a_stop_token_is_counted_but_never_shown() {
     let files = [("generation_config.json", r#"{"eos_token_id": [40]}"#)];
     let service = ScriptedEngine::saying("a(b").service_with(&files, Settings::default());
     let stopped = complete(&service, text("a"), ReplyOptions::default()).await;
@@ -80,7 +81,7 @@ async fn t6_a_stop_token_is_counted_but_never_shown() {
 }
 
 #[tokio::test]
-async fn s2_a_stop_string_ends_the_reply_and_frees_the_engine() {
+async fn a_stop_string_ends_the_reply_and_frees_the_engine() {
     let engine = ScriptedEngine::stalling_after("ok END! more");
     let done = complete(&engine.service(), text("a"), stopping_at("END!")).await;
     assert_eq!((&*done.output.text, done.ending.reason), ("ok ", FinishReason::Stop));
@@ -89,7 +90,7 @@ async fn s2_a_stop_string_ends_the_reply_and_frees_the_engine() {
 }
 
 #[tokio::test]
-async fn s3_held_text_is_flushed_at_eos_and_at_the_limit() {
+async fn held_text_is_flushed_at_eos_and_at_the_limit() {
     let service = ScriptedEngine::saying("ok EN語").service();
     for (max_tokens, expected) in [(5, "ok EN"), (6, "ok EN\u{fffd}"), (99, "ok EN語")] {
         let options = ReplyOptions { max_tokens: Some(max_tokens), ..stopping_at("EN語!") };
@@ -101,14 +102,14 @@ async fn s3_held_text_is_flushed_at_eos_and_at_the_limit() {
 async fn a_leading_space_continues_a_raw_prompt_but_not_a_chat() {
     let files = [("tokenizer.json", &*sentencepiece().to_string())];
     let hi = model(&files).tokenizer.id_of("▁hi").unwrap();
-    let service = ScriptedEngine::drawing(vec![hi, EOS]).service_with(&files, Settings::default());
+    let service = ScriptedEngine::sampling(vec![hi, EOS]).service_with(&files, Settings::default());
     for (prompt, expected) in [(text("a"), " hi"), (text(""), "hi"), (chat("a"), "hi")] {
         assert_eq!(complete(&service, prompt, ReplyOptions::default()).await.output.text, expected);
     }
 }
 
 #[tokio::test]
-async fn r4_the_context_and_the_servers_cap_always_hold() {
+async fn the_context_and_the_servers_cap_always_hold() {
     let engine = ScriptedEngine::saying(&"x".repeat(200));
     let service = engine.service_with(&[], Settings { max_tokens: Some(9), ..Settings::default() });
     for (prompt_tokens, max_tokens, expected) in
@@ -124,7 +125,7 @@ async fn r4_the_context_and_the_servers_cap_always_hold() {
 }
 
 #[tokio::test]
-async fn r10_a_value_comes_from_the_request_the_flag_then_the_model() {
+async fn a_value_comes_from_the_request_the_flag_then_the_model() {
     let engine = ScriptedEngine::saying("");
     let config =
         r#"{"do_sample": false, "temperature": 0.6, "top_k": -1, "top_p": 0.3, "min_p": 0.3}"#;
@@ -161,7 +162,7 @@ async fn bad_prompts_name_the_field_the_size_and_the_limit() {
 }
 
 #[tokio::test]
-async fn o2_a_stuck_engine_fails_open_replies_and_refuses_new_ones() {
+async fn a_stuck_engine_fails_open_replies_and_refuses_new_ones() {
     let engine = ScriptedEngine::stalling_after("a");
     let service = engine.service();
     let open = start(&service).await;
@@ -172,7 +173,7 @@ async fn o2_a_stuck_engine_fails_open_replies_and_refuses_new_ones() {
 }
 
 #[tokio::test]
-async fn c1_every_ending_is_counted_exactly_once() {
+async fn every_ending_is_counted_exactly_once() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();
     let engine = ScriptedEngine::stalling_after("ab");
@@ -238,7 +239,7 @@ async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn s10_a_reply_that_goes_unread_is_ended_but_one_that_is_awaited_is_not() {
+async fn a_reply_that_goes_unread_is_ended_but_one_that_is_awaited_is_not() {
     let engine = ScriptedEngine::stalling_after("a");
     let service = engine.service().watching_readers(Duration::from_secs(5));
     let mut reply = start(&service).await;
@@ -252,4 +253,15 @@ async fn s10_a_reply_that_goes_unread_is_ended_but_one_that_is_awaited_is_not() 
     engine.latest().await.events.closed().await;
     let failure = reply.complete().await.unwrap_err();
     assert!(failure.to_string().contains("--client-seconds"));
+}
+
+#[tokio::test]
+async fn a_model_that_does_not_generate_refuses_prompts_and_serves_the_rest() {
+    let engine = ScriptedEngine::saying("a");
+    *engine.tasks.lock().unwrap() = Some(&[]);
+    let files = [("generation_config.json", r#"{"do_sample": true, "top_p": 7}"#)];
+    let service = engine.service_with(&files, Settings::default());
+    assert_eq!(refusal(&service, text("a")).await, "model: this model does not generate text");
+    assert_eq!(service.tokenize("ab".into(), false).await.unwrap(), ids("ab"));
+    service.health().unwrap();
 }

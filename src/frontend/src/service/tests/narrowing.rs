@@ -15,7 +15,7 @@ async fn steered(
     wish: &str,
 ) -> String {
     complete(service, prompt, options).await;
-    let mut state = engine.latest().await.request.steering.grammar.unwrap().start();
+    let mut state = engine.latest().await.request.logits_processors.grammar.unwrap().start();
     let tokenizer = &service.text().tokenizer;
     let mut reply = Vec::new();
     for wished in tokenizer.encode(wish, SpecialTokens::AsWritten, usize::MAX).unwrap() {
@@ -88,7 +88,7 @@ async fn harmony_may_choose_its_next_channel_but_not_reason_on() {
 async fn a_budget_that_cannot_be_passed_costs_no_mask() {
     let engine = ScriptedEngine::saying("");
     complete(&engine.service(), chat("a"), ReplyOptions { max_tokens: Some(4), ..budget(4) }).await;
-    assert!(engine.latest().await.request.steering.grammar.is_none());
+    assert!(engine.latest().await.request.logits_processors.grammar.is_none());
 }
 
 #[tokio::test]
@@ -101,6 +101,6 @@ async fn the_models_suppressed_tokens_and_bad_words_are_never_sampled() {
         steered(&service, &engine, text("a"), ReplyOptions::default(), "bcbabc").await,
         "cbac"
     );
-    let biases = engine.latest().await.request.steering.biases;
+    let biases = engine.latest().await.request.logits_processors.biases;
     assert_eq!(*biases, [1, 2].map(|id| (id, f32::NEG_INFINITY)));
 }

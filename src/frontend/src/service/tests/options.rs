@@ -27,7 +27,7 @@ fn calling(reply: &str) -> Service {
 }
 
 #[tokio::test]
-async fn s5_a_finished_call_is_the_reason_unless_the_limit_cuts_the_reply() {
+async fn a_finished_call_is_the_reason_unless_the_limit_cuts_the_reply() {
     let cases = [
         (None, FinishReason::ToolCalls, r#"{"x": 1}"#),
         (Some(42), FinishReason::Length, r#"{"x""#),
@@ -51,7 +51,7 @@ async fn a_single_call_ends_the_reply() {
 }
 
 #[tokio::test]
-async fn s3_text_held_for_a_stop_string_still_passes_through_the_parsers() {
+async fn text_held_for_a_stop_string_still_passes_through_the_parsers() {
     let done = complete(&calling("<think>ok EN"), chat("a"), stopping_at("END!")).await;
     assert_eq!((&*done.output.reasoning, &*done.output.text), ("ok EN", ""));
 }
@@ -105,7 +105,7 @@ async fn no_stop_string_ends_a_reply_before_min_tokens() {
 }
 
 #[tokio::test]
-async fn r7_a_mixed_prompt_gets_bos_only_if_it_starts_with_text() {
+async fn a_mixed_prompt_gets_bos_only_if_it_starts_with_text() {
     let (engine, a, five) = (ScriptedEngine::saying(""), Piece::Text("a".into()), Piece::Token(5));
     for (pieces, expected) in [([&a, &five], vec![BOS, 97, 5]), ([&five, &a], vec![5, 97])] {
         complete(
@@ -119,13 +119,13 @@ async fn r7_a_mixed_prompt_gets_bos_only_if_it_starts_with_text() {
 }
 
 #[tokio::test]
-async fn b6_biases_and_breakers_may_be_strings_or_ids() {
+async fn biases_and_breakers_may_be_strings_or_ids() {
     let engine = ScriptedEngine::saying("");
     let fields = json!({"logit_bias": [["ab", 1], [98, 2]], "dry_multiplier": 1, "dry_sequence_breakers": ["ab", 7]});
     complete(&engine.service(), text("a"), sampling(fields)).await;
-    let steering = engine.latest().await.request.steering;
-    assert_eq!(*steering.biases, [(97, 1.0), (98, 3.0)]);
-    let breakers = steering.breakers.unwrap();
+    let logits_processors = engine.latest().await.request.logits_processors;
+    assert_eq!(*logits_processors.biases, [(97, 1.0), (98, 3.0)]);
+    let breakers = logits_processors.breakers.unwrap();
     assert_eq!(
         [ids("cab"), vec![7], ids("cb"), ids("abc")].map(|it| breakers.end(&it)),
         [true, true, false, false]

@@ -45,8 +45,9 @@ impl ReplyShape {
         prompt: &str,
         has_format: bool,
     ) -> Self {
-        let habits = template.habits();
-        let (syntax, tags) = (habits.syntax, habits.thinking_tags.unwrap_or(ThinkingTags::USUAL));
+        let capabilities = template.capabilities();
+        let (syntax, tags) =
+            (capabilities.syntax, capabilities.thinking_tags.unwrap_or(ThinkingTags::USUAL));
         let last_words = chat.messages.last().filter(|_| chat.ending == ChatEnding::LastWords);
         let last_words = last_words.map_or("", |message| &message.content);
         let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
@@ -57,7 +58,9 @@ impl ReplyShape {
                 _ => Stage::Undecided,
             },
             // A model that has no use for the tag must not escape its grammar through it.
-            Stage::Undecided if (has_format || must_call) && habits.thinking_tags.is_none() => {
+            Stage::Undecided
+                if (has_format || must_call) && capabilities.thinking_tags.is_none() =>
+            {
                 Stage::Answering
             }
             stage => stage,
@@ -77,7 +80,7 @@ impl ReplyShape {
             markers.extend([tags.open, tags.close]);
         }
         // A model that never learnt to call tools never learnt when to stop.
-        let may_not_stop = must_call && !habits.writes_tools;
+        let may_not_stop = must_call && !capabilities.writes_tools;
         Self {
             start: if last_words.is_empty() && !has_format {
                 Start::NewText

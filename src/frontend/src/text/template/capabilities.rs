@@ -7,7 +7,7 @@ use crate::text::reply::{CallSyntax, ThinkingTags};
 pub const SOUGHT: &str = "zqsought";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Habits {
+pub struct TemplateCapabilities {
     pub syntax: CallSyntax,
     /// Set if the model is known to reason.
     pub thinking_tags: Option<ThinkingTags>,
@@ -45,7 +45,7 @@ pub enum PastCalls {
     AsText,
 }
 
-impl Habits {
+impl TemplateCapabilities {
     /// `render` gives nothing for a chat that the template refuses.
     pub fn probe(
         source: &str,
@@ -56,7 +56,7 @@ impl Habits {
             |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
         let all_tags = [ThinkingTags::USUAL, ThinkingTags::MISTRAL];
         let in_tokenizer = || all_tags.into_iter().find(|tags| has_token(tags.open));
-        let mut habits = Self {
+        let mut capabilities = Self {
             syntax: CallSyntax::detect(source, has_token),
             thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
             knows_developer_role: source.contains("'developer'")
@@ -70,46 +70,46 @@ impl Habits {
             writes_results: true,
             past_calls: PastCalls::WithObjects,
         };
-        let shows = |habits: Self, chat: Chat| render(&habits, &chat).contains(SOUGHT);
+        let shows = |capabilities: Self, chat: Chat| render(&capabilities, &chat).contains(SOUGHT);
         let words = || Chat::from(vec![Message::new(Role::User, SOUGHT)]);
-        let in_parts = render(&Self { needs_parts: true, ..habits }, &words());
+        let in_parts = render(&Self { needs_parts: true, ..capabilities }, &words());
         // One that knows only strings prints the list as it is, with its keys.
-        habits.takes_parts = in_parts.contains(SOUGHT)
+        capabilities.takes_parts = in_parts.contains(SOUGHT)
             && !["'type'", "\"type\""].iter().any(|key| in_parts.contains(key));
-        habits.needs_parts = habits.takes_parts && !shows(habits, words());
+        capabilities.needs_parts = capabilities.takes_parts && !shows(capabilities, words());
         let system = vec![Message::new(Role::System, SOUGHT), question()];
-        if !shows(habits, system.into()) {
-            habits.folding = Folding::All;
+        if !shows(capabilities, system.into()) {
+            capabilities.folding = Folding::All;
         }
         let two = vec![
             Message::new(Role::System, "a"),
             Message::new(Role::Developer, SOUGHT),
             question(),
         ];
-        habits.writes_two_instructions = shows(habits, two.into());
-        habits.writes_tools = shows(habits, offering(SOUGHT, vec![question()]));
-        if !habits.writes_tools && habits.syntax != CallSyntax::Harmony {
-            habits.syntax = CallSyntax::Hermes;
+        capabilities.writes_two_instructions = shows(capabilities, two.into());
+        capabilities.writes_tools = shows(capabilities, offering(SOUGHT, vec![question()]));
+        if !capabilities.writes_tools && capabilities.syntax != CallSyntax::Harmony {
+            capabilities.syntax = CallSyntax::Hermes;
         }
-        habits.past_calls = [PastCalls::WithObjects, PastCalls::WithStrings]
+        capabilities.past_calls = [PastCalls::WithObjects, PastCalls::WithStrings]
             .into_iter()
-            .find(|&past_calls| shows(Self { past_calls, ..habits }, exchange(SOUGHT, "")))
+            .find(|&past_calls| shows(Self { past_calls, ..capabilities }, exchange(SOUGHT, "")))
             .unwrap_or(PastCalls::AsText);
         // Many templates print any role, though their model has never seen a tool's turn.
-        let knows_tools = habits.writes_tools || habits.past_calls != PastCalls::AsText;
-        habits.writes_results = knows_tools && shows(habits, exchange("", SOUGHT));
+        let knows_tools = capabilities.writes_tools || capabilities.past_calls != PastCalls::AsText;
+        capabilities.writes_results = knows_tools && shows(capabilities, exchange("", SOUGHT));
 
-        let drops = |habits: Self, chat: Chat| {
-            let text = render(&habits, &chat);
+        let drops = |capabilities: Self, chat: Chat| {
+            let text = render(&capabilities, &chat);
             !text.is_empty() && !text.contains(SOUGHT)
         };
         let mut two_calls = exchange(SOUGHT, "");
         two_calls.messages[1]
             .tool_calls
             .splice(..0, exchange("", "").messages.remove(1).tool_calls);
-        habits.drops_further_calls =
-            habits.past_calls != PastCalls::AsText && drops(habits, two_calls);
-        habits
+        capabilities.drops_further_calls =
+            capabilities.past_calls != PastCalls::AsText && drops(capabilities, two_calls);
+        capabilities
     }
 
     /// Refuses a chat of which the template would leave a call out without a word.

@@ -1,7 +1,7 @@
 //! A model's own Jinja chat template, rendered as transformers renders it.
 
+mod capabilities;
 mod escaping;
-mod habits;
 mod placing;
 mod python;
 mod string_methods;
@@ -14,8 +14,8 @@ use anyhow::Context;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, Value};
 
+pub use capabilities::TemplateCapabilities;
 use escaping::Escaper;
-pub use habits::Habits;
 use placing::place_every_message;
 use python::{python_environment, without_generation_tags};
 
@@ -45,7 +45,7 @@ pub struct RenderedChat {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
-    habits: Habits,
+    capabilities: TemplateCapabilities,
     controls: ControlTokens,
     /// What a reply's text may hold, and so a past one's too. Templates look for these in it.
     reply_markers: Vec<&'static str>,
@@ -66,12 +66,15 @@ impl ChatTemplate {
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template does not compile")?;
-        let habits =
-            Habits::probe(source, &|text| tokenizer.id_of(text).is_some(), |habits, chat| {
-                run(&environment, habits, chat, &chat.messages, true).unwrap_or_default()
-            });
-        let tags = habits.thinking_tags.into_iter().flat_map(|tags| [tags.open, tags.close]);
-        let calls = habits.syntax.markers().iter().copied();
+        let capabilities = TemplateCapabilities::probe(
+            source,
+            &|text| tokenizer.id_of(text).is_some(),
+            |capabilities, chat| {
+                run(&environment, capabilities, chat, &chat.messages, true).unwrap_or_default()
+            },
+        );
+        let tags = capabilities.thinking_tags.into_iter().flat_map(|tags| [tags.open, tags.close]);
+        let calls = capabilities.syntax.markers().iter().copied();
         let controls = ControlTokens::new(tokenizer, |text| {
             source.contains(text)
                 || tags.clone().chain(calls.clone()).chain(turns::RESULT_TAGS).any(|it| it == text)
@@ -79,66 +82,76 @@ impl ChatTemplate {
         })?;
         let shown_calls = calls.filter(|marker| tokenizer.special_id_of(marker).is_none());
         let reply_markers = tags.chain(shown_calls).collect();
-        Ok(Self { environment, source: source.to_owned(), habits, controls, reply_markers })
+        Ok(Self { environment, source: source.to_owned(), capabilities, controls, reply_markers })
     }
 
     pub fn source(&self) -> &str {
         &self.source
     }
 
-    pub(super) fn habits(&self) -> &Habits {
-        &self.habits
+    pub(super) fn capabilities(&self) -> &TemplateCapabilities {
+        &self.capabilities
     }
 
     /// The prompt has every message, and no control token but the template's own.
     pub fn render(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
         self.check_variables(chat)?;
-        self.habits.check(&chat.messages)?;
+        self.capabilities.check(&chat.messages)?;
         let plain = Escaper::default().chat(chat);
-        let habits = place_every_message(self.habits, &plain, |habits, it| self.text(habits, it))?;
-        let text = self.text(&habits, &plain)?;
+        let capabilities = place_every_message(self.capabilities, &plain, |capabilities, it| {
+            self.text(capabilities, it)
+        })?;
+        let text = self.text(&capabilities, &plain)?;
 
         // A break can sway the template's logic, so breaks stay only if they stop a token.
         let tokens = self.controls.spelt_in(&text);
         let with_breaks = |in_prompt| {
             let broken =
                 Escaper::breaking(&self.controls, in_prompt, &self.reply_markers).chat(chat);
-            self.text(&habits, &broken).map(|text| (broken, text))
+            self.text(&capabilities, &broken).map(|text| (broken, text))
         };
         // The template may need a schema's key that is also part of a token's spelling.
         let (broken, broken_text) = with_breaks(&tokens).or_else(|_| with_breaks(&[]))?;
         Ok(if self.controls.spelt_in(&broken_text) == tokens {
-            self.with_boundaries(&habits, &plain, text)
+            self.with_boundaries(&capabilities, &plain, text)
         } else {
-            self.with_boundaries(&habits, &broken, broken_text)
+            self.with_boundaries(&capabilities, &broken, broken_text)
         })
     }
 
     /// For tests of templates that write no messages.
     #[cfg(test)]
     pub(super) fn render_unchecked(&self, chat: &Chat) -> Result<String, Failure> {
-        self.text(&Habits { folding: habits::Folding::None, ..self.habits }, chat)
+        self.text(
+            &TemplateCapabilities { folding: capabilities::Folding::None, ..self.capabilities },
+            chat,
+        )
     }
 
-    fn text(&self, habits: &Habits, chat: &Chat) -> Result<String, Failure> {
+    fn text(&self, capabilities: &TemplateCapabilities, chat: &Chat) -> Result<String, Failure> {
         match (chat.ending, &chat.messages[..]) {
             (ChatEnding::LastWords, [history @ .., last]) => {
-                self.up_to_last_words(habits, chat, history, last)
+                self.up_to_last_words(capabilities, chat, history, last)
             }
             (ending, messages) => {
-                self.run(habits, chat, messages, ending == ChatEnding::ReplyHeader)
+                self.run(capabilities, chat, messages, ending == ChatEnding::ReplyHeader)
             }
         }
     }
 
     /// Templates mark no boundaries, so those are found by rendering two variants of the chat and
     /// seeing where each departs from it. A variant that the template refuses shares no bytes.
-    fn with_boundaries(&self, habits: &Habits, chat: &Chat, text: String) -> RenderedChat {
+    fn with_boundaries(
+        &self,
+        capabilities: &TemplateCapabilities,
+        chat: &Chat,
+        text: String,
+    ) -> RenderedChat {
         let history = match (chat.ending, &chat.messages[..]) {
             (ChatEnding::LastWords, [history @ .., _]) | (_, history) => history,
         };
         let shared_with = |variant: &[Message]| {
-            self.run(habits, chat, variant, false).map_or("", |it| common_prefix(&text, &it))
+            self.run(capabilities, chat, variant, false).map_or("", |it| common_prefix(&text, &it))
         };
         // Whitespace before the user's words may join their first token, which varies.
         let opening_bytes = shared_with(&with_other_user(&chat.messages)).trim_end().len();
@@ -159,13 +172,13 @@ impl ChatTemplate {
 
     fn up_to_last_words(
         &self,
-        habits: &Habits,
+        capabilities: &TemplateCapabilities,
         chat: &Chat,
         history: &[Message],
         last: &Message,
     ) -> Result<String, Failure> {
         let marked = Message { content: last.content.clone() + OTHER_WORDS, ..last.clone() };
-        let mut text = self.run(habits, chat, &[history, &[marked]].concat(), false)?;
+        let mut text = self.run(capabilities, chat, &[history, &[marked]].concat(), false)?;
         let end = text.rfind(OTHER_WORDS).filter(|_| last.tool_calls.is_empty());
         let unfit = || Failure::invalid("messages", "the last message cannot be continued");
         text.truncate(end.ok_or_else(unfit)?);
@@ -174,12 +187,12 @@ impl ChatTemplate {
 
     fn run(
         &self,
-        habits: &Habits,
+        capabilities: &TemplateCapabilities,
         chat: &Chat,
         messages: &[Message],
         opens_reply: bool,
     ) -> Result<String, Failure> {
-        run(&self.environment, habits, chat, messages, opens_reply).map_err(|error| {
+        run(&self.environment, capabilities, chat, messages, opens_reply).map_err(|error| {
             Failure::invalid(
                 "messages",
                 unescape(&format!("refused by the chat template: {error}")),
@@ -191,17 +204,17 @@ impl ChatTemplate {
 /// Renders `messages` with the tools and the variables of `chat`.
 fn run(
     environment: &Environment,
-    habits: &Habits,
+    capabilities: &TemplateCapabilities,
     chat: &Chat,
     messages: &[Message],
     opens_reply: bool,
 ) -> Result<String, Error> {
     // A model that is shown tools calls them, whatever it is told.
     let tools = if chat.tool_choice == ToolChoice::None { &[][..] } else { &chat.tools };
-    let shown = (habits.writes_tools && !tools.is_empty()).then(|| turns::tools(tools));
+    let shown = (capabilities.writes_tools && !tools.is_empty()).then(|| turns::tools(tools));
     let mut variables = chat.template_variables.clone();
     variables.entry("documents").or_insert(().into());
-    variables.insert("messages".into(), turns::turns(habits, messages, tools).into());
+    variables.insert("messages".into(), turns::turns(capabilities, messages, tools).into());
     variables.insert("tools".into(), shown.into());
     variables.insert("add_generation_prompt".into(), opens_reply.into());
     environment.get_template(NAME)?.render(Value::from(Serde(variables)))

@@ -5,26 +5,26 @@
 
 use std::collections::HashSet;
 
-use super::habits::{Folding, Habits, SOUGHT};
+use super::capabilities::{Folding, SOUGHT, TemplateCapabilities};
 use super::turns::TOOLS_INTRODUCTION;
 use crate::request::{Chat, Failure, Message, Role, ToolChoice};
 
-/// `habits`, with as few system turns folded into the user's as will do. If none do, the refusal
+/// `capabilities`, with as few system turns folded into the user's as will do. If none do, the refusal
 /// is that of the chat as it was sent.
 pub fn place_every_message(
-    habits: Habits,
+    capabilities: TemplateCapabilities,
     chat: &Chat,
-    render: impl Fn(&Habits, &Chat) -> Result<String, Failure>,
-) -> Result<Habits, Failure> {
+    render: impl Fn(&TemplateCapabilities, &Chat) -> Result<String, Failure>,
+) -> Result<TemplateCapabilities, Failure> {
     let mut tagged = chat.clone();
     for (index, message) in tagged.messages.iter_mut().enumerate().filter(|(_, it)| has_words(it)) {
         message.content += &format!("{SOUGHT}{index}z");
     }
     let attempt = |folding: Folding| {
-        let habits = Habits { folding, ..habits };
-        check(&habits, chat, &render(&habits, &tagged)?).map(|()| habits)
+        let capabilities = TemplateCapabilities { folding, ..capabilities };
+        check(&capabilities, chat, &render(&capabilities, &tagged)?).map(|()| capabilities)
     };
-    let as_sent = Habits { folding: Folding::None, ..habits };
+    let as_sent = TemplateCapabilities { folding: Folding::None, ..capabilities };
     attempt(Folding::None).or_else(|refusal| {
         let folded = attempt(Folding::Late).or_else(|_| attempt(Folding::All));
         // The template's own refusal may quote a message, so it comes from the chat with no tags.
@@ -39,7 +39,7 @@ fn has_words(message: &Message) -> bool {
     !is_call && !message.content.trim().is_empty()
 }
 
-fn check(habits: &Habits, chat: &Chat, prompt: &str) -> Result<(), Failure> {
+fn check(capabilities: &TemplateCapabilities, chat: &Chat, prompt: &str) -> Result<(), Failure> {
     let tags = prompt.split(SOUGHT).skip(1);
     let shown: HashSet<usize> = tags.filter_map(|it| it.split_once('z')?.0.parse().ok()).collect();
     let mut messages = chat.messages.iter().enumerate();
@@ -48,7 +48,7 @@ fn check(habits: &Habits, chat: &Chat, prompt: &str) -> Result<(), Failure> {
         return Err(Failure::invalid(format!("messages[{index}]"), problem));
     }
     let offers_tools = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-    if offers_tools && !habits.writes_tools && !prompt.contains(TOOLS_INTRODUCTION) {
+    if offers_tools && !capabilities.writes_tools && !prompt.contains(TOOLS_INTRODUCTION) {
         return Err(Failure::invalid("tools", "the chat template has no place for them"));
     }
     Ok(())

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::habits::{Folding, Habits, PastCalls};
+use super::capabilities::{Folding, PastCalls, TemplateCapabilities};
 use crate::request::{Attachment, MediaKind, Message, Role, Tool, ToolCall};
 use crate::text::reply::CallSyntax;
 use crate::text::reply::calls::{CALL_ID_LENGTH, hermes, lfm2};
@@ -24,43 +24,48 @@ pub fn tools(tools: &[Tool]) -> Vec<Value> {
     tools.iter().map(describe).collect()
 }
 
-pub fn turns(habits: &Habits, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
-    let mut messages: Vec<_> = messages.iter().map(|it| adapt(habits, it.clone())).collect();
-    if !habits.writes_two_instructions {
+pub fn turns(
+    capabilities: &TemplateCapabilities,
+    messages: &[Message],
+    tools: &[Tool],
+) -> Vec<Value> {
+    let mut messages: Vec<_> = messages.iter().map(|it| adapt(capabilities, it.clone())).collect();
+    if !capabilities.writes_two_instructions {
         messages =
             messages.chunk_by(|a, b| a.role.instructs() && b.role.instructs()).map(join).collect();
     }
-    if !habits.writes_results {
+    if !capabilities.writes_results {
         messages =
             messages.chunk_by(|a, b| [a.role, b.role] == [Role::Tool; 2]).map(relay).collect();
     }
-    if !habits.writes_tools && !tools.is_empty() {
+    if !capabilities.writes_tools && !tools.is_empty() {
         explain_tools(tools, &mut messages);
     }
-    let unfolded = match habits.folding {
+    let unfolded = match capabilities.folding {
         Folding::None => messages.len(),
         Folding::Late => messages.iter().take_while(|it| it.role.instructs()).count(),
         Folding::All => 0,
     };
     let folded = fold_instructions(messages.split_off(unfolded));
     messages.extend(folded);
-    messages.iter().map(|message| turn(habits, message)).collect()
+    messages.iter().map(|message| turn(capabilities, message)).collect()
 }
 
-fn adapt(habits: &Habits, mut message: Message) -> Message {
+fn adapt(capabilities: &TemplateCapabilities, mut message: Message) -> Message {
     // Many templates skip a role that they do not know, without a word.
-    if message.role == Role::Developer && !habits.knows_developer_role {
+    if message.role == Role::Developer && !capabilities.knows_developer_role {
         message.role = Role::System;
     }
     for call in message.tool_calls.iter_mut().filter(|call| call.arguments.trim().is_empty()) {
         call.arguments = "{}".into();
     }
-    if matches!(habits.syntax, CallSyntax::Mistral(_)) {
+    if matches!(capabilities.syntax, CallSyntax::Mistral(_)) {
         let ids = message.tool_calls.iter_mut().map(|call| &mut call.id);
         ids.chain(&mut message.tool_call_id).for_each(shorten_id);
     }
-    if habits.past_calls == PastCalls::AsText && !message.tool_calls.is_empty() {
-        let write = if habits.syntax == CallSyntax::Lfm2 { lfm2::write } else { hermes::write };
+    if capabilities.past_calls == PastCalls::AsText && !message.tool_calls.is_empty() {
+        let write =
+            if capabilities.syntax == CallSyntax::Lfm2 { lfm2::write } else { hermes::write };
         let gap = if message.content.is_empty() { "" } else { "\n" };
         message.content += &format!("{gap}{}", write(&std::mem::take(&mut message.tool_calls)));
     }
@@ -112,10 +117,13 @@ fn media_of(run: &[Message]) -> Vec<Attachment> {
 }
 
 /// A template that takes no parts gets the marks of the media in its text, and passes them on.
-fn content(habits: &Habits, Message { content, media, role, .. }: &Message) -> Value {
+fn content(
+    capabilities: &TemplateCapabilities,
+    Message { content, media, role, .. }: &Message,
+) -> Value {
     // Qwen's templates read parts only in some roles' turns, but a user's is always among them.
-    let has_media = habits.takes_parts && *role == Role::User && !media.is_empty();
-    if !has_media && !habits.needs_parts {
+    let has_media = capabilities.takes_parts && *role == Role::User && !media.is_empty();
+    if !has_media && !capabilities.needs_parts {
         return content.as_str().into();
     }
     let mut parts = Vec::new();
@@ -148,10 +156,12 @@ fn explain_tools(offered: &[Tool], messages: &mut Vec<Message>) {
 }
 
 /// Templates test whether a key is present, so unset ones are left out.
-fn turn(habits: &Habits, message: &Message) -> Value {
+fn turn(capabilities: &TemplateCapabilities, message: &Message) -> Value {
     let calls = message.tool_calls.iter().map(|call| {
         let arguments = match serde_json::from_str(&call.arguments) {
-            Ok(object) if habits.past_calls == PastCalls::WithObjects => Value::Object(object),
+            Ok(object) if capabilities.past_calls == PastCalls::WithObjects => {
+                Value::Object(object)
+            }
             _ => call.arguments.clone().into(),
         };
         let function = json!({"name": call.name, "arguments": arguments});
@@ -159,10 +169,10 @@ fn turn(habits: &Habits, message: &Message) -> Value {
     });
     // Harmony's template writes the words before a call as reasoning, and refuses to have both.
     let has_preamble = !message.content.is_empty() && !message.tool_calls.is_empty();
-    let has_room_to_think = !has_preamble || habits.syntax != CallSyntax::Harmony;
+    let has_room_to_think = !has_preamble || capabilities.syntax != CallSyntax::Harmony;
     let mut turn = json!({
         "role": message.role,
-        "content": content(habits, message),
+        "content": content(capabilities, message),
         "name": message.name,
         "reasoning_content": message.reasoning,
         "thinking": message.reasoning.as_ref().filter(|_| has_room_to_think),

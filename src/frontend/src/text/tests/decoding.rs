@@ -19,7 +19,7 @@ fn pieces(tokenizer: &Tokenizer, start: Start, ids: &[TokenId]) -> Vec<String> {
 }
 
 #[test]
-fn s1_split_characters_come_out_whole() {
+fn split_characters_come_out_whole() {
     for tokenizer in [load(&byte_level()), load(&sentencepiece())] {
         let ids = ids("🦊語");
         assert_eq!(pieces(&tokenizer, Start::MidText, &ids), ["", "", "", "🦊", "", "", "語", ""]);
@@ -28,7 +28,7 @@ fn s1_split_characters_come_out_whole() {
 }
 
 #[test]
-fn s1_any_bytes_decode_as_they_would_at_once() {
+fn any_bytes_decode_as_they_would_at_once() {
     let tokenizer = load(&byte_level());
     for seed in 0..500 {
         let mut rng = StdRng::seed_from_u64(seed);
@@ -52,6 +52,6 @@ fn sentencepiece_drops_only_the_space_that_it_added() {
 }
 
 #[test]
-fn t8_ids_beyond_the_tokenizer_are_empty() {
+fn ids_beyond_the_tokenizer_are_empty() {
     assert_eq!(pieces(&load(&byte_level()), Start::NewText, &[97, 1010, 98]), ["a", "", "b", ""]);
 }

@@ -13,7 +13,7 @@ fn rendered(files: &[(&str, &str)]) -> String {
 }
 
 #[test]
-fn t5_template_files_have_an_order() {
+fn template_files_have_an_order() {
     let named = json!({"chat_template": [
         {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"},
     ]});
@@ -27,7 +27,7 @@ fn t5_template_files_have_an_order() {
 }
 
 #[test]
-fn t6_eos_is_the_union_of_all_files() {
+fn eos_is_the_union_of_all_files() {
     let model = model(&[
         ("config.json", r#"{"eos_token_id": 2, "text_config": {"eos_token_id": [7]}}"#),
         ("generation_config.json", r#"{"eos_token_id": [2, 40]}"#),
@@ -36,7 +36,7 @@ fn t6_eos_is_the_union_of_all_files() {
 }
 
 #[test]
-fn t7_truncation_and_padding_in_the_file_are_ignored() {
+fn truncation_and_padding_in_the_file_are_ignored() {
     let mut json = byte_level();
     json["truncation"] = json!({"max_length": 64, "strategy": "LongestFirst", "stride": 0});
     json["padding"] = json!({"strategy": {"Fixed": 300}, "direction": "Right",
@@ -57,7 +57,7 @@ fn byte_order_marks_and_crlf_are_read() {
 }
 
 #[test]
-fn k6_a_model_with_infinity_in_its_config_loads() {
+fn a_model_with_infinity_in_its_config_loads() {
     for limit in ["Infinity", "-Infinity", "NaN", r#"{"__float__": "Infinity"}"#] {
         let config = format!(r#"{{"time_step_limit": [0.0, {limit}], "eos_token_id": 7}}"#);
         assert_eq!(model(&[("config.json", &config)]).eos_tokens, [7, EOS]);
@@ -97,7 +97,7 @@ fn integers_in_the_generation_config_may_be_whole_floats() {
 }
 
 #[test]
-fn t5_an_empty_template_is_no_template() {
+fn an_empty_template_is_no_template() {
     let empty = ("chat_template.jinja", "\n");
     assert_eq!(rendered(&[empty]), "<s>[user]hi[assistant]");
     let model = model(&[empty, ("tokenizer_config.json", r#"{"chat_template": ""}"#)]);

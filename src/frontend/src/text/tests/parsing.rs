@@ -26,7 +26,7 @@ fn every_syntax_gives_the_same_call() {
 }
 
 #[test]
-fn s9_parallel_calls_have_their_own_index_and_id() {
+fn parallel_calls_have_their_own_index_and_id() {
     let reply =
         format!("Looking.\n{}\n<tool_call>{{\"name\": \"now\"}}</tool_call>\n", HERMES.call);
     let output = read(&HERMES, &offering(ToolChoice::Auto), &reply);
@@ -70,7 +70,7 @@ fn python_literals_become_json() {
 }
 
 #[test]
-fn s11_the_prompt_decides_whether_a_reply_starts_as_reasoning() {
+fn the_prompt_decides_whether_a_reply_starts_as_reasoning() {
     let cases = [
         ("<think>\n", "hm</think>Yes", "hm", "Yes"),
         ("<think>\n", "hm, <think> and", "hm, <think> and", ""),

@@ -12,21 +12,21 @@ fn run(stops: &[impl ToString], pieces: &[impl AsRef<str>]) -> (Vec<String>, boo
 }
 
 #[test]
-fn s2_stop_string_across_tokens() {
+fn stop_string_across_tokens() {
     let (released, stopped) = run(&["END!"], &["ok E", "ND", "! more", "late"]);
     assert_eq!(released, ["ok ", "", "", "", ""]);
     assert!(stopped);
 }
 
 #[test]
-fn s3_only_a_possible_start_is_held_and_never_lost() {
+fn only_a_possible_start_is_held_and_never_lost() {
     assert_eq!(run(&["END!"], &["ok E", "N"]).0, ["ok ", "", "EN"]);
     assert_eq!(run(&["END!"], &["EN", "EN", "d"]).0, ["", "EN", "ENd", ""]);
     assert_eq!(run(&["\n"], &["!\n"]).0, ["!", ""]);
 }
 
 #[test]
-fn r5_an_empty_stop_never_matches() {
+fn an_empty_stop_never_matches() {
     assert_eq!(run(&[""], &["a"]), (vec!["a".into(), String::new()], false));
 }
 
@@ -49,7 +49,7 @@ fn letter_by_letter(stops: &[String], text: &str) -> (String, bool) {
 }
 
 #[test]
-fn s2_any_split_gives_the_same_result() {
+fn any_split_gives_the_same_result() {
     for seed in 0..5000 {
         let mut rng = StdRng::seed_from_u64(seed);
         let mut word = |lengths: std::ops::Range<usize>| -> String {

@@ -15,7 +15,7 @@ fn check(cases: &[(&str, &str)]) {
 }
 
 #[test]
-fn t2_python_style_jinja() {
+fn python_style_jinja() {
     check(&[
         ("{{ 'yes' if messages[0].content.startswith('h') }}", "yes"),
         ("{{ 'a</think>\n\nb'.split('</think>')[-1].lstrip('\n') }}", "b"),
@@ -36,7 +36,7 @@ fn t2_python_style_jinja() {
 }
 
 #[test]
-fn t3_tojson_is_pythons() {
+fn tojson_is_pythons() {
     let cases = [
         ("", r#"{"z": "é<🦊", "a": [1.0, {}]}"#),
         ("ensure_ascii=true", r#"{"z": "\u00e9<\ud83e\udd8a", "a": [1.0, {}]}"#),
@@ -52,7 +52,7 @@ fn t3_tojson_is_pythons() {
 }
 
 #[test]
-fn r3_developer_becomes_system_unless_the_template_knows_it() {
+fn developer_becomes_system_unless_the_template_knows_it() {
     assert_eq!(render("{{ messages[0].role }}", &[Role::Developer]).unwrap(), "system");
     assert_eq!(
         render("{{ messages[0].role == 'developer' }}", &[Role::Developer]).unwrap(),
@@ -61,7 +61,7 @@ fn r3_developer_becomes_system_unless_the_template_knows_it() {
 }
 
 #[test]
-fn r3_a_refusal_carries_the_templates_message() {
+fn a_refusal_carries_the_templates_message() {
     let source =
         "{% if messages[1].role == 'system' %}{{ raise_exception('too late') }}{% endif %}";
     let failure = render(source, &[Role::User, Role::System]).unwrap_err();
@@ -69,13 +69,13 @@ fn r3_a_refusal_carries_the_templates_message() {
 }
 
 #[test]
-fn t3_tojson_spells_floats_as_python_does() {
+fn tojson_spells_floats_as_python_does() {
     let floats = "[1e-05, -1.5e-07, 0.0001, 1000000000000000.0, 1e+16, 1e+100, 0.0, 3]";
     check(&[(&format!("{{{{ {floats} | tojson }}}}"), floats)]);
 }
 
 #[test]
-fn t2_pythons_string_methods() {
+fn pythons_string_methods() {
     let cases = [
         ("'a.b.c'.rsplit('.', 1)", r#"["a.b", "c"]"#),
         ("'a..b'.rsplit('.')", r#"["a", "", "b"]"#),

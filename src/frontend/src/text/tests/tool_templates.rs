@@ -30,7 +30,7 @@ fn over_calls(body: &str) -> String {
 }
 
 #[test]
-fn t4_a_template_gets_past_arguments_in_the_form_that_it_wants() {
+fn a_template_gets_past_arguments_in_the_form_that_it_wants() {
     let render = |source: &str, chat: &Chat| compile(source).render_unchecked(chat);
     let as_object = over_calls("{{ c.function.arguments | tojson }}");
     assert_eq!(render(&as_object, &after_a_call(r#"{"n":4}"#)).unwrap(), r#"{"n": 4}"#);
@@ -88,7 +88,7 @@ fn variables_reach_the_template_but_cannot_replace_its_own() {
 }
 
 #[test]
-fn r3_what_a_template_would_leave_out_is_joined_or_refused() {
+fn what_a_template_would_leave_out_is_joined_or_refused() {
     let source = "{{ messages[0].content }}|{% for m in messages[1:] if not m.role == 'system' %}\
                   {{ m.content }}{{ m.tool_calls[0] if m.tool_calls }}{% endfor %}";
     let chat =

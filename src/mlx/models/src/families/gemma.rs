@@ -9,7 +9,9 @@ use slabserve_kernels::Activation;
 use super::decoder_config::DecoderConfig;
 use crate::Decoder;
 use crate::config::{ModelConfig, Positive, Size};
-use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, curve_named, patterned_windows};
+use crate::layers::{
+    AttentionConfig, Mlp, Rotary, SelfAttention, activation_fn, patterned_windows,
+};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -79,7 +81,8 @@ fn build(
         fields.use_bidirectional_attention != Some(true),
         "use_bidirectional_attention is for embeddings, which are not supported"
     );
-    let curve = curve_named(fields.hidden_activation.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
+    let function =
+        activation_fn(fields.hidden_activation.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
     let windows = patterned_windows(config, decoder.layers, default_pattern)?;
     attention.spec.scale = fields.query_pre_attn_scalar.0.sqrt().recip();
     decoder.find_text_model(weights);
@@ -90,7 +93,7 @@ fn build(
         let block = weights.at(&decoder.names.layers).at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
         let sizes = [decoder.hidden, fields.intermediate_size.0];
-        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, curve, false)?;
+        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, function, false)?;
         Ok([
             decoder.sandwich(&block, ["input_layernorm", "post_attention_layernorm"], self_attn)?,
             decoder.sandwich(

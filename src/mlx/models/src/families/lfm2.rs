@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use slabserve_kernels::Curve;
+use slabserve_kernels::ActivationFn;
 
 use super::decoder_config::DecoderConfig;
 use crate::Decoder;
@@ -64,7 +64,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
         let (names, sizes) = (["w1", "w3", "w2"], [decoder.hidden, width]);
-        let mlp = Mlp::gated(&block.at("feed_forward"), names, sizes, Curve::Silu, false)?;
+        let mlp = Mlp::gated(&block.at("feed_forward"), names, sizes, ActivationFn::Silu, false)?;
         Ok([
             decoder.branch(&block, "operator_norm", mixer)?,
             decoder.branch(&block, "ffn_norm", Box::new(mlp))?,

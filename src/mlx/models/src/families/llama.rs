@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::Deserialize;
-use slabserve_kernels::Curve;
+use slabserve_kernels::ActivationFn;
 
 use super::decoder_config::DecoderConfig;
 use crate::Decoder;
@@ -51,7 +51,8 @@ impl Llama {
             let self_attn =
                 SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
             let (sizes, biased) = ([decoder.hidden, width], mlp_bias == Some(true));
-            let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, Curve::Silu, biased)?;
+            let mlp =
+                Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, ActivationFn::Silu, biased)?;
             decoder.block(&block, self_attn, Box::new(mlp))
         })
     }

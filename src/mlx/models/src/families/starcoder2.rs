@@ -7,7 +7,7 @@ use serde_json::json;
 use super::decoder_config::{DecoderConfig, NormKind};
 use crate::Decoder;
 use crate::config::{Epsilon, ModelConfig, Size};
-use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, curve_named, sliding_windows};
+use crate::layers::{AttentionConfig, Mlp, Rotary, SelfAttention, activation_fn, sliding_windows};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -27,7 +27,8 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         config.parse()?;
     let mut decoder = DecoderConfig::of_any_activation(config, 4096)?;
     (decoder.norm, decoder.eps) = (NormKind::Layer { biased: true }, norm_epsilon.0);
-    let (curve, windows) = (curve_named(&hidden_act)?, sliding_windows(config, decoder.layers, 0)?);
+    let (function, windows) =
+        (activation_fn(&hidden_act)?, sliding_windows(config, decoder.layers, 0)?);
     let mut attention = AttentionConfig::read(config, None)?;
     (attention.qkv_bias, attention.o_bias) = (use_bias, use_bias);
 
@@ -36,7 +37,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         let block = weights.at("model.layers").at(index);
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
         let sizes = [decoder.hidden, width, decoder.hidden];
-        let mlp = Mlp::plain(&block.at("mlp"), ["c_fc", "c_proj"], sizes, curve, use_bias)?;
+        let mlp = Mlp::plain(&block.at("mlp"), ["c_fc", "c_proj"], sizes, function, use_bias)?;
         decoder.block(&block, self_attn, Box::new(mlp))
     })
 }

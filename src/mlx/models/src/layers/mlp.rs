@@ -1,6 +1,6 @@
 use anyhow::{Result, bail};
 use mlx_rs::Array;
-use slabserve_kernels::{Activation, AdapterChoices, Curve, Gate};
+use slabserve_kernels::{Activation, ActivationFn, ActivationOp, AdapterChoices};
 
 use super::Linear;
 use crate::decoder::{ForwardContext, Layer};
@@ -9,7 +9,7 @@ use crate::weights::{Projection, Weights};
 /// Computes `down(activation(up(x)))`. It keeps no state, so vision encoders use it too.
 pub struct Mlp {
     up_proj: Linear,
-    activation: Box<dyn Gate>,
+    activation: Box<dyn ActivationOp>,
     down_proj: Linear,
 }
 
@@ -35,12 +35,12 @@ impl Mlp {
         weights: &Weights,
         [up, down]: [&str; 2],
         [inputs, width, outputs]: [usize; 3],
-        curve: Curve,
+        function: ActivationFn,
         biased: bool,
     ) -> Result<Self> {
         let up = weights.projection(up, [width, inputs], biased)?;
         let down = weights.projection(down, [outputs, width], biased)?;
-        Self::new(weights, &[up], Activation::Plain(curve), down)
+        Self::new(weights, &[up], Activation::Plain(function), down)
     }
 
     /// Loads an MLP that computes `down(activation(gate(x)) * up(x))`.
@@ -48,18 +48,18 @@ impl Mlp {
         weights: &Weights,
         [gate, up, down]: [&str; 3],
         [hidden, width]: [usize; 2],
-        curve: Curve,
+        function: ActivationFn,
         biased: bool,
     ) -> Result<Self> {
         let widen = |name| weights.projection(name, [width, hidden], biased);
         let gate_and_up = [widen(gate)?, widen(up)?];
         let down = weights.projection(down, [hidden, width], biased)?;
-        Self::new(weights, &gate_and_up, Activation::Gated(curve), down)
+        Self::new(weights, &gate_and_up, Activation::Gated(function), down)
     }
 
     /// Loads Llama's MLP, which is gated by SiLU and has no biases.
     pub fn swiglu(weights: &Weights, sizes: [usize; 2]) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(Self::gated(weights, Self::GATED_NAMES, sizes, Curve::Silu, false)?))
+        Ok(Box::new(Self::gated(weights, Self::GATED_NAMES, sizes, ActivationFn::Silu, false)?))
     }
 
     /// Loads an MLP gated by SiLU whose gate and up projections are stored as one matrix.
@@ -88,11 +88,11 @@ impl Mlp {
 }
 
 /// Returns the activation function that a config's `hidden_act` names.
-pub fn curve_named(name: &str) -> Result<Curve> {
+pub fn activation_fn(name: &str) -> Result<ActivationFn> {
     Ok(match name {
-        "silu" | "swish" => Curve::Silu,
-        "gelu" => Curve::Gelu,
-        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Curve::GeluTanh,
+        "silu" | "swish" => ActivationFn::Silu,
+        "gelu" => ActivationFn::Gelu,
+        "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => ActivationFn::GeluTanh,
         _ => bail!("the activation {name:?} is not supported"),
     })
 }

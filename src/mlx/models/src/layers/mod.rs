@@ -24,7 +24,7 @@ pub use kinds::{LayerKind, layers_of_kind, patterned_windows, sliding_windows};
 pub use latent_attention::{LatentAttention, LatentConfig};
 pub use linear::Linear;
 pub use mamba::{MambaConfig, load_mamba};
-pub use mlp::{Mlp, curve_named};
+pub use mlp::{Mlp, activation_fn};
 pub use moe::{MoeConfig, SparseLayers, SparseMoe};
 pub use mrope::MropeSections;
 pub use qkv::QkForm;

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{AdapterChoices, Gate, LowRank, Matrix, Scale};
+use slabserve_kernels::{ActivationOp, AdapterChoices, LowRank, Matrix, Scale};
 
 use crate::weights::Weights;
 
@@ -10,7 +10,7 @@ pub struct EmbeddingAndHead {
     pub hidden: usize,
     pub embedding_scale: Scale,
     pub logit_scale: Scale,
-    pub logit_cap: Option<Box<dyn Gate>>,
+    pub logit_cap: Option<Box<dyn ActivationOp>>,
     embedding: Box<dyn Matrix>,
     /// `None` if the head is tied to the embedding.
     head: Option<Box<dyn Matrix>>,

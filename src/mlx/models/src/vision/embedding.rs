@@ -5,12 +5,12 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 use slabserve_kernels::{Backend, Matrix, Tensor};
 
-use super::{Geometry, Picture};
+use super::{Image, PatchGeometry};
 use crate::weights::{Projection, Weights};
 
 pub struct PatchEmbedding {
     backend: Backend,
-    geometry: Geometry,
+    geometry: PatchGeometry,
     kernel: Box<dyn Matrix>,
     /// Whether the kernel has its channels first, as in PyTorch. MLX has them last.
     is_planar: bool,
@@ -22,7 +22,7 @@ impl PatchEmbedding {
     /// `extent` is the kernel's size in each direction.
     pub fn load(
         conv: &Weights,
-        geometry: Geometry,
+        geometry: PatchGeometry,
         hidden: usize,
         extent: &[usize],
         biased: bool,
@@ -52,18 +52,18 @@ impl PatchEmbedding {
     }
 
     /// Returns `[patches, hidden]` for the patches at these rows and columns.
-    pub fn apply(&self, picture: &Picture, patches: &[[usize; 2]]) -> Result<Array> {
-        let Geometry { patch, frames, merge } = self.geometry;
-        let (bytes, pixels) = (self.cut(picture, patches), frames * patch * patch);
+    pub fn apply(&self, image: &Image, patches: &[[usize; 2]]) -> Result<Array> {
+        let PatchGeometry { patch, frames, merge } = self.geometry;
+        let (bytes, pixels) = (self.cut(image, patches), frames * patch * patch);
         let mut x = self.kernel.apply(&self.backend.pixels(
             &bytes,
             pixels,
-            picture.colours,
+            image.colours,
             self.is_planar,
         )?)?;
         let Some((table, side)) = &self.positions else { return Ok(x) };
 
-        let (dtype, extent) = (x.dtype(), self.geometry.grid(picture).map(|tokens| tokens * merge));
+        let (dtype, extent) = (x.dtype(), self.geometry.grid(image).map(|tokens| tokens * merge));
         for corner in [[0, 0], [0, 1], [1, 0], [1, 1]] {
             let entry = |patch: &[usize; 2]| {
                 let [(row, down), (column, across)] =
@@ -81,14 +81,14 @@ impl PatchEmbedding {
     }
 
     /// Copies out the pixels of these patches, as `[patches, frames, rows, columns, 3]`.
-    fn cut(&self, picture: &Picture, patches: &[[usize; 2]]) -> Vec<u8> {
-        let Geometry { patch, frames, .. } = self.geometry;
+    fn cut(&self, image: &Image, patches: &[[usize; 2]]) -> Vec<u8> {
+        let PatchGeometry { patch, frames, .. } = self.geometry;
         let mut bytes = Vec::with_capacity(patches.len() * frames * patch * patch * 3);
         for [row, column] in patches {
-            for frame in (0..frames).map(|at| &picture.frames[at.min(picture.frames.len() - 1)]) {
+            for frame in (0..frames).map(|at| &image.frames[at.min(image.frames.len() - 1)]) {
                 for y in row * patch..(row + 1) * patch {
                     bytes.extend_from_slice(
-                        &frame[(y * picture.width + column * patch) * 3..][..patch * 3],
+                        &frame[(y * image.width + column * patch) * 3..][..patch * 3],
                     );
                 }
             }

@@ -12,10 +12,10 @@ use mlx_rs::{Array, ops, transforms};
 use slabserve_kernels::{Backend, Prepared};
 
 use super::layout::PatchLayout;
-use super::{Picture, VisionTower};
+use super::{Image, VisionTower};
 
 pub struct ImageEncoding {
-    picture: Arc<Picture>,
+    image: Arc<Image>,
     layout: PatchLayout,
     rotations: Array,
     chunks: Vec<Chunk>,
@@ -38,14 +38,14 @@ impl ImageEncoding {
     /// `max_work`.
     pub fn new(
         tower: &VisionTower,
-        picture: Arc<Picture>,
+        image: Arc<Image>,
         max_patches: usize,
         max_work: u64,
     ) -> Result<Self> {
-        let grid @ [rows, columns] = tower.geometry.grid(&picture);
-        let is_whole = |frame: &Vec<u8>| frame.len() == picture.width * picture.height * 3;
+        let grid @ [rows, columns] = tower.geometry.grid(&image);
+        let is_whole = |frame: &Vec<u8>| frame.len() == image.width * image.height * 3;
         let is_sound =
-            rows * columns > 0 && !picture.frames.is_empty() && picture.frames.iter().all(is_whole);
+            rows * columns > 0 && !image.frames.is_empty() && image.frames.iter().all(is_whole);
         ensure!(is_sound, "a picture is empty or lacks pixels");
         let (layout, tokens) =
             (PatchLayout::new(tower.geometry, grid, tower.window), rows * columns);
@@ -64,7 +64,7 @@ impl ImageEncoding {
         let positions = Vec::from_iter(layout.patches(0..tokens).into_iter().map(position));
         let (rotations, chunks) =
             (tower.rope.rotations_at(&positions)?, (0..count).map(chunk).collect());
-        Ok(Self { picture, layout, rotations, chunks, prepared: None, passes: 0, work_done: 0 })
+        Ok(Self { image, layout, rotations, chunks, prepared: None, passes: 0, work_done: 0 })
     }
 
     /// Queues passes until `work` of [`VisionTower::work`] is under way. After the last pass,
@@ -124,7 +124,7 @@ impl ImageEncoding {
                 );
                 x
             }
-            _ => tower.embedding.apply(&self.picture, &self.layout.patches(tokens.clone()))?,
+            _ => tower.embedding.apply(&self.image, &self.layout.patches(tokens.clone()))?,
         };
         match tower.blocks.get(stage) {
             Some(next) => {
@@ -149,22 +149,23 @@ impl ImageEncoding {
 mod tests {
     use std::path::Path;
 
-    use slabserve_kernels::{Device, Float, Settings};
+    use slabserve_kernels::{BackendConfig, Device, Float};
 
     use super::*;
     use crate::ModelLoader;
 
     #[test]
     fn every_pass_counts_as_work_so_a_slice_can_end_after_any() -> Result<()> {
-        let settings = Settings { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
+        let settings =
+            BackendConfig { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
         let backend = Backend::open(settings)?;
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/fixtures");
         let model = ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
         let tower = model.tower.unwrap();
         let side = 4 * tower.geometry.side();
         let frames = vec![vec![0; side * side * 3]];
-        let picture = Picture { width: side, height: side, frames, colours: [[0.5; 3]; 2] };
-        let mut encoding = ImageEncoding::new(&tower, picture.into(), 16, u64::MAX)?;
+        let image = Image { width: side, height: side, frames, colours: [[0.5; 3]; 2] };
+        let mut encoding = ImageEncoding::new(&tower, image.into(), 16, u64::MAX)?;
 
         for passes in 1.. {
             let levels = encoding.advance(&tower, &backend, encoding.work_done + 1)?;

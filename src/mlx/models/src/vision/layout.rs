@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use slabserve_kernels::Run;
 
-use super::Geometry;
+use super::PatchGeometry;
 
 pub struct PatchLayout {
-    geometry: Geometry,
+    geometry: PatchGeometry,
     /// Rows and columns of tokens.
     pub grid: [usize; 2],
     /// The row and column of each token, in the encoder's order.
@@ -19,7 +19,7 @@ pub struct PatchLayout {
 
 impl PatchLayout {
     pub fn new(
-        geometry: Geometry,
+        geometry: PatchGeometry,
         grid @ [rows, columns]: [usize; 2],
         window: Option<usize>,
     ) -> Self {

@@ -12,6 +12,7 @@ use anyhow::Result;
 use embedding::PatchEmbedding;
 pub use encoding::ImageEncoding;
 use mlx_rs::Array;
+use slabserve_core::{Image, PatchGeometry};
 use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
 
 use crate::layers::Mlp;
@@ -23,29 +24,8 @@ pub(crate) fn is_in_tower(path: &str) -> bool {
     path.split('.').any(|part| TOWERS.contains(&part))
 }
 
-/// What one run of the tower sees, already resized. Plain data, for any thread.
-#[derive(Debug, PartialEq)]
-pub struct Picture {
-    pub width: usize,
-    pub height: usize,
-    /// Rows of 8-bit RGB. The last frame is repeated up to [`Geometry::frames`].
-    pub frames: Vec<Vec<u8>>,
-    /// Each channel's mean and then its deviation, on a scale of 0 to 1.
-    pub colours: [[f32; 3]; 2],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Geometry {
-    /// The side of a patch, in pixels.
-    pub patch: usize,
-    /// The side of a token, in patches.
-    pub merge: usize,
-    /// The depth of a patch, in frames.
-    pub frames: usize,
-}
-
 pub struct VisionTower {
-    pub geometry: Geometry,
+    pub geometry: PatchGeometry,
     /// The number of tokens in every image, if the encoder takes only one size.
     pub tile_tokens: Option<usize>,
     hidden: usize,
@@ -108,22 +88,6 @@ impl PatchMerger {
             Projector::Linear(matrix) => matrix.apply(&merged),
             Projector::Mlp(mlp) => mlp.apply(&merged),
         }
-    }
-}
-
-impl Geometry {
-    /// The side of a token, in pixels.
-    pub fn side(self) -> usize {
-        self.patch * self.merge
-    }
-
-    /// The rows and columns of tokens. Pixels past the last whole token are not seen.
-    pub fn grid(self, picture: &Picture) -> [usize; 2] {
-        [picture.height / self.side(), picture.width / self.side()]
-    }
-
-    fn patches_per_token(self) -> usize {
-        self.merge * self.merge
     }
 }
 

@@ -3,12 +3,12 @@
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use slabserve_kernels::{Curve, PatchSpec};
+use slabserve_kernels::{ActivationFn, PatchSpec};
 
 use super::embedding::PatchEmbedding;
-use super::{Geometry, PatchMerger, Projector, VisionBlock, VisionTower};
+use super::{PatchGeometry, PatchMerger, Projector, VisionBlock, VisionTower};
 use crate::config::{ModelConfig, Size};
-use crate::layers::{Mlp, curve_named};
+use crate::layers::{Mlp, activation_fn};
 use crate::weights::Weights;
 
 const EPS: f32 = 1e-6;
@@ -41,7 +41,7 @@ struct RopeFields {
 struct CommonConfig<'a> {
     fields: Fields,
     weights: Weights<'a>,
-    geometry: Geometry,
+    geometry: PatchGeometry,
     spec: PatchSpec,
     hidden: usize,
     /// The width of all the patches of one token, side by side.
@@ -53,9 +53,9 @@ struct CommonConfig<'a> {
 pub fn load_qwen2_5(config: &ModelConfig, weights: &Weights) -> Result<Option<VisionTower>> {
     let Some(common) = CommonConfig::read(config, weights, 14)? else { return Ok(None) };
     let CommonConfig { ref fields, ref weights, hidden, merged, outputs, .. } = common;
-    let (width, curve) = (
+    let (width, function) = (
         or(fields.intermediate_size, 3420),
-        curve_named(fields.hidden_act.as_deref().unwrap_or("silu"))?,
+        activation_fn(fields.hidden_act.as_deref().unwrap_or("silu"))?,
     );
     let window = or(fields.window_size, 112) / common.geometry.side();
     ensure!(window > 0, "vision_config's window_size is less than one token");
@@ -64,14 +64,14 @@ pub fn load_qwen2_5(config: &ModelConfig, weights: &Weights) -> Result<Option<Vi
     let block = |index: usize| {
         let block = weights.at("blocks").at(index);
         let norms = [block.rms_norm("norm1", hidden, EPS)?, block.rms_norm("norm2", hidden, EPS)?];
-        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, [hidden, width], curve, true)?;
+        let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, [hidden, width], function, true)?;
         Ok(VisionBlock { is_windowed: !full.contains(&index), ..common.block(&block, norms, mlp)? })
     };
     let mlp = Mlp::plain(
         &weights.at("merger.mlp"),
         ["0", "2"],
         [merged, merged, outputs],
-        Curve::Gelu,
+        ActivationFn::Gelu,
         true,
     )?;
     let merger = PatchMerger {
@@ -94,9 +94,9 @@ pub fn load_qwen3(
     const MLP: [&str; 2] = ["linear_fc1", "linear_fc2"];
     let Some(common) = CommonConfig::read(config, weights, 16)? else { return Ok(None) };
     let CommonConfig { ref fields, ref weights, hidden, merged, outputs, .. } = common;
-    let (width, curve) = (
+    let (width, function) = (
         or(fields.intermediate_size, 4304),
-        curve_named(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?,
+        activation_fn(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?,
     );
     let deepstack_indexes = fields
         .deepstack_visual_indexes
@@ -105,7 +105,7 @@ pub fn load_qwen3(
         .unwrap_or(default_indexes);
 
     let merger = |weights: Weights, norm_width| {
-        let mlp = Mlp::plain(&weights, MLP, [merged, merged, outputs], Curve::Gelu, true)?;
+        let mlp = Mlp::plain(&weights, MLP, [merged, merged, outputs], ActivationFn::Gelu, true)?;
         anyhow::Ok(PatchMerger {
             norm: weights.layer_norm("norm", norm_width, EPS, true)?,
             norm_width,
@@ -115,7 +115,7 @@ pub fn load_qwen3(
     let block = |index: usize| {
         let block = weights.at("blocks").at(index);
         let norm = |name| block.layer_norm(name, hidden, EPS, true);
-        let mlp = Mlp::plain(&block.at("mlp"), MLP, [hidden, width, hidden], curve, true)?;
+        let mlp = Mlp::plain(&block.at("mlp"), MLP, [hidden, width, hidden], function, true)?;
         let deepstack = deepstack_indexes.iter().position(|&after| after == index);
         let deepstack = deepstack
             .map(|deepstack| merger(weights.at("deepstack_merger_list").at(deepstack), merged));
@@ -150,7 +150,7 @@ impl<'a> CommonConfig<'a> {
             hidden.is_multiple_of(4 * heads),
             "vision_config's hidden_size must be a multiple of four times num_heads"
         );
-        let geometry = Geometry {
+        let geometry = PatchGeometry {
             patch: or(fields.patch_size, default_patch),
             merge: or(fields.spatial_merge_size, 2),
             frames: or(fields.temporal_patch_size, 2),
@@ -167,7 +167,7 @@ impl<'a> CommonConfig<'a> {
     }
 
     fn embedding(&self, biased: bool) -> Result<PatchEmbedding> {
-        let Geometry { patch, frames, .. } = self.geometry;
+        let PatchGeometry { patch, frames, .. } = self.geometry;
         PatchEmbedding::load(
             &self.weights.at("patch_embed.proj"),
             self.geometry,

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use slabserve_kernels::PatchSpec;
 
 use super::embedding::PatchEmbedding;
-use super::{Geometry, PatchMerger, Projector, VisionBlock, VisionTower};
+use super::{PatchGeometry, PatchMerger, Projector, VisionBlock, VisionTower};
 use crate::config::{Epsilon, ModelConfig, Size};
-use crate::layers::{Mlp, Rotary, curve_named};
+use crate::layers::{Mlp, Rotary, activation_fn};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -58,10 +58,10 @@ pub fn load(
         side > 0 && side.is_multiple_of(merge),
         "scale_factor does not divide an image's patches"
     );
-    let curve = curve_named(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
+    let function = activation_fn(fields.hidden_act.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
     let eps = fields.layer_norm_eps.map_or(1e-6, |eps| eps.0);
 
-    let geometry = Geometry { patch, merge, frames: 1 };
+    let geometry = PatchGeometry { patch, merge, frames: 1 };
     let block = |index: usize| {
         let block = tower.at("encoder.layers").at(index);
         let project = |name| block.at("self_attn").projection(name, [hidden, hidden], true);
@@ -80,7 +80,7 @@ pub fn load(
                 &block.at("mlp"),
                 ["fc1", "fc2"],
                 [hidden, width, hidden],
-                curve,
+                function,
                 true,
             )?,
             deepstack: None,

@@ -26,21 +26,21 @@ pub enum ResponseEvent {
     #[serde(rename = "response.output_item.added")]
     ItemAdded { output_index: usize, item: OutputItem },
     #[serde(rename = "response.content_part.added")]
-    PartAdded { #[serde(flatten)] at: Place, part: OutputPart },
+    PartAdded { #[serde(flatten)] at: ContentIndex, part: OutputPart },
     #[serde(rename = "response.reasoning_text.delta")]
-    ReasoningDelta { #[serde(flatten)] at: Place, delta: String },
+    ReasoningDelta { #[serde(flatten)] at: ContentIndex, delta: String },
     #[serde(rename = "response.output_text.delta")]
-    TextDelta { #[serde(flatten)] at: Place, delta: String, logprobs: [(); 0] },
+    TextDelta { #[serde(flatten)] at: ContentIndex, delta: String, logprobs: [(); 0] },
     #[serde(rename = "response.function_call_arguments.delta")]
-    ArgumentsDelta { #[serde(flatten)] at: Place, delta: String },
+    ArgumentsDelta { #[serde(flatten)] at: ContentIndex, delta: String },
     #[serde(rename = "response.reasoning_text.done")]
-    ReasoningDone { #[serde(flatten)] at: Place, text: String },
+    ReasoningDone { #[serde(flatten)] at: ContentIndex, text: String },
     #[serde(rename = "response.output_text.done")]
-    TextDone { #[serde(flatten)] at: Place, text: String, logprobs: [(); 0] },
+    TextDone { #[serde(flatten)] at: ContentIndex, text: String, logprobs: [(); 0] },
     #[serde(rename = "response.function_call_arguments.done")]
-    ArgumentsDone { #[serde(flatten)] at: Place, name: String, arguments: String },
+    ArgumentsDone { #[serde(flatten)] at: ContentIndex, name: String, arguments: String },
     #[serde(rename = "response.content_part.done")]
-    PartDone { #[serde(flatten)] at: Place, part: OutputPart },
+    PartDone { #[serde(flatten)] at: ContentIndex, part: OutputPart },
     #[serde(rename = "response.output_item.done")]
     ItemDone { output_index: usize, item: OutputItem },
     #[serde(rename = "response.completed")]
@@ -54,14 +54,14 @@ pub enum ResponseEvent {
 }
 
 #[derive(Clone, Serialize, JsonSchema)]
-pub struct Place {
+pub struct ContentIndex {
     item_id: String,
     output_index: usize,
     /// Always zero: an item has one part
     content_index: usize,
 }
 
-impl Place {
+impl ContentIndex {
     fn new(item_id: String, block: &Block) -> Self {
         Self { item_id, output_index: block.index, content_index: 0 }
     }
@@ -77,13 +77,13 @@ impl ResponseEvent {
 
 pub fn opened(item_id: String, block: Block) -> Vec<ResponseEvent> {
     let item = OutputItem::new(item_id.clone(), &block, Status::InProgress);
-    let at = Place::new(item_id, &block);
+    let at = ContentIndex::new(item_id, &block);
     let part = OutputPart::of(&block).map(|part| ResponseEvent::PartAdded { at, part });
     [ResponseEvent::ItemAdded { output_index: block.index, item }].into_iter().chain(part).collect()
 }
 
 pub fn grew(item_id: String, block: Block) -> ResponseEvent {
-    let (at, delta) = (Place::new(item_id, &block), block.text);
+    let (at, delta) = (ContentIndex::new(item_id, &block), block.text);
     match block.kind {
         Kind::Reasoning => ResponseEvent::ReasoningDelta { at, delta },
         Kind::Text => ResponseEvent::TextDelta { at, delta, logprobs: [] },
@@ -92,7 +92,7 @@ pub fn grew(item_id: String, block: Block) -> ResponseEvent {
 }
 
 pub fn closed(item_id: String, block: Block, item: OutputItem) -> Vec<ResponseEvent> {
-    let at = Place::new(item_id, &block);
+    let at = ContentIndex::new(item_id, &block);
     let part = OutputPart::of(&block).map(|part| ResponseEvent::PartDone { at: at.clone(), part });
     let Block { index: output_index, kind, text } = block;
     let done = match kind {

@@ -1,0 +1,109 @@
+//! The one table of each kind of device's defaults. docs/performance.md has the measurements.
+
+const MIB: usize = 1 << 20;
+
+/// Plain data, so that an estimate can plan for a device that is not there.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeviceProfile {
+    pub max_num_seqs: usize,
+    pub max_batch_tokens: usize,
+    pub overlap: bool,
+    pub pad_batches: bool,
+    /// The vision encoder's work in one step.
+    pub vision_gflop: f64,
+    /// The most patches that go through a block of the vision encoder together.
+    pub vision_batch_patches: usize,
+    pub step_cost: StepCost,
+    pub memory: MemoryPolicy,
+}
+
+/// What a step costs, counted in tokens of arithmetic. Speculation is planned by it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StepCost {
+    /// The cost of reading the weights, which every step pays once.
+    pub weights: f32,
+    /// A step of this many tokens is bound by arithmetic, so drafts gain nothing.
+    pub compute_bound_tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemoryPolicy {
+    /// The device's name in messages.
+    pub device: &'static str,
+    /// How much of the free memory may be used at all.
+    pub usable_percent: usize,
+    /// How much of what the model leaves goes to pools whose size is not given.
+    pub pool_percent: usize,
+    /// Pages cost nothing until they are used, so pools that do not fit are only a warning.
+    pub overcommit: bool,
+    /// The most freed memory that MLX keeps for reuse.
+    pub mlx_cache_bytes: usize,
+    /// Activations are f32, and not the checkpoint's type.
+    pub f32_activations: bool,
+    /// How many arrays as large as the widest layer's output are alive at once.
+    pub live_activations: usize,
+    /// The program's own memory on the device, and its share for each token of the vocabulary.
+    pub program_bytes: usize,
+    pub tokenizer_bytes_per_token: usize,
+}
+
+impl DeviceProfile {
+    /// A CPU, with either version of the kernels.
+    pub const CPU: Self = Self {
+        max_num_seqs: 32,
+        max_batch_tokens: 128,
+        // The host and the device share the cores, and no size of step is slow the first time.
+        overlap: false,
+        pad_batches: false,
+        vision_gflop: 40.0,
+        vision_batch_patches: 512,
+        step_cost: StepCost { weights: 8.0, compute_bound_tokens: 16 },
+        memory: MemoryPolicy {
+            device: "CPU",
+            usable_percent: 100,
+            // The host has other programs.
+            pool_percent: 50,
+            overcommit: true,
+            mlx_cache_bytes: 32 * MIB,
+            f32_activations: true,
+            live_activations: 2,
+            program_bytes: 30 * MIB,
+            tokenizer_bytes_per_token: 500,
+        },
+    };
+
+    /// An NVIDIA card with the tuned kernels, as measured on an H100.
+    pub const CUDA: Self = Self {
+        max_num_seqs: 256,
+        max_batch_tokens: 1024,
+        overlap: true,
+        pad_batches: true,
+        vision_gflop: 10_000.0,
+        vision_batch_patches: 8192,
+        step_cost: StepCost { weights: 192.0, compute_bound_tokens: 256 },
+        memory: MemoryPolicy {
+            device: "GPU",
+            // The rest is for the driver, its libraries and fragmentation.
+            usable_percent: 92,
+            pool_percent: 100,
+            overcommit: false,
+            mlx_cache_bytes: 2048 * MIB,
+            f32_activations: false,
+            // MLX queues hundreds of operations, and each has its output from the start.
+            live_activations: 160,
+            // The driver's context and cuBLAS.
+            program_bytes: 800 * MIB,
+            tokenizer_bytes_per_token: 0,
+        },
+    };
+
+    /// Any GPU with the portable kernels, which includes every Mac.
+    pub const PORTABLE_GPU: Self = Self {
+        max_batch_tokens: 512,
+        // MLX would copy a slab to update it while a step in flight still holds it.
+        overlap: false,
+        // Portable attention copies what it reads.
+        memory: MemoryPolicy { pool_percent: 50, ..Self::CUDA.memory },
+        ..Self::CUDA
+    };
+}

@@ -1,0 +1,81 @@
+//! What callers hand the engine, and what they get back. It is all token ids, and never text.
+
+mod engine;
+mod failure;
+mod json;
+mod logits_processors;
+mod sampling;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use engine::{Engine, Limits, Logprobs, Token, TokenEvent, TokenStream};
+pub use failure::Failure;
+pub use json::{Whole, check_value_count, in_plain_words, optional_whole};
+pub use logits_processors::{Breakers, Grammar, GrammarState, LogitsProcessors};
+pub use sampling::{
+    Biases, Dry, Filters, Mirostat, Penalties, Piece, Pieces, Sampling, SamplingOptions,
+};
+pub use slabserve_core::{AdapterId, Grid, Image, PatchGeometry, Task, TenantId, TokenId};
+pub use slabserve_scheduler::Share;
+
+/// One validated generation, whichever entrance it came by.
+#[derive(Clone)]
+pub struct Request {
+    pub tenant: TenantId,
+    pub share: Share,
+    /// Orders the tenant's own waiting requests: the lowest goes first.
+    pub priority: i32,
+    /// Only requests of one scope share cached prompts. It depends on the key and on `cache_salt`.
+    pub cache_scope: [u8; 32],
+    /// Counted in the order in which the engine loaded them.
+    pub adapter: Option<AdapterId>,
+    /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
+    pub prompt: Vec<TokenId>,
+    /// In the order of the prompt. Empty unless the engine has a [`Limits::geometry`].
+    pub images: Vec<ImageInput>,
+    /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
+    /// state is worth saving. Ascending, above zero and below the whole length.
+    pub branch_points: Vec<usize>,
+    /// Report the logprobs of the prompt's own tokens. None of it is then taken from the cache.
+    pub prompt_logprobs: bool,
+    /// Zero computes the prompt and draws nothing.
+    pub max_tokens: usize,
+    /// Drawing one of these ends the reply.
+    pub stop_tokens: Vec<TokenId>,
+    pub sampling: Sampling,
+    /// Which of `sampling.choices` this is. Each has its own draws.
+    pub choice: usize,
+    pub logits_processors: LogitsProcessors,
+}
+
+/// An image, and the tokens of a prompt that stand for it.
+#[derive(Clone, Debug)]
+pub struct ImageInput {
+    pub image: Arc<Image>,
+    pub digest: [u8; 32],
+    pub tokens: Range<usize>,
+    pub grid: Option<Grid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// A stop token, a stop string or the end of a grammar.
+    Stop,
+    /// `max_tokens`, the context or the pool.
+    Length,
+    /// As `Stop`, after one or more complete tool calls.
+    ToolCalls,
+}
+
+impl FinishReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The live requests: admits them to the scheduler, and turns each step's output into their events.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use slabserve_core::{CacheScope, Executor, MediaSpan, Plan, Row, SamplingInput, SeqId};
+use slabserve_scheduler::{Refusal, Scheduler, Submission};
+
+use crate::handle::NewRequest;
+use crate::pipeline::{StepHandler, StepLogits, StepOutput};
+use crate::queue_deadlines::QueueDeadlines;
+use crate::request::{Failure, ImageInput, Request};
+use crate::request_state::RequestState;
+use crate::speculation::{self, Verified};
+use crate::{Stat, StatLogger};
+
+/// Bounds the logits that prompt logprobs hold at once.
+const PROMPT_LOGPROBS_CHUNK: usize = 64;
+
+const POOL_MAP_INTERVAL: Duration = Duration::from_millis(250);
+const POOL_MAP_CELLS: usize = 2048;
+
+pub struct Requests {
+    pub scheduler: Scheduler,
+    /// One for each sequence that the scheduler has.
+    pub states: HashMap<SeqId, RequestState>,
+    deadlines: QueueDeadlines,
+    log: StatLogger,
+    map_logged_at: Instant,
+}
+
+impl Requests {
+    pub fn new(scheduler: Scheduler, queue_timeout: Duration, log: StatLogger) -> Self {
+        let (deadlines, now) = (QueueDeadlines::new(queue_timeout), Instant::now());
+        let mut requests =
+            Self { scheduler, states: HashMap::new(), deadlines, log, map_logged_at: now };
+        requests.log_scheduler();
+        requests.log_pool_map(now, true);
+        requests
+    }
+
+    pub fn add(&mut self, new: NewRequest, executor: &dyn Executor) -> Result<(), Failure> {
+        let NewRequest { seq, request, events, at } = new;
+        if request.adapter.is_some_and(|adapter| adapter.0 >= executor.info().adapters) {
+            return Err(Failure::invalid("model", "there is no such adapter"));
+        }
+        self.scheduler.submit(submission(seq, &request, executor)).map_err(failure)?;
+        self.deadlines.push(seq, at);
+        self.states.insert(seq, RequestState::new(request, events, at));
+        Ok(())
+    }
+
+    pub fn cancel(&mut self, seq: SeqId) -> Option<RequestState> {
+        self.scheduler.cancel(seq);
+        self.states.remove(&seq)
+    }
+
+    /// Fails the requests that have waited too long for their first step.
+    pub fn fail_overdue(&mut self, now: Instant) {
+        while let Some(seq) = (self.deadlines)
+            .pop_overdue(now, |seq| self.states.get(&seq).is_some_and(RequestState::is_queued))
+        {
+            let timeout = self.deadlines.timeout;
+            let why = format!("the request waited over {timeout:?} for its turn (--queue-seconds)");
+            self.cancel(seq).expect("a live request").send_failure(Failure::Unavailable(why));
+        }
+    }
+
+    /// Gives the vision encoder its share of work before the next step.
+    pub fn encode_images(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        if executor.info().vision.is_none() {
+            return Ok(());
+        }
+        let plan = self.scheduler.plan_vision();
+        executor.encode_images(plan, &|seq, span| self.states[&seq].images[span].image.clone())
+    }
+
+    pub fn plan(&mut self, now: Instant) -> Option<Plan> {
+        let plan = self.scheduler.plan();
+        self.log_scheduler();
+        let plan = plan?;
+        (self.log)(Stat::Step { tokens: plan.token_count() });
+        for row in &plan.rows {
+            let state = self.states.get_mut(&row.seq).expect("a live request");
+            if let Some(queued_at) = state.leave_queue() {
+                (self.log)(Stat::QueueTime(now.saturating_duration_since(queued_at)));
+            }
+        }
+        Some(plan)
+    }
+
+    /// The map that is logged before the loop sleeps must be exact, because nothing renews it.
+    pub fn log_pool_map(&mut self, now: Instant, is_idle: bool) {
+        if is_idle || now.saturating_duration_since(self.map_logged_at) > POOL_MAP_INTERVAL {
+            (self.log)(Stat::PoolMap(self.scheduler.map(POOL_MAP_CELLS), self.scheduler.stats()));
+            self.map_logged_at = now;
+        }
+    }
+
+    fn log_scheduler(&self) {
+        (self.log)(Stat::Scheduler(self.scheduler.stats()));
+    }
+
+    fn add_prompt_logprobs(&mut self, plan: &Plan, logits: &mut StepLogits) -> Result<()> {
+        let mut row_offset = 0;
+        for row in &plan.rows {
+            if let Some(state) = self.states.get_mut(&row.seq) {
+                for chunk in state.prompt_logprob_inputs(row).chunks(PROMPT_LOGPROBS_CHUNK) {
+                    let inputs = chunk.iter().map(|(at, input)| (row_offset + at, input.clone()));
+                    state.add_prompt_logprobs(logits.sample_tokens(inputs)?);
+                }
+            }
+            row_offset += row.input.token_count();
+        }
+        Ok(())
+    }
+}
+
+impl StepHandler for Requests {
+    /// A request may have ended since its row was planned. Its token is then dropped.
+    fn sampling_input(&mut self, row: &Row) -> SamplingInput {
+        let state = self.states.get(&row.seq);
+        state.map_or_else(SamplingInput::default, |state| state.sampling.next_input())
+    }
+
+    fn process_output(&mut self, output: StepOutput) -> Result<()> {
+        let StepOutput { plan, sampled, mut logits } = output;
+        self.add_prompt_logprobs(&plan, &mut logits)?;
+        let Verified { outcomes, mut tokens } =
+            speculation::verify(&plan, sampled, &mut logits, &mut self.states)?;
+        let report = self.scheduler.commit(plan, &outcomes);
+        self.log_scheduler();
+        for progress in report {
+            let state = self.states.get_mut(&progress.seq).expect("a live request");
+            state.send_start(progress.cached_tokens);
+            let sampled = progress.token.and_then(|_| tokens.get_mut(&progress.seq)?.pop_front());
+            if let Some(sampled) = sampled {
+                state.send_token(sampled);
+            }
+            if let Some(end) = progress.end {
+                self.states.remove(&progress.seq).expect("a live request").send_end(end);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn submission(seq: SeqId, request: &Request, executor: &dyn Executor) -> Submission {
+    let span = |ImageInput { tokens, digest, grid, .. }: &ImageInput| MediaSpan {
+        tokens: tokens.clone(),
+        digest: *digest,
+        work: executor.vision_cost(tokens.len()),
+        grid: *grid,
+    };
+    Submission {
+        seq,
+        tenant: request.tenant,
+        share: request.share,
+        priority: request.priority,
+        prompt: request.prompt.clone(),
+        max_tokens: request.max_tokens,
+        scope: CacheScope(request.cache_scope),
+        branch_points: request.branch_points.clone(),
+        adapter: request.adapter,
+        computes_whole_prompt: request.prompt_logprobs,
+        media: request.images.iter().map(span).collect(),
+    }
+}
+
+fn failure(refusal: Refusal) -> Failure {
+    match refusal {
+        Refusal::QueueFull { limit } => Failure::QueueFull { limit },
+        Refusal::TenantQueueFull { limit } => Failure::TenantQueueFull { limit },
+        other => Failure::invalid("prompt", other.to_string()),
+    }
+}

@@ -1,0 +1,157 @@
+//! Opens a model folder on a device: first a dry run that describes the model, then its weights.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use slabserve_core::{CacheLayout, Executor, Footprint, ModelInfo, VisionInfo};
+use slabserve_kernels::{Backend, BackendConfig, Device, KvSettings};
+use slabserve_models::{Decoder, ModelLoader, ModelSummary};
+
+use crate::VisionBatching;
+use crate::executor::MlxExecutor;
+
+#[derive(Clone, Debug)]
+pub struct ExecutorConfig {
+    pub device: Device,
+    /// Prefers the tuned kernels, where the device has them.
+    pub tuned: bool,
+    pub threads: usize,
+    pub load_format: LoadFormat,
+    /// Quantises plain weights to this many bits as they load.
+    pub quantize_bits: Option<usize>,
+    /// In the order of their ids.
+    pub adapters: Vec<AdapterConfig>,
+    pub kv: KvSettings,
+    /// The longest sequence that will be run. `None` is the model's own limit.
+    pub max_sequence_tokens: Option<usize>,
+    /// The longest draft that a row will have.
+    pub max_draft_tokens: usize,
+    /// Loads the vision encoder, if the model has one.
+    pub vision: bool,
+    pub vision_batching: VisionBatching,
+    /// The most freed memory that MLX keeps for reuse. It holds for the whole process.
+    pub mlx_cache_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum LoadFormat {
+    Stored,
+    Random,
+    /// For an estimate, which needs only `config.json` but is more exact with the files' headers.
+    StoredOrRandom,
+}
+
+#[derive(Clone, Debug)]
+pub struct AdapterConfig {
+    pub name: String,
+    pub dir: PathBuf,
+    /// Multiplies the adapter's effect.
+    pub scale: f32,
+}
+
+/// A model whose config and tensors are known to be sound, with no weight read yet.
+pub struct ExecutorLoader {
+    config: ExecutorConfig,
+    model: ModelLoader,
+    backend: Backend,
+    info: ModelInfo,
+}
+
+impl ExecutorLoader {
+    pub fn open(dir: &Path, config: ExecutorConfig) -> Result<Self> {
+        let ExecutorConfig { device, tuned, threads, .. } = config;
+        let model = open_model(dir, &config)?;
+        let float = model.float_on(device);
+        let backend = Backend::open(BackendConfig { device, tuned, threads, float })?;
+        Self::dry_run(model, backend, config)
+    }
+
+    /// Opens a draft model for this one, on the same threads or stream.
+    pub fn open_draft(&self, dir: &Path) -> Result<Self> {
+        let config = ExecutorConfig {
+            quantize_bits: None,
+            adapters: Vec::new(),
+            max_sequence_tokens: None,
+            max_draft_tokens: 0,
+            vision: false,
+            ..self.config.clone()
+        };
+        let model = open_model(dir, &config)?;
+        let backend = self.backend.clone().with_float(model.float_on(config.device));
+        Self::dry_run(model, backend, config)
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// Names the device and the version of the kernels.
+    pub fn backend_name(&self) -> String {
+        self.backend.to_string()
+    }
+
+    /// Reads the weights. The executor has no pools until its cache is allocated.
+    pub fn load(&self) -> Result<Box<dyn Executor>> {
+        let Self { config, model, backend, info } = self;
+        mlx_rs::memory::set_cache_limit(config.mlx_cache_bytes)?;
+        let model = model.load(backend)?;
+        if let Some(context) = config.max_sequence_tokens.filter(|&tokens| tokens > info.context) {
+            tracing::warn!("--ctx-size is {context}, but the model was made for {}", info.context);
+        }
+        Ok(Box::new(MlxExecutor::new(
+            backend.clone(),
+            model,
+            info.clone(),
+            config.vision_batching,
+        )?))
+    }
+
+    fn dry_run(model: ModelLoader, backend: Backend, config: ExecutorConfig) -> Result<Self> {
+        let backend = backend.with_kv(config.kv).with_draft_room(config.max_draft_tokens);
+        let summary = model.dry_run(&backend)?;
+        summary.model.check_context(config.max_sequence_tokens.unwrap_or(summary.model.context))?;
+        let info = model_info(summary, model.float().bytes());
+        Ok(Self { config, model, backend, info })
+    }
+}
+
+fn open_model(dir: &Path, config: &ExecutorConfig) -> Result<ModelLoader> {
+    let model = match config.load_format {
+        LoadFormat::Stored => ModelLoader::open(dir),
+        LoadFormat::Random => ModelLoader::with_random_weights(dir),
+        LoadFormat::StoredOrRandom => {
+            ModelLoader::open(dir).or_else(|_| ModelLoader::with_random_weights(dir))
+        }
+    }?;
+    let model = if config.vision { model } else { model.without_vision() };
+    let add =
+        |model: ModelLoader, it: &AdapterConfig| model.with_adapter(&it.name, &it.dir, it.scale);
+    config.adapters.iter().try_fold(model.quantized(config.quantize_bits)?, add)
+}
+
+fn model_info(summary: ModelSummary, float_bytes: usize) -> ModelInfo {
+    let ModelSummary { model, weight_bytes, adapter_bytes, formats, widest } = summary;
+    let mut cache = CacheLayout::default();
+    model.states().into_iter().for_each(|state| cache.add(state.kind(), state.unit_bytes()));
+    ModelInfo {
+        tasks: Decoder::TASKS,
+        vocab_size: model.vocabulary_size(),
+        context: model.context,
+        short_context: model.short_context,
+        cache,
+        adapters: model.adapters,
+        vision: model.tower.as_ref().map(|tower| VisionInfo {
+            geometry: tower.geometry,
+            tile_tokens: tower.tile_tokens,
+            working_values: tower.working_values(),
+            result_values: tower.result_values(),
+        }),
+        footprint: Footprint {
+            weight_bytes,
+            adapter_bytes,
+            formats,
+            float_bytes,
+            widest_layer: widest,
+        },
+    }
+}
