@@ -21,7 +21,7 @@ pub struct Client {
     http: reqwest::Client,
     url: String,
     timeout: Duration,
-    /// The model with each entry of `--extra`.
+    /// The fields to set on each request: the model name, merged with each entry of `--extra`.
     overrides: Vec<Map<String, Value>>,
     sent: AtomicUsize,
 }
@@ -30,7 +30,7 @@ pub struct Reply {
     pub prompt_tokens: u64,
     pub output_tokens: u64,
     pub first_token: Duration,
-    /// Between chunks that carry a token.
+    /// Time between chunks that carry a token.
     pub gaps: Vec<Duration>,
     pub total: Duration,
 }
@@ -44,8 +44,8 @@ impl Client {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        // A connection a request: HTTP/2 would squeeze all clients through one, and some servers
-        // close a kept one just as it is reused.
+        // Use one connection per request: HTTP/2 would squeeze all clients through one, and some
+        // servers close a kept one just as it is reused.
         let http = (reqwest::Client::builder().default_headers(headers))
             .http1_only()
             .pool_max_idle_per_host(0)
@@ -67,7 +67,7 @@ impl Client {
         })
     }
 
-    /// Latencies count from `due`.
+    /// Sends one request. Latencies are measured from `due`.
     pub async fn complete(&self, prompt: Vec<u32>, max_tokens: u32, due: Instant) -> Result<Reply> {
         let mut body = json!({
             "prompt": prompt,
@@ -121,7 +121,7 @@ impl Client {
     }
 }
 
-/// A server need not list its models, but it must be there.
+/// A server need not list its models, but it must be reachable.
 async fn first_model(http: &reqwest::Client, url: &str) -> Result<Option<String>> {
     let response = match http.get(format!("{url}/models")).timeout(MODELS_TIMEOUT).send().await {
         Ok(response) => response,
@@ -134,7 +134,7 @@ async fn first_model(http: &reqwest::Client, url: &str) -> Result<Option<String>
     Ok(list["data"][0]["id"].as_str().map(str::to_owned))
 }
 
-/// What has come of one stream so far.
+/// What one stream has delivered so far.
 #[derive(Default)]
 struct Transcript {
     token_times: Vec<Instant>,

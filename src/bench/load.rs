@@ -11,7 +11,7 @@ use super::client::{Client, Reply};
 use super::workload::Workload;
 
 pub struct Run {
-    /// In the order they ended.
+    /// One outcome per request, in completion order.
     pub outcomes: Vec<Result<Reply>>,
     pub wall: Duration,
 }

@@ -48,7 +48,7 @@ pub struct BenchOptions {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub shared: u32,
 
-    /// The ids that prompts are drawn from; all must be in the model's vocabulary
+    /// The ids that prompts are sampled from; all must be in the model's vocabulary
     #[arg(long, value_name = "LOW:HIGH", default_value = "1000:30000", value_parser = span)]
     pub token_ids: RangeInclusive<u32>,
 

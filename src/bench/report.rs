@@ -89,7 +89,7 @@ impl fmt::Display for Report {
     }
 }
 
-/// In milliseconds, by nearest rank: each is a value that was measured.
+/// Nearest-rank percentiles in milliseconds, so each is a measured value.
 #[derive(Serialize)]
 pub struct Percentiles {
     pub p50: f64,

@@ -1,4 +1,4 @@
-//! The data of server-sent events.
+//! Extracts the data from server-sent events.
 
 use anyhow::{Error, Result};
 use axum::body::Bytes;

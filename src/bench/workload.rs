@@ -10,7 +10,7 @@ use super::BenchOptions;
 
 pub struct Workload {
     pub jobs: Vec<Job>,
-    /// When each job is due, from the start of the run. `None` in a closed loop.
+    /// When each job is due, measured from the start of the run. `None` in a closed loop.
     pub arrivals: Option<Vec<Duration>>,
     shared_prefix: Vec<u32>,
     token_ids: RangeInclusive<u32>,
@@ -18,14 +18,15 @@ pub struct Workload {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Job {
-    /// Without the shared prefix.
+    /// Prompt length, without the shared prefix.
     pub prompt_tokens: u32,
     pub reply_tokens: u32,
 }
 
 impl Workload {
     pub fn new(options: &BenchOptions) -> Self {
-        // A named generator, because `StdRng` may change between releases and the lengths with it.
+        // Use a named generator, because `StdRng` may change between releases and the lengths with
+        // it.
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(options.seed);
         let jobs: Vec<Job> = (0..options.request_count())
             .map(|_| Job {
@@ -41,7 +42,7 @@ impl Workload {
         }
     }
 
-    /// Made when needed, so that a long run does not hold all its prompts in memory.
+    /// Builds the prompt on demand, so that a long run does not hold all its prompts in memory.
     pub fn prompt(&self, job: Job) -> Vec<u32> {
         let own = fresh_ids(&self.token_ids, job.prompt_tokens);
         self.shared_prefix.iter().copied().chain(own).collect()
@@ -53,7 +54,7 @@ fn fresh_ids(ids: &RangeInclusive<u32>, count: u32) -> impl Iterator<Item = u32>
     (0..count).map(move |_| rng.random_range(ids.clone()))
 }
 
-/// The first is at once, and the gaps after it are exponential.
+/// The first request arrives at once, and the gaps after it are exponential.
 fn poisson_arrivals(rate: f64, count: usize, rng: &mut Xoshiro256PlusPlus) -> Vec<Duration> {
     let mut gap = || Duration::from_secs_f64((1.0 - rng.random::<f64>()).ln().abs() / rate);
     std::iter::successors(Some(Duration::ZERO), |last| Some(*last + gap())).take(count).collect()

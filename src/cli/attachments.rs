@@ -11,13 +11,13 @@ pub struct AttachmentFlags {
     #[arg(long, value_name = "FILE")]
     image: Vec<String>,
 
-    /// A video, likewise. It needs ffmpeg
+    /// A video to show the model, as a file or a URL; repeat it for several. It needs ffmpeg
     #[arg(long, value_name = "FILE")]
     video: Vec<String>,
 }
 
 impl AttachmentFlags {
-    /// The start of a question: its images, then its videos, and no words yet.
+    /// Starts a user message with the images, then the videos, and no text yet.
     pub fn read(&self) -> Result<Message> {
         let mut question = Message::new(Role::User, "");
         for (kind, names) in [(MediaKind::Image, &self.image), (MediaKind::Video, &self.video)] {

@@ -19,7 +19,7 @@ use slabserve_frontend::service::{Caller, Service};
 
 const HELP: &str = "Ctrl-C stops a reply, /image FILE or /video FILE goes with the next question, /clear forgets the conversation, Ctrl-D or /exit leaves";
 
-/// Old turns are forgotten until one part in this many of the context is free for the reply.
+/// Old turns are dropped until `1 / REPLY_SHARE` of the context is free for the reply.
 const REPLY_SHARE: usize = 4;
 
 #[derive(clap::Args)]
@@ -38,9 +38,9 @@ pub struct Options {
 struct Conversation {
     service: Service,
     system: Option<Message>,
-    /// Each is a question and its answer.
+    /// Each turn is a question and its answer.
     turns: Vec<[Message; 2]>,
-    /// What is attached to the next question.
+    /// The next user message, which holds only its attachments so far.
     begun: Message,
 }
 
@@ -72,7 +72,8 @@ impl Conversation {
             writeln!(io::stderr(), "{HELP}")?;
         }
         loop {
-            // A new listener has not heard earlier presses. With a pipe, Ctrl-C ends the program.
+            // A new listener does not see earlier Ctrl-C presses. With a pipe, Ctrl-C ends the
+            // program.
             let interrupts = is_typed.then(|| signal(SignalKind::interrupt())).transpose()?;
             let interrupt = async {
                 let Some(mut interrupts) = interrupts else { return pending().await };
@@ -134,7 +135,7 @@ impl Conversation {
     async fn turns_to_forget(&self, question: &Message) -> usize {
         let context = self.service.limits().max_sequence_tokens;
         for forgotten in 0..self.turns.len() {
-            // Any fault but the length shows again when the question is sent.
+            // Errors other than length are reported when the question is sent.
             let tokens =
                 self.service.count_tokens(&Caller::default(), self.chat(forgotten, question)).await;
             if tokens.is_ok_and(|tokens| tokens <= context - context / REPLY_SHARE) {

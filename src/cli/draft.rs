@@ -9,10 +9,10 @@ use slabserve_files::hub::{self, HubOptions};
 use slabserve_frontend::request::TokenId;
 use slabserve_frontend::text::{Tokenizer, Vocabulary};
 
-/// Replaces the draft model's name with its folder.
+/// Locates the draft model, and replaces its name in `options` with its folder.
 pub async fn locate(options: &mut EngineArgs, hub: &HubOptions) -> Result<()> {
     if let Some(model) = &mut options.drafts.draft_model {
-        // `--revision` is the other model's.
+        // `--revision` applies to the target model only.
         let hub = HubOptions { revision: None, ..hub.clone() };
         let found = hub::locate(&model.to_string_lossy(), &hub).await;
         *model = found.context("cannot use the draft model")?;
@@ -20,7 +20,7 @@ pub async fn locate(options: &mut EngineArgs, hub: &HubOptions) -> Result<()> {
     Ok(())
 }
 
-/// One tokenizer may have more tokens at the end, as a chat model has beside its base.
+/// One tokenizer may have more tokens at the end, as a chat model may have over its base model.
 pub fn check_tokenizer(dir: &Path, wanted: &Vocabulary) -> Result<()> {
     let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"));
     let tokenizer = tokenizer.context("cannot use the draft model")?;

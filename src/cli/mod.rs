@@ -77,7 +77,8 @@ pub fn run() -> ! {
 }
 
 impl Arguments {
-    /// With the flags of llama-server's that were ignored. Exits if they are wrong.
+    /// Parses the arguments, and also returns the ignored llama-server flags. Exits on bad
+    /// arguments.
     fn read() -> (Self, Vec<String>) {
         let words = std::env::args_os().skip(1).collect();
         let variables = (std::env::vars_os())

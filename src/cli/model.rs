@@ -24,7 +24,7 @@ pub struct Source {
     #[arg(value_name = "MODEL", help = format!("A hub id or a folder [default: {DEFAULT_MODEL}]"))]
     named: Option<String>,
 
-    /// The same as MODEL
+    /// The model, as an alternative to the MODEL argument
     #[arg(short, long, conflicts_with = "named")]
     model: Option<String>,
 
@@ -90,7 +90,7 @@ impl ModelOptions {
         default_adapter: Option<AdapterId>,
         base_adapter: Option<AdapterId>,
     ) -> Result<(Service, Arc<EngineHandle>)> {
-        // MODEL is always a name too, but beside an alias an adapter may take it.
+        // MODEL is always a name too, but if there is an alias, an adapter may take that name.
         let reserved = aliases.len().max(1);
         aliases.push(self.source.name().to_owned());
         // A mistake in a flag should not cost a download.

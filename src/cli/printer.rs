@@ -11,7 +11,7 @@ use slabserve_frontend::request::{Ending, Event, Output, TokenLogprobs};
 use slabserve_frontend::service::Reply;
 
 pub struct Printer<F> {
-    /// Unless a person reads it, a lone answer is printed exactly and has no newline added.
+    /// Unless the output is a terminal, a lone answer is printed exactly and has no newline added.
     pub for_a_person: bool,
     /// What to say on stderr when a choice has ended.
     pub remark: F,
@@ -24,7 +24,7 @@ struct Choice {
 }
 
 impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
-    /// One choice after another, until they end or `stop` does. Gives what the first has said.
+    /// Prints the choices in turn, until they end or `stop` resolves. Returns the first one's text.
     pub async fn print(&self, replies: Vec<Reply>, stop: impl Future) -> Result<Output> {
         let mut choices = vec![Choice::default(); replies.len()];
         let ends_lines = self.for_a_person || choices.len() > 1;
@@ -78,7 +78,7 @@ fn end_reasoning(is_reasoning: &mut bool) -> io::Result<()> {
     io::stderr().write_all(if std::mem::take(is_reasoning) { b"\n\n" } else { b"" })
 }
 
-/// Spells out control characters for a person, whose terminal would obey them.
+/// Escapes control characters for a terminal, which would otherwise act on them.
 fn shown(text: &str, for_a_person: bool) -> Cow<'_, str> {
     let spell = |c: char| match c {
         '\n' | '\t' => c.to_string(),
@@ -96,7 +96,7 @@ fn describe(token: &TokenLogprobs) -> String {
     cells.collect::<Vec<_>>().join("\t")
 }
 
-/// Whatever read stdout has had enough, as `head` does.
+/// Whether the reader of stdout has closed the pipe, as `head` does.
 pub fn reader_has_left(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe)
 }

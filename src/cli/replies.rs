@@ -32,7 +32,7 @@ pub struct ReplyFlags {
     #[arg(long, value_name = "JINJA", value_parser = jinja, conflicts_with = "chat_template_file")]
     chat_template: Option<String>,
 
-    /// The same, from a file
+    /// Like --chat-template, but read from a file
     #[arg(long, value_name = "FILE", value_parser = text_file())]
     chat_template_file: Option<String>,
 
@@ -51,7 +51,7 @@ struct FormatFlags {
     #[arg(short, long, value_name = "JSON", value_parser = json::<Value>)]
     json_schema: Option<Value>,
 
-    /// The same, from a file
+    /// Like --json-schema, but read from a file
     #[arg(long, value_name = "FILE", value_parser = text_file().try_map(|it| json::<Value>(&it)))]
     json_schema_file: Option<Value>,
 
@@ -59,7 +59,7 @@ struct FormatFlags {
     #[arg(long)]
     grammar: Option<String>,
 
-    /// The same, from a file
+    /// Like --grammar, but read from a file
     #[arg(long, value_name = "FILE", value_parser = text_file())]
     grammar_file: Option<String>,
 

@@ -40,7 +40,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let mut stop_signals =
         stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?);
-    // Each stream is a connection, and many systems allow only 1,024 unless asked.
+    // Each stream is a connection, and many systems allow only 1,024 open files by default.
     _ = rlimit::increase_nofile_limit(u64::MAX);
 
     let aliases = options.alias.iter().flat_map(|all| all.split(',')).map(str::trim);

@@ -7,7 +7,7 @@ use super::Arguments;
 use slabserve_frontend::grpc::proto::DESCRIPTORS;
 use slabserve_frontend::request::SamplingOptions;
 
-/// HTTP reads this very struct, so its schema lists HTTP's fields.
+/// HTTP deserialises the same struct, so its schema lists HTTP's fields.
 fn sampling_options() -> BTreeSet<String> {
     let schema = schemars::schema_for!(SamplingOptions);
     let names = BTreeSet::from_iter(schema.as_value()["properties"].as_object().unwrap().keys());

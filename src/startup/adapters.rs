@@ -15,7 +15,7 @@ pub struct AdapterArgs {
     #[arg(aliases = ["adapter", "adapter-path"])]
     lora: Vec<Adapter>,
 
-    /// The same, with its effect multiplied by SCALE
+    /// Like --lora, with its effect multiplied by SCALE
     #[arg(long, value_name = "[NAME=]DIR:SCALE", value_delimiter = ',')]
     #[arg(value_parser = Adapter::parse_scaled)]
     lora_scaled: Vec<Adapter>,
@@ -38,7 +38,7 @@ struct Adapter {
 }
 
 impl AdapterArgs {
-    /// In the order of their ids.
+    /// The adapters' configs, in id order.
     pub(super) fn configs(&self) -> Vec<AdapterConfig> {
         let config = |Adapter { name, dir, scale, .. }| AdapterConfig { name, dir, scale };
         self.all().cloned().map(config).collect()
@@ -48,7 +48,8 @@ impl AdapterArgs {
         self.lora.iter().chain(&self.lora_scaled)
     }
 
-    /// In the order of their ids. None may be another's, or the model's.
+    /// The adapters' names, in id order. Each must differ from the others and from the model's
+    /// names.
     pub fn names(&self, model_names: &[String]) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for Adapter { name, .. } in self.all() {
@@ -62,7 +63,7 @@ impl AdapterArgs {
         Ok(names)
     }
 
-    /// For requests that pick none. In a terminal, none can.
+    /// The adapter for requests that pick none. In a terminal, no request can pick one.
     pub fn default(&self, requests_can_pick: bool) -> Result<Option<AdapterId>> {
         if let Some(name) = &self.default_lora {
             let found = self.all().position(|adapter| adapter.name == *name);
@@ -82,15 +83,15 @@ impl AdapterArgs {
         }
     }
 
-    /// For requests that name the model. As in llama-server, that is a lone bare folder, unless a
-    /// flag says which adapter applies.
+    /// The adapter for requests that name the model. As in llama-server, that is a lone bare
+    /// folder, unless a flag says which adapter applies.
     pub fn base(&self) -> Result<Option<AdapterId>> {
         if self.default_lora.is_some() { Ok(None) } else { self.default(true) }
     }
 }
 
 impl Adapter {
-    /// A bare folder gives its own name.
+    /// A folder given without a NAME is named after itself.
     fn parse(text: &str) -> Result<Self> {
         let named = text.split_once('=').filter(|_| !Path::new(text).is_dir());
         let dir = PathBuf::from(named.map_or(text, |(_, dir)| dir));

@@ -1,4 +1,4 @@
-//! The flags that shape the engine.
+//! The engine's flags.
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
@@ -50,7 +50,8 @@ pub struct EngineArgs {
     #[arg(long, value_name = "SIZE")]
     pub kv_memory: Option<ByteSize>,
 
-    /// How keys and values are kept; `auto` is the checkpoint's float type. Of several, the most exact holds
+    /// How keys and values are kept; `auto` is the checkpoint's float type. If several are given,
+    /// the most precise is used
     #[arg(long, value_enum, value_name = "TYPE", default_value = "auto")]
     pub kv_cache_type: Vec<KvCacheType>,
 
@@ -74,7 +75,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", default_value_t = 16_384)]
     pub encoder_cache_tokens: usize,
 
-    /// Leave a vision model's vision encoder out, and refuse images and video
+    /// Do not load the vision encoder, and refuse images and video
     #[arg(long)]
     pub no_vision: bool,
 
@@ -94,7 +95,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", default_value = "300")]
     pub stall_seconds: NonZeroU64,
 
-    /// Invent the weights, for benchmarks: the folder needs only config.json and a tokenizer
+    /// Use random weights, for benchmarks: the folder needs only config.json and a tokenizer
     #[arg(long)]
     pub random_weights: bool,
 
@@ -130,7 +131,7 @@ pub enum Kernels {
     Portable,
 }
 
-/// The most exact comes first.
+/// KV cache types, from the most precise to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum KvCacheType {
     Auto,

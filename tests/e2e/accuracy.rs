@@ -1,4 +1,4 @@
-//! Right answers: against transformers in float32, and 16-bit checkpoints against f32 ones.
+//! Accuracy: against transformers in float32, and 16-bit checkpoints against f32 ones.
 
 use half::{bf16, f16};
 use safetensors::Dtype;
@@ -35,8 +35,8 @@ async fn check_every_family(kernels: &str) {
     }
 }
 
-/// Keys and values are cached in the checkpoint's type. That is the only difference from the same
-/// weights in f32, and the reason for the real bf16 model's tolerance too.
+/// KV is cached in the checkpoint's type. That is the only difference from the same weights in f32,
+/// and the reason for the real bf16 model's tolerance too.
 #[tokio::test]
 async fn bf16_weights_match_the_same_values_in_f32() {
     check_narrow_type(Dtype::BF16, |value| bf16::from_f32(value).into(), SMOLLM2_TOLERANCE).await;
@@ -68,7 +68,8 @@ async fn check_narrow_type(dtype: Dtype, round: fn(f32) -> f32, tolerance: f32) 
             let daemon = Daemon::serve(&narrow, &format!("--kernels {kernels}")).await;
             let mut worst = 0f32;
             for (request, reply) in requests.iter().zip(daemon.all_at_once(&requests).await) {
-                // Rounding may change a greedy token, so the judge follows the reply as it went.
+                // Rounding may change a greedy token, so the reference model is given the reply's
+                // actual tokens.
                 for (at, actual) in reply.logprobs.iter().enumerate() {
                     let so_far = [&request.prompt_ids, &reply.token_ids[..at]].concat();
                     let judged = judge.generate(&greedy(so_far, 1)).await;

@@ -1,4 +1,4 @@
-//! LoRA adapters: their answers, their company, how they are picked, and which are refused.
+//! LoRA adapters: accuracy, mixed batches, selection by name, and refusals.
 
 use serde_json::{Value, json};
 use slabserve_frontend::grpc::proto::{GenerateRequest, GetModelRequest};
@@ -101,8 +101,8 @@ async fn the_cache_serves_a_prompt_only_under_the_same_adapter_and_scale() {
     }
 }
 
-/// No adapter reaches the vision encoder, so all may share what it has encoded. The adapter names its layer as
-/// transformers does, and the checkpoint as mlx-vlm does.
+/// No adapter reaches the vision encoder, so all adapters may share its cached outputs. The adapter
+/// names its layer as transformers does, and the checkpoint as mlx-vlm does.
 #[tokio::test]
 async fn adapters_share_an_images_features_but_not_its_keys() {
     let updating = |modules: &[&str]| {
@@ -160,7 +160,7 @@ async fn an_adapter_over_quantised_weights_matches_peft_over_dequantised_ones() 
 }
 
 #[tokio::test]
-async fn every_dialect_picks_by_name_and_says_which_answered() {
+async fn every_api_picks_by_name_and_says_which_answered() {
     let flags = format!("--alias base,gpt-4o {}", flags(&OF_LLAMA[..2]));
     let daemon = Daemon::serve(Folder::tiny("llama"), &flags).await;
     let listed: Value = daemon.get("/v1/models").await.json().await.unwrap();

@@ -1,9 +1,9 @@
-//! On the CPU, a request gets the very same bits whatever else the engine is doing.
+//! On the CPU, a request gets bit-identical logprobs whatever else the engine is doing.
 
 use crate::harness::{Crowd, Daemon, Folder, HYBRIDS, every_kind_of_state, smollm2_folder};
 
 #[tokio::test]
-async fn company_changes_no_bit() {
+async fn batching_changes_no_bit() {
     for family in ["llama", "llama-biased", "mistral", "qwen2"] {
         let model = Folder::tiny(family);
         let daemon = Daemon::serve(&model, "").await;
@@ -12,7 +12,7 @@ async fn company_changes_no_bit() {
 }
 
 #[tokio::test]
-async fn company_batch_size_and_threads_change_no_bit_of_a_hybrid() {
+async fn batching_batch_size_and_threads_change_no_bit_of_a_hybrid() {
     for family in HYBRIDS {
         let model = Folder::tiny(family);
         let crowd = Crowd::new(model.as_ref(), &[1, 3, 40, 300], 30).await;
@@ -26,7 +26,7 @@ async fn company_batch_size_and_threads_change_no_bit_of_a_hybrid() {
 
 #[tokio::test]
 async fn batch_size_and_threads_change_no_bit() {
-    // The second has one layer with a window and one without.
+    // qwen2 has one layer with a window and one without.
     for family in ["qwen3", "qwen2"] {
         let model = Folder::tiny(family);
         let crowd = Crowd::of_tiny(&model).await;
@@ -52,7 +52,8 @@ async fn preemption_changes_no_bit() {
     }
 }
 
-/// With the cache, a sequence resumes from what it left there. Without, it starts again.
+/// With the cache, a sequence resumes from what it left there. Without it, the sequence is
+/// recomputed.
 #[tokio::test]
 async fn no_kind_of_state_changes_a_bit_in_preemption() {
     // Mamba has no blocks to run out of.
@@ -68,7 +69,7 @@ async fn no_kind_of_state_changes_a_bit_in_preemption() {
 }
 
 #[tokio::test]
-async fn the_real_model_gives_the_same_bits_in_a_crowd_and_after_preemption() {
+async fn the_real_model_gives_the_same_bits_in_a_batch_and_after_preemption() {
     let model = smollm2_folder().await;
     // One long prompt is all that a quick test can afford.
     let mut prompt_lengths = [3, 40].repeat(8);

@@ -1,4 +1,4 @@
-//! On the CPU, a reply from the prefix cache has the very same bits as a cold one.
+//! On the CPU, a reply from the prefix cache is bit-identical to an uncached one.
 
 use serde_json::json;
 
@@ -23,7 +23,7 @@ impl Twins {
         Self { caching, cold, name: format!("{name} {flags}") }
     }
 
-    /// The reply with the cache, once it has matched the cold one.
+    /// Returns the reply of the daemon with the cache, after checking it against the uncached one.
     async fn ask(&self, prompt: &[u32]) -> Reply {
         let request = greedy(prompt.into(), REPLY_TOKENS);
         let (reply, cold) =
@@ -34,7 +34,7 @@ impl Twins {
         reply
     }
 
-    /// Asks the same again, and then goes on from the end of the reply.
+    /// Repeats the prompt, and then continues from the end of the reply.
     async fn check_repeat_and_sequel(&self, first: &[u32]) {
         let reply = self.ask(first).await;
         assert_eq!(cached(&reply), 0, "{}", self.name);
@@ -66,7 +66,7 @@ async fn a_full_hit_leaves_a_token_to_compute_and_changes_no_bit() {
 }
 
 #[tokio::test]
-async fn a_state_is_never_rewound_and_gains_a_checkpoint_where_prompts_part() {
+async fn a_state_is_never_rewound_and_gains_a_snapshot_where_prompts_diverge() {
     let original = prompt(100, 0);
     for family in HYBRIDS {
         let twins = Twins::serve(&Folder::tiny(family), family, "").await;
@@ -77,7 +77,7 @@ async fn a_state_is_never_rewound_and_gains_a_checkpoint_where_prompts_part() {
         let third = cached(&twins.ask(&fork(&original, 53, 2)).await);
         assert!((48..=53).contains(&third), "{family}: {third}");
         assert_eq!(cached(&twins.ask(&fork(&original, 40, 3)).await), 0, "{family}");
-        // Those that went on from its checkpoints have not spoilt them.
+        // The requests that resumed from its snapshots have not corrupted them.
         assert_eq!(cached(&twins.ask(&original).await), 99, "{family}");
     }
 }

@@ -26,7 +26,7 @@ async fn requests_that_share_a_prefix_skip_it() {
         let (metrics, total) = (daemon.metrics().await, skipped.iter().sum::<usize>());
         assert_eq!(metrics.hit_tokens(), total, "{family}");
         assert_eq!(metrics.computed_tokens(), 16 * (540 + 3) - total, "{family}");
-        // Each but the first found 31 whole blocks.
+        // Each request but the first hit 31 whole blocks.
         let lacking = skipped[1..].iter().map(|&tokens| 496_usize.saturating_sub(tokens));
         assert_eq!(metrics.unsnapshotted_tokens(), lacking.sum::<usize>(), "{family}");
         assert_identical(
@@ -99,7 +99,7 @@ async fn without_the_cache_nothing_is_kept_or_shared() {
 }
 
 #[tokio::test]
-async fn every_entrance_reports_cached_tokens_and_shares_one_cache() {
+async fn every_api_reports_cached_tokens_and_shares_one_cache() {
     let model = Folder::tiny("qwen3_5");
     let daemon = Daemon::serve(&model, "-n 2").await;
     let reported =

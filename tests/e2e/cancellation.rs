@@ -1,4 +1,4 @@
-//! A client that leaves gives back all that it held.
+//! A client that disconnects frees all of its request's resources.
 
 use serde_json::json;
 use tokio::task::JoinHandle;
@@ -89,6 +89,6 @@ async fn leaving_the_queue_frees_the_place() {
     }
     drop(seated);
     assert_eq!(daemon.generate(&greedy(prompt(3, 2), 4)).await.token_ids.len(), 4);
-    // Only the seated request and the last one ever ran.
+    // Only the running request and the last one ever ran.
     assert_eq!(daemon.metrics().await.count("queue_seconds_count"), 2);
 }

@@ -68,11 +68,11 @@ struct Chat {
 #[derive(Debug)]
 struct Turn {
     reply: String,
-    /// The prompt's, and then the reply's.
+    /// The prompt's tokens, followed by the reply's.
     tokens: Vec<u32>,
-    /// How many of the prompt's come before the first that differs from the last turn's.
+    /// The length of the prefix that the prompt shares with the last turn's tokens.
     shared: usize,
-    /// How many of those did not come from the cache.
+    /// How many of the shared tokens did not come from the cache.
     recomputed: usize,
 }
 
@@ -86,7 +86,7 @@ impl Chat {
         Self { daemon: Daemon::serve(&model, "").await, family, reply_opening }
     }
 
-    /// Also checks that the cache changed no bit.
+    /// Sends one turn, and checks that the reply is bit-identical to an uncached one.
     async fn say(&self, messages: &[Message], last_turn: &[u32]) -> Turn {
         let request = GenerateRequest { messages: messages.into(), ..greedy(vec![], REPLY_TOKENS) };
         let reply = self.daemon.generate(&request).await;
@@ -113,7 +113,7 @@ fn message(role: &str, content: &str) -> Message {
     Message { role: role.into(), content: content.into(), ..Message::default() }
 }
 
-/// Random weights draw broken characters, whose text gives other tokens when it is sent back.
+/// Random weights generate broken characters, whose text gives other tokens when it is sent back.
 /// Digits never merge, so their text gives the same ones.
 fn speaking_digits(family: &str) -> Folder {
     let model = Folder::tiny(family);

@@ -10,7 +10,7 @@ use crate::harness::{
 
 const INDEX: &str = "model.safetensors.index.json";
 
-/// Gives the variant's log.
+/// Checks that `variant` answers as the family's fixture does, and returns its log.
 async fn assert_same_model(family: &str, variant: Folder, what: &str) -> String {
     let original = Folder::tiny(family);
     let (expected, actual) =
@@ -148,7 +148,7 @@ async fn a_draft_head_does_not_tell_raw_from_converted() {
 
 #[tokio::test]
 async fn every_spelling_of_infinity_means_no_limit() {
-    // The fixture has it bare.
+    // The fixture's config has an unquoted `Infinity`.
     for spelling in [r#"{"__float__": "Infinity"}"#, "1e30"] {
         let model = Folder::tiny("mamba2").with_bytes("config.json", |bytes| {
             let text = str::from_utf8(bytes).unwrap();

@@ -1,5 +1,5 @@
-//! Every feature beside every other. Each request must get the bits that it gets alone, without
-//! drafts, a cache or a shortage of memory.
+//! Features in combination. Each reply must be bit-identical to the one that its request gets
+//! alone, without drafts, a cache or a shortage of memory.
 
 use slabserve_frontend::grpc::proto::GenerateRequest;
 
@@ -13,10 +13,10 @@ const MODELS: [(&str, &[&str]); 3] = [
     ("granite4", &["granite4.mixers"]),
 ];
 
-/// Of weights, and of keys and values.
+/// Pairs of weight format and KV cache type.
 const FORMATS: [[&str; 2]; 4] = [["", "auto"], ["q8", "auto"], ["", "q4"], ["q4", "q8"]];
 
-/// They share an opening, and take turns at the adapters and at none.
+/// The requests share a prefix, and cycle through the adapters and the base model.
 fn requests(adapters: &[&str]) -> Vec<GenerateRequest> {
     let member = |(index, mut request): (usize, GenerateRequest)| {
         request.prompt_ids.splice(..0, prompt(20, 7));

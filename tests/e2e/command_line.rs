@@ -138,6 +138,6 @@ async fn bench_counts_what_the_daemon_counts() {
     let report: Value = serde_json::from_str(&Process::run(&mut bench).await.stdout).unwrap();
     let figures = ["requests", "failed", "prompt_tokens", "output_tokens"].map(|it| &report[it]);
     assert_eq!(json!(figures), json!([10, 0, 200, 60]));
-    // It may also send a request of its own to warm up.
+    // `bench` may also send a request of its own to warm up.
     assert!(daemon.metrics().await.generated() >= 60);
 }

@@ -36,7 +36,7 @@ async fn a_token_takes_one_latent_and_one_rotary_key_in_each_layer() {
 }
 
 #[tokio::test]
-async fn company_changes_no_bit() {
+async fn batching_changes_no_bit() {
     let model = Folder::tiny("deepseek_v3");
     let daemon = Daemon::serve(&model, "--batch-size 7").await;
     Crowd::of_tiny(&model).await.check_in_shared_steps(&daemon, "deepseek_v3").await;

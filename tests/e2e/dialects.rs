@@ -1,4 +1,4 @@
-//! One model behind every HTTP dialect.
+//! One model behind every HTTP API.
 
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ async fn streamed(daemon: &Daemon, path: &str, body: &Value, pointer: &str) -> S
 }
 
 #[tokio::test]
-async fn a_seed_gives_the_same_text_in_every_dialect_whole_or_streamed() {
+async fn a_seed_gives_the_same_text_in_every_api_whole_or_streamed() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let mut body = chat(json!({
@@ -81,7 +81,7 @@ async fn an_echo_of_a_greedy_reply_scores_as_greedy_though_it_is_cached() {
 }
 
 #[tokio::test]
-async fn random_weights_make_a_required_call_in_every_dialect() {
+async fn random_weights_make_a_required_call_in_every_api() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "--ctx-size 2048 -n 500 --seed 1").await;
     let schema = json!({

@@ -1,4 +1,4 @@
-//! `slabserve estimate`. How near it comes to a real peak is a benchmark's to say.
+//! `slabserve estimate`. A benchmark measures how close it comes to the real peak.
 
 use serde_json::json;
 
@@ -29,7 +29,7 @@ async fn a_config_is_enough_to_plan_for_another_machine() {
 }
 
 #[tokio::test]
-async fn a_tower_that_takes_tiles_needs_room_for_only_one() {
+async fn a_vision_encoder_that_takes_tiles_needs_room_for_only_one() {
     let mut command = slabserve("estimate --device cpu --memory 2GiB --kv-tokens 4096");
     let report = Process::run(command.arg("HuggingFaceTB/SmolVLM-256M-Instruct")).await.stdout;
     assert_mentions(&report, &["4096 tokens of"]);

@@ -79,7 +79,7 @@ async fn the_spellings_of_transformers_5_mean_the_same() {
     }
 }
 
-/// The short context is 43 tokens, so some members of the crowd outgrow it.
+/// The short context is 43 tokens, so some requests in the batch outgrow it.
 #[tokio::test]
 async fn phi3_keeps_its_two_sets_of_frequencies_apart() {
     let model = Folder::tiny("phi3");

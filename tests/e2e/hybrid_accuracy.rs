@@ -19,7 +19,8 @@ async fn portable_kernels_match_transformers_at_a_few_chunk_sizes() {
     check_chunk_sizes("portable", &[2, 7, 256]).await;
 }
 
-/// Alone, a prompt's chunks have just that size. Batched, they are ragged and lie beside decodes.
+/// Alone, a prompt's chunks have just that size. Batched, they are ragged and share steps with
+/// decodes.
 async fn check_chunk_sizes(kernels: &str, sizes: &[usize]) {
     for family in HYBRIDS {
         let (model, cases) = (Folder::tiny(family), reference::tiny(family));
@@ -44,7 +45,7 @@ async fn check_chunk_sizes(kernels: &str, sizes: &[usize]) {
 }
 
 #[tokio::test]
-async fn replies_from_a_checkpoint_match_transformers() {
+async fn replies_from_a_snapshot_match_transformers() {
     for family in HYBRIDS {
         let (model, cases) = (Folder::tiny(family), reference::tiny(family));
         let requests = reference::requests(&cases);

@@ -31,7 +31,7 @@ async fn refusal(daemon: &Daemon, body: &Value) -> String {
 }
 
 #[tokio::test]
-async fn every_entrance_gives_the_same_answer() {
+async fn every_api_gives_the_same_answer() {
     let folder = model("qwen3_5");
     let daemon = Daemon::serve(&folder, &format!("--media-path {}", path("").display())).await;
     let expected = daemon.generate(&asking(&["a.png", "clip.mov", "Well?"])).await;
@@ -167,7 +167,7 @@ async fn a_bad_attachment_fails_only_its_own_request() {
         daemon.post_ok(CHAT, &saying(json!([words, small]))).await;
     }
 
-    // The second has a vision_config, but its converter has left the vision encoder out.
+    // The second model has a vision_config, but its converter has left the vision encoder out.
     for (folder, flags) in
         [(Folder::tiny("llama"), ""), (Folder::converted("qwen3_5"), ""), (folder, "--no-vision")]
     {

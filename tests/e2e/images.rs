@@ -1,4 +1,4 @@
-//! Vision models: their answers, their company and their caches.
+//! Vision models: accuracy, mixed batches and caching.
 
 use serde_json::json;
 
@@ -36,8 +36,8 @@ async fn accuracy_of_images_and_video_in_any_turn() {
     }
 }
 
-/// The first has a plain vision encoder and is in f32, where portable kernels are exact. The second has part
-/// of its vision encoder quantised, and keeps keys and values in f16.
+/// The first model has a plain vision encoder and is in f32, where portable kernels are exact. The
+/// second has part of its vision encoder quantised, and keeps keys and values in f16.
 #[tokio::test]
 async fn a_4_bit_qwen2_5_vl_from_mlx_vlm_matches_its_dequantised_weights() {
     for name in ["qwen2_5_vl-4bit", "qwen2_5_vl-4bit-f16"] {

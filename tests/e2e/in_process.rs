@@ -142,7 +142,7 @@ async fn a_step_updates_the_slab_in_place() {
 }
 
 #[tokio::test]
-async fn steps_and_checkpoints_update_the_recurrent_slabs_in_place() {
+async fn steps_and_snapshots_update_the_recurrent_slabs_in_place() {
     let _alone = MLX.lock().await;
     for family in ["lfm2", "mamba2", "qwen3_5"] {
         // With one layer there are two slabs at most, and neither is under a quarter of the whole.

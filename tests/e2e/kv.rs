@@ -61,7 +61,7 @@ async fn codes_cost_little_and_fewer_bits_cost_more() {
 }
 
 #[tokio::test]
-async fn no_bit_changes_with_company_chunks_the_cache_or_preemption() {
+async fn no_bit_changes_with_batching_chunks_the_cache_or_preemption() {
     for (family, kv) in [
         ("llama", "--kv-cache-type q8"),
         ("qwen2", "--kv-cache-type q4"),

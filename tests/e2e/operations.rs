@@ -43,7 +43,7 @@ async fn metrics_count_what_a_request_did() {
         ("requests_running", 0),
         ("requests_waiting", 0),
         ("preemptions_total", 0),
-        // Three chunks of the prompt, the last of which draws a token, and four steps more.
+        // Three chunks of the prompt, the last of which samples a token, and four decode steps.
         ("steps_total", 7),
         ("step_tokens_count", 7),
         ("step_tokens_sum", 44),
@@ -64,7 +64,7 @@ async fn occupancy_is_the_share_of_blocks_in_use() {
     let model = Folder::tiny("llama");
     let flags = "--ctx-size 400000 --kv-tokens 400000 --batch-size 1";
     let daemon = Daemon::serve(&model, flags).await;
-    // A prompt takes all its blocks at once, and this one is never done.
+    // A prompt takes all its blocks at once, and this one never finishes its prefill.
     let _held = daemon.stream(&greedy(prompt(99_990, 0), 1)).await;
     daemon.await_metrics(|now| now.steps() > 1).await;
     let metrics = daemon.metrics().await;

@@ -29,7 +29,7 @@ async fn a_window_serves_a_sequence_far_longer_than_its_pool() {
 
 #[tokio::test]
 async fn twenty_requests_take_turns_in_two_slots() {
-    // They share prefixes and repeat, so that checkpoints compete for the slots too.
+    // The requests share prefixes and repeat, so that snapshots compete for the slots too.
     let member =
         |index: usize| greedy([prompt(40, index % 3), prompt(index % 5, 9)].concat(), 10 + index);
     let requests = Vec::from_iter((0..20).map(member));
@@ -48,7 +48,7 @@ async fn twenty_requests_take_turns_in_two_slots() {
 }
 
 #[tokio::test]
-async fn when_slots_run_out_checkpoints_go_and_then_requests_wait() {
+async fn when_slots_run_out_snapshots_are_evicted_and_then_requests_wait() {
     let model = Folder::tiny("qwen3_5");
     let daemon = Daemon::serve(&model, &format!("{ROOM_FOR_ENDLESS} --state-slots 2")).await;
     let request = greedy(prompt(40, 0), 5);

@@ -48,7 +48,7 @@ async fn a_checkpoint_matches_its_dequantised_weights() {
 }
 
 #[tokio::test]
-async fn company_batch_size_and_threads_change_no_bit() {
+async fn batching_batch_size_and_threads_change_no_bit() {
     for name in ["mixed", "tied-experts"] {
         let model = Folder::tiny(name);
         let crowd = Crowd::new(model.as_ref(), &[1, 3, 40, 300], 20).await;

@@ -1,4 +1,4 @@
-//! What is refused is refused before any streaming, with its cause, and harms nobody else.
+//! A refusal comes before any streaming, names its cause, and affects no other request.
 
 use reqwest::Response;
 use serde_json::{Value, json};

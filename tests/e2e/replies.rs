@@ -5,7 +5,7 @@ use slabserve_frontend::grpc::proto::{DetokenizeRequest, GenerateRequest, Tokeni
 
 use crate::harness::{Ask, Daemon, Folder, KNOWN_IDS, collect, events, greedy, prompt, reference};
 
-/// Random weights draw any byte, so these replies are full of split and broken characters.
+/// Random weights generate any byte, so these replies are full of split and broken characters.
 #[tokio::test]
 async fn streams_add_up_to_the_whole_reply() {
     let model = Folder::tiny("llama");
@@ -94,7 +94,7 @@ async fn any_of_the_end_tokens_ends_the_reply_unseen() {
 }
 
 #[tokio::test]
-async fn an_id_that_the_tokenizer_lacks_is_drawn_as_no_text() {
+async fn a_sampled_id_that_the_tokenizer_lacks_gives_no_text() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let case = reference::tiny("llama").remove(1);

@@ -1,4 +1,4 @@
-//! Sampling options, from each entrance through to the draw.
+//! Sampling options, from each API through to the sampler.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +31,7 @@ async fn seeds_repeat_and_unseeded_requests_differ() {
 }
 
 #[tokio::test]
-async fn every_entrance_gives_the_same_text_for_a_seed() {
+async fn every_api_and_the_command_line_give_the_same_text_for_a_seed() {
     let model = Folder::tiny("qwen3");
     let options = json!({
         "seed": 7, "temperature": 1.3, "top_k": 30, "top_p": 0.9, "min_p": 0.02, "typical_p": 0.95,
@@ -94,9 +94,9 @@ async fn edge_values_mean_greedy_or_off_in_a_mixed_batch() {
     }
 }
 
-/// The temperature comes after the filters, so a high one draws every token that they keep.
+/// The temperature comes after the filters, so a high one samples every token that they keep.
 #[tokio::test]
-async fn each_row_draws_from_just_what_its_own_filter_keeps() {
+async fn each_row_samples_from_just_what_its_own_filter_keeps() {
     let model = Folder::tiny("llama");
     for kernels in KERNELS {
         let daemon = Daemon::serve(&model, &format!("--kernels {kernels}")).await;
@@ -124,7 +124,7 @@ async fn each_row_draws_from_just_what_its_own_filter_keeps() {
 
 /// Pearson's test, with the tokens under the likeliest twenty as one bin.
 #[tokio::test]
-async fn draws_follow_the_tempered_and_filtered_probabilities() {
+async fn samples_follow_the_tempered_and_filtered_probabilities() {
     let model = Folder::tiny("llama");
     let daemon = Daemon::serve(&model, "").await;
     let first_token = greedy(prompt(5, 0), 1);
@@ -148,7 +148,7 @@ async fn draws_follow_the_tempered_and_filtered_probabilities() {
         let rest = bins.iter().fold((2000.0, 2000.0), |rest, bin| (rest.0 - bin.0, rest.1 - bin.1));
         bins.push((rest.0, rest.1.max(1e-6)));
         let chi_squared: f64 = bins.iter().map(|(seen, due)| (seen - due).powi(2) / due).sum();
-        // Chance passes this once in a thousand, with twenty degrees of freedom.
+        // Chance exceeds this bound once in a thousand runs, with twenty degrees of freedom.
         assert!(bins.len() > 5 && chi_squared < 45.3, "{options}: {chi_squared} from {bins:?}");
     }
 }

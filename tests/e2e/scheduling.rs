@@ -1,4 +1,4 @@
-//! Every request that is accepted ends, and none keeps another from its turn.
+//! Every request that is accepted ends, and none starves another.
 
 use serde_json::json;
 

@@ -43,7 +43,7 @@ async fn scores_match_transformers_in_any_chunks_and_with_the_prompt_cached() {
 }
 
 #[tokio::test]
-async fn scores_are_the_same_bits_in_a_crowd_that_is_preempted() {
+async fn scores_are_the_same_bits_in_a_batch_with_preemption() {
     let model = Folder::tiny("llama");
     let requests: Vec<_> = (0..8).map(|variant| scoring(prompt(150, variant), 90)).collect();
     let alone = Daemon::serve(&model, "").await.one_by_one(&requests).await;
@@ -61,7 +61,7 @@ async fn scores_are_the_same_bits_in_a_crowd_that_is_preempted() {
 }
 
 #[tokio::test]
-async fn a_prompt_that_scores_as_nan_fails_even_if_nothing_is_drawn() {
+async fn a_prompt_that_scores_as_nan_fails_even_if_nothing_is_sampled() {
     let daemon = Daemon::serve(&Folder::poisoned("llama"), "").await;
     let status = daemon.try_generate(&scoring(vec![5, POISON, 6], 0)).await.unwrap_err();
     assert_eq!(status.code(), Code::Internal);

@@ -61,7 +61,7 @@ async fn resident_memory_grows_under_two_percent() {
     assert!(resident[1] < resident[0] * 1.02, "{resident:?}");
 }
 
-/// Gives the resident size after the warm-up and at the end.
+/// Returns the resident size after the warm-up and at the end.
 async fn soak() -> Vec<f64> {
     // MLX's cache is a pool too: this model would take far longer than the test to fill the default.
     let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --mlx-cache-limit 1MiB \

@@ -13,7 +13,8 @@ use crate::harness::{
 
 const NGRAM: &str = "--spec-type ngram";
 
-/// Lookup drafts the next five letters after "ABCD", and the format accepts two of them.
+/// The n-gram proposer drafts the next five letters after "ABCD", and the format accepts two of
+/// them.
 fn five_drafted_and_two_accepted(reply: &str) -> GenerateRequest {
     GenerateRequest {
         prompt: Some("ABCDEFGHIJ-ABC".into()),
@@ -22,7 +23,7 @@ fn five_drafted_and_two_accepted(reply: &str) -> GenerateRequest {
     }
 }
 
-/// For kernels whose sums depend on the batch.
+/// An approximate comparison, for kernels whose sums depend on the batch.
 fn assert_close(actual: &Reply, expected: &Reply, what: &str) {
     assert_eq!(actual.token_ids, expected.token_ids, "{what}");
     for (actual, expected) in actual.logprobs.iter().zip(&expected.logprobs) {
@@ -32,7 +33,7 @@ fn assert_close(actual: &Reply, expected: &Reply, what: &str) {
 }
 
 #[tokio::test]
-async fn drafts_change_no_bit_under_any_sampler_alone_or_in_a_crowd() {
+async fn drafts_change_no_bit_under_any_sampler_alone_or_in_a_batch() {
     for family in every_kind_of_state() {
         let (model, draft) = (Folder::tiny(family), Folder::nearly(family));
         let crowd = Crowd::of(model.as_ref(), "", repetitive(40)).await;
@@ -46,7 +47,8 @@ async fn drafts_change_no_bit_under_any_sampler_alone_or_in_a_crowd() {
     }
 }
 
-/// So its keys and state are the right ones, and it draws under the request's own rules.
+/// This shows that the draft model's KV and state are right, and that it samples with the request's
+/// own parameters.
 #[tokio::test]
 async fn a_model_that_drafts_for_itself_is_never_wrong() {
     let samplers = [
@@ -86,7 +88,7 @@ async fn the_state_ends_at_the_accepted_token_even_if_no_draft_follows() {
 }
 
 #[tokio::test]
-async fn a_reply_that_ends_in_a_draft_leaves_a_true_checkpoint() {
+async fn a_reply_that_ends_in_a_draft_leaves_a_correct_snapshot() {
     for family in ["mistral", "lfm2", "mamba2", "qwen3_5"] {
         let model = Folder::tiny(family);
         let daemon = Daemon::serve(&model, &format!("{NGRAM} --draft-max 5")).await;
@@ -149,7 +151,7 @@ async fn a_token_that_the_draft_model_lacks_does_not_stop_it() {
 }
 
 #[tokio::test]
-async fn lookup_takes_over_when_a_bounded_sequence_outgrows_the_draft_model() {
+async fn ngram_takes_over_when_a_bounded_sequence_outgrows_the_draft_model() {
     let (model, mut request) = (Folder::tiny("llama"), five_drafted_and_two_accepted("DEFQRSUVW"));
     request.prompt = request.prompt.map(|end| "0123456789".repeat(40) + &end);
     let bounded = format!("{NGRAM} --max-kv-size 48 --kv-tokens 112 --ctx-size 1000");

@@ -140,7 +140,7 @@ async fn each_limit_refuses_with_its_name_and_a_time_to_retry() {
         assert_eq!(ask(&daemon, key, 5).await.status(), 200);
     }
 
-    // The 45 tokens take four and a half minutes to earn, and one minute's worth may be owed.
+    // The 45 tokens take four and a half minutes to replenish, and one minute's worth may be owed.
     let cases = [
         ("sk-narrow", "max_queued", 1),
         ("sk-rare", "requests_per_minute", 60),
@@ -181,7 +181,7 @@ async fn sighup_reads_the_file_again_unless_it_is_bad() {
 }
 
 #[tokio::test]
-async fn behind_200_of_another_tenants_requests_one_gets_the_next_seat() {
+async fn a_request_behind_200_of_another_tenants_runs_next() {
     let (_model, daemon) = serve(&format!("--parallel 2 --max-queue 200 {ROOM_FOR_ENDLESS}")).await;
     let open = async |key| daemon.grpc().generate_stream(keyed(key, endless(prompt(9, 0)))).await;
     let mut flood = Vec::new();
@@ -190,7 +190,7 @@ async fn behind_200_of_another_tenants_requests_one_gets_the_next_seat() {
     }
     assert_eq!(open("sk-heavy").await.unwrap_err().code(), Code::ResourceExhausted);
     let mut late = open("sk-light").await.unwrap().into_inner();
-    // No request here ends by itself, so this is the only seat that will ever come free.
+    // No request here ends by itself, so this is the only time that a waiting request can start.
     drop(flood.remove(0));
     assert_eq!(late.next().await.unwrap().unwrap().token_ids.len(), 1);
     assert_eq!(daemon.metrics().await.waiting(), 200);
@@ -202,7 +202,7 @@ async fn backlogged_tenants_are_served_three_to_one() {
     let open = async |key, request| {
         daemon.grpc().generate_stream(keyed(key, request)).await.unwrap().into_inner()
     };
-    // These hold the seats until both backlogs are in place.
+    // These requests keep the batch full until both backlogs are in place.
     let plugs = join_all([(); 4].map(|()| open("sk-plain", endless(prompt(9, 0))))).await;
     let request = |at: usize| GenerateRequest {
         sampling: None,

@@ -52,7 +52,7 @@ async fn ctrl_c_stops_the_reply_and_ctrl_d_leaves() {
 async fn lines_can_be_edited_and_recalled() {
     let model = Folder::tiny("llama");
     let mut command = chat(&model, "");
-    // It shows what was sent by refusing it.
+    // The template reveals its messages by raising an error that quotes them.
     command.args(["--chat-template", "{{ raise_exception('got ' + messages[-1].content + '!') }}"]);
     let mut terminal = Terminal::spawn(command);
     for (keys, sent) in [(format!("ac{LEFT}b\r"), "got abc!"), (format!("{UP}d\r"), "got abcd!")] {

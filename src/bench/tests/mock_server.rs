@@ -22,7 +22,7 @@ pub struct MockServer {
 }
 
 impl MockServer {
-    /// No request is answered until `crowd` of them are open.
+    /// Starts a server that holds its responses until `crowd` requests are open.
     pub async fn start(crowd: usize) -> Arc<Self> {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = Arc::new(Self {

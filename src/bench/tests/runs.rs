@@ -103,14 +103,14 @@ async fn a_request_that_is_never_answered_times_out() {
 async fn any_failure_fails_the_command() {
     let server = MockServer::start(1).await;
     let flags = format!(r#"--url {} --requests 2 --json --extra {{"fault":"cut"}}"#, server.url);
-    // Spawned, because callers need the future to be `Send`.
+    // The run is spawned because callers need the future to be `Send`.
     let error = tokio::spawn(run(options(&flags))).await.unwrap().unwrap_err();
     assert!(error.to_string().starts_with("1 of 2 requests failed. The first: the stream was cut"));
 }
 
 #[tokio::test]
 async fn a_server_that_is_not_there_is_an_error_before_any_load() {
-    // Bound but not listening, so the port is ours and refuses connections.
+    // The socket is bound but not listening, so the port is ours and refuses connections.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let options = options(&format!("--url http://{}", socket.local_addr().unwrap()));

@@ -1,4 +1,5 @@
-//! The variables with which other servers are given a key. None may leave ours open unnoticed.
+//! The environment variables that give other servers an API key. Setting one must never leave
+//! slabserve silently unauthenticated.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,7 +21,7 @@ impl Translation {
             return Ok(());
         }
         if let Some(key) = variables.get(VLLM_KEY).filter(|key| !key.is_empty()) {
-            // It is one key in vLLM, so no part of it may become a key here.
+            // vLLM reads the value as one key, so no part of it may become a key here.
             let has_comma = key.as_encoded_bytes().contains(&b',');
             ensure!(!has_comma, "{VLLM_KEY} has a comma: put that key in --api-key-file instead");
             self.words.insert(0, with_value("--api-key", Some(key)));

@@ -1,4 +1,4 @@
-//! Rewrites llama-server's command line and variables as ours, before clap reads them.
+//! Rewrites llama-server's command line and variables as slabserve's, before clap reads them.
 //!
 //! clap cannot do it: `-np` would be `-n p`. Start with `table.rs`.
 
@@ -21,9 +21,9 @@ const TRANSLATED_COMMANDS: [&str; 5] = ["serve", "generate", "chat", "download",
 
 #[derive(Default)]
 pub struct Translation {
-    /// Without the program's name.
+    /// The arguments, without the program's name.
     pub words: Vec<OsString>,
-    /// Names alone, because a value may be a secret.
+    /// The ignored flags, by name only, because a value may be a secret.
     pub ignored: Vec<String>,
     /// The flags that the command line set, which no variable may then set.
     given: BTreeSet<String>,
@@ -89,7 +89,7 @@ impl Translation {
                     }
                 }
                 None => {
-                    // Its value is not looked at, however much it is like a flag.
+                    // A flag's value is passed through, even if it looks like a flag.
                     let has_value = ours.is_some_and(|it| it.get_action().takes_values());
                     self.words.push(with_value(&flag, attached.map(OsStr::new)));
                     self.words.extend(words.pop_front_if(|_| has_value && attached.is_none()));
@@ -124,7 +124,7 @@ impl Translation {
         Ok(())
     }
 
-    /// Either way round, for a switch.
+    /// Whether the command line set `flag`. A switch counts in either its on or its off form.
     fn is_given(&self, flag: &str) -> bool {
         let positive = |flag: &str| flag.replacen("--no-", "--", 1);
         self.given.iter().any(|given| positive(given) == positive(flag))
@@ -133,7 +133,7 @@ impl Translation {
     fn settle(&mut self, name: &str, outcome: Outcome) -> Result<Option<OsString>> {
         match outcome {
             Outcome::Ours(flag, value) => {
-                // These add up, and the flag's come last.
+                // Template kwargs accumulate, and those from the command line come last.
                 if flag != "--chat-template-kwargs" {
                     self.given.insert(flag.into());
                 }

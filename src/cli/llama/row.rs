@@ -50,7 +50,7 @@ impl Row {
         self.spellings().find(|it| it.starts_with("--")).expect("every row has a long spelling")
     }
 
-    /// How many of the next words are its values.
+    /// How many of the next arguments are the flag's values.
     pub fn values_before(self, next: Option<&str>) -> usize {
         let is_switch = |word| super::is_on(word) || super::is_off(word) || word == "auto";
         let counts = |word: &&str| *word == "_" || (*word == "?" && next.is_some_and(is_switch));

@@ -8,14 +8,14 @@ use super::is_off;
 
 #[derive(Clone, Copy)]
 pub enum Treatment {
-    /// Ours under the row's first long spelling.
+    /// Passed on as the slabserve flag with the row's first long spelling.
     Same,
-    /// Likewise, but a value of 0 or less asks for the default.
+    /// Like `Same`, but a value of 0 or less asks for the default.
     SameOrAutomatic,
     Renamed(&'static str),
-    /// Gives our flag and its value, or nothing if the value asks for the default.
+    /// Gives slabserve's flag and its value, or nothing if the value asks for the default.
     Rewritten(fn(&str) -> Option<(&'static str, String)>),
-    /// It changes neither answers nor security.
+    /// Ignored, because the flag changes neither answers nor security.
     Ignored,
     /// Ignored if its value is one of these, which ask for what slabserve does anyway.
     RefusedUnless(&'static [&'static str], &'static str),
@@ -142,7 +142,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots
          --no-cache-idle-slots --cache-prompt --no-context-shift",
     ),
-    // The tuning of drafts.
+    // Speculative decoding settings.
     (
         Ignored,
         "--spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling
@@ -159,7 +159,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | -v --verbose --log-verbose --log-disable --log-jsonl --log-prefix --log-timestamps
          --no-log-* --perf --no-perf",
     ),
-    // What is always so here, and settings for what is absent or refused.
+    // Flags for what slabserve always does, and settings of absent or refused features.
     (
         Ignored,
         "--jinja --no-jinja -e --escape --no-escape --metrics --props --slots --no-slots --ui --webui
@@ -184,7 +184,7 @@ fn draft_repo(repo: &str) -> Option<(&'static str, String)> {
     without_quant(repo).map(|(_, repo)| ("--draft-model", repo))
 }
 
-/// Every kind of n-gram is ours. A draft model needs no type, and draft heads are not used.
+/// Every n-gram type maps to `ngram`. A draft model needs no type, and draft heads are not used.
 fn spec_type(list: &str) -> Option<(&'static str, String)> {
     let is_ngram = |kind: &str| kind == "ngram" || kind.starts_with("ngram-");
     let is_known = |kind: &str| is_ngram(kind) || kind == "none" || kind.starts_with("draft");
@@ -211,7 +211,7 @@ fn device(name: &str) -> Option<(&'static str, String)> {
     Some(("--device", ours.into()))
 }
 
-/// The nearest of ours that is no less exact.
+/// Maps a KV cache type to the nearest supported one that is at least as precise.
 fn cache_type(name: &str) -> Option<(&'static str, String)> {
     let ours = match name {
         "f32" | "f16" | "bf16" => "auto",

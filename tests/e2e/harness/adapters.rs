@@ -17,7 +17,7 @@ pub fn cases(name: &str) -> Vec<Case> {
     reference::read(&fixtures().join("adapters").join(name).join("answers.json"))
 }
 
-/// Loads each under its own name.
+/// Returns the flags that load each adapter under its own name.
 pub fn flags(names: &[&str]) -> String {
     let dir = fixtures().join("adapters");
     names.iter().map(|name| format!(" --lora {name}={}", dir.join(name).display())).collect()

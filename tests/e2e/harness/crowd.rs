@@ -1,4 +1,5 @@
-//! Many requests at once, each of which must get the bits that it gets alone.
+//! Many requests at once, each of which must get a reply that is bit-identical to the one it gets
+//! alone.
 
 use std::path::Path;
 
@@ -51,9 +52,9 @@ impl Crowd {
         Self::new(model.as_ref(), &[3, 40, 700], 60).await
     }
 
-    /// Each member joins when the one before it has had up to three tokens. Some leave early.
+    /// Each request is sent when the one before it has had up to three tokens. Some leave early.
     pub async fn check(&self, daemon: &Daemon, what: &str) {
-        // So that no round finds what an earlier one computed.
+        // A fresh salt, so that no round reuses what an earlier one computed.
         let salt = daemon.metrics().await.steps();
         let mut readers = Vec::new();
         for (index, request) in self.requests.iter().enumerate() {

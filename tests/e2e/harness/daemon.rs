@@ -66,7 +66,7 @@ impl Daemon {
         InferenceClient::new(self.channel.clone())
     }
 
-    /// Without the timings, so that two replies can be compared whole.
+    /// Clears the timings, so that two replies can be compared whole.
     pub async fn try_generate(&self, request: &GenerateRequest) -> Result<Reply, Status> {
         Ok(Reply { timings: None, ..self.grpc().generate(request.clone()).await?.into_inner() })
     }

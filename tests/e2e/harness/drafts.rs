@@ -1,4 +1,4 @@
-//! Draft models and requests under which drafts are often right, and often wrong.
+//! Draft models and requests whose draft tokens are often accepted and often rejected.
 
 use serde_json::json;
 use slabserve_frontend::grpc::proto::GenerateRequest;
@@ -19,7 +19,8 @@ impl Folder {
     }
 }
 
-/// One for each kind of sampler. A bias or a format keeps replies to a few tokens, so they repeat.
+/// One request for each kind of sampler. A bias or a format keeps replies to a few tokens, so they
+/// repeat.
 pub fn repetitive(tokens: usize) -> Vec<GenerateRequest> {
     let samplers = [
         json!({"temperature": 0}),

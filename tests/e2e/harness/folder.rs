@@ -19,7 +19,7 @@ pub const WEIGHTS: &str = "model.safetensors";
 
 const CONVERTED_WEIGHTS: &str = "mlx.safetensors";
 
-/// In no ordinary prompt.
+/// A token that occurs in no ordinary prompt.
 pub const POISON: u32 = VOCABULARY - 1;
 
 pub struct Folder(TempDir);
@@ -30,7 +30,7 @@ pub type Tensors = BTreeMap<String, Tensor>;
 pub struct Tensor {
     pub shape: Vec<usize>,
     pub values: Vec<f32>,
-    /// The type that it is written in.
+    /// The type that the tensor is stored in.
     pub dtype: Dtype,
 }
 
@@ -81,7 +81,7 @@ impl Folder {
         folder
     }
 
-    /// Its activations turn to NaN at [`POISON`].
+    /// A model whose activations turn to NaN at [`POISON`].
     pub fn poisoned(family: &str) -> Self {
         Self::tiny(family).with_own_head(|embedding, head| {
             embedding.row(POISON).fill(f32::NAN);
@@ -152,7 +152,8 @@ impl Folder {
         self.with_weights_file(file, &tensors)
     }
 
-    /// Deals the tensors out to three shards, so that the parts of a fused matrix lie apart.
+    /// Spreads the tensors over three shards, so that a fused matrix's parts are in different
+    /// files.
     pub fn sharded(mut self) -> Self {
         let mut shards = BTreeMap::<_, Tensors>::new();
         let mut owners = BTreeMap::new();
@@ -177,7 +178,7 @@ impl Folder {
         self
     }
 
-    /// They must still be f32, in one file.
+    /// Reads the tensors, which must still be f32 and in one file.
     pub fn tensors(&self) -> Tensors {
         self.tensors_in(WEIGHTS)
     }

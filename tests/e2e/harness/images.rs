@@ -15,7 +15,7 @@ pub fn model(family: &str) -> Folder {
     Folder::of_parts(["tokenizer", family].map(|part| fixtures().join("vision").join(part)))
 }
 
-/// Only the last has an image that is resampled.
+/// Only the last case has an image that is resampled.
 pub fn cases(family: &str) -> Vec<Case> {
     reference::read(&fixtures().join("vision").join(family).join("reference.json"))
 }
@@ -37,7 +37,7 @@ pub fn request(case: &Case) -> GenerateRequest {
     GenerateRequest { messages: turns.collect(), ..greedy(Vec::new(), case.tokens.len()) }
 }
 
-/// Each part is words, or the name of a file.
+/// Each part is text, or the name of a file.
 pub fn asking(parts: &[&str]) -> GenerateRequest {
     GenerateRequest { messages: vec![message("user", parts)], ..greedy(Vec::new(), 4) }
 }

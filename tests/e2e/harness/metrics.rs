@@ -12,7 +12,7 @@ impl Metrics {
         Self(samples.map(|(series, value)| (series.into(), value.parse().unwrap())).collect())
     }
 
-    /// `series` has its labels, but not the `slabserve_` in front.
+    /// Returns the value of `series`, which has its labels, but not the `slabserve_` in front.
     pub fn value(&self, series: &str) -> f64 {
         *self.0.get(series).unwrap_or_else(|| panic!("there is no {series} in {self:#?}"))
     }

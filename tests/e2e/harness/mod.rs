@@ -47,12 +47,12 @@ pub const KERNELS: [&str; 2] = ["tuned", "portable"];
 pub const VOCABULARY: u32 = 320;
 pub const KNOWN_IDS: u32 = 300;
 
-/// Only turns a hang into a failure, so it is far beyond what a loaded machine needs.
+/// This only turns a hang into a failure, so it is far beyond what a loaded machine needs.
 const TIMEOUT: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Who meets whom depends on timing, so a test may have to go again until it has shown what it is
-/// about. Every round is checked, and one is nearly always enough.
+/// Which requests share a batch depends on timing, so a test may need several rounds to reach the
+/// case that it is about. Every round is checked, and one is nearly always enough.
 pub const MAX_ROUNDS: usize = 20;
 
 /// Every hybrid, and models with a window in no layer, in all layers and in one of two.

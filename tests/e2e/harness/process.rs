@@ -22,7 +22,7 @@ pub struct Process {
 
 #[derive(Debug)]
 pub struct Ended {
-    /// `None` if a signal killed it.
+    /// The exit code, or `None` if a signal killed the process.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -48,7 +48,7 @@ impl Process {
         ended
     }
 
-    /// Waits for a log line that has `marker`, and gives what follows it.
+    /// Waits for a log line that has `marker`, and returns what follows it.
     pub async fn logged(&self, marker: &str) -> String {
         eventually(async || {
             let (closed, log) = (self.stderr.is_closed(), self.log());

@@ -8,7 +8,8 @@ use slabserve_frontend::grpc::proto::{GenerateRequest, TokenLogprobs};
 use super::folder::{family_folder, fixtures};
 use super::{Reply, greedy};
 
-/// For the tiny f32 checkpoints. One skipped norm weight moves a logprob by about 2.
+/// The logprob tolerance for the tiny f32 checkpoints. One skipped norm weight moves a logprob by
+/// about 2.
 pub const TOLERANCE: f32 = 2e-3;
 
 /// How many of the likeliest tokens are compared at each position.
@@ -59,7 +60,8 @@ pub fn worst_error(cases: &[Case], replies: &[Reply]) -> f32 {
     worst
 }
 
-/// The same for the reference's own tokens, up to the first that rounding has changed.
+/// Like [`worst_error`], but for the reference's own tokens, up to the first that rounding has
+/// changed.
 pub fn worst_error_in_chosen(cases: &[Case], replies: &[Reply]) -> f32 {
     let errors = cases.iter().zip(replies).flat_map(|(case, reply)| {
         let agreed = case.tokens.iter().zip(&reply.token_ids).take_while(|(a, b)| a == b).count();

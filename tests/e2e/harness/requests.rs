@@ -75,7 +75,7 @@ pub async fn collect(mut stream: Streaming<Reply>) -> Reply {
     take(&mut stream, usize::MAX).await
 }
 
-/// The same tokens, and the same bits in every logprob.
+/// Asserts that the tokens are equal and every logprob is bit-identical.
 #[track_caller]
 pub fn assert_identical(actual: &Reply, expected: &Reply, what: &str) {
     assert_eq!(actual.token_ids, expected.token_ids, "{what}");

@@ -1,4 +1,4 @@
-//! All that the front of the daemon knows about the engine.
+//! The interface between the front end and the engine.
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
@@ -22,7 +22,7 @@ pub struct Limits {
     pub tasks: &'static [Task],
     /// The width of the logits, which may exceed the tokenizer's vocabulary.
     pub vocab_size: usize,
-    /// Prompt and reply together: the lesser of `--ctx-size` and the pool.
+    /// The limit on prompt and reply together: the lesser of `--ctx-size` and the KV pool's size.
     pub max_sequence_tokens: usize,
     /// The most sequences that run at once.
     pub max_num_seqs: usize,
@@ -30,8 +30,8 @@ pub struct Limits {
     pub geometry: Option<PatchGeometry>,
 }
 
-/// `Started`, tokens, then exactly one `Finished` or `Failed`. A request that fails in the queue
-/// never starts. The engine never waits for its reader.
+/// A request's events: `Started`, tokens, then exactly one `Finished` or `Failed`. A request that
+/// fails in the queue never starts. The engine never waits for its reader.
 pub type TokenStream = BoxStream<'static, TokenEvent>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +39,7 @@ pub enum TokenEvent {
     Started {
         /// How many of the prompt's tokens came from the prefix cache.
         cached_tokens: usize,
-        /// For each token of the prompt but the first, under [`Request::prompt_logprobs`].
+        /// Logprobs for each token of the prompt but the first, under [`Request::prompt_logprobs`].
         scores: Vec<Logprobs>,
     },
     /// A stop token is sent too, followed by `Finished(Stop)`.
@@ -51,14 +51,14 @@ pub enum TokenEvent {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: TokenId,
-    /// Present if the request asked for them.
+    /// Present if the request asked for logprobs.
     pub logprobs: Option<Logprobs>,
 }
 
-/// Of the raw logits, before any penalty or filter. May be negative infinity.
+/// Logprobs of the raw logits, before any penalty or filter. They may be negative infinity.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub chosen: f32,
-    /// Likeliest first.
+    /// The top alternatives, likeliest first.
     pub top: Vec<(TokenId, f32)>,
 }

@@ -1,4 +1,4 @@
-//! Why a request was refused or broke off. Each dialect maps these to its own status codes.
+//! Why a request was refused or broke off. Each API maps these to its own status codes.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub enum Failure {
     Forbidden(String),
     #[error("there is no such model: this server has only {}", served.join(", "))]
     UnknownModel { served: Vec<String> },
-    /// Loading, shutting down, or the engine is dead.
+    /// The server is loading or shutting down, or the engine is dead.
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
@@ -42,7 +42,7 @@ impl Failure {
         )
     }
 
-    /// Whole seconds, if the same request may well succeed then.
+    /// Seconds to wait before a retry, if the same request is likely to succeed then.
     pub fn retry_after(&self) -> Option<u64> {
         match self {
             Self::RateLimited { retry_after, .. } => Some(retry_after.as_secs() + 1),
@@ -50,7 +50,7 @@ impl Failure {
         }
     }
 
-    /// For a dialect that has its own name for a field.
+    /// Renames the field at fault, for an API that has its own name for it.
     pub fn rename_field(self, ours: &str, theirs: &str) -> Self {
         match self {
             Self::Invalid { field, problem } if field == ours => Self::invalid(theirs, problem),

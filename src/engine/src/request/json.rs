@@ -1,4 +1,4 @@
-//! Reads JSON as its authors mean it, and explains its faults in their words.
+//! Lenient JSON parsing, with error messages in JSON's terms and not Rust's.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -7,13 +7,13 @@ use serde::de::{Deserialize, Deserializer, Error, Unexpected, Visitor};
 
 use super::Failure;
 
-/// A parsed value can take thirty times the room of its text, so bytes alone are no bound.
+/// A parsed value can take thirty times the room of its text, so a limit on bytes is not enough.
 const MAX_VALUES: usize = 1 << 20;
 
 /// An integer that may be written `40.0`, as by clients that have only one type of number.
 pub struct Whole<T>(pub T);
 
-/// For `#[serde(default, deserialize_with)]` on an optional integer.
+/// Deserialises an optional [`Whole`], for use with `#[serde(default, deserialize_with)]`.
 pub fn optional_whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -58,7 +58,7 @@ impl<T: TryFrom<i128>> Visitor<'_> for WholeVisitor<T> {
     }
 }
 
-/// Why a field has the wrong shape. Serde's own message names Rust's types.
+/// Explains why a field has the wrong shape. Serde's own message names Rust's types.
 pub fn in_plain_words(error: &serde_json::Error) -> String {
     let message = error.to_string();
     let position = format!(" at line {} column {}", error.line(), error.column());
@@ -84,7 +84,7 @@ pub fn in_plain_words(error: &serde_json::Error) -> String {
     format!("must be {wanted}, not {found}")
 }
 
-/// Holds these JSON texts, all together, to the limit on values.
+/// Checks the total number of values in these JSON texts against the limit.
 pub fn check_value_count<'a>(
     field: &str,
     texts: impl IntoIterator<Item = &'a [u8]>,

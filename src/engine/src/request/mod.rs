@@ -21,32 +21,34 @@ pub use sampling::{
 pub use slabserve_core::{AdapterId, Grid, Image, PatchGeometry, Task, TenantId, TokenId};
 pub use slabserve_scheduler::Share;
 
-/// One validated generation, whichever entrance it came by.
+/// One validated generation, from any API or the command line.
 #[derive(Clone)]
 pub struct Request {
     pub tenant: TenantId,
     pub share: Share,
     /// Orders the tenant's own waiting requests: the lowest goes first.
     pub priority: i32,
-    /// Only requests of one scope share cached prompts. It depends on the key and on `cache_salt`.
+    /// Only requests with the same scope share cached prompts. It depends on the key and on
+    /// `cache_salt`.
     pub cache_scope: [u8; 32],
-    /// Counted in the order in which the engine loaded them.
+    /// The LoRA adapter, numbered in the order in which the engine loaded them.
     pub adapter: Option<AdapterId>,
-    /// Not empty, shorter than [`Limits::max_sequence_tokens`], and inside the vocabulary.
+    /// The prompt is not empty, and is shorter than [`Limits::max_sequence_tokens`] and inside the
+    /// vocabulary.
     pub prompt: Vec<TokenId>,
-    /// In the order of the prompt. Empty unless the engine has a [`Limits::geometry`].
+    /// The images, in prompt order. Empty unless the engine has a [`Limits::geometry`].
     pub images: Vec<ImageInput>,
-    /// Lengths of `prompt` after which a later request is likely to differ, and so where recurrent
-    /// state is worth saving. Ascending, above zero and below the whole length.
+    /// Lengths of `prompt` after which a later request is likely to differ, and so where a snapshot
+    /// of recurrent state is worthwhile. Ascending, above zero and below the whole length.
     pub branch_points: Vec<usize>,
     /// Report the logprobs of the prompt's own tokens. None of it is then taken from the cache.
     pub prompt_logprobs: bool,
-    /// Zero computes the prompt and draws nothing.
+    /// Zero computes the prompt and samples nothing.
     pub max_tokens: usize,
-    /// Drawing one of these ends the reply.
+    /// Sampling one of these ends the reply.
     pub stop_tokens: Vec<TokenId>,
     pub sampling: Sampling,
-    /// Which of `sampling.choices` this is. Each has its own draws.
+    /// Which of `sampling.choices` this is. Each has its own random stream.
     pub choice: usize,
     pub logits_processors: LogitsProcessors,
 }
@@ -62,11 +64,11 @@ pub struct ImageInput {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// A stop token, a stop string or the end of a grammar.
+    /// The reply reached a stop token, a stop string or the end of its grammar.
     Stop,
-    /// `max_tokens`, the context or the pool.
+    /// The reply reached `max_tokens`, the context length or the size of the KV pool.
     Length,
-    /// As `Stop`, after one or more complete tool calls.
+    /// Like `Stop`, but after one or more complete tool calls.
     ToolCalls,
 }
 

@@ -8,7 +8,7 @@ use crate::request::{Breakers, Dry, TokenId};
 /// A longer run counts as this long, which bounds the search for a breaker in the prompt.
 const LONGEST_RUN: usize = 1024;
 
-/// As good as a ban, yet finite: a grammar may leave no other token.
+/// This acts as a ban, but is finite because a grammar may leave no other token.
 const HIGHEST_PENALTY: f32 = 1e9;
 
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub struct DryState {
     allowed_length: usize,
     window: usize,
     breakers: Option<Arc<dyn Breakers>>,
-    /// Tokens since the last breaker, up to [`LONGEST_RUN`].
+    /// The number of tokens since the last breaker, up to [`LONGEST_RUN`].
     unbroken: usize,
 }
 
@@ -32,7 +32,7 @@ impl DryState {
         repeats
     }
 
-    /// Takes in the last token of `history`.
+    /// Updates the state with the last token of `history`.
     pub fn push(&mut self, history: &[TokenId]) {
         self.unbroken = if self.breaks(history) { 0 } else { LONGEST_RUN.min(self.unbroken + 1) };
     }
@@ -57,7 +57,7 @@ impl DryState {
     }
 }
 
-/// For each later start, how many tokens from there equal those from the first: the Z-algorithm.
+/// For each later position, the length of its common prefix with `tokens`: the Z-algorithm.
 fn prefix_matches(tokens: &[TokenId]) -> Vec<usize> {
     let mut lengths = vec![0; tokens.len()];
     // The match that reaches furthest so far.

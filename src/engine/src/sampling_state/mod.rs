@@ -1,6 +1,7 @@
-//! The host's half of the sampler: turns one sequence's options and history into its next draw.
+//! The host side of sampling: builds a sequence's next `SamplingInput` from its options and
+//! history.
 //!
-//! It sees each token once, whatever the cache and preemption do, and nothing of other sequences.
+//! It sees each token once, regardless of caching and preemption, and nothing of other sequences.
 
 mod dry;
 mod penalties;
@@ -21,7 +22,7 @@ pub struct SamplingState {
     sampling: Sampling,
     logits_processors: LogitsProcessors,
     stop_tokens: BTreeSet<TokenId>,
-    /// The prompt, then the reply.
+    /// The prompt's tokens, followed by the reply's.
     history: Vec<TokenId>,
     prompt_len: usize,
     counts: PenaltyState,
@@ -32,7 +33,7 @@ pub struct SamplingState {
     random: Random,
 }
 
-/// In the order of their tokens, each of which has at most one.
+/// Logit adjustments sorted by token id, at most one per token.
 struct Adjustments(Vec<LogitAdjustment>);
 
 impl SamplingState {
@@ -57,8 +58,9 @@ impl SamplingState {
         SamplingInput { adjustments: self.adjustments(), allowed, params: self.params() }
     }
 
-    /// The draw that would follow if `draft` were drawn first. Unless it [`Self::can_look_ahead`], this
-    /// is only near: it has no grammar, and mirostat's present bound.
+    /// The sampling input that would follow if `draft` were accepted. Unless
+    /// [`Self::can_look_ahead`] holds, it is approximate: it has no grammar mask, and uses
+    /// mirostat's current bound.
     pub fn input_after(&mut self, draft: &[TokenId]) -> SamplingInput {
         if draft.is_empty() {
             return self.next_input();
@@ -72,12 +74,12 @@ impl SamplingState {
         input
     }
 
-    /// Whether its draws depend on nothing but the tokens before them.
+    /// Whether each sampling input depends only on the tokens before it.
     pub fn can_look_ahead(&self) -> bool {
         self.grammar.is_none() && self.sampling.mirostat.version as u32 == 0
     }
 
-    /// Takes in the result of the last draw, and says whether it ends the reply.
+    /// Records the sampled token, and returns whether it ends the reply.
     pub fn accept(&mut self, sampled: &SampledToken) -> Result<bool, Failure> {
         let surprise = sampled.surprise.ok_or_else(|| {
             Failure::invalid("logit_bias", "with min_tokens and the format, it leaves no token")
@@ -147,7 +149,7 @@ impl SamplingState {
 }
 
 impl Adjustments {
-    /// `amounts` come in the order of their tokens, so one pass merges them.
+    /// `amounts` are sorted by token id, so one pass merges them.
     fn merge(
         &mut self,
         amounts: impl Iterator<Item = (TokenId, f32)>,

@@ -9,9 +9,10 @@ use crate::request::{Penalties, TokenId};
 #[derive(Clone)]
 pub struct PenaltyState {
     penalties: Penalties,
-    /// For the repetition penalty, and for the other two. A penalty that is off has an empty one.
+    /// One window for the repetition penalty, and one for frequency and presence. A disabled
+    /// penalty has an empty window.
     windows: [Window; 2],
-    /// How often each token is in each window. None is in neither.
+    /// How often each token is in each window. A token in neither window has no entry.
     counts: BTreeMap<TokenId, [u32; 2]>,
 }
 

@@ -6,7 +6,8 @@ pub struct Random {
     choice: u64,
 }
 
-/// Each has its own stream, so that turning one on does not move the other's numbers.
+/// Each use of randomness has its own stream, so that turning one on does not move the other's
+/// numbers.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Token,
@@ -18,7 +19,7 @@ impl Random {
         Self { seed, choice: choice as u64 }
     }
 
-    /// In `0..1`.
+    /// Returns a number in `0..1`.
     pub fn uniform(&self, purpose: Purpose, position: usize) -> f32 {
         let stream = mix(mix(self.seed) ^ (self.choice << 1 | purpose as u64));
         let state = stream.wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));

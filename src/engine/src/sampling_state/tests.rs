@@ -47,7 +47,7 @@ fn sampled(token: TokenId, surprise: f32) -> SampledToken {
     SampledToken { token, logprob: 0.0, surprise: Some(surprise), top_logprobs: Vec::new() }
 }
 
-/// What becomes of a logit of 2 for each of ten tokens.
+/// The logits of ten tokens after adjustment, if each starts at 2.
 fn logits(state: &mut SamplingState) -> [f32; 10] {
     let mut logits = [2.0; 10];
     for adjustment in state.next_input().adjustments {
@@ -57,7 +57,7 @@ fn logits(state: &mut SamplingState) -> [f32; 10] {
 }
 
 #[test]
-fn a_foreseen_draw_is_the_one_that_then_comes() {
+fn the_input_after_a_draft_equals_the_input_once_it_is_accepted() {
     let options = options(json!({
         "seed": 1, "repeat_penalty": 1.5, "repeat_last_n": 4, "frequency_penalty": 0.5,
         "dry_multiplier": 1, "dry_allowed_length": 1, "xtc_probability": 0.5, "min_tokens": 3,
@@ -76,7 +76,7 @@ fn a_foreseen_draw_is_the_one_that_then_comes() {
     }
 }
 
-/// The same from the definitions, by counting and comparing afresh.
+/// Computes the expected logit from the definitions, by counting and comparing afresh.
 fn plain_logit(sampling: &Sampling, history: &[TokenId], prompt_len: usize, token: TokenId) -> f32 {
     let (penalties, dry) = (sampling.penalties, &sampling.dry);
     let last = |tokens: &[TokenId], window| tokens[tokens.len().saturating_sub(window)..].to_vec();
@@ -185,7 +185,7 @@ fn xtc_tosses_its_own_coin_at_each_position() {
 }
 
 #[test]
-fn draws_are_uniform_along_positions_and_across_seeds_and_choices() {
+fn random_numbers_are_uniform_across_positions_seeds_and_choices() {
     let uniform = |seed: usize, choice, position| {
         Random::new(seed as u64, choice).uniform(Purpose::Token, position)
     };

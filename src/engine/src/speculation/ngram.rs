@@ -1,4 +1,5 @@
-//! N-gram lookup: where the history's end has occurred before, what followed it may follow again.
+//! N-gram speculation: finds the end of the history earlier in it, and proposes what followed
+//! there.
 
 use std::collections::HashMap;
 use std::iter::successors;
@@ -13,17 +14,17 @@ const LONGEST_MATCH: usize = 128;
 /// Only the latest occurrences of a pair are compared.
 const MOST_CANDIDATES: usize = 64;
 
-/// Every pair of tokens in one growing history, as chains of the positions where it ends.
+/// Indexes each token pair in a growing history, as a chain of the positions where the pair ends.
 #[derive(Default)]
 pub struct NgramProposer {
     latest: HashMap<[TokenId; SHORTEST_MATCH], u32>,
-    /// For each pair in turn, where the same one last ended before it.
+    /// For each token pair, where its previous occurrence ended.
     earlier: Vec<Option<u32>>,
 }
 
 impl NgramProposer {
-    /// What followed the longest earlier match, or of equals the latest. A short match is often
-    /// chance, so it gives few tokens.
+    /// Proposes the tokens that followed the longest earlier match, or the latest on a tie. A short
+    /// match is often chance, so it gives few draft tokens.
     pub fn propose(&mut self, history: &[TokenId], most: usize) -> Vec<TokenId> {
         for (start, &pair) in history.array_windows().enumerate().skip(self.earlier.len()) {
             self.earlier.push(self.latest.insert(pair, (start + SHORTEST_MATCH) as u32));
@@ -38,7 +39,7 @@ impl NgramProposer {
             }
         }
         let (matched, end) = best;
-        // A match that is nearer than the draft is long goes round again.
+        // If the match is closer to the end than the draft is long, its continuation repeats.
         history[end..]
             .iter()
             .cycle()

@@ -13,7 +13,7 @@ fn policy(profile: DeviceProfile) -> SpeculationPolicy {
     }
 }
 
-/// The rate after each of these drafts of one token was right or wrong.
+/// The acceptance rate after each of these one-token drafts was accepted or rejected.
 fn acceptance(outcomes: impl IntoIterator<Item = bool>) -> AcceptanceRate {
     let (mut acceptance, mut history) = (AcceptanceRate::default(), Vec::new());
     for is_right in outcomes {

@@ -1,7 +1,7 @@
 //! prost's codec, with a limit on a request's lists.
 //!
-//! An empty message takes two bytes on the wire and over a hundred once decoded, so bytes alone
-//! are no bound.
+//! An empty message takes two bytes on the wire and over a hundred once decoded, so a limit on
+//! bytes is not enough.
 
 use std::any::TypeId;
 use std::marker::PhantomData;
@@ -18,7 +18,7 @@ use crate::request::Failure;
 
 const MAX_ITEMS: usize = 1 << 16;
 
-/// A path of tags from `GenerateRequest` to each list of strings or messages.
+/// The path of tags from `GenerateRequest` to each list of strings or messages.
 pub const LISTS: [&[u32]; 8] =
     [&[3], &[3, 5], &[3, 7], &[6, 9], &[6, 19, 1], &[7], &[15, 1], &[17]];
 
@@ -68,8 +68,8 @@ fn count_items(message: &[u8], path: &[u32]) -> usize {
     items.map(|(_, inner)| count_items(inner, deeper)).sum()
 }
 
-/// Each field's tag, and its bytes if it has a length. Stops at a malformed field, which decoding
-/// then reports.
+/// Yields each field's tag, and its bytes if it has a length. Stops at a malformed field, which
+/// decoding then reports.
 fn fields(mut wire: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
     std::iter::from_fn(move || {
         let (tag, wire_type) = decode_key(&mut wire).ok()?;

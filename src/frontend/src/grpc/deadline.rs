@@ -1,4 +1,4 @@
-//! Holds a call to its `grpc-timeout`.
+//! Enforces a call's `grpc-timeout`.
 
 use std::time::Duration;
 
@@ -39,8 +39,8 @@ pub async fn until_the_response(mut request: Request, next: Next) -> Response {
     timeout_at(deadline, next.run(request)).await.unwrap_or_else(|_| exceeded().into_http())
 }
 
-/// A task of its own reads `messages`, so that the deadline drops them even if the client has
-/// stopped reading.
+/// A separate task reads `messages`, so that the deadline drops them even if the client has stopped
+/// reading.
 pub fn until_the_end<T: Send + 'static>(
     Deadline(deadline): Deadline,
     mut messages: impl Stream<Item = Result<T, Status>> + Send + Unpin + 'static,

@@ -1,6 +1,7 @@
 //! `grpc.health.v1.Health`, with the same answer as `GET /health`.
 //!
-//! tonic's own service must be told of each change, but a stuck engine tells nobody. This one asks.
+//! tonic's own service must be told of each change, but a stuck engine reports nothing, so this one
+//! polls.
 
 use std::sync::Arc;
 use std::time::Duration;

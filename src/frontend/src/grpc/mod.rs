@@ -1,4 +1,4 @@
-//! The gRPC dialect: `slabserve.v1.Inference`, with the standard health and reflection services.
+//! The gRPC API: `slabserve.v1.Inference`, with the standard health and reflection services.
 
 mod codec;
 mod deadline;
@@ -48,7 +48,7 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Rou
     Ok(router.layer(map_response(standardise_too_large)))
 }
 
-/// Answers a call that may not reach the router.
+/// Answers a call that is rejected before routing.
 pub fn refuse(_: axum::extract::Request, failure: Failure) -> Response {
     replies::status(failure).into_http()
 }

@@ -1,4 +1,4 @@
-//! The daemon's events and failures as the generated messages.
+//! Converts the service's events and failures to protobuf messages.
 
 use tonic::Status;
 

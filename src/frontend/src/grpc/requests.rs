@@ -1,4 +1,4 @@
-//! A `GenerateRequest` as the daemon's own types.
+//! Converts a `GenerateRequest` to the service's types.
 
 use serde::de::DeserializeOwned;
 
@@ -10,7 +10,7 @@ use crate::request::{
     ReplyOptions, Role, Tool, ToolCall, ToolChoice, in_plain_words,
 };
 
-/// For all the fields that hold JSON together. Parsed, it takes up to forty times as much.
+/// The limit on all JSON fields together. Parsed JSON takes up to forty times as much.
 const MAX_JSON_BYTES: usize = 2 << 20;
 
 pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, ReplyOptions), Failure> {
@@ -52,7 +52,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
     Ok((prompt, options))
 }
 
-/// The service's names for the fields that this request has under others.
+/// Pairs the service's field names with this request's names for them.
 pub fn field_names(request: &GenerateRequest) -> [(&'static str, &'static str); 3] {
     let format = match request.format {
         None => Format::FIELD,

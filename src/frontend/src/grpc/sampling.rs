@@ -1,4 +1,4 @@
-//! The `Sampling` message as the options that every entrance shares.
+//! Converts the `Sampling` message to the options that every API shares.
 
 use super::proto::{self, piece::Kind};
 use crate::request::{Biases, Failure, Piece, Pieces, SamplingOptions};

@@ -13,17 +13,17 @@ pub enum Kind {
 pub struct Block {
     pub index: usize,
     pub kind: Kind,
-    /// Of a call, its arguments.
+    /// The block's text, or the arguments of a tool call.
     pub text: String,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Change {
-    /// With no text yet.
+    /// A block has started, and has no text yet.
     Opened(Block),
-    /// With only the new text.
+    /// A block has grown. It carries only the new text.
     Grew(Block),
-    /// With all its text.
+    /// A block has ended. It carries all of its text.
     Closed(Block),
 }
 
@@ -44,7 +44,7 @@ impl Blocks {
     }
 
     pub fn push(&mut self, output: Output) -> Vec<Change> {
-        // One token may end a call and go on with words, so the open call comes first.
+        // One token may end a call and go on with text, so the open call comes first.
         let mut calls = output.calls.into_iter().peekable();
         let mut changes = Vec::new();
         while let Some(more) = calls.next_if(|delta| delta.index < self.calls) {

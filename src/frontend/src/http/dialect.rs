@@ -1,4 +1,4 @@
-//! All that differs between the routes that generate.
+//! The `Dialect` trait: what differs between the APIs' generation routes.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -11,11 +11,12 @@ use super::sse::{self, Frame};
 use crate::request::{Completion, Ending, Failure, Output, Usage};
 use crate::service::Service;
 
-/// A value is the state of one answer, from [`read`](Self::read) until it has been sent.
+/// One API's request and response format. A value holds the state of one response, from
+/// [`read`](Self::read) until it has been sent.
 pub trait Dialect: Sized + Send + 'static {
     /// The types that `read` parses, beside those that [`Job::read`] does.
     const FIELDS: &[Describe];
-    /// Whether an answer has room for more than one reply.
+    /// Whether a response can hold more than one reply.
     const HAS_CHOICES: bool;
 
     type Whole: Serialize + JsonSchema;
@@ -25,19 +26,19 @@ pub trait Dialect: Sized + Send + 'static {
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure>;
 
-    /// The answer, if it is not streamed.
+    /// Builds the non-streaming response.
     fn whole(self, replies: Vec<Completion>) -> Self::Whole;
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame>;
 
     fn finished(&mut self, index: usize, ending: Ending) -> Vec<Frame>;
 
-    /// What follows once every reply has finished.
+    /// The frames to send once every reply has finished.
     fn closing(self) -> Vec<Frame> {
         Vec::new()
     }
 
-    /// Ends the stream in place of `closing`, so that no client takes the answer for complete.
+    /// Ends the stream in place of `closing`, so that no client takes the response for complete.
     fn failed(self, error: ApiError) -> Vec<Frame> {
         vec![sse::data(&ErrorBody::from(error))]
     }

@@ -1,4 +1,4 @@
-//! A request, once its dialect has been read out of it.
+//! A parsed request, in a form that all APIs share.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ impl Job {
         describe::<FormatFields>,
     ];
 
-    /// Reads the fields that every dialect takes.
+    /// Reads the fields that every API takes.
     pub fn read(body: &JsonBody, prompts: Vec<Prompt>) -> Result<Self, Failure> {
         refuse(body, unsupported::EVERYWHERE)?;
         if prompts.len() > MAX_PROMPTS {
@@ -56,7 +56,7 @@ impl Job {
         Ok(job)
     }
 
-    /// For a dialect that keeps a `response_format` under another name.
+    /// Reads the format for an API that keeps a `response_format` under another name.
     pub fn require_format_in(
         &mut self,
         field: &'static str,
@@ -68,7 +68,7 @@ impl Job {
 
     fn require_format(&mut self, field: &'static str, format: Format) -> Result<(), Failure> {
         match (&self.options.format, &format) {
-            // A schema may come beside a wish for JSON, and refines it.
+            // A schema may accompany a request for any JSON object, and narrows it.
             (None, _) | (Some(Format::JsonObject), Format::JsonSchema(_)) => {
                 self.options.format = Some(format);
                 self.names.rename(Format::FIELD, field);
@@ -82,7 +82,7 @@ impl Job {
         Ok(())
     }
 
-    /// Checked here so that the refusal names `field`, not `n_probs`.
+    /// The count is checked here so that the refusal names `field`, not `n_probs`.
     pub fn report_logprobs(&mut self, field: &str, alternatives: usize) -> Result<(), Failure> {
         if alternatives > Sampling::MAX_LOGPROBS {
             let problem = format!("must be at most {}, not {alternatives}", Sampling::MAX_LOGPROBS);

@@ -1,4 +1,4 @@
-//! The HTTP dialects: OpenAI's, Anthropic's and llama-server's. Wire types in, events out.
+//! The HTTP APIs: OpenAI's, Anthropic's and llama-server's. Wire types in, events out.
 //!
 //! Start at `routes.rs`, which lists every route. Each one that generates is a
 //! [`dialect::Dialect`], and `respond.rs` runs them all. `fields/` reads what they share.
@@ -54,7 +54,7 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> Router {
         .with_state(Shared { models, max_body, started: unix_time() })
 }
 
-/// Answers a request that may not reach the router, in the dialect of its route.
+/// Answers a request that is rejected before routing, in the error format of its route's API.
 pub fn refuse(request: Request, failure: Failure) -> Response {
     let route = routes::all().into_iter().find(|it| it.paths.contains(&request.uri().path()));
     let refuse = route.and_then(|it| it.refuse).unwrap_or(ApiError::into_response);

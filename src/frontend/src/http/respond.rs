@@ -1,4 +1,4 @@
-//! Runs a request in any dialect, and sends its replies whole or as server-sent events.
+//! Runs a request in any API, and sends its replies whole or as server-sent events.
 
 use std::sync::Arc;
 

@@ -69,13 +69,13 @@ pub struct Route {
     pub paths: &'static [&'static str],
     pub handler: MethodRouter<Shared>,
     pub summary: &'static str,
-    /// The body is all of these at once.
+    /// The request body's schema is the combination of these types.
     pub request: Vec<Describe>,
-    /// Unset, the reply is plain text.
+    /// The response schema. If unset, the reply is plain text.
     pub reply: Option<Describe>,
     pub events: Option<Describe>,
     pub error: Describe,
-    /// How to refuse a call that has no valid key. Unset, none is needed.
+    /// How to refuse a call that has no valid key. If unset, the route needs no key.
     pub refuse: Option<fn(ApiError) -> Response>,
 }
 

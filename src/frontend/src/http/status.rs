@@ -42,7 +42,7 @@ pub struct Model {
 }
 
 pub async fn health(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Health>, ApiError> {
-    // Probes understand only 200 and 503, however the engine describes its trouble.
+    // Probes understand only 200 and 503, whatever kind of failure the engine reports.
     models.health().map_err(|failure| ApiError::unavailable(failure.to_string()))?;
     Ok(Json(Health { status: "ok" }))
 }
@@ -93,7 +93,7 @@ pub async fn metrics(
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page)
 }
 
-/// A proxy on this machine calls from loopback too, but for someone else.
+/// A proxy on this machine calls from loopback too, but on behalf of another client.
 fn is_local(peer: SocketAddr, headers: &HeaderMap) -> bool {
     let mut proxy_headers = ["forwarded", "x-forwarded-for", "x-real-ip"].into_iter();
     peer.ip().to_canonical().is_loopback() && !proxy_headers.any(|it| headers.contains_key(it))

@@ -23,7 +23,7 @@ pub struct WireTimings {
 }
 
 impl WireTimings {
-    /// Replies run side by side, so their tokens add up but their times do not.
+    /// Replies run concurrently, so their tokens add up but their times do not.
     pub fn of<'a>(endings: impl IntoIterator<Item = &'a Ending> + Clone) -> Self {
         let each = || endings.clone().into_iter();
         let usage: Usage = each().map(|ending| ending.usage).sum();

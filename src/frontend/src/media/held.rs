@@ -1,6 +1,6 @@
 //! Bounds the memory of decoded images, which every open request keeps until it ends.
 //!
-//! The queue's length is no bound on it: a file of a few bytes can become 13 MB of tiles.
+//! The queue limit does not bound that memory: a file of a few bytes can become 13 MB of tiles.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -14,7 +14,7 @@ pub struct HeldImages {
     prompts: Mutex<Vec<Holding>>,
 }
 
-/// One prompt's images. They are dropped together, so the first stands for all.
+/// One prompt's images. They are dropped together, so the first shows whether all are still held.
 struct Holding {
     tenant: TenantId,
     first: Weak<Image>,
@@ -26,8 +26,8 @@ impl HeldImages {
         Self { limit, prompts: Mutex::default() }
     }
 
-    /// For before a prompt's files are decoded, so a lone prompt of any size is let in. A tenant
-    /// may always have an equal part, or one tenant's flood would get everyone else refused.
+    /// Runs before a prompt's files are decoded, so a lone prompt of any size is admitted. A tenant
+    /// may always use an equal share, or one tenant's flood would get everyone else refused.
     pub fn check_room(&self, tenant: TenantId) -> Result<(), Failure> {
         let mut by_tenant = BTreeMap::<_, u64>::new();
         for holding in self.still_held().iter() {
@@ -42,7 +42,7 @@ impl HeldImages {
         Ok(())
     }
 
-    /// They count until they are dropped.
+    /// Charges `images` to the tenant until they are dropped.
     pub fn add(&self, tenant: TenantId, images: &[ImageInput]) {
         let Some(first) = images.first().map(|it| Arc::downgrade(&it.image)) else { return };
         let frames = images.iter().flat_map(|it| &it.image.frames);

@@ -1,4 +1,5 @@
-//! Images and video to the plain images that a vision encoder takes. Knows nothing of tensors.
+//! Converts image and video files to the plain images that a vision encoder takes. Knows nothing of
+//! tensors.
 //!
 //! [`Vision::fetch`] gets the files. [`Vision::look`] decodes and resizes them, which is slow, and
 //! gives a [`MultimodalPrompt`], which puts them into a prompt.
@@ -27,7 +28,7 @@ use sources::Sources;
 
 use crate::request::{Attachment, Chat, Failure, MediaKind, PatchGeometry};
 
-/// Unless the flags say otherwise, images may take one part in this many of the host's memory.
+/// Unless the flags say otherwise, images may take `1 / MEMORY_PARTS` of the host's memory.
 const MEMORY_PARTS: u64 = 8;
 
 pub struct Vision {
@@ -37,14 +38,14 @@ pub struct Vision {
 }
 
 impl MediaOptions {
-    /// Finds the mistakes that need no model.
+    /// Validates the options that do not depend on the model.
     pub fn check(&self) -> Result<()> {
         Sources::new(self).map(drop)
     }
 }
 
 impl Vision {
-    /// For the model in `dir`, whose vision encoder has this geometry.
+    /// Loads the image processor for the model in `dir`, whose vision encoder has this geometry.
     pub fn load(
         dir: &Path,
         geometry: PatchGeometry,
@@ -74,12 +75,13 @@ impl Vision {
         self.processor.takes_video()
     }
 
-    /// A rendered chat with a placeholder for each file, even if its template knows none.
+    /// Returns a rendered chat with a placeholder for each file, even if its template knows none.
     pub fn with_placeholders(&self, text: &str) -> String {
         self.processor.with_placeholders(text)
     }
 
-    /// Each file is refused on its header alone if the chat's would come to more than `tokens`.
+    /// Decodes and resizes the chat's files. A file is refused from its header alone if it would
+    /// take the total past `tokens`.
     pub fn look(
         &self,
         chat: &Chat,

@@ -6,12 +6,12 @@ use crate::text::Tokenizer;
 
 pub struct MultimodalPrompt<'a> {
     pub(super) processor: &'a Processor,
-    /// In the order of the chat.
+    /// One view per file, in chat order.
     pub(super) views: Vec<View>,
 }
 
 impl MultimodalPrompt<'_> {
-    /// A rendered chat, or the start of one, with one placeholder for each image.
+    /// Returns a rendered chat, or the start of one, with one placeholder for each image.
     pub fn spell(&self, text: &str) -> String {
         MediaKind::ALL.into_iter().fold(self.processor.with_placeholders(text), |text, kind| {
             let placeholder = self.processor.placeholder(kind);
@@ -23,8 +23,8 @@ impl MultimodalPrompt<'_> {
         })
     }
 
-    /// Repeats each placeholder in `ids` for every token of its image. `marks` are counts of
-    /// tokens, and move with them.
+    /// Repeats each placeholder in `ids` once for every token of its image. `marks` are token
+    /// offsets, and are shifted to match.
     pub fn expand_placeholders(
         &self,
         tokenizer: &Tokenizer,
@@ -86,14 +86,15 @@ impl MultimodalPrompt<'_> {
     }
 }
 
-/// An image starts where text would, in all three axes, and text goes on past its furthest place.
+/// Assigns M-RoPE positions. An image starts where text would on all three axes, and text resumes
+/// after its highest position.
 fn grid(
     shown: &Shown,
     [rows, columns]: [usize; 2],
     position: usize,
     previous: Option<&ImageInput>,
 ) -> Grid {
-    /// Places are multiplied as f32, which counts exactly up to 2^24.
+    /// Positions are multiplied as f32, which counts exactly up to 2^24.
     const MAX_DELAY: u32 = 1 << 20;
     let previous = previous.and_then(|image| Some((image.grid?, image.tokens.end)));
     let start = match (previous, shown.later_by) {

@@ -24,7 +24,8 @@ pub struct MediaOptions {
     #[arg(long, value_name = "N")]
     pub image_max_tokens: Option<NonZeroUsize>,
 
-    /// Enlarge each to at least this many, for the Qwen families [default: the model's own limit]
+    /// Enlarge each image or video frame to at least this many tokens, for the Qwen families
+    /// [default: the model's own limit]
     #[arg(long, value_name = "N")]
     pub image_min_tokens: Option<NonZeroUsize>,
 }

@@ -15,7 +15,7 @@ impl Filter {
     pub const LANCZOS: u32 = 1;
     pub const BICUBIC: u32 = 3;
 
-    /// By Pillow's number for it.
+    /// Returns the filter that has this number in Pillow.
     pub fn numbered(number: u32) -> Result<Self> {
         Ok(Self(match number {
             0 => ResizeAlg::Nearest,
@@ -26,7 +26,8 @@ impl Filter {
         }))
     }
 
-    /// Across and then down, as the references go. Each pass rounds and clips, so the order shows.
+    /// Resizes horizontally and then vertically, as the references do. Each pass rounds and clips,
+    /// so the order matters.
     pub fn resize(self, image: RgbImage, [height, width]: Size) -> Result<RgbImage> {
         let rows = image.height();
         self.pass(self.pass(image, width.try_into()?, rows)?, width.try_into()?, height.try_into()?)

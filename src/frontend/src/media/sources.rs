@@ -1,4 +1,4 @@
-//! Where a file may come from. Hosts and folders are closed unless the operator names them.
+//! Fetches media files. Hosts and folders are refused unless the operator names them.
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use super::MediaOptions;
 use crate::request::MediaSource;
 
-/// These two are for all the URLs of one request together.
+/// These two limits apply to all the URLs of one request together.
 const MAX_BYTES: ByteSize = ByteSize::mib(256);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -23,16 +23,16 @@ const MAX_REDIRECTS: usize = 5;
 
 pub struct Sources {
     hosts: Hosts,
-    /// Made only if there are hosts.
+    /// The HTTP client exists only if some host is allowed.
     client: Option<Client>,
     folder: Option<PathBuf>,
 }
 
-/// Each with the port that it is limited to, if any.
+/// The allowed hosts, each with the port that it is limited to, if any.
 #[derive(Clone)]
 struct Hosts(Arc<[(String, Option<u16>)]>);
 
-/// One request's fetching.
+/// The state of one request's downloads.
 pub struct Fetch<'a> {
     sources: &'a Sources,
     deadline: Instant,
@@ -58,7 +58,7 @@ impl Sources {
 
 impl Hosts {
     fn parse(entry: &str) -> Result<(String, Option<u16>)> {
-        // A URL forgets a port that is its scheme's own, so one of two schemes keeps it.
+        // Parsing drops a scheme's default port, so parse with both schemes: one of them keeps it.
         let [plain, secure] = ["http", "https"]
             .map(|scheme| Url::parse(&format!("{scheme}://{}", entry.trim())).ok());
         let url = plain
@@ -136,7 +136,8 @@ impl Fetch<'_> {
             folder.context("this server may not read files (--media-path): send a data URL")?;
         let path = url["file:".len()..].strip_prefix("//").unwrap_or(&url["file:".len()..]);
         let path = percent_encoding::percent_decode_str(path).decode_utf8()?;
-        // One message for both, so that nobody learns what exists outside the folder.
+        // Missing and forbidden files get the same message, so that nobody learns what exists
+        // outside the folder.
         let path = tokio::fs::canonicalize(folder.join(Path::new(&*path))).await.ok();
         let path = path.filter(|path| path.starts_with(folder) && path.is_file());
         let path = path.context("there is no such file in the folder of --media-path")?;
@@ -144,7 +145,7 @@ impl Fetch<'_> {
         Ok(tokio::fs::read(path).await?)
     }
 
-    /// Gives what would be left.
+    /// Returns the byte budget that would remain after `bytes`.
     fn check_size(&self, bytes: u64) -> Result<u64> {
         self.bytes_left
             .checked_sub(bytes)
@@ -152,7 +153,7 @@ impl Fetch<'_> {
     }
 }
 
-/// Of a source that has been resolved. Whatever type a data URL claims, its bytes decide.
+/// Returns the bytes of a resolved source. The type that a data URL claims is ignored.
 pub fn content(source: &MediaSource) -> Result<Cow<'_, [u8]>> {
     let bytes: Cow<[u8]> = match source {
         MediaSource::Bytes(bytes) => Cow::Borrowed(bytes),

@@ -1,4 +1,4 @@
-//! A file of any supported format to upright, opaque, 8-bit RGB.
+//! Decodes a file of any supported format to upright, opaque, 8-bit RGB.
 
 use std::io::Cursor;
 
@@ -17,7 +17,7 @@ pub type Size = [usize; 2];
 pub struct EncodedImage<'a> {
     decoder: Box<dyn ImageDecoder + 'a>,
     orientation: Orientation,
-    /// Once it is upright.
+    /// The size after the image is rotated upright.
     pub size: Size,
 }
 
@@ -31,7 +31,7 @@ impl<'a> EncodedImage<'a> {
         let mut decoder = Box::new(decoder.map_err(explain)?);
         let (width, height) = decoder.dimensions();
         let mut size = check_size([height as usize, width as usize])?;
-        // The decoder would paint the missing part grey.
+        // Refuse a truncated JPEG, because the decoder would fill the missing part with grey.
         ensure!(format != Jpeg || jpeg_ends(bytes), "the file is corrupt: the JPEG is cut short");
 
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
@@ -42,7 +42,7 @@ impl<'a> EncodedImage<'a> {
         Ok(Self { decoder, orientation, size })
     }
 
-    /// Of an animation, the first frame.
+    /// Decodes the image, or the first frame of an animation.
     pub fn decode(self) -> Result<RgbImage> {
         let image = DynamicImage::from_decoder(self.decoder).map_err(explain)?;
         let mut image = if image.has_alpha() { on_white(image)?.into() } else { image };
@@ -69,7 +69,8 @@ fn explain(error: image::ImageError) -> anyhow::Error {
     anyhow::anyhow!("{verdict}: {error}")
 }
 
-/// Dropping the alpha would show the colours under it, which are often all black.
+/// Composites the image on white. Dropping the alpha would show the colours under it, which are
+/// often all black.
 fn on_white(image: DynamicImage) -> Result<RgbImage> {
     let image = image.into_rgba8();
     let blend = |&[red, green, blue, alpha]: &[u8; 4]| {

@@ -60,7 +60,7 @@ fn corners(image: &RgbImage) -> [usize; 4] {
     })
 }
 
-/// With the published sizes of Qwen2.5-VL or SmolVLM-256M.
+/// Builds a processor with the published sizes of Qwen2.5-VL or SmolVLM-256M.
 fn vision(model_type: &str, options: &MediaOptions) -> Vision {
     let (geometry, settings) = match model_type {
         "idefics3" => (
@@ -85,7 +85,7 @@ fn showing(kind: MediaKind, source: MediaSource) -> Chat {
     vec![message].into()
 }
 
-/// The height and width of each image, or the refusal.
+/// Returns the height and width of each image, or the refusal.
 fn sizes(vision: &Vision, kind: MediaKind, bytes: Vec<u8>) -> Result<Vec<[usize; 2]>, String> {
     let multimodal_prompt = vision
         .look(&showing(kind, MediaSource::Bytes(bytes.into())), 1000, Depth::Pixels)
@@ -200,7 +200,7 @@ fn bad_files_are_refused_with_their_fault() {
         bytes.truncate(bytes.len() * 9 / 10);
         bytes
     };
-    // Only its header is there, so nothing but that can have been read.
+    // The file has only a header, so the refusal must come from the header.
     let mut huge = file(card(1, 1), ImageFormat::Bmp);
     huge[18..26].copy_from_slice(&[30_000u32.to_le_bytes(); 2].concat());
     for (kind, bytes, fault) in [
@@ -261,7 +261,7 @@ fn a_clip_that_is_stored_on_its_side_comes_out_upright() {
         .args(["-movflags", "empty_moov", "-f", "mp4", "-"])
         .output();
     let mut bytes = made.expect("the tests need ffmpeg").stdout;
-    // The track's header has a matrix, in which this is a quarter turn.
+    // The track's header has a matrix, which this sets to a 90-degree rotation.
     let matrix = bytes.windows(4).position(|name| name == b"tkhd").unwrap() + 44;
     let turn = [0, 1 << 16, 0, -1 << 16, 0].map(i32::to_be_bytes);
     bytes[matrix..][..20].copy_from_slice(turn.as_flattened());
@@ -295,7 +295,7 @@ async fn fetch(options: &MediaOptions, url: &str) -> Result<Vec<u8>, String> {
     Ok(sources::content(&chat.messages[0].media[0].source).map_err(|it| it.to_string())?.into())
 }
 
-/// Gives its address.
+/// Starts a mock media host, and returns its address.
 async fn mock_host(content: &'static str) -> String {
     let redirect = async |Query(to): Query<Vec<(String, String)>>| Redirect::temporary(&to[0].1);
     let routes = Router::new()

@@ -1,4 +1,4 @@
-//! A clip's frames, through the ffmpeg that is installed.
+//! Decodes a video's frames with the ffmpeg that is installed.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -13,7 +13,7 @@ use super::still::{Size, check_size};
 const MAX_FRAMES: usize = 18_000;
 const MAX_PROCESSOR_SECONDS: &str = "300";
 
-/// Containers that hold their own frames. A playlist could name other files, and hosts.
+/// Only self-contained formats are allowed. A playlist could name other files, and hosts.
 const FORMATS: &str = "mov,matroska,avi,gif,apng,mpeg,mpegts,ogg,flv,asf";
 
 const CORRUPT: &str =
@@ -22,7 +22,7 @@ const CORRUPT: &str =
 /// A file whose packets have been counted, but not decoded.
 pub struct Video {
     file: NamedTempFile,
-    /// As stored. Its frames may come out turned.
+    /// The stored frame size. Decoded frames may come out rotated.
     pub size: Size,
     pub frames: usize,
     pub frames_a_second: f64,
@@ -52,7 +52,7 @@ impl Video {
             } else if let Some([_, _, shown, duration]) = packet(&line) {
                 frames += 1;
                 ensure!(frames <= MAX_FRAMES, "too many frames: the limit is {MAX_FRAMES}");
-                // A packet that has no time of its own has the lowest.
+                // A packet without a timestamp reports `i64::MIN`.
                 if shown != i64::MIN {
                     times = [times[0].min(shown), times[1].max(shown.saturating_add(duration))];
                 }
@@ -65,7 +65,8 @@ impl Video {
         Ok(Self { file, size, frames, frames_a_second })
     }
 
-    /// The frames at these rising indices, each as `take` makes it, so that few are ever whole.
+    /// Decodes the frames at these ascending indices. `take` converts each as it arrives, so few
+    /// are held at full size.
     pub fn decode(
         &self,
         indices: &[usize],
@@ -119,7 +120,8 @@ impl Ffmpeg {
         Ok(Self { child, output })
     }
 
-    /// Each is three lines of header, with the width and the height on the second, and then bytes.
+    /// Each frame is three lines of header, with the width and the height on the second, and then
+    /// bytes.
     fn next_frame(&mut self) -> Result<Option<RgbImage>> {
         let header = (&mut self.output).lines().take(3).collect::<io::Result<Vec<_>>>()?;
         let Some(sides) = header.get(1) else { return Ok(None) };
@@ -161,7 +163,7 @@ fn pair(text: &str, between: char) -> Option<[usize; 2]> {
     Some([first.parse().ok()?, second.parse().ok()?])
 }
 
-/// Its stream, when it is decoded, when it is shown, and for how long.
+/// Parses a packet's stream, decode time, presentation time and duration.
 fn packet(line: &str) -> Option<[i64; 4]> {
     let numbers = line.split(',').take(4).map(|field| field.trim().parse().ok());
     numbers.collect::<Option<Vec<_>>>()?.try_into().ok()

@@ -1,4 +1,4 @@
-//! A conversation, whichever dialect it came in.
+//! A conversation, whichever API it came in.
 
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -20,7 +20,7 @@ pub struct Chat {
 /// Where the rendered prompt ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ChatEnding {
-    /// After the header of a new reply.
+    /// After the generation prompt, which opens a new reply.
     #[default]
     ReplyHeader,
     /// After the last message and its closing marker.
@@ -32,12 +32,12 @@ pub enum ChatEnding {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
     pub role: Role,
-    /// It has the [mark](super::MediaKind::mark) of each of `media`.
+    /// The text, with the [mark](super::MediaKind::mark) of each of `media`.
     pub content: String,
     pub media: Vec<Attachment>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
-    /// Of an assistant's turn.
+    /// The tool calls in an assistant message.
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's turn answers.
     pub tool_call_id: Option<String>,
@@ -111,7 +111,7 @@ impl Chat {
         self.attachments().next().is_some()
     }
 
-    /// About how much text it holds.
+    /// The approximate size of the chat's text.
     pub fn bytes(&self) -> usize {
         let of_message = |it: &Message| {
             let arguments: usize = it.tool_calls.iter().map(|call| call.arguments.len()).sum();
@@ -138,7 +138,7 @@ impl Message {
         }
     }
 
-    /// After the words so far.
+    /// Appends an attachment after the text so far.
     pub fn attach(&mut self, attachment: Attachment) {
         let (mark, offset) = (attachment.kind.mark(), self.content.len());
         self.media.push(Attachment { offset, ..attachment });

@@ -1,4 +1,4 @@
-//! A reply as the dialects see it: text, where the engine has only tokens.
+//! A reply as the APIs see it: text, where the engine has only tokens.
 
 use std::time::Duration;
 
@@ -7,28 +7,28 @@ use super::{Failure, FinishReason, TokenId, ToolCall};
 /// Any number of `Output`, then exactly one `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// What is new, and the usage so far.
+    /// The new output, and the usage so far.
     Output(Output, Usage),
     Finished(Ending),
     Failed(Failure),
 }
 
-/// A stretch of a reply, in the order of its fields. Text lags its tokens while a character, a stop
+/// A chunk of a reply, in the order of its fields. Text lags its tokens while a character, a stop
 /// string or a marker is incomplete.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output {
-    /// Only at the very start.
+    /// Set only in a reply's first output.
     pub echo: Option<Box<Echo>>,
     pub reasoning: String,
     pub text: String,
     pub calls: Vec<CallDelta>,
-    /// Every token drawn, including those that the text omits, such as the stop token.
+    /// Every generated token, including those that the text omits, such as the stop token.
     pub token_ids: Vec<TokenId>,
-    /// One for each token, if the request asked for them.
+    /// One for each token, if the request asked for logprobs.
     pub logprobs: Vec<TokenLogprobs>,
 }
 
-/// More of one tool call. Calls come one after another, never interleaved.
+/// The next part of one tool call. Calls come one after another, never interleaved.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CallDelta {
     /// Counts the reply's calls from zero.
@@ -54,14 +54,14 @@ impl Output {
     }
 }
 
-/// The prompt, given back.
+/// The echoed prompt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Echo {
     pub text: String,
     pub token_ids: Vec<TokenId>,
-    /// Its bytes. Nothing predicts the first token, so it has no logprob.
+    /// The first token's bytes. Nothing predicts that token, so it has no logprob.
     pub first_token: Vec<u8>,
-    /// One for each of the other tokens, if the request asked for them.
+    /// One for each of the other tokens, if the request asked for logprobs.
     pub logprobs: Vec<TokenLogprobs>,
 }
 
@@ -75,16 +75,17 @@ pub struct Ending {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Timings {
-    /// From its acceptance until the prompt was computed, the wait in the queue included.
+    /// Time from the request's acceptance until the prompt was computed, the wait in the queue
+    /// included.
     pub prompt: Duration,
-    /// From then until the end.
+    /// Time from the end of prefill to the end of the reply.
     pub reply: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub chosen: Candidate,
-    /// Likeliest first.
+    /// The top alternatives, likeliest first.
     pub top: Vec<Candidate>,
     /// How many characters of the echo and the reply precede the token.
     pub text_offset: usize,
@@ -93,9 +94,9 @@ pub struct TokenLogprobs {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Candidate {
     pub id: TokenId,
-    /// Not always whole characters.
+    /// The token's bytes, which are not always whole characters.
     pub bytes: Vec<u8>,
-    /// Always finite, because JSON has no infinity.
+    /// The logprob is always finite, because JSON has no infinity.
     pub logprob: f32,
 }
 
@@ -103,7 +104,7 @@ pub struct Candidate {
 pub struct Usage {
     /// Zero for all but the first choice of a prompt, so that a sum counts each prompt once.
     pub prompt_tokens: usize,
-    /// Those of `prompt_tokens` that came from the prefix cache.
+    /// How many of `prompt_tokens` came from the prefix cache.
     pub cached_tokens: usize,
     pub completion_tokens: usize,
 }

@@ -1,14 +1,14 @@
-//! What a caller may ask of a reply, before any check or default.
+//! A caller's options for a reply, before any check or default.
 
 use super::{SamplingOptions, TokenId};
 
-/// How to draw a reply and when to end it.
+/// How to sample a reply and when to end it.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyOptions {
     /// The name of an adapter, or of the model itself. Unset, the server's default answers.
     pub model: Option<String>,
     pub sampling: SamplingOptions,
-    /// Reports none even if the server does by default.
+    /// Reports no logprobs even if the server does by default.
     pub without_logprobs: bool,
     /// Starts the reply with an [`Echo`](super::Echo) of the prompt.
     pub echo: bool,
@@ -18,7 +18,7 @@ pub struct ReplyOptions {
     pub reasoning_budget: Option<usize>,
     /// The answer ends just before the first of these.
     pub stop: Vec<String>,
-    /// These end the reply as the model's own stop tokens do, even under `ignore_eos`.
+    /// These tokens end the reply as the model's own stop tokens do, even under `ignore_eos`.
     pub stop_token_ids: Vec<TokenId>,
     pub ignore_eos: bool,
     pub format: Option<Format>,
@@ -28,7 +28,7 @@ pub struct ReplyOptions {
     pub priority: i32,
 }
 
-/// What the answer must look like. It does not bind the reasoning before it.
+/// What the answer must look like. It does not constrain the reasoning before it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     JsonObject,
@@ -40,6 +40,6 @@ pub enum Format {
 }
 
 impl Format {
-    /// The field that a refusal names. A dialect renames it to the one that its client sent.
+    /// The field that a refusal names. An API renames it to the one that its client sent.
     pub const FIELD: &str = "format";
 }

@@ -4,13 +4,13 @@ use super::{Chat, Piece, TokenId};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
-    /// Gets whatever special tokens the tokenizer adds, such as BOS.
+    /// Raw text, which gets whatever special tokens the tokenizer adds, such as BOS.
     Text(String),
-    /// Used exactly as given.
+    /// Token ids, used exactly as given.
     Tokens(Vec<TokenId>),
-    /// Gets the tokenizer's special tokens only if it starts with text.
+    /// Text and token ids. It gets the tokenizer's special tokens only if it starts with text.
     Mixed(Vec<Piece>),
-    /// Rendered by the model's chat template.
+    /// A conversation, rendered by the model's chat template.
     Chat(Chat),
 }
 

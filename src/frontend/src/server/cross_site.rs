@@ -19,7 +19,7 @@ use crate::service::Caller;
 
 pub struct CrossSitePolicy {
     origins: Vec<HeaderValue>,
-    /// In lower case. Unset, any `Host` passes.
+    /// The allowed hosts, in lower case. If unset, any `Host` passes.
     hosts: Option<Vec<String>>,
     is_loopback: bool,
     needs_keys: bool,
@@ -63,7 +63,7 @@ impl CrossSitePolicy {
             return Ok(());
         };
         let page_host = origin.to_str().ok().and_then(|it| Some(it.split_once("://")?.1));
-        // The browser's own verdict holds even behind a proxy that rewrites `Host`.
+        // The browser's own `Sec-Fetch-Site` header holds even behind a proxy that rewrites `Host`.
         let is_own = headers.get("sec-fetch-site").is_some_and(|it| it == "same-origin")
             || page_host.zip(host).is_some_and(|(a, b)| a.as_bytes().eq_ignore_ascii_case(b));
         if is_own || self.origins.iter().any(|allowed| allowed == "*" || allowed == origin) {
@@ -85,7 +85,7 @@ impl CrossSitePolicy {
     }
 }
 
-/// In lower case, with no port, brackets or final dot.
+/// Returns the host in lower case, with no port, brackets or final dot.
 pub fn host_name(authority: &Authority) -> String {
     authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_lowercase()
 }

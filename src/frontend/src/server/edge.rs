@@ -1,4 +1,4 @@
-//! What stands between a client and either dialect: TLS, CORS, and finding out who is calling.
+//! The middleware in front of both HTTP and gRPC: TLS, CORS and authentication.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -40,7 +40,8 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
         .expose_headers([RETRY_AFTER, HeaderName::from_static(REQUEST_ID_HEADER)])
 }
 
-/// Gives the request a `Caller` if it may call. Each dialect refuses the rest in its own words.
+/// Gives the request a `Caller` if it is authenticated. Each API refuses the rest in its own error
+/// format.
 pub async fn identify(
     State(tenants): State<Arc<Tenants>>,
     mut request: Request,

@@ -1,4 +1,4 @@
-//! A real server on loopback ports, with clients for both, for the dialects' tests.
+//! A real server on loopback ports, with clients for both, for the APIs' tests.
 
 use std::sync::Arc;
 

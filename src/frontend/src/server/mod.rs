@@ -1,4 +1,4 @@
-//! The two ports, from binding to draining.
+//! The HTTP and gRPC servers, from binding to draining.
 
 mod cross_site;
 mod edge;

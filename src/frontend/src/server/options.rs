@@ -1,4 +1,4 @@
-//! The flags for the two ports.
+//! The flags for the HTTP and gRPC ports.
 
 use std::path::PathBuf;
 
@@ -29,7 +29,7 @@ pub struct ListenOptions {
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
 
-    /// Its private key, in PEM
+    /// The certificate's private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
 
@@ -63,7 +63,7 @@ pub struct ListenOptions {
     pub drain_seconds: u64,
 }
 
-/// A port is dropped, because only the name tells sites apart.
+/// Any port is dropped, because only the name tells sites apart.
 fn allowed_host(text: &str) -> Result<String> {
     let name = text.parse().ok().map(|authority| host_name(&authority));
     let name = name.filter(|name| name == "*" || !(name.is_empty() || name.contains('*')));

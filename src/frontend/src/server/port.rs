@@ -1,4 +1,4 @@
-//! One port's connections: accepting them, TLS, and how long a client may dawdle.
+//! One port's connections: accepting them, TLS, and client timeouts.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_util::sync::CancellationToken;
 use tower_http::timeout::RequestBodyTimeoutLayer;
 
-/// Load harnesses open their connections all at once.
+/// Load generators open their connections all at once.
 const BACKLOG: u32 = 4096;
 
 /// Accepting fails while the process has no file descriptor to spare.
@@ -92,7 +92,7 @@ impl Port {
     }
 
     async fn greet(self: Arc<Self>, socket: TcpStream, peer: SocketAddr, watcher: Watcher) {
-        // Without it a token may wait for the acknowledgement of the one before.
+        // Without TCP_NODELAY a token may wait for the acknowledgement of the one before.
         _ = socket.set_nodelay(true);
         let mut socket = TimeoutStream::new(socket);
         socket.set_write_timeout(Some(self.timeout));

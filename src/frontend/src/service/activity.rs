@@ -1,4 +1,4 @@
-//! The replies that are open now, as counts alone: nothing here reveals a prompt.
+//! The replies that are open now, as counts only: nothing here reveals a prompt.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +9,7 @@ use crate::request::{Request, TenantId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activity {
-    /// Grows with each reply.
+    /// An id that increases with each new reply.
     pub id: u64,
     tenant: TenantId,
     pub prompt_tokens: usize,
@@ -23,7 +23,7 @@ pub struct ActiveRequests {
     next_id: AtomicU64,
 }
 
-/// Takes its reply off the board when dropped.
+/// Removes its reply from the active requests when dropped.
 pub struct Listing {
     open: Arc<DashMap<u64, Activity>>,
     id: u64,

@@ -1,7 +1,7 @@
 //! Submits the prompts of one call, which are accepted or refused together.
 //!
 //! A list may be longer than the queue. Refusing it would invite retries that can never succeed, so
-//! once any of its prompts has a place, the others wait for theirs.
+//! once any of its prompts is queued, the others wait for room.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub async fn submit_together(
     streams.collect()
 }
 
-/// Only the holder of `turn` asks, so a long list troubles the engine no more than a short one.
+/// Only the holder of `turn` retries, so a long list loads the engine no more than a short one.
 async fn submit_when_there_is_room(
     engine: Arc<dyn Engine>,
     request: Request,

@@ -7,7 +7,8 @@ use crate::request::Failure;
 
 const MAX_SALT_BYTES: usize = 1024;
 
-/// The engine keeps tenants apart. Within one, this keeps apart salts and keys that do not share.
+/// The engine keeps tenants apart. Within a tenant, this scope separates cache salts and isolated
+/// keys.
 pub fn cache_scope(caller: &Caller, salt: Option<&str>) -> Result<[u8; 32], Failure> {
     let scope = salt_scope(salt)?;
     Ok(caller.isolated_key.map_or(scope, |key| Sha256::digest([key, scope].concat()).into()))

@@ -1,4 +1,4 @@
-//! From a call's prompts to its replies.
+//! Turns a call's prompts into replies.
 
 use std::time::Instant;
 
@@ -11,7 +11,8 @@ use crate::request::{Failure, Prompt, ReplyOptions, Task};
 use crate::telemetry::RequestMeter;
 
 impl Service {
-    /// For a dialect that has room for one reply: more choices are refused, and `--n` is not applied.
+    /// Generates for an API that returns only one reply: more choices are refused, and `--n` is not
+    /// applied.
     pub async fn generate(
         &self,
         caller: &Caller,
@@ -40,7 +41,7 @@ impl Service {
         let start_meter = || RequestMeter::start(tenant.name.clone(), origin.clone(), arrived);
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         let admit = || self.lifecycle.admit(self.engine.clone());
-        // Held until every reply has its own, so that a drain never sees a gap.
+        // This guard is held until every reply has its own, so that a drain never sees a gap.
         let mut request_guard = admit();
         match request_guard.guard(self.submit(caller, prompts, options)).await.flatten() {
             Ok(accepted) => {
@@ -60,7 +61,7 @@ impl Service {
         }
     }
 
-    /// Checks every prompt before the engine sees any.
+    /// Checks every prompt before any is submitted to the engine.
     async fn submit(
         &self,
         caller: &Caller,
@@ -101,7 +102,7 @@ impl Service {
     }
 }
 
-/// Whether preparing it compiles a grammar or decodes a file.
+/// The kind of slow work that the prompt needs, if any: compiling a grammar or decoding a file.
 fn work_kind_in(prompt: &Prompt) -> Option<WorkKind> {
     if let Prompt::Chat(chat) = prompt { WorkKind::slowest_in(chat) } else { None }
 }

@@ -20,7 +20,7 @@ pub struct Lifecycle(watch::Sender<Phase>);
 enum Phase {
     #[default]
     Serving,
-    /// Still serving, but telling balancers to send nothing more.
+    /// Still serving, but failing health checks so that load balancers stop sending requests.
     Leaving,
     Draining,
     Closed,
@@ -64,13 +64,13 @@ impl Lifecycle {
     }
 }
 
-/// A request's leave to go on. Draining waits for every pass to be dropped.
+/// Held by each open request. Draining waits for every guard to be dropped.
 pub struct RequestGuard {
     revoked: BoxFuture<'static, Failure>,
 }
 
 impl RequestGuard {
-    /// Waits for `work`, unless the pass is revoked first. Not to be called again after that.
+    /// Waits for `work`, unless the guard is revoked first. Not to be called again after that.
     pub async fn guard<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
         tokio::select! {
             biased;

@@ -7,9 +7,9 @@ use super::prompt::Preprocessor;
 use crate::request::{Breakers, Failure, LogitsProcessors, Piece, Sampling, TokenId};
 use crate::text::ModelText;
 
-/// Each costs a little in every step.
+/// Each biased token costs a little in every step.
 const MAX_BIASED_TOKENS: usize = 1 << 15;
-/// Of all the strings in one `logit_bias`.
+/// The limit on the total size of the strings in one `logit_bias`.
 const MAX_BIASED_TEXT_BYTES: usize = 64 << 10;
 
 /// The grammar is left for the caller to add.
@@ -61,7 +61,8 @@ fn biases(
     Ok(biases.into_iter().collect())
 }
 
-/// Matches strings on the tokens' bytes, so it does not matter how they were tokenised.
+/// DRY's sequence breakers. Matches strings on the tokens' bytes, so it does not matter how they
+/// were tokenised.
 struct SpeltBreakers {
     model: Arc<ModelText>,
     ids: Vec<TokenId>,

@@ -1,4 +1,4 @@
-//! The one way in to the engine, for every dialect and for the command line.
+//! The one way in to the engine, for every API and for the command line.
 //!
 //! Checks a prompt and its options, submits them, and turns the tokens that come back into text
 //! events. Knows nothing of wire formats. Start with `generation.rs`.
@@ -55,7 +55,7 @@ pub struct Service {
     preprocessor: Preprocessor,
     engine: Arc<dyn Engine>,
     settings: Settings,
-    /// The registry's, once the model is in one.
+    /// Replaced by the registry's lifecycle when the model is registered.
     lifecycle: Lifecycle,
     active_requests: ActiveRequests,
     /// How long a reply may go unread.
@@ -84,7 +84,7 @@ impl Service {
         })
     }
 
-    /// For an engine that has a [`Limits::geometry`].
+    /// Adds image and video support, for an engine that has a [`Limits::geometry`].
     pub fn with_vision(mut self, vision: Option<Vision>) -> Self {
         self.preprocessor.vision = vision.map(Arc::new);
         self
@@ -99,7 +99,7 @@ impl Service {
         self.settings.apply_to(options)
     }
 
-    /// Gives a chat the server's template variables, and the files that its URLs name.
+    /// Adds the server's template variables to a chat, and fetches the files that its URLs name.
     async fn complete(&self, chat: &mut Chat) -> Result<(), Failure> {
         self.settings.add_template_variables(chat);
         match self.preprocessor.vision_for(chat)? {
@@ -108,14 +108,14 @@ impl Service {
         }
     }
 
-    /// The text that a chat becomes.
+    /// Renders a chat to its prompt text.
     pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
         self.settings.add_template_variables(&mut chat);
         let preprocessor = self.preprocessor.clone();
         offload(move || preprocessor.render_with_placeholders(&chat)).await
     }
 
-    /// How long a chat's prompt is, with its images. It need not fit the context.
+    /// Counts the tokens of a chat's prompt, images included. The prompt need not fit the context.
     pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
         self.complete(&mut chat).await?;
         let (preprocessor, work_kind) = (self.preprocessor.clone(), WorkKind::slowest_in(&chat));
@@ -156,7 +156,7 @@ impl Service {
         self.settings.is_model(name) || self.adapter_names().iter().any(|it| it == name)
     }
 
-    /// The refusal of any other name.
+    /// The error for a model name that this service does not have.
     pub fn unknown_model(&self) -> Failure {
         let adapters = self.adapter_names().iter().cloned();
         Failure::UnknownModel {
@@ -164,7 +164,7 @@ impl Service {
         }
     }
 
-    /// What will answer a request: an adapter, or the model itself.
+    /// The name of what will answer a request: an adapter, or the model itself.
     pub fn name_for(&self, options: &ReplyOptions) -> &str {
         let adapter = self.settings.adapter_for(options);
         adapter.map_or(self.model_name(), |id| &self.settings.adapters[id.0])
@@ -183,7 +183,7 @@ impl Service {
         self.engine.limits()
     }
 
-    /// Whether new requests are welcome. A full queue is still healthy.
+    /// Whether new requests are accepted. A full queue is still healthy.
     pub fn health(&self) -> Result<(), Failure> {
         self.lifecycle.check_welcoming()?;
         self.engine.health()

@@ -1,4 +1,4 @@
-//! Keeps slow work off the async threads, which carry everyone's tokens.
+//! Keeps slow work off the async threads, which stream every request's tokens.
 
 use std::sync::{Arc, LazyLock};
 
@@ -6,7 +6,8 @@ use tokio::sync::Semaphore;
 
 use crate::request::{Chat, Failure, MediaKind};
 
-/// A few jobs at a time, because each may need much memory and competes with the engine for cores.
+/// Runs a few jobs at a time, because each may need much memory and competes with the engine for
+/// cores.
 struct WorkQueue(Arc<Semaphore>);
 
 /// Work that can take long and cannot be interrupted, from the quickest kind to the slowest.
@@ -17,7 +18,8 @@ pub enum WorkKind {
     Video,
 }
 
-/// A tenant's own lane for each chore, so that it delays only that tenant's chores of its kind.
+/// A tenant's own queue for each work kind, so that a slow job delays only that tenant's jobs of
+/// the same kind.
 pub struct WorkQueues([WorkQueue; 3]);
 
 impl WorkKind {
@@ -37,7 +39,7 @@ impl Default for WorkQueues {
 }
 
 impl WorkQueues {
-    /// A job with no chore in it takes the shared lane.
+    /// A job with no work kind runs on the shared queue.
     pub async fn run<T: Send + 'static>(
         &self,
         work_kind: Option<WorkKind>,
@@ -69,7 +71,7 @@ impl WorkQueue {
     ) -> Result<T, Failure> {
         let worker = self.0.clone().acquire_owned().await.expect("the semaphore is never closed");
         let finished = tokio::task::spawn_blocking(move || {
-            // Held by the job, which runs on even if its caller goes away.
+            // The permit is held by the job, which runs on even if its caller goes away.
             let _worker = worker;
             job()
         });

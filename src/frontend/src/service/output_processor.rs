@@ -44,7 +44,7 @@ impl OutputProcessor {
         })
     }
 
-    /// Gives the echo, if one was asked for.
+    /// Returns the echo, if one was asked for.
     pub fn start(&mut self, cached_tokens: usize, scores: Vec<Logprobs>) -> Option<Output> {
         self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
         let echo = echo(self.model.tokenizer.vocabulary(), self.to_echo.take()?, scores);
@@ -71,12 +71,13 @@ impl OutputProcessor {
         Output { token_ids: vec![id], logprobs: Vec::from_iter(logprobs), ..self.parser.take() }
     }
 
-    /// Whether the text says that no more tokens are wanted.
+    /// Whether the text has ended the reply, so that no more tokens are needed.
     pub fn has_ended(&self) -> bool {
         self.stop_string().is_some() || self.parser.has_ended()
     }
 
-    /// What was still held back when the tokens ended for `reason`, and the reason to report.
+    /// Returns the text that was still held back when the tokens ended for `reason`, and the reason
+    /// to report.
     pub fn finish(&mut self, reason: FinishReason) -> (Output, FinishReason) {
         self.flush();
         self.parser.finish();
@@ -92,7 +93,7 @@ impl OutputProcessor {
         self.parser.push(&self.detokenizer.finish());
     }
 
-    /// The one that ended the text, if any has.
+    /// The stop string that ended the text, if any.
     pub fn stop_string(&self) -> Option<&str> {
         self.parser.stop_string()
     }

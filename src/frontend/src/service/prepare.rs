@@ -1,4 +1,5 @@
-//! One call's prompts and options to the engine's requests. It may be slow, so callers offload it.
+//! Turns one call's prompts and options into engine requests. It may be slow, so callers offload
+//! it.
 
 use std::sync::Arc;
 
@@ -13,11 +14,12 @@ use super::tenants::Caller;
 use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling};
 use crate::text::grammar::{self, StopTokens};
 
-/// Prompts times choices.
+/// The limit on prompts times choices in one call.
 const MAX_REPLIES: usize = 256;
 const MAX_STOP_TOKENS: usize = 256;
 
-/// A request for each choice of each prompt. `options` already hold the server's defaults and cap.
+/// Builds a request for each choice of each prompt. `options` already hold the server's defaults
+/// and cap.
 pub fn prepare(
     preprocessor: &Preprocessor,
     caller: &Caller,

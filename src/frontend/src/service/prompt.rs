@@ -1,4 +1,4 @@
-//! Prompts to token ids that the engine can trust. All of it may be slow, so callers offload it.
+//! Turns prompts into validated token ids. All of it may be slow, so callers offload it.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -24,7 +24,7 @@ const ALWAYS_RENDERED_BYTES: usize = 1 << 20;
 /// Callers tokenise to learn whether a text fits, so this limit is above a small context.
 const ALWAYS_CONVERTED_TOKENS: usize = 1 << 17;
 
-/// Without a system prompt, chats share only a header, which is not worth a checkpoint.
+/// Without a system prompt, chats share only a header, which is not worth a snapshot.
 const MIN_OPENING_TOKENS: usize = 16;
 
 pub struct EncodedPrompt {
@@ -82,7 +82,7 @@ impl Preprocessor {
         }
     }
 
-    /// Of a chat that may be longer than the context.
+    /// Counts the tokens of a chat that may be longer than the context.
     pub fn count_tokens(&self, chat: &Chat) -> Result<usize, Failure> {
         if chat.has_media() {
             let encoded = self.encode_chat(chat, false, self.conversion_limit(), Depth::Header)?;
@@ -93,7 +93,7 @@ impl Preprocessor {
         encoded.map(|(ids, _)| ids.len()).map_err(|error| self.unconverted("messages", error))
     }
 
-    /// `None` for a chat of text alone.
+    /// Returns `None` for a chat of text alone.
     pub fn vision_for(&self, chat: &Chat) -> Result<Option<&Vision>, Failure> {
         let text_only =
             || Failure::invalid("messages", "this model takes only text, not images or video");
@@ -118,7 +118,7 @@ impl Preprocessor {
         if chat.messages.is_empty() {
             return Err(Failure::invalid("messages", "must not be empty"));
         }
-        // Rendering parses them, and no entrance's own limit sees inside a string.
+        // Rendering parses tool call arguments, and no API's own limit sees inside a string.
         let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
         check_value_count("messages", calls.map(|call| call.arguments.as_bytes()))?;
         if bytes
@@ -189,7 +189,7 @@ impl Preprocessor {
         let (images, [opening, history]) = (images.transpose()?.unwrap_or_default(), marks);
 
         let opening = (opening >= MIN_OPENING_TOKENS).then_some(opening);
-        // Another question about the same images parts after them.
+        // Another question about the same images diverges after them.
         let points = opening.into_iter().chain(images.last().map(|it| it.tokens.end));
         let inside = points.chain([history]).filter(|at| (1..ids.len()).contains(at));
         let branch_points = Vec::from_iter(inside.collect::<BTreeSet<_>>());
@@ -223,13 +223,13 @@ impl Preprocessor {
         }
     }
 
-    /// Clients recognise an overflow by the first four words.
+    /// Clients recognise a context overflow by the first four words.
     fn too_long(&self, size: impl Display) -> String {
         let limit = self.limits.max_sequence_tokens;
         format!("prompt is too long: {size}, but prompt and reply must fit in {limit} tokens")
     }
 
-    /// Leaves room for one token of reply.
+    /// The longest allowed prompt, which leaves room for one token of reply.
     fn max_prompt(&self) -> usize {
         self.limits.max_sequence_tokens.saturating_sub(1)
     }

@@ -1,4 +1,5 @@
-//! Ends the replies of a client that has stopped reading. Nothing polls them then, so a task must.
+//! Ends the replies of a client that has stopped reading. Nothing polls them then, so a separate
+//! task has to end them.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Poll;
@@ -14,13 +15,13 @@ type Events = BoxStream<'static, Event>;
 
 /// The replies of one call, which have one reader.
 struct Call {
-    /// `None` once it has ended or been dropped.
+    /// An entry is `None` once its reply has ended or been dropped.
     replies: Vec<Option<Events>>,
-    /// Since when the reader has had some output without asking for more.
+    /// When the reader last took output, if it has not asked for more since.
     unread_since: Option<Instant>,
 }
 
-/// Drops its reply when dropped itself.
+/// A handle to one of a call's replies. Dropping the handle drops the reply.
 struct Seat(Arc<Mutex<Call>>, usize);
 
 pub fn watch_reader(replies: Vec<Events>, timeout: Duration) -> Vec<Events> {

@@ -42,7 +42,7 @@ impl ModelRegistry {
         self.loaded()?.health()
     }
 
-    /// Resolves once the engine has been found dead or stuck twice running.
+    /// Resolves once the engine has been found dead or stuck twice in a row.
     pub async fn lasting_failure(&self) -> Failure {
         let mut was_failing = false;
         loop {

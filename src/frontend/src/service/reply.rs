@@ -81,8 +81,8 @@ impl Stream for Reply {
     }
 }
 
-/// Everything that a reply holds until it ends. Ending consumes it, which frees the engine's row
-/// and counts the request, even if the reader never comes back for the last event.
+/// Everything that a reply holds until it ends. Ending consumes it, which frees the engine's
+/// sequence and counts the request, even if the reader never comes back for the last event.
 struct Open {
     tokens: TokenStream,
     output_processor: OutputProcessor,
@@ -95,7 +95,8 @@ struct Open {
 }
 
 impl Open {
-    /// The events that the engine's next one causes, and the reply if it is still open.
+    /// Handles the engine's next event. Returns the resulting events, and the reply if it is still
+    /// open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {
         let token = match self.request_guard.guard(self.tokens.next()).await {
             Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {

@@ -1,4 +1,4 @@
-//! An engine for tests, which says what it is told to.
+//! A test engine that replays a script of tokens.
 
 use std::sync::{Arc, Mutex};
 
@@ -22,7 +22,8 @@ pub const LIMITS: Limits = Limits {
     geometry: None,
 };
 
-/// Inside the logits but not the tokenizer. It is every position's second-likeliest token.
+/// A token id inside the logits but unknown to the tokenizer. It is every position's
+/// second-likeliest token.
 pub const PADDING: TokenId = 299;
 
 #[derive(Default)]

@@ -10,21 +10,21 @@ pub struct Settings {
     pub aliases: Vec<String>,
     /// The names of the engine's adapters, in the order of their ids.
     pub adapters: Vec<String>,
-    /// For a request with no `model`.
+    /// The adapter for a request with no `model`.
     pub default_adapter: Option<AdapterId>,
-    /// For a request that names the model itself.
+    /// The adapter for a request that names the model itself.
     pub base_adapter: Option<AdapterId>,
-    /// Defaults for requests. They outrank the model's own.
+    /// Sampling defaults for requests. They override the model's own.
     pub sampling: SamplingOptions,
     /// No reply is longer, whatever its request asks.
     pub max_tokens: Option<usize>,
-    /// For a request that has none.
+    /// Stop strings for a request that has none.
     pub stop: Vec<String>,
-    /// For every request.
+    /// If set, every request ignores EOS.
     pub ignore_eos: bool,
-    /// For a request that has none.
+    /// The output format for a request that has none.
     pub format: Option<Format>,
-    /// A chat's own variables outrank these, name by name.
+    /// A chat's own variables override these, name by name.
     pub template_variables: serde_json::Map<String, serde_json::Value>,
 }
 

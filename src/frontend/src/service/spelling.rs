@@ -1,4 +1,4 @@
-//! Gives the engine's logprobs their tokens' bytes and places in the text.
+//! Gives the engine's logprobs their tokens' bytes and offsets in the text.
 
 use crate::request::{Candidate, Echo, Logprobs, TokenId, TokenLogprobs};
 use crate::text::{Detokenizer, Start, Vocabulary};

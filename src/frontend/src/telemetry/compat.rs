@@ -1,4 +1,5 @@
-//! Our metrics under other servers' names, for the dashboards and routers that expect those.
+//! slabserve's metrics under other servers' names, for the dashboards and routers that expect
+//! those.
 //!
 //! They are derived from the rendered page, so they cost the engine nothing and cannot disagree.
 
@@ -12,14 +13,14 @@ pub enum Peer {
     Llamacpp,
 }
 
-/// Each sums over the labels of ours.
+/// Where an alias gets its value. Each source is summed over the labels of the slabserve metric.
 enum Source {
     Gauge(&'static str),
     Counter(&'static str),
     Histogram(&'static str),
     /// The total of a histogram of seconds, as a counter.
     Seconds(&'static str),
-    /// A counter over such a total.
+    /// A counter divided by a histogram's total seconds.
     Speed(&'static str, &'static str),
 }
 
@@ -53,7 +54,7 @@ const LLAMACPP: &[(&str, Source)] = &[
     ("llamacpp:n_decode_total", Counter(STEPS)),
 ];
 
-/// The lines to add to `page`.
+/// Returns the alias series to append to the rendered metrics `page`.
 pub fn aliases(peer: Peer, page: &str, model_name: &str) -> String {
     let escaped = model_name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     let (table, label) = match peer {
@@ -96,7 +97,7 @@ fn histogram<'a>(page: &'a str, name: &str) -> Vec<(&'static str, &'a str, f64)>
     samples
 }
 
-/// The labels and the value of each.
+/// Returns the labels and value of each series of the metric `name`.
 fn series<'a>(page: &'a str, name: &str) -> impl Iterator<Item = (&'a str, f64)> {
     page.lines().filter_map(move |line| {
         let (labels, value) = line.strip_prefix(name)?.rsplit_once(' ')?;

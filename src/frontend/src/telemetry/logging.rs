@@ -4,7 +4,7 @@ use std::io::{IsTerminal, stderr};
 
 use tracing_subscriber::EnvFilter;
 
-/// Dependencies speak only when something is wrong.
+/// Dependencies log only warnings and errors.
 const DEFAULT_FILTER: &str = "warn,slabserve=info";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -1,4 +1,4 @@
-//! The latest map of the pools, which the engine leaves here for the page.
+//! The latest map of the cache pools, which the engine publishes for the web page.
 
 use std::sync::Mutex;
 
@@ -17,7 +17,8 @@ pub struct PoolMap {
 #[derive(Clone, Serialize, JsonSchema)]
 struct Cells {
     total: usize,
-    /// A letter for each, or for an even sample of 2,048: a is active, c cached and f free
+    /// A letter for each entry of the pool, or for an even sample of 2,048: a is active, c cached
+    /// and f free
     cells: String,
 }
 

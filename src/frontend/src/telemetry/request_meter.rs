@@ -1,4 +1,4 @@
-//! All that is reported of one request: its metrics, a log line and a span. None has its text.
+//! A request's metrics, log line and span. None of them contains the request's text.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -10,7 +10,8 @@ use opentelemetry::{KeyValue, global};
 use super::{Origin, catalog, observe};
 use crate::request::{Failure, Usage};
 
-/// Reports its request exactly once, when dropped: as cancelled, unless it was told otherwise.
+/// Reports its request exactly once, when dropped: as cancelled, unless another outcome was
+/// recorded.
 pub struct RequestMeter {
     tenant: Arc<str>,
     origin: Option<Origin>,
@@ -20,7 +21,7 @@ pub struct RequestMeter {
     first_token: Option<Duration>,
     last_token: Option<Instant>,
     outcome: Outcome,
-    // Looked up once, because they are used for every token.
+    // These handles are looked up once, because they are used for every token.
     generated_tokens: Counter,
     inter_token_time: Histogram,
 }
@@ -47,14 +48,14 @@ impl RequestMeter {
         prompt_tokens.increment(usage.prompt_tokens as u64);
     }
 
-    /// Counts hits from `usage`, as prompt tokens are, so that their ratio stays a share when
-    /// several choices read one prompt.
+    /// Counts prefix cache hits from `usage`, as prompt tokens are, so that the hit rate stays
+    /// correct when several choices read one prompt.
     pub fn started(&mut self, usage: Usage) {
         self.usage = usage;
         counter!(catalog::CACHE_HIT_TOKENS).increment(usage.cached_tokens as u64);
     }
 
-    /// `usage` includes it.
+    /// Records a generated token, which `usage` already includes.
     pub fn token(&mut self, usage: Usage) {
         let now = Instant::now();
         self.usage = usage;
@@ -158,7 +159,7 @@ impl Outcome {
     }
 }
 
-/// Starts its series at zero.
+/// Registers the tenant's series at zero.
 pub fn register_tenant(tenant: &Arc<str>) {
     counter!(catalog::PROMPT_TOKENS, "tenant" => tenant.clone()).increment(0);
     counter!(catalog::GENERATED_TOKENS, "tenant" => tenant.clone()).increment(0);

@@ -1,4 +1,4 @@
-//! The metrics for a reader who may not know the tenants' names or usage.
+//! Aggregates metrics for a reader who is not allowed to see tenants' names or usage.
 
 use std::collections::HashMap;
 
@@ -23,7 +23,7 @@ pub fn sum_over_tenants(page: &str) -> String {
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
-/// The series and the value of a line that has the label.
+/// Returns the series, minus its `tenant` label, and the value of a line that has that label.
 fn without_tenant(line: &str) -> Option<(String, f64)> {
     let (series, value) = line.rsplit_once(' ')?;
     let (before, quoted) = series.split_once("tenant=\"")?;

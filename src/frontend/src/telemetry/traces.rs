@@ -17,10 +17,10 @@ pub const REQUEST_ID_HEADER: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 128;
 const TRACES_PATH: &str = "/v1/traces";
 
-/// What ties a call to the client's own logs and traces.
+/// The ids that tie a call to the client's own logs and traces.
 #[derive(Clone)]
 pub struct Origin {
-    /// Safe in a header and in a log line.
+    /// The id is safe to put in a header and in a log line.
     pub request_id: Arc<str>,
     pub(super) parent: Context,
 }

@@ -1,17 +1,18 @@
-//! Token bytes to whole characters, one token at a time.
+//! Turns token bytes into whole characters, one token at a time.
 
 use super::Vocabulary;
 
 /// However the bytes are split, the pieces add up to their lossy UTF-8 decoding.
 pub struct Detokenizer {
-    /// The start of a character: three bytes at most.
+    /// The bytes of an incomplete character: three bytes at most.
     unfinished: Vec<u8>,
     drop_leading_space: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
-    /// A chat reply, say. A space that the tokenizer puts before a first word is dropped.
+    /// The start of a text, such as a chat reply. A space that the tokenizer puts before a first
+    /// word is dropped.
     NewText,
     /// The continuation of a raw prompt, where a leading space separates two words.
     MidText,
@@ -23,7 +24,7 @@ impl Detokenizer {
         Self { unfinished: Vec::new(), drop_leading_space }
     }
 
-    /// The characters that these bytes complete.
+    /// Returns the characters that these bytes complete.
     pub fn push(&mut self, mut bytes: &[u8]) -> String {
         if !bytes.is_empty() && std::mem::take(&mut self.drop_leading_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
@@ -43,7 +44,7 @@ impl Detokenizer {
     }
 }
 
-/// How many bytes at the end could still become a character.
+/// Counts how many bytes at the end could still become a character.
 fn unfinished_tail(bytes: &[u8]) -> usize {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     match std::str::from_utf8(tail) {

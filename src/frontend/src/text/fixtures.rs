@@ -32,7 +32,7 @@ pub fn try_model(files: &[(&str, &str)]) -> anyhow::Result<ModelText> {
     ModelText::load(dir.path())
 }
 
-/// Like GPT-2's, but without merges, and adding BOS.
+/// A tokenizer like GPT-2's, but without merges, and adding BOS.
 pub fn byte_level() -> Value {
     let mut stand_ins = '\u{100}'..;
     let letters = (0..=u8::MAX).map(|byte| match byte {
@@ -46,7 +46,7 @@ pub fn byte_level() -> Value {
     tokenizer
 }
 
-/// Like Llama 2's, with the one word "hi".
+/// A tokenizer like Llama 2's, with the one word "hi".
 pub fn sentencepiece() -> Value {
     let bytes = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
     let mut tokenizer = bpe(bytes, &["▁", "h", "i", "▁h", "▁hi"], &["▁ h", "▁h i"]);

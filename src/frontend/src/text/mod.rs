@@ -1,4 +1,5 @@
-//! Text to tokens and back. Knows a model's folder, but nothing of engines or dialects.
+//! Converts text to tokens and back. This module knows a model's folder, but nothing of engines or
+//! APIs.
 //!
 //! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], [`ReplyParser`], then
 //! [`StopMatcher`]. In between, [`grammar`] says which tokens may be drawn.
@@ -36,14 +37,14 @@ use crate::request::{SamplingOptions, TokenId};
 /// Everything in a model's folder that is not about tensors.
 pub struct ModelText {
     pub tokenizer: Tokenizer,
-    /// Or why there is none. Such a model can still complete raw prompts.
+    /// The chat template, or why there is none. A model without one can still complete raw prompts.
     pub chat_template: Result<ChatTemplate, String>,
     pub eos_tokens: Vec<TokenId>,
     /// How the tokenizer's configuration spells its `bos_token`.
     pub bos_text: Option<String>,
-    /// Likewise its `eos_token`, which is one of `eos_tokens`.
+    /// How the configuration spells its `eos_token`, which is one of `eos_tokens`.
     pub eos_text: Option<String>,
-    /// From `generation_config.json`.
+    /// Sampling defaults from `generation_config.json`.
     pub sampling: SamplingOptions,
     /// Token sequences that a reply may not complete, from the same file.
     pub bad_words: Vec<Vec<TokenId>>,
@@ -55,7 +56,8 @@ impl ModelText {
         Self::load_with_template(dir, None)
     }
 
-    /// `template` is Jinja source that replaces the model's own. Unlike that, it must compile.
+    /// `template` is Jinja source that replaces the model's own. Unlike the model's own, it must
+    /// compile.
     pub fn load_with_template(dir: &Path, template: Option<&str>) -> anyhow::Result<Self> {
         let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"))?;
         let configs = Configs::read(dir)?;

@@ -7,7 +7,7 @@ use serde_json::Value;
 /// References may loop, so no more subschemas than this are visited.
 const MAX_VISITS: usize = 64;
 
-/// Empty if the schema does not say. Integers count as numbers.
+/// The allowed types, empty if the schema does not say. Integers count as numbers.
 #[derive(Default)]
 pub struct Types(BTreeSet<&'static str>);
 
@@ -40,7 +40,8 @@ impl Types {
         self.0.is_empty() || self.0.contains("string")
     }
 
-    /// Whether text that reads as `value` means it, and not a string of the same spelling.
+    /// Whether unquoted text that parses as `value` should be read as that value, and not as a
+    /// string.
     pub fn allow_unquoted(&self, value: &Value) -> bool {
         !value.is_string() && (self.0.is_empty() || self.0.contains(type_of(value)))
     }

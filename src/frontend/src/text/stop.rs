@@ -11,7 +11,7 @@ pub struct StopMatcher {
     stops: Vec<String>,
     /// The end of the text so far, for as long as it may be the start of a stop string.
     held: String,
-    /// An index into `stops`.
+    /// The index in `stops` of the string that matched.
     matched: Option<usize>,
 }
 
@@ -30,7 +30,7 @@ impl StopMatcher {
         Ok(Self { stops, held: String::new(), matched: None })
     }
 
-    /// The text that is now certain to precede any stop string.
+    /// Returns the text that is now certain to precede any stop string.
     pub fn push(&mut self, text: &str) -> String {
         if self.matched.is_some() {
             return String::new();
@@ -54,7 +54,7 @@ impl StopMatcher {
         self.matched.map(|index| &*self.stops[index])
     }
 
-    /// Its end, its start and which string it is.
+    /// Returns the first match's end, start and index in `stops`.
     fn first_match(&self) -> Option<(usize, usize, usize)> {
         let find = |(index, stop): (usize, &String)| {
             self.held.find(stop).map(|start| (start + stop.len(), start, index))

@@ -1,4 +1,4 @@
-//! Text to token ids.
+//! Converts text to token ids.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ use crate::request::TokenId;
 /// measured in windows of this size.
 const WINDOW_BYTES: usize = 64 << 10;
 
-/// More tokens than cutting a text in two can add to its count.
+/// An upper bound on the tokens that cutting a text in two can add to its count.
 const TOKENS_PER_CUT: usize = 64;
 
 pub struct Tokenizer {
@@ -24,9 +24,9 @@ pub struct Tokenizer {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SpecialTokens {
-    /// Whatever the tokenizer puts around a text, such as BOS.
+    /// Add the special tokens that the tokenizer puts around a text, such as BOS.
     Add,
-    /// Only those that the text spells out, as a rendered chat does.
+    /// Keep only the special tokens that the text spells out, as a rendered chat does.
     AsWritten,
 }
 

@@ -10,7 +10,7 @@ use tokenizers::{Decoder, DecoderWrapper};
 use crate::request::TokenId;
 
 pub struct Vocabulary {
-    /// Indexed by id.
+    /// Each token's bytes, indexed by id.
     tokens: Vec<Box<[u8]>>,
     special: HashSet<TokenId>,
     /// What the tokenizer puts before a text.
@@ -59,7 +59,7 @@ impl Vocabulary {
         self.tokens.len()
     }
 
-    /// Empty for an id that the tokenizer lacks: many models pad their logits beyond it.
+    /// Returns no bytes for an id that the tokenizer lacks: many models pad their logits beyond it.
     pub fn bytes(&self, id: TokenId) -> &[u8] {
         self.tokens.get(id as usize).map_or(&[], |bytes| bytes)
     }

@@ -1,4 +1,4 @@
-//! How a request's tokens are drawn: the options, and the values that they settle to.
+//! Sampling parameters: the caller's options, and the values that they resolve to.
 
 mod lists;
 mod options;
@@ -12,7 +12,7 @@ pub use options::SamplingOptions;
 
 use super::Failure;
 
-/// Dividing by less than this would overflow, and the draw is all but greedy anyway.
+/// Dividing by less than this would overflow, and sampling is almost greedy anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
 
 /// llama-server reports a seed of -1 as an unsigned 32-bit number, and clients send that back.
@@ -26,11 +26,12 @@ const MAX_BREAKERS: usize = 256;
 const MAX_BREAKER_BYTES: usize = 64;
 
 const PROBABILITY: RangeInclusive<f32> = 0.0..=1.0;
-/// Far above any real use, and low enough that no sum of penalties overflows.
+/// This range is far above any real use, and low enough that no sum of penalties overflows.
 const AMOUNT: RangeInclusive<f32> = -1e9..=1e9;
 const POSITIVE_AMOUNT: RangeInclusive<f32> = 0.0..=1e9;
 
-/// Settled values, in the order in which they apply. [`Self::resolve`] is the only constructor.
+/// Resolved sampling parameters, in the order in which they apply. [`Self::resolve`] is the only
+/// constructor.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -38,13 +39,13 @@ pub struct Sampling {
     pub penalties: Penalties,
     pub dry: Dry,
     pub filters: Filters,
-    /// Zero is greedy.
+    /// A temperature of zero is greedy.
     pub temperature: f32,
     pub mirostat: Mirostat,
     pub min_tokens: usize,
-    /// Replies for each prompt: at least one.
+    /// The number of replies for each prompt, at least one.
     pub choices: usize,
-    /// The request's own, or else a fresh random one.
+    /// The request's seed, or else a fresh random one.
     pub seed: u64,
     /// How many alternatives to report beside each token's own logprob.
     pub logprobs: Option<usize>,
@@ -53,19 +54,19 @@ pub struct Sampling {
 /// A window is a count of the latest tokens. `usize::MAX` is all of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
-    /// One is off.
+    /// A value of 1 disables the penalty.
     pub repeat: f32,
     pub repeat_window: usize,
     pub frequency: f32,
     pub presence: f32,
-    /// For `frequency` and `presence`.
+    /// The window for `frequency` and `presence`.
     pub count_window: usize,
     pub counts_prompt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dry {
-    /// Zero is off.
+    /// Zero disables DRY.
     pub multiplier: f32,
     pub base: f32,
     pub allowed_length: usize,
@@ -75,7 +76,7 @@ pub struct Dry {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Filters {
-    /// Above zero.
+    /// Above zero if set.
     pub top_n_sigma: Option<f32>,
     /// At least one. May exceed the vocabulary.
     pub top_k: Option<usize>,

@@ -5,7 +5,7 @@ use crate::request::optional_whole;
 
 /// The one definition behind the flags, the HTTP fields and the gRPC message.
 ///
-/// Layer several with [`or`](Self::or), then settle them with [`super::Sampling::resolve`].
+/// Layer several with [`or`](Self::or), then resolve them with [`super::Sampling::resolve`].
 #[derive(
     Clone, Debug, Default, PartialEq, clap::Args, serde::Deserialize, schemars::JsonSchema,
 )]
@@ -22,7 +22,7 @@ pub struct SamplingOptions {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub repeat_penalty: Option<f32>,
 
-    /// The same over the whole prompt and reply
+    /// Like repeat_penalty, but over the whole prompt and reply
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub repetition_penalty: Option<f32>,
 
@@ -39,7 +39,8 @@ pub struct SamplingOptions {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub presence_penalty: Option<f32>,
 
-    /// llama-server's reading of those two: they count the last 64 tokens, the prompt's included.
+    /// Use llama-server's frequency and presence penalties: they count the last 64 tokens, the
+    /// prompt's included.
     #[arg(skip)]
     #[serde(skip)]
     pub penalties_count_prompt: bool,
@@ -99,7 +100,7 @@ pub struct SamplingOptions {
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub xtc_threshold: Option<f32>,
 
-    /// Randomness of each draw; 0 always takes the likeliest token that is left
+    /// Randomness of sampling; 0 always takes the likeliest token that is left
     #[arg(long, visible_alias = "temp", value_name = "T", allow_negative_numbers = true)]
     pub temperature: Option<f32>,
 
@@ -121,12 +122,12 @@ pub struct SamplingOptions {
     #[serde(default, deserialize_with = "optional_whole")]
     pub min_tokens: Option<usize>,
 
-    /// How many replies to draw for each prompt
+    /// How many replies to generate for each prompt
     #[arg(long, value_name = "N")]
     #[serde(default, deserialize_with = "optional_whole")]
     pub n: Option<usize>,
 
-    /// Makes the draws repeatable; -1 is a new random seed for each request
+    /// Makes sampling repeatable; -1 is a new random seed for each request
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
     #[serde(default, deserialize_with = "optional_whole")]
     pub seed: Option<i64>,
@@ -140,7 +141,7 @@ pub struct SamplingOptions {
 impl SamplingOptions {
     /// Fills what is unset here from `fallback`.
     pub fn or(self, mut fallback: Self) -> Self {
-        // Two spellings of one option.
+        // These two fields set the same option, so neither is inherited if one is given.
         if self.repeat_penalty.or(self.repetition_penalty).is_some() {
             (fallback.repeat_penalty, fallback.repetition_penalty) = (None, None);
         }

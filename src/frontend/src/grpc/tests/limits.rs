@@ -34,7 +34,8 @@ async fn a_cancelled_call_cancels_its_request() {
     }
 }
 
-/// Bare HTTP/2, because a gRPC client would give up by its own clock and hide the server's answer.
+/// Calls over bare HTTP/2, because a gRPC client would give up by its own clock and hide the
+/// server's answer.
 async fn call_briefly(server: &Server, method: &str) -> reqwest::Response {
     let message = prompt("a").encode_to_vec();
     let frame = [&[0, 0, 0, 0, message.len() as u8], &message[..]].concat();

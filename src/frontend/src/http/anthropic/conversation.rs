@@ -1,4 +1,4 @@
-//! Messages of blocks to a template's turns, where a tool's result is a turn of its own.
+//! Converts Anthropic's content blocks to chat turns. Each tool result becomes its own turn.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -33,7 +33,7 @@ struct InputBlock {
     is_error: Option<bool>,
 }
 
-/// Joins neighbours of one role, as Anthropic does.
+/// Joins consecutive messages of the same role, as Anthropic does.
 pub fn conversation(messages: Vec<InputMessage>) -> Result<Vec<Message>, Failure> {
     let mut turns: Vec<Message> = Vec::new();
     for next in each("messages", messages, InputMessage::convert)?.into_iter().flatten() {
@@ -83,7 +83,7 @@ impl InputBlock {
             ("thinking", Role::Assistant) => {
                 Ok(Message { reasoning: Some(required("thinking", self.thinking)?), ..silent })
             }
-            // Only Anthropic can read it.
+            // Only Anthropic can read redacted thinking.
             ("redacted_thinking", Role::Assistant) => Ok(silent),
             ("tool_use", Role::Assistant) => {
                 let call = ToolCall {

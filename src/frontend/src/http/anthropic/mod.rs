@@ -1,4 +1,4 @@
-//! Anthropic's dialect: `POST /v1/messages` and `/v1/messages/count_tokens`.
+//! Anthropic's API: `POST /v1/messages` and `/v1/messages/count_tokens`.
 
 mod conversation;
 mod error;
@@ -70,7 +70,7 @@ impl Dialect for Messages {
 }
 
 impl Messages {
-    /// The start waits for the first token, because only then is the cache's share known.
+    /// The start waits for the first token, because only then is the number of cached tokens known.
     fn send(&mut self, usage: Usage, events: impl Iterator<Item = MessageEvent>) -> Vec<Frame> {
         let start = (!self.has_started).then(|| MessageEvent::MessageStart {
             message: MessageReply::new(self.model.clone(), Vec::new(), Stop::default(), usage),

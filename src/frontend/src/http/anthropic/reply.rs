@@ -1,4 +1,4 @@
-//! A message, whole and as events.
+//! An Anthropic message, as a whole response and as stream events.
 
 use schemars::JsonSchema;
 use serde::Serialize;

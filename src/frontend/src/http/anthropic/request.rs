@@ -30,7 +30,7 @@ const UNSUPPORTED: Unsupported = &[
 #[derive(Deserialize, JsonSchema)]
 struct MessagesFields {
     system: Option<Text>,
-    /// If the last is the assistant's, the reply continues it
+    /// If the last message is the assistant's, the reply continues it
     #[schemars(required)]
     messages: Option<Vec<InputMessage>>,
     tools: Option<Vec<CustomTool>>,
@@ -116,7 +116,7 @@ pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
 }
 
 impl CustomTool {
-    /// Any other type is a tool that Anthropic's models know without being told.
+    /// Any other type is one of Anthropic's built-in tools.
     fn convert(self) -> Result<Tool, Failure> {
         let Self { r#type, name, description, input_schema, strict } = self;
         if let Some(other) = r#type.filter(|it| it != "custom") {

@@ -32,7 +32,7 @@ impl<'a> JsonBody<'a> {
         T::deserialize(&self.fields).or_else(|_| parse_whole(self.text))
     }
 
-    /// The last value, if the field is given twice.
+    /// Returns a field's raw value: the last one, if the field is repeated.
     pub fn field(&self, name: &str) -> Option<&'a RawValue> {
         self.fields.0.iter().rfind(|(key, _)| key == name).map(|&(_, value)| value)
     }

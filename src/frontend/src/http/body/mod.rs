@@ -33,7 +33,7 @@ impl RawBody {
         models.check_loaded()?;
         offload(move || {
             let body = JsonBody::split(&self.0)?;
-            // A `model` of another type is left for the dialect to refuse.
+            // A `model` of another type is left for the API to refuse.
             let name = body.field("model").and_then(|it| String::deserialize(it).ok());
             let service = models.resolve(name.as_deref())?;
             let read = reader(&body, &service)?;
@@ -72,8 +72,8 @@ impl FromRequest<Shared> for RawBody {
     }
 }
 
-/// Many clients read nothing until they have sent everything. Closing on them would show as a
-/// broken pipe, not as our answer.
+/// Drains an unwanted body. Many clients read nothing until they have sent everything. Closing on
+/// them would show as a broken pipe, not as our answer.
 pub fn discard(mut chunks: BodyDataStream) {
     let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
     tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));

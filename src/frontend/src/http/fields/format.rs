@@ -1,4 +1,4 @@
-//! Structured output, as OpenAI, llama-server and vLLM each ask for it.
+//! The structured output fields of OpenAI, llama-server and vLLM.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -45,7 +45,7 @@ struct StructuredOutputs {
 }
 
 impl FormatFields {
-    /// Each format that was asked for, with the field that asked.
+    /// Returns each format that was asked for, with the field that asked.
     pub fn formats(self) -> Result<Vec<(&'static str, Format)>, Failure> {
         let vllm = self.structured_outputs.unwrap_or_default();
         let response_format = self.response_format.map(|it| it.format("response_format"));

@@ -1,4 +1,4 @@
-//! Images and video among a message's parts, as each dialect spells them.
+//! Images and video among a message's parts, as each API spells them.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -18,7 +18,7 @@ pub enum Link {
     },
 }
 
-/// Anthropic's.
+/// The `source` of an Anthropic content block.
 #[derive(Deserialize, JsonSchema)]
 pub struct BlockSource {
     /// base64 or url
@@ -28,7 +28,7 @@ pub struct BlockSource {
 }
 
 impl Link {
-    /// `detail` is the part's own, if it has one.
+    /// Builds an attachment. `detail` is the content part's own `detail` field, if it has one.
     pub fn attachment(
         self,
         kind: MediaKind,

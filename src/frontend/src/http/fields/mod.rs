@@ -1,4 +1,4 @@
-//! Request fields that several dialects take, and the means to read the rest.
+//! Request fields that several APIs take, and the means to read the rest.
 
 mod format;
 mod media;
@@ -23,7 +23,7 @@ pub fn required<T>(field: &str, value: Option<T>) -> Result<T, Failure> {
     value.ok_or_else(|| Failure::invalid(field, "is required"))
 }
 
-/// Converts the items of the list `field`. A refusal gets its item's path in front of its own.
+/// Converts the items of the list `field`. An error's field path is prefixed with its item's path.
 pub fn each<T, U>(
     field: &str,
     items: impl IntoIterator<Item = T>,

@@ -1,4 +1,4 @@
-//! When a reply ends, and how it is sent.
+//! The fields that say when a reply ends, and how it is sent.
 
 use std::time::Duration;
 

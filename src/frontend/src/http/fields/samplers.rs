@@ -8,7 +8,7 @@ use super::TextOrList;
 use crate::request::{Failure, SamplingOptions};
 
 pub struct Sampler {
-    /// The usual one first.
+    /// The sampler's names, with the usual one first.
     pub names: &'static [&'static str],
     letter: char,
     turn_off: fn(&mut SamplingOptions),

@@ -1,4 +1,4 @@
-//! How a conversation is rendered, whichever dialect its messages came in.
+//! The fields that control how a conversation is rendered, whichever API its messages came in.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -21,7 +21,7 @@ pub struct TemplateFields {
 }
 
 impl TemplateFields {
-    /// A chat without tools.
+    /// Builds a chat without tools.
     pub fn chat(self, messages: Vec<Message>) -> Result<Chat, Failure> {
         let mut chat = Chat {
             messages,
@@ -47,7 +47,8 @@ impl TemplateFields {
     }
 }
 
-/// `chat_template_kwargs` outranks it. Templates know `none` by another name, or not at all.
+/// Passes the effort to the template, unless `chat_template_kwargs` sets it. Templates know `none`
+/// by another name, or not at all.
 pub fn set_reasoning_effort(chat: &mut Chat, effort: Option<String>) {
     let (variable, value) = match effort.as_deref() {
         None | Some("") => return,

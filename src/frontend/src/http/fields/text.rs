@@ -1,4 +1,4 @@
-//! Content as every chat dialect sends it: a string, or a list of typed parts.
+//! Content as every chat API sends it: a string, or a list of typed parts.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,7 +12,7 @@ pub type Text = TextOrList<Vec<TextPart>>;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TextPart {
-    /// text, image_url or video_url; or another dialect's name for one of them
+    /// text, image_url or video_url; or another API's name for one of them
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
@@ -39,7 +39,7 @@ enum Part {
 }
 
 impl Text {
-    /// For a field that has no room for images.
+    /// Joins the text parts, for a field that cannot hold images.
     pub fn join(self, field: &str) -> Result<String, Failure> {
         let message = self.into_message(Role::User, field)?;
         let problem = || Failure::invalid(field, "can hold only text");
@@ -102,7 +102,7 @@ impl TextPart {
     }
 }
 
-/// Adds the content of `next`, with its media, to that of `turn`.
+/// Adds the content of `next`, with its media, to `turn`.
 pub fn append(turn: &mut Message, next: &mut Message) {
     append_line(&mut turn.content, &next.content);
     let start = turn.content.len() - next.content.len();

@@ -1,4 +1,4 @@
-//! The shape of several fields: a string, or a list.
+//! A field that is either a string or a list.
 //!
 //! `#[serde(untagged)]` would copy a large prompt twice and lose the path to a bad list item.
 

@@ -1,5 +1,5 @@
-//! Fields that other servers honour and that would change the answer. Ignoring one would be a
-//! silent lie, so each is refused unless its value asks for nothing.
+//! Fields that other servers honour and that would change the answer. Ignoring one would mislead
+//! the client, so each is refused unless it has its neutral value.
 
 use std::collections::HashMap;
 

@@ -148,7 +148,7 @@ pub struct RawResult {
     summary: Option<Summary>,
 }
 
-// What only a finished reply has.
+// The fields that only a finished reply has.
 #[derive(Serialize, JsonSchema)]
 struct Summary {
     model: String,

@@ -1,4 +1,4 @@
-//! llama-server's own routes. Its OpenAI and Anthropic routes are those dialects'.
+//! llama-server's native routes. Its OpenAI and Anthropic routes are in those APIs' modules.
 
 mod completion;
 mod prompts;

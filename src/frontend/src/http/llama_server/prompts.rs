@@ -6,14 +6,15 @@ use serde::Deserialize;
 use crate::request::{Failure, Piece, TokenId, Whole};
 use crate::text::Vocabulary;
 
-// Not recursive, because serde copies all that is inside an untagged value at every level.
+// This type is not recursive, because serde copies all that is inside an untagged value at every
+// level.
 pub type RawPrompt = OneOrList<OneOrList<WirePiece>>;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be text, a list of text and token ids, or a list of prompts")]
 #[schemars(inline)]
 pub enum OneOrList<T> {
-    // First, or a list of prompts would be read as one prompt.
+    // This variant comes first, or a list of prompts would be read as one prompt.
     List(Vec<T>),
     One(T),
 }

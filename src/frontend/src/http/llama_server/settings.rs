@@ -1,4 +1,4 @@
-//! The options of a reply once every default is in, as llama-server reports them. Clients send
+//! The options of a reply after defaults are applied, as llama-server reports them. Clients send
 //! these back, so each must mean the same as a request's field.
 
 use schemars::JsonSchema;

@@ -16,7 +16,7 @@ use crate::http::{new_id, unix_time};
 use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
 use crate::service::Service;
 
-/// All that differs between the two routes.
+/// What differs between chat completions and text completions.
 pub trait Style: Sized + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
@@ -31,7 +31,7 @@ pub trait Style: Sized + Send + 'static {
 
     fn whole(&self, output: Output) -> Self::Whole;
 
-    /// What a streamed choice starts with, if anything.
+    /// The first delta of a streamed choice, if the route has one.
     fn opening() -> Option<Self::Delta>;
 
     fn delta(&self, output: Output) -> Self::Delta;
@@ -41,7 +41,7 @@ pub struct Choices<S> {
     header: Header,
     usage_at_end: bool,
     usage_on_every_chunk: bool,
-    /// Of each choice that has begun.
+    /// The usage of each choice that has started.
     usages: BTreeMap<usize, Usage>,
     endings: Vec<Ending>,
     style: S,
@@ -152,7 +152,7 @@ pub struct Envelope<C> {
     timings: Option<WireTimings>,
 }
 
-// The same on every chunk of a stream.
+// The fields that are the same on every chunk of a stream.
 #[derive(Clone, Serialize, JsonSchema)]
 struct Header {
     id: String,

@@ -14,7 +14,8 @@ use crate::request::{Failure, Output, Prompt, TokenId, TokenLogprobs, Whole, opt
 use crate::service::Service;
 
 pub struct TextCompletion {
-    /// An echo alone cannot tell: a prompt of one token has no scores either way.
+    /// Whether logprobs were requested. An echo alone cannot tell: a one-token prompt has none
+    /// either way.
     has_logprobs: bool,
 }
 
@@ -103,7 +104,8 @@ pub struct Continuation {
 #[derive(Default, Serialize, JsonSchema)]
 struct LogprobLists {
     tokens: Vec<String>,
-    // As wide as the numbers in the maps, because evaluation suites compare the two exactly.
+    // These are f64 like the numbers in the maps, because evaluation suites compare the two
+    // exactly.
     token_logprobs: Vec<Option<f64>>,
     top_logprobs: Vec<Option<Map<String, Value>>>,
     text_offset: Vec<usize>,
@@ -125,7 +127,8 @@ impl LogprobLists {
     }
 }
 
-/// Includes the chosen token, as OpenAI does. Where two are spelt alike, the likelier one is kept.
+/// Includes the chosen token, as OpenAI does. If two tokens have the same text, the likelier one is
+/// kept.
 fn top_by_spelling(token: &TokenLogprobs) -> Map<String, Value> {
     let mut map = Map::new();
     for candidate in token.top.iter().chain([&token.chosen]) {

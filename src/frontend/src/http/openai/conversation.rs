@@ -76,7 +76,7 @@ impl ChatMessage {
             return Err(Failure::invalid(field, "not supported: send it in tool_calls"));
         }
         let content = match self.content {
-            // A turn that only calls tools has no words.
+            // A turn that only calls tools has no text.
             None if role == Role::Assistant => Ok(Message::new(role, "")),
             content => {
                 required("content", content).and_then(|text| text.into_message(role, "content"))

@@ -1,4 +1,4 @@
-//! OpenAI's dialect: chat completions, text completions and responses.
+//! OpenAI's API: chat completions, text completions and responses.
 
 mod chat;
 mod choices;

@@ -20,7 +20,7 @@ pub struct FunctionTool {
     description: Option<String>,
     /// A JSON schema
     parameters: Option<Value>,
-    /// Hold every call to `parameters`
+    /// Constrain every call to match `parameters`
     strict: Option<bool>,
 }
 

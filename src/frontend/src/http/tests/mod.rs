@@ -31,14 +31,15 @@ const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const RAW: &str = "/completion";
 
-/// Of a model that reasons and calls tools, and terse enough for the scripted engine's context.
+/// A template for a model that reasons and calls tools, short enough for the scripted engine's
+/// context.
 const TOOL_TEMPLATE: &str = "{# <think> <tool_call> #}\
     {% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}\
     {% for m in messages %}[{{ m.role }}]{{ m.content }}\
     {% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}\
     {% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}";
 
-/// Reasoning, words and a call of [`weather`].
+/// Reasoning, text and a call of [`weather`].
 const BUSY_REPLY: &str =
     concat!("<think>hm</think>ok", r#"<tool_call>{"name":"w","arguments":{"x":1}}</tool_call>"#,);
 
@@ -71,7 +72,7 @@ async fn answer(reply: &str, path: &str, body: Value) -> Value {
     json
 }
 
-/// The same, streamed.
+/// Like [`answer`], but streamed.
 async fn events(reply: &str, path: &str, body: Value) -> Vec<Value> {
     let (_server, client) = serve_tools(&ScriptedEngine::saying(reply)).await;
     frames(client.post(path, &with(body, json!({"stream": true}))).await).await
@@ -100,7 +101,7 @@ fn chat<D: Dialect>(body: Value) -> Chat {
     chat
 }
 
-/// What each dialect's spelling of one exchange with a tool must become.
+/// What each API's form of one exchange with a tool must become.
 fn exchange() -> Vec<Message> {
     let call = ToolCall { id: "c1".into(), name: "w".into(), arguments: r#"{"x":1}"#.into() };
     let (reasoning, tool_calls) = (Some("hm".into()), vec![call]);

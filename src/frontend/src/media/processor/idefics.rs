@@ -1,4 +1,5 @@
-//! SmolVLM and Idefics3 stretch an image over square tiles, and add one tile of the whole.
+//! SmolVLM and Idefics3 stretch an image over square tiles, and add one overview tile of the whole
+//! image.
 
 use std::path::Path;
 
@@ -17,7 +18,7 @@ const FENCE: &str = "<fake_token_around_image>";
 const MAX_EDGE: usize = 4096;
 
 pub struct Idefics {
-    /// What an image's longer side first becomes.
+    /// The length to which an image's longer side is first resized.
     longest_edge: Option<usize>,
     tile: usize,
     splits: bool,
@@ -81,7 +82,7 @@ impl Idefics {
     }
 }
 
-/// The row and column of each tile but that of the whole. A grid of one has no others.
+/// The row and column of each tile, apart from the overview tile. A grid of one tile yields none.
 fn parts([rows, columns]: Size) -> impl Iterator<Item = Size> {
     let count = if rows * columns > 1 { rows * columns } else { 0 };
     (0..count).map(move |at| [at / columns, at % columns])
@@ -97,8 +98,8 @@ fn spelling(grid @ [_, columns]: Size) -> String {
     format!("{parts}{gap}{FENCE}<global-img>{PLACEHOLDER}{FENCE}")
 }
 
-/// The same shape with a longer side of `edge`. The other is cut to a whole number, and then raised
-/// to a multiple of `unit`.
+/// Scales a size to a longer side of `edge`. The other is cut to a whole number, and then raised to
+/// a multiple of `unit`.
 fn with_longest([height, width]: Size, edge: usize, unit: usize) -> Size {
     let aspect = width as f64 / height as f64;
     let whole = |length: f64| (length as usize).next_multiple_of(unit).max(1);

@@ -1,4 +1,4 @@
-//! Each family's own way of cutting a file into images, and of spelling them in a prompt.
+//! Each model family's processor, which splits a file into images and writes their placeholders.
 
 mod idefics;
 mod qwen;
@@ -21,7 +21,7 @@ use super::still::{EncodedImage, Size};
 use super::video::Video;
 use crate::request::{Attachment, Image, MediaKind, PatchGeometry};
 
-/// Of all the images of one request, as they are sent. It bounds the time that decoding takes.
+/// The pixel limit for all of a request's images, before resizing. It bounds decoding time.
 const MAX_REQUEST_PIXELS: usize = 1 << 31;
 
 pub struct Processor {
@@ -34,17 +34,17 @@ enum ProcessorKind {
     Idefics(Idefics),
 }
 
-/// What the model is shown of one file.
+/// The images and prompt text that one file becomes.
 pub struct View {
     pub kind: MediaKind,
-    /// Replaces the template's placeholder. It has one placeholder for each image.
+    /// This text replaces the template's placeholder. It has one placeholder for each image.
     pub text: String,
     pub images: Vec<Shown>,
 }
 
-/// How a family would show a file, as far as its header tells.
+/// How a processor would split a file, worked out from its header alone.
 struct Cut<'a> {
-    /// As [`View::text`].
+    /// See [`View::text`].
     text: String,
     /// How many images there are, and the size of each.
     count: usize,
@@ -55,7 +55,7 @@ struct Cut<'a> {
 /// How much of a file is read.
 #[derive(Clone, Copy)]
 pub enum Depth {
-    /// Enough to count tokens. The images have sizes, but no frames.
+    /// Only enough to count tokens. The images have sizes, but no frames.
     Header,
     Pixels,
 }
@@ -64,11 +64,11 @@ pub enum Depth {
 pub struct Shown {
     pub image: Arc<Image>,
     pub digest: [u8; 32],
-    /// Set if it lies over the image before it: how far after the first of them it is in time.
+    /// Set for a later frame of a video: its temporal offset from the first frame.
     pub later_by: Option<u32>,
 }
 
-/// What a request may still use.
+/// The token and pixel budget that a request has left.
 pub struct Allowance {
     limit: usize,
     tokens: usize,
@@ -139,7 +139,7 @@ impl Processor {
         }
     }
 
-    /// Whether an image's tokens have places in three axes.
+    /// Whether an image's tokens have three-axis M-RoPE positions.
     pub fn has_grids(&self) -> bool {
         matches!(self.family, ProcessorKind::Qwen(_))
     }
@@ -178,11 +178,11 @@ impl Allowance {
         Ok(image)
     }
 
-    /// For `count` images of this size.
+    /// Deducts the cost of `count` images of this size.
     fn take(&mut self, count: usize, [height, width]: Size, geometry: PatchGeometry) -> Result<()> {
         self.tokens += count * (height / geometry.side()) * (width / geometry.side());
         let Self { tokens, limit, .. } = self;
-        // Clients recognise an overflow by the first four words.
+        // Clients recognise a context overflow by the first four words.
         ensure!(
             tokens <= limit,
             "prompt is too long: its pictures have {tokens} tokens, but the limit is {limit}; \

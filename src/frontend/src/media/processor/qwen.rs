@@ -29,14 +29,16 @@ pub struct Qwen {
 /// How the model is told when a frame is shown.
 #[derive(Clone, Copy)]
 enum Clock {
-    /// Qwen2.5-VL: by its place in time, which moves on by this much a second.
+    /// Qwen2.5-VL: by its temporal position, which advances by this much a second.
     Places(f64),
-    /// Qwen3-VL: in words, before each pair of frames. A clip's areas are then those of all frames.
+    /// Qwen3-VL: by a text timestamp, before each pair of frames. A clip's areas are then those of
+    /// all frames.
     Words,
 }
 
 struct Sizing {
-    /// The least and the most pixels, by the config and then by the flags, which are for one frame.
+    /// The minimum and maximum pixel counts from the config, and then from the flags, which are per
+    /// frame.
     areas: [usize; 2],
     flags: [Option<usize>; 2],
     filter: Filter,
@@ -84,7 +86,8 @@ impl Qwen {
         )
     }
 
-    /// The last two arguments are defaults: the areas of images and of clips, and the colours.
+    /// The last two arguments are defaults: the areas of images and of clips, and the colour
+    /// normalisation.
     fn read(
         dir: &Path,
         geometry: PatchGeometry,
@@ -130,7 +133,7 @@ impl Qwen {
             .fold(text.to_owned(), |text, kind| text.replace(kind.mark(), &enclosed(kind)));
         match self.clock {
             Clock::Places(_) => text,
-            // Each pair of frames will be enclosed by itself.
+            // Each pair of frames gets its own vision start and end tokens.
             Clock::Words => {
                 text.replace(&enclosed(MediaKind::Video), placeholder(MediaKind::Video))
             }
@@ -175,7 +178,7 @@ impl Qwen {
         Ok(Cut { text, count, size, decode })
     }
 
-    /// Frames take the size that was paid for, whatever their own, but they may come out turned.
+    /// Resizes frames to the size that was budgeted, whatever their own. They may come out rotated.
     fn decode_video(&self, video: &Video, indices: &[usize], size: Size) -> Result<Vec<Shown>> {
         let frames = video.decode(indices, |frame| {
             let is_turned = (frame.height() > frame.width()) != (video.size[0] > video.size[1]);
@@ -194,7 +197,8 @@ impl Qwen {
         Ok((0..indices.len().div_ceil(depth)).map(show).collect())
     }
 
-    /// Rising indices: at least one, and all of a clip that is no faster than the sampling.
+    /// Returns ascending frame indices: at least one, and all of them if the clip's frame rate is
+    /// no higher than the sampling rate.
     fn choose_frames(&self, video: &Video) -> Vec<usize> {
         let Sampling { frames_a_second, least, most } = self.sampling;
         let wanted = (video.frames as f64 / video.frames_a_second * frames_a_second) as usize;
@@ -214,7 +218,8 @@ impl Qwen {
 }
 
 impl Sizing {
-    /// The nearest size in whole tokens of `side` pixels, unless the area of `frames` is out of range.
+    /// Returns the nearest size in whole tokens of `side` pixels, unless the area of `frames` is
+    /// out of range.
     fn fit(&self, size: Size, side: usize, frames: usize, low_detail: bool) -> Result<Size> {
         let [height, width] = size.map(|length| length as f64);
         ensure!(

@@ -1,4 +1,4 @@
-//! A processor's config, in whichever file a checkpoint keeps it.
+//! A processor's config, from whichever file a checkpoint keeps it.
 
 use std::path::Path;
 
@@ -11,7 +11,8 @@ use crate::media::resize::Filter;
 use crate::request::MediaKind;
 
 /// Whether `dir` says how to prepare images. Models of one family differ in sizes and colours, so
-/// without that file any guess would give wrong results. A damaged file is reported when it is read.
+/// without that file any default would give wrong results. A damaged file is reported when it is
+/// read.
 pub fn has_processor_config(dir: &Path) -> bool {
     let is_missing = matches!(Settings::find(dir, MediaKind::Image), Ok(None));
     if is_missing {
@@ -24,7 +25,7 @@ pub fn has_processor_config(dir: &Path) -> bool {
     !is_missing
 }
 
-/// A field that is absent has the family's default.
+/// A processor's settings. A field that is absent has the family's default.
 #[derive(Deserialize)]
 pub struct Settings {
     image_mean: Option<[f32; 3]>,
@@ -44,7 +45,7 @@ pub struct Settings {
     pub max_image_size: Option<Edges>,
 }
 
-/// Qwen's are counts of pixels, despite their names.
+/// For Qwen these are pixel counts, despite their names.
 #[derive(Clone, Copy, Default, Deserialize)]
 pub struct Edges {
     pub shortest_edge: Option<usize>,
@@ -77,7 +78,7 @@ impl Settings {
         Ok(None)
     }
 
-    /// As [`crate::request::Image::colours`].
+    /// Returns the colour normalisation, as in [`crate::request::Image::colours`].
     pub fn colours(&self, [usual_mean, usual_deviation]: [[f32; 3]; 2]) -> Result<[[f32; 3]; 2]> {
         let colours = match self.do_normalize {
             Some(false) => [[0.0; 3], [1.0; 3]],

@@ -27,7 +27,7 @@ async fn serve_with(flags: &str) -> (Server, Client) {
     (server, client)
 }
 
-/// The flag that the refusal names, or nothing if the POST is served.
+/// Returns the flag that the refusal names, or nothing if the POST is served.
 async fn refusal(flags: &str, headers: &[(&str, &str)]) -> Option<String> {
     let (_server, client) = serve_with(flags).await;
     let mut request = client.request(Method::POST, "/completion").body(r#"{"prompt": "a"}"#);
@@ -86,7 +86,7 @@ async fn a_post_from_a_foreign_origin_is_refused_unless_it_is_allowed() {
 }
 
 #[tokio::test]
-async fn every_route_and_port_refuses_a_foreign_host_in_its_own_dialect() {
+async fn every_route_and_port_refuses_a_foreign_host_in_its_own_error_format() {
     let (server, client) = serve_with("").await;
     for path in ["/", "/metrics", "/pool", "/v1/models", "/v1/messages", "/nothing"] {
         let response = client.request(Method::GET, path).header("host", "a.example").send().await;

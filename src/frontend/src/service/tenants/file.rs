@@ -67,7 +67,7 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// What was wanted instead.
+/// The error describes the value that was expected.
 type Checked<T> = Result<T, &'static str>;
 
 impl Entry {
@@ -78,7 +78,7 @@ impl Entry {
         entry.ok_or("a name must be 1 to 128 bytes, with no control character")
     }
 
-    /// Says whether the field is known.
+    /// Sets a field, and returns whether the field is known.
     fn set(&mut self, field: &str, value: &DeValue) -> Checked<bool> {
         const KEYS: &str = "a list of strings of visible ASCII characters";
         const DIGESTS: &str = "a list of strings of 64 hexadecimal digits";
@@ -110,7 +110,7 @@ fn each_string(value: &DeValue, read: fn(&str) -> Option<KeyDigest>) -> Option<V
     }
 }
 
-/// No header could carry any other.
+/// Hashes a key, and refuses one that an HTTP header could not carry.
 fn key(text: &str) -> Option<KeyDigest> {
     let is_visible = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
     is_visible.then(|| digest(text.as_bytes()))
@@ -131,7 +131,7 @@ fn number(value: &DeValue) -> Option<f64> {
     }
 }
 
-/// Larger ones are as good as no limit.
+/// Parses a whole number. Larger ones saturate at `u32::MAX`, which is as good as no limit.
 fn count(value: &DeValue) -> Option<u32> {
     number(value).filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as u32)
 }

@@ -30,7 +30,7 @@ pub struct TenantOptions {
     #[arg(long, value_name = "KEY", env = "SLABSERVE_API_KEY", hide_env_values = true)]
     pub api_key: Vec<String>,
 
-    /// The same, from a file with a key on each line
+    /// Like --api-key, but from a file with a key on each line
     #[arg(long, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
 
@@ -39,11 +39,11 @@ pub struct TenantOptions {
     pub tenants: Option<PathBuf>,
 }
 
-/// Whom a request is served for, and how it is known in logs and traces.
+/// The tenant that a request belongs to, and how the request is identified in logs and traces.
 #[derive(Clone, Default)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
-    /// The command line has none.
+    /// Requests from the command line have no origin.
     pub origin: Option<Origin>,
     /// Set if the caller's key shares no cached prompt with its tenant's other keys.
     pub(super) isolated_key: Option<KeyDigest>,
@@ -52,7 +52,7 @@ pub struct Caller {
 pub struct Tenant {
     pub id: TenantId,
     pub name: Arc<str>,
-    /// Whether it may see every tenant's metrics.
+    /// Whether the caller may see every tenant's metrics.
     pub is_admin: bool,
     pub share: Share,
     pub rates: Arc<Rates>,
@@ -61,7 +61,7 @@ pub struct Tenant {
 
 pub struct Tenants {
     options: TenantOptions,
-    /// Every tenant that there has been. An id is never reused, because the cache is keyed by it.
+    /// Every tenant seen since startup. An id is never reused, because the cache is keyed by it.
     by_name: DashMap<Arc<str>, Arc<Tenant>>,
     /// Empty if no key is needed.
     keys: RwLock<Vec<(KeyDigest, Caller)>>,
@@ -75,7 +75,8 @@ impl Tenants {
         Ok(tenants)
     }
 
-    /// Changes nothing if it fails. Open requests go on, even if their key is gone.
+    /// Reloads the tenants and keys, and changes nothing on failure. Open requests go on, even if
+    /// their key is gone.
     pub fn reload(&self) -> Result<()> {
         let (mut keys, flag_keys) = (Vec::new(), self.default_tenants_keys()?);
         for entry in self.entries(&flag_keys)? {
@@ -94,8 +95,8 @@ impl Tenants {
         !self.keys.read().expect("nothing panics under this lock").is_empty()
     }
 
-    /// The owner of the first of `offered` that is a key. How long this takes reveals nothing of
-    /// any other key.
+    /// Returns the owner of the first valid key in `offered`. The time taken reveals nothing about
+    /// other keys.
     pub fn identify<'a>(&self, offered: impl IntoIterator<Item = &'a [u8]>) -> Option<Caller> {
         let keys = self.keys.read().expect("nothing panics under this lock");
         if keys.is_empty() {
@@ -140,7 +141,7 @@ impl Tenants {
         Ok(keys)
     }
 
-    /// A tenant keeps its id, and what it has used of rates that have not changed.
+    /// A tenant keeps its id, and its usage under rate limits that have not changed.
     fn renew(&self, entry: &Entry) -> Arc<Tenant> {
         let name: Arc<str> = entry.name.as_str().into();
         let old = self.by_name.get(&name).map(|tenant| tenant.clone());

@@ -1,4 +1,4 @@
-//! One tenant's limits by the minute. Each allows a whole minute's worth at once.
+//! One tenant's per-minute rate limits. Each allows a burst of one minute's quota.
 
 use std::num::NonZeroU32;
 use std::sync::Mutex;
@@ -15,15 +15,15 @@ const MINUTE: Duration = Duration::from_mins(1);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RateLimits {
     pub requests: Option<NonZeroU32>,
-    /// Of prompts and replies together.
+    /// The limit on prompt and reply tokens together.
     pub tokens: Option<NonZeroU32>,
 }
 
 pub struct Rates {
     pub(super) limits: RateLimits,
     requests: Option<DefaultDirectRateLimiter>,
-    /// When the tokens used so far will have been earned. A reply's length is known only afterwards,
-    /// so this may run into debt, which governor cannot.
+    /// When the tokens used so far will have been replenished. A reply's length is known only
+    /// afterwards, so this may run into debt, which the `governor` crate cannot.
     tokens_earned_at: Mutex<Instant>,
 }
 
@@ -33,7 +33,7 @@ impl Rates {
         Self { limits, requests, tokens_earned_at: Instant::now().into() }
     }
 
-    /// Counts a request, unless it is refused.
+    /// Counts a request against the rate limits, or refuses it.
     pub fn admit(&self) -> Result<(), Failure> {
         let refusal = |setting, retry_after| Failure::RateLimited { setting, retry_after };
         let owed = self.charge(0);
@@ -46,7 +46,7 @@ impl Rates {
         })
     }
 
-    /// Gives the time that it will take to earn all that has been used.
+    /// Charges `tokens`, and returns the time until all used tokens are replenished.
     pub fn charge(&self, tokens: usize) -> Duration {
         let Some(limit) = self.limits.tokens else { return Duration::ZERO };
         let mut earned_at = self.tokens_earned_at.lock().expect("nothing panics under this lock");

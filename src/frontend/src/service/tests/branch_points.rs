@@ -3,7 +3,8 @@ use crate::request::Role::{Assistant, Developer, System, User};
 
 const RULES: &str = "Réponds en un mot.";
 
-/// Like Qwen3.5's, it insists on a user, and opens the reply with a tag that past replies lack.
+/// A template that, like Qwen3.5's, requires a user turn and opens the reply with a tag that past
+/// replies lack.
 const REASONING: &str = "\
     {% if not messages | selectattr('role', 'eq', 'user') | list %}\
     {{ raise_exception('no user') }}{% endif %}\

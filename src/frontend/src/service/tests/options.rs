@@ -19,7 +19,7 @@ fn offering(names: &[&str]) -> Chat {
     Chat { tools: names.iter().map(tool).collect(), ..vec![Message::new(Role::User, "a")].into() }
 }
 
-/// Its template shows the tools briefly, to fit the scripted engine's context.
+/// A service whose template shows the tools briefly, to fit the scripted engine's context.
 fn calling(reply: &str) -> Service {
     let template =
         ("chat_template.jinja", "{{ tools[0].function.name if tools }}{{ messages[0].content }}>");

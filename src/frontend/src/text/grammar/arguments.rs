@@ -1,4 +1,4 @@
-//! A call's arguments, held to the tool's schema.
+//! The grammar that constrains a call's arguments to the tool's schema.
 //!
 //! A syntax that names its parameters one by one gets them in that form if they can be checked one
 //! by one. Otherwise it gets a JSON object, which its parser also reads.
@@ -12,7 +12,7 @@ use crate::text::reply::calls::is_name_letter;
 use crate::text::reply::calls::qwen_xml::{END_PARAMETER, PARAMETER};
 use crate::text::schema_types::types_of_property;
 
-/// Keywords that rule nothing out.
+/// Schema keywords that are annotations, and constrain nothing.
 const REMARKS: [&str; 5] = ["$schema", "title", "description", "default", "examples"];
 
 struct Parameter<'a> {
@@ -42,7 +42,8 @@ pub fn xml(lark: &mut Lark, tool: &Tool) -> String {
     all.map_or_else(|| format!(r#"{} "\n""#, json(lark, tool)), |all| all.join(" "))
 }
 
-/// Strings are unquoted there, so only those with no rule, or with a list of values, can be checked.
+/// Strings are unquoted in XML, so only those with no rule, or with a list of values, can be
+/// checked.
 fn xml_value_and_end(lark: &mut Lark, tool: &Tool, parameter: &Parameter) -> Option<String> {
     let types = types_of_property(tool.parameters.as_ref()?, parameter.name);
     let value = match parameter.schema["enum"].as_array() {
@@ -59,10 +60,10 @@ fn xml_value_and_end(lark: &mut Lark, tool: &Tool, parameter: &Parameter) -> Opt
     Some(format!(r#"{value} "\n" {}"#, lark.marker(END_PARAMETER)))
 }
 
-/// `x=1, y="a"`
+/// Keyword arguments, as in `x=1, y="a"`.
 pub fn keywords(lark: &mut Lark, tool: &Tool) -> String {
     let Some(parameters) = separable(tool) else { return format!(r#""**" {}"#, json(lark, tool)) };
-    // What may be left from each parameter on, before and after the first one is written.
+    // The rules for the remaining parameters, both before and after the first one is written.
     let (mut as_first, mut as_later) = (literal(""), literal(""));
     for Parameter { name, schema, is_required } in parameters.into_iter().rev() {
         let value = lark.nest(json_schema(schema.clone(), tool.strict));
@@ -83,7 +84,8 @@ fn separable(tool: &Tool) -> Option<Vec<Parameter<'_>>> {
     listed_parameters(schema).filter(|all| all.iter().all(stands_alone))
 }
 
-/// `None` if the schema says more than which parameters there are, and which are required.
+/// Lists the parameters, or returns `None` if the schema says more than which parameters there are,
+/// and which are required.
 fn listed_parameters(schema: &Value) -> Option<Vec<Parameter<'_>>> {
     let keywords = ["type", "properties", "required", "additionalProperties", "$defs"];
     let properties = schema["properties"].as_object().filter(|_| has_only(schema, &keywords))?;

@@ -8,7 +8,7 @@ use crate::text::reply::calls::{CALL_ID_LENGTH, harmony, hermes, lfm2, mistral, 
 use crate::text::reply::{CallSyntax, ReplyShape};
 
 pub struct Calls {
-    /// One or more, and nothing else.
+    /// One or more calls, and nothing else.
     pub alone: String,
     /// Free text with any number of calls in it, where the syntax allows that.
     pub among_text: Option<String>,
@@ -37,7 +37,7 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
     }
 }
 
-/// Without the marker that opens it, if the syntax has one.
+/// The rule for one call, without the opening marker if the syntax has one.
 fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> String {
     let name = &tool.name;
     let mut as_object = |key: &str| {

@@ -1,4 +1,4 @@
-//! One reply's way through a compiled grammar.
+//! Tracks one reply's position in a compiled grammar, and computes its token masks.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ const MOST_SAVED_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Follower {
     matcher: Matcher,
-    /// The matcher's own end-of-text token, which no model draws.
+    /// The matcher's own end-of-text token, which no model samples.
     end: TokenId,
     stop_tokens: StopTokens,
     /// The tokens that may come next.
@@ -31,7 +31,7 @@ impl Follower {
         Ok(follower)
     }
 
-    /// Sets the mask, and says whether the reply can only end.
+    /// Sets the mask, and returns whether the reply can only end.
     fn look_ahead(&mut self) -> Result<bool> {
         let allowed = self.matcher.compute_mask_or_eos()?;
         let may_end = allowed.is_allowed(self.end);

@@ -1,4 +1,4 @@
-//! Each kind of format as a grammar.
+//! Translates each kind of output format to a grammar.
 
 use anyhow::{Result, ensure};
 use llguidance::api::GrammarWithLexer;
@@ -9,10 +9,11 @@ use super::{gbnf, keywords};
 use crate::request::Format;
 use crate::text::Tokenizer;
 
-/// Enough for any layout, yet a model cannot fill its reply with it.
+/// Enough whitespace for any JSON layout, but bounded so that a model cannot fill its reply with
+/// it.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,32}";
 
-/// The time to compile one can grow with the square of its length.
+/// The time to compile a regex can grow with the square of its length.
 const MAX_REGEX_BYTES: usize = 16 << 10;
 
 pub fn size(format: &Format) -> usize {

@@ -1,4 +1,4 @@
-//! Changes to a schema that llguidance could not enforce as it stands.
+//! Relaxes the parts of a schema that llguidance could not enforce as it stands.
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
@@ -9,7 +9,8 @@ const LARGEST_EXACT: i64 = (1 << 53) - 1;
 const UPPER_BOUNDS: [&str; 2] = ["maximum", "exclusiveMaximum"];
 const LOWER_BOUNDS: [&str; 2] = ["minimum", "exclusiveMinimum"];
 
-/// Generators give a 64-bit integer its type's bounds. Tighter ones still give valid replies.
+/// Schema generators give a 64-bit integer its type's bounds. Tighter ones still give valid
+/// replies.
 pub fn narrow_bounds(schema: &mut Value) {
     each_subschema(schema, &mut |keywords| {
         for (names, sign) in [(UPPER_BOUNDS, 1), (LOWER_BOUNDS, -1)] {
@@ -47,7 +48,8 @@ pub fn drop_details(schema: &mut Value) {
     });
 }
 
-/// It visits the maps of `properties` too, whose values are never strings or numbers.
+/// Visits every subschema, and also the `properties` maps, whose values are never strings or
+/// numbers.
 fn each_subschema(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| each_subschema(item, visit)),

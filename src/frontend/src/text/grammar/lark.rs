@@ -7,7 +7,7 @@ use crate::text::reply::Marker;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// Each method gives an expression, and remembers the rules that it needs.
+/// A grammar builder. Each method returns an expression, and records the rules that it needs.
 pub struct Lark<'a> {
     markers: &'a [Marker],
     rules: Vec<String>,
@@ -35,7 +35,7 @@ impl<'a> Lark<'a> {
         self.token_of(text).unwrap_or_else(|| literal(text))
     }
 
-    /// Any text, up to and including the first such marker.
+    /// Matches any text, up to and including the first such marker.
     pub fn text_through(&mut self, marker: &str) -> String {
         match self.token_of(marker) {
             Some(token) => format!("{ANY_TEXT} {token}"),

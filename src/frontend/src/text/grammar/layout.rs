@@ -41,7 +41,7 @@ fn reasoning(lark: &mut Lark, shape: &ReplyShape) -> String {
     }
 }
 
-/// An answer that calls nothing.
+/// The rule for an answer with no tool calls.
 fn words(lark: &Lark, shape: &ReplyShape, format: Option<String>) -> String {
     match shape.syntax {
         CallSyntax::Harmony if shape.stage != Stage::Answering => {

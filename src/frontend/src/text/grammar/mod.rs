@@ -1,4 +1,4 @@
-//! Holds a reply to its format and its tools, with llguidance.
+//! Structured output: constrains a reply to its format and its tools, with llguidance.
 //!
 //! [`layout`] writes one grammar for the whole reply, around the user's own from [`format`]. It is
 //! compiled here, and [`Follower`] walks it on the engine's thread.
@@ -24,33 +24,35 @@ use serde_json::{Value, json};
 use super::{ModelText, ReplyShape, Vocabulary};
 use crate::request::{Failure, Format, Grammar, TokenId};
 
-/// Of the format and the tools' schemas together.
+/// The size limit for the format and the tools' schemas together.
 const MAX_SOURCE_BYTES: usize = 512 << 10;
 
-/// What is slow to compile is slow to follow too, and that would hold up every other reply.
+/// A grammar that is slow to compile has slow token masks too, and that would hold up every other
+/// reply.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(2);
 
-/// About four for each optional property of an object.
+/// The parser needs about four items for each optional property of an object.
 const MAX_PARSER_ITEMS: usize = 10_000;
 
 /// The compiler recurses along chains of rules, and an overflow would end the process.
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 2048;
 const LEAST_STACK_BYTES: usize = 8 << 20;
 
-/// Built on first use, because it takes time and memory that most servers never need.
+/// The parser factory is built on first use, because it takes time and memory that most servers
+/// never need.
 #[derive(Default)]
 pub(super) struct Compiler(OnceLock<Result<ParserFactory>>);
 
 /// The tokens that may end one reply.
 #[derive(Clone)]
 pub struct StopTokens {
-    /// These end it.
+    /// The tokens that end the reply.
     pub active: Vec<TokenId>,
-    /// These never show in its text, whether or not they end it.
+    /// The tokens that never appear in the reply's text, whether or not they end it.
     pub hidden: Vec<TokenId>,
 }
 
-/// `None` if the reply is free. It may be slow, so callers offload it.
+/// Returns `None` if the reply is unconstrained. It may be slow, so callers offload it.
 pub fn compile(
     model: &ModelText,
     shape: &ReplyShape,
@@ -119,7 +121,8 @@ fn build(
     Ok(follower)
 }
 
-/// Its end-of-text token is one past the vocabulary, and stands for each request's stop tokens.
+/// The factory's end-of-text token is one past the vocabulary, and stands for each request's stop
+/// tokens.
 fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     let special = |name: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat();
     let spell = |id| match vocabulary.bytes(id) {
@@ -136,7 +139,8 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
     Ok(factory)
 }
 
-/// llguidance may quote the whole grammar, or report its own panic with a backtrace.
+/// Shortens an error, because llguidance may quote the whole grammar, or report its own panic with
+/// a backtrace.
 fn brief(error: &anyhow::Error) -> String {
     const MAX_CHARS: usize = 400;
     let message = format!("{error:#}");

@@ -58,7 +58,7 @@ impl ReplyParser {
         self.read(Symbol::Marker(marker));
     }
 
-    /// Decides everything that was held back.
+    /// Parses and flushes everything that was held back.
     pub fn finish(&mut self) {
         self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
         self.thinking.finish().into_iter().for_each(|symbol| self.answer(symbol));
@@ -66,7 +66,7 @@ impl ReplyParser {
         self.sink.finish();
     }
 
-    /// What has been decided since the last time.
+    /// Takes the output that has been parsed since the last call.
     pub fn take(&mut self) -> Output {
         self.sink.take()
     }
@@ -90,7 +90,7 @@ impl ReplyParser {
         self.sink.has_complete_calls()
     }
 
-    /// The only call that the reply may make is complete.
+    /// Whether the reply may make only one call, and has completed it.
     pub fn has_ended(&self) -> bool {
         self.shape.single_call && self.has_complete_calls()
     }

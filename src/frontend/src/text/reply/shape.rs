@@ -7,14 +7,14 @@ use crate::text::{ChatTemplate, Start, Tokenizer};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReplyShape {
-    /// A format gets every byte that it asks for, so it starts as if in the middle of a text.
+    /// A reply with a format keeps every byte, so it starts as if in the middle of a text.
     pub start: Start,
     pub has_format: bool,
     pub markers: Vec<Marker>,
     pub thinking_tags: ThinkingTags,
     pub stage: Stage,
     pub syntax: CallSyntax,
-    /// Those that the reply may call.
+    /// The tools that the reply may call.
     pub tools: Vec<Tool>,
     pub must_call: bool,
     pub single_call: bool,
@@ -57,7 +57,7 @@ impl ReplyShape {
                 ChatEnding::LastWords => Stage::Answering,
                 _ => Stage::Undecided,
             },
-            // A model that has no use for the tag must not escape its grammar through it.
+            // A model that does not use the reasoning tag must not escape its grammar through it.
             Stage::Undecided
                 if (has_format || must_call) && capabilities.thinking_tags.is_none() =>
             {

@@ -20,7 +20,7 @@ pub struct Sink {
     held: String,
     /// Whitespace at the end of the text, which is dropped beside a call.
     text_blanks: String,
-    /// Whitespace at the end of the reasoning, once that has begun.
+    /// Whitespace at the end of the reasoning, or `None` before the reasoning begins.
     reasoning_blanks: Option<String>,
     is_after_call: bool,
     opened_calls: usize,
@@ -81,12 +81,12 @@ impl Sink {
         self.held.extend(symbol.chars());
     }
 
-    /// What was held was no call after all.
+    /// Emits the held text, which turned out not to be a call.
     pub fn release(&mut self) {
         take(&mut self.held).chars().for_each(|letter| self.text(Symbol::Char(letter)));
     }
 
-    /// What was held was only a call's punctuation.
+    /// Drops the held text, which was only a call's punctuation.
     pub fn discard(&mut self) {
         self.held.clear();
     }
@@ -116,7 +116,7 @@ impl Sink {
         true
     }
 
-    /// More JSON text for the open call.
+    /// Appends JSON text to the open call's arguments.
     pub fn arguments(&mut self, json: impl IntoIterator<Item = char>) {
         let json = String::from_iter(json);
         if self.output.calls.is_empty() && !json.is_empty() {

@@ -28,12 +28,12 @@ impl Symbol {
         matches!(self, Self::Char(letter) if letter.is_ascii_whitespace())
     }
 
-    /// A marker gives NUL, which means nothing in any syntax of calls.
+    /// Returns the character, or for a marker NUL, which means nothing in any syntax of calls.
     pub fn char_or_nul(self) -> char {
         if let Self::Char(letter) = self { letter } else { '\0' }
     }
 
-    /// How it reads where it has no meaning. A special token never shows.
+    /// The symbol as plain text, where it has no special meaning. A special token gives no text.
     pub fn chars(self) -> impl Iterator<Item = char> {
         let (letter, text) = match self {
             Self::Char(letter) => (Some(letter), ""),
@@ -47,7 +47,7 @@ impl Symbol {
 /// Finds the markers that are written as text. None of them may start with another.
 pub struct Scanner {
     markers: Vec<Marker>,
-    /// The start of a marker, perhaps.
+    /// Text that may be the start of a marker.
     held: String,
 }
 

@@ -15,7 +15,7 @@ impl ThinkingTags {
     pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "" };
 }
 
-/// How far a reply has come. The prompt decides where it starts.
+/// Where a reply is, relative to its reasoning. The prompt decides where it starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
     /// The model may yet open its reasoning.
@@ -30,7 +30,7 @@ pub struct Thinking {
     stage: Stage,
     /// Whitespace that may precede the opening tag.
     blanks: Vec<Symbol>,
-    /// What is still to be skipped of the gap.
+    /// The part of the gap that is still to be skipped.
     gap: &'static str,
 }
 

@@ -1,4 +1,4 @@
-//! What a template can write, found at load by giving it small chats.
+//! What a chat template supports, detected at load by rendering small test chats.
 
 use crate::request::{Chat, Failure, Message, Role, Tool, ToolCall};
 use crate::text::reply::{CallSyntax, ThinkingTags};
@@ -18,9 +18,10 @@ pub struct TemplateCapabilities {
     pub writes_two_instructions: bool,
     /// It takes several calls in a turn, but writes only the first.
     pub drops_further_calls: bool,
-    /// It reads content that is a list of typed parts, as the templates of vision models do.
+    /// The template reads content that is a list of typed parts, as the templates of vision models
+    /// do.
     pub takes_parts: bool,
-    /// It skips content that is a string.
+    /// The template skips content that is a string.
     pub needs_parts: bool,
     pub writes_tools: bool,
     pub writes_results: bool,
@@ -41,12 +42,12 @@ pub enum PastCalls {
     WithObjects,
     /// The template wants the arguments as JSON text.
     WithStrings,
-    /// The template skips them, so they are written into the turn's content.
+    /// The template skips tool calls, so they are written into the turn's content.
     AsText,
 }
 
 impl TemplateCapabilities {
-    /// `render` gives nothing for a chat that the template refuses.
+    /// `render` returns an empty string for a chat that the template refuses.
     pub fn probe(
         source: &str,
         has_token: &dyn Fn(&str) -> bool,
@@ -73,7 +74,7 @@ impl TemplateCapabilities {
         let shows = |capabilities: Self, chat: Chat| render(&capabilities, &chat).contains(SOUGHT);
         let words = || Chat::from(vec![Message::new(Role::User, SOUGHT)]);
         let in_parts = render(&Self { needs_parts: true, ..capabilities }, &words());
-        // One that knows only strings prints the list as it is, with its keys.
+        // A template that knows only strings prints the list as it is, with its keys.
         capabilities.takes_parts = in_parts.contains(SOUGHT)
             && !["'type'", "\"type\""].iter().any(|key| in_parts.contains(key));
         capabilities.needs_parts = capabilities.takes_parts && !shows(capabilities, words());
@@ -133,7 +134,7 @@ fn offering(name: &str, messages: Vec<Message>) -> Chat {
     Chat { messages, tools: vec![tool], ..Chat::default() }
 }
 
-/// A call with this argument, and its result.
+/// A chat that has a tool call with this argument, and its result.
 fn exchange(argument: &str, result: &str) -> Chat {
     let (id, arguments) = ("a1b2c3d4e".to_owned(), format!(r#"{{"x": "{argument}"}}"#));
     let tool_calls = vec![ToolCall { id: id.clone(), name: "f".into(), arguments }];

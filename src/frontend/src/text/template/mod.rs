@@ -28,7 +28,7 @@ const NAME: &str = "chat_template";
 /// A request's variables may not replace these, nor the environment's globals.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
-/// Stands in for someone's words. No real message starts with this private-use character.
+/// Placeholder content for a message. No real message starts with this private-use character.
 const OTHER_WORDS: &str = "\u{e000}";
 
 /// The prompt that asks for the assistant's next turn.
@@ -36,9 +36,11 @@ const OTHER_WORDS: &str = "\u{e000}";
 pub struct RenderedChat {
     /// Escaped: [`Tokenizer::encode_marked`] reads it, and [`unescape`] shows it.
     pub text: String,
-    /// The bytes that another chat with the same system prompt and tools would start with too.
+    /// The length of the prefix that another chat with the same system prompt and tools would start
+    /// with too.
     pub opening_bytes: usize,
-    /// The bytes before the header of the reply, which the next turn may render differently.
+    /// The length of the text before the generation prompt, which the next turn may render
+    /// differently.
     pub history_bytes: usize,
 }
 
@@ -209,7 +211,8 @@ fn run(
     messages: &[Message],
     opens_reply: bool,
 ) -> Result<String, Error> {
-    // A model that is shown tools calls them, whatever it is told.
+    // A model that is shown tools calls them, whatever it is told, so `tool_choice: none` hides
+    // them.
     let tools = if chat.tool_choice == ToolChoice::None { &[][..] } else { &chat.tools };
     let shown = (capabilities.writes_tools && !tools.is_empty()).then(|| turns::tools(tools));
     let mut variables = chat.template_variables.clone();

@@ -6,7 +6,7 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use super::string_methods::call_python_method;
 use super::tojson::tojson;
 
-/// Instructions for one rendering: far above real use, yet a runaway loop ends.
+/// The instruction budget for one rendering: far above real use, yet a runaway loop ends.
 const FUEL: u64 = 20_000_000;
 
 pub fn python_environment() -> Result<Environment<'static>, Error> {

@@ -69,7 +69,7 @@ impl Layout {
     }
 }
 
-/// Rust's `Debug` turns to exponents where Python does, but neither signs nor pads them.
+/// Rust's `Debug` switches to exponents where Python does, but neither signs nor pads them.
 fn python_float(number: f64) -> String {
     let spelt = format!("{number:?}");
     let Some((digits, exponent)) = spelt.split_once('e') else { return spelt };

@@ -1,4 +1,5 @@
-//! Messages and tools as a template expects them. What it would skip is written out as text.
+//! Messages and tools as a template expects them. What the template would skip is written out as
+//! text.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -52,7 +53,7 @@ pub fn turns(
 }
 
 fn adapt(capabilities: &TemplateCapabilities, mut message: Message) -> Message {
-    // Many templates skip a role that they do not know, without a word.
+    // Many templates silently skip a role that they do not know.
     if message.role == Role::Developer && !capabilities.knows_developer_role {
         message.role = Role::System;
     }
@@ -167,7 +168,7 @@ fn turn(capabilities: &TemplateCapabilities, message: &Message) -> Value {
         let function = json!({"name": call.name, "arguments": arguments});
         json!({"id": call.id, "type": "function", "function": function})
     });
-    // Harmony's template writes the words before a call as reasoning, and refuses to have both.
+    // Harmony's template writes the text before a call as reasoning, and refuses to have both.
     let has_preamble = !message.content.is_empty() && !message.tool_calls.is_empty();
     let has_room_to_think = !has_preamble || capabilities.syntax != CallSyntax::Harmony;
     let mut turn = json!({

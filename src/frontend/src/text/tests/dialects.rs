@@ -10,10 +10,10 @@ use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens
 
 pub struct Dialect {
     pub name: &'static str,
-    /// What gives its template away.
+    /// The text by which its template is detected.
     signs: &'static str,
     special: &'static [&'static str],
-    /// `weather` in Oslo for 2 days.
+    /// A call of `weather` for Oslo and 2 days, in this syntax.
     pub call: &'static str,
 }
 
@@ -77,7 +77,7 @@ pub const ALL: [Dialect; 8] = [
 ];
 
 impl Dialect {
-    /// Its template ends with the variable `opening`.
+    /// A model whose template ends with the variable `opening`.
     pub fn model(&self) -> ModelText {
         let mut tokenizer = fixtures::byte_level();
         for (id, text) in (EOS + 1..).zip(self.special) {
@@ -121,7 +121,7 @@ pub fn tokens(model: &ModelText, text: &str) -> Vec<TokenId> {
     model.tokenizer.encode(text, SpecialTokens::AsWritten, usize::MAX).unwrap()
 }
 
-/// Gives the parser its text in pieces, which end wherever `cuts` says.
+/// Feeds the parser its text in pieces, which end wherever `cuts` says.
 pub fn parse(
     model: &ModelText,
     shape: &Arc<ReplyShape>,

@@ -46,7 +46,7 @@ impl Bound {
         assert_eq!(bad.iter().find(|it| self.accepts(it)), None, "accepted");
     }
 
-    /// What a model that knows nothing would say. It leans toward whatever closes something.
+    /// Generates a random reply under the grammar, biased toward closing tokens.
     fn babble(&self, rng: &mut StdRng) -> Output {
         let (mut state, mut reply) = (self.grammar.start(), Vec::new());
         let mut closing = [].iter();

@@ -68,7 +68,7 @@ impl ContentIndex {
 }
 
 impl ResponseEvent {
-    /// The reference has the fields flat, but OpenAI's SDK raises only if they are nested.
+    /// OpenAI's API reference has the fields flat, but OpenAI's SDK raises only if they are nested.
     pub fn error(error: ErrorDetail) -> Self {
         let (message, param) = (error.message.clone(), error.param.clone());
         Self::Error { code: error.r#type, message, param, error }

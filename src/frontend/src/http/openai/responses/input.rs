@@ -1,4 +1,5 @@
-//! Input items to messages. A template wants reasoning, words and calls together in one turn.
+//! Converts input items to messages. A template wants reasoning, text and calls together in one
+//! turn.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -48,7 +49,7 @@ fn continues(turn: &Message, next: &Message) -> bool {
     match (turn.role, next.role) {
         // Many templates take only one turn of instructions.
         (Role::System | Role::Developer, Role::System | Role::Developer) => true,
-        // Reasoning starts a turn, and so do words that follow nothing but words.
+        // Reasoning starts a new turn, and so does text after a turn that has only text.
         (Role::Assistant, Role::Assistant) => {
             let has_calls = !turn.tool_calls.is_empty() || !next.tool_calls.is_empty();
             next.reasoning.is_none() && (has_calls || turn.content.is_empty())

@@ -74,7 +74,7 @@ struct ResponseUsage {
 
 impl Response {
     pub fn new(model: &str, mut repeated: Repeated) -> Self {
-        // Typed clients take no null for these.
+        // Typed clients reject null in these fields.
         repeated.parallel_tool_calls.get_or_insert(true);
         repeated.tool_choice.get_or_insert("auto".into());
         repeated.tools.get_or_insert_default();
@@ -138,7 +138,7 @@ pub enum OutputPart {
 }
 
 impl OutputItem {
-    /// One that is in progress has no parts yet: an event adds its part.
+    /// An item that is in progress has no parts yet: an event adds its part.
     pub fn new(id: String, block: &Block, status: Status) -> Self {
         let part = OutputPart::of(block).filter(|_| status != Status::InProgress);
         let content = Vec::from_iter(part);

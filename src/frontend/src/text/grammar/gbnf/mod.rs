@@ -1,4 +1,4 @@
-//! llama.cpp's grammars, rewritten as Lark.
+//! Translates llama.cpp's GBNF grammars to Lark.
 //!
 //! GBNF has only characters, but llguidance is fast only where it can use a regular expression. So
 //! whatever reaches no recursion and no token becomes a terminal. Terminals are matched greedily,
@@ -22,7 +22,7 @@ pub fn is_gbnf(source: &str) -> bool {
     Reader::new(source, &|_| None).is_at_rule()
 }
 
-/// `token_id` finds a token by its spelling.
+/// Translates GBNF to Lark. `token_id` looks a token up by its text.
 pub fn to_lark(source: &str, token_id: &dyn Fn(&str) -> Option<TokenId>) -> Result<String> {
     let mut parts = Parts::of(&Reader::new(source, token_id).rules()?)?;
     conflicts::split_greedy_terminals(&mut parts)?;

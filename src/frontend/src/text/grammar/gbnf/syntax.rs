@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::request::TokenId;
 
-/// Groups and repetitions inside one another.
+/// The deepest allowed nesting of groups and repetitions.
 const MAX_DEPTH: usize = 24;
 
 pub enum Expression<'a> {

@@ -17,7 +17,7 @@ const RETURN: &str = "<|return|>";
 pub const MARKERS: &[&str] = &[START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN];
 
 pub(super) enum Harmony {
-    /// Its markers are written as spaces.
+    /// The message header so far, with its markers written as spaces.
     Header(String),
     Reasoning,
     Text,

@@ -41,7 +41,7 @@ impl CallParser for Hermes {
     }
 }
 
-/// Past calls, for a template that cannot write them.
+/// Formats past calls, for a template that cannot write them.
 pub fn write(calls: &[ToolCall]) -> String {
     let write = |ToolCall { name, arguments, .. }: &ToolCall| {
         format!("{OPEN}\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n{CLOSE}")

@@ -47,7 +47,7 @@ impl Arguments {
 #[derive(Default)]
 pub(in crate::text::reply) struct Call {
     nesting: Nesting,
-    /// All of it, until the call opens.
+    /// The object's text so far, buffered until the call opens.
     head: String,
     has_key: bool,
     has_inner_object: bool,
@@ -122,7 +122,7 @@ impl Call {
         Progress::Done
     }
 
-    /// Empty if that is not JSON.
+    /// Parses `head` followed by `ending`. The result is empty if that is not JSON.
     fn head_ending_with(&self, ending: &str) -> Map<String, Value> {
         parse(&(self.head.clone() + ending)).unwrap_or_default()
     }

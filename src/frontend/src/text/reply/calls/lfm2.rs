@@ -103,12 +103,12 @@ impl Lfm2 {
     }
 }
 
-/// Succeeds too if the call is already open.
+/// Opens the call, and also succeeds if the call is already open.
 fn open(name: &Option<String>, sink: &mut Sink) -> bool {
     name.as_ref().is_none_or(|name| sink.open_call(name))
 }
 
-/// Past calls, for a template that cannot write them.
+/// Formats past calls, for a template that cannot write them.
 pub fn write(calls: &[ToolCall]) -> String {
     let write = |ToolCall { name, arguments, .. }: &ToolCall| {
         let Ok(object) = serde_json::from_str::<Map<String, Value>>(arguments) else {

@@ -32,7 +32,7 @@ impl Form {
 pub(super) enum Mistral {
     Text,
     Name(String),
-    /// The model's own id is skipped: nothing makes it unique.
+    /// The model's own id is skipped: it may not be unique.
     AfterName(String),
     Arguments(Arguments),
     List {

@@ -1,7 +1,7 @@
 //! The ways in which models write tool calls, one file each.
 //!
-//! A parser holds text back until it has read the name of a tool on offer and the start of its
-//! arguments. If it never does, that text is given back; once it has, the arguments stream.
+//! A parser holds text back until it has read the name of one of the request's tools and the start
+//! of its arguments. If it never does, that text is given back; once it has, the arguments stream.
 
 pub mod harmony;
 pub mod hermes;

@@ -1,11 +1,11 @@
-//! A Python literal to JSON, a character at a time. JSON itself passes through.
+//! Converts a Python literal to JSON, a character at a time. JSON itself passes through.
 
 use super::json::escaped;
 
 #[derive(Default)]
 pub struct Literal {
     depth: usize,
-    /// The one that opened the current string.
+    /// The quote that opened the current string.
     quote: Option<char>,
     is_escaped: bool,
     /// An unfinished name, which may be one of Python's constants.

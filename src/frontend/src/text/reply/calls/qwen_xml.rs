@@ -102,7 +102,7 @@ impl CallParser for QwenXml {
     }
 }
 
-/// A string streams. Anything else is held until it can be read whole.
+/// A string value is streamed. Any other value is held until it can be read whole.
 pub(super) struct Parameter {
     types: Types,
     has_begun: bool,
