@@ -1,4 +1,4 @@
-"""Compares slabserve with its peers on the CPU, and draws throughput against latency.
+"""Compares slabserve with its peers on the CPU, and plots throughput against latency.
 
 Exits with 1 if a target is missed. Needs matplotlib. The servers take turns, because a machine's
 speed drifts, and each figure is the median of the rounds.

@@ -1,12 +1,12 @@
-"""Measures the first token for one picture. Needs Pillow. Exits with 1 if a target is missed.
+"""Measures the first token for one image. Needs Pillow. Exits with 1 if a target is missed.
 
 usage: pictures.py BINARY peer|stall|sizes [MODEL] [flags of serve]
 
 peer   the first token comes 1.3 times sooner than from transformers in float32, which it needs
 stall  another stream never waits a second meanwhile
-sizes  only reports, for several sizes of picture
+sizes  only reports, for several sizes of image
 
-The model is SmolVLM-256M unless given. Every picture is new, so no cache can help.
+The model is SmolVLM-256M unless given. Every image is new, so no cache can help.
 """
 
 import base64
