@@ -125,7 +125,7 @@ impl Conversation {
             let is_cut = ending.reason == FinishReason::Length;
             is_cut.then(|| "[cut short by -n or a full context (--ctx-size)]".into())
         };
-        let said = Printer { for_a_person: true, remark }.print(replies, interrupt).await?;
+        let said = Printer { interactive: true, remark }.print(replies, interrupt).await?;
         let reasoning = Some(said.reasoning).filter(|it| !it.is_empty());
         let answer = Message { reasoning, ..Message::new(Role::Assistant, said.text) };
         self.turns.push([question, answer]);

@@ -55,7 +55,7 @@ async fn print_replies(service: &Service, prompt: Prompt) -> Result<()> {
     let replies =
         service.generate_all(&Caller::default(), vec![prompt], &ReplyOptions::default()).await?;
     let remark = |ending: &_| Some(summary(ending));
-    let printer = Printer { for_a_person: io::stdout().is_terminal(), remark };
+    let printer = Printer { interactive: io::stdout().is_terminal(), remark };
     printer.print(replies, pending::<()>()).await.map(drop)
 }
 

@@ -12,7 +12,7 @@ use slabserve_frontend::service::Reply;
 
 pub struct Printer<F> {
     /// Unless the output is a terminal, a lone answer is printed exactly and has no newline added.
-    pub for_a_person: bool,
+    pub interactive: bool,
     /// What to say on stderr when a choice has ended.
     pub remark: F,
 }
@@ -27,7 +27,7 @@ impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
     /// Prints the choices in turn, until they end or `stop` resolves. Returns the first one's text.
     pub async fn print(&self, replies: Vec<Reply>, stop: impl Future) -> Result<Output> {
         let mut choices = vec![Choice::default(); replies.len()];
-        let ends_lines = self.for_a_person || choices.len() > 1;
+        let ends_lines = self.interactive || choices.len() > 1;
         let mut events = pin!(Reply::interleave(replies).take_until(stop));
         let (mut current, mut is_reasoning) = (0, false);
         while let Some((index, event)) = events.next().await {
@@ -64,11 +64,11 @@ impl<F: Fn(&Ending) -> Option<String>> Printer<F> {
         is_reasoning: &mut bool,
     ) -> Result<()> {
         *is_reasoning |= !reasoning.is_empty();
-        let is_read = self.for_a_person || io::stderr().is_terminal();
+        let is_read = self.interactive || io::stderr().is_terminal();
         write!(io::stderr(), "{}", shown(reasoning, is_read))?;
         if !text.is_empty() {
             end_reasoning(is_reasoning)?;
-            write!(io::stdout(), "{}", shown(text, self.for_a_person))?;
+            write!(io::stdout(), "{}", shown(text, self.interactive))?;
         }
         Ok(io::stdout().flush()?)
     }
@@ -79,14 +79,14 @@ fn end_reasoning(is_reasoning: &mut bool) -> io::Result<()> {
 }
 
 /// Escapes control characters for a terminal, which would otherwise act on them.
-fn shown(text: &str, for_a_person: bool) -> Cow<'_, str> {
+fn shown(text: &str, interactive: bool) -> Cow<'_, str> {
     let spell = |c: char| match c {
         '\n' | '\t' => c.to_string(),
         '\r' => String::new(),
         _ if c.is_control() => c.escape_unicode().to_string(),
         _ => c.to_string(),
     };
-    if for_a_person { text.chars().map(spell).collect() } else { text.into() }
+    if interactive { text.chars().map(spell).collect() } else { text.into() }
 }
 
 fn describe(token: &TokenLogprobs) -> String {

@@ -7,7 +7,7 @@ use crate::bad_checkpoints::assert_refused;
 use crate::harness::adapters::{CONFIG, PEFT_WEIGHTS, cases, flags, folder, picking};
 use crate::harness::reference::{self, TOLERANCE, worst_error};
 use crate::harness::{
-    Crowd, Daemon, Folder, KERNELS, Process, Reply, Tensor, assert_identical, assert_mentions,
+    Daemon, Folder, KERNELS, MixedBatch, Process, Reply, Tensor, assert_identical, assert_mentions,
     cached, greedy, images, prompt, slabserve,
 };
 use crate::quantized::ROUNDED_TOLERANCE;
@@ -66,10 +66,11 @@ async fn other_adapters_in_the_step_change_no_bit() {
         let name = OF_LLAMA.get(index % 5).unwrap_or(&"none");
         picking(name, &greedy(prompt([1, 3, 40, 130][index % 4], index), 30))
     };
-    let crowd = Crowd::of(model.as_ref(), &adapters, (0..15).map(member).collect()).await;
+    let mixed_batch =
+        MixedBatch::of(model.as_ref(), &adapters, (0..15).map(member).collect()).await;
     for flags in ["", "--batch-size 37 --threads 3"] {
         let daemon = Daemon::serve(&model, &format!("{adapters} {flags}")).await;
-        crowd.check_in_shared_steps(&daemon, flags).await;
+        mixed_batch.check_in_shared_steps(&daemon, flags).await;
     }
     let plain = Daemon::serve(&model, "").await.generate(&member(4)).await;
     let beside = Daemon::serve(&model, &adapters).await.generate(&member(4)).await;

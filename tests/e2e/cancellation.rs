@@ -80,14 +80,14 @@ async fn leaving_the_queue_frees_the_place() {
     let model = Folder::tiny("llama");
     let flags = format!("{ROOM_FOR_ENDLESS} --parallel 1 --max-queue 1");
     let daemon = Daemon::serve(&model, &flags).await;
-    let seated = daemon.stream(&endless(prompt(3, 0))).await;
+    let running = daemon.stream(&endless(prompt(3, 0))).await;
     for (index, call) in CALLS.into_iter().enumerate() {
         let client = call.start(&daemon, prompt(3, 1));
         daemon.await_metrics(|now| now.waiting() == 1).await;
         leave(client).await;
         daemon.await_metrics(|now| now.waiting() == 0 && now.ended("cancelled") == index + 1).await;
     }
-    drop(seated);
+    drop(running);
     assert_eq!(daemon.generate(&greedy(prompt(3, 2), 4)).await.token_ids.len(), 4);
     // Only the running request and the last one ever ran.
     assert_eq!(daemon.metrics().await.count("queue_seconds_count"), 2);

@@ -4,7 +4,7 @@
 use slabserve_frontend::grpc::proto::GenerateRequest;
 
 use crate::harness::adapters::{self, picking};
-use crate::harness::{Crowd, Daemon, Folder, MAX_ROUNDS, drafted_by, prompt, repetitive};
+use crate::harness::{Daemon, Folder, MAX_ROUNDS, MixedBatch, drafted_by, prompt, repetitive};
 
 /// Attention alone, then Gated DeltaNet and Mamba-2, each with attention and experts.
 const MODELS: [(&str, &[&str]); 3] = [
@@ -33,7 +33,7 @@ async fn every_combination_equals_its_solo_run() {
             let quantize = if weights.is_empty() { "" } else { "--quantize" };
             let shape =
                 format!("{quantize} {weights} --kv-cache-type {kv} {}", adapters::flags(adapters));
-            let crowd = Crowd::of(model.as_ref(), &shape, requests(adapters)).await;
+            let mixed_batch = MixedBatch::of(model.as_ref(), &shape, requests(adapters)).await;
             let drafters = [String::new(), "--spec-type ngram".into(), drafted_by(&draft)];
             for (drafter, is_cached) in drafters.iter().flat_map(|it| [(it, true), (it, false)]) {
                 let cache = if is_cached { "" } else { "--no-prefix-cache" };
@@ -44,7 +44,7 @@ async fn every_combination_equals_its_solo_run() {
                     assert!(daemon.process.log().contains(&format!("{bits}-bit")), "{what}");
                 }
                 for round in 1.. {
-                    crowd.check(&daemon, &what).await;
+                    mixed_batch.check(&daemon, &what).await;
                     let now = daemon.await_metrics(|now| now.is_idle()).await;
                     let counts = [now.preemptions(), now.hit_tokens(), now.drafts().1];
                     if counts.map(|count| count > 0) == [true, is_cached, !drafter.is_empty()] {
@@ -63,14 +63,14 @@ async fn every_combination_equals_its_solo_run() {
 async fn mamba2_waits_for_a_slot_and_is_preempted_only_for_blocks() {
     for (family, is_preempted) in [("mamba2", false), ("granite4-dense", true)] {
         let model = Folder::tiny(family);
-        let crowd = Crowd::of(model.as_ref(), "", requests(&[])).await;
+        let mixed_batch = MixedBatch::of(model.as_ref(), "", requests(&[])).await;
         for more in ["", "--no-prefix-cache", "--spec-type ngram"] {
             let flags = format!("--kv-tokens 160 --state-slots 3 --batch-size 13 {more}");
             let (daemon, what) = (Daemon::serve(&model, &flags).await, format!("{family} {more}"));
             if is_preempted {
-                crowd.check_under_preemption(&daemon, &what).await;
+                mixed_batch.check_under_preemption(&daemon, &what).await;
             } else {
-                crowd.check(&daemon, &what).await;
+                mixed_batch.check(&daemon, &what).await;
             }
             let idle = daemon.await_metrics(|now| now.is_idle()).await;
             assert_eq!((idle.preemptions() > 0, idle.spare()[1]), (is_preempted, 3), "{what}");

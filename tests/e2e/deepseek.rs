@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::reference::{self, TOLERANCE};
-use crate::harness::{Crowd, Daemon, Folder, KERNELS, Process, assert_mentions, slabserve};
+use crate::harness::{Daemon, Folder, KERNELS, MixedBatch, Process, assert_mentions, slabserve};
 
 #[tokio::test]
 async fn every_form_matches_transformers() {
@@ -39,7 +39,7 @@ async fn a_token_takes_one_latent_and_one_rotary_key_in_each_layer() {
 async fn batching_changes_no_bit() {
     let model = Folder::tiny("deepseek_v3");
     let daemon = Daemon::serve(&model, "--batch-size 7").await;
-    Crowd::of_tiny(&model).await.check_in_shared_steps(&daemon, "deepseek_v3").await;
+    MixedBatch::of_tiny(&model).await.check_in_shared_steps(&daemon, "deepseek_v3").await;
 }
 
 #[tokio::test]

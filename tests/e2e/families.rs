@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::bad_checkpoints::assert_refused;
 use crate::harness::reference::{self, TOLERANCE};
-use crate::harness::{Crowd, Daemon, Folder, KERNELS, MORE_FAMILIES, cached};
+use crate::harness::{Daemon, Folder, KERNELS, MORE_FAMILIES, MixedBatch, cached};
 
 async fn check(family: &str, model: &Folder, flags: &str) {
     let cases = reference::tiny(family);
@@ -90,7 +90,7 @@ async fn phi3_keeps_its_two_sets_of_frequencies_apart() {
     short.prompt_ids.truncate(33);
     assert_eq!(cached(&daemon.generate(&short).await), 0);
     assert_eq!(cached(&daemon.generate(&short).await), 32);
-    Crowd::new(model.as_ref(), &[3, 30, 43, 44], 20).await.check(&daemon, "phi3").await;
+    MixedBatch::new(model.as_ref(), &[3, 30, 43, 44], 20).await.check(&daemon, "phi3").await;
 }
 
 #[tokio::test]

@@ -75,12 +75,13 @@ async fn no_bit_changes_with_batching_chunks_the_cache_or_preemption() {
         let requests = Vec::from_iter((0..8).map(member));
         let cold = Daemon::serve(&model, &format!("{kv} --no-prefix-cache")).await;
         let cold = cold.one_by_one(&requests).await;
-        let crowded = Daemon::serve(&model, &format!("{kv} --kv-tokens 192 --batch-size 7")).await;
+        let small_pool =
+            Daemon::serve(&model, &format!("{kv} --kv-tokens 192 --batch-size 7")).await;
         for round in 0.. {
-            for (reply, cold) in crowded.all_at_once(&requests).await.iter().zip(&cold) {
+            for (reply, cold) in small_pool.all_at_once(&requests).await.iter().zip(&cold) {
                 assert_identical(reply, cold, &format!("{family} {kv}"));
             }
-            let metrics = crowded.metrics().await;
+            let metrics = small_pool.metrics().await;
             if metrics.preemptions() > 0 && metrics.hit_tokens() > 0 {
                 break;
             }

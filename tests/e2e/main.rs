@@ -5,6 +5,7 @@
 
 mod accuracy;
 mod adapters;
+mod apis;
 mod bad_checkpoints;
 mod batch_invariance;
 mod cache_bits;
@@ -15,7 +16,6 @@ mod checkpoints;
 mod combinations;
 mod command_line;
 mod deepseek;
-mod dialects;
 mod estimate;
 mod families;
 mod harness;

@@ -64,5 +64,5 @@ async fn when_slots_run_out_snapshots_are_evicted_and_then_requests_wait() {
     drop(holders);
     let second = collect(queued).await;
     assert_eq!(cached(&second), 0);
-    assert_identical(&second, &first, "after its checkpoints have gone");
+    assert_identical(&second, &first, "after its snapshots were evicted");
 }

@@ -7,8 +7,8 @@ use serde_json::json;
 use crate::bad_checkpoints::assert_refused;
 use crate::harness::reference::{self, Case, TOLERANCE};
 use crate::harness::{
-    Crowd, Daemon, Folder, KERNELS, Process, QUANTIZED, WEIGHTS, assert_identical, assert_mentions,
-    greedy, prompt, slabserve,
+    Daemon, Folder, KERNELS, MixedBatch, Process, QUANTIZED, WEIGHTS, assert_identical,
+    assert_mentions, greedy, prompt, slabserve,
 };
 
 /// The tuned CPU kernels round activations to 8 bits, where the weights have fewer than 8.
@@ -51,9 +51,11 @@ async fn a_checkpoint_matches_its_dequantised_weights() {
 async fn batching_batch_size_and_threads_change_no_bit() {
     for name in ["mixed", "tied-experts"] {
         let model = Folder::tiny(name);
-        let crowd = Crowd::new(model.as_ref(), &[1, 3, 40, 300], 20).await;
+        let mixed_batch = MixedBatch::new(model.as_ref(), &[1, 3, 40, 300], 20).await;
         for flags in ["--batch-size 3 --threads 1", "--batch-size 101 --threads 3"] {
-            crowd.check(&Daemon::serve(&model, flags).await, &format!("{name} {flags}")).await;
+            mixed_batch
+                .check(&Daemon::serve(&model, flags).await, &format!("{name} {flags}"))
+                .await;
         }
     }
 }

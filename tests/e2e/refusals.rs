@@ -69,7 +69,7 @@ async fn a_full_queue_refuses_one_more_and_still_serves_those_in_it() {
     let model = Folder::tiny("llama");
     let flags = format!("{ROOM_FOR_ENDLESS} --parallel 1 --max-queue 2");
     let daemon = Daemon::serve(&model, &flags).await;
-    let seated = daemon.stream(&endless(prompt(3, 0))).await;
+    let running = daemon.stream(&endless(prompt(3, 0))).await;
     let request = greedy(prompt(3, 1), 5);
     let queued = [daemon.stream(&request).await, daemon.stream(&request).await];
 
@@ -79,7 +79,7 @@ async fn a_full_queue_refuses_one_more_and_still_serves_those_in_it() {
     assert_grpc_refusal(&daemon, request, Code::ResourceExhausted, &["--max-queue"]).await;
     assert_eq!(daemon.get("/health").await.status(), 200);
 
-    drop(seated);
+    drop(running);
     for stream in queued {
         assert_eq!(collect(stream).await.token_ids.len(), 5);
     }

@@ -115,9 +115,9 @@ async fn each_row_samples_from_just_what_its_own_filter_keeps() {
         let replies = daemon.all_at_once(&(0..120).map(draw).collect::<Vec<_>>()).await;
         for (index, (name, _, kept)) in filters.iter().enumerate() {
             let own = replies.iter().skip(index).step_by(filters.len());
-            let drawn: BTreeSet<_> = own.map(|reply| reply.token_ids[0]).collect();
+            let sampled: BTreeSet<_> = own.map(|reply| reply.token_ids[0]).collect();
             let likeliest = top[..*kept].iter().map(|Candidate { token_id, .. }| *token_id);
-            assert_eq!(drawn, likeliest.collect(), "{name} with {kernels} kernels");
+            assert_eq!(sampled, likeliest.collect(), "{name} with {kernels} kernels");
         }
     }
 }
@@ -136,13 +136,13 @@ async fn samples_follow_the_tempered_and_filtered_probabilities() {
     for (mut options, shares) in
         [(json!({}), raw), (json!({"top_k": 8, "temperature": 2}), flattened)]
     {
-        let mut drawn = Vec::new();
+        let mut sampled = Vec::new();
         for seed in 0..16 {
             (options["seed"], options["n"]) = (seed.into(), 125.into());
             let reply = daemon.generate(&first_token.clone().sampled(options.clone())).await;
-            drawn.extend(reply.choices.iter().map(|choice| choice.token_ids[0]));
+            sampled.extend(reply.choices.iter().map(|choice| choice.token_ids[0]));
         }
-        let count = |id| drawn.iter().filter(|&&token| token == id).count() as f64;
+        let count = |id| sampled.iter().filter(|&&token| token == id).count() as f64;
         let bins = top.iter().zip(shares).map(|(it, share)| (count(it.token_id), share * 2000.0));
         let mut bins: Vec<_> = bins.filter(|&(_, expected)| expected >= 5.0).collect();
         let rest = bins.iter().fold((2000.0, 2000.0), |rest, bin| (rest.0 - bin.0, rest.1 - bin.1));

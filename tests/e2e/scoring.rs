@@ -47,13 +47,13 @@ async fn scores_are_the_same_bits_in_a_batch_with_preemption() {
     let model = Folder::tiny("llama");
     let requests: Vec<_> = (0..8).map(|variant| scoring(prompt(150, variant), 90)).collect();
     let alone = Daemon::serve(&model, "").await.one_by_one(&requests).await;
-    let crowded = Daemon::serve(&model, "--kv-tokens 400 --batch-size 4").await;
+    let small_pool = Daemon::serve(&model, "--kv-tokens 400 --batch-size 4").await;
     for _ in 0..MAX_ROUNDS {
-        for (reply, alone) in crowded.all_at_once(&requests).await.iter().zip(&alone) {
+        for (reply, alone) in small_pool.all_at_once(&requests).await.iter().zip(&alone) {
             assert_eq!(scores(reply).len(), 149);
             assert_eq!((scores(reply), &reply.logprobs), (scores(alone), &alone.logprobs));
         }
-        if crowded.metrics().await.preemptions() > 0 {
+        if small_pool.metrics().await.preemptions() > 0 {
             return;
         }
     }

@@ -24,14 +24,14 @@ enum Seen {
 
 async fn client(daemon: &Daemon, number: usize) -> Seen {
     let mut rng = StdRng::seed_from_u64(number as u64);
-    let habit = rng.random_range(0..20);
-    let tokens = if habit < 3 { 60 } else { rng.random_range(1..6) };
+    let behaviour = rng.random_range(0..20);
+    let tokens = if behaviour < 3 { 60 } else { rng.random_range(1..6) };
     let mut ids = prompt(rng.random_range(1..50), number % 40);
-    ids.extend((habit == 3).then_some(9999));
+    ids.extend((behaviour == 3).then_some(9999));
     let body = json!({"prompt": ids, "max_tokens": tokens, "ignore_eos": true, "stream": true, "stream_options": {"include_usage": true}});
     let request = daemon.posting("/v1/completions").header("x-request-id", number).json(&body);
     let mut response = request.send().await.unwrap();
-    match (response.status().as_u16(), habit) {
+    match (response.status().as_u16(), behaviour) {
         (400, 3) => return Seen::Invalid,
         (429, _) => {
             tokio::time::sleep(Duration::from_millis(30)).await;

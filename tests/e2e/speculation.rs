@@ -6,9 +6,9 @@ use slabserve_frontend::grpc::proto::generate_request::Format;
 
 use crate::bad_checkpoints::assert_refused;
 use crate::harness::{
-    Ask, Crowd, Daemon, Folder, HYBRIDS, KERNELS, Process, Reply, VOCABULARY, assert_identical,
-    assert_mentions, cached, drafted_by, every_kind_of_state, greedy, prompt, repetitive,
-    slabserve,
+    Ask, Daemon, Folder, HYBRIDS, KERNELS, MixedBatch, Process, Reply, VOCABULARY,
+    assert_identical, assert_mentions, cached, drafted_by, every_kind_of_state, greedy, prompt,
+    repetitive, slabserve,
 };
 
 const NGRAM: &str = "--spec-type ngram";
@@ -36,11 +36,11 @@ fn assert_close(actual: &Reply, expected: &Reply, what: &str) {
 async fn drafts_change_no_bit_under_any_sampler_alone_or_in_a_batch() {
     for family in every_kind_of_state() {
         let (model, draft) = (Folder::tiny(family), Folder::nearly(family));
-        let crowd = Crowd::of(model.as_ref(), "", repetitive(40)).await;
+        let mixed_batch = MixedBatch::of(model.as_ref(), "", repetitive(40)).await;
         for flags in [NGRAM.into(), drafted_by(&draft)] {
             let (daemon, what) = (Daemon::serve(&model, &flags).await, format!("{family} {flags}"));
-            crowd.check_one_by_one(&daemon, &what).await;
-            crowd.check(&daemon, &what).await;
+            mixed_batch.check_one_by_one(&daemon, &what).await;
+            mixed_batch.check(&daemon, &what).await;
             let (drafted, accepted) = daemon.await_metrics(|now| now.is_idle()).await.drafts();
             assert!((50..drafted).contains(&accepted), "{what}: {accepted} of {drafted}");
         }
@@ -131,10 +131,11 @@ async fn a_draft_model_may_be_of_any_family_and_pad_its_logits_differently() {
     for (family, other, width) in [("mamba2", "mistral", 300), ("llama", "qwen3_5", 352)] {
         let model = Folder::tiny(family);
         let draft = Folder::tiny(other).with_config(json!({"vocab_size": width}));
-        let crowd = Crowd::of(model.as_ref(), "--random-weights", requests.to_vec()).await;
+        let mixed_batch =
+            MixedBatch::of(model.as_ref(), "--random-weights", requests.to_vec()).await;
         let flags = format!("--random-weights {NGRAM} {}", drafted_by(&draft));
         let daemon = Daemon::serve(&model, &flags).await;
-        crowd.check_one_by_one(&daemon, family).await;
+        mixed_batch.check_one_by_one(&daemon, family).await;
         let beyond = json!({"temperature": 0, "repetition_penalty": 1.2});
         daemon.generate(&greedy(vec![VOCABULARY - 1; 3], 20).sampled(beyond)).await;
         assert!(daemon.metrics().await.drafts().0 > 0);

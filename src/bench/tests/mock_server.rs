@@ -18,19 +18,19 @@ pub struct MockServer {
     pub bodies: Mutex<Vec<Value>>,
     pub most_at_once: AtomicUsize,
     open: AtomicUsize,
-    crowd: Barrier,
+    concurrency: Barrier,
 }
 
 impl MockServer {
-    /// Starts a server that holds its responses until `crowd` requests are open.
-    pub async fn start(crowd: usize) -> Arc<Self> {
+    /// Starts a server that holds its responses until `concurrency` requests are open.
+    pub async fn start(concurrency: usize) -> Arc<Self> {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = Arc::new(Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
             bodies: Mutex::default(),
             most_at_once: AtomicUsize::new(0),
             open: AtomicUsize::new(0),
-            crowd: Barrier::new(crowd),
+            concurrency: Barrier::new(concurrency),
         });
         let models = json!({ "data": [{ "id": "first" }, { "id": "second" }] });
         let router = Router::new()
@@ -55,7 +55,7 @@ async fn complete(
         bodies.len() == 2
     };
     server.most_at_once.fetch_max(server.open.fetch_add(1, SeqCst) + 1, SeqCst);
-    server.crowd.wait().await;
+    server.concurrency.wait().await;
     server.open.fetch_sub(1, SeqCst);
 
     let event = |data: Value| format!("data: {data}\n\n");

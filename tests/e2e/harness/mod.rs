@@ -1,12 +1,12 @@
 //! Starts the binary, talks to it, and makes model folders for it.
 
 pub mod adapters;
-mod crowd;
 mod daemon;
 mod drafts;
 mod folder;
 pub mod images;
 mod metrics;
+mod mixed_batch;
 mod process;
 pub mod reference;
 mod requests;
@@ -15,11 +15,11 @@ mod terminal;
 
 use std::time::{Duration, Instant};
 
-pub use crowd::Crowd;
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
 pub use drafts::{drafted_by, repetitive};
 pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
 pub use metrics::Metrics;
+pub use mixed_batch::MixedBatch;
 pub use process::{Ended, Process, slabserve};
 pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greedy, prompt, take};
 pub use terminal::Terminal;

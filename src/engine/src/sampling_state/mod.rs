@@ -66,7 +66,7 @@ impl SamplingState {
             return self.next_input();
         }
         let before = (self.history.len(), self.counts.clone(), self.repeats.clone());
-        draft.iter().for_each(|&guess| self.push(guess));
+        draft.iter().for_each(|&draft_token| self.push(draft_token));
         let input =
             SamplingInput { adjustments: self.adjustments(), allowed: None, params: self.params() };
         self.history.truncate(before.0);

@@ -63,16 +63,17 @@ fn the_input_after_a_draft_equals_the_input_once_it_is_accepted() {
         "dry_multiplier": 1, "dry_allowed_length": 1, "xtc_probability": 0.5, "min_tokens": 3,
     }));
     let draft = [2, 3, 1, BREAKER, 1, 2, 3];
-    let (mut seer, mut real) = (state(&options, &[1, 2, 3, 1]), state(&options, &[1, 2, 3, 1]));
-    for (count, &guess) in draft.iter().enumerate() {
-        let (foreseen, input) = (seer.input_after(&draft[..count]), real.next_input());
-        let params = SamplerParams { mirostat_mu: input.params.mirostat_mu, ..foreseen.params };
+    let (mut lookahead, mut real) =
+        (state(&options, &[1, 2, 3, 1]), state(&options, &[1, 2, 3, 1]));
+    for (count, &draft_token) in draft.iter().enumerate() {
+        let (predicted, input) = (lookahead.input_after(&draft[..count]), real.next_input());
+        let params = SamplerParams { mirostat_mu: input.params.mirostat_mu, ..predicted.params };
         assert_eq!(
-            (foreseen.adjustments, params),
+            (predicted.adjustments, params),
             (input.adjustments, input.params),
             "after {count}"
         );
-        real.accept(&sampled(guess, 1.0)).unwrap();
+        real.accept(&sampled(draft_token, 1.0)).unwrap();
     }
 }
 

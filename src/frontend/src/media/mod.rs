@@ -22,8 +22,8 @@ use bytesize::ByteSize;
 use held::HeldImages;
 pub use multimodal_prompt::MultimodalPrompt;
 pub use options::MediaOptions;
-use processor::{Allowance, Processor};
 pub use processor::{Depth, has_processor_config};
+use processor::{MediaBudget, Processor};
 use sources::Sources;
 
 use crate::request::{Attachment, Chat, Failure, MediaKind, PatchGeometry};
@@ -82,16 +82,16 @@ impl Vision {
 
     /// Decodes and resizes the chat's files. A file is refused from its header alone if it would
     /// take the total past `tokens`.
-    pub fn look(
+    pub fn preprocess(
         &self,
         chat: &Chat,
         tokens: usize,
         depth: Depth,
     ) -> Result<MultimodalPrompt<'_>, Failure> {
-        let mut allowance = Allowance::new(tokens);
+        let mut budget = MediaBudget::new(tokens);
         let view = |(index, attachment): (usize, &Attachment)| {
             let viewed = sources::content(&attachment.source)
-                .and_then(|bytes| self.processor.view(attachment, &bytes, depth, &mut allowance));
+                .and_then(|bytes| self.processor.view(attachment, &bytes, depth, &mut budget));
             viewed.map_err(|problem| refusal(index, attachment.kind, problem))
         };
         let views = chat.attachments().enumerate().map(view).collect::<Result<_, _>>()?;

@@ -1,13 +1,13 @@
 //! Puts a chat's images into its prompt: first into the text, and then among the tokens.
 
-use super::processor::{Processor, Shown, View};
+use super::processor::{ProcessedMedia, Processor, Shown};
 use crate::request::{Failure, Grid, ImageInput, MediaKind, TokenId};
 use crate::text::Tokenizer;
 
 pub struct MultimodalPrompt<'a> {
     pub(super) processor: &'a Processor,
     /// One view per file, in chat order.
-    pub(super) views: Vec<View>,
+    pub(super) views: Vec<ProcessedMedia>,
 }
 
 impl MultimodalPrompt<'_> {
@@ -81,7 +81,7 @@ impl MultimodalPrompt<'_> {
         Ok(placed)
     }
 
-    fn of_kind(&self, kind: MediaKind) -> impl Iterator<Item = &View> {
+    fn of_kind(&self, kind: MediaKind) -> impl Iterator<Item = &ProcessedMedia> {
         self.views.iter().filter(move |view| view.kind == kind)
     }
 }
@@ -97,12 +97,12 @@ fn grid(
     /// Positions are multiplied as f32, which counts exactly up to 2^24.
     const MAX_DELAY: u32 = 1 << 20;
     let previous = previous.and_then(|image| Some((image.grid?, image.tokens.end)));
-    let start = match (previous, shown.later_by) {
+    let start = match (previous, shown.temporal_offset) {
         (Some((grid, _)), Some(_)) => grid.origin[1],
         (Some((grid, end)), None) => grid.next + (position - end) as u32,
         (None, _) => position as u32,
     };
-    let delay = shown.later_by.unwrap_or(0).min(MAX_DELAY);
+    let delay = shown.temporal_offset.unwrap_or(0).min(MAX_DELAY);
     Grid {
         origin: [start + delay, start, start],
         columns,

@@ -88,7 +88,7 @@ fn showing(kind: MediaKind, source: MediaSource) -> Chat {
 /// Returns the height and width of each image, or the refusal.
 fn sizes(vision: &Vision, kind: MediaKind, bytes: Vec<u8>) -> Result<Vec<[usize; 2]>, String> {
     let multimodal_prompt = vision
-        .look(&showing(kind, MediaSource::Bytes(bytes.into())), 1000, Depth::Pixels)
+        .preprocess(&showing(kind, MediaSource::Bytes(bytes.into())), 1000, Depth::Pixels)
         .map_err(|it| it.to_string())?;
     Ok(multimodal_prompt.views[0]
         .images
@@ -279,7 +279,7 @@ fn headers_alone_give_the_same_prompt_and_no_pixels() {
         let vision = vision(family, &MediaOptions::default());
         let chat = showing(kind, MediaSource::Bytes(fixture(name).into()));
         let [counted, decoded] = [Depth::Header, Depth::Pixels]
-            .map(|depth| vision.look(&chat, 2000, depth).unwrap().views.remove(0));
+            .map(|depth| vision.preprocess(&chat, 2000, depth).unwrap().views.remove(0));
         assert!(counted.images.iter().all(|it| it.image.frames.is_empty()));
         let [counted, decoded] = [counted, decoded].map(|view| {
             let sizes = view.images.iter().map(|it| [it.image.height, it.image.width]);

@@ -95,7 +95,7 @@ impl From<Vec<Message>> for Chat {
 
 impl Chat {
     /// Whether a grammar has to check the reply's calls.
-    pub fn binds_calls(&self) -> bool {
+    pub fn constrains_calls(&self) -> bool {
         match self.tool_choice {
             ToolChoice::None => false,
             ToolChoice::Auto => self.tools.iter().any(|tool| tool.strict),

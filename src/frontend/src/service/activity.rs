@@ -24,19 +24,19 @@ pub struct ActiveRequests {
 }
 
 /// Removes its reply from the active requests when dropped.
-pub struct Listing {
+pub struct ActiveRequestGuard {
     open: Arc<DashMap<u64, Activity>>,
     id: u64,
 }
 
 impl ActiveRequests {
-    pub fn list(&self, request: &Request) -> Listing {
+    pub fn list(&self, request: &Request) -> ActiveRequestGuard {
         let (tenant, prompt_tokens, max_tokens) =
             (request.tenant, request.prompt.len(), request.max_tokens);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.open
             .insert(id, Activity { id, tenant, prompt_tokens, max_tokens, completion_tokens: 0 });
-        Listing { open: self.open.clone(), id }
+        ActiveRequestGuard { open: self.open.clone(), id }
     }
 
     pub fn oldest_first(&self, tenant: TenantId) -> Vec<Activity> {
@@ -47,13 +47,13 @@ impl ActiveRequests {
     }
 }
 
-impl Listing {
+impl ActiveRequestGuard {
     pub fn count_token(&self) {
         self.open.entry(self.id).and_modify(|activity| activity.completion_tokens += 1);
     }
 }
 
-impl Drop for Listing {
+impl Drop for ActiveRequestGuard {
     fn drop(&mut self) {
         self.open.remove(&self.id);
     }

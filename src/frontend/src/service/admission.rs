@@ -19,16 +19,16 @@ pub async fn submit_together(
     engine: &Arc<dyn Engine>,
     requests: Vec<Request>,
 ) -> Result<Vec<TokenStream>, Failure> {
-    let verdicts = join_all(requests.iter().map(|request| engine.submit(request.clone()))).await;
-    let has_a_place = verdicts.iter().any(Result::is_ok);
+    let results = join_all(requests.iter().map(|request| engine.submit(request.clone()))).await;
+    let any_queued = results.iter().any(Result::is_ok);
     let turn = Arc::new(Mutex::new(()));
-    let streams = verdicts.into_iter().zip(requests).map(|(verdict, request)| match verdict {
-        Err(failure) if failure.is_full_queue() && has_a_place => {
+    let streams = results.into_iter().zip(requests).map(|(result, request)| match result {
+        Err(failure) if failure.is_full_queue() && any_queued => {
             Ok(submit_when_there_is_room(engine.clone(), request, turn.clone())
                 .flatten_stream()
                 .boxed())
         }
-        verdict => verdict,
+        result => result,
     });
     streams.collect()
 }

@@ -77,7 +77,7 @@ impl Service {
         tenant.rates.admit()?;
         for prompt in &mut prompts {
             if let Prompt::Chat(chat) = prompt {
-                self.complete(chat).await?;
+                self.prepare_chat(chat).await?;
             }
         }
         let (preprocessor, options) =

@@ -100,7 +100,7 @@ impl Service {
     }
 
     /// Adds the server's template variables to a chat, and fetches the files that its URLs name.
-    async fn complete(&self, chat: &mut Chat) -> Result<(), Failure> {
+    async fn prepare_chat(&self, chat: &mut Chat) -> Result<(), Failure> {
         self.settings.add_template_variables(chat);
         match self.preprocessor.vision_for(chat)? {
             Some(vision) => vision.fetch(chat).await,
@@ -117,7 +117,7 @@ impl Service {
 
     /// Counts the tokens of a chat's prompt, images included. The prompt need not fit the context.
     pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
-        self.complete(&mut chat).await?;
+        self.prepare_chat(&mut chat).await?;
         let (preprocessor, work_kind) = (self.preprocessor.clone(), WorkKind::slowest_in(&chat));
         let job = move || preprocessor.count_tokens(&chat);
         caller.tenant.work_queues.run(work_kind, job).await

@@ -28,7 +28,7 @@ impl WorkKind {
             MediaKind::Image => Self::Image,
             MediaKind::Video => Self::Video,
         });
-        decoding.max().or(chat.binds_calls().then_some(Self::Grammar))
+        decoding.max().or(chat.constrains_calls().then_some(Self::Grammar))
     }
 }
 

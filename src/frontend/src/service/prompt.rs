@@ -173,8 +173,10 @@ impl Preprocessor {
             return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
         }
         let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
-        let multimodal_prompt =
-            self.vision_for(chat)?.map(|vision| vision.look(chat, limit, depth)).transpose()?;
+        let multimodal_prompt = self
+            .vision_for(chat)?
+            .map(|vision| vision.preprocess(chat, limit, depth))
+            .transpose()?;
         let spell = |end: usize| match (&multimodal_prompt, &rendered.text[..end]) {
             (Some(multimodal_prompt), text) => Cow::Owned(multimodal_prompt.spell(text)),
             (None, text) => Cow::Borrowed(text),

@@ -22,14 +22,14 @@ struct Call {
 }
 
 /// A handle to one of a call's replies. Dropping the handle drops the reply.
-struct Seat(Arc<Mutex<Call>>, usize);
+struct ReplyHandle(Arc<Mutex<Call>>, usize);
 
 pub fn watch_reader(replies: Vec<Events>, timeout: Duration) -> Vec<Events> {
     let count = replies.len();
     let replies = replies.into_iter().map(Some).collect();
     let call = Arc::new(Mutex::new(Call { replies, unread_since: None }));
     tokio::spawn(end_when_unread(Arc::downgrade(&call), timeout));
-    (0..count).map(|index| Seat(call.clone(), index).into_events()).collect()
+    (0..count).map(|index| ReplyHandle(call.clone(), index).into_events()).collect()
 }
 
 async fn end_when_unread(call: Weak<Mutex<Call>>, timeout: Duration) {
@@ -46,7 +46,7 @@ async fn end_when_unread(call: Weak<Mutex<Call>>, timeout: Duration) {
     }
 }
 
-impl Seat {
+impl ReplyHandle {
     fn into_events(self) -> Events {
         let events = stream::poll_fn(move |context| {
             let Self(call, index) = &self;
@@ -64,7 +64,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ReplyHandle {
     fn drop(&mut self) {
         lock(&self.0).replies[self.1] = None;
     }

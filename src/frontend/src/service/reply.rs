@@ -8,7 +8,7 @@ use std::time::Instant;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
 
-use super::activity::Listing;
+use super::activity::ActiveRequestGuard;
 use super::lifecycle::RequestGuard;
 use super::output_processor::OutputProcessor;
 use super::tenants::Tenant;
@@ -24,7 +24,7 @@ pub struct Reply(pub(super) BoxStream<'static, Event>);
 pub(super) struct Accepted {
     pub tokens: TokenStream,
     pub output_processor: OutputProcessor,
-    pub listing: Listing,
+    pub listing: ActiveRequestGuard,
     pub tenant: Arc<Tenant>,
 }
 
@@ -38,7 +38,7 @@ impl Accepted {
         meter.accepted(output_processor.usage());
         tenant.rates.charge(output_processor.usage().prompt_tokens);
         let (accepted_at, started_at) = (Instant::now(), Instant::now());
-        let open = Open {
+        let open = OpenReply {
             tokens,
             output_processor,
             request_guard,
@@ -83,18 +83,18 @@ impl Stream for Reply {
 
 /// Everything that a reply holds until it ends. Ending consumes it, which frees the engine's
 /// sequence and counts the request, even if the reader never comes back for the last event.
-struct Open {
+struct OpenReply {
     tokens: TokenStream,
     output_processor: OutputProcessor,
     request_guard: RequestGuard,
     meter: RequestMeter,
-    listing: Listing,
+    listing: ActiveRequestGuard,
     tenant: Arc<Tenant>,
     accepted_at: Instant,
     started_at: Instant,
 }
 
-impl Open {
+impl OpenReply {
     /// Handles the engine's next event. Returns the resulting events, and the reply if it is still
     /// open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {

@@ -33,7 +33,7 @@ pub struct ScriptedEngine {
     pub cached_tokens: Mutex<usize>,
     pub refusal: Mutex<Option<Failure>>,
     /// The most replies that may be open at once.
-    pub places: Mutex<Option<usize>>,
+    pub max_open: Mutex<Option<usize>>,
     /// Replaces the tasks of [`LIMITS`].
     pub tasks: Mutex<Option<&'static [Task]>>,
     pub illness: Mutex<Option<Failure>>,
@@ -109,7 +109,7 @@ impl Engine for ScriptedEngine {
             return ready(Err(refusal)).boxed();
         }
         let open = self.submissions.borrow().iter().filter(|it| !it.events.is_closed()).count();
-        if let Some(limit) = self.places.lock().unwrap().filter(|&places| open >= places) {
+        if let Some(limit) = self.max_open.lock().unwrap().filter(|&max_open| open >= max_open) {
             return ready(Err(Failure::QueueFull { limit })).boxed();
         }
         let (events, receiver) = mpsc::unbounded_channel();

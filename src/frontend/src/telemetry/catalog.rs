@@ -23,7 +23,7 @@ pub const PREEMPTIONS: &str = "slabserve_preemptions_total";
 pub const ENCODED_TOKENS: &str = "slabserve_encoded_picture_tokens_total";
 pub const STEPS: &str = "slabserve_steps_total";
 pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
-pub const UNCHECKPOINTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
+pub const UNSNAPSHOTTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
 pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
 pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
@@ -36,7 +36,7 @@ pub const COUNTERS: [(&str, &str); 11] = [
     (ENCODED_TOKENS, "Tokens that the vision encoder has made of images and video."),
     (STEPS, "Forward passes."),
     (CACHE_HIT_TOKENS, "Prompt tokens taken from the prefix cache."),
-    (UNCHECKPOINTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a checkpoint."),
+    (UNSNAPSHOTTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a snapshot."),
     (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
     (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),
     (UNAUTHORIZED, "Calls that were refused for want of a valid key."),

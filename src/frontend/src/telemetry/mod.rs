@@ -57,7 +57,7 @@ fn record_pool(stats: &SchedulerStats) {
     gauge!(catalog::WAITING).set(stats.waiting as f64);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
     counter!(catalog::ENCODED_TOKENS).absolute(stats.encoded_tokens);
-    counter!(catalog::UNCHECKPOINTED_TOKENS).absolute(stats.unsnapshotted_tokens);
+    counter!(catalog::UNSNAPSHOTTED_TOKENS).absolute(stats.unsnapshotted_tokens);
     counter!(catalog::SPEC_DRAFTED_TOKENS).absolute(stats.drafted_tokens);
     counter!(catalog::SPEC_ACCEPTED_TOKENS).absolute(stats.accepted_tokens);
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::choices::{StreamFields, Style};
+use super::choices::{CompletionKind, StreamFields};
 use super::conversation::{ConversationFields, read_chat};
 use crate::http::body::JsonBody;
 use crate::http::fields::TemplateFields;
@@ -24,7 +24,7 @@ struct LogprobsFields {
     top_logprobs: Option<usize>,
 }
 
-impl Style for ChatCompletion {
+impl CompletionKind for ChatCompletion {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";

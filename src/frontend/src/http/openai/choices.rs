@@ -17,7 +17,7 @@ use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
 use crate::service::Service;
 
 /// What differs between chat completions and text completions.
-pub trait Style: Sized + Send + 'static {
+pub trait CompletionKind: Sized + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
@@ -60,7 +60,7 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
-impl<S: Style> Dialect for Choices<S> {
+impl<S: CompletionKind> Dialect for Choices<S> {
     const FIELDS: &[Describe] = S::FIELDS;
     const HAS_CHOICES: bool = true;
 
@@ -116,7 +116,7 @@ impl<S: Style> Dialect for Choices<S> {
     }
 }
 
-impl<S: Style> Choices<S> {
+impl<S: CompletionKind> Choices<S> {
     fn advance(
         &mut self,
         choice: Choice<S::Delta>,

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::choices::{StreamFields, Style};
+use super::choices::{CompletionKind, StreamFields};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, refuse};
 use crate::http::fields::{TextOrList, required};
@@ -19,7 +19,7 @@ pub struct TextCompletion {
     has_logprobs: bool,
 }
 
-impl Style for TextCompletion {
+impl CompletionKind for TextCompletion {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";

@@ -161,7 +161,7 @@ async fn completions_report_logprobs_in_the_older_shape() {
 #[tokio::test]
 async fn a_list_longer_than_the_queue_is_served_whole_or_streamed() {
     let engine = ScriptedEngine::saying("hi");
-    *engine.places.lock().unwrap() = Some(2);
+    *engine.max_open.lock().unwrap() = Some(2);
     let (_server, client) = serve(&engine).await;
     let mut fields = json!({"prompt": vec!["a"; 256]});
     let (_, reply) = status_and_json(client.post(COMPLETIONS, &fields).await).await;

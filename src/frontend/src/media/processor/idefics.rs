@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use image::imageops;
 
 use super::settings::Settings;
-use super::{Cut, Shown};
+use super::{MediaLayout, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{EncodedImage, Size};
@@ -50,7 +50,7 @@ impl Idefics {
         })
     }
 
-    pub(super) fn cut<'a>(&'a self, image: EncodedImage<'a>, low_detail: bool) -> Cut<'a> {
+    pub(super) fn cut<'a>(&'a self, image: EncodedImage<'a>, low_detail: bool) -> MediaLayout<'a> {
         let mut size =
             self.longest_edge.map_or(image.size, |edge| with_longest(image.size, edge, 2));
         let tiles = |size: Size| match self.splits && !low_detail {
@@ -65,7 +65,7 @@ impl Idefics {
         }
         let grid = tiles(size);
         let decode = Box::new(move || self.decode(image, size, grid));
-        Cut { text: spelling(grid), count: count(grid), size: [self.tile; 2], decode }
+        MediaLayout { text: spelling(grid), count: count(grid), size: [self.tile; 2], decode }
     }
 
     /// The image is resized twice, as the reference does it: to `size`, and then to fill the grid.

@@ -35,7 +35,7 @@ enum ProcessorKind {
 }
 
 /// The images and prompt text that one file becomes.
-pub struct View {
+pub struct ProcessedMedia {
     pub kind: MediaKind,
     /// This text replaces the template's placeholder. It has one placeholder for each image.
     pub text: String,
@@ -43,8 +43,8 @@ pub struct View {
 }
 
 /// How a processor would split a file, worked out from its header alone.
-struct Cut<'a> {
-    /// See [`View::text`].
+struct MediaLayout<'a> {
+    /// See [`ProcessedMedia::text`].
     text: String,
     /// How many images there are, and the size of each.
     count: usize,
@@ -65,11 +65,11 @@ pub struct Shown {
     pub image: Arc<Image>,
     pub digest: [u8; 32],
     /// Set for a later frame of a video: its temporal offset from the first frame.
-    pub later_by: Option<u32>,
+    pub temporal_offset: Option<u32>,
 }
 
 /// The token and pixel budget that a request has left.
-pub struct Allowance {
+pub struct MediaBudget {
     limit: usize,
     tokens: usize,
     pixels: usize,
@@ -98,28 +98,28 @@ impl Processor {
         &Attachment { kind, low_detail, .. }: &Attachment,
         bytes: &[u8],
         depth: Depth,
-        allowance: &mut Allowance,
-    ) -> Result<View> {
-        let Cut { text, count, size, decode } = match (&self.family, kind) {
+        budget: &mut MediaBudget,
+    ) -> Result<ProcessedMedia> {
+        let MediaLayout { text, count, size, decode } = match (&self.family, kind) {
             (ProcessorKind::Qwen(qwen), MediaKind::Image) => {
-                qwen.cut_image(allowance.open(bytes)?, low_detail)?
+                qwen.cut_image(budget.open(bytes)?, low_detail)?
             }
             (ProcessorKind::Qwen(qwen), MediaKind::Video) => {
                 qwen.cut_video(Video::open(bytes)?, low_detail)?
             }
             (ProcessorKind::Idefics(idefics), MediaKind::Image) => {
-                idefics.cut(allowance.open(bytes)?, low_detail)
+                idefics.cut(budget.open(bytes)?, low_detail)
             }
             (ProcessorKind::Idefics(_), MediaKind::Video) => {
                 bail!("this model takes images, but not video")
             }
         };
-        allowance.take(count, size, self.geometry)?;
+        budget.take(count, size, self.geometry)?;
         let images = match depth {
             Depth::Header => vec![Shown::blank(size); count],
             Depth::Pixels => decode()?,
         };
-        Ok(View { kind, text, images })
+        Ok(ProcessedMedia { kind, text, images })
     }
 
     /// The token that stands for a file in a rendered chat, and then for each token of its images.
@@ -148,7 +148,7 @@ impl Processor {
 impl Shown {
     fn blank([height, width]: Size) -> Self {
         let image = Image { width, height, frames: Vec::new(), colours: Default::default() };
-        Self { image: image.into(), digest: [0; 32], later_by: None }
+        Self { image: image.into(), digest: [0; 32], temporal_offset: None }
     }
 
     fn new(frames: Vec<RgbImage>, colours: [[f32; 3]; 2]) -> Self {
@@ -159,11 +159,11 @@ impl Shown {
         frames.iter().for_each(|frame| digest.update(frame.as_raw()));
         let frames = frames.into_iter().map(RgbImage::into_raw).collect();
         let image = Image { width: width as usize, height: height as usize, frames, colours };
-        Self { image: image.into(), digest: digest.finalize().into(), later_by: None }
+        Self { image: image.into(), digest: digest.finalize().into(), temporal_offset: None }
     }
 }
 
-impl Allowance {
+impl MediaBudget {
     pub fn new(tokens: usize) -> Self {
         Self { limit: tokens, tokens: 0, pixels: 0 }
     }

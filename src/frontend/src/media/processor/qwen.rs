@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::settings::Settings;
-use super::{Cut, Shown};
+use super::{MediaLayout, Shown};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{EncodedImage, Size};
@@ -22,18 +22,18 @@ pub struct Qwen {
     geometry: PatchGeometry,
     images: Sizing,
     videos: Sizing,
-    sampling: Sampling,
-    clock: Clock,
+    sampling: FrameSampling,
+    time_encoding: TimeEncoding,
 }
 
 /// How the model is told when a frame is shown.
 #[derive(Clone, Copy)]
-enum Clock {
+enum TimeEncoding {
     /// Qwen2.5-VL: by its temporal position, which advances by this much a second.
-    Places(f64),
+    Positions(f64),
     /// Qwen3-VL: by a text timestamp, before each pair of frames. A clip's areas are then those of
     /// all frames.
-    Words,
+    Timestamps,
 }
 
 struct Sizing {
@@ -45,7 +45,7 @@ struct Sizing {
     colours: [[f32; 3]; 2],
 }
 
-struct Sampling {
+struct FrameSampling {
     frames_a_second: f64,
     least: usize,
     most: usize,
@@ -69,10 +69,11 @@ impl Qwen {
         geometry: PatchGeometry,
         options: &MediaOptions,
     ) -> Result<Self> {
-        let clock =
-            Clock::Places(config["vision_config"]["tokens_per_second"].as_f64().unwrap_or(4.0));
+        let time_encoding = TimeEncoding::Positions(
+            config["vision_config"]["tokens_per_second"].as_f64().unwrap_or(4.0),
+        );
         let areas = [[4, 1280], [128, 768]].map(|tokens| tokens.map(|tokens| tokens * 28 * 28));
-        Self::read(dir, geometry, options, clock, areas, CLIP_COLOURS)
+        Self::read(dir, geometry, options, time_encoding, areas, CLIP_COLOURS)
     }
 
     pub fn read_3(dir: &Path, geometry: PatchGeometry, options: &MediaOptions) -> Result<Self> {
@@ -80,7 +81,7 @@ impl Qwen {
             dir,
             geometry,
             options,
-            Clock::Words,
+            TimeEncoding::Timestamps,
             [[1 << 16, 1 << 24], [1 << 12, 3 << 23]],
             [[0.5; 3]; 2],
         )
@@ -92,7 +93,7 @@ impl Qwen {
         dir: &Path,
         geometry: PatchGeometry,
         options: &MediaOptions,
-        clock: Clock,
+        time_encoding: TimeEncoding,
         areas: [[usize; 2]; 2],
         colours: [[f32; 3]; 2],
     ) -> Result<Self> {
@@ -113,7 +114,7 @@ impl Qwen {
         };
         let (images, videos) =
             (Settings::read(dir, MediaKind::Image)?, Settings::read(dir, MediaKind::Video)?);
-        let sampling = Sampling {
+        let sampling = FrameSampling {
             frames_a_second: videos.fps.unwrap_or(2.0),
             least: videos.min_frames.unwrap_or(4),
             most: videos.max_frames.unwrap_or(768),
@@ -123,7 +124,7 @@ impl Qwen {
             images: sizing(&images, areas[0])?,
             videos: sizing(&videos, areas[1])?,
             sampling,
-            clock,
+            time_encoding,
         })
     }
 
@@ -131,10 +132,10 @@ impl Qwen {
         let text = MediaKind::ALL
             .into_iter()
             .fold(text.to_owned(), |text, kind| text.replace(kind.mark(), &enclosed(kind)));
-        match self.clock {
-            Clock::Places(_) => text,
+        match self.time_encoding {
+            TimeEncoding::Positions(_) => text,
             // Each pair of frames gets its own vision start and end tokens.
-            Clock::Words => {
+            TimeEncoding::Timestamps => {
                 text.replace(&enclosed(MediaKind::Video), placeholder(MediaKind::Video))
             }
         }
@@ -144,29 +145,29 @@ impl Qwen {
         &'a self,
         image: EncodedImage<'a>,
         low_detail: bool,
-    ) -> Result<Cut<'a>> {
+    ) -> Result<MediaLayout<'a>> {
         let size = self.images.fit(image.size, self.geometry.side(), 1, low_detail)?;
         let decode = Box::new(move || {
             let frame = self.images.filter.resize(image.decode()?, size)?;
             Ok(vec![Shown::new(vec![frame], self.images.colours)])
         });
-        Ok(Cut { text: placeholder(MediaKind::Image).into(), count: 1, size, decode })
+        Ok(MediaLayout { text: placeholder(MediaKind::Image).into(), count: 1, size, decode })
     }
 
-    pub(super) fn cut_video(&self, video: Video, low_detail: bool) -> Result<Cut<'_>> {
+    pub(super) fn cut_video(&self, video: Video, low_detail: bool) -> Result<MediaLayout<'_>> {
         let (indices, depth, side) =
             (self.choose_frames(&video), self.geometry.frames, self.geometry.side());
-        let size = match self.clock {
-            Clock::Places(_) => self.videos.fit(video.size, side, 1, low_detail)?,
-            Clock::Words => {
+        let size = match self.time_encoding {
+            TimeEncoding::Positions(_) => self.videos.fit(video.size, side, 1, low_detail)?,
+            TimeEncoding::Timestamps => {
                 let growth = (side as f64 / video.size[0].min(video.size[1]) as f64).max(1.0);
                 let size = video.size.map(|length| (length as f64 * growth) as usize);
                 self.videos.fit(size, side, indices.len().next_multiple_of(depth), low_detail)?
             }
         };
-        let spell = |group: &[usize]| match self.clock {
-            Clock::Places(_) => placeholder(MediaKind::Video).into(),
-            Clock::Words => {
+        let spell = |group: &[usize]| match self.time_encoding {
+            TimeEncoding::Positions(_) => placeholder(MediaKind::Video).into(),
+            TimeEncoding::Timestamps => {
                 let [first, last] = [group[0], group[group.len() - 1]]
                     .map(|index| index as f64 / video.frames_a_second);
                 format!("<{:.1} seconds>{}", (first + last) / 2.0, enclosed(MediaKind::Video))
@@ -175,7 +176,7 @@ impl Qwen {
         let text: String = indices.chunks(depth).map(spell).collect();
         let count = indices.len().div_ceil(depth);
         let decode = Box::new(move || self.decode_video(&video, &indices, size));
-        Ok(Cut { text, count, size, decode })
+        Ok(MediaLayout { text, count, size, decode })
     }
 
     /// Resizes frames to the size that was budgeted, whatever their own. They may come out rotated.
@@ -188,9 +189,9 @@ impl Qwen {
         let sampled_rate = indices.len() as f64 / video.frames as f64 * video.frames_a_second;
         let show = |number: usize| {
             let mut shown = Shown::new(frames.by_ref().take(depth).collect(), self.videos.colours);
-            if let Clock::Places(a_second) = self.clock {
+            if let TimeEncoding::Positions(a_second) = self.time_encoding {
                 let interval = a_second as f32 * (depth as f64 / sampled_rate) as f32;
-                shown.later_by = (number > 0).then_some((number as f32 * interval) as u32);
+                shown.temporal_offset = (number > 0).then_some((number as f32 * interval) as u32);
             }
             shown
         };
@@ -200,16 +201,16 @@ impl Qwen {
     /// Returns ascending frame indices: at least one, and all of them if the clip's frame rate is
     /// no higher than the sampling rate.
     fn choose_frames(&self, video: &Video) -> Vec<usize> {
-        let Sampling { frames_a_second, least, most } = self.sampling;
+        let FrameSampling { frames_a_second, least, most } = self.sampling;
         let wanted = (video.frames as f64 / video.frames_a_second * frames_a_second) as usize;
         let (total, count) = (video.frames, wanted.max(least).min(most).clamp(1, video.frames));
-        match self.clock {
+        match self.time_encoding {
             _ if count == total => (0..total).collect(),
-            Clock::Places(_) => {
+            TimeEncoding::Positions(_) => {
                 let count = (count - count % self.geometry.frames).max(1);
                 (0..count).map(|at| at * total / count).collect()
             }
-            Clock::Words => {
+            TimeEncoding::Timestamps => {
                 let step = (total - 1) as f64 / (count - 1).max(1) as f64;
                 (0..count).map(|at| (at as f64 * step).round_ties_even() as usize).collect()
             }

@@ -229,7 +229,7 @@ async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
     let one_bad = vec![text("a"), Prompt::Tokens(vec![]), text("b")];
     assert!(service.generate_all(&Caller::default(), one_bad, &options).await.is_err());
 
-    *engine.places.lock().unwrap() = Some(0);
+    *engine.max_open.lock().unwrap() = Some(0);
     let refused = service.generate_all(&Caller::default(), vec![text("a"); 2], &options).await;
     assert_eq!(refused.err(), Some(Failure::QueueFull { limit: 0 }));
 

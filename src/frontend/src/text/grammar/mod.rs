@@ -1,24 +1,24 @@
 //! Structured output: constrains a reply to its format and its tools, with llguidance.
 //!
 //! [`layout`] writes one grammar for the whole reply, around the user's own from [`format`]. It is
-//! compiled here, and [`Follower`] walks it on the engine's thread.
+//! compiled here, and [`GrammarMatcher`] walks it on the engine's thread.
 
 mod arguments;
 mod calls;
-mod follower;
 mod format;
 mod gbnf;
 mod keywords;
 mod lark;
 mod layout;
+mod matcher;
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use follower::Follower;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use matcher::GrammarMatcher;
 use serde_json::{Value, json};
 
 use super::{ModelText, ReplyShape, Vocabulary};
@@ -71,7 +71,7 @@ pub fn compile(
             .unwrap_or(Err(error))
     });
     match built {
-        Ok(follower) => Ok(Some(Arc::new(follower))),
+        Ok(grammar_matcher) => Ok(Some(Arc::new(grammar_matcher))),
         Err(error) => {
             let without_tools = ReplyShape { tools: Vec::new(), must_call: false, ..shape.clone() };
             let is_format_sound = || build(model, &without_tools, format, stop_tokens).is_ok();
@@ -94,7 +94,7 @@ fn build(
     shape: &ReplyShape,
     format: Option<&Format>,
     stop_tokens: &StopTokens,
-) -> Result<Follower> {
+) -> Result<GrammarMatcher> {
     let schemas = shape.tools.iter().filter_map(|tool| tool.parameters.as_ref());
     let bytes = schemas.map(|schema| schema.to_string().len()).chain(format.map(format::size));
     let bytes: usize = bytes.sum();
@@ -106,11 +106,11 @@ fn build(
         let format = format.map(|it| format::grammar(it, &model.tokenizer)).transpose()?;
         let parser = factory.create_parser(layout::whole_reply(shape, format))?;
         let end = factory.tok_env().eos_token();
-        Follower::new(Matcher::new(Ok(parser)), end, stop_tokens.clone())
+        GrammarMatcher::new(Matcher::new(Ok(parser)), end, stop_tokens.clone())
     };
     let stack = LEAST_STACK_BYTES + bytes * STACK_BYTES_PER_SOURCE_BYTE;
     let began = Instant::now();
-    let follower = std::thread::scope(|scope| {
+    let grammar_matcher = std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(stack).spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|_| Err(anyhow!("cannot be compiled")))
     })?;
@@ -118,7 +118,7 @@ fn build(
         began.elapsed() <= MAX_COMPILE_TIME,
         "too complex: it took over {MAX_COMPILE_TIME:?} to compile"
     );
-    Ok(follower)
+    Ok(grammar_matcher)
 }
 
 /// The factory's end-of-text token is one past the vocabulary, and stands for each request's stop

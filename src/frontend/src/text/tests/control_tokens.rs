@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::dialects::{question, tokens, tool};
+use super::call_syntaxes::{question, tokens, tool};
 use crate::request::{Chat, ChatEnding, Message, Role, TokenId, ToolCall};
 use crate::text::fixtures::{self, BOS, EOS, byte_level, ids, sentencepiece};
 use crate::text::{ModelText, unescape};

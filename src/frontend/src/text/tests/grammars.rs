@@ -5,7 +5,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
-use super::dialects::*;
+use super::call_syntaxes::*;
 use crate::request::{Chat, Failure, Format, Grammar, Output, TokenId, ToolChoice};
 use crate::text::fixtures::EOS;
 use crate::text::grammar::{StopTokens, compile};
@@ -17,8 +17,8 @@ pub struct Bound {
     grammar: Arc<dyn Grammar>,
 }
 
-fn bind(dialect: &Dialect, chat: &Chat, format: Option<Format>) -> Result<Bound, Failure> {
-    let model = dialect.model();
+fn bind(fixture: &SyntaxFixture, chat: &Chat, format: Option<Format>) -> Result<Bound, Failure> {
+    let model = fixture.model();
     let shape = shape(&model, chat, format.is_some());
     let stops = StopTokens { active: vec![EOS], hidden: vec![EOS] };
     let grammar = compile(&model, &shape, format.as_ref(), &stops)?.expect("it is bound");
@@ -208,13 +208,13 @@ fn reasoning_is_free_but_cannot_end_the_reply() {
 
 #[test]
 fn a_required_call_is_written_in_the_models_own_way() {
-    for dialect in &ALL {
-        let bound = bind(dialect, &offering(ToolChoice::Required), None).unwrap();
+    for fixture in &ALL {
+        let bound = bind(fixture, &offering(ToolChoice::Required), None).unwrap();
         let wrong =
             [("weather", "launch"), ("city", "town"), ("2}", "0}"), ("2\n", "0\n"), ("2)", "0)")];
-        let wrong = wrong.map(|(old, new)| dialect.call.replace(old, new));
-        let wrong = wrong.iter().map(String::as_str).filter(|&it| it != dialect.call);
-        bound.check(&[dialect.call], &Vec::from_iter(wrong.chain(["", "Hello"])));
+        let wrong = wrong.map(|(old, new)| fixture.call.replace(old, new));
+        let wrong = wrong.iter().map(String::as_str).filter(|&it| it != fixture.call);
+        bound.check(&[fixture.call], &Vec::from_iter(wrong.chain(["", "Hello"])));
     }
 }
 
@@ -235,11 +235,11 @@ fn a_model_that_does_not_reason_cannot_put_a_required_call_off() {
 fn a_strict_tool_binds_a_call_but_does_not_demand_one() {
     let mut chat = offering(ToolChoice::Auto);
     chat.tools[0].strict = true;
-    for dialect in &ALL {
+    for fixture in &ALL {
         let words =
-            if dialect.name == HARMONY.name { "<|channel|>final<|message|>Hi" } else { "Hi" };
-        let bound = bind(dialect, &chat, None).unwrap();
-        bound.check(&[words, dialect.call], &[&dialect.call.replace("city", "town")]);
+            if fixture.name == HARMONY.name { "<|channel|>final<|message|>Hi" } else { "Hi" };
+        let bound = bind(fixture, &chat, None).unwrap();
+        bound.check(&[words, fixture.call], &[&fixture.call.replace("city", "town")]);
     }
     let twice = format!("Both: {0}\n{0} Done.", HERMES.call);
     bind(&HERMES, &chat, None).unwrap().check(&[&twice], &[]);
@@ -295,17 +295,17 @@ fn whatever_the_grammar_allows_the_parser_reads_as_valid_calls() {
         _ => *it == json!({}),
     };
     let mut rng = StdRng::seed_from_u64(2);
-    for dialect in &ALL {
-        let bound = bind(dialect, &chat, None).unwrap();
+    for fixture in &ALL {
+        let bound = bind(fixture, &chat, None).unwrap();
         for _ in 0..40 {
             let output = bound.babble(&mut rng);
             assert!(
                 output.text.is_empty() && !output.calls.is_empty(),
                 "{}: {output:?}",
-                dialect.name
+                fixture.name
             );
             for (name, arguments) in calls(&output) {
-                assert!(is_valid(name, &arguments), "{}: {name} {arguments}", dialect.name);
+                assert!(is_valid(name, &arguments), "{}: {name} {arguments}", fixture.name);
             }
         }
     }

@@ -1,6 +1,6 @@
+mod call_syntaxes;
 mod control_tokens;
 mod decoding;
-mod dialects;
 mod gbnf;
 mod grammars;
 mod loading;

@@ -3,25 +3,25 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use super::dialects::*;
+use super::call_syntaxes::*;
 use crate::request::{Chat, Output, ToolChoice};
 
-fn read(dialect: &Dialect, chat: &Chat, reply: &str) -> Output {
-    let model = dialect.model();
+fn read(fixture: &SyntaxFixture, chat: &Chat, reply: &str) -> Output {
+    let model = fixture.model();
     parse(&model, &shape(&model, chat, false), &tokens(&model, reply), || true)
 }
 
 #[test]
 fn every_syntax_gives_the_same_call() {
-    for dialect in &ALL {
-        let output = read(dialect, &offering(ToolChoice::Auto), dialect.call);
+    for fixture in &ALL {
+        let output = read(fixture, &offering(ToolChoice::Auto), fixture.call);
         assert_eq!(
             calls(&output),
             [("weather", json!({"city": "Oslo", "days": 2}))],
             "{}",
-            dialect.name
+            fixture.name
         );
-        assert_eq!(output.text, "", "{}", dialect.name);
+        assert_eq!(output.text, "", "{}", fixture.name);
     }
 }
 
@@ -99,10 +99,10 @@ fn how_a_reply_is_split_changes_nothing() {
     let mut rng = StdRng::seed_from_u64(1);
     let scraps =
         ["<think>", "</think>", "\n", " ", "é🦊", "{", "}", "\"", "\\", "<", "[", ")", "ok"];
-    for dialect in &ALL {
-        let model = dialect.model();
+    for fixture in &ALL {
+        let model = fixture.model();
         let shape = shape(&model, &offering(ToolChoice::Auto), false);
-        let call = tokens(&model, dialect.call);
+        let call = tokens(&model, fixture.call);
         let mut called = 0;
         for _ in 0..150 {
             let mut reply = Vec::new();
@@ -119,21 +119,21 @@ fn how_a_reply_is_split_changes_nothing() {
                 output.calls.iter_mut().for_each(|it| it.call.id.clear());
                 output
             });
-            assert_eq!([&some, &all], [&whole; 2], "{}", dialect.name);
+            assert_eq!([&some, &all], [&whole; 2], "{}", fixture.name);
             called += whole.calls.len();
         }
-        assert!(called > 30, "{}: {called}", dialect.name);
+        assert!(called > 30, "{}: {called}", fixture.name);
     }
 }
 
 #[test]
 fn slips_in_arguments_that_have_one_meaning_are_repaired() {
-    for dialect in ALL.iter().filter(|dialect| dialect.call.contains(r#"{"city""#)) {
+    for fixture in ALL.iter().filter(|fixture| fixture.call.contains(r#"{"city""#)) {
         let reply =
-            dialect.call.replace(r#""Oslo""#, "'a \"}\nb'").replace(": 2}", ": [True, None,], }");
-        let output = read(dialect, &offering(ToolChoice::Auto), &reply);
+            fixture.call.replace(r#""Oslo""#, "'a \"}\nb'").replace(": 2}", ": [True, None,], }");
+        let output = read(fixture, &offering(ToolChoice::Auto), &reply);
         let expected = json!({"city": "a \"}\nb", "days": [true, null]});
-        assert_eq!(calls(&output), [("weather", expected)], "{}", dialect.name);
+        assert_eq!(calls(&output), [("weather", expected)], "{}", fixture.name);
     }
 }
 

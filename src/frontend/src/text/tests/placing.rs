@@ -1,4 +1,4 @@
-use super::dialects::offering;
+use super::call_syntaxes::offering;
 use crate::request::Role::{Assistant, Developer, System, User};
 use crate::request::{Chat, ChatEnding, Message, Role, ToolChoice};
 use crate::text::fixtures::model;

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::dialects::{offering, question};
+use super::call_syntaxes::{offering, question};
 use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolCall, ToolChoice};
 use crate::text::ChatTemplate;
 use crate::text::fixtures::{TEMPLATE, model};

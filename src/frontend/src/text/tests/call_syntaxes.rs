@@ -8,7 +8,7 @@ use crate::request::{Chat, Message, Output, Role, TokenId, Tool, ToolChoice};
 use crate::text::fixtures::{self, EOS};
 use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens};
 
-pub struct Dialect {
+pub struct SyntaxFixture {
     pub name: &'static str,
     /// The text by which its template is detected.
     signs: &'static str,
@@ -17,58 +17,58 @@ pub struct Dialect {
     pub call: &'static str,
 }
 
-pub const HERMES: Dialect = Dialect {
+pub const HERMES: SyntaxFixture = SyntaxFixture {
     name: "Hermes",
     signs: "<tool_call> <think>",
     special: &[],
     call: "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\", \"days\": 2}}\n</tool_call>",
 };
 
-pub const QWEN_XML: Dialect = Dialect {
+pub const QWEN_XML: SyntaxFixture = SyntaxFixture {
     name: "Qwen XML",
     signs: "<tool_call><function=<parameter= <think>",
     special: &[],
     call: "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
 };
 
-pub const LFM2: Dialect = Dialect {
+pub const LFM2: SyntaxFixture = SyntaxFixture {
     name: "LFM2",
     signs: "",
     special: &["<|tool_call_start|>", "<|tool_call_end|>"],
     call: r#"<|tool_call_start|>[weather(city="Oslo", days=2)]<|tool_call_end|>"#,
 };
 
-pub const HARMONY: Dialect = Dialect {
+pub const HARMONY: SyntaxFixture = SyntaxFixture {
     name: "harmony",
     signs: "<|channel|><|message|>",
     special: &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"],
     call: r#"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo", "days": 2}"#,
 };
 
-pub const ALL: [Dialect; 8] = [
+pub const ALL: [SyntaxFixture; 8] = [
     HERMES,
     QWEN_XML,
     LFM2,
     HARMONY,
-    Dialect {
+    SyntaxFixture {
         name: "Llama 3",
         signs: "<|start_header_id|> ipython",
         special: &["<|python_tag|>"],
         call: r#"{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}"#,
     },
-    Dialect {
+    SyntaxFixture {
         name: "Mistral's list",
         signs: "[TOOL_CALLS]",
         special: &["[TOOL_CALLS]"],
         call: r#"[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]"#,
     },
-    Dialect {
+    SyntaxFixture {
         name: "Mistral with ids",
         signs: "[TOOL_CALLS][CALL_ID][ARGS]",
         special: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
         call: r#"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo", "days": 2}"#,
     },
-    Dialect {
+    SyntaxFixture {
         name: "Mistral without ids",
         signs: "[TOOL_CALLS][ARGS] [THINK]",
         special: &["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
@@ -76,7 +76,7 @@ pub const ALL: [Dialect; 8] = [
     },
 ];
 
-impl Dialect {
+impl SyntaxFixture {
     /// A model whose template ends with the variable `opening`.
     pub fn model(&self) -> ModelText {
         let mut tokenizer = fixtures::byte_level();

@@ -1,6 +1,6 @@
 """Measures the first token for one image. Needs Pillow. Exits with 1 if a target is missed.
 
-usage: pictures.py BINARY peer|stall|sizes [MODEL] [flags of serve]
+usage: images.py BINARY peer|stall|sizes [MODEL] [flags of serve]
 
 peer   the first token comes 1.3 times sooner than from transformers in float32, which it needs
 stall  another stream never waits a second meanwhile

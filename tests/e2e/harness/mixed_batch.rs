@@ -14,13 +14,13 @@ use super::{
 const MEMBERS: usize = 16;
 
 /// Requests that differ in prompt, length and sampler, and the reply that each gets alone.
-pub struct Crowd {
+pub struct MixedBatch {
     requests: Vec<GenerateRequest>,
     alone: Vec<Reply>,
     steps_alone: usize,
 }
 
-impl Crowd {
+impl MixedBatch {
     pub async fn new(model: &Path, prompt_lengths: &[usize], shortest_reply: usize) -> Self {
         let member = |index: usize| {
             let samplers = [

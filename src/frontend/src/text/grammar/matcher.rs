@@ -13,7 +13,7 @@ const TIME_A_TOKEN: Duration = Duration::from_millis(20);
 const MOST_SAVED_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Follower {
+pub struct GrammarMatcher {
     matcher: Matcher,
     /// The matcher's own end-of-text token, which no model samples.
     end: TokenId,
@@ -23,12 +23,12 @@ pub struct Follower {
     time_left: Duration,
 }
 
-impl Follower {
+impl GrammarMatcher {
     pub fn new(matcher: Matcher, end: TokenId, stop_tokens: StopTokens) -> Result<Self> {
-        let mut follower =
+        let mut grammar_matcher =
             Self { matcher, end, stop_tokens, mask: Vec::new(), time_left: MOST_SAVED_TIME };
-        follower.look_ahead()?;
-        Ok(follower)
+        grammar_matcher.look_ahead()?;
+        Ok(grammar_matcher)
     }
 
     /// Sets the mask, and returns whether the reply can only end.
@@ -62,13 +62,13 @@ fn set(mask: &mut Vec<u32>, token: TokenId, is_allowed: bool) {
     mask[word] = mask[word] & !(1 << bit) | u32::from(is_allowed) << bit;
 }
 
-impl Grammar for Follower {
+impl Grammar for GrammarMatcher {
     fn start(&self) -> Box<dyn GrammarState> {
         Box::new(self.clone())
     }
 }
 
-impl GrammarState for Follower {
+impl GrammarState for GrammarMatcher {
     fn allowed(&self) -> Vec<u32> {
         self.mask.clone()
     }
