@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::bench;
-use slabserve_frontend::telemetry::{self, LogFormat};
+use slabserve_frontend::telemetry::Log;
 
 const PROGRAM: &str = "slabserve";
 
@@ -57,21 +57,19 @@ enum Command {
 
 pub fn run() -> ! {
     let (Arguments { command }, ignored) = Arguments::read();
-    let log_format = match &command {
-        Command::Serve(options) => options.telemetry.log_format,
-        _ => LogFormat::Text,
+    let log = match &command {
+        Command::Serve(options) => Log::for_server(options.telemetry.log_format),
+        _ => Log::for_command(),
     };
-    telemetry::init_logging(log_format);
     if !ignored.is_empty() {
         tracing::info!("ignoring what has no meaning here: {}", ignored.join(" "));
     }
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
     let error = runtime.block_on(command.run()).err().filter(|it| !printer::reader_has_left(it));
-    match (&error, log_format) {
-        (Some(error), LogFormat::Text) => _ = writeln!(io::stderr(), "error: {error:#}"),
-        (Some(error), LogFormat::Json) => tracing::error!("{error:#}"),
-        (None, _) => {}
+    if let Some(error) = &error {
+        log.error(&format!("{error:#}"));
     }
+    log.flush();
     _ = io::stdout().flush();
     slabserve_kernels::exit_at_once(error.is_some().into())
 }

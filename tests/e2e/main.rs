@@ -26,6 +26,7 @@ mod in_process;
 mod isolation;
 mod kv;
 mod llama_flags;
+mod logging;
 mod operations;
 mod pools;
 mod quantized;

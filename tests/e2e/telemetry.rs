@@ -1,8 +1,11 @@
 //! Logs, traces, the bounds on metrics, and the map of the pools.
 
+use std::io::Read;
+
 use axum::Router;
 use axum::body::Bytes;
 use axum::routing::post;
+use flate2::read::GzDecoder;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use prost::Message;
 use serde_json::{Value, json};
@@ -63,6 +66,35 @@ async fn a_reply_is_a_span_in_its_callers_trace() {
     );
     let written = format!("{export:?}");
     assert!(written.contains(&request_id) && !written.contains("private"));
+}
+
+#[tokio::test]
+async fn the_standard_variables_set_the_endpoint_the_compression_and_the_name() {
+    let (sender, mut exports) = unbounded_channel();
+    let collect = move |body: Bytes| async move { sender.send(body).unwrap() };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}/in", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, Router::new().route("/in", post(collect))).into_future());
+
+    let (folder, mut command) = (Folder::tiny("llama"), Daemon::command(""));
+    command.arg(folder.as_ref()).envs([
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", ""),
+        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &endpoint),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip"),
+        ("OTEL_SERVICE_NAME", ""),
+        ("OTEL_RESOURCE_ATTRIBUTES", "service.name=our-chat"),
+    ]);
+    let mut daemon = Daemon::launch(&mut command).await.ready().await;
+    ask(&daemon, "x-request-id", "a").await;
+    daemon.process.terminate();
+    assert_eq!(daemon.process.ended().await.code, Some(0));
+
+    let mut bytes = Vec::new();
+    GzDecoder::new(&*exports.try_recv().unwrap()).read_to_end(&mut bytes).unwrap();
+    let export = ExportTraceServiceRequest::decode(&*bytes).unwrap();
+    let attributes = &export.resource_spans[0].resource.as_ref().unwrap().attributes;
+    let name = attributes.iter().find(|it| it.key == "service.name");
+    assert!(format!("{name:?}").contains("our-chat"), "{name:?}");
 }
 
 #[tokio::test]

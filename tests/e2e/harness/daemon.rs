@@ -37,7 +37,10 @@ impl Daemon {
 
     /// Resolves once it listens, which is before the model is loaded.
     pub async fn launch(command: &mut Command) -> Self {
-        let process = Process::spawn(command);
+        Self::connect(Process::spawn(command)).await
+    }
+
+    pub async fn connect(process: Process) -> Self {
         let url_of = async |port: &str| {
             let address = process.logged(&format!("{port} listening on ")).await;
             format!("http://{}", address.trim_end_matches("\"}"))

@@ -1,6 +1,6 @@
 //! A child process whose output is collected, and which never outlives its test.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Cursor, Read};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -39,6 +39,16 @@ impl Process {
         let stdout = Capture::start(child.stdout.take().unwrap());
         let stderr = Capture::start(child.stderr.take().unwrap());
         Self { child, stdout, stderr }
+    }
+
+    /// Collects the log only up to the first line that has `marker`. The caller gets the pipe then.
+    pub fn logging_until(command: &mut Command, marker: &str) -> (Self, impl Read + use<>) {
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let (mut pipe, mut log) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+        while !log.contains(marker) && pipe.read_line(&mut log).unwrap() > 0 {}
+        let stdout = Capture::start(child.stdout.take().unwrap());
+        (Self { child, stdout, stderr: Capture::start(Cursor::new(log)) }, pipe)
     }
 
     /// Runs a command that must succeed.

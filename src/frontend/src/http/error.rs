@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::request::Failure;
+use crate::telemetry::Refusal;
 
 pub struct ApiError {
     pub status: StatusCode,
@@ -26,13 +27,22 @@ impl ApiError {
     }
 
     pub fn into_response_as<Body: Serialize + From<Self>>(self) -> Response {
-        let retry_after = self.retry_after;
+        let (retry_after, refusal) = (self.retry_after, self.refusal());
         let mut response = (self.status, Json(Body::from(self))).into_response();
+        response.extensions_mut().insert(refusal);
         response.headers_mut().extend(retry_after.map(|seconds| (RETRY_AFTER, seconds.into())));
         if response.status() == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
+    }
+
+    fn refusal(&self) -> Refusal {
+        let status = self.status.as_str().into();
+        match self.status {
+            StatusCode::BAD_REQUEST => Refusal::invalid(status, &self.message),
+            _ => Refusal::new(status, &self.message),
+        }
     }
 }
 

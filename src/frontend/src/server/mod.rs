@@ -6,6 +6,7 @@ mod edge;
 pub(crate) mod harness;
 mod options;
 mod port;
+mod refusals;
 #[cfg(test)]
 mod tests;
 
@@ -77,7 +78,9 @@ impl Server {
         for (listener, router, protocol) in
             [(http_port, http, Protocol::Http1), (grpc_port, grpc, Protocol::Http2)]
         {
-            let router = router.layer(from_fn_with_state(tenants.clone(), edge::identify));
+            let router = router
+                .layer(from_fn_with_state(Arc::default(), refusals::log))
+                .layer(from_fn_with_state(tenants.clone(), edge::identify));
             let port = Port::new(router, protocol, tls.clone(), server.client_timeout());
             server.listeners.spawn(port.serve(listener, server.stop_listening.clone()));
         }

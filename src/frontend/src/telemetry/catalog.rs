@@ -27,8 +27,9 @@ pub const UNSNAPSHOTTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_to
 pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
 pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
+pub const DROPPED_LOG_LINES: &str = "slabserve_log_lines_dropped_total";
 
-pub const COUNTERS: [(&str, &str); 11] = [
+pub const COUNTERS: [(&str, &str); 12] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
@@ -40,6 +41,7 @@ pub const COUNTERS: [(&str, &str); 11] = [
     (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
     (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),
     (UNAUTHORIZED, "Calls that were refused for want of a valid key."),
+    (DROPPED_LOG_LINES, "Log lines that were lost because stderr was closed or not read."),
 ];
 
 pub const FIRST_TOKEN_TIME: &str = "slabserve_time_to_first_token_seconds";

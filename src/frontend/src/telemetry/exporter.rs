@@ -79,7 +79,12 @@ fn register_at_zero() {
         describe_histogram!(name, help);
         let _empty = histogram!(name);
     }
-    for name in [catalog::STEPS, catalog::CACHE_HIT_TOKENS, catalog::UNAUTHORIZED] {
+    for name in [
+        catalog::STEPS,
+        catalog::CACHE_HIT_TOKENS,
+        catalog::UNAUTHORIZED,
+        catalog::DROPPED_LOG_LINES,
+    ] {
         counter!(name).increment(0);
     }
     record_pool(&SchedulerStats::default());

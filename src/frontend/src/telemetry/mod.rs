@@ -3,9 +3,12 @@
 mod catalog;
 mod compat;
 mod exporter;
+mod log_queue;
 mod logging;
 mod options;
+mod otel_settings;
 mod pool_map;
+mod refusals;
 mod request_meter;
 mod tenant_sums;
 #[cfg(test)]
@@ -19,9 +22,10 @@ use slabserve_engine::{SchedulerStats, Stat};
 
 use exporter::observe;
 pub use exporter::render;
-pub use logging::{LogFormat, init_logging};
+pub use logging::{Log, LogFormat};
 pub use options::TelemetryOptions;
 pub use pool_map::{PoolMap, pool_map};
+pub use refusals::{Refusal, RefusalLog};
 pub use request_meter::{RequestMeter, register_tenant};
 pub use tenant_sums::sum_over_tenants;
 pub use traces::{Origin, REQUEST_ID_HEADER};

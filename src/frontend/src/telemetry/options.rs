@@ -1,11 +1,11 @@
 //! The flags for metrics and traces, and what they start.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use reqwest::Url;
 
 use super::compat::Peer;
-use super::{LogFormat, exporter, traces};
+use super::{LogFormat, exporter, otel_settings, traces};
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Telemetry")]
@@ -18,9 +18,8 @@ pub struct TelemetryOptions {
     #[arg(long, value_enum, default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
 
-    /// Send a span for each reply to this collector, as OTLP over HTTP
-    #[arg(long, value_name = "URL", env = "OTEL_EXPORTER_OTLP_ENDPOINT", hide_env_values = true)]
-    #[arg(value_parser = web_url)]
+    /// Send a span for each reply to this collector, as OTLP over HTTP; OTEL_EXPORTER_OTLP_ENDPOINT does too
+    #[arg(long, value_name = "URL", value_parser = otel_settings::web_url)]
     otlp_endpoint: Option<Url>,
 }
 
@@ -30,7 +29,10 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 impl TelemetryOptions {
     pub fn install(&self, model_name: &str) -> Result<Telemetry> {
         exporter::install(&self.metrics_compat, model_name);
-        self.otlp_endpoint.as_ref().map(traces::export_to).transpose().map(Telemetry)
+        let variable = |name: &str| std::env::var(name).ok();
+        let endpoint = otel_settings::traces_endpoint(self.otlp_endpoint.as_ref(), variable)?;
+        let export = |url| traces::export_to(&url, otel_settings::service_name(variable));
+        endpoint.map(export).transpose().map(Telemetry)
     }
 }
 
@@ -40,10 +42,4 @@ impl Drop for Telemetry {
             tracing::warn!("the last spans were not sent: {error}");
         }
     }
-}
-
-fn web_url(text: &str) -> Result<Url> {
-    let url = Url::parse(text)?;
-    ensure!(["http", "https"].contains(&url.scheme()), "it must start with http:// or https://");
-    Ok(url)
 }

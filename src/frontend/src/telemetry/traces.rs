@@ -15,7 +15,6 @@ use reqwest::Url;
 
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 const MAX_REQUEST_ID_BYTES: usize = 128;
-const TRACES_PATH: &str = "/v1/traces";
 
 /// The ids that tie a call to the client's own logs and traces.
 #[derive(Clone)]
@@ -41,12 +40,10 @@ impl Origin {
 }
 
 /// Until this is called, spans go nowhere. They are sent in batches, from a thread of their own.
-pub(super) fn export_to(collector: &Url) -> Result<SdkTracerProvider> {
-    let root = collector.as_str().trim_end_matches('/').trim_end_matches(TRACES_PATH);
-    let exporter = SpanExporter::builder().with_http().with_endpoint(root.to_owned() + TRACES_PATH);
-    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or("slabserve".into());
+pub(super) fn export_to(endpoint: &Url, name: String) -> Result<SdkTracerProvider> {
+    let exporter = SpanExporter::builder().with_http().with_endpoint(endpoint.as_str());
     let provider = SdkTracerProvider::builder()
-        .with_batch_exporter(exporter.build().context("bad --otlp-endpoint")?)
+        .with_batch_exporter(exporter.build().context("cannot set up the export of traces")?)
         .with_resource(Resource::builder().with_service_name(name).build())
         .build();
     global::set_tracer_provider(provider.clone());
