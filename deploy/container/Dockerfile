@@ -21,10 +21,15 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
     && useradd --uid 10001 --user-group --create-home --home-dir /cache slabserve
 COPY --from=build /out/slabserve /usr/local
 ENV HF_HOME=/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some hosts, such as GKE's, mount the driver here and leave it to the image to find it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
+# Change this with --port or --tls-cert.
+ENV SLABSERVE_HEALTH_URL=http://127.0.0.1:8080/health
 USER 10001:10001
 VOLUME /cache
 EXPOSE 8080 50051
+# A certificate does not name loopback, and a proxy cannot reach it.
 HEALTHCHECK --interval=10s --start-period=30m \
-    CMD ["curl", "--fail", "--silent", "http://127.0.0.1:8080/health"]
+    CMD curl --fail --silent --insecure --noproxy '*' "$SLABSERVE_HEALTH_URL"
 # It listens on every address, so it starts only with SLABSERVE_API_KEY, --tenants or --no-auth.
 ENTRYPOINT ["slabserve", "serve", "--host", "0.0.0.0"]

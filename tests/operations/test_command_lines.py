@@ -1,9 +1,11 @@
 """The daemon takes the flags in deploy/, and has the routes and metrics that are named there."""
 
 import json
+import os
 import plistlib
 import re
 import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -89,3 +91,23 @@ def test_the_pod_has_time_to_drain():
     flags = dict(argument.split("=") for argument in CONTAINER["args"][1:])
     needed = int(flags["--lame-duck-seconds"]) + int(flags["--drain-seconds"])
     assert needed < POD["terminationGracePeriodSeconds"]
+
+
+def test_the_images_health_check_follows_the_port_and_skips_a_proxy(start, llama):
+    dockerfile = (DEPLOY / "container/Dockerfile").read_text()
+    command = re.search(r"^HEALTHCHECK .*\n +CMD (.*)", dockerfile, re.MULTILINE)[1]
+    url = serve_here(start, compose(), llama).url
+    # The daemon does not speak SOCKS, so a check that used this proxy would fail.
+    variables = {"PATH": os.environ["PATH"], "all_proxy": url.replace("http", "socks5")}
+    for path, is_healthy in [("/health", True), ("/nothing", False)]:
+        variables["SLABSERVE_HEALTH_URL"] = url + path
+        checked = subprocess.run(command, shell=True, env=variables, check=False, timeout=60)
+        assert (checked.returncode == 0) == is_healthy
+
+
+def test_the_image_finds_a_mounted_driver_and_launchd_finds_homebrew():
+    dockerfile = (DEPLOY / "container/Dockerfile").read_text()
+    libraries = re.search(r"^ENV LD_LIBRARY_PATH=(.*)", dockerfile, re.MULTILINE)[1]
+    assert "/usr/local/nvidia/lib64" in libraries.split(":")
+    job = plistlib.loads((DEPLOY / "launchd/slabserve.plist").read_bytes())
+    assert {"/opt/homebrew/bin", "/usr/bin"} <= set(job["EnvironmentVariables"]["PATH"].split(":"))
