@@ -10,12 +10,13 @@ use crate::shards::{INDEX, SINGLE, Shards};
 pub const ESSENTIAL: [&str; 2] = ["config.json", "tokenizer.json"];
 
 /// These files are fetched if the repository has them.
-pub const OPTIONAL: [&str; 9] = [
+pub const OPTIONAL: [&str; 10] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",

@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 
 use super::{Attachment, Failure};
 
+/// The names that templates have for the variable that turns thinking on or off.
+pub const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -136,6 +139,10 @@ impl Message {
             tool_calls: Vec::new(),
             tool_call_id: None,
         }
+    }
+
+    pub fn has_words_beside_calls(&self) -> bool {
+        !self.tool_calls.is_empty() && !self.content.trim().is_empty()
     }
 
     /// Appends an attachment after the text so far.

@@ -4,9 +4,10 @@ mod chat;
 mod event;
 mod media;
 mod options;
+mod pairing;
 mod prompt;
 
-pub use chat::{Chat, ChatEnding, Message, Role, Tool, ToolCall, ToolChoice};
+pub use chat::{Chat, ChatEnding, Message, Role, THINKING_SWITCHES, Tool, ToolCall, ToolChoice};
 pub use event::{
     CallDelta, Candidate, Completion, Echo, Ending, Event, Output, Timings, TokenLogprobs, Usage,
 };

@@ -99,9 +99,11 @@ impl Service {
         self.settings.apply_to(options)
     }
 
-    /// Adds the server's template variables to a chat, and fetches the files that its URLs name.
+    /// Adds the server's template variables to a chat, puts its results in order, and fetches the
+    /// files that its URLs name.
     async fn prepare_chat(&self, chat: &mut Chat) -> Result<(), Failure> {
         self.settings.add_template_variables(chat);
+        chat.pair_results();
         match self.preprocessor.vision_for(chat)? {
             Some(vision) => vision.fetch(chat).await,
             None => Ok(()),
@@ -111,6 +113,7 @@ impl Service {
     /// Renders a chat to its prompt text.
     pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
         self.settings.add_template_variables(&mut chat);
+        chat.pair_results();
         let preprocessor = self.preprocessor.clone();
         offload(move || preprocessor.render_with_placeholders(&chat)).await
     }

@@ -1,6 +1,6 @@
 //! What the operator's flags add to each request.
 
-use crate::request::{AdapterId, Chat, Format, ReplyOptions, SamplingOptions};
+use crate::request::{AdapterId, Chat, Format, ReplyOptions, SamplingOptions, THINKING_SWITCHES};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -44,7 +44,12 @@ impl Settings {
     }
 
     pub(super) fn add_template_variables(&self, chat: &mut Chat) {
-        for (name, value) in &self.template_variables {
+        // The request's switch outranks the server's, whichever name each has.
+        let is_switch = |name: &String| THINKING_SWITCHES.contains(&name.as_str());
+        let has_switch = chat.template_variables.keys().any(is_switch);
+        for (name, value) in
+            self.template_variables.iter().filter(|it| !has_switch || !is_switch(it.0))
+        {
             chat.template_variables.entry(name).or_insert_with(|| value.clone());
         }
     }

@@ -12,6 +12,8 @@ use slabserve_files::read_json;
 use super::Tokenizer;
 use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};
 
+const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+
 /// A file that is absent is `null` here, and so is every key looked up in it.
 pub struct Configs {
     model: Value,
@@ -86,28 +88,37 @@ impl Configs {
             .map_err(|error| anyhow!("generation_config.json: {field}: {}", in_plain_words(&error)))
     }
 
-    pub fn chat_template(&self, dir: &Path) -> Result<String> {
-        let is_written = |source: &str| !source.trim().is_empty();
-        if let Some(source) = read_text(&dir.join("chat_template.jinja"))?
-            && is_written(&source)
-        {
-            return Ok(source);
+    /// The template named `default`, and the one named `tool_use` if there are both.
+    pub fn chat_templates(&self, dir: &Path) -> Result<(String, Option<String>)> {
+        let default = self.chat_template(dir, "default", "chat_template.jinja")?;
+        let tool_use = self.chat_template(dir, "tool_use", TOOL_USE_TEMPLATE)?;
+        match default {
+            Some(default) => Ok((default, tool_use)),
+            None => Ok((tool_use.context("this model has no chat template")?, None)),
         }
-        [&read_optional_json(&dir.join("chat_template.json"))?, &self.tokenizer]
-            .into_iter()
-            .find_map(|config| {
-                default_template(&config["chat_template"]).filter(|it| is_written(it))
-            })
-            .map(str::to_owned)
-            .context("this model has no chat template")
+    }
+
+    fn chat_template(&self, dir: &Path, name: &str, file: &str) -> Result<Option<String>> {
+        let is_written = |source: &str| !source.trim().is_empty();
+        if let Some(source) = read_text(&dir.join(file))?.filter(|it| is_written(it)) {
+            return Ok(Some(source));
+        }
+        // As in transformers, template files replace all of the templates in the configuration.
+        if read_text(&dir.join("chat_template.jinja"))?.is_some_and(|it| is_written(&it)) {
+            return Ok(None);
+        }
+        let configs = [&read_optional_json(&dir.join("chat_template.json"))?, &self.tokenizer];
+        let mut named = configs.into_iter().filter_map(|it| named(&it["chat_template"], name));
+        Ok(named.find(|it| is_written(it)).map(str::to_owned))
     }
 }
 
-/// The entry is one template, or a list of named ones.
-fn default_template(entry: &Value) -> Option<&str> {
-    match entry.as_array() {
-        Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
-        None => entry.as_str(),
+/// The entry is the default template, or a list or a map of named ones.
+fn named<'a>(entry: &'a Value, name: &str) -> Option<&'a str> {
+    match entry {
+        Value::Array(list) => list.iter().find(|each| each["name"] == name)?["template"].as_str(),
+        Value::Object(map) => map.get(name)?.as_str(),
+        _ => entry.as_str().filter(|_| name == "default"),
     }
 }
 

@@ -27,7 +27,9 @@ pub fn try_model(files: &[(&str, &str)]) -> anyhow::Result<ModelText> {
     std::fs::write(dir.path().join("tokenizer.json"), byte_level().to_string())?;
     std::fs::write(dir.path().join("tokenizer_config.json"), config.to_string())?;
     for (name, contents) in files {
-        std::fs::write(dir.path().join(name), contents)?;
+        let path = dir.path().join(name);
+        std::fs::create_dir_all(path.parent().expect("it is in the folder"))?;
+        std::fs::write(path, contents)?;
     }
     ModelText::load(dir.path())
 }

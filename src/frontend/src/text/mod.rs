@@ -66,7 +66,11 @@ impl ModelText {
             |source: &str| ChatTemplate::compile(source, special_tokens.clone(), &tokenizer);
         let chat_template = match template {
             Some(source) => Ok(compile(source)?),
-            None => configs.chat_template(dir).and_then(|source| compile(&source)),
+            None => configs.chat_templates(dir).and_then(|(default, tool_use)| {
+                let mut template = compile(&default)?;
+                template.tool_use = tool_use.map(|it| compile(&it).map(Box::new)).transpose()?;
+                Ok(template)
+            }),
         };
         let eos_tokens = configs.eos_tokens(&tokenizer);
         Ok(Self {

@@ -45,7 +45,7 @@ impl ReplyShape {
         prompt: &str,
         has_format: bool,
     ) -> Self {
-        let capabilities = template.capabilities();
+        let capabilities = template.for_chat(chat).capabilities();
         let (syntax, tags) =
             (capabilities.syntax, capabilities.thinking_tags.unwrap_or(ThinkingTags::USUAL));
         let last_words = chat.messages.last().filter(|_| chat.ending == ChatEnding::LastWords);

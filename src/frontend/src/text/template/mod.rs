@@ -1,29 +1,36 @@
 //! A model's own Jinja chat template, rendered as transformers renders it.
 
+mod call_words;
 mod capabilities;
 mod escaping;
+mod jinja;
 mod placing;
+mod plain_schemas;
 mod python;
+mod rewriting;
 mod string_methods;
+mod thinking;
 mod tojson;
+mod turn_rules;
 mod turns;
 
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, Value};
 
 pub use capabilities::TemplateCapabilities;
 use escaping::Escaper;
+use jinja::{Jinja, NAME};
 use placing::place_every_message;
 use python::{python_environment, without_generation_tags};
+use rewriting::RESULT_TAGS;
+use thinking::ThinkingVariables;
+use turn_rules::TurnRules;
 
 use super::control_tokens::ControlTokens;
+use super::reply::CallSyntax;
 use super::{Tokenizer, unescape};
 use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolChoice};
-
-const NAME: &str = "chat_template";
 
 /// A request's variables may not replace these, nor the environment's globals.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -45,12 +52,15 @@ pub struct RenderedChat {
 }
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    jinja: Jinja,
     source: String,
     capabilities: TemplateCapabilities,
+    thinking: ThinkingVariables,
     controls: ControlTokens,
     /// What a reply's text may hold, and so a past one's too. Templates look for these in it.
     reply_markers: Vec<&'static str>,
+    /// The model's template named `tool_use`, which renders the chats that offer tools.
+    pub(super) tool_use: Option<Box<Self>>,
 }
 
 impl ChatTemplate {
@@ -68,23 +78,45 @@ impl ChatTemplate {
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template does not compile")?;
-        let capabilities = TemplateCapabilities::probe(
+        let mut jinja = Jinja { environment, call_opening: None };
+        let render = |jinja: &Jinja, capabilities: &TemplateCapabilities, chat: &Chat| {
+            let opens_reply = chat.ending == ChatEnding::ReplyHeader;
+            jinja.run(capabilities, chat, &chat.messages, opens_reply).ok()
+        };
+        let mut capabilities = TemplateCapabilities::probe(
             source,
             &|text| tokenizer.id_of(text).is_some(),
-            |capabilities, chat| {
-                run(&environment, capabilities, chat, &chat.messages, true).unwrap_or_default()
-            },
+            |capabilities, chat| render(&jinja, capabilities, chat).unwrap_or_default(),
         );
+        jinja.call_opening = call_words::probe_opening(capabilities.syntax, |chat| {
+            render(&jinja, &capabilities, chat).unwrap_or_default()
+        });
+        capabilities.rules = TurnRules::probe(capabilities.rules, |rules, chat| {
+            let capabilities = TemplateCapabilities { rules, ..capabilities };
+            render(&jinja, &capabilities, chat).unwrap_or_default()
+        });
+        let is_harmony = capabilities.syntax == CallSyntax::Harmony;
+        let thinking = ThinkingVariables::probe(source, is_harmony, |template_variables| {
+            let question = Chat::from(vec![Message::new(Role::User, "a")]);
+            render(&jinja, &capabilities, &Chat { template_variables, ..question })
+        });
         let tags = capabilities.thinking_tags.into_iter().flat_map(|tags| [tags.open, tags.close]);
         let calls = capabilities.syntax.markers().iter().copied();
         let controls = ControlTokens::new(tokenizer, |text| {
             source.contains(text)
-                || tags.clone().chain(calls.clone()).chain(turns::RESULT_TAGS).any(|it| it == text)
+                || tags.clone().chain(calls.clone()).chain(RESULT_TAGS).any(|it| it == text)
                 || special_tokens.values().any(|token| token == text)
         })?;
         let shown_calls = calls.filter(|marker| tokenizer.special_id_of(marker).is_none());
         let reply_markers = tags.chain(shown_calls).collect();
-        Ok(Self { environment, source: source.to_owned(), capabilities, controls, reply_markers })
+        let source = source.to_owned();
+        Ok(Self { jinja, source, capabilities, thinking, controls, reply_markers, tool_use: None })
+    }
+
+    /// The template that renders `chat`, chosen as transformers chooses it.
+    pub(super) fn for_chat(&self, chat: &Chat) -> &Self {
+        let offers_tools = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
+        self.tool_use.as_deref().filter(|_| offers_tools).unwrap_or(self)
     }
 
     pub fn source(&self) -> &str {
@@ -97,9 +129,17 @@ impl ChatTemplate {
 
     /// The prompt has every message, and no control token but the template's own.
     pub fn render(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
+        self.for_chat(chat).render_itself(chat)
+    }
+
+    fn render_itself(&self, chat: &Chat) -> Result<RenderedChat, Failure> {
         self.check_variables(chat)?;
-        self.capabilities.check(&chat.messages)?;
-        let plain = Escaper::default().chat(chat);
+        let escaped = |escaper: Escaper| {
+            let mut chat = escaper.chat(chat);
+            self.thinking.translate(&mut chat.template_variables);
+            chat
+        };
+        let plain = escaped(Escaper::default());
         let capabilities = place_every_message(self.capabilities, &plain, |capabilities, it| {
             self.text(capabilities, it)
         })?;
@@ -108,8 +148,7 @@ impl ChatTemplate {
         // A break can sway the template's logic, so breaks stay only if they stop a token.
         let tokens = self.controls.spelt_in(&text);
         let with_breaks = |in_prompt| {
-            let broken =
-                Escaper::breaking(&self.controls, in_prompt, &self.reply_markers).chat(chat);
+            let broken = escaped(Escaper::breaking(&self.controls, in_prompt, &self.reply_markers));
             self.text(&capabilities, &broken).map(|text| (broken, text))
         };
         // The template may need a schema's key that is also part of a token's spelling.
@@ -124,10 +163,7 @@ impl ChatTemplate {
     /// For tests of templates that write no messages.
     #[cfg(test)]
     pub(super) fn render_unchecked(&self, chat: &Chat) -> Result<String, Failure> {
-        self.text(
-            &TemplateCapabilities { folding: capabilities::Folding::None, ..self.capabilities },
-            chat,
-        )
+        self.text(&TemplateCapabilities { rules: TurnRules::LENIENT, ..self.capabilities }, chat)
     }
 
     fn text(&self, capabilities: &TemplateCapabilities, chat: &Chat) -> Result<String, Failure> {
@@ -162,7 +198,7 @@ impl ChatTemplate {
     }
 
     fn check_variables(&self, chat: &Chat) -> Result<(), Failure> {
-        let globals = self.environment.globals().map(|(name, _)| name);
+        let globals = self.jinja.environment.globals().map(|(name, _)| name);
         let mut reserved = globals.chain(OWN_VARIABLES);
         match reserved.find(|&name| chat.template_variables.contains_key(name)) {
             Some(name) => {
@@ -194,33 +230,13 @@ impl ChatTemplate {
         messages: &[Message],
         opens_reply: bool,
     ) -> Result<String, Failure> {
-        run(&self.environment, capabilities, chat, messages, opens_reply).map_err(|error| {
+        self.jinja.run(capabilities, chat, messages, opens_reply).map_err(|error| {
             Failure::invalid(
                 "messages",
                 unescape(&format!("refused by the chat template: {error}")),
             )
         })
     }
-}
-
-/// Renders `messages` with the tools and the variables of `chat`.
-fn run(
-    environment: &Environment,
-    capabilities: &TemplateCapabilities,
-    chat: &Chat,
-    messages: &[Message],
-    opens_reply: bool,
-) -> Result<String, Error> {
-    // A model that is shown tools calls them, whatever it is told, so `tool_choice: none` hides
-    // them.
-    let tools = if chat.tool_choice == ToolChoice::None { &[][..] } else { &chat.tools };
-    let shown = (capabilities.writes_tools && !tools.is_empty()).then(|| turns::tools(tools));
-    let mut variables = chat.template_variables.clone();
-    variables.entry("documents").or_insert(().into());
-    variables.insert("messages".into(), turns::turns(capabilities, messages, tools).into());
-    variables.insert("tools".into(), shown.into());
-    variables.insert("add_generation_prompt".into(), opens_reply.into());
-    environment.get_template(NAME)?.render(Value::from(Serde(variables)))
 }
 
 /// The system prompt alone would not do: templates refuse it, or fold it into the user's turn.

@@ -1,8 +1,9 @@
 use serde_json::json;
 
-use crate::request::{Message, Role};
+use super::call_syntaxes::offering;
+use crate::request::{Message, Role, ToolChoice};
 use crate::text::fixtures::{EOS, byte_level, ids, model, try_model};
-use crate::text::{EncodeError, SpecialTokens};
+use crate::text::{EncodeError, ReplyShape, SpecialTokens};
 
 fn rendered(files: &[(&str, &str)]) -> String {
     model(files)
@@ -24,6 +25,29 @@ fn template_files_have_an_order() {
     ];
     let found = [0, 1, 2, 3].map(|count| rendered(&files[..count]));
     assert_eq!(found, ["<s>[user]hi[assistant]", "named", "json", "jinja"]);
+}
+
+#[test]
+fn the_template_named_tool_use_renders_the_chats_that_offer_tools() {
+    let plain = "{{ messages[0].content }}";
+    let tool_use = "[TOOL_CALLS]{{ tools[0].function.name }} {{ messages[0].content }}";
+    let list = json!({"chat_template": [
+        {"name": "default", "template": plain}, {"name": "tool_use", "template": tool_use},
+    ]});
+    let map = json!({"chat_template": {"default": plain, "tool_use": tool_use}});
+    let (list, map) = (list.to_string(), map.to_string());
+    let files =
+        [("chat_template.jinja", plain), ("additional_chat_templates/tool_use.jinja", tool_use)];
+    for files in [&[("tokenizer_config.json", &*list)][..], &[("chat_template.json", &map)], &files]
+    {
+        let model = model(files);
+        let template = model.chat_template.unwrap();
+        let (with, without) = (offering(ToolChoice::Auto), offering(ToolChoice::None));
+        assert_eq!(template.render(&with).unwrap().text, "[TOOL_CALLS]weather a");
+        assert_eq!(template.render(&without).unwrap().text, "a");
+        let shape = ReplyShape::of_chat(&model.tokenizer, &template, &with, "", false);
+        assert_eq!(shape.syntax.opener(), Some("[TOOL_CALLS]"));
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 mod call_syntaxes;
 mod control_tokens;
+mod conversations;
 mod decoding;
 mod gbnf;
 mod grammars;
@@ -8,4 +9,5 @@ mod parsing;
 mod placing;
 mod stops;
 mod templates;
+mod thinking;
 mod tool_templates;

@@ -66,7 +66,6 @@ fn a_message_that_cannot_be_placed_is_refused() {
 
 #[test]
 fn a_template_that_refuses_every_form_gives_its_own_reason() {
-    let text =
-        render("{{ raise_exception('no ' + messages[0].content + '!') }}", &chat(&[User, System]));
+    let text = render("{{ raise_exception('no ' + messages[0].content + '!') }}", &chat(&[User]));
     assert!(text.contains("no 0!"), "{text}");
 }

@@ -88,7 +88,7 @@ fn variables_reach_the_template_but_cannot_replace_its_own() {
 }
 
 #[test]
-fn what_a_template_would_leave_out_is_joined_or_refused() {
+fn what_a_template_would_leave_out_is_joined() {
     let source = "{{ messages[0].content }}|{% for m in messages[1:] if not m.role == 'system' %}\
                   {{ m.content }}{{ m.tool_calls[0] if m.tool_calls }}{% endfor %}";
     let chat =
@@ -98,8 +98,4 @@ fn what_a_template_would_leave_out_is_joined_or_refused() {
         "a\n\na|a"
     );
     assert_eq!(render(source, &chat(&[Role::User, Role::System])).unwrap(), "a\n\na|");
-    let mut two_calls = after_a_call("{}");
-    two_calls.messages[1].tool_calls.extend_from_within(..);
-    assert!(render(source, &two_calls).unwrap_err().to_string().contains("a second call"));
-    assert!(render(TEMPLATE, &two_calls).is_ok());
 }

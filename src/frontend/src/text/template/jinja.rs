@@ -1,0 +1,53 @@
+//! Runs a compiled template once.
+
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, Value};
+
+use super::call_words::TakenWords;
+use super::capabilities::TemplateCapabilities;
+use super::plain_schemas::restate;
+use super::rewriting::rewrite;
+use super::turn_rules::CallWords;
+use super::turns;
+use crate::request::{Chat, Message, ToolChoice};
+
+pub const NAME: &str = "chat_template";
+
+pub struct Jinja {
+    pub environment: Environment<'static>,
+    /// As [`super::call_words::probe_opening`] finds it.
+    pub call_opening: Option<String>,
+}
+
+impl Jinja {
+    /// Renders `messages` with the tools and the variables of `chat`.
+    pub fn run(
+        &self,
+        capabilities: &TemplateCapabilities,
+        chat: &Chat,
+        messages: &[Message],
+        opens_reply: bool,
+    ) -> Result<String, Error> {
+        // A model that is shown tools calls them, whatever it is told, so `tool_choice: none` hides
+        // them.
+        let tools = if chat.tool_choice == ToolChoice::None { &[][..] } else { &chat.tools };
+        let shown = (capabilities.writes_tools && !tools.is_empty()).then(|| {
+            turns::tools(&Vec::from_iter(tools.iter().map(|it| restate(it, capabilities.schemas))))
+        });
+        let mut messages = rewrite(capabilities, messages, tools);
+        let inserts = capabilities.rules.call_words == CallWords::Inserted;
+        let opening = self.call_opening.as_ref().filter(|_| inserts);
+        let taken = opening.map(|opening| (TakenWords::take(&mut messages), opening));
+
+        let mut variables = chat.template_variables.clone();
+        variables.entry("documents").or_insert(().into());
+        variables.insert("messages".into(), turns::turns(capabilities, &messages).into());
+        variables.insert("tools".into(), shown.into());
+        variables.insert("add_generation_prompt".into(), opens_reply.into());
+        let text = self.environment.get_template(NAME)?.render(Value::from(Serde(variables)))?;
+        Ok(match taken {
+            Some((words, opening)) => words.insert(&text, opening, capabilities.syntax),
+            None => text,
+        })
+    }
+}
