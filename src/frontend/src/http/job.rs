@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::body::JsonBody;
 use super::fields::unsupported::{self, refuse};
-use super::fields::{FormatFields, ReplyFields, ResponseFormat, SamplerFields};
+use super::fields::{
+    FormatFields, IgnoredTools, ReplyFields, ResponseFormat, SamplerFields, ThinkingFields,
+};
 use super::openapi::{Describe, describe};
-use crate::request::{Failure, Format, Prompt, ReplyOptions, Sampling, SamplingOptions};
+use crate::request::{Chat, Failure, Format, Prompt, ReplyOptions, Sampling, SamplingOptions};
 
 const MAX_PROMPTS: usize = 256;
 
@@ -15,6 +17,7 @@ pub struct Job {
     pub options: ReplyOptions,
     pub names: FieldNames,
     pub delivery: Delivery,
+    pub ignored_tools: IgnoredTools,
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,6 +49,7 @@ impl Job {
         let mut job = Self {
             prompts,
             delivery: fields.delivery()?,
+            ignored_tools: IgnoredTools::default(),
             names: FieldNames(renamed.into_iter().flatten().collect()),
             options: fields.options(body.parse()?)?,
         };
@@ -53,6 +57,14 @@ impl Job {
         for (field, format) in body.parse::<FormatFields>()?.formats()? {
             job.require_format(field, format)?;
         }
+        Ok(job)
+    }
+
+    pub fn of_chat(body: &JsonBody, chat: Chat, ignored: IgnoredTools) -> Result<Self, Failure> {
+        let mut job =
+            Self { ignored_tools: ignored, ..Self::read(body, vec![Prompt::Chat(chat)])? };
+        let budget = body.parse::<ThinkingFields>()?.budget();
+        job.options.reasoning_budget = budget.or(job.options.reasoning_budget);
         Ok(job)
     }
 

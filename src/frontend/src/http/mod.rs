@@ -30,6 +30,7 @@ use axum::extract::{FromRef, Request};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use error::ApiError;
+pub use fields::IGNORED_TOOLS_HEADER;
 
 use crate::request::Failure;
 use crate::service::{Caller, ModelRegistry};

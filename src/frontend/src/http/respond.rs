@@ -32,7 +32,7 @@ async fn answer<D: Dialect>(
     body: RawBody,
 ) -> Result<Response, ApiError> {
     let (service, (job, dialect)) = body.read(models, D::read).await?;
-    let Job { mut prompts, options, names, delivery } = job;
+    let Job { mut prompts, options, names, delivery, ignored_tools } = job;
     let replies = match D::HAS_CHOICES {
         true => service.generate_all(&caller, prompts, &options).await,
         false => {
@@ -41,13 +41,14 @@ async fn answer<D: Dialect>(
     };
     let refusal = |failure: Failure| names.translate(failure);
     let replies = replies.map_err(refusal)?;
-    match delivery {
+    let response = match delivery {
         Delivery::Whole => {
             let completed = try_join_all(replies.into_iter().map(Reply::complete)).await;
-            Ok(Json(dialect.whole(completed.map_err(refusal)?)).into_response())
+            Json(dialect.whole(completed.map_err(refusal)?)).into_response()
         }
-        Delivery::Streamed { ping } => Ok(sse::response(frames(dialect, replies, names), ping)),
-    }
+        Delivery::Streamed { ping } => sse::response(frames(dialect, replies, names), ping),
+    };
+    Ok((ignored_tools.headers(), response).into_response())
 }
 
 fn frames<D: Dialect>(

@@ -15,6 +15,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use crate::http::IGNORED_TOOLS_HEADER;
 use crate::service::Tenants;
 use crate::telemetry::{Origin, REQUEST_ID_HEADER};
 
@@ -37,7 +38,11 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
         .allow_origin(if is_any { AllowOrigin::any() } else { origins.to_vec().into() })
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([RETRY_AFTER, HeaderName::from_static(REQUEST_ID_HEADER)])
+        .expose_headers([
+            RETRY_AFTER,
+            IGNORED_TOOLS_HEADER,
+            HeaderName::from_static(REQUEST_ID_HEADER),
+        ])
 }
 
 /// Gives the request a `Caller` if it is authenticated. Each API refuses the rest in its own error

@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::http::fields::{
-    BlockSource, Text, TextOrList, append, append_line, each, not_one_of, required,
+    Source, Text, TextOrList, TextPart, append, append_line, each, not_one_of, required,
 };
-use crate::request::{Failure, MediaKind, Message, Role, ToolCall};
+use crate::request::{Failure, Message, Role, ToolCall};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a message with a role and content")]
@@ -20,10 +20,14 @@ pub struct InputMessage {
 
 #[derive(Deserialize, JsonSchema)]
 struct InputBlock {
-    /// text, image, video, thinking, redacted_thinking, tool_use or tool_result
+    /// text, image, video, document, search_result, tool_reference, thinking,
+    /// redacted_thinking, tool_use or tool_result
     r#type: String,
     text: Option<String>,
-    source: Option<BlockSource>,
+    source: Option<Source>,
+    tool_name: Option<String>,
+    title: Option<String>,
+    context: Option<String>,
     thinking: Option<String>,
     id: Option<String>,
     name: Option<String>,
@@ -72,13 +76,13 @@ impl InputMessage {
 
 impl InputBlock {
     fn convert(self, role: Role) -> Result<Message, Failure> {
-        let mut silent = Message::new(role, "");
+        let silent = Message::new(role, "");
         match (self.r#type.as_str(), role) {
-            ("text", _) => Ok(Message::new(role, required("text", self.text)?)),
-            (name @ ("image" | "video"), _) => {
-                let kind = if name == "image" { MediaKind::Image } else { MediaKind::Video };
-                silent.attach(BlockSource::attachment(self.source, kind)?);
-                Ok(silent)
+            ("text" | "image" | "video" | "document" | "search_result" | "tool_reference", _) => {
+                let Self { r#type, text, source, tool_name, title, context, content, .. } = self;
+                let rest = TextPart::default();
+                TextPart { r#type, text, source, tool_name, title, context, content, ..rest }
+                    .into_message(role)
             }
             ("thinking", Role::Assistant) => {
                 Ok(Message { reasoning: Some(required("thinking", self.thinking)?), ..silent })
@@ -104,9 +108,11 @@ impl InputBlock {
             (other, Role::Assistant) => {
                 Err(not_one_of("type", "text, thinking or tool_use", other))
             }
-            (other, Role::User) => {
-                Err(not_one_of("type", "text, image, video or tool_result", other))
-            }
+            (other, Role::User) => Err(not_one_of(
+                "type",
+                "text, image, video, document, search_result or tool_result",
+                other,
+            )),
             (other, _) => Err(not_one_of("type", "text", other)),
         }
     }

@@ -92,7 +92,7 @@ pub async fn count_tokens(
 ) -> Response {
     let counted = async {
         models.check_loaded()?;
-        let (service, chat) = body?.read(models, |body, _| read_chat(body)).await?;
+        let (service, (chat, _)) = body?.read(models, |body, _| read_chat(body)).await?;
         let input_tokens = service.count_tokens(&caller, chat).await?;
         Ok(Json(TokenCount { input_tokens }).into_response())
     };

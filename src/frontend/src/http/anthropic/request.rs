@@ -8,17 +8,21 @@ use super::conversation::{InputMessage, conversation};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, Unsupported, refuse};
 use crate::http::fields::{
-    ResponseFormat, TemplateFields, Text, each, not_one_of, required, set_reasoning_effort,
+    ANTHROPIC_TOOLS, IgnoredTools, ResponseFormat, TemplateFields, Text, ThinkingFields, each,
+    not_one_of, required, set_reasoning_effort,
 };
 use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
-use crate::request::{
-    Chat, ChatEnding, Failure, Message, Prompt, Role, Tool, ToolChoice, optional_whole,
-};
+use crate::request::{Chat, ChatEnding, Failure, Message, Role, Tool, ToolChoice};
 
-pub const CHAT_FIELDS: &[Describe] = &[describe::<MessagesFields>, describe::<TemplateFields>];
-pub const JOB_FIELDS: &[Describe] =
-    &[describe::<MessagesFields>, describe::<TemplateFields>, describe::<OutputFields>];
+pub const CHAT_FIELDS: &[Describe] =
+    &[describe::<MessagesFields>, describe::<TemplateFields>, describe::<ThinkingFields>];
+pub const JOB_FIELDS: &[Describe] = &[
+    describe::<MessagesFields>,
+    describe::<TemplateFields>,
+    describe::<ThinkingFields>,
+    describe::<OutputFields>,
+];
 
 const KEEP_ALL_THINKING: &str = r#"[{"type":"clear_thinking_20251015","keep":"all"}]"#;
 const UNSUPPORTED: Unsupported = &[
@@ -35,7 +39,6 @@ struct MessagesFields {
     messages: Option<Vec<InputMessage>>,
     tools: Option<Vec<CustomTool>>,
     tool_choice: Option<MessagesToolChoice>,
-    thinking: Option<Thinking>,
     output_config: Option<Effort>,
 }
 
@@ -57,22 +60,12 @@ struct MessagesToolChoice {
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Thinking {
-    /// enabled, adaptive or disabled
-    r#type: String,
-    /// The thinking is closed after this many tokens
-    #[serde(default, deserialize_with = "optional_whole")]
-    budget_tokens: Option<usize>,
-}
-
-#[derive(Deserialize, JsonSchema)]
 struct Effort {
     effort: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct OutputFields {
-    thinking: Option<Thinking>,
     output_config: Option<OutputConfig>,
     /// The older name of `output_config.format`
     output_format: Option<ResponseFormat>,
@@ -84,39 +77,44 @@ struct OutputConfig {
 }
 
 pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
-    let mut job = Job::read(body, vec![Prompt::Chat(read_chat(body)?)])?;
-    let OutputFields { thinking, output_config, output_format } = body.parse()?;
-    let budget = thinking.and_then(|thinking| thinking.budget_tokens);
-    job.options.reasoning_budget = budget.or(job.options.reasoning_budget);
+    let (chat, ignored) = read_chat(body)?;
+    let mut job = Job::of_chat(body, chat, ignored)?;
+    let OutputFields { output_config, output_format } = body.parse()?;
     job.options.without_logprobs = true;
     job.require_format_in("output_config.format", output_config.and_then(|it| it.format))?;
     job.require_format_in("output_format", output_format)?;
     Ok(job)
 }
 
-pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
+pub fn read_chat(body: &JsonBody) -> Result<(Chat, IgnoredTools), Failure> {
     refuse(body, UNSUPPORTED)?;
     refuse(body, unsupported::IN_CHATS)?;
-    let MessagesFields { system, messages, tools, tool_choice, thinking, output_config } =
-        body.parse()?;
+    let MessagesFields { system, messages, tools, tool_choice, output_config } = body.parse()?;
     let system = system.map(|text| text.join("system")).transpose()?.filter(|it| !it.is_empty());
     let mut turns = Vec::from_iter(system.map(|text| Message::new(Role::System, text)));
     turns.extend(conversation(required("messages", messages)?)?);
 
-    let mut chat = body.parse::<TemplateFields>()?.chat(turns)?;
+    let mut chat = TemplateFields::chat(body, turns)?;
     let last = chat.messages.last();
     if last.is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()) {
         chat.ending = ChatEnding::LastWords;
     }
-    chat.tools = each("tools", tools.unwrap_or_default(), CustomTool::convert)?;
+    let mut ignored = IgnoredTools::default();
+    let tools = each("tools", tools.unwrap_or_default(), |tool| {
+        let is_hosted = ignored.note(tool.r#type.as_deref(), ANTHROPIC_TOOLS);
+        (!is_hosted).then(|| tool.convert()).transpose()
+    })?;
+    chat.tools = tools.into_iter().flatten().collect();
     tool_choice.map_or(Ok(()), |choice| choice.apply(&mut chat))?;
-    thinking.map_or(Ok(()), |thinking| thinking.apply(&mut chat))?;
-    set_reasoning_effort(&mut chat, output_config.and_then(|config| config.effort));
-    Ok(chat)
+    set_reasoning_effort(
+        &mut chat.template_variables,
+        output_config.and_then(|config| config.effort),
+    );
+    Ok((chat, ignored))
 }
 
 impl CustomTool {
-    /// Any other type is one of Anthropic's built-in tools.
+    /// Any other type is a tool whose schema only Anthropic's models know.
     fn convert(self) -> Result<Tool, Failure> {
         let Self { r#type, name, description, input_schema, strict } = self;
         if let Some(other) = r#type.filter(|it| it != "custom") {
@@ -137,23 +135,6 @@ impl MessagesToolChoice {
             "tool" => ToolChoice::Named(required("tool_choice.name", self.name)?),
             other => return Err(not_one_of("tool_choice.type", "auto, any, tool or none", other)),
         };
-        Ok(())
-    }
-}
-
-impl Thinking {
-    fn apply(self, chat: &mut Chat) -> Result<(), Failure> {
-        let is_enabled = match self.r#type.as_str() {
-            "enabled" | "adaptive" => true,
-            "disabled" => false,
-            other => {
-                return Err(not_one_of("thinking.type", "enabled, adaptive or disabled", other));
-            }
-        };
-        chat.template_variables.entry("enable_thinking").or_insert(is_enabled.into());
-        if let Some(budget) = self.budget_tokens {
-            chat.template_variables.entry("thinking_budget").or_insert(budget.into());
-        }
         Ok(())
     }
 }

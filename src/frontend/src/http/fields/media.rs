@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{inside, not_one_of, required};
+use super::{Text, inside, not_one_of, required};
 use crate::request::{Attachment, Failure, MediaKind, MediaSource};
 
 /// Chat completions nest the URL in an object, and the Responses API does not.
@@ -22,8 +22,10 @@ pub enum Link {
 #[derive(Deserialize, JsonSchema)]
 pub struct BlockSource {
     /// base64 or url
-    r#type: String,
-    data: Option<String>,
+    pub(super) r#type: String,
+    pub(super) data: Option<String>,
+    /// The blocks of a document
+    pub(super) content: Option<Text>,
     url: Option<String>,
 }
 
@@ -52,7 +54,7 @@ impl Link {
 
 impl BlockSource {
     pub fn attachment(source: Option<Self>, kind: MediaKind) -> Result<Attachment, Failure> {
-        let Self { r#type, data, url } = required("source", source)?;
+        let Self { r#type, data, url, .. } = required("source", source)?;
         let url = match r#type.as_str() {
             "base64" => required("data", data).map(|data| format!("data:;base64,{data}")),
             "url" => required("url", url),

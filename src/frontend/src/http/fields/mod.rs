@@ -1,21 +1,25 @@
 //! Request fields that several APIs take, and the means to read the rest.
 
+mod billing_line;
 mod format;
+mod hosted_tools;
 mod media;
 mod reply;
 mod samplers;
 mod template;
 mod text;
 mod text_or_list;
+mod thinking;
 pub mod unsupported;
 
 pub use format::{FormatFields, ResponseFormat};
-pub use media::BlockSource;
+pub use hosted_tools::{ANTHROPIC_TOOLS, IGNORED_TOOLS_HEADER, IgnoredTools, OPENAI_TOOLS};
 pub use reply::ReplyFields;
 pub use samplers::{SAMPLER_ORDER, SamplerFields};
-pub use template::{TemplateFields, set_reasoning_effort};
-pub use text::{Text, append, append_line};
+pub use template::TemplateFields;
+pub use text::{Source, Text, TextPart, append, append_line};
 pub use text_or_list::TextOrList;
+pub use thinking::{ThinkingFields, set_reasoning_effort};
 
 use crate::request::Failure;
 

@@ -4,14 +4,17 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::ThinkingFields;
+use super::billing_line::remove_billing_lines;
+use crate::http::body::JsonBody;
 use crate::request::{Chat, ChatEnding, Failure, Message};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TemplateFields {
     /// Variables for the chat template, such as `enable_thinking`
     chat_template_kwargs: Option<Map<String, Value>>,
-    /// A variable for the chat template; `none` sets `enable_thinking` to false instead
-    reasoning_effort: Option<String>,
+    /// A variable for the chat template
+    verbosity: Option<String>,
     /// False ends the prompt after the last message
     add_generation_prompt: Option<bool>,
     /// The reply continues the last message
@@ -22,15 +25,20 @@ pub struct TemplateFields {
 
 impl TemplateFields {
     /// Builds a chat without tools.
-    pub fn chat(self, messages: Vec<Message>) -> Result<Chat, Failure> {
+    pub fn chat(body: &JsonBody, mut messages: Vec<Message>) -> Result<Chat, Failure> {
+        let fields: Self = body.parse()?;
+        remove_billing_lines(&mut messages);
         let mut chat = Chat {
             messages,
-            ending: self.ending()?,
-            single_call: self.parallel_tool_calls == Some(false),
-            template_variables: self.chat_template_kwargs.unwrap_or_default(),
+            ending: fields.ending()?,
+            single_call: fields.parallel_tool_calls == Some(false),
+            template_variables: fields.chat_template_kwargs.unwrap_or_default(),
             ..Chat::default()
         };
-        set_reasoning_effort(&mut chat, self.reasoning_effort);
+        if let Some(verbosity) = fields.verbosity {
+            chat.template_variables.entry("verbosity").or_insert(verbosity.into());
+        }
+        body.parse::<ThinkingFields>()?.apply(&mut chat.template_variables)?;
         Ok(chat)
     }
 
@@ -45,15 +53,4 @@ impl TemplateFields {
             _ => Ok(ChatEnding::ReplyHeader),
         }
     }
-}
-
-/// Passes the effort to the template, unless `chat_template_kwargs` sets it. Templates know `none`
-/// by another name, or not at all.
-pub fn set_reasoning_effort(chat: &mut Chat, effort: Option<String>) {
-    let (variable, value) = match effort.as_deref() {
-        None | Some("") => return,
-        Some("none") => ("enable_thinking", false.into()),
-        Some(effort) => ("reasoning_effort", effort.into()),
-    };
-    chat.template_variables.entry(variable).or_insert(value);
 }

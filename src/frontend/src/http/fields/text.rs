@@ -5,32 +5,47 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::media::{BlockSource, Link};
-use super::{TextOrList, each, required};
+use super::{TextOrList, each, inside, not_one_of, required};
 use crate::request::{Attachment, Failure, MediaKind, Message, Role};
 
 pub type Text = TextOrList<Vec<TextPart>>;
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct TextPart {
     /// text, image_url or video_url; or another API's name for one of them
-    r#type: String,
-    text: Option<String>,
-    refusal: Option<String>,
-    image_url: Option<Link>,
-    video_url: Option<Link>,
+    pub r#type: String,
+    pub text: Option<String>,
+    pub refusal: Option<String>,
+    pub image_url: Option<Link>,
+    pub video_url: Option<Link>,
     /// llama-server's name for video_url
-    input_video: Option<Link>,
+    pub input_video: Option<Link>,
     /// low shrinks an image to about 512 by 512 pixels
-    detail: Option<String>,
-    source: Option<BlockSource>,
+    pub detail: Option<String>,
+    pub source: Option<Source>,
+    /// The tool that a tool_reference names
+    pub tool_name: Option<String>,
+    /// Of a document or a search_result
+    pub title: Option<String>,
+    /// A note on a document
+    pub context: Option<String>,
+    /// The text of a search_result
+    pub content: Option<Text>,
     #[schemars(skip)]
-    fps: Option<IgnoredAny>,
+    pub fps: Option<IgnoredAny>,
     #[schemars(skip)]
-    nframes: Option<IgnoredAny>,
+    pub nframes: Option<IgnoredAny>,
     #[schemars(skip)]
-    min_pixels: Option<IgnoredAny>,
+    pub min_pixels: Option<IgnoredAny>,
     #[schemars(skip)]
-    max_pixels: Option<IgnoredAny>,
+    pub max_pixels: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be an object with a type, or the origin of a search result")]
+pub enum Source {
+    Block(BlockSource),
+    Origin(String),
 }
 
 enum Part {
@@ -69,6 +84,15 @@ impl Text {
 }
 
 impl TextPart {
+    pub fn into_message(self, role: Role) -> Result<Message, Failure> {
+        let mut message = Message::new(role, "");
+        match self.convert()? {
+            Part::Words(words) => message.content = words,
+            Part::Media(attachment) => message.attach(attachment),
+        }
+        Ok(message)
+    }
+
     fn convert(self) -> Result<Part, Failure> {
         use MediaKind::{Image, Video};
         let sizes = [
@@ -83,6 +107,15 @@ impl TextPart {
         let linked = |kind, field, link| {
             Link::attachment(required(field, link)?, kind, self.detail).map(Part::Media)
         };
+        let (source, origin) = match self.source {
+            Some(Source::Block(source)) => (Some(source), None),
+            Some(Source::Origin(origin)) => (None, Some(origin)),
+            None => (None, None),
+        };
+        let titled = |note: Option<String>, text: String| {
+            let lines = [self.title, note, Some(text)].into_iter().flatten();
+            Part::Words(Vec::from_iter(lines).join("\n"))
+        };
         match self.r#type.as_str() {
             "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
                 required("text", self.text).map(Part::Words)
@@ -92,13 +125,29 @@ impl TextPart {
             "video_url" | "input_video" => {
                 linked(Video, "video_url", self.video_url.or(self.input_video))
             }
-            "image" => BlockSource::attachment(self.source, Image).map(Part::Media),
-            "video" => BlockSource::attachment(self.source, Video).map(Part::Media),
+            "image" => BlockSource::attachment(source, Image).map(Part::Media),
+            "video" => BlockSource::attachment(source, Video).map(Part::Media),
+            "tool_reference" => required("tool_name", self.tool_name).map(Part::Words),
+            "search_result" => {
+                Ok(titled(origin, required("content", self.content)?.join("content")?))
+            }
+            "document" => {
+                let text = document_text(required("source", source)?);
+                Ok(titled(self.context, text.map_err(|failure| inside("source", failure))?))
+            }
             other => Err(Failure::invalid(
                 "type",
                 format!("only text, image and video parts are supported, not {other}"),
             )),
         }
+    }
+}
+
+fn document_text(source: BlockSource) -> Result<String, Failure> {
+    match source.r#type.as_str() {
+        "text" => required("data", source.data),
+        "content" => required("content", source.content)?.join("content"),
+        other => Err(not_one_of("type", "text or content", other)),
     }
 }
 

@@ -49,7 +49,6 @@ pub const IN_CHATS: Unsupported = &[
     (&["chat_template", "web_search_options"], &[]),
     (&["functions", "documents"], &["[]"]),
     (&["function_call"], &[r#""none""#, r#""auto""#]),
-    (&["verbosity"], &[r#""medium""#]),
     (&["reasoning_format"], &[r#""auto""#, r#""deepseek""#]),
 ];
 

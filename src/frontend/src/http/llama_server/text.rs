@@ -88,7 +88,7 @@ pub async fn apply_template(
     State(models): State<Arc<ModelRegistry>>,
     body: RawBody,
 ) -> Result<Json<Rendered>, ApiError> {
-    let (service, chat) = body.read(models, |body, _| read_chat(body)).await?;
+    let (service, (chat, _)) = body.read(models, |body, _| read_chat(body)).await?;
     let prompt = service.render(chat).await?;
     Ok(Json(Rendered { prompt }))
 }

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::choices::{CompletionKind, StreamFields};
 use super::conversation::{ConversationFields, read_chat};
 use crate::http::body::JsonBody;
-use crate::http::fields::TemplateFields;
+use crate::http::fields::{TemplateFields, ThinkingFields};
 use crate::http::job::Job;
 use crate::http::logprobs::{Position, positions};
 use crate::http::openapi::{Describe, describe};
-use crate::request::{CallDelta, Failure, Output, Prompt, TokenLogprobs, optional_whole};
+use crate::request::{CallDelta, Failure, Output, TokenLogprobs, optional_whole};
 use crate::service::Service;
 
 const ROLE: &str = "assistant";
@@ -31,6 +31,7 @@ impl CompletionKind for ChatCompletion {
     const FIELDS: &[Describe] = &[
         describe::<ConversationFields>,
         describe::<TemplateFields>,
+        describe::<ThinkingFields>,
         describe::<LogprobsFields>,
         describe::<StreamFields>,
     ];
@@ -39,7 +40,8 @@ impl CompletionKind for ChatCompletion {
     type Delta = ChatDelta;
 
     fn read(body: &JsonBody, _: &Service) -> Result<(Job, Self), Failure> {
-        let mut job = Job::read(body, vec![Prompt::Chat(read_chat(body)?)])?;
+        let (chat, ignored) = read_chat(body)?;
+        let mut job = Job::of_chat(body, chat, ignored)?;
         let LogprobsFields { logprobs, top_logprobs } = body.parse()?;
         match logprobs.or(top_logprobs.map(|count| count > 0)) {
             Some(true) => job.report_logprobs("top_logprobs", top_logprobs.unwrap_or(0))?,

@@ -7,23 +7,30 @@ use serde::de::IgnoredAny;
 use super::tools::{Arguments, ChatTool, WireToolChoice};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, refuse};
-use crate::http::fields::{TemplateFields, Text, each, inside, required};
+use crate::http::fields::{
+    IgnoredTools, TemplateFields, Text, ThinkingFields, each, inside, required,
+};
 use crate::http::openapi::{Describe, describe};
 use crate::request::{Chat, Failure, Message, Role, ToolCall};
 
-pub const CHAT_FIELDS: &[Describe] = &[describe::<ConversationFields>, describe::<TemplateFields>];
+pub const CHAT_FIELDS: &[Describe] =
+    &[describe::<ConversationFields>, describe::<TemplateFields>, describe::<ThinkingFields>];
 
-pub fn read_chat(body: &JsonBody) -> Result<Chat, Failure> {
+pub fn read_chat(body: &JsonBody) -> Result<(Chat, IgnoredTools), Failure> {
     refuse(body, unsupported::IN_CHATS)?;
     refuse(body, unsupported::SYSTEM)?;
     let ConversationFields { messages, tools, tool_choice } = body.parse()?;
     let messages = required("messages", messages)?.into_iter().enumerate();
     let messages = messages.map(|(at, message)| message.convert(at)).collect::<Result<_, _>>()?;
-    Ok(Chat {
-        tools: each("tools", tools.unwrap_or_default(), ChatTool::convert)?,
-        tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
-        ..body.parse::<TemplateFields>()?.chat(messages)?
-    })
+    let mut ignored = IgnoredTools::default();
+    let tools = each("tools", tools.unwrap_or_default(), |tool| tool.convert(&mut ignored))?;
+    let tool_choice = tool_choice.map(|choice| choice.convert(|_, name| name)).transpose()?;
+    let chat = Chat {
+        tools: tools.into_iter().flatten().collect(),
+        tool_choice: tool_choice.unwrap_or_default(),
+        ..TemplateFields::chat(body, messages)?
+    };
+    Ok((chat, ignored))
 }
 
 #[derive(Deserialize, JsonSchema)]

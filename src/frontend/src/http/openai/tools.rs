@@ -1,10 +1,10 @@
-//! Function tools. A chat completion nests a function's fields; a response has them flat.
+//! The tools of a chat completion, and the forms of a choice and of arguments that responses share.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::http::fields::{inside, not_one_of, required};
+use crate::http::fields::{IgnoredTools, OPENAI_TOOLS, inside, not_one_of, required};
 use crate::request::{Failure, Tool, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
@@ -14,7 +14,7 @@ pub struct ChatTool {
 }
 
 #[derive(Deserialize, JsonSchema)]
-pub struct FunctionTool {
+struct FunctionTool {
     r#type: Option<String>,
     name: Option<String>,
     description: Option<String>,
@@ -25,14 +25,19 @@ pub struct FunctionTool {
 }
 
 impl ChatTool {
-    pub fn convert(self) -> Result<Tool, Failure> {
+    /// `None` for a hosted tool.
+    pub fn convert(self, ignored: &mut IgnoredTools) -> Result<Option<Tool>, Failure> {
+        if ignored.note(self.r#type.as_deref(), OPENAI_TOOLS) {
+            return Ok(None);
+        }
         only_functions("type", self.r#type)?;
-        required("function", self.function)?.convert().map_err(|it| inside("function", it))
+        let tool = required("function", self.function)?.convert();
+        tool.map(Some).map_err(|it| inside("function", it))
     }
 }
 
 impl FunctionTool {
-    pub fn convert(self) -> Result<Tool, Failure> {
+    fn convert(self) -> Result<Tool, Failure> {
         let Self { r#type, name, description, parameters, strict } = self;
         only_functions("type", r#type)?;
         let name = required("name", name)?;
@@ -44,7 +49,12 @@ impl FunctionTool {
 #[serde(untagged, expecting = "must be auto, none, required or an object that names a function")]
 pub enum WireToolChoice {
     Mode(String),
-    Named { r#type: Option<String>, name: Option<String>, function: Option<FunctionName> },
+    Named {
+        r#type: Option<String>,
+        namespace: Option<String>,
+        name: Option<String>,
+        function: Option<FunctionName>,
+    },
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -53,7 +63,11 @@ pub struct FunctionName {
 }
 
 impl WireToolChoice {
-    pub fn convert(self) -> Result<ToolChoice, Failure> {
+    /// `offered` gives the name that the model knows a tool by, from its namespace and its name.
+    pub fn convert(
+        self,
+        offered: impl FnOnce(Option<String>, String) -> String,
+    ) -> Result<ToolChoice, Failure> {
         match self {
             Self::Mode(mode) => match mode.as_str() {
                 "auto" => Ok(ToolChoice::Auto),
@@ -61,11 +75,11 @@ impl WireToolChoice {
                 "required" => Ok(ToolChoice::Required),
                 other => Err(not_one_of("tool_choice", "auto, none or required", other)),
             },
-            Self::Named { r#type, name, function } => {
-                only_functions("tool_choice.type", r#type)?;
+            Self::Named { r#type, namespace, name, function } => {
+                only_functions("tool_choice.type", r#type.filter(|it| it != "custom"))?;
                 let name = function.map(|function| function.name).or(name);
                 let unnamed = || Failure::invalid("tool_choice", "must name a function");
-                name.map(ToolChoice::Named).ok_or_else(unnamed)
+                name.map(|name| ToolChoice::Named(offered(namespace, name))).ok_or_else(unnamed)
             }
         }
     }

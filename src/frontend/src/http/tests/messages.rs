@@ -126,10 +126,12 @@ async fn errors_have_anthropics_shape_wherever_they_arise() {
 #[tokio::test]
 async fn a_bad_or_unsupported_field_is_named() {
     let saying = |block| json!({"messages": [{"role": "user", "content": [block]}]});
+    let pdf = json!({"type": "document", "source": {"type": "base64", "data": ""}});
     let image = json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "image"}]});
     let cases = [
         (saying(json!({"type": "image"})), "messages[0].content[0].source"),
-        (saying(json!({"type": "document"})), "messages[0].content[0].type"),
+        (saying(json!({"type": "audio"})), "messages[0].content[0].type"),
+        (saying(pdf), "messages[0].content[0].source.type"),
         (saying(json!({"type": "tool_use"})), "messages[0].content[0].type"),
         (saying(image), "messages[0].content[0].content[0].source"),
         (json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "tools[0].type"),

@@ -1,3 +1,4 @@
+mod agents;
 mod choices;
 mod clients;
 mod endings;

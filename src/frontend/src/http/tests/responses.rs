@@ -102,7 +102,7 @@ async fn what_needs_state_or_other_tools_is_named() {
         (json!({"background": true}), "background"),
         (json!({"truncation": "auto"}), "truncation"),
         (json!({"include": ["message.output_text.logprobs"]}), "include"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "functoin"}]}), "tools[0].type"),
         (json!({"input": [{"type": "item_reference", "id": "msg_1"}]}), "input[0].type"),
         (json!({"input": image}), "input[0].content[0].image_url"),
         (json!({"input": "a".repeat(200)}), "input"),

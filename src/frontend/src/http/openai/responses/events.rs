@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::output::{OutputItem, OutputPart, Response, Status};
+use super::tools::Callees;
 use crate::http::blocks::{Block, Kind};
 use crate::http::error::ErrorDetail;
 
@@ -39,6 +40,10 @@ pub enum ResponseEvent {
     TextDone { #[serde(flatten)] at: ContentIndex, text: String, logprobs: [(); 0] },
     #[serde(rename = "response.function_call_arguments.done")]
     ArgumentsDone { #[serde(flatten)] at: ContentIndex, name: String, arguments: String },
+    #[serde(rename = "response.custom_tool_call_input.delta")]
+    InputDelta { #[serde(flatten)] at: ContentIndex, delta: String },
+    #[serde(rename = "response.custom_tool_call_input.done")]
+    InputDone { #[serde(flatten)] at: ContentIndex, input: String },
     #[serde(rename = "response.content_part.done")]
     PartDone { #[serde(flatten)] at: ContentIndex, part: OutputPart },
     #[serde(rename = "response.output_item.done")]
@@ -75,30 +80,39 @@ impl ResponseEvent {
     }
 }
 
-pub fn opened(item_id: String, block: Block) -> Vec<ResponseEvent> {
-    let item = OutputItem::new(item_id.clone(), &block, Status::InProgress);
+pub fn opened(item_id: String, block: Block, callees: &Callees) -> Vec<ResponseEvent> {
+    let item = OutputItem::new(item_id.clone(), &block, Status::InProgress, callees);
     let at = ContentIndex::new(item_id, &block);
     let part = OutputPart::of(&block).map(|part| ResponseEvent::PartAdded { at, part });
     [ResponseEvent::ItemAdded { output_index: block.index, item }].into_iter().chain(part).collect()
 }
 
-pub fn grew(item_id: String, block: Block) -> ResponseEvent {
+/// A custom tool's input is inside JSON, so it is sent when that is whole.
+pub fn grew(item_id: String, block: Block, callees: &Callees) -> Option<ResponseEvent> {
     let (at, delta) = (ContentIndex::new(item_id, &block), block.text);
     match block.kind {
-        Kind::Reasoning => ResponseEvent::ReasoningDelta { at, delta },
-        Kind::Text => ResponseEvent::TextDelta { at, delta, logprobs: [] },
-        Kind::Call { .. } => ResponseEvent::ArgumentsDelta { at, delta },
+        Kind::Reasoning => Some(ResponseEvent::ReasoningDelta { at, delta }),
+        Kind::Text => Some(ResponseEvent::TextDelta { at, delta, logprobs: [] }),
+        Kind::Call { name, .. } if callees.get(&name).is_custom => None,
+        Kind::Call { .. } => Some(ResponseEvent::ArgumentsDelta { at, delta }),
     }
 }
 
 pub fn closed(item_id: String, block: Block, item: OutputItem) -> Vec<ResponseEvent> {
     let at = ContentIndex::new(item_id, &block);
     let part = OutputPart::of(&block).map(|part| ResponseEvent::PartDone { at: at.clone(), part });
-    let Block { index: output_index, kind, text } = block;
-    let done = match kind {
-        Kind::Reasoning => ResponseEvent::ReasoningDone { at, text },
-        Kind::Text => ResponseEvent::TextDone { at, text, logprobs: [] },
-        Kind::Call { name, .. } => ResponseEvent::ArgumentsDone { at, name, arguments: text },
+    let Block { index: output_index, text, .. } = block;
+    let mut events = match &item {
+        OutputItem::Reasoning { .. } => vec![ResponseEvent::ReasoningDone { at, text }],
+        OutputItem::Message { .. } => vec![ResponseEvent::TextDone { at, text, logprobs: [] }],
+        OutputItem::FunctionCall { call, .. } => {
+            vec![ResponseEvent::ArgumentsDone { at, name: call.name.clone(), arguments: text }]
+        }
+        OutputItem::CustomToolCall { input, .. } => vec![
+            ResponseEvent::InputDelta { at: at.clone(), delta: input.clone() },
+            ResponseEvent::InputDone { at, input: input.clone() },
+        ],
     };
-    [done].into_iter().chain(part).chain([ResponseEvent::ItemDone { output_index, item }]).collect()
+    events.extend(part.into_iter().chain([ResponseEvent::ItemDone { output_index, item }]));
+    events
 }

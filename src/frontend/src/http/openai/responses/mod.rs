@@ -4,31 +4,35 @@ mod events;
 mod input;
 mod output;
 mod request;
+mod tools;
 
 use events::{Numbered, ResponseEvent};
 use output::{OutputItem, Response, Status};
 use request::{ResponseFields, read_job};
+use tools::Callees;
 
-use crate::http::blocks::{Blocks, Change, Kind};
+use crate::http::blocks::{Blocks, Change};
 use crate::http::body::JsonBody;
 use crate::http::dialect::Dialect;
 use crate::http::error::{ApiError, ErrorBody};
-use crate::http::fields::TemplateFields;
+use crate::http::fields::{TemplateFields, ThinkingFields};
 use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
 use crate::http::sse::{self, Frame};
-use crate::request::{Completion, Ending, Failure, FinishReason, Output, ToolCall, Usage};
+use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
 use crate::service::Service;
 
 pub struct Responses {
     /// Holds the items that have closed.
     response: Response,
     blocks: Blocks,
+    callees: Callees,
     events_sent: usize,
 }
 
 impl Dialect for Responses {
-    const FIELDS: &[Describe] = &[describe::<ResponseFields>, describe::<TemplateFields>];
+    const FIELDS: &[Describe] =
+        &[describe::<ResponseFields>, describe::<TemplateFields>, describe::<ThinkingFields>];
     const HAS_CHOICES: bool = false;
 
     type Whole = Response;
@@ -36,9 +40,9 @@ impl Dialect for Responses {
     type Error = ErrorBody;
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
-        let job = read_job(body)?;
+        let (job, callees) = read_job(body)?;
         let response = Response::new(service.name_for(&job.options), body.parse()?);
-        Ok((job, Self { response, blocks: Blocks::default(), events_sent: 0 }))
+        Ok((job, Self { response, blocks: Blocks::default(), callees, events_sent: 0 }))
     }
 
     /// Takes the same steps as a stream, and keeps only the result.
@@ -88,14 +92,15 @@ impl Responses {
 
     fn apply(&mut self, change: Change, closes_as: Status) -> Vec<ResponseEvent> {
         match change {
-            Change::Opened(block) => events::opened(self.response.item_id(&block), block),
-            Change::Grew(block) => vec![events::grew(self.response.item_id(&block), block)],
+            Change::Opened(block) => {
+                events::opened(self.response.item_id(&block), block, &self.callees)
+            }
+            Change::Grew(block) => {
+                Vec::from_iter(events::grew(self.response.item_id(&block), block, &self.callees))
+            }
             Change::Closed(block) => {
                 let id = self.response.item_id(&block);
-                let is_broken = matches!(block.kind, Kind::Call { .. })
-                    && ToolCall::parse_arguments(&block.text).is_none();
-                let status = if is_broken { Status::Incomplete } else { closes_as };
-                let item = OutputItem::new(id.clone(), &block, status);
+                let item = OutputItem::new(id.clone(), &block, closes_as, &self.callees);
                 self.response.output.push(item.clone());
                 events::closed(id, block, item)
             }

@@ -4,11 +4,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::tools::{Callee, Callees, ToolName, custom_input};
 use crate::http::blocks::{Block, Kind};
 use crate::http::error::ErrorDetail;
 use crate::http::openai::choices::PromptDetails;
 use crate::http::{new_id, unix_time};
-use crate::request::{Ending, FinishReason};
+use crate::request::{Ending, FinishReason, ToolCall};
 
 const ID_PREFIX: &str = "resp_";
 
@@ -125,9 +126,38 @@ impl Response {
 #[derive(Clone, Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum OutputItem {
-    Reasoning { id: String, status: Status, summary: [(); 0], content: Vec<OutputPart> },
-    Message { id: String, status: Status, role: &'static str, content: Vec<OutputPart> },
-    FunctionCall { id: String, status: Status, call_id: String, name: String, arguments: String },
+    Reasoning {
+        id: String,
+        status: Status,
+        summary: [(); 0],
+        content: Vec<OutputPart>,
+    },
+    Message {
+        id: String,
+        status: Status,
+        role: &'static str,
+        content: Vec<OutputPart>,
+    },
+    FunctionCall {
+        #[serde(flatten)]
+        call: CallHead,
+        arguments: String,
+    },
+    CustomToolCall {
+        #[serde(flatten)]
+        call: CallHead,
+        input: String,
+    },
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct CallHead {
+    id: String,
+    status: Status,
+    call_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    namespace: Option<String>,
+    pub name: String,
 }
 
 #[derive(Clone, Serialize, JsonSchema)]
@@ -139,14 +169,25 @@ pub enum OutputPart {
 
 impl OutputItem {
     /// An item that is in progress has no parts yet: an event adds its part.
-    pub fn new(id: String, block: &Block, status: Status) -> Self {
+    pub fn new(id: String, block: &Block, status: Status, callees: &Callees) -> Self {
         let part = OutputPart::of(block).filter(|_| status != Status::InProgress);
         let content = Vec::from_iter(part);
         match block.kind.clone() {
             Kind::Reasoning => Self::Reasoning { id, status, summary: [], content },
             Kind::Text => Self::Message { id, status, role: "assistant", content },
             Kind::Call { id: call_id, name } => {
-                Self::FunctionCall { id, status, call_id, name, arguments: block.text.clone() }
+                let Callee { tool: ToolName { namespace, name }, is_custom } = callees.get(&name);
+                let text = block.text.clone();
+                let input = is_custom.then(|| custom_input(&text)).flatten();
+                let is_whole =
+                    input.is_some() || !is_custom && ToolCall::parse_arguments(&text).is_some();
+                let is_broken = !is_whole && status != Status::InProgress;
+                let status = if is_broken { Status::Incomplete } else { status };
+                let call = CallHead { id, status, call_id, namespace, name };
+                match is_custom {
+                    true => Self::CustomToolCall { call, input: input.unwrap_or(text) },
+                    false => Self::FunctionCall { call, arguments: text },
+                }
             }
         }
     }

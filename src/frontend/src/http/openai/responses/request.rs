@@ -3,22 +3,20 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::input::{InputItem, conversation};
+use super::input::{InputItem, conversation, take_additional_tools};
+use super::tools::{Callees, ResponseTool, ToolList, ToolName};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, Unsupported, refuse};
-use crate::http::fields::{
-    ResponseFormat, TemplateFields, TextOrList, each, required, set_reasoning_effort,
-};
+use crate::http::fields::{ResponseFormat, TemplateFields, TextOrList, required};
 use crate::http::job::Job;
-use crate::http::openai::tools::{FunctionTool, WireToolChoice};
-use crate::request::{Chat, Failure, Prompt};
+use crate::http::openai::tools::WireToolChoice;
+use crate::request::{Chat, Failure};
 
 const UNSUPPORTED: Unsupported = &[
     (&["previous_response_id", "conversation", "prompt"], &[]),
     (&["background"], &["false"]),
     (&["truncation"], &[r#""disabled""#]),
     (&["context_management"], &["[]"]),
-    (&["text.verbosity"], &[r#""medium""#]),
     (&["top_logprobs"], &["0"]),
 ];
 
@@ -30,43 +28,45 @@ pub struct ResponseFields {
     input: Option<TextOrList<Vec<InputItem>>>,
     /// A system message to put first
     instructions: Option<String>,
-    tools: Option<Vec<FunctionTool>>,
+    tools: Option<Vec<ResponseTool>>,
     tool_choice: Option<WireToolChoice>,
     text: Option<TextOptions>,
-    reasoning: Option<ReasoningOptions>,
     include: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct TextOptions {
     format: Option<ResponseFormat>,
+    /// A variable for the chat template
+    verbosity: Option<String>,
 }
 
-#[derive(Deserialize, JsonSchema)]
-struct ReasoningOptions {
-    effort: Option<String>,
-}
-
-pub fn read_job(body: &JsonBody) -> Result<Job, Failure> {
+pub fn read_job(body: &JsonBody) -> Result<(Job, Callees), Failure> {
     refuse(body, UNSUPPORTED)?;
     refuse(body, unsupported::IN_CHATS)?;
     refuse(body, unsupported::SYSTEM)?;
-    let ResponseFields { input, instructions, tools, tool_choice, text, reasoning, include } =
-        body.parse()?;
+    let ResponseFields { input, instructions, tools, tool_choice, text, include } = body.parse()?;
     if include.iter().flatten().any(|extra| extra == LOGPROBS) {
         return Err(Failure::invalid("include", format!("{LOGPROBS} is not supported")));
     }
-    let messages = conversation(instructions, required("input", input)?)?;
+    let (mut input, mut list) = (required("input", input)?, ToolList::default());
+    list.add(tools.unwrap_or_default())?;
+    take_additional_tools(&mut input, &mut list)?;
+    let ignored = std::mem::take(&mut list.ignored);
+    let (tools, callees) = list.offer();
+    let offered = |namespace, name| callees.offered_name(ToolName { namespace, name });
     let mut chat = Chat {
-        tools: each("tools", tools.unwrap_or_default(), FunctionTool::convert)?,
-        tool_choice: tool_choice.map(WireToolChoice::convert).transpose()?.unwrap_or_default(),
-        ..body.parse::<TemplateFields>()?.chat(messages)?
+        tools,
+        tool_choice: tool_choice.map(|it| it.convert(offered)).transpose()?.unwrap_or_default(),
+        ..TemplateFields::chat(body, conversation(instructions, input, &callees)?)?
     };
-    set_reasoning_effort(&mut chat, reasoning.and_then(|reasoning| reasoning.effort));
+    if let Some(verbosity) = text.as_ref().and_then(|text| text.verbosity.as_deref()) {
+        chat.template_variables.entry("verbosity").or_insert(verbosity.into());
+    }
 
-    let mut job = Job::read(body, vec![Prompt::Chat(chat)])?;
+    let mut job = Job::of_chat(body, chat, ignored)?;
     job.names.rename("messages", "input");
     job.options.without_logprobs = true;
     job.require_format_in("text.format", text.and_then(|text| text.format))?;
-    Ok(job)
+    Ok((job, callees))
 }
