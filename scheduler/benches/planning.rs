@@ -33,6 +33,7 @@ fn main() {
                 prefix_cache: true,
                 max_num_seqs: RUNNING,
                 max_batch_tokens: 2_048,
+                max_background_tokens: 32,
                 max_waiting: waiting,
                 max_sequence_tokens: 4_096,
             };
@@ -101,6 +102,7 @@ impl Server {
         prompt.resize(128 + index * 37 % 768, index as u32);
         let submission = Submission {
             share: Share::default(),
+            class: Default::default(),
             priority: 0,
             seq: SeqId(index as u64),
             tenant: TenantId((index % self.tenants) as u32),

@@ -9,13 +9,16 @@ use crate::sequence::{Demand, Sequence};
 /// share to short ones.
 const PARTS: usize = 4;
 
+/// The sequences that get a row, each with its number of tokens.
+pub type Grants<'a> = Vec<(&'a mut Sequence, usize)>;
+
 /// How many tokens each sequence computes, in the order of the rows. `running` is oldest first.
 pub fn divide<'a>(
     budget: usize,
     step: u64,
-    running: impl ExactSizeIterator<Item = &'a mut Sequence>,
-) -> Vec<(&'a mut Sequence, usize)> {
-    let count = running.len();
+    running: impl Iterator<Item = &'a mut Sequence>,
+) -> Grants<'a> {
+    let count = running.size_hint().0;
     let mut decoding = Vec::with_capacity(count);
     let mut prefilling = BTreeMap::<TenantId, Vec<Claim>>::new();
     for sequence in running {

@@ -14,6 +14,8 @@ pub struct SchedulerConfig {
     pub max_num_seqs: usize,
     /// The token budget of one step. May be below `max_num_seqs`.
     pub max_batch_tokens: usize,
+    /// The token budget of a step that has only background rows. At most `max_batch_tokens` apply.
+    pub max_background_tokens: usize,
     /// A submission that cannot start is refused when this many sequences wait, unless its tenant
     /// has less than an equal share of the queue. May be zero.
     pub max_waiting: usize,
@@ -80,6 +82,7 @@ impl SchedulerConfig {
             ("state_slots", self.state_slots),
             ("max_num_seqs", Some(self.max_num_seqs)),
             ("max_batch_tokens", Some(self.max_batch_tokens)),
+            ("max_background_tokens", Some(self.max_background_tokens)),
             ("max_sequence_tokens", Some(self.max_sequence_tokens)),
         ];
         let pool_sizes = (self.pools.iter())

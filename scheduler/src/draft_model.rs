@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 
 use crate::cache::{Pool, common_prefix};
 use crate::{
-    BLOCK_TOKENS, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove, TokenId,
+    BLOCK_TOKENS, BlockId, BlockTable, Input, Plan, Row, SeqId, SlotId, StateMove, TenantId,
+    TokenId,
 };
 
 #[derive(Debug)]
@@ -116,11 +117,15 @@ impl DraftScheduler {
         if missing > self.blocks.available() || lacks_slots {
             return false;
         }
-        sequence
-            .blocks
-            .extend((0..missing).map(|_| self.blocks.take(drop).expect("there is room")));
+        sequence.blocks.extend(
+            (0..missing)
+                .map(|_| self.blocks.take(TenantId::default(), drop).expect("there is room")),
+        );
         if needs_slots {
-            sequence.slots = Some([(); _].map(|()| self.slots.take(drop).expect("there is room")));
+            sequence.slots = Some(
+                [(); _]
+                    .map(|()| self.slots.take(TenantId::default(), drop).expect("there is room")),
+            );
         }
         true
     }

@@ -40,9 +40,9 @@ pub use draft_model::{DraftRequest, DraftScheduler};
 pub use scheduler::{Decoding, Scheduler, StepForecast};
 pub use slabserve_core::{
     AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Grid, Input, MEDIA_BIT,
-    Media, MediaKey, MediaSpan, Outcome, Plan, Row, SeqId, SlotId, StateMove, TenantId, TokenId,
-    Variant, VisionChunk, VisionPlan,
+    Media, MediaKey, MediaSpan, Plan, Row, SeqId, SlotId, StateMove, TenantId, TokenId, Variant,
+    VisionChunk, VisionPlan,
 };
 pub use stats::{Cell, PoolMap, SchedulerStats};
-pub use submission::{End, Progress, Refusal, Share, Submission};
+pub use submission::{End, Outcome, Progress, Refusal, ServiceClass, Share, Submission};
 pub use vision::VisionConfig;

@@ -3,9 +3,10 @@
 //! Service is a weighted virtual token counter for each tenant, as in arXiv 2401.00588.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut};
 
 use crate::sequence::{Arrival, Sequence};
-use crate::{Refusal, Share, TenantId};
+use crate::{Refusal, ServiceClass, Share, TenantId};
 
 /// A generated token uses one of `max_num_seqs` for a whole step, so it costs more than a
 /// prompt token.
@@ -15,7 +16,59 @@ const GENERATED_TOKEN_COST: f64 = 2.0;
 type Service = u128;
 const SERVICE_A_TOKEN: f64 = (1 << 20) as f64;
 
-/// No operation scans: each is logarithmic in the number of tenants and of waiting sequences.
+/// Each class has its own queue and counters, so background work never counts against a tenant's
+/// foreground work.
+#[derive(Debug, Default)]
+pub struct Queues(pub [FairQueue; 2]);
+
+impl Index<ServiceClass> for Queues {
+    type Output = FairQueue;
+
+    fn index(&self, class: ServiceClass) -> &FairQueue {
+        &self.0[class as usize]
+    }
+}
+
+impl IndexMut<ServiceClass> for Queues {
+    fn index_mut(&mut self, class: ServiceClass) -> &mut FairQueue {
+        &mut self.0[class as usize]
+    }
+}
+
+impl Queues {
+    pub fn set_share(&mut self, tenant: TenantId, share: Share) {
+        assert!(share.weight > 0.0 && share.max_running > 0, "{share:?} allows nothing");
+        self.0.iter_mut().for_each(|queue| queue.update(tenant, |account| account.share = share));
+    }
+
+    /// Whether the tenant is below its `max_running`, which counts both classes.
+    pub fn may_run(&self, tenant: TenantId) -> bool {
+        let running: usize = self.0.iter().map(|queue| queue.running_of(tenant)).sum();
+        running < self.0[0].accounts[&tenant].share.max_running
+    }
+
+    /// Checks that `tenant` may keep all its waiting sequences. Each class may have `limit` of them.
+    /// A tenant may always use an equal share of that, or one flood would get everyone refused.
+    pub fn check_length(
+        &self,
+        tenant: TenantId,
+        class: ServiceClass,
+        limit: usize,
+    ) -> Result<(), Refusal> {
+        let (queue, of_tenant) =
+            (&self[class], |it: &FairQueue| it.accounts[&tenant].waiting.len());
+        let max_waiting = queue.accounts[&tenant].share.max_waiting;
+        if self.0.iter().map(of_tenant).sum::<usize>() > max_waiting {
+            Err(Refusal::TenantQueueFull { limit: max_waiting })
+        } else if queue.len > limit && of_tenant(queue) > limit.div_ceil(queue.tenants_waiting) {
+            Err(Refusal::QueueFull { limit })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Admission never scans: it is logarithmic in the number of tenants and of waiting sequences.
 #[derive(Debug, Default)]
 pub struct FairQueue {
     accounts: BTreeMap<TenantId, Account>,
@@ -26,6 +79,7 @@ pub struct FairQueue {
     /// an idle server runs up no debt.
     floor: Service,
     len: usize,
+    running: usize,
     tenants_waiting: usize,
 }
 
@@ -62,31 +116,31 @@ impl FairQueue {
         self.accounts[&tenant].served
     }
 
-    pub fn may_run(&self, tenant: TenantId) -> bool {
-        self.accounts[&tenant].may_run()
+    pub fn weight(&self, tenant: TenantId) -> f64 {
+        self.accounts[&tenant].share.weight
+    }
+
+    /// How many sequences of this class are running or following.
+    pub fn running(&self) -> usize {
+        self.running
+    }
+
+    pub fn running_of(&self, tenant: TenantId) -> usize {
+        self.accounts[&tenant].running
     }
 
     pub fn front(&self) -> Option<Arrival> {
-        let (_, tenant) = self.backlogged.first()?;
-        self.accounts[tenant].waiting.first().map(|key| key.arrival)
+        self.front_of(|_| true)
     }
 
-    /// Checks that `tenant` may keep all its waiting sequences. It may always use an equal share of
-    /// `limit`, or one tenant's flood would get everyone else refused.
-    pub fn check_length(&self, tenant: TenantId, limit: usize) -> Result<(), Refusal> {
-        let Account { share, waiting, .. } = &self.accounts[&tenant];
-        if waiting.len() > share.max_waiting {
-            Err(Refusal::TenantQueueFull { limit: share.max_waiting })
-        } else if self.len > limit && waiting.len() > limit.div_ceil(self.tenants_waiting) {
-            Err(Refusal::QueueFull { limit })
-        } else {
-            Ok(())
-        }
+    /// The next sequence of the least-served tenant that has nothing running.
+    pub fn front_of_shut_out(&self) -> Option<Arrival> {
+        self.front_of(|account| account.running == 0)
     }
 
-    pub fn set_share(&mut self, tenant: TenantId, share: Share) {
-        assert!(share.weight > 0.0 && share.max_running > 0, "{share:?} allows nothing");
-        self.update(tenant, |account| account.share = share);
+    fn front_of(&self, is_wanted: impl Fn(&Account) -> bool) -> Option<Arrival> {
+        let mut accounts = self.backlogged.iter().map(|(_, tenant)| &self.accounts[tenant]);
+        accounts.find(|account| is_wanted(account))?.waiting.first().map(|key| key.arrival)
     }
 
     pub fn push(&mut self, sequence: &Sequence) {
@@ -109,10 +163,11 @@ impl FairQueue {
     /// so that tenants take turns when several are admitted at once. Replaces any earlier estimate.
     pub fn admit(&mut self, sequence: &mut Sequence, skipped: usize) {
         self.remove(sequence);
+        self.running += 1;
         self.floor = self.floor.max(self.served(sequence.tenant()));
         self.update(sequence.tenant(), |account| {
             account.running += 1;
-            if sequence.prompt_charge.cached_tokens.is_none() {
+            if !sequence.has_started() {
                 let charge = account.cost((sequence.prompt().len() - skipped) as f64);
                 let refund = std::mem::replace(&mut sequence.prompt_charge.charged, charge);
                 account.served = account.served - refund + charge;
@@ -121,6 +176,7 @@ impl FairQueue {
     }
 
     pub fn stop_running(&mut self, sequence: &Sequence) {
+        self.running -= 1;
         self.update(sequence.tenant(), |account| account.running -= 1);
     }
 
@@ -162,6 +218,6 @@ impl Account {
 impl QueueKey {
     fn of(sequence: &Sequence) -> Self {
         let Sequence { priority, arrival, .. } = *sequence;
-        Self { is_new: sequence.prompt_charge.cached_tokens.is_none(), priority, arrival }
+        Self { is_new: !sequence.has_started(), priority, arrival }
     }
 }

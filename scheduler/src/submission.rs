@@ -1,6 +1,6 @@
 //! The requests that a caller submits, and the progress that the scheduler reports.
 
-use crate::{AdapterId, CacheScope, MediaSpan, SeqId, TenantId, TokenId};
+use crate::{AdapterId, CacheScope, MediaSpan, Row, SeqId, TenantId, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -8,6 +8,7 @@ pub struct Submission {
     pub tenant: TenantId,
     /// The tenant's weight and limits. They replace those of its earlier submissions.
     pub share: Share,
+    pub class: ServiceClass,
     /// Orders one tenant's waiting sequences: the lowest goes first.
     pub priority: i32,
     pub prompt: Vec<TokenId>,
@@ -32,6 +33,14 @@ pub struct Share {
     /// The most sequences that the tenant may run at once. At least 1.
     pub max_running: usize,
     pub max_waiting: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ServiceClass {
+    #[default]
+    Foreground,
+    /// Uses only what foreground work leaves.
+    Background,
 }
 
 impl Default for Share {
@@ -71,4 +80,26 @@ pub enum End {
     Length,
     /// The sequence's row came back as [`Outcome::Failed`](crate::Outcome::Failed).
     Failed,
+}
+
+/// What came of sampling at one position of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Token(TokenId),
+    /// A token that ends the sequence.
+    Stop(TokenId),
+    /// A token after which the sequence is [paused](crate::Scheduler::pause). It ends a draft.
+    Paused(TokenId),
+    /// The row was planned before its sequence was paused, and could not be sampled.
+    Discarded,
+    /// The row's logits were not finite, so nothing that it computed can be trusted.
+    Failed,
+}
+
+impl Outcome {
+    /// Whether this outcome, at position `index` of the row's sampling, accepts the draft token
+    /// there. Only then does the row have a further outcome, so a draft never changes a reply.
+    pub fn accepts_draft(self, row: &Row, index: usize) -> bool {
+        row.input.draft().get(index).is_some_and(|&token| self == Self::Token(token))
+    }
 }

@@ -60,6 +60,7 @@ impl EngineArgs {
         Ok(EngineConfig {
             max_num_seqs: self.parallel.unwrap_or(profile.max_num_seqs),
             max_batch_tokens: self.batch_size.unwrap_or(profile.max_batch_tokens),
+            max_background_tokens: profile.max_background_tokens,
             max_sequence_tokens: Some(self.ctx_size).filter(|&tokens| tokens > 0),
             overlap: profile.overlap,
             pad_batches: profile.pad_batches,

@@ -40,6 +40,7 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
     let request = Request {
         tenant,
         share: Default::default(),
+        class: Default::default(),
         priority: 0,
         cache_scope: [0; 32],
         adapter: None,

@@ -27,6 +27,7 @@ mod isolation;
 mod kv;
 mod llama_flags;
 mod logging;
+mod neighbours;
 mod operations;
 mod pools;
 mod quantized;

@@ -181,7 +181,7 @@ async fn sighup_reads_the_file_again_unless_it_is_bad() {
 }
 
 #[tokio::test]
-async fn a_request_behind_200_of_another_tenants_runs_next() {
+async fn a_request_behind_200_of_another_tenants_runs_at_once() {
     let (_model, daemon) = serve(&format!("--parallel 2 --max-queue 200 {ROOM_FOR_ENDLESS}")).await;
     let open = async |key| daemon.grpc().generate_stream(keyed(key, endless(prompt(9, 0)))).await;
     let mut flood = Vec::new();
@@ -190,10 +190,9 @@ async fn a_request_behind_200_of_another_tenants_runs_next() {
     }
     assert_eq!(open("sk-heavy").await.unwrap_err().code(), Code::ResourceExhausted);
     let mut late = open("sk-light").await.unwrap().into_inner();
-    // No request here ends by itself, so this is the only time that a waiting request can start.
-    drop(flood.remove(0));
+    // No request here ends by itself, so one of the flood has to be preempted and join the queue.
     assert_eq!(late.next().await.unwrap().unwrap().token_ids.len(), 1);
-    assert_eq!(daemon.metrics().await.waiting(), 200);
+    assert_eq!(daemon.metrics().await.waiting(), 201);
 }
 
 #[tokio::test]

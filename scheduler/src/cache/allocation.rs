@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::tree::NodeId;
-use super::{CacheManager, CacheNamespace, Hit, Segment};
-use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, SlotId, StateMove};
+use super::{CacheManager, CacheNamespace, Hit, ReleasedBlocks, Segment};
+use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, SlotId, StateMove, TenantId};
 
 /// A sequence's blocks and slot. The default holds nothing. In the methods, `ahead` is always the
 /// range of positions that are yet to be planned.
 #[derive(Debug, Default)]
 pub struct Allocation {
+    tenant: TenantId,
     /// The block table in each KV pool.
     pub(super) tables: Vec<BlockTable>,
     /// The slot with the state at the start of `ahead`. It may be a snapshot that others hold too.
@@ -27,14 +28,17 @@ impl Allocation {
     /// Allocates from a cache hit up to position `end`. There must be room for
     /// [`CacheManager::needs`], and fewer allocations than slots.
     pub fn new(cache: &mut CacheManager, namespace: CacheNamespace, hit: &Hit, end: usize) -> Self {
-        let mut allocation = Self::default();
+        let mut allocation = Self { tenant: namespace.tenant, ..Self::default() };
         // Hold the hit first, because everything after this may evict.
         allocation.hold_hit(cache, hit);
         allocation.start_publishing(cache, namespace, hit);
 
         if cache.slots.is_some() && allocation.slot.is_none() {
-            allocation.slot =
-                Some(cache.take_slot().expect("there is a slot for each running sequence"));
+            allocation.slot = Some(
+                cache
+                    .take_slot(namespace.tenant)
+                    .expect("there is a slot for each running sequence"),
+            );
         }
         let whole_blocks = hit.tokens / BLOCK_TOKENS;
         allocation.grow(cache, &(hit.tokens..end));
@@ -51,7 +55,7 @@ impl Allocation {
             let sink_block = cache.listed(pool, cache.sink_node(pool, first, &hit.nodes)).next();
             for &block in blocks.iter().chain(&sink_block) {
                 cache.pools[pool].blocks.hold(block);
-                cache.pools[pool].touch(block, Segment::Protected);
+                cache.pools[pool].blocks.touch(block, Segment::Protected);
             }
             self.tables.push(BlockTable { first, blocks, sink_block });
         }
@@ -68,7 +72,7 @@ impl Allocation {
             let from = *table.block_mut(index);
             // If there is no other block, this evicts `from` itself, which needs no copy.
             cache.pools[pool].blocks.release(from);
-            let to = cache.take_block(pool);
+            let to = cache.take_block(pool, self.tenant);
             if to != from {
                 cache.pools[pool].blocks.hold(from);
                 self.copies.push(BlockCopy { pool, from, to });
@@ -88,7 +92,7 @@ impl Allocation {
 
     fn grow_table(&mut self, cache: &mut CacheManager, pool: usize, ahead: &Range<usize>) {
         let count = self.missing(cache, pool, ahead).min(cache.pools[pool].blocks.available());
-        self.tables[pool].blocks.extend((0..count).map(|_| cache.take_block(pool)));
+        self.tables[pool].blocks.extend((0..count).map(|_| cache.take_block(pool, self.tenant)));
     }
 
     fn missing(&self, cache: &CacheManager, pool: usize, ahead: &Range<usize>) -> usize {
@@ -102,7 +106,7 @@ impl Allocation {
         let Some(from) = self.slot else { return true };
         // A private slot comes straight back, and so does a snapshot if it is the next to go.
         cache.slots().release(from);
-        let to = cache.take_slot();
+        let to = cache.take_slot(self.tenant);
         if to != Some(from) {
             cache.slots().hold(from);
             self.source_slot = to.and(Some(from));
@@ -150,6 +154,19 @@ impl Allocation {
                 table.first += left_window;
                 // Grow now, or a new sequence could be admitted to blocks that this one needs.
                 self.grow_table(cache, pool, ahead);
+            }
+        }
+    }
+
+    /// Counts the blocks that [`Self::release`] would make available.
+    pub fn count_released(&self, cache: &CacheManager, released: &mut ReleasedBlocks) {
+        released.freed.resize(cache.pools.len(), 0);
+        for (pool, table) in self.tables.iter().enumerate() {
+            for &block in table.sink_block.iter().chain(&table.blocks) {
+                let holds = released.holds.entry((pool, block)).or_default();
+                *holds += 1;
+                released.freed[pool] +=
+                    usize::from(*holds == cache.pools[pool].blocks.holders(block));
             }
         }
     }

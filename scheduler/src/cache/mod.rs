@@ -6,20 +6,23 @@
 
 mod allocation;
 mod draft;
+mod eviction;
 mod lookup;
 mod pool;
 mod publish;
 mod tree;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 pub use allocation::Allocation;
+pub use eviction::Segment;
 pub use lookup::Hit;
-pub use pool::{Pool, Segment};
+pub use pool::Pool;
 use tree::PrefixTree;
 pub use tree::{CacheNamespace, common_prefix};
 
-use crate::{BLOCK_TOKENS, BlockId, PoolMap, SchedulerConfig, SchedulerStats, SlotId};
+use crate::{BLOCK_TOKENS, BlockId, PoolMap, SchedulerConfig, SchedulerStats, SlotId, TenantId};
 
 #[derive(Debug)]
 pub struct CacheManager {
@@ -50,6 +53,14 @@ struct KvPool {
     longest_table: usize,
 }
 
+/// What preempting some sequences would give back. A shared block comes free with its last holder.
+#[derive(Debug, Default)]
+pub struct ReleasedBlocks {
+    holds: HashMap<(usize, BlockId), usize>,
+    /// How many blocks of each pool come free.
+    freed: Vec<usize>,
+}
+
 impl CacheManager {
     pub fn new(config: &SchedulerConfig) -> Self {
         let pools = config.pools.iter().map(|pool| KvPool {
@@ -69,6 +80,12 @@ impl CacheManager {
         Self { pools: pools.collect(), slots, unreplayed: Vec::new(), tree, reuse }
     }
 
+    /// Sets the tenant's share of the pools, by which cached entries are evicted.
+    pub fn set_weight(&mut self, tenant: TenantId, weight: f64) {
+        self.pools.iter_mut().for_each(|pool| pool.blocks.set_weight(tenant, weight));
+        self.slots.iter_mut().for_each(|slots| slots.set_weight(tenant, weight));
+    }
+
     pub fn uses_snapshots(&self) -> bool {
         self.reuse == Reuse::AtSnapshots
     }
@@ -85,10 +102,21 @@ impl CacheManager {
     /// Whether each pool can give what is needed of it, and one more block to each of `growing`
     /// sequences whose table may yet get longer.
     pub fn has_room(&self, needs: &[usize], growing: usize) -> bool {
-        self.pools.iter().zip(needs).all(|(pool, need)| {
+        self.has_room_after(&ReleasedBlocks::default(), needs, growing)
+    }
+
+    /// Whether there would be such room once `released` had been given back.
+    pub fn has_room_after(
+        &self,
+        released: &ReleasedBlocks,
+        needs: &[usize],
+        growing: usize,
+    ) -> bool {
+        self.pools.iter().zip(needs).enumerate().all(|(index, (pool, need))| {
+            let freed = released.freed.get(index).copied().unwrap_or(0);
             let longest = pool.longest_table.saturating_mul(growing);
-            let spare = growing.min(longest.saturating_sub(pool.blocks.active()));
-            need + spare <= pool.blocks.available()
+            let spare = growing.min(longest.saturating_sub(pool.blocks.active() - freed));
+            need + spare <= pool.blocks.available() + freed
         })
     }
 
@@ -140,8 +168,8 @@ impl CacheManager {
     }
 
     /// Takes a block, evicting one if none is free. The caller has made sure that there is room.
-    fn take_block(&mut self, pool: usize) -> BlockId {
-        let block = self.pools[pool].blocks.take(|node| {
+    fn take_block(&mut self, pool: usize, tenant: TenantId) -> BlockId {
+        let block = self.pools[pool].blocks.take(tenant, |node| {
             self.tree.blocks_mut(node)[pool] = None;
             self.tree.prune(node);
         });
@@ -149,8 +177,8 @@ impl CacheManager {
     }
 
     /// Takes a slot, evicting a snapshot if none is free.
-    fn take_slot(&mut self) -> Option<SlotId> {
-        self.slots.as_mut()?.take(|node| {
+    fn take_slot(&mut self, tenant: TenantId) -> Option<SlotId> {
+        self.slots.as_mut()?.take(tenant, |node| {
             self.tree[node].snapshot = None;
             self.tree.prune(node);
         })
@@ -178,12 +206,5 @@ impl KvPool {
         let first = self.first_visible(positions.start);
         let most = self.longest_table - usize::from(self.has_sink_block(first));
         first..positions.end.div_ceil(BLOCK_TOKENS).min(first.saturating_add(most))
-    }
-
-    /// Records a use of a block. A window's blocks are part of a snapshot, and go in its LRU
-    /// segment. Others are evicted strictly in order of release, so leaves go before parents.
-    fn touch(&mut self, block: BlockId, segment: Segment) {
-        self.blocks
-            .touch(block, if self.window.is_some() { segment } else { Segment::Probationary });
     }
 }

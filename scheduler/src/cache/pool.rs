@@ -1,14 +1,10 @@
-//! A pool of reference-counted blocks or slots. Cached entries are evicted by segmented LRU.
+//! A pool of reference-counted blocks or slots.
 
-use std::collections::BTreeMap;
 use std::fmt::Debug;
 
+use super::eviction::{Evictor, Segment};
 use super::tree::NodeId;
-use crate::{BlockId, Cell, SlotId};
-
-/// The LRU's protected segment is evicted last while it has at most this many entries for each
-/// probationary one. Without a limit, entries that were useful once would keep new ones out.
-const PROTECTED_PER_PROBATIONARY: usize = 2;
+use crate::{BlockId, Cell, SlotId, TenantId};
 
 /// An entry is active while a sequence holds it, cached while only the tree lists it, else free.
 #[derive(Debug)]
@@ -18,10 +14,7 @@ pub struct Pool<Id> {
     entries: Vec<Entry>,
     /// A stack of the free entries that have been used. They are taken before untouched ones.
     recycled: Vec<Id>,
-    /// The two segments of the LRU, which hold the cached entries by time of release.
-    probationary: BTreeMap<u64, Id>,
-    protected: BTreeMap<u64, Id>,
-    releases: u64,
+    evictor: Evictor<Id>,
 }
 
 #[derive(Debug, Default)]
@@ -30,13 +23,18 @@ struct Entry {
     /// The tree nodes that list this entry. A block has several if snapshots lie within it.
     listed_in: Vec<NodeId>,
     released_at: u64,
-    is_protected: bool,
+    segment: Segment,
+    /// The tenant that last took the entry. No other shares it.
+    tenant: TenantId,
 }
 
 impl<Id: PoolId> Pool<Id> {
     pub fn new(capacity: usize) -> Self {
-        let (entries, recycled, probationary, protected) = Default::default();
-        Self { capacity, entries, recycled, probationary, protected, releases: 0 }
+        Self { capacity, entries: Vec::new(), recycled: Vec::new(), evictor: Evictor::default() }
+    }
+
+    pub fn set_weight(&mut self, tenant: TenantId, weight: f64) {
+        self.evictor.set_weight(tenant, weight);
     }
 
     pub fn active(&self) -> usize {
@@ -44,7 +42,7 @@ impl<Id: PoolId> Pool<Id> {
     }
 
     pub fn cached(&self) -> usize {
-        self.probationary.len() + self.protected.len()
+        self.evictor.cached()
     }
 
     pub fn free(&self) -> usize {
@@ -70,16 +68,22 @@ impl<Id: PoolId> Pool<Id> {
     }
 
     pub fn is_held(&self, id: Id) -> bool {
-        self.entries[id.index()].holders > 0
+        self.holders(id) > 0
+    }
+
+    pub fn holders(&self, id: Id) -> usize {
+        self.entries[id.index()].holders
     }
 
     /// Takes an entry to overwrite, evicting if need be. Calls `forget` for each node
     /// that lists it.
-    pub fn take(&mut self, forget: impl FnMut(NodeId)) -> Option<Id> {
-        let id = self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
+    pub fn take(&mut self, tenant: TenantId, forget: impl FnMut(NodeId)) -> Option<Id> {
+        let id =
+            self.recycled.pop().or_else(|| self.untouched()).or_else(|| self.evictor.evict())?;
         let entry = &mut self.entries[id.index()];
         entry.listed_in.drain(..).for_each(forget);
-        (entry.holders, entry.is_protected) = (1, false);
+        (entry.holders, entry.segment, entry.tenant) = (1, Segment::Probationary, tenant);
+        self.evictor.note_taken(tenant);
         Some(id)
     }
 
@@ -90,20 +94,11 @@ impl<Id: PoolId> Pool<Id> {
         })
     }
 
-    fn evict(&mut self) -> Option<Id> {
-        let too_many_protected =
-            self.protected.len() > PROTECTED_PER_PROBATIONARY * self.probationary.len();
-        let queue = if too_many_protected { &mut self.protected } else { &mut self.probationary };
-        queue.pop_first().map(|(_, id)| id)
-    }
-
     /// Adds a holder to an entry that is active or cached.
     pub fn hold(&mut self, id: Id) {
         let entry = &mut self.entries[id.index()];
         if entry.holders == 0 {
-            let queue =
-                if entry.is_protected { &mut self.protected } else { &mut self.probationary };
-            queue.remove(&entry.released_at).unwrap_or_else(|| panic!("{id:?} is free"));
+            self.evictor.remove(entry.tenant, entry.segment, entry.released_at);
         }
         entry.holders += 1;
     }
@@ -117,12 +112,9 @@ impl<Id: PoolId> Pool<Id> {
         }
         if entry.listed_in.is_empty() {
             self.recycled.push(id);
+            self.evictor.note_freed(entry.tenant);
         } else {
-            self.releases += 1;
-            entry.released_at = self.releases;
-            let queue =
-                if entry.is_protected { &mut self.protected } else { &mut self.probationary };
-            queue.insert(entry.released_at, id);
+            entry.released_at = self.evictor.insert(entry.tenant, entry.segment, id);
         }
     }
 
@@ -142,17 +134,10 @@ impl<Id: PoolId> Pool<Id> {
     /// Records a use of an active or cached entry. A protected entry stays protected until reused.
     pub fn touch(&mut self, id: Id, segment: Segment) {
         self.hold(id);
-        self.entries[id.index()].is_protected |= segment == Segment::Protected;
+        let entry = &mut self.entries[id.index()];
+        entry.segment = entry.segment.max(segment);
         self.release(id);
     }
-}
-
-/// The two segments of the segmented LRU. Probationary entries are usually evicted first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Segment {
-    Probationary,
-    /// A second sequence has used the entry, or would have if it had been cached.
-    Protected,
 }
 
 pub trait PoolId: Copy + Debug {

@@ -71,7 +71,7 @@ impl Allocation {
                 let sink_block = self.tables[pool].sink_block.map(|_| 0);
                 for index in (self.tables[pool].first..whole_blocks).chain(sink_block) {
                     let block = self.share_block(cache, pool, index);
-                    cache.pools[pool].touch(block, segment);
+                    cache.pools[pool].blocks.touch(block, segment);
                 }
             }
         }
@@ -84,7 +84,7 @@ impl Allocation {
         for (pool, table) in self.tables.iter_mut().enumerate() {
             // The sequence goes on writing this block, but only past the listed tokens.
             let listed = cache.list_block(pool, short, *table.block_mut(whole_blocks));
-            cache.pools[pool].touch(listed, segment);
+            cache.pools[pool].blocks.touch(listed, segment);
         }
         self.list_state(cache, short, segment);
         cache.tree.unpin(short);

@@ -1,9 +1,10 @@
-//! Admission and preemption: which sequences start running, and which give their memory back.
+//! Admission: which waiting sequences start running.
 
 use super::Scheduler;
-use crate::BLOCK_TOKENS;
+use crate::ServiceClass::{Background, Foreground};
 use crate::cache::{Hit, common_prefix};
 use crate::sequence::{Arrival, Sequence};
+use crate::{BLOCK_TOKENS, TenantId};
 
 /// Waiting for a leader, or cutting a chunk short, costs a step. It must save this many tokens.
 const MIN_SAVED_TOKENS: usize = BLOCK_TOKENS;
@@ -18,33 +19,6 @@ pub struct Follower {
 }
 
 impl Scheduler {
-    /// Gives each running sequence, oldest first, KV space for its newest token.
-    pub(super) fn grow_running(&mut self) {
-        let outgrown: Vec<_> = (self.running.values())
-            .filter(|sequence| sequence.is_outgrown(&self.cache))
-            .map(|sequence| sequence.arrival)
-            .collect();
-        for arrival in outgrown {
-            // This sequence may itself be preempted, to make room for it or for an older one.
-            while let Some(sequence) = self.running.get_mut(&arrival)
-                && !sequence.try_grow(&mut self.cache)
-            {
-                self.preempt_one();
-            }
-        }
-    }
-
-    /// Preempts the most-served tenant's last sequence, by priority and then by age. The oldest
-    /// running sequence is never preempted.
-    fn preempt_one(&mut self) {
-        let victim = (self.running.values().skip(1))
-            .max_by_key(|it| (self.waiting.served(it.tenant()), it.priority, it.arrival))
-            .expect("a sequence that runs alone fits the pools")
-            .arrival;
-        self.send_back(victim);
-        self.totals.preemptions += 1;
-    }
-
     pub(super) fn restart_as_long(&mut self, arrival: Arrival) {
         if self.running.contains_key(&arrival) {
             self.send_back(arrival);
@@ -52,22 +26,54 @@ impl Scheduler {
         self.parked.get_mut(&arrival).expect("it is parked").become_long();
     }
 
-    fn send_back(&mut self, arrival: Arrival) {
+    pub(super) fn send_back(&mut self, arrival: Arrival) {
         let mut sequence = self.running.remove(&arrival).expect("it is running");
         sequence.stop_running(&mut self.cache);
-        self.waiting.stop_running(&sequence);
+        self.waiting[sequence.class].stop_running(&sequence);
         self.enqueue(sequence);
     }
 
     /// Admits in queue order until a sequence does not fit. If smaller ones could pass that
     /// sequence, it might starve.
+    ///
+    /// Each admission leaves a spare block for every running sequence. Otherwise the next of them
+    /// to grow would preempt the newcomer, and its prefill would be computed for nothing.
     pub(super) fn admit_waiting(&mut self) {
         self.wake_followers();
-        // Without a spare block for each running sequence, the next of them to grow would preempt
-        // the newcomer, and its prefill would be computed for nothing.
-        while let Some(arrival) = self.waiting.front()
-            && self.try_admit(arrival, self.running.len())
-        {}
+        self.update_background_turn();
+        while self.admit_next() {}
+    }
+
+    fn admit_next(&mut self) -> bool {
+        let Some(front) = self.front() else { return false };
+        let sequence = &self.parked[&front];
+        if self.is_yielding(sequence) {
+            return self.try_admit(front, self.running.len());
+        }
+        let is_foreground = sequence.class == Foreground;
+        if self.admit_over_background(front) || is_foreground && self.admit_by_share(front) {
+            return true;
+        }
+        // A tenant with nothing running does not wait behind one that already has something.
+        let shut_out = self.waiting[Foreground].front_of_shut_out().filter(|&it| it != front);
+        shut_out.is_some_and(|it| self.admit_over_background(it) || self.admit_by_share(it))
+    }
+
+    /// The waiting sequence that is to be admitted next.
+    pub(super) fn front(&self) -> Option<Arrival> {
+        let may_run = |arrival: &Arrival| self.may_run(self.parked[arrival].tenant());
+        let turn = self.background.current().filter(|it| self.is_waiting(*it) && may_run(it));
+        let background =
+            self.waiting[Background].front().filter(|_| !self.has_foreground_running());
+        turn.or(self.waiting[Foreground].front()).or(background)
+    }
+
+    pub(super) fn is_waiting(&self, arrival: Arrival) -> bool {
+        self.parked.contains_key(&arrival) && !self.following.contains_key(&arrival)
+    }
+
+    pub(super) fn may_run(&self, tenant: TenantId) -> bool {
+        self.waiting.may_run(tenant)
     }
 
     /// Readmits, ahead of the queue, the followers whose leader has computed their prefix
@@ -79,17 +85,24 @@ impl Scheduler {
             })
             .collect();
         for (arrival, _) in woken {
-            self.waiting.stop_running(&self.parked[&arrival]);
-            self.waiting.push(&self.parked[&arrival]);
-            self.try_admit(arrival, 0);
+            self.requeue_follower(arrival);
+            if !self.sits_out(&self.parked[&arrival]) {
+                self.try_admit(arrival, 0);
+            }
         }
+    }
+
+    pub(super) fn requeue_follower(&mut self, arrival: Arrival) {
+        let sequence = &self.parked[&arrival];
+        self.waiting[sequence.class].stop_running(sequence);
+        self.waiting[sequence.class].push(sequence);
     }
 
     /// Admits a waiting sequence, if that leaves room for `growing` others to grow.
     pub(super) fn try_admit(&mut self, arrival: Arrival, growing: usize) -> bool {
         let sequence = &self.parked[&arrival];
         let may_run = self.running.len() + self.following.len() < self.config.max_num_seqs()
-            && self.waiting.may_run(sequence.tenant());
+            && self.may_run(sequence.tenant());
         if !may_run || !self.cache.has_room(&sequence.last_needs, growing) {
             return false;
         }
@@ -118,6 +131,7 @@ impl Scheduler {
             .filter(|leader| leader.will_publish(leader.prompt().len()))
             .filter(|leader| leader.prompt().get(hit.tokens..least) == Some(lacking))
             .filter(|leader| leader.namespace == sequence.namespace)
+            .filter(|leader| leader.class == Foreground || self.is_yielding(sequence))
             .filter_map(|leader| {
                 let shared = common_prefix(leader.prompt(), sequence.skippable());
                 let until = self.cache.reusable(shared);
@@ -131,17 +145,17 @@ impl Scheduler {
         let leader = self.running.get_mut(&follower.leader).expect("a leader is running");
         leader.snapshots.add_branch_point(follower.until);
         let sequence = self.parked.get_mut(&arrival).expect("a follower is parked");
-        self.waiting.admit(sequence, follower.until);
+        self.waiting[sequence.class].admit(sequence, follower.until);
         sequence.last_needs.clear();
         self.following.insert(arrival, follower);
     }
 
     fn start(&mut self, arrival: Arrival, hit: &Hit) {
         let mut sequence = self.unpark(arrival);
-        self.waiting.admit(&mut sequence, hit.tokens);
+        self.waiting[sequence.class].admit(&mut sequence, hit.tokens);
         // A preempted sequence finds its own blocks, which count as neither a hit nor a
         // branch point.
-        if sequence.prompt_charge.cached_tokens.is_none() {
+        if !sequence.has_started() {
             sequence.prompt_charge.cached_tokens = Some(hit.tokens);
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;
             self.totals.cache_hit_tokens += hit.tokens as u64;

@@ -27,7 +27,7 @@ pub struct Decoding {
 impl Scheduler {
     pub fn forecast(&self) -> StepForecast {
         let mut forecast = StepForecast::default();
-        for sequence in self.running.values() {
+        for sequence in self.running.values().filter(|sequence| !self.sits_out(sequence)) {
             match sequence.demand() {
                 Demand::Decode => {
                     forecast.decoding.push(Decoding {
@@ -75,7 +75,8 @@ pub(super) fn lengthen<'a>(
 
 /// Takes the outcomes of `row` from the front of `outcomes`.
 pub(super) fn take_outcomes<'a>(row: &Row, outcomes: &mut &'a [Outcome]) -> &'a [Outcome] {
-    let accepted = outcomes.iter().enumerate().take_while(|&(at, &it)| row.accepts(at, it)).count();
+    let accepted =
+        outcomes.iter().enumerate().take_while(|&(at, &it)| it.accepts_draft(row, at)).count();
     let count = usize::from(row.samples) + accepted;
     outcomes.split_off(..count).expect("each sampled token has an outcome")
 }

@@ -2,21 +2,24 @@
 //! up each plan.
 
 mod admission;
+mod background;
 mod drafts;
+mod preemption;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use admission::Follower;
+use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
 
 use crate::cache::{CacheManager, CacheNamespace};
-use crate::queue::FairQueue;
+use crate::queue::{FairQueue, Queues};
 use crate::sequence::{Arrival, Sequence};
 use crate::snapshots::Snapshots;
 use crate::vision::VisionScheduler;
 use crate::{
     ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats, SeqId,
-    Submission, TokenId, VisionConfig, VisionPlan, budget,
+    ServiceClass, Submission, TokenId, VisionConfig, VisionPlan,
 };
 
 #[derive(Debug)]
@@ -29,7 +32,8 @@ pub struct Scheduler {
     /// The sequences that hold no memory. Each is either in `following` or in `waiting`.
     parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
-    waiting: FairQueue,
+    waiting: Queues,
+    background: BackgroundTurns,
     cache: CacheManager,
     vision: VisionScheduler,
     short_context: Option<usize>,
@@ -54,7 +58,8 @@ impl Scheduler {
             running: BTreeMap::new(),
             parked: HashMap::new(),
             following: BTreeMap::new(),
-            waiting: FairQueue::default(),
+            waiting: Queues::default(),
+            background: BackgroundTurns::default(),
             cache: CacheManager::new(&config),
             vision: VisionScheduler::new(VisionConfig::default()),
             short_context: None,
@@ -105,14 +110,31 @@ impl Scheduler {
         let arrival = Arrival(self.submissions);
         self.submissions += 1;
         assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
-        let (tenant, is_unopposed) = (submission.tenant, self.waiting.front().is_none());
-        self.waiting.set_share(tenant, submission.share);
+        let Submission { tenant, share, class, .. } = submission;
+        let must_yield = class == ServiceClass::Background && self.has_foreground_running();
+        let is_unopposed = self.front().is_none() && !must_yield;
+        self.waiting.set_share(tenant, share);
+        self.cache.set_weight(tenant, share.weight);
         self.enqueue(Sequence::new(submission, arrival, limit, self.short_context, snapshots));
 
-        if is_unopposed && self.try_admit(arrival, 0) {
+        if !(is_unopposed && self.try_admit(arrival, 0)) {
+            self.admit_waiting();
+        }
+        if !self.is_waiting(arrival) {
             return Ok(());
         }
-        self.waiting.check_length(tenant, self.config.max_waiting).inspect_err(|_| self.cancel(seq))
+        let checked = self.waiting.check_length(tenant, class, self.config.max_waiting);
+        checked.inspect_err(|_| self.cancel(seq))
+    }
+
+    /// Keeps a sequence out of every plan until it is resumed, for a caller that cannot yet sample
+    /// for it. The sequence keeps its memory. An unknown sequence is ignored.
+    pub fn pause(&mut self, seq: SeqId) {
+        self.sequence_mut(seq).into_iter().for_each(|sequence| sequence.is_paused = true);
+    }
+
+    pub fn resume(&mut self, seq: SeqId) {
+        self.sequence_mut(seq).into_iter().for_each(|sequence| sequence.is_paused = false);
     }
 
     /// Forgets a sequence and leaves what it computed to the cache. Nothing more is reported for
@@ -120,19 +142,27 @@ impl Scheduler {
     pub fn cancel(&mut self, seq: SeqId) {
         let Some(arrival) = self.arrivals.remove(&seq) else { return };
         if let Some(mut sequence) = self.running.remove(&arrival) {
-            self.waiting.stop_running(&sequence);
+            self.waiting[sequence.class].stop_running(&sequence);
             return sequence.stop_running(&mut self.cache);
         }
         let sequence = self.unpark(arrival);
         match self.following.remove(&arrival) {
-            Some(_) => self.waiting.stop_running(&sequence),
-            None => self.waiting.remove(&sequence),
+            Some(_) => self.waiting[sequence.class].stop_running(&sequence),
+            None => self.waiting[sequence.class].remove(&sequence),
         }
     }
 
     /// Plans the vision encoder's work before the next plan, which may use what this finishes.
     pub fn plan_vision(&mut self) -> VisionPlan {
-        self.vision.plan(self.running.values_mut(), self.config.max_batch_tokens)
+        let (has_foreground, turn) = (self.has_foreground_running(), self.background.current());
+        let stepping = self.running.values_mut().filter_map(|sequence| {
+            let is_yielding =
+                sequence.class == ServiceClass::Background && turn != Some(sequence.arrival);
+            // The images of a sequence that sits out may be evicted.
+            sequence.encoded = 0;
+            (!(has_foreground && is_yielding)).then_some(sequence)
+        });
+        self.vision.plan(stepping, self.config.max_batch_tokens)
     }
 
     /// Plans the next step, or returns `None` if nothing can run before another commit, submission
@@ -145,8 +175,14 @@ impl Scheduler {
         self.grow_running();
         self.admit_waiting();
 
-        let mut grants =
-            budget::divide(self.config.max_batch_tokens, step, self.running.values_mut());
+        let SchedulerConfig { max_batch_tokens, max_background_tokens, .. } = self.config;
+        let budgets = (max_batch_tokens, max_background_tokens.min(max_batch_tokens));
+        let (has_foreground, running) = (self.has_foreground_running(), self.running.values_mut());
+        let (budget, mut grants) = if has_foreground {
+            (budgets.0, self.background.divide_foreground(budgets, step, running))
+        } else {
+            (budgets.1, self.background.divide_alone(budgets.1, step, running))
+        };
         let mut rows = Vec::with_capacity(grants.len());
         grants.retain_mut(|(sequence, tokens)| {
             let Some(row) = sequence.next_row(&mut self.cache, *tokens, step) else {
@@ -155,8 +191,7 @@ impl Scheduler {
             rows.push(row);
             true
         });
-        let (sequences, budget) =
-            (grants.iter_mut().map(|it| &mut *it.0), self.config.max_batch_tokens);
+        let sequences = grants.iter_mut().map(|it| &mut *it.0);
         let drafted = drafts::lengthen(&mut rows, sequences, &self.drafts, &mut self.cache, budget);
         self.drafts.clear();
         self.is_verifying = drafted > 0;
@@ -177,7 +212,7 @@ impl Scheduler {
     }
 
     /// Commits the oldest uncommitted plan. Each row that samples has one outcome, and one more for
-    /// each draft token that it [accepts](crate::Row::accepts).
+    /// each draft token that it [accepts](Outcome::accepts_draft).
     pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
         let namespaces = self.uncommitted.pop_front().expect("a plan is uncommitted");
         self.is_verifying &= !self.uncommitted.is_empty();
@@ -202,13 +237,18 @@ impl Scheduler {
             for _ in report[reported..].iter().filter(|progress| progress.token.is_some()) {
                 let shares =
                     self.cache.part_taken_by(sequence.len()) * self.config.max_num_seqs() as f64;
-                self.waiting.charge_generated_token(sequence.tenant(), shares.max(1.0));
+                self.waiting[sequence.class]
+                    .charge_generated_token(sequence.tenant(), shares.max(1.0));
             }
             if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
                 self.cancel(seq);
             } else if sequence.is_too_long_for_variant() {
                 let arrival = sequence.arrival;
                 self.restart_as_long(arrival);
+            } else if outcomes == [Outcome::Discarded] && sequence.has_computed_all() {
+                // Its newest token has to be computed again for its logits.
+                let arrival = sequence.arrival;
+                self.preempt(arrival);
             }
         }
         report
@@ -216,7 +256,8 @@ impl Scheduler {
 
     pub fn stats(&self) -> SchedulerStats {
         let running = self.running.len() + self.following.len();
-        let mut stats = SchedulerStats { running, waiting: self.waiting.len(), ..self.totals };
+        let waiting = self.waiting.0.iter().map(FairQueue::len).sum();
+        let mut stats = SchedulerStats { running, waiting, ..self.totals };
         stats.encoded_tokens = self.vision.encoded_tokens;
         self.cache.count(&mut stats);
         stats
@@ -245,8 +286,13 @@ impl Scheduler {
         self.cache.forget(namespace);
     }
 
+    fn sequence_mut(&mut self, seq: SeqId) -> Option<&mut Sequence> {
+        let arrival = self.arrivals.get(&seq)?;
+        self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival))
+    }
+
     fn enqueue(&mut self, sequence: Sequence) {
-        self.waiting.push(&sequence);
+        self.waiting[sequence.class].push(&sequence);
         self.parked.insert(sequence.arrival, sequence);
     }
 

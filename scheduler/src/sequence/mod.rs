@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use rows::Spare;
 
-use crate::cache::{Allocation, CacheManager, CacheNamespace, Hit, Segment};
+use crate::cache::{Allocation, CacheManager, CacheNamespace, Hit, ReleasedBlocks, Segment};
 use crate::queue::PromptCharge;
 use crate::snapshots::Snapshots;
-use crate::{Media, MediaSpan, SeqId, Share, Submission, TenantId, TokenId, Variant};
+use crate::{Media, MediaSpan, SeqId, ServiceClass, Share, Submission, TenantId, TokenId, Variant};
 
 #[derive(Debug)]
 pub struct Sequence {
@@ -17,7 +17,9 @@ pub struct Sequence {
     pub namespace: CacheNamespace,
     pub arrival: Arrival,
     pub share: Share,
+    pub class: ServiceClass,
     pub priority: i32,
+    pub is_paused: bool,
     /// The step of the latest row or admission. When not all fit in a step, the earliest go first.
     pub last_turn: u64,
     pub prompt_charge: PromptCharge,
@@ -40,6 +42,11 @@ pub struct Sequence {
     in_flight_tokens: usize,
     /// The number of positions that are computed once every plan so far has run.
     planned: usize,
+    /// The length at the latest admission.
+    admitted_len: usize,
+    /// Below this length no row is planned while a token is in flight, because the sequence was
+    /// lately paused and such a row might have to be discarded.
+    no_overlap_until: usize,
     allocation: Allocation,
     spare: Spare,
 }
@@ -55,7 +62,7 @@ pub enum Demand {
     Decode,
     /// `left` tokens remain of the prompt, or of what a preemption lost. One row may take `chunk`.
     Prefill { left: usize, chunk: usize },
-    /// The sequence's last row is already planned, or it waits for the vision encoder.
+    /// The sequence's last row is already planned, it is paused, or it waits for the vision encoder.
     Nothing,
 }
 
@@ -71,6 +78,7 @@ impl Sequence {
             seq,
             tenant,
             share,
+            class,
             priority,
             scope,
             mut prompt,
@@ -90,7 +98,9 @@ impl Sequence {
             namespace: CacheNamespace { tenant, scope, variant, first_token: prompt[0] },
             arrival,
             share,
+            class,
             priority,
+            is_paused: false,
             last_turn: 0,
             prompt_charge: PromptCharge::default(),
             snapshots,
@@ -104,6 +114,8 @@ impl Sequence {
             tokens: prompt,
             in_flight_tokens: 0,
             planned: 0,
+            admitted_len: 0,
+            no_overlap_until: 0,
             allocation: Allocation::default(),
             spare: Spare::default(),
         }
@@ -143,7 +155,9 @@ impl Sequence {
     }
 
     pub fn demand(&self) -> Demand {
-        if self.is_sampling_last_token() || self.planned == self.len() {
+        let awaits_token = self.in_flight_tokens > 0 && self.len() < self.no_overlap_until;
+        let is_planned = self.is_sampling_last_token() || self.planned == self.len();
+        if self.is_paused || awaits_token || is_planned {
             Demand::Nothing
         } else if self.planned >= self.prompt_len && self.planned + 1 == self.len() {
             Demand::Decode
@@ -167,7 +181,7 @@ impl Sequence {
     pub fn start_running(&mut self, cache: &mut CacheManager, hit: &Hit, step: u64) {
         self.allocation = Allocation::new(cache, self.namespace, hit, self.ahead().end);
         (self.planned, self.encoded) = (hit.tokens, 0);
-        self.last_turn = step;
+        (self.last_turn, self.admitted_len) = (step, self.len());
         self.last_needs.clear();
     }
 
@@ -187,6 +201,26 @@ impl Sequence {
     /// Switches to the long-context variant. The sequence must hold no memory.
     pub fn become_long(&mut self) {
         (self.namespace.variant.is_long, self.max_len) = (true, self.final_len);
+    }
+
+    /// Whether the sequence has ever been running.
+    pub fn has_started(&self) -> bool {
+        self.prompt_charge.cached_tokens.is_some()
+    }
+
+    /// Zero for a sequence that is not running.
+    pub fn sampled_since_admission(&self) -> usize {
+        if self.planned == 0 { 0 } else { self.len().saturating_sub(self.admitted_len) }
+    }
+
+    /// Whether even the newest committed token has been through the model.
+    pub fn has_computed_all(&self) -> bool {
+        self.planned >= self.tokens.len()
+    }
+
+    /// Counts the blocks that would come free if the sequence stopped running.
+    pub fn count_released(&self, cache: &CacheManager, released: &mut ReleasedBlocks) {
+        self.allocation.count_released(cache, released);
     }
 
     pub fn stop_publishing(&mut self, cache: &mut CacheManager) {

@@ -4,6 +4,9 @@ use super::Sequence;
 use crate::cache::{CacheManager, Segment};
 use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, End, Input, Outcome, Progress, Row, TokenId};
 
+/// For this many tokens after a pause, a sequence is not planned while its token is in flight.
+const TOKENS_WITHOUT_OVERLAP: usize = 64;
+
 /// A committed row's buffers, kept for the next row. Allocating them took a quarter of
 /// planning time.
 #[derive(Debug, Default)]
@@ -101,6 +104,10 @@ impl Sequence {
             report.extend(self.take_in(&row, None));
         }
         report.extend(outcomes.iter().filter_map(|&outcome| self.take_in(&row, Some(outcome))));
+        if let Some(Outcome::Paused(_)) = outcomes.last() {
+            self.is_paused = true;
+            self.no_overlap_until = self.tokens.len() + TOKENS_WITHOUT_OVERLAP;
+        }
         if !row.input.draft().is_empty() {
             let accepted = outcomes.len() - 1;
             self.planned += accepted;
@@ -115,7 +122,7 @@ impl Sequence {
 
     fn take_in(&mut self, row: &Row, outcome: Option<Outcome>) -> Option<Progress> {
         let (token, end) = match outcome {
-            Some(Outcome::Token(token)) => {
+            Some(Outcome::Token(token) | Outcome::Paused(token)) => {
                 (Some(token), (self.tokens.len() + 1 == self.final_len).then_some(End::Length))
             }
             Some(Outcome::Stop(token)) => (Some(token), Some(End::Stop)),
@@ -124,7 +131,7 @@ impl Sequence {
             None if row.start + row.input.token_count() == self.max_len => {
                 (None, Some(End::Length))
             }
-            None => return None,
+            Some(Outcome::Discarded) | None => return None,
         };
         // A stop token is kept too, because a row that is already in flight has fed it to
         // the model.

@@ -100,8 +100,8 @@ impl Device {
             for index in 0.. {
                 let outcome = sample(row.seq, &sequence.tokens);
                 let token = match outcome {
-                    Outcome::Token(token) | Outcome::Stop(token) => token,
-                    Outcome::Failed => 0,
+                    Outcome::Token(token) | Outcome::Stop(token) | Outcome::Paused(token) => token,
+                    Outcome::Discarded | Outcome::Failed => 0,
                 };
                 sequence.push(token, &mut self.names);
                 outcomes.push(outcome);

@@ -4,7 +4,7 @@
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{Refusal, SchedulerConfig, Share, Submission, TenantId};
 
-use crate::script::{Script, request, roomy, with_blocks};
+use crate::script::{Script, request, roomy, text, with_blocks};
 use crate::workload::Rng;
 
 fn submit_all(script: &mut Script, names: &str, prompt: usize, max_tokens: usize) {
@@ -173,4 +173,91 @@ fn a_full_queue_still_has_an_equal_part_for_another_tenant() {
     for (tenant, name) in [(0, 'F'), (1, 'c')] {
         assert_eq!(script.submit_as(tenant, name, 1, 1), Err(Refusal::QueueFull { limit: 4 }));
     }
+}
+
+#[test]
+fn a_tenant_that_holds_every_sequence_gives_a_newcomer_one_at_once() {
+    let short_of_slots = SchedulerConfig { state_slots: Some(4), ..roomy() };
+    for config in [SchedulerConfig { max_num_seqs: 4, max_waiting: 2, ..roomy() }, short_of_slots] {
+        let mut script = Script::new(config);
+        submit_all(&mut script, "ABCDEF", 1, 500);
+        script.steps(3);
+        submit_all(&mut script, "a", 1, 2);
+        assert_eq!(
+            script.steps(3),
+            ["A 3?, B 3?, C 3?, a 0?", "A 4?, B 4?, C 4?, a 1?", "A 5?, B 5?, C 5?, D 0..4?"]
+        );
+        assert_eq!(script.scheduler.stats().preemptions, 1);
+    }
+}
+
+#[test]
+fn a_tenant_that_holds_all_the_memory_gives_a_newcomer_enough_at_once() {
+    let mut script = Script::new(with_blocks(20));
+    submit_all(&mut script, "ABCD", 65, 15);
+    script.steps(2);
+    submit_all(&mut script, "a", 90, 1);
+    assert_eq!(script.steps(1), ["A 66?, B 66?, a 0..90?"]);
+}
+
+#[test]
+fn nobody_is_preempted_for_a_prompt_that_would_still_not_fit_its_share() {
+    let mut script = Script::new(with_blocks(20));
+    submit_all(&mut script, "ABCD", 65, 15);
+    script.steps(2);
+    submit_all(&mut script, "a", 250, 1);
+    script.finish();
+    assert_eq!((&*script.ended(), script.scheduler.stats().preemptions), ("ABCDa", 0));
+}
+
+#[test]
+fn two_backlogged_tenants_settle_on_their_shares_without_thrashing() {
+    for max_num_seqs in [4, 5] {
+        let mut script = Script::new(SchedulerConfig { max_num_seqs, ..roomy() });
+        submit_all(&mut script, "ABCDEFGH", 1, 2000);
+        script.steps(3);
+        submit_all(&mut script, "abcdefgh", 1, 2000);
+        let last = script.steps(1000).pop().unwrap();
+        assert_eq!(last.matches(char::is_lowercase).count(), 2, "{last}");
+        assert_eq!(script.scheduler.stats().preemptions, 2);
+    }
+}
+
+#[test]
+fn tenants_take_long_turns_when_they_outnumber_the_sequences() {
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 1, ..roomy() });
+    submit_all(&mut script, "A", 1, 2000);
+    script.steps(40);
+    submit_all(&mut script, "a", 1, 2000);
+    assert_eq!(script.steps(1), ["a 0?"]);
+    script.steps(1000);
+    assert_eq!(script.scheduler.stats().preemptions, 4);
+}
+
+/// Returns how much of its prompt the first tenant finds cached after a flood of one-off prompts.
+fn cached_after_a_flood(uses: usize, prompt_tokens: usize, flooder: u32, share: Share) -> usize {
+    let mut script = Script::new(SchedulerConfig { prefix_cache: true, ..with_blocks(100) });
+    let prompt = text(1, prompt_tokens + 1);
+    "ABC".chars().take(uses).for_each(|name| _ = script.ask(name, &prompt, 1));
+    for (name, topic) in ('a'..='l').zip(2..) {
+        let tenant = TenantId(flooder);
+        script.send(Submission { tenant, share, ..request(name, &text(topic, 320), 1) });
+        script.finish();
+    }
+    script.ask('Z', &prompt, 1)
+}
+
+#[test]
+fn a_flood_evicts_only_what_another_tenant_has_beyond_its_share() {
+    let [equal, heavy] = [weighing(1.0), weighing(3.0)];
+    assert_eq!(cached_after_a_flood(1, 40 * 16, 1, equal), 40 * 16);
+    assert_eq!(cached_after_a_flood(1, 64 * 16, 1, equal), 50 * 16);
+    assert_eq!(cached_after_a_flood(1, 40 * 16, 1, heavy), 25 * 16);
+}
+
+#[test]
+fn a_prompt_that_was_reused_outlasts_a_flood_of_one_off_prompts() {
+    assert_eq!(cached_after_a_flood(3, 64 * 16, 1, Share::default()), 64 * 16);
+    assert_eq!(cached_after_a_flood(3, 40 * 16, 0, Share::default()), 40 * 16);
+    assert_eq!(cached_after_a_flood(1, 40 * 16, 0, Share::default()), 0);
 }

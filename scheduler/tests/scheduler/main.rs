@@ -1,5 +1,6 @@
 //! The scheduler, driven through its public interface as the engine drives it.
 
+mod background;
 mod cache_pitfalls;
 mod device;
 mod drafts;

@@ -29,6 +29,7 @@ pub fn with_blocks(blocks: usize) -> SchedulerConfig {
         prefix_cache: false,
         max_num_seqs: 16,
         max_batch_tokens: 512,
+        max_background_tokens: 32,
         max_waiting: 1_000,
         max_sequence_tokens: 100_000,
     }
@@ -66,6 +67,7 @@ pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission 
     Submission {
         seq: seq(name),
         share: Share::default(),
+        class: Default::default(),
         priority: 0,
         tenant: TenantId(0),
         scope: CacheScope::default(),
@@ -135,7 +137,8 @@ impl Script {
         for row in plan.rows.iter().filter(|row| row.samples) {
             let draws =
                 (end_of(row) - row.input.draft().len()..).map(|at| Outcome::Token(at as u32));
-            let accepted = draws.clone().enumerate().take_while(|&(at, it)| row.accepts(at, it));
+            let accepted =
+                draws.clone().enumerate().take_while(|&(at, it)| it.accepts_draft(row, at));
             outcomes.extend(draws.take(accepted.count() + 1));
         }
         self.progress.extend(self.scheduler.commit(plan, &outcomes));

@@ -3,8 +3,8 @@
 use rand::RngExt;
 use rand::rngs::Xoshiro256PlusPlus;
 use slabserve_scheduler::{
-    CacheScope, End, Outcome, PoolConfig, SchedulerConfig, SeqId, Share, Submission, TenantId,
-    TokenId,
+    CacheScope, End, Outcome, PoolConfig, SchedulerConfig, SeqId, ServiceClass, Share, Submission,
+    TenantId, TokenId,
 };
 
 pub type Rng = Xoshiro256PlusPlus;
@@ -34,6 +34,7 @@ pub fn random_config(rng: &mut Rng) -> SchedulerConfig {
         prefix_cache: rng.random_bool(0.8),
         max_num_seqs: rng.random_range(1..=8),
         max_batch_tokens: pick(rng, &[1, 2, 3, 5, 8, 16, 33, 200]),
+        max_background_tokens: pick(rng, &[1, 9, 200]),
         max_waiting: rng.random_range(0..=8),
         max_sequence_tokens: rng.random_range(8..=120),
     }
@@ -70,6 +71,11 @@ impl Workload {
                 weight: pick(rng, &[1.0, 1.0, 0.1, 7.0]),
                 max_running: pick(rng, &[usize::MAX, usize::MAX, usize::MAX, 1, 2]),
                 max_waiting: pick(rng, &[usize::MAX, usize::MAX, usize::MAX, 0, 1]),
+            },
+            class: if rng.random_bool(0.2) {
+                ServiceClass::Background
+            } else {
+                ServiceClass::Foreground
             },
             priority: rng.random_range(-1..=1),
             scope: CacheScope([rng.random_range(0..2); 32]),
@@ -112,6 +118,7 @@ impl Workload {
                     end = End::Stop;
                 }
                 Outcome::Failed => end = End::Failed,
+                Outcome::Paused(_) | Outcome::Discarded => unreachable!("these never pause"),
             }
         }
         Reply { tokens: tokens.split_off(request.prompt.len()), end: Some(end) }

@@ -11,6 +11,7 @@ use crate::pipeline::Pipeline;
 use crate::requests::Requests;
 use crate::speculation::{DraftModel, DraftModelConfig, Proposer};
 use crate::warm_up::warm_up;
+use crate::workers::{SamplingWorkers, ThreadPool};
 use crate::{DeviceMemory, EngineConfig, Estimate, StatLogger, StepLoop};
 
 pub struct EngineBuilder {
@@ -53,7 +54,8 @@ impl EngineBuilder {
         if let Some(draft) = &mut draft {
             draft.allocate_cache(sizes.blocks)?;
         }
-        let requests = Requests::new(self.scheduler(sizes)?, config.queue_timeout, log);
+        let workers = SamplingWorkers::new(Box::new(ThreadPool::new()?));
+        let requests = Requests::new(self.scheduler(sizes)?, workers, config.queue_timeout, log);
         let proposer = Proposer::new(config, draft, model.vocab_size);
         Ok((StepLoop { requests, pipeline, proposer }, sizes))
     }
@@ -81,6 +83,7 @@ impl EngineBuilder {
             prefix_cache: config.cache.prefix_caching,
             max_num_seqs: config.max_num_seqs,
             max_batch_tokens: self.memory.max_batch_tokens(sizes),
+            max_background_tokens: config.max_background_tokens,
             max_waiting: config.max_queue,
             max_sequence_tokens: config.context(model),
         })?;

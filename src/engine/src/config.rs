@@ -13,6 +13,8 @@ pub struct EngineConfig {
     pub max_num_seqs: usize,
     /// The token budget of one step.
     pub max_batch_tokens: usize,
+    /// The token budget of a step that has only background work.
+    pub max_background_tokens: usize,
     /// The most tokens in a prompt and its reply together. `None` is the model's own limit.
     pub max_sequence_tokens: Option<usize>,
     /// Queues each step before the previous one is read.

@@ -23,8 +23,10 @@ mod simulation;
 mod speculation;
 mod stats;
 mod step_loop;
+mod validation;
 mod warm_up;
 mod watchdog;
+mod workers;
 
 pub use builder::EngineBuilder;
 pub use config::{CacheConfig, EngineConfig, KvPoolSize, SpeculationConfig};

@@ -7,6 +7,8 @@ const MIB: usize = 1 << 20;
 pub struct DeviceProfile {
     pub max_num_seqs: usize,
     pub max_batch_tokens: usize,
+    /// Keeps a background step short, since a new request waits for it, but bound by arithmetic.
+    pub max_background_tokens: usize,
     pub overlap: bool,
     pub pad_batches: bool,
     /// The vision encoder's work in one step.
@@ -52,6 +54,7 @@ impl DeviceProfile {
     pub const CPU: Self = Self {
         max_num_seqs: 32,
         max_batch_tokens: 128,
+        max_background_tokens: 32,
         // The host and the device share the cores, and no size of step is slow the first time.
         overlap: false,
         pad_batches: false,
@@ -76,6 +79,7 @@ impl DeviceProfile {
     pub const CUDA: Self = Self {
         max_num_seqs: 256,
         max_batch_tokens: 1024,
+        max_background_tokens: 512,
         overlap: true,
         pad_batches: true,
         vision_gflop: 10_000.0,

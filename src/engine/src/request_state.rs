@@ -2,21 +2,29 @@
 
 use std::time::Instant;
 
-use slabserve_core::{Outcome, Row, SampledToken, SamplerParams, SamplingInput};
-use slabserve_scheduler::End;
+use slabserve_core::{Row, SampledToken, SamplerParams, SamplingInput, SeqId, TenantId};
+use slabserve_scheduler::{End, Outcome};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::request::{Failure, FinishReason, ImageInput, Logprobs, Request, Token, TokenEvent};
+use crate::handle::NewRequest;
+use crate::request::{Failure, FinishReason, ImageInput, Logprobs, Token, TokenEvent};
 use crate::sampling_state::SamplingState;
+use crate::workers::{Prepared, SamplingWorkers};
 
 pub struct RequestState {
-    pub sampling: SamplingState,
+    id: (TenantId, SeqId),
+    /// `None` while a worker has it.
+    sampling: Option<SamplingState>,
+    /// What has to wait for the worker.
+    held: Held,
     /// Kept to the end, because a preempted sequence may have to encode them again.
     pub images: Vec<ImageInput>,
     /// The channel is never full, so a slow reader delays nobody. `max_tokens` bounds its length.
     events: UnboundedSender<TokenEvent>,
     /// Set until the request's first step.
     queued_at: Option<Instant>,
+    /// How many of the likeliest tokens to report, if logprobs are wanted.
+    top_logprobs: Option<u32>,
     /// The logprobs of the prompt so far, if they are wanted and not yet sent.
     prompt_logprobs: Option<Vec<Logprobs>>,
     started: bool,
@@ -24,17 +32,57 @@ pub struct RequestState {
     failure: Option<Failure>,
 }
 
+#[derive(Default)]
+struct Held {
+    /// The token that the worker is accepting. It is not sent if that fails.
+    token: Option<SampledToken>,
+    /// The scheduler has ended the sequence, but the worker may find a better reason.
+    end: Option<End>,
+    /// The row in flight was sampled without the request's input.
+    has_discarded_row: bool,
+}
+
 impl RequestState {
-    pub fn new(request: Request, events: UnboundedSender<TokenEvent>, at: Instant) -> Self {
-        Self {
+    pub fn new(new: NewRequest, workers: &mut SamplingWorkers) -> Self {
+        let NewRequest { seq, request, events, at } = new;
+        let mut state = Self {
+            id: (request.tenant, seq),
+            sampling: None,
+            held: Held::default(),
             images: request.images.clone(),
-            prompt_logprobs: request.prompt_logprobs.then(Vec::new),
-            sampling: SamplingState::new(request),
             events,
             queued_at: Some(at),
+            top_logprobs: request.sampling.logprobs.map(|count| count as u32),
+            prompt_logprobs: request.prompt_logprobs.then(Vec::new),
             started: false,
             failure: None,
+        };
+        if SamplingState::is_expensive_to_start(&request) {
+            let job = || Ok((SamplingState::new(request).prepare(), false));
+            workers.spawn(state.id.0, seq, Box::new(job));
+        } else {
+            state.sampling = Some(SamplingState::new(request));
         }
+        state
+    }
+
+    /// Whether a worker has the sampling state. The sequence must then be paused.
+    pub fn is_paused(&self) -> bool {
+        self.sampling.is_none()
+    }
+
+    pub fn sampling(&self) -> &SamplingState {
+        self.sampling.as_ref().expect("the request is not paused")
+    }
+
+    pub fn sampling_mut(&mut self) -> &mut SamplingState {
+        self.sampling.as_mut().expect("the request is not paused")
+    }
+
+    /// With overlap, a row may have been planned before its request was paused.
+    pub fn sampling_input(&mut self) -> SamplingInput {
+        self.held.has_discarded_row = self.is_paused();
+        self.sampling.as_ref().map_or_else(SamplingInput::default, SamplingState::next_input)
     }
 
     pub fn is_queued(&self) -> bool {
@@ -46,18 +94,77 @@ impl RequestState {
         self.queued_at.take()
     }
 
-    pub fn has_failed(&self) -> bool {
+    fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
 
-    /// Adds a sampled token to the request, and says whether that ends it.
-    pub fn accept(&mut self, sampled: &SampledToken) -> Outcome {
-        match self.failure.take().map_or_else(|| self.sampling.accept(sampled), Err) {
-            Ok(false) => Outcome::Token(sampled.token),
-            Ok(true) => Outcome::Stop(sampled.token),
+    /// Takes in what was sampled for the request. Returns the outcome, and the token to send.
+    /// After [`Outcome::Paused`], [`Self::resume`] gives the real outcome and the token.
+    pub fn accept(
+        &mut self,
+        sampled: Option<SampledToken>,
+        workers: &mut SamplingWorkers,
+    ) -> (Outcome, Option<SampledToken>) {
+        if std::mem::take(&mut self.held.has_discarded_row) {
+            return (Outcome::Discarded, None);
+        }
+        let Some(sampled) = sampled else { return (Outcome::Failed, None) };
+        let token = sampled.token;
+        if self.has_failed() {
+            return (Outcome::Stop(token), None);
+        }
+        let Some(mut sampling) = self.sampling.take_if(|it| it.is_expensive_to_accept(&sampled))
+        else {
+            let is_complete = self.sampling_mut().accept(&sampled);
+            return self.outcome(sampled, is_complete);
+        };
+        self.held.token = Some(sampled.clone());
+        let job = move || sampling.accept(&sampled).map(|stops| (sampling.prepare(), stops));
+        workers.spawn(self.id.0, self.id.1, Box::new(job));
+        (Outcome::Paused(token), None)
+    }
+
+    /// Takes the sampling state back from a worker. Returns what [`Self::accept`] held back, or
+    /// `None` if the worker only made the request's first input.
+    pub fn resume(&mut self, prepared: Prepared) -> Option<(Outcome, Option<SampledToken>)> {
+        let is_complete = prepared.map(|(sampling, is_complete)| {
+            self.sampling = Some(sampling);
+            is_complete
+        });
+        match self.held.token.take() {
+            Some(sampled) => Some(self.outcome(sampled, is_complete)),
+            None => {
+                self.failure = is_complete.err();
+                None
+            }
+        }
+    }
+
+    /// Resumes a request whose step is over and sends its token. Returns its end, if it has one.
+    pub fn resume_late(&mut self, prepared: Prepared) -> Option<End> {
+        let (outcome, token) = self.resume(prepared).unzip();
+        token.flatten().into_iter().for_each(|token| self.send_token(token));
+        let stops = self.has_failed() || matches!(outcome, Some(Outcome::Stop(_)));
+        stops.then_some(End::Stop).or(self.held.end)
+    }
+
+    /// Keeps the end until the worker is done with the last token, if one still has it.
+    pub fn hold_end(&mut self, end: End) -> bool {
+        self.held.end = self.held.token.is_some().then_some(end);
+        self.held.end.is_some()
+    }
+
+    fn outcome(
+        &mut self,
+        sampled: SampledToken,
+        is_complete: Result<bool, Failure>,
+    ) -> (Outcome, Option<SampledToken>) {
+        match is_complete {
+            Ok(false) => (Outcome::Token(sampled.token), Some(sampled)),
+            Ok(true) => (Outcome::Stop(sampled.token), Some(sampled)),
             Err(failure) => {
                 self.failure = Some(failure);
-                Outcome::Stop(sampled.token)
+                (Outcome::Stop(sampled.token), None)
             }
         }
     }
@@ -68,8 +175,8 @@ impl RequestState {
         let Some(known) = self.prompt_logprobs.as_ref().filter(|_| !self.has_failed()) else {
             return Vec::new();
         };
-        let top_logprobs = self.sampling.top_logprobs().unwrap_or(0);
-        let next_tokens = self.sampling.prompt()[1..].iter().enumerate();
+        let top_logprobs = self.top_logprobs.unwrap_or(0);
+        let next_tokens = self.sampling().prompt()[1..].iter().enumerate();
         let wanted = next_tokens.take(row.start + row.input.token_count()).skip(known.len());
         let input = |forced_token| SamplingInput {
             params: SamplerParams { forced_token, top_logprobs, ..SamplerParams::default() },
@@ -95,7 +202,7 @@ impl RequestState {
 
     pub fn send_token(&self, sampled: SampledToken) {
         let id = sampled.token;
-        let logprobs = self.sampling.top_logprobs().map(|_| logprobs(sampled));
+        let logprobs = self.top_logprobs.map(|_| logprobs(sampled));
         self.send(TokenEvent::Token(Token { id, logprobs }));
     }
 

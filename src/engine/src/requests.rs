@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slabserve_core::{CacheScope, Executor, MediaSpan, Plan, Row, SamplingInput, SeqId};
-use slabserve_scheduler::{Refusal, Scheduler, Submission};
+use slabserve_scheduler::{Refusal, Scheduler, ServiceClass, Submission};
 
 use crate::handle::NewRequest;
 use crate::pipeline::{StepHandler, StepLogits, StepOutput};
@@ -13,47 +13,82 @@ use crate::queue_deadlines::QueueDeadlines;
 use crate::request::{Failure, ImageInput, Request};
 use crate::request_state::RequestState;
 use crate::speculation::{self, Verified};
+use crate::validation::validate;
+use crate::workers::SamplingWorkers;
 use crate::{Stat, StatLogger};
 
 /// Bounds the logits that prompt logprobs hold at once.
 const PROMPT_LOGPROBS_CHUNK: usize = 64;
+
+/// While every request waits for a worker, the loop looks for new commands this often.
+const WORKER_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 const POOL_MAP_INTERVAL: Duration = Duration::from_millis(250);
 const POOL_MAP_CELLS: usize = 2048;
 
 pub struct Requests {
     pub scheduler: Scheduler,
-    /// One for each sequence that the scheduler has.
     pub states: HashMap<SeqId, RequestState>,
+    pub workers: SamplingWorkers,
     deadlines: QueueDeadlines,
     log: StatLogger,
     map_logged_at: Instant,
 }
 
 impl Requests {
-    pub fn new(scheduler: Scheduler, queue_timeout: Duration, log: StatLogger) -> Self {
+    pub fn new(
+        scheduler: Scheduler,
+        workers: SamplingWorkers,
+        queue_timeout: Duration,
+        log: StatLogger,
+    ) -> Self {
         let (deadlines, now) = (QueueDeadlines::new(queue_timeout), Instant::now());
         let mut requests =
-            Self { scheduler, states: HashMap::new(), deadlines, log, map_logged_at: now };
+            Self { scheduler, states: HashMap::new(), workers, deadlines, log, map_logged_at: now };
         requests.log_scheduler();
         requests.log_pool_map(now, true);
         requests
     }
 
-    pub fn add(&mut self, new: NewRequest, executor: &dyn Executor) -> Result<(), Failure> {
-        let NewRequest { seq, request, events, at } = new;
-        if request.adapter.is_some_and(|adapter| adapter.0 >= executor.info().adapters) {
-            return Err(Failure::invalid("model", "there is no such adapter"));
+    pub fn add(&mut self, mut new: NewRequest, executor: &dyn Executor) -> Result<(), Failure> {
+        let seq = new.seq;
+        validate(&mut new.request, executor.info())?;
+        self.scheduler.submit(submission(seq, &new.request, executor)).map_err(failure)?;
+        // Background work is meant to wait.
+        if new.request.class == ServiceClass::Foreground {
+            self.deadlines.push(seq, new.at);
         }
-        self.scheduler.submit(submission(seq, &request, executor)).map_err(failure)?;
-        self.deadlines.push(seq, at);
-        self.states.insert(seq, RequestState::new(request, events, at));
+        let state = RequestState::new(new, &mut self.workers);
+        if state.is_paused() {
+            self.scheduler.pause(seq);
+        }
+        self.states.insert(seq, state);
         Ok(())
     }
 
     pub fn cancel(&mut self, seq: SeqId) -> Option<RequestState> {
         self.scheduler.cancel(seq);
+        self.workers.cancel(seq);
         self.states.remove(&seq)
+    }
+
+    /// Lets the requests whose workers have finished go on, or ends them.
+    pub fn resume_prepared(&mut self) {
+        for (seq, prepared) in self.workers.take_all() {
+            match self.states.get_mut(&seq).expect("a live request").resume_late(prepared) {
+                None => self.scheduler.resume(seq),
+                Some(end) => {
+                    let state = self.cancel(seq).expect("a live request");
+                    self.log_scheduler();
+                    state.send_end(end);
+                }
+            }
+        }
+    }
+
+    /// Keeps a loop that has nothing to run from spinning while workers are busy.
+    pub fn wait_for_workers(&mut self) {
+        self.workers.wait_for_any(WORKER_POLL_INTERVAL);
     }
 
     /// Fails the requests that have waited too long for their first step.
@@ -120,15 +155,16 @@ impl Requests {
 impl StepHandler for Requests {
     /// A request may have ended since its row was planned. Its token is then dropped.
     fn sampling_input(&mut self, row: &Row) -> SamplingInput {
-        let state = self.states.get(&row.seq);
-        state.map_or_else(SamplingInput::default, |state| state.sampling.next_input())
+        self.states
+            .get_mut(&row.seq)
+            .map_or_else(SamplingInput::default, RequestState::sampling_input)
     }
 
     fn process_output(&mut self, output: StepOutput) -> Result<()> {
         let StepOutput { plan, sampled, mut logits } = output;
         self.add_prompt_logprobs(&plan, &mut logits)?;
         let Verified { outcomes, mut tokens } =
-            speculation::verify(&plan, sampled, &mut logits, &mut self.states)?;
+            speculation::verify(&plan, sampled, &mut logits, &mut self.states, &mut self.workers)?;
         let report = self.scheduler.commit(plan, &outcomes);
         self.log_scheduler();
         for progress in report {
@@ -138,7 +174,7 @@ impl StepHandler for Requests {
             if let Some(sampled) = sampled {
                 state.send_token(sampled);
             }
-            if let Some(end) = progress.end {
+            if let Some(end) = progress.end.filter(|&end| !state.hold_end(end)) {
                 self.states.remove(&progress.seq).expect("a live request").send_end(end);
             }
         }
@@ -157,6 +193,7 @@ fn submission(seq: SeqId, request: &Request, executor: &dyn Executor) -> Submiss
         seq,
         tenant: request.tenant,
         share: request.share,
+        class: request.class,
         priority: request.priority,
         prompt: request.prompt.clone(),
         max_tokens: request.max_tokens,

@@ -29,6 +29,7 @@ impl StepLoop {
 
     pub(crate) fn step(&mut self, now: Instant) -> Result<()> {
         self.requests.fail_overdue(now);
+        self.requests.resume_prepared();
         self.requests.encode_images(self.pipeline.executor_mut())?;
         if self.proposer.should_propose(&self.requests) {
             // A draft starts from the newest token, so that token has to be read first.
@@ -37,6 +38,7 @@ impl StepLoop {
         }
         match self.requests.plan(now) {
             Some(plan) => self.pipeline.run(plan, &mut self.requests)?,
+            None if self.pipeline.is_empty() => self.requests.wait_for_workers(),
             None => self.pipeline.flush(&mut self.requests)?,
         }
         self.requests.log_pool_map(now, self.is_idle());

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{
-    BLOCK_TOKENS, End, Outcome, Plan, Refusal, Scheduler, SchedulerConfig, SeqId, TenantId, TokenId,
+    BLOCK_TOKENS, End, Outcome, Plan, Refusal, Scheduler, SchedulerConfig, SeqId, ServiceClass,
+    TenantId, TokenId,
 };
 
 use crate::device::Device;
@@ -85,6 +86,7 @@ struct History {
 #[derive(Default)]
 struct Client {
     tenant: TenantId,
+    class: ServiceClass,
     prompt_len: usize,
     expected: Reply,
     received: Reply,
@@ -157,7 +159,8 @@ impl History {
         let limit = self.scheduler.max_sequence_tokens();
         let (request, expected) = self.workload.next(&mut self.rng);
         let (seq, prompt_len) = (request.seq, request.prompt.len());
-        let (tenant, share) = (request.tenant, request.share);
+        let (tenant, share, class) = (request.tenant, request.share, request.class);
+        let has_other_class = self.clients.values().any(|client| client.class != class);
         let own = self.clients.values().filter(|client| client.tenant == tenant).count();
         self.device.expect(&request);
         let before = self.scheduler.stats();
@@ -171,16 +174,19 @@ impl History {
         let fits = before.waiting == 0
             && before.running < self.max_num_seqs()
             && has_blocks
+            && !(has_other_class && class == ServiceClass::Background)
             && own < share.max_running;
 
         let (case, is_justified) = match self.scheduler.submit(request) {
             Ok(()) => {
                 assert!((1..=limit).contains(&prompt_len));
                 let waiting = self.scheduler.stats().waiting;
-                let has_rivals = own < self.clients.len();
+                let has_rivals = own < self.clients.len() || has_other_class;
                 assert!(waiting <= self.config.max_waiting.max(before.waiting) || has_rivals);
-                self.clients
-                    .insert(seq, Client { tenant, prompt_len, expected, ..Client::default() });
+                self.clients.insert(
+                    seq,
+                    Client { tenant, class, prompt_len, expected, ..Client::default() },
+                );
                 return;
             }
             Err(Refusal::EmptyPrompt) => ("refused: empty", prompt_len == 0),
@@ -237,7 +243,8 @@ impl History {
         let (plan, outcomes) = self.in_flight.pop_front().unwrap();
         let mut rest = &outcomes[..];
         for row in plan.rows.iter().filter(|row| row.samples) {
-            let accepted = rest.iter().enumerate().take_while(|&(at, &it)| row.accepts(at, it));
+            let accepted =
+                rest.iter().enumerate().take_while(|&(at, &it)| it.accepts_draft(row, at));
             let own = rest.split_off(..=accepted.count()).unwrap();
             if own.contains(&Outcome::Failed) {
                 self.device.condemn(row.seq);

@@ -23,8 +23,8 @@ pub trait Grammar: Send + Sync {
     fn start(&self) -> Box<dyn GrammarState>;
 }
 
-/// One reply's position in a grammar. It runs on the engine's thread, so its work is bounded. An
-/// error fails that reply alone.
+/// One reply's position in a grammar. It advances on a worker thread. An error
+/// fails that reply alone.
 pub trait GrammarState: Send {
     /// Bit `id % 32` of word `id / 32` is set if token `id` may come next, a stop token included.
     /// Words that are missing at the end count as zero.

@@ -19,13 +19,14 @@ pub use sampling::{
     Biases, Dry, Filters, Mirostat, Penalties, Piece, Pieces, Sampling, SamplingOptions,
 };
 pub use slabserve_core::{AdapterId, Grid, Image, PatchGeometry, Task, TenantId, TokenId};
-pub use slabserve_scheduler::Share;
+pub use slabserve_scheduler::{ServiceClass, Share};
 
 /// One validated generation, from any API or the command line.
 #[derive(Clone)]
 pub struct Request {
     pub tenant: TenantId,
     pub share: Share,
+    pub class: ServiceClass,
     /// Orders the tenant's own waiting requests: the lowest goes first.
     pub priority: i32,
     /// Only requests with the same scope share cached prompts. It depends on the key and on

@@ -16,7 +16,15 @@ use penalties::PenaltyState;
 use random::{Purpose, Random};
 use slabserve_core::{LogitAdjustment, SampledToken, SamplerParams, SamplingInput};
 
-use crate::request::{Failure, GrammarState, LogitsProcessors, Request, Sampling, TokenId};
+use crate::request::{
+    Failure, GrammarState, LogitsProcessors, Penalties, Request, Sampling, TokenId,
+};
+
+/// A sampling input with more adjustments than this is prepared on a worker thread. So is DRY with
+/// a longer window or more sequence breakers.
+const MAX_INLINE_ADJUSTMENTS: usize = 1024;
+const MAX_INLINE_DRY_WINDOW: usize = 64;
+const MAX_INLINE_DRY_BREAKERS: usize = 8;
 
 pub struct SamplingState {
     sampling: Sampling,
@@ -31,6 +39,8 @@ pub struct SamplingState {
     /// Mirostat's running bound on surprise.
     mu: f32,
     random: Random,
+    /// The next input, if a worker has prepared it.
+    prepared: Option<SamplingInput>,
 }
 
 /// Logit adjustments sorted by token id, at most one per token.
@@ -45,6 +55,7 @@ impl SamplingState {
             grammar: logits_processors.grammar.as_ref().map(|grammar| grammar.start()),
             mu: 2.0 * sampling.mirostat.tau,
             random: Random::new(sampling.seed, choice),
+            prepared: None,
             prompt_len: prompt.len(),
             history: prompt,
             sampling,
@@ -53,30 +64,72 @@ impl SamplingState {
         }
     }
 
+    /// Whether making the state and its first input would hold up a step.
+    pub fn is_expensive_to_start(request: &Request) -> bool {
+        let Penalties { repeat, frequency, presence, .. } = request.sampling.penalties;
+        let has_penalties = repeat != 1.0 || frequency != 0.0 || presence != 0.0;
+        let counted = if has_penalties { request.prompt.len() } else { 0 };
+        let adjustments = counted + request.stop_tokens.len();
+        is_expensive(&request.sampling, &request.logits_processors, adjustments)
+    }
+
+    /// Whether accepting this token and making the next input would hold up a step.
+    pub fn is_expensive_to_accept(&self, sampled: &SampledToken) -> bool {
+        let goes_on = sampled.surprise.is_some() && !self.stop_tokens.contains(&sampled.token);
+        goes_on && self.is_expensive()
+    }
+
+    fn is_expensive(&self) -> bool {
+        let adjustments = self.counts.len() + self.stop_tokens.len();
+        is_expensive(&self.sampling, &self.logits_processors, adjustments)
+    }
+
+    /// Makes the next input now, so that [`Self::next_input`] only has to copy it.
+    pub fn prepare(mut self) -> Self {
+        self.prepared = Some(self.next_input());
+        self
+    }
+
     pub fn next_input(&self) -> SamplingInput {
+        if let Some(prepared) = &self.prepared {
+            return prepared.clone();
+        }
         let allowed = self.grammar.as_ref().map(|grammar| grammar.allowed());
-        SamplingInput { adjustments: self.adjustments(), allowed, params: self.params() }
+        SamplingInput {
+            adjustments: self.adjustments(),
+            allowed,
+            params: self.params_at(self.history.len()),
+        }
     }
 
     /// The sampling input that would follow if `draft` were accepted. Unless
-    /// [`Self::can_look_ahead`] holds, it is approximate: it has no grammar mask, and uses
-    /// mirostat's current bound.
+    /// [`Self::can_look_ahead`] holds, it is approximate: it leaves out whatever is expensive, and
+    /// uses mirostat's current bound.
     pub fn input_after(&mut self, draft: &[TokenId]) -> SamplingInput {
         if draft.is_empty() {
             return self.next_input();
         }
+        if self.is_expensive() {
+            return SamplingInput {
+                params: self.params_at(self.history.len() + draft.len()),
+                ..Default::default()
+            };
+        }
         let before = (self.history.len(), self.counts.clone(), self.repeats.clone());
         draft.iter().for_each(|&draft_token| self.push(draft_token));
-        let input =
-            SamplingInput { adjustments: self.adjustments(), allowed: None, params: self.params() };
+        let input = SamplingInput {
+            adjustments: self.adjustments(),
+            allowed: None,
+            params: self.params_at(self.history.len()),
+        };
         self.history.truncate(before.0);
         (_, self.counts, self.repeats) = before;
         input
     }
 
-    /// Whether each sampling input depends only on the tokens before it.
+    /// Whether each sampling input is cheap, and depends only on the tokens before it.
     pub fn can_look_ahead(&self) -> bool {
-        self.grammar.is_none() && self.sampling.mirostat.version as u32 == 0
+        !self.is_expensive() && self.sampling.mirostat.version as u32 == 0
     }
 
     /// Records the sampled token, and returns whether it ends the reply.
@@ -102,11 +155,12 @@ impl SamplingState {
     }
 
     /// How many alternatives to report, if logprobs are wanted.
-    pub fn top_logprobs(&self) -> Option<u32> {
+    fn top_logprobs(&self) -> Option<u32> {
         self.sampling.logprobs.map(|count| count as u32)
     }
 
     fn push(&mut self, token: TokenId) {
+        self.prepared = None;
         self.history.push(token);
         self.counts.push(&self.history);
         self.repeats.push(&self.history);
@@ -127,9 +181,9 @@ impl SamplingState {
         adjustments.0
     }
 
-    fn params(&self) -> SamplerParams {
+    fn params_at(&self, position: usize) -> SamplerParams {
         let Sampling { filters, temperature, mirostat, .. } = self.sampling;
-        let (off, position) = (SamplerParams::default(), self.history.len());
+        let off = SamplerParams::default();
         let uses_xtc = self.random.uniform(Purpose::Xtc, position) < filters.xtc_probability;
         SamplerParams {
             top_n_sigma: filters.top_n_sigma.unwrap_or(off.top_n_sigma),
@@ -146,6 +200,15 @@ impl SamplingState {
             forced_token: off.forced_token,
         }
     }
+}
+
+fn is_expensive(sampling: &Sampling, processors: &LogitsProcessors, adjustments: usize) -> bool {
+    let dry = &sampling.dry;
+    let is_large_dry =
+        dry.window > MAX_INLINE_DRY_WINDOW || dry.breakers.len() > MAX_INLINE_DRY_BREAKERS;
+    processors.grammar.is_some()
+        || dry.multiplier != 0.0 && is_large_dry
+        || adjustments + processors.biases.len() > MAX_INLINE_ADJUSTMENTS
 }
 
 impl Adjustments {

@@ -59,6 +59,11 @@ impl PenaltyState {
         }
     }
 
+    /// How many distinct tokens are penalised.
+    pub fn len(&self) -> usize {
+        self.counts.len()
+    }
+
     pub fn adjustments(&self) -> impl Iterator<Item = LogitAdjustment> {
         let Penalties { repeat, frequency, presence, .. } = self.penalties;
         self.counts.iter().map(move |(&token, &[repeats, count])| LogitAdjustment {

@@ -26,6 +26,7 @@ fn state(options: &SamplingOptions, prompt: &[TokenId]) -> SamplingState {
         images: Vec::new(),
         tenant: TenantId::default(),
         share: Default::default(),
+        class: Default::default(),
         priority: 0,
         cache_scope: [0; 32],
         adapter: None,

@@ -3,6 +3,7 @@
 use slabserve_core::{ModelInfo, SampledToken, SamplerParams, SamplingInput, TokenId, Variant};
 
 use super::model::{self, Embedding, Hidden};
+use super::workload::PAST_THE_LOGITS;
 use crate::request::{Failure, FinishReason, Logprobs, Request, Token, TokenEvent};
 use crate::sampling_state::SamplingState;
 
@@ -52,7 +53,9 @@ fn generate(
         let scores: Option<_> = hidden.iter().zip(&request.prompt[1..]).map(score).collect();
         reply.prompt_logprobs = scores.ok_or_else(not_finite)?;
     }
-    let mut sampling = SamplingState::new(request.clone());
+    let stop_tokens =
+        request.stop_tokens.iter().copied().filter(|&id| id != PAST_THE_LOGITS).collect();
+    let mut sampling = SamplingState::new(Request { stop_tokens, ..request.clone() });
     while sampling.history().len() < max_len {
         extend(model, request, sampling.history(), &mut hidden);
         let sampled = model::sample(hidden[hidden.len() - 1], &sampling.next_input());

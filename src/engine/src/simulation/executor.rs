@@ -36,6 +36,7 @@ pub struct Probe {
     pub calls_until_failure: Cell<Option<usize>>,
     /// Every token count of a forward pass or of its logits so far.
     pub sizes: RefCell<BTreeSet<usize>>,
+    pub forward_passes: Cell<usize>,
     pub open_steps: Cell<usize>,
     /// The cases that the test has met.
     pub seen: RefCell<BTreeSet<&'static str>>,
@@ -158,6 +159,7 @@ impl Executor for FakeExecutor {
 
         let step = StepId(self.next_step);
         self.next_step += 1;
+        self.probe.forward_passes.update(|count| count + 1);
         let logits_indices = batch.logits_indices.clone();
         self.steps.insert(step, Step { hidden, logits_indices, sampled: None, is_finished: false });
         self.probe.open_steps.set(self.steps.len());

@@ -7,6 +7,7 @@
 mod alone;
 mod executor;
 mod model;
+mod workers;
 mod workload;
 
 use std::cell::Cell;
@@ -19,9 +20,11 @@ use executor::{FakeExecutor, Probe};
 use futures_util::{FutureExt, StreamExt};
 use rand::{RngExt, SeedableRng};
 use slabserve_core::ModelInfo;
-use workload::{Rng, STEP_TIME, random_config, random_model, random_request};
+use workers::FakePool;
+use workload::{PAST_THE_LOGITS, Rng, STEP_TIME, random_config, random_model, random_request};
 
-use crate::request::{Engine, Failure, FinishReason, Request, TokenStream};
+use crate::request::{Engine, Failure, FinishReason, Request, ServiceClass, TokenStream};
+use crate::workers::SamplingWorkers;
 use crate::{
     Command, DeviceMemory, EngineBuilder, EngineHandle, Inbox, SchedulerStats, Stat, StepLoop,
 };
@@ -29,7 +32,7 @@ use crate::{
 const HISTORIES: u64 = 500;
 
 /// What at least ten histories of each mode must meet for the test to mean anything.
-const CASES: [&str; 17] = [
+const CASES: [&str; 19] = [
     "ended: stop",
     "ended: length",
     "ended: NaN logits",
@@ -37,6 +40,8 @@ const CASES: [&str; 17] = [
     "ended: waited too long",
     "ended: engine stopped",
     "refused",
+    "refused: a bad id or image",
+    "others ran while a request was paused",
     "cancelled while queued",
     "cancelled while running",
     "padded",
@@ -98,6 +103,7 @@ struct History {
 
 struct Client {
     events: TokenStream,
+    class: ServiceClass,
     expected: Reply,
     received: Reply,
 }
@@ -120,7 +126,8 @@ impl History {
         let builder = EngineBuilder::new(config, model.clone(), draft.as_ref(), memory).unwrap();
         let executor = FakeExecutor::boxed(model.clone(), probe.clone());
         let draft = draft.map(|draft| FakeExecutor::boxed(draft, Rc::default()));
-        let (engine, _) = builder.start(executor, draft, Box::new(log)).unwrap();
+        let (mut engine, _) = builder.start(executor, draft, Box::new(log)).unwrap();
+        engine.requests.workers = SamplingWorkers::new(FakePool::boxed(Rng::from_rng(&mut rng)));
         probe.seen.take();
         probe.calls_until_failure.set(rng.random_bool(0.1).then(|| rng.random_range(0..200)));
 
@@ -173,26 +180,52 @@ impl History {
         if request.prompt.len() >= limit {
             return;
         }
+        if self.rng.random_bool(0.03) {
+            return self.submit_damaged(request);
+        }
         self.requests.push(request.clone());
-        let expected = alone::reply(&self.model, &request, limit);
-        let mut admission = self.handle.submit(request);
-        assert!((&mut admission).now_or_never().is_none());
-        deliver(&self.inbox, self.engine.as_mut().unwrap(), self.now);
-        match admission.now_or_never().expect("a request is admitted or refused at once") {
+        let (expected, class) = (alone::reply(&self.model, &request, limit), request.class);
+        match self.admit(request) {
             Ok(events) => {
-                self.clients.push(Client { events, expected, received: Reply::default() })
+                self.clients.push(Client { events, class, expected, received: Reply::default() })
             }
             Err(Failure::QueueFull { .. }) => self.probe.note("refused", true),
             Err(failure) => panic!("{failure}"),
         }
     }
 
+    /// Any of these would make the fake executor panic, as it would make a real one fail.
+    fn submit_damaged(&mut self, mut request: Request) {
+        match request.images.last_mut() {
+            Some(image) => image.tokens.end += 1,
+            None if self.rng.random_bool(0.5) => request.prompt[0] = PAST_THE_LOGITS,
+            None => request.logits_processors.biases = [(PAST_THE_LOGITS, 1.0)].into(),
+        }
+        assert!(matches!(self.admit(request), Err(Failure::Invalid { .. })));
+        self.probe.note("refused: a bad id or image", true);
+    }
+
+    fn admit(&mut self, request: Request) -> Result<TokenStream, Failure> {
+        let mut admission = self.handle.submit(request);
+        assert!((&mut admission).now_or_never().is_none());
+        deliver(&self.inbox, self.engine.as_mut().unwrap(), self.now);
+        admission.now_or_never().expect("a request is admitted or refused at once")
+    }
+
     fn step(&mut self) {
         let Some(engine) = &mut self.engine else { return };
         self.now += STEP_TIME;
         deliver(&self.inbox, engine, self.now);
+        let was_paused = engine.requests.states.values().any(|state| state.is_paused());
+        let forward_passes = self.probe.forward_passes.get();
         match engine.step(self.now) {
             Ok(()) => {
+                let is_paused = engine.requests.states.values().any(|state| state.is_paused());
+                let has_run = self.probe.forward_passes.get() > forward_passes;
+                self.probe.note(
+                    "others ran while a request was paused",
+                    was_paused && is_paused && has_run,
+                );
                 let draft_model = engine.proposer.model.as_ref();
                 let is_used = draft_model.is_some_and(|model| model.scheduler.active() > 0);
                 self.probe.note("draft model used", is_used);
@@ -206,10 +239,12 @@ impl History {
 
     fn read_events(&mut self) {
         let has_stopped = self.engine.is_none();
-        self.clients.retain_mut(|Client { events, expected, received }| {
+        self.clients.retain_mut(|Client { events, class, expected, received }| {
             while let Some(event) = events.next().now_or_never() {
                 let Some(event) = event else {
-                    self.probe.note(check_end(received, expected, has_stopped), true);
+                    let case = check_end(received, expected, has_stopped);
+                    assert!(*class == ServiceClass::Foreground || case != "ended: waited too long");
+                    self.probe.note(case, true);
                     return false;
                 };
                 received.push(event);

@@ -13,7 +13,7 @@ use slabserve_core::{
 use super::model::{VOCAB_SIZE, mix};
 use crate::request::{
     Failure, Grammar, GrammarState, ImageInput, LogitsProcessors, Request, Sampling,
-    SamplingOptions,
+    SamplingOptions, ServiceClass,
 };
 use crate::{
     CacheConfig, DeviceProfile, EngineConfig, KvPoolSize, SpeculationConfig, VisionConfig,
@@ -25,6 +25,7 @@ pub type Rng = Xoshiro256PlusPlus;
 pub const STEP_TIME: Duration = Duration::from_secs(1);
 
 const STOP_TOKEN: TokenId = 7;
+pub const PAST_THE_LOGITS: TokenId = 1000;
 
 pub fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.random_range(0..choices.len())].clone()
@@ -63,6 +64,7 @@ pub fn random_config(rng: &mut Rng, overlap: bool) -> EngineConfig {
     EngineConfig {
         max_num_seqs: rng.random_range(1..=6),
         max_batch_tokens: pick(rng, &[3, 7, 20, 64]),
+        max_background_tokens: pick(rng, &[2, 16]),
         max_sequence_tokens: None,
         overlap,
         pad_batches: rng.random_bool(0.7),
@@ -88,6 +90,11 @@ pub fn random_request(rng: &mut Rng, model: &ModelInfo, earlier: &[Request]) -> 
     let mut request = Request {
         tenant: TenantId(rng.random_range(0..2)),
         share: Default::default(),
+        class: if rng.random_bool(0.15) {
+            ServiceClass::Background
+        } else {
+            ServiceClass::Foreground
+        },
         priority: rng.random_range(0..2),
         cache_scope: [0; 32],
         adapter: pick(rng, &[None, None, Some(AdapterId(0)), Some(AdapterId(1))]),
@@ -96,7 +103,7 @@ pub fn random_request(rng: &mut Rng, model: &ModelInfo, earlier: &[Request]) -> 
         branch_points: Vec::new(),
         prompt_logprobs: rng.random_bool(0.15),
         max_tokens: pick(rng, &[0, 1, 10, 40, 40]),
-        stop_tokens: vec![STOP_TOKEN],
+        stop_tokens: vec![STOP_TOKEN, PAST_THE_LOGITS],
         sampling: random_sampling(rng),
         choice: 0,
         logits_processors: LogitsProcessors::default(),
@@ -121,8 +128,10 @@ pub fn random_request(rng: &mut Rng, model: &ModelInfo, earlier: &[Request]) -> 
 
 fn add_image(request: &mut Request, shade: u8) {
     let start = request.prompt.len();
-    request.prompt.resize(start + 3 + 5 * usize::from(shade), 0);
-    let image = Image { width: 1, height: 1, frames: vec![vec![shade; 3]], colours: [[0.5; 3]; 2] };
+    let width = 3 + 5 * usize::from(shade);
+    request.prompt.resize(start + width, 0);
+    let frames = vec![vec![shade; width * 3]];
+    let image = Image { width, height: 1, frames, colours: [[0.5; 3]; 2] };
     let tokens = start..request.prompt.len();
     request.images.push(ImageInput {
         image: image.into(),
@@ -141,6 +150,7 @@ fn random_sampling(rng: &mut Rng) -> Sampling {
         repeat_last_n: Some(pick(rng, &[2, 64])),
         frequency_penalty: Some(pick(rng, &[0.0, 0.0, 0.05])),
         dry_multiplier: Some(pick(rng, &[0.0, 0.0, 0.0, 0.1])),
+        dry_penalty_last_n: Some(pick(rng, &[64, -1])),
         mirostat: Some(pick(rng, &[0, 0, 0, 2])),
         min_tokens: Some(pick(rng, &[0, 5])),
         n_probs: Some(1),

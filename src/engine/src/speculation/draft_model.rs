@@ -94,7 +94,7 @@ impl DraftModel {
     ) -> Result<HashMap<SeqId, Vec<TokenId>>> {
         let request = |&(seq, length): &(SeqId, usize)| DraftRequest {
             seq,
-            history: states[&seq].sampling.history(),
+            history: states[&seq].sampling().history(),
             length,
         };
         let mut plan = self.scheduler.plan_catch_up(&Vec::from_iter(lengths.iter().map(request)));
@@ -144,7 +144,7 @@ impl StepHandler for DraftSampler<'_> {
     /// With the request's own sampler and randomness, a draft token is most often the real one.
     fn sampling_input(&mut self, row: &Row) -> SamplingInput {
         let state = self.states.get_mut(&row.seq).expect("a live request");
-        let mut input = state.sampling.input_after(self.drafts.entry(row.seq).or_default());
+        let mut input = state.sampling_mut().input_after(self.drafts.entry(row.seq).or_default());
         input.adjustments.retain(|adjustment| (adjustment.token as usize) < self.vocab_size);
         input.params.top_logprobs = 0;
         input

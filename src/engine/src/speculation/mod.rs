@@ -107,7 +107,7 @@ impl Proposer {
             return DraftCandidates { candidates: Vec::new(), decode_rows };
         }
         let candidate =
-            |it: &Decoding| self.candidate(it, states[&it.seq].sampling.history(), decode_rows);
+            |it: &Decoding| self.candidate(it, states[&it.seq].sampling().history(), decode_rows);
         let mut candidates: Vec<_> = forecast.decoding.iter().map(candidate).collect();
         policy::keep_likeliest(budget, candidates.iter_mut().map(|it| &mut it.chances));
         candidates.retain(|candidate| !candidate.chances.is_empty());

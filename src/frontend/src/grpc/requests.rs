@@ -47,6 +47,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
         reasoning_budget: None,
         format,
         priority: request.priority,
+        class: crate::request::service_class(request.service_tier.as_deref()),
         cache_salt: request.cache_salt,
     };
     Ok((prompt, options))

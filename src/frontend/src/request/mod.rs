@@ -12,6 +12,6 @@ pub use event::{
     CallDelta, Candidate, Completion, Echo, Ending, Event, Output, Timings, TokenLogprobs, Usage,
 };
 pub use media::{Attachment, MediaKind, MediaSource};
-pub use options::{Format, ReplyOptions};
+pub use options::{Format, ReplyOptions, service_class};
 pub use prompt::Prompt;
 pub use slabserve_engine::request::*;

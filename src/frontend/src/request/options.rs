@@ -1,6 +1,6 @@
 //! A caller's options for a reply, before any check or default.
 
-use super::{SamplingOptions, TokenId};
+use super::{SamplingOptions, ServiceClass, TokenId};
 
 /// How to sample a reply and when to end it.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +26,8 @@ pub struct ReplyOptions {
     pub cache_salt: Option<String>,
     /// As in [`Request::priority`](super::Request::priority).
     pub priority: i32,
+    /// A background tenant's requests are background work whatever this says.
+    pub class: ServiceClass,
 }
 
 /// What the answer must look like. It does not constrain the reasoning before it.
@@ -42,4 +44,10 @@ pub enum Format {
 impl Format {
     /// The field that a refusal names. An API renames it to the one that its client sent.
     pub const FIELD: &str = "format";
+}
+
+/// The class that OpenAI's `service_tier` asks for.
+pub fn service_class(service_tier: Option<&str>) -> ServiceClass {
+    let is_flex = service_tier.is_some_and(|tier| tier.eq_ignore_ascii_case("flex"));
+    if is_flex { ServiceClass::Background } else { ServiceClass::Foreground }
 }

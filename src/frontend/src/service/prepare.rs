@@ -68,6 +68,7 @@ pub fn prepare(
             let request = Request {
                 tenant: tenant.id,
                 share: tenant.share,
+                class: tenant.class.max(options.class),
                 priority: options.priority,
                 cache_scope,
                 adapter,
@@ -102,7 +103,10 @@ fn stop_tokens(preprocessor: &Preprocessor, options: &ReplyOptions) -> Result<St
         return Err(invalid(format!("{} ids, but the limit is {MAX_STOP_TOKENS}", given.len())));
     }
     preprocessor.check_ids(given).map_err(invalid)?;
-    let hidden = [&preprocessor.text.eos_tokens[..], given].concat();
+    // A checkpoint may name an EOS id that is past its logits, which the model can never sample.
+    let own =
+        preprocessor.text.eos_tokens.iter().filter(|&&id| preprocessor.check_ids(&[id]).is_ok());
+    let hidden = Vec::from_iter(own.chain(given).copied());
     Ok(StopTokens {
         active: if options.ignore_eos { given.clone() } else { hidden.clone() },
         hidden,

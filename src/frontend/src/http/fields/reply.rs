@@ -8,7 +8,9 @@ use serde::Deserialize;
 use super::TextOrList;
 use crate::http::job::Delivery;
 use crate::http::new_id;
-use crate::request::{Failure, ReplyOptions, SamplingOptions, TokenId, Whole, optional_whole};
+use crate::request::{
+    Failure, ReplyOptions, SamplingOptions, TokenId, Whole, optional_whole, service_class,
+};
 
 const DEFAULT_PING_SECONDS: i32 = 30;
 
@@ -53,6 +55,8 @@ pub struct ReplyFields {
     /// Orders the tenant's own waiting requests: the lowest goes first
     #[serde(default, deserialize_with = "optional_whole")]
     priority: Option<i32>,
+    /// "flex" uses only what other requests leave. Any other tier is served as usual
+    service_tier: Option<String>,
     stream: Option<bool>,
     /// Seconds of silence before a stream gets a comment; -1 is never [default: 30]
     #[serde(default, deserialize_with = "optional_whole")]
@@ -88,6 +92,7 @@ impl ReplyFields {
             cache_salt: unshared_salt.or(self.cache_salt),
             model: self.model,
             priority: self.priority.unwrap_or(0),
+            class: service_class(self.service_tier.as_deref()),
             ..ReplyOptions::default()
         })
     }

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 use super::near_miss::{TENANT_FIELDS, near_miss};
 use super::rates::RateLimits;
 use super::{KeyDigest, digest};
-use crate::request::Share;
+use crate::request::{ServiceClass, Share};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -19,6 +19,7 @@ pub struct Entry {
     pub keys: Vec<KeyDigest>,
     pub is_admin: bool,
     pub share: Share,
+    pub class: ServiceClass,
     pub rates: RateLimits,
 }
 
@@ -86,6 +87,13 @@ impl Entry {
             "keys" => self.keys.extend(each_string(value, key).ok_or(KEYS)?),
             "key_sha256" => self.keys.extend(each_string(value, from_hex).ok_or(DIGESTS)?),
             "admin" => self.is_admin = value.as_bool().ok_or("true or false")?,
+            "class" => {
+                self.class = match value.as_str().map(str::to_ascii_lowercase).as_deref() {
+                    Some("foreground") => ServiceClass::Foreground,
+                    Some("background") => ServiceClass::Background,
+                    _ => return Err("\"foreground\" or \"background\""),
+                };
+            }
             "weight" => {
                 let weight = number(value).filter(|weight| (0.001..=1e6).contains(weight));
                 self.share.weight = weight.ok_or("a number from 0.001 to 1000000")?;

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
 use super::offload::WorkQueues;
-use crate::request::{Share, TenantId};
+use crate::request::{ServiceClass, Share, TenantId};
 use crate::telemetry::{self, DEFAULT_TENANT, Origin};
 
 type KeyDigest = [u8; 32];
@@ -55,6 +55,7 @@ pub struct Tenant {
     /// Whether the caller may see every tenant's metrics.
     pub is_admin: bool,
     pub share: Share,
+    pub class: ServiceClass,
     pub rates: Arc<Rates>,
     pub(super) work_queues: WorkQueues,
 }
@@ -153,6 +154,7 @@ impl Tenants {
             name: name.clone(),
             is_admin: entry.is_admin,
             share: entry.share,
+            class: entry.class,
             rates,
             ..Tenant::default()
         });
@@ -170,6 +172,7 @@ impl Default for Tenant {
             name: DEFAULT_TENANT.into(),
             is_admin: false,
             share,
+            class: ServiceClass::Foreground,
             rates: Rates::new(rates).into(),
             work_queues: WorkQueues::default(),
         }

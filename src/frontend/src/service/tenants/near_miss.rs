@@ -4,6 +4,7 @@ pub const TENANT_FIELDS: &[&str] = &[
     "keys",
     "key_sha256",
     "admin",
+    "class",
     "weight",
     "max_concurrent",
     "max_queued",

@@ -1,0 +1,180 @@
+//! Preemption: which running sequences give their memory back, and for whose sake.
+
+use std::collections::BTreeMap;
+
+use super::Scheduler;
+use crate::cache::ReleasedBlocks;
+use crate::sequence::{Arrival, Sequence};
+use crate::{ServiceClass, TenantId};
+
+/// When tenants have to take turns, a sequence samples at least this many tokens before it is
+/// preempted for a new request, and one for every so many that it had when it was admitted.
+const MIN_TIME_SLICE: usize = 32;
+const TOKENS_PER_SLICE_TOKEN: usize = 8;
+/// A reply that has already begun waits this many times as long for its next turn.
+const RESUMED_SLICE_FACTOR: usize = 8;
+
+/// The parts of `max_num_seqs` and of the KV pools that a tenant's running sequences take.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    sequences: f64,
+    memory: f64,
+}
+
+impl Usage {
+    fn add(&mut self, other: Self, times: f64) {
+        self.sequences += times * other.sequences;
+        self.memory += times * other.memory;
+    }
+
+    /// The tenant's dominant share, as in dominant resource fairness.
+    fn share(self, weight: f64) -> f64 {
+        self.sequences.max(self.memory) / weight
+    }
+}
+
+impl Scheduler {
+    /// Gives each running sequence, oldest first, KV space for its newest token.
+    pub(super) fn grow_running(&mut self) {
+        let outgrown: Vec<_> = (self.running.values())
+            .filter(|sequence| sequence.is_outgrown(&self.cache))
+            .map(|sequence| sequence.arrival)
+            .collect();
+        for arrival in outgrown {
+            // This sequence may itself be preempted, to make room for it or for an older one.
+            while let Some(sequence) = self.running.get_mut(&arrival)
+                && !sequence.try_grow(&mut self.cache)
+            {
+                self.preempt(self.victim_for_memory());
+            }
+        }
+    }
+
+    /// Background work goes first. Then comes the most-served tenant's last sequence, by priority
+    /// and then by age. The oldest sequence is spared, so that it always advances.
+    fn victim_for_memory(&self) -> Arrival {
+        let running = || self.running.values();
+        let spared = running().min_by_key(|it| (self.is_yielding(it), it.arrival));
+        let others = running().filter(|it| Some(it.arrival) != spared.map(|it| it.arrival));
+        let served = |it: &Sequence| self.waiting[it.class].served(it.tenant());
+        let victim =
+            others.max_by_key(|it| (self.is_yielding(it), served(it), it.priority, it.arrival));
+        victim.expect("a sequence that runs alone fits the pools").arrival
+    }
+
+    /// Sends a running sequence or a follower back to the queue. It keeps its tokens.
+    pub(super) fn preempt(&mut self, arrival: Arrival) {
+        if self.following.remove(&arrival).is_some() {
+            return self.requeue_follower(arrival);
+        }
+        self.send_back(arrival);
+        self.totals.preemptions += 1;
+    }
+
+    /// Admits a waiting sequence, preempting as much background work as that takes.
+    pub(super) fn admit_over_background(&mut self, arrival: Arrival) -> bool {
+        while !self.try_admit(arrival, self.running.len()) {
+            let Some(victim) = self.background_victim(&self.parked[&arrival]) else { return false };
+            self.preempt(victim);
+        }
+        true
+    }
+
+    fn background_victim(&self, claimant: &Sequence) -> Option<Arrival> {
+        if self.waiting[ServiceClass::Background].running() == 0 || !self.can_preempt() {
+            return None;
+        }
+        // Only its own background work can bring a tenant under its `max_running`.
+        let helps =
+            |it: &Sequence| self.may_run(claimant.tenant()) || it.tenant() == claimant.tenant();
+        let candidates = self.admitted().filter(|it| self.is_yielding(it) && helps(it));
+        candidates.max_by_key(|it| self.preemption_order(it)).map(|it| it.arrival)
+    }
+
+    /// Admits a waiting sequence of a tenant that is below its share, at the cost of tenants that
+    /// are above theirs. Nobody is preempted unless that makes enough room.
+    pub(super) fn admit_by_share(&mut self, arrival: Arrival) -> bool {
+        let Some(victims) = self.victims_by_share(&self.parked[&arrival]) else { return false };
+        victims.into_iter().for_each(|victim| self.preempt(victim));
+        self.try_admit(arrival, self.running.len())
+    }
+
+    fn victims_by_share(&self, claimant: &Sequence) -> Option<Vec<Arrival>> {
+        let (queue, tenant) = (&self.waiting[ServiceClass::Foreground], claimant.tenant());
+        if queue.running() == queue.running_of(tenant)
+            || !self.may_run(tenant)
+            || !self.can_preempt()
+        {
+            return None;
+        }
+        let foreground = || self.admitted().filter(|it| it.class == ServiceClass::Foreground);
+        let mut usage = BTreeMap::<TenantId, Usage>::new();
+        foreground().for_each(|it| usage.entry(it.tenant()).or_default().add(self.usage(it), 1.0));
+        let mut claim = usage.remove(&tenant).unwrap_or_default();
+        claim.add(self.usage(claimant), 1.0);
+        let claimed = claim.share(queue.weight(tenant));
+
+        let (mut victims, mut released, mut needs) = (Vec::new(), ReleasedBlocks::default(), None);
+        loop {
+            let share = |(&tenant, usage): (&TenantId, &Usage)| usage.share(queue.weight(tenant));
+            let (&richest, _) = usage.iter().max_by(|&a, &b| share(a).total_cmp(&share(b)))?;
+            let own =
+                foreground().filter(|it| it.tenant() == richest && !victims.contains(&it.arrival));
+            let victim = own.max_by_key(|it| self.preemption_order(it))?;
+            let left = usage.get_mut(&richest).expect("it has a running sequence");
+            left.add(self.usage(victim), -1.0);
+            // The margin absorbs the rounding of the sums.
+            let stays_ahead = left.share(queue.weight(richest)) >= claimed * (1.0 - 1e-9);
+            if !self.may_preempt(claimant, victim, stays_ahead) {
+                return None;
+            }
+            victims.push(victim.arrival);
+            victim.count_released(&self.cache, &mut released);
+
+            let needs = needs.get_or_insert_with(|| {
+                let hit = self.cache.look_up(claimant.namespace, claimant.skippable());
+                self.cache.needs(&hit, claimant.ahead().end)
+            });
+            let preempted = victims.iter().filter(|it| self.running.contains_key(it)).count();
+            if self.cache.has_room_after(&released, needs, self.running.len() - preempted) {
+                return Some(victims);
+            }
+        }
+    }
+
+    /// If the victim's tenant `stays_ahead` of the claimant's, it cannot take the place back, so
+    /// nothing thrashes. Otherwise the two take turns, and only so that neither is shut out.
+    fn may_preempt(&self, claimant: &Sequence, victim: &Sequence, stays_ahead: bool) -> bool {
+        let queue = &self.waiting[ServiceClass::Foreground];
+        let is_shut_out = queue.running_of(claimant.tenant()) == 0;
+        let is_served_less = queue.served(claimant.tenant()) <= queue.served(victim.tenant());
+        if stays_ahead {
+            return is_shut_out || is_served_less;
+        }
+        let factor = if claimant.has_started() { RESUMED_SLICE_FACTOR } else { 1 };
+        let sampled = victim.sampled_since_admission();
+        let time_slice = MIN_TIME_SLICE.max((victim.len() - sampled) / TOKENS_PER_SLICE_TOKEN);
+        is_shut_out && is_served_less && sampled >= factor * time_slice
+    }
+
+    /// A submission may come at any time, but a sequence can give up its memory only when a plan
+    /// could be made: with at most one token in flight, and no draft.
+    fn can_preempt(&self) -> bool {
+        self.uncommitted.len() < 2 && !self.is_verifying
+    }
+
+    /// The running sequences and the followers.
+    fn admitted(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.values().chain(self.following.keys().map(|arrival| &self.parked[arrival]))
+    }
+
+    /// The highest goes first. A follower has computed nothing, so it loses nothing.
+    fn preemption_order(&self, sequence: &Sequence) -> (bool, i32, Arrival) {
+        (self.following.contains_key(&sequence.arrival), sequence.priority, sequence.arrival)
+    }
+
+    fn usage(&self, sequence: &Sequence) -> Usage {
+        let sequences = 1.0 / self.config.max_num_seqs() as f64;
+        Usage { sequences, memory: self.cache.part_taken_by(sequence.len()) }
+    }
+}
