@@ -15,6 +15,9 @@ use super::args::{EngineArgs, Kernels, KvCacheType, SpecType};
 
 pub fn profile(device: Device, is_tuned: bool) -> DeviceProfile {
     match device {
+        Device::Cpu if cfg!(any(target_os = "macos", feature = "cuda")) => {
+            DeviceProfile::CPU_IN_GPU_BUILD
+        }
         Device::Cpu => DeviceProfile::CPU,
         Device::Gpu if is_tuned => DeviceProfile::CUDA,
         Device::Gpu => DeviceProfile::PORTABLE_GPU,

@@ -56,16 +56,15 @@ async fn every_request_ends_once_and_nothing_is_left_behind() {
 
 #[tokio::test]
 #[ignore = "a benchmark"]
-async fn resident_memory_grows_under_two_percent() {
+async fn resident_memory_grows_under_one_percent() {
     let resident = soak().await;
-    assert!(resident[1] < resident[0] * 1.02, "{resident:?}");
+    assert!(resident[1] < resident[0] * 1.01, "{resident:?}");
 }
 
 /// Returns the resident size after the warm-up and at the end.
 async fn soak() -> Vec<f64> {
-    // MLX's cache is a pool too: this model would take far longer than the test to fill the default.
-    let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --mlx-cache-limit 1MiB \
-                 --log-format json";
+    // The pools and the queue are small, so that they fill and requests are preempted and refused.
+    let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --log-format json";
     let daemon = Daemon::serve(Folder::tiny("lfm2"), flags).await;
     let spare = daemon.metrics().await.spare();
     let (mut seen, mut resident) = (BTreeMap::new(), Vec::new());

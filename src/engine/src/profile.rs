@@ -67,12 +67,21 @@ impl DeviceProfile {
             // The host has other programs.
             pool_percent: 50,
             overcommit: true,
-            mlx_cache_bytes: 32 * MIB,
+            // MLX's CPU cache forgets a buffer's true size when it reuses it for a smaller array,
+            // so its memory creeps past any limit. malloc reuses freed memory without that.
+            mlx_cache_bytes: 0,
             f32_activations: true,
             live_activations: 2,
             program_bytes: 30 * MIB,
             tokenizer_bytes_per_token: 500,
         },
+    };
+
+    /// A CPU where MLX is built for Metal or CUDA. Arrays then come from the GPU's allocator, which
+    /// is slow without the cache.
+    pub const CPU_IN_GPU_BUILD: Self = Self {
+        memory: MemoryPolicy { mlx_cache_bytes: 32 * MIB, ..Self::CPU.memory },
+        ..Self::CPU
     };
 
     /// An NVIDIA card with the tuned kernels, as measured on an H100.
