@@ -22,8 +22,7 @@ pub async fn locate(options: &mut EngineArgs, hub: &HubOptions) -> Result<()> {
 
 /// One tokenizer may have more tokens at the end, as a chat model may have over its base model.
 pub fn check_tokenizer(dir: &Path, wanted: &Vocabulary) -> Result<()> {
-    let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"));
-    let tokenizer = tokenizer.context("cannot use the draft model")?;
+    let tokenizer = Tokenizer::load(dir).context("cannot use the draft model")?;
     let own = tokenizer.vocabulary();
     // Models of one family give different names to the special tokens that they hold in reserve.
     let differs = |&id: &TokenId| {

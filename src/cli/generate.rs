@@ -60,7 +60,7 @@ async fn print_replies(service: &Service, prompt: Prompt) -> Result<()> {
 }
 
 fn summary(Ending { reason, usage, timings, .. }: &Ending) -> String {
-    let Usage { prompt_tokens, cached_tokens, completion_tokens } = *usage;
+    let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = *usage;
     let speed = |tokens: usize, time: Duration| {
         format!("{:.1} tokens/s", tokens as f64 / time.as_secs_f64().max(1e-9))
     };
@@ -90,7 +90,8 @@ mod tests {
             (0, 0, ""),
         ];
         for (prompt_tokens, cached_tokens, start) in cases {
-            let usage = Usage { prompt_tokens, cached_tokens, completion_tokens: 4 };
+            let usage =
+                Usage { prompt_tokens, cached_tokens, completion_tokens: 4, reasoning_tokens: 0 };
             let timings = Timings { prompt: Duration::from_secs(2), reply: Duration::from_secs(1) };
             let ending = Ending { reason: FinishReason::Stop, stop_string: None, usage, timings };
             let rest = "reply: 4 tokens, 3.0 tokens/s; stop reason: stop";

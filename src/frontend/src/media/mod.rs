@@ -90,8 +90,7 @@ impl Vision {
     ) -> Result<MultimodalPrompt<'_>, Failure> {
         let mut budget = MediaBudget::new(tokens);
         let view = |(index, attachment): (usize, &Attachment)| {
-            let viewed = sources::content(&attachment.source)
-                .and_then(|bytes| self.processor.view(attachment, &bytes, depth, &mut budget));
+            let viewed = self.processor.view(attachment, depth, &mut budget);
             viewed.map_err(|problem| refusal(index, attachment.kind, problem))
         };
         let views = chat.attachments().enumerate().map(view).collect::<Result<_, _>>()?;

@@ -13,6 +13,7 @@ use reqwest::{Client, Url};
 use tokio::time::{Instant, timeout_at};
 
 use super::MediaOptions;
+use super::video::MAX_FRAMES;
 use crate::request::MediaSource;
 
 /// These two limits apply to all the URLs of one request together.
@@ -164,4 +165,23 @@ pub fn content(source: &MediaSource) -> Result<Cow<'_, [u8]>> {
     };
     ensure!(!bytes.is_empty(), "the file is empty");
     Ok(bytes)
+}
+
+/// Returns the images of a data URL in vLLM's form for a clip: `data:video/jpeg;base64,ONE,TWO`.
+pub fn frames(source: &MediaSource) -> Result<Option<Vec<Vec<u8>>>> {
+    let MediaSource::Url(url) = source else { return Ok(None) };
+    let Some((header, list)) = url.split_once(',') else { return Ok(None) };
+    let header = header.trim().to_ascii_lowercase();
+    if !(header.ends_with(";base64")
+        && (header.starts_with("data:video/jpeg") || list.contains(',')))
+    {
+        return Ok(None);
+    }
+    let frames = list.split_terminator(',');
+    ensure!(frames.clone().count() <= MAX_FRAMES, "too many frames: the limit is {MAX_FRAMES}");
+    let decode = |(number, frame): (usize, &str)| {
+        let decoded = data_url::forgiving_base64::decode_to_vec(frame.as_bytes());
+        decoded.with_context(|| format!("the base64 of frame {number} is not valid"))
+    };
+    (1..).zip(frames).map(decode).collect::<Result<_>>().map(Some)
 }

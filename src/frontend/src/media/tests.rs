@@ -5,6 +5,7 @@ use axum::Router;
 use axum::extract::Query;
 use axum::response::Redirect;
 use axum::routing::get;
+use base64::prelude::*;
 use image::codecs::jpeg::JpegEncoder;
 use image::{
     DynamicImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Rgb, RgbImage, Rgba,
@@ -252,6 +253,42 @@ fn a_clip_is_sampled_at_two_frames_a_second() {
         let bytes = clip(&format!("testsrc=size=112x56:rate={rate}:duration={seconds}"), "mpeg4");
         assert_eq!(sizes(&qwen, MediaKind::Video, bytes), Ok(vec![[56, 112]; pairs]), "{rate}");
     }
+}
+
+#[test]
+fn a_clip_that_lost_some_packets_is_still_seen() {
+    let made = std::process::Command::new("ffmpeg")
+        .args(["-f", "lavfi", "-i", "testsrc=size=112x56:rate=10:duration=3", "-f", "mpegts", "-"])
+        .output();
+    let (whole, qwen) = (made.unwrap().stdout, vision("qwen2_5_vl", &MediaOptions::default()));
+    for lost in [8, 30, whole.len() / 188 - 2] {
+        let damaged = [&whole[..lost * 188], &whole[(lost + 1) * 188..]].concat();
+        let seen = sizes(&qwen, MediaKind::Video, damaged).unwrap();
+        assert!(seen.len() >= 2 && seen.iter().all(|&size| size == [56, 112]), "{lost}: {seen:?}");
+    }
+}
+
+#[test]
+fn a_list_of_images_is_a_clip() {
+    let qwen = vision("qwen2_5_vl", &MediaOptions::default());
+    let view = |frames: &[(u32, u8)]| {
+        let encode = |&(width, shade): &(u32, u8)| {
+            let image = RgbImage::from_pixel(width, 56, Rgb([shade; 3]));
+            BASE64_STANDARD.encode(file(image, ImageFormat::Png))
+        };
+        let url = format!(
+            "data:video/jpeg;base64,{}",
+            Vec::from_iter(frames.iter().map(encode)).join(",")
+        );
+        let chat = showing(MediaKind::Video, MediaSource::Url(url.into()));
+        let prompt = qwen.preprocess(&chat, 1000, Depth::Pixels).map_err(|it| it.to_string())?;
+        let frames = prompt.views[0].images.iter().flat_map(|it| &it.image.frames);
+        Ok::<_, String>(Vec::from_iter(frames.map(|frame| frame[0])))
+    };
+    assert_eq!(view(&[(56, 10), (56, 20), (56, 30)]), Ok(vec![10, 20, 30]));
+    assert_eq!(view(&[(56, 10)]), Ok(vec![10]));
+    assert!(view(&[(56, 10), (84, 20)]).unwrap_err().contains("frame 2 differs in size"));
+    assert!(view(&[]).unwrap_err().contains("no frame"));
 }
 
 #[test]

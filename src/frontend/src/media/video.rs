@@ -1,4 +1,4 @@
-//! Decodes a video's frames with the ffmpeg that is installed.
+//! Decodes a video's frames with the ffmpeg that is installed. As in a player, damage is skipped.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -7,10 +7,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use image::RgbImage;
 use tempfile::NamedTempFile;
 
-use super::still::{Size, check_size};
+use super::still::{EncodedImage, Size, check_size};
 
 /// Ten minutes at 30 frames a second. All of them are decoded, though few are kept.
-const MAX_FRAMES: usize = 18_000;
+pub const MAX_FRAMES: usize = 18_000;
 const MAX_PROCESSOR_SECONDS: &str = "300";
 
 /// Only self-contained formats are allowed. A playlist could name other files, and hosts.
@@ -19,13 +19,19 @@ const FORMATS: &str = "mov,matroska,avi,gif,apng,mpeg,mpegts,ogg,flv,asf";
 const CORRUPT: &str =
     "the file is corrupt, or is not an MP4, MOV, WebM, Matroska, AVI, MPEG or GIF video";
 
-/// A file whose packets have been counted, but not decoded.
+/// A clip whose frames have been counted, but not decoded.
 pub struct Video {
-    file: NamedTempFile,
+    source: Source,
     /// The stored frame size. Decoded frames may come out rotated.
     pub size: Size,
     pub frames: usize,
     pub frames_a_second: f64,
+}
+
+enum Source {
+    File(NamedTempFile),
+    /// An image file for each frame.
+    Images(Vec<Vec<u8>>),
 }
 
 /// Ends the process when dropped.
@@ -62,7 +68,24 @@ impl Video {
         let (size, tick) = size.zip(tick).filter(|_| frames > 0).context(CORRUPT)?;
         let seconds = (times[1] as f64 - times[0] as f64) * tick;
         let frames_a_second = if seconds > 0.0 { frames as f64 / seconds } else { 24.0 };
-        Ok(Self { file, size, frames, frames_a_second })
+        Ok(Self { source: Source::File(file), size, frames, frames_a_second })
+    }
+
+    /// As in vLLM, the images are a second apart. `measure` reads the size of one.
+    pub fn of_images(
+        images: Vec<Vec<u8>>,
+        mut measure: impl FnMut(&[u8]) -> Result<Size>,
+    ) -> Result<Self> {
+        let mut size = None;
+        for (number, image) in (1..).zip(&images) {
+            let own = measure(image).with_context(|| format!("frame {number}"))?;
+            ensure!(
+                *size.get_or_insert(own) == own,
+                "frame {number} differs in size from the first"
+            );
+        }
+        let (size, frames) = (size.context("it has no frame")?, images.len());
+        Ok(Self { source: Source::Images(images), size, frames, frames_a_second: 1.0 })
     }
 
     /// Decodes the frames at these ascending indices. `take` converts each as it arrives, so few
@@ -72,6 +95,13 @@ impl Video {
         indices: &[usize],
         mut take: impl FnMut(RgbImage) -> Result<RgbImage>,
     ) -> Result<Vec<RgbImage>> {
+        let file = match &self.source {
+            Source::File(file) => file,
+            Source::Images(images) => {
+                let decode = |&at: &usize| take(EncodedImage::open(&images[at])?.decode()?);
+                return indices.iter().map(decode).collect();
+            }
+        };
         // Numbering the chosen frames as seconds stops ffmpeg from filling the gaps between them.
         let filter = format!("select='{}',setpts=N/TB", one_of(indices));
         let count = indices.len().to_string();
@@ -89,12 +119,12 @@ impl Video {
             "-f",
             "image2pipe",
         ];
-        let (mut ffmpeg, mut frames) = (Ffmpeg::start(&self.file, &arguments)?, Vec::new());
+        let (mut ffmpeg, mut frames) = (Ffmpeg::start(file, &arguments)?, Vec::new());
         while let Some(frame) = ffmpeg.next_frame()? {
             frames.push(take(frame)?);
         }
         ffmpeg.finish()?;
-        // A clip that was trimmed without encoding it again has packets that are never shown.
+        // A clip that is damaged, or was trimmed without encoding it again, has packets that are never shown.
         let last = frames.last().context(CORRUPT)?.clone();
         frames.resize(indices.len(), last);
         Ok(frames)
@@ -104,7 +134,7 @@ impl Video {
 impl Ffmpeg {
     fn start(file: &NamedTempFile, output: &[&str]) -> Result<Self> {
         let mut command = Command::new("ffmpeg");
-        command.args(["-nostdin", "-xerror", "-timelimit", MAX_PROCESSOR_SECONDS, "-threads", "2"]);
+        command.args(["-nostdin", "-timelimit", MAX_PROCESSOR_SECONDS, "-threads", "2"]);
         command.args(["-max_pixels", &super::still::MAX_PIXELS.to_string()]);
         command
             .args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i"])

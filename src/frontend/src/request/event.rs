@@ -107,6 +107,8 @@ pub struct Usage {
     /// How many of `prompt_tokens` came from the prefix cache.
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// How many of `completion_tokens` were reasoning, with the tokens that open and close it.
+    pub reasoning_tokens: usize,
 }
 
 impl Usage {
@@ -121,6 +123,7 @@ impl std::iter::Sum for Usage {
             prompt_tokens: sum.prompt_tokens + usage.prompt_tokens,
             cached_tokens: sum.cached_tokens + usage.cached_tokens,
             completion_tokens: sum.completion_tokens + usage.completion_tokens,
+            reasoning_tokens: sum.reasoning_tokens + usage.reasoning_tokens,
         })
     }
 }

@@ -15,6 +15,7 @@ pub struct OutputProcessor {
     stops: Option<StopMatcher>,
     parser: ReplyParser,
     hidden_tokens: Vec<TokenId>,
+    stop_tokens: Vec<TokenId>,
     min_tokens: usize,
     /// The prompt, until it has been echoed.
     to_echo: Option<Vec<TokenId>>,
@@ -36,6 +37,7 @@ impl OutputProcessor {
             stops: Some(StopMatcher::new(&options.stop)?),
             parser: ReplyParser::new(shape),
             hidden_tokens,
+            stop_tokens: request.stop_tokens.clone(),
             min_tokens: request.sampling.min_tokens,
             to_echo: options.echo.then(|| request.prompt.clone()),
             decoded_chars: 0,
@@ -63,11 +65,18 @@ impl OutputProcessor {
         if let Some(stops) = self.stops.take_if(|_| may_stop) {
             self.parser.stop_at(stops);
         }
+        let was_reasoning = self.parser.is_reasoning();
         self.parser.push(&decoded);
         if let Some(marker) = self.parser.marker(id) {
             self.flush();
             self.parser.push_marker(marker);
+        } else if hidden && !self.stop_tokens.contains(&id) {
+            let spelling = String::from_utf8_lossy(self.model.tokenizer.vocabulary().bytes(id));
+            if !spelling.is_empty() {
+                self.parser.push_special_token(&spelling);
+            }
         }
+        self.usage.reasoning_tokens += usize::from(was_reasoning || self.parser.is_reasoning());
         Output { token_ids: vec![id], logprobs: Vec::from_iter(logprobs), ..self.parser.take() }
     }
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::Value;
 use slabserve_files::read_json;
+use tokenizers::AddedToken;
 
 use super::Tokenizer;
 use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};
@@ -44,6 +45,27 @@ impl Configs {
                 Some((name.clone(), text.to_owned()))
             })
             .collect()
+    }
+
+    /// The tokens that the files name, in the order in which transformers adds them.
+    pub fn added_tokens(&self) -> Vec<AddedToken> {
+        let numbered = self.tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
+        let numbered: BTreeMap<TokenId, AddedToken> = numbered
+            .filter_map(|(id, token)| {
+                Some((id.parse().ok()?, added_token(token, token["special"] == true)?))
+            })
+            .collect();
+        let roles =
+            ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map(|it| format!("{it}_token"));
+        let lists = ["additional_special_tokens", "extra_special_tokens"].map(String::from);
+        let named = roles.iter().chain(&lists).flat_map(|name| {
+            match self.tokenizer.get(name).unwrap_or(&self.special_tokens_map[name]) {
+                Value::Array(list) => list.iter().collect(),
+                Value::Object(map) if lists.contains(name) => map.values().collect(),
+                token => vec![token],
+            }
+        });
+        numbered.into_values().chain(named.filter_map(|token| added_token(token, true))).collect()
     }
 
     /// The files often disagree, and a model may end its turn with any token that they name.
@@ -120,6 +142,16 @@ fn named<'a>(entry: &'a Value, name: &str) -> Option<&'a str> {
         Value::Object(map) => map.get(name)?.as_str(),
         _ => entry.as_str().filter(|_| name == "default"),
     }
+}
+
+/// The token is written as a string, or as an object with its content and flags.
+fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
+    let content = token.as_str().or(token["content"].as_str())?;
+    let added = AddedToken::from(content, is_special)
+        .lstrip(token["lstrip"] == true)
+        .rstrip(token["rstrip"] == true)
+        .single_word(token["single_word"] == true);
+    Some(added.normalized(token["normalized"].as_bool().unwrap_or(!is_special)))
 }
 
 fn read_optional_json(path: &Path) -> Result<Value> {

@@ -59,7 +59,7 @@ impl ModelText {
     /// `template` is Jinja source that replaces the model's own. Unlike the model's own, it must
     /// compile.
     pub fn load_with_template(dir: &Path, template: Option<&str>) -> anyhow::Result<Self> {
-        let tokenizer = Tokenizer::load(&dir.join("tokenizer.json"))?;
+        let tokenizer = Tokenizer::load(dir)?;
         let configs = Configs::read(dir)?;
         let special_tokens = configs.special_tokens();
         let compile =

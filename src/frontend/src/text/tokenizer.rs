@@ -1,12 +1,13 @@
 //! Converts text to token ids.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use tokenizers::{AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
 use super::Vocabulary;
-use super::config::read_text;
+use super::config::{Configs, read_text};
 use super::escape::{is_escape, unescape, unescape_normalized};
 use crate::request::TokenId;
 
@@ -39,15 +40,25 @@ pub enum EncodeError {
 }
 
 impl Tokenizer {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
+    /// Loads the tokenizer of the model in `dir`.
+    pub fn load(dir: &Path) -> anyhow::Result<Self> {
+        let path = &dir.join("tokenizer.json");
         let json = read_text(path)?.with_context(|| format!("{} is missing", path.display()))?;
-        Self::parse(&json).map_err(|error| anyhow!("cannot load {}: {error}", path.display()))
+        Self::parse(&json, Configs::read(dir)?.added_tokens())
+            .map_err(|error| anyhow!("cannot load {}: {error}", path.display()))
     }
 
-    fn parse(json: &str) -> tokenizers::Result<Self> {
+    fn parse(json: &str, mut configured: Vec<AddedToken>) -> tokenizers::Result<Self> {
         let mut encoder: tokenizers::Tokenizer = json.parse()?;
         // transformers ignores these two settings; obeying them would cut prompts silently.
         encoder.with_truncation(None)?.with_padding(None);
+        // It also adds the tokens that only the configuration names, at the next free ids.
+        let added = encoder.get_added_vocabulary().get_vocab();
+        let mut seen: HashSet<_> = added.keys().cloned().collect();
+        configured.retain(|token| seen.insert(token.content.clone()));
+        if !configured.is_empty() {
+            encoder.add_tokens(configured)?;
+        }
         Ok(Self { vocabulary: Vocabulary::of(&encoder)?, encoder })
     }
 

@@ -1,6 +1,7 @@
 //! Reads a JSON request body, within limits, whatever its content type says.
 
 mod json;
+mod surrogates;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,7 +33,9 @@ impl RawBody {
     ) -> Result<(Arc<Service>, T), Failure> {
         models.check_loaded()?;
         offload(move || {
-            let body = JsonBody::split(&self.0)?;
+            let mut bytes = self.0;
+            surrogates::replace_lone_surrogates(&mut bytes);
+            let body = JsonBody::split(&bytes)?;
             // A `model` of another type is left for the API to refuse.
             let name = body.field("model").and_then(|it| String::deserialize(it).ok());
             let service = models.resolve(name.as_deref())?;

@@ -192,7 +192,7 @@ pub struct PromptDetails {
 
 impl From<Usage> for CompletionUsage {
     fn from(usage: Usage) -> Self {
-        let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
+        let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
         Self {
             prompt_tokens,
             completion_tokens,

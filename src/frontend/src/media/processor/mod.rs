@@ -16,9 +16,9 @@ pub use settings::has_processor_config;
 use sha2::{Digest, Sha256};
 use slabserve_files::read_json;
 
-use super::MediaOptions;
 use super::still::{EncodedImage, Size};
 use super::video::Video;
+use super::{MediaOptions, sources};
 use crate::request::{Attachment, Image, MediaKind, PatchGeometry};
 
 /// The pixel limit for all of a request's images, before resizing. It bounds decoding time.
@@ -95,17 +95,22 @@ impl Processor {
 
     pub fn view(
         &self,
-        &Attachment { kind, low_detail, .. }: &Attachment,
-        bytes: &[u8],
+        &Attachment { kind, low_detail, ref source, .. }: &Attachment,
         depth: Depth,
         budget: &mut MediaBudget,
     ) -> Result<ProcessedMedia> {
+        let frames = if kind == MediaKind::Video { sources::frames(source)? } else { None };
+        let bytes = &*if frames.is_none() { sources::content(source)? } else { Default::default() };
         let MediaLayout { text, count, size, decode } = match (&self.family, kind) {
             (ProcessorKind::Qwen(qwen), MediaKind::Image) => {
                 qwen.cut_image(budget.open(bytes)?, low_detail)?
             }
             (ProcessorKind::Qwen(qwen), MediaKind::Video) => {
-                qwen.cut_video(Video::open(bytes)?, low_detail)?
+                let video = match frames {
+                    Some(frames) => Video::of_images(frames, |it| Ok(budget.open(it)?.size)),
+                    None => Video::open(bytes),
+                };
+                qwen.cut_video(video?, low_detail)?
             }
             (ProcessorKind::Idefics(idefics), MediaKind::Image) => {
                 idefics.cut(budget.open(bytes)?, low_detail)

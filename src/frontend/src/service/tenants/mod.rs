@@ -1,6 +1,7 @@
 //! Who may call, and how much. The scheduler enforces each tenant's share of the engine.
 
 mod file;
+mod key_file;
 mod near_miss;
 mod rates;
 #[cfg(test)]
@@ -132,7 +133,8 @@ impl Tenants {
     fn default_tenants_keys(&self) -> Result<HashSet<KeyDigest>> {
         let TenantOptions { api_key, api_key_file, .. } = &self.options;
         let file = api_key_file.as_ref().map(read).transpose()?;
-        let lines = file.iter().flat_map(|text| text.lines()).filter(|it| !it.starts_with('#'));
+        let lines =
+            key_file::parse(file.as_deref().unwrap_or_default()).context("--api-key-file")?;
         let keys = api_key.iter().flat_map(|list| list.split(',')).chain(lines).map(str::trim);
         let keys: HashSet<_> =
             keys.filter(|key| !key.is_empty()).map(|it| digest(it.as_bytes())).collect();
@@ -183,8 +185,8 @@ fn digest(key: &[u8]) -> KeyDigest {
     Sha256::digest(key).into()
 }
 
+/// Windows PowerShell writes UTF-16, with a byte-order mark.
 fn read(path: &PathBuf) -> Result<String> {
-    let text = std::fs::read_to_string(path);
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

@@ -2,6 +2,7 @@ mod branch_points;
 mod breakdown;
 mod narrowing;
 mod options;
+mod special_stops;
 
 use futures_util::StreamExt;
 

@@ -58,6 +58,14 @@ impl ReplyParser {
         self.read(Symbol::Marker(marker));
     }
 
+    /// Shows the stop strings a special token that has no text and is no marker.
+    pub fn push_special_token(&mut self, spelling: &str) {
+        if let Some(stand_in) = self.sink.stand_in(spelling).filter(|_| !self.is_reasoning()) {
+            self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
+            self.sink.push_stand_in(stand_in);
+        }
+    }
+
     /// Parses and flushes everything that was held back.
     pub fn finish(&mut self) {
         self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));

@@ -50,6 +50,15 @@ impl Sink {
         self.stops = Some(stops);
     }
 
+    /// See [`StopMatcher::stand_in`].
+    pub fn stand_in(&mut self, token: &str) -> Option<char> {
+        self.stops.as_mut()?.stand_in(token)
+    }
+
+    pub fn push_stand_in(&mut self, stand_in: char) {
+        self.answer.extend(self.text_blanks.drain(..).chain([stand_in]));
+    }
+
     pub fn stop_string(&self) -> Option<&str> {
         self.stops.as_ref()?.matched()
     }

@@ -1,3 +1,4 @@
+mod added_tokens;
 mod call_syntaxes;
 mod control_tokens;
 mod conversations;
