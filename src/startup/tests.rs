@@ -12,7 +12,8 @@ fn resolve(flags: &str, device: Device, is_tuned: bool) -> (EngineConfig, Execut
 
 #[test]
 fn each_kind_of_device_has_its_documented_defaults() {
-    let cpu = ((32, 128, 32), (false, false), (40, 512), (100, 50));
+    let cpu_cache = if cfg!(any(target_os = "macos", feature = "cuda")) { 32 } else { 0 };
+    let cpu = ((32, 128, cpu_cache), (false, false), (40, 512), (100, 50));
     for (device, is_tuned, expected) in [
         (Device::Cpu, true, cpu),
         (Device::Cpu, false, cpu),

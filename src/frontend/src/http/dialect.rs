@@ -3,13 +3,14 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::Shared;
 use super::body::JsonBody;
 use super::error::{ApiError, ErrorBody};
 use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
 use crate::request::{Completion, Ending, Failure, Output, Usage};
-use crate::service::Service;
+use crate::service::{Caller, Service};
 
 /// One API's request and response format. A value holds the state of one response, from
 /// [`read`](Self::read) until it has been sent.
@@ -25,6 +26,16 @@ pub trait Dialect: Sized + Send + 'static {
     type Error: Serialize + JsonSchema + From<ApiError>;
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure>;
+
+    /// Like [`read`](Self::read), for an API whose requests can refer to the caller's earlier ones.
+    fn read_for(
+        _: &Caller,
+        _: &Shared,
+        body: &JsonBody,
+        service: &Service,
+    ) -> Result<(Job, Self), ApiError> {
+        Ok(Self::read(body, service)?)
+    }
 
     /// Builds the non-streaming response.
     fn whole(self, replies: Vec<Completion>) -> Self::Whole;

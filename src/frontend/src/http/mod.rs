@@ -31,12 +31,17 @@ use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use error::ApiError;
 pub use fields::IGNORED_TOOLS_HEADER;
+pub use openai::responses::ResponseStore;
 
 use crate::request::Failure;
 use crate::service::{Caller, ModelRegistry};
 use crate::telemetry;
 
-pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> Router {
+pub fn router(
+    models: Arc<ModelRegistry>,
+    max_body: usize,
+    responses: Arc<ResponseStore>,
+) -> Router {
     let mut router = Router::new();
     for route in routes::all() {
         let handler = match route.refuse {
@@ -52,7 +57,7 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> Router {
     router
         .fallback(error::not_found)
         .method_not_allowed_fallback(error::method_not_allowed)
-        .with_state(Shared { models, max_body, started: unix_time() })
+        .with_state(Shared { models, responses, max_body, started: unix_time() })
 }
 
 /// Answers a request that is rejected before routing, in the error format of its route's API.
@@ -79,6 +84,7 @@ async fn require_caller(
 #[derive(Clone)]
 struct Shared {
     models: Arc<ModelRegistry>,
+    responses: Arc<ResponseStore>,
     max_body: usize,
     started: i64,
 }

@@ -67,7 +67,7 @@ fn operation(route: &Route, path: &str, schemas: &mut SchemaGenerator) -> Value 
         let content = as_json(json!({"allOf": parts}));
         operation["requestBody"] = json!({"required": true, "content": content});
     }
-    if let Some((_, name)) = path.trim_end_matches('}').split_once("{*") {
+    if let Some(name) = path.split(['{', '}']).nth(1).map(|name| name.trim_start_matches('*')) {
         operation["parameters"] =
             json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
     }

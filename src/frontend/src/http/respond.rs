@@ -1,37 +1,39 @@
 //! Runs a request in any API, and sends its replies whole or as server-sent events.
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 
+use super::Shared;
 use super::body::RawBody;
 use super::dialect::Dialect;
 use super::error::ApiError;
 use super::job::{Delivery, FieldNames, Job};
 use super::sse::{self, Frame};
 use crate::request::{Event, Failure};
-use crate::service::{Caller, ModelRegistry, Reply};
+use crate::service::{Caller, Reply};
 
 /// When a client leaves, the server drops this future or its stream, and with them the replies.
 pub async fn generate<D: Dialect>(
-    State(models): State<Arc<ModelRegistry>>,
+    State(shared): State<Shared>,
     Extension(caller): Extension<Caller>,
     body: Result<RawBody, ApiError>,
 ) -> Response {
-    let answered = async { answer::<D>(models, caller, body?).await };
+    let answered = async { answer::<D>(shared, caller, body?).await };
     answered.await.unwrap_or_else(ApiError::into_response_as::<D::Error>)
 }
 
 async fn answer<D: Dialect>(
-    models: Arc<ModelRegistry>,
+    shared: Shared,
     caller: Caller,
     body: RawBody,
 ) -> Result<Response, ApiError> {
-    let (service, (job, dialect)) = body.read(models, D::read).await?;
+    let (models, reader) = (shared.models.clone(), caller.clone());
+    let read = body.read(models, move |body, it| Ok(D::read_for(&reader, &shared, body, it)));
+    let (service, read) = read.await?;
+    let (job, dialect) = read?;
     let Job { mut prompts, options, names, delivery, ignored_tools } = job;
     let replies = match D::HAS_CHOICES {
         true => service.generate_all(&caller, prompts, &options).await,

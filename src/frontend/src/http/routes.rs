@@ -2,7 +2,7 @@
 
 use axum::handler::Handler;
 use axum::response::Response;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -12,10 +12,13 @@ use super::dialect::Dialect;
 use super::error::{ApiError, ErrorBody};
 use super::job::Job;
 use super::llama_server::{RawCompletion, props, slots, text};
+use super::openai::responses::{self, stored};
 use super::openai::{self, ChatCompletion, Choices, Responses, TextCompletion};
 use super::openapi::{self, Describe, describe};
 use super::{Shared, page, respond, status};
 use crate::telemetry::PoolMap;
+
+const STORED_RESPONSE: &[&str] = &["/v1/responses/{id}", "/responses/{id}"];
 
 #[rustfmt::skip]
 pub fn all() -> Vec<Route> {
@@ -26,7 +29,13 @@ pub fn all() -> Vec<Route> {
         Route::generating::<Choices<TextCompletion>>(&["/v1/completions"])
             .summary("Continue raw prompts"),
         Route::generating::<Responses>(&["/v1/responses", "/responses"])
-            .summary("Answer a list of items, keeping no state"),
+            .summary("Answer a list of items"),
+        Route::get(STORED_RESPONSE, stored::retrieve)
+            .giving::<responses::Response>().summary("Give a stored response"),
+        Route::new("delete", STORED_RESPONSE, delete(stored::delete))
+            .giving::<stored::DeletedResponse>().summary("Delete a stored response"),
+        Route::get(&["/v1/responses/{id}/input_items", "/responses/{id}/input_items"], stored::input_items)
+            .giving::<stored::ItemList>().summary("List the input of a stored response"),
         Route::get(&["/v1/models", "/models"], status::models)
             .giving::<status::Models>().summary("List the model and its adapters"),
         Route::get(&["/v1/models/{*id}"], status::model)

@@ -36,7 +36,7 @@ pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
     let is_any = origins.iter().any(|origin| origin == "*");
     CorsLayer::new()
         .allow_origin(if is_any { AllowOrigin::any() } else { origins.to_vec().into() })
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([
             RETRY_AFTER,

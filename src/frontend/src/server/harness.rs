@@ -26,6 +26,8 @@ pub fn options() -> ListenOptions {
         cors_origin: Vec::new(),
         max_body: ByteSize::b(MAX_BODY as u64),
         client_seconds: 600,
+        response_store_size: ByteSize::mib(16),
+        response_store_seconds: 3600,
         lame_duck_seconds: 0,
         drain_seconds: 600,
     }

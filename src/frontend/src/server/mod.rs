@@ -70,7 +70,12 @@ impl Server {
         let guard =
             |refuse: Refuse| from_fn_with_state((policy.clone(), refuse), cross_site::guard);
         let max_body = usize::try_from(options.max_body.as_u64())?;
-        let mut http = http::router(server.models.clone(), max_body).layer(guard(http::refuse));
+        let responses = http::ResponseStore::start(
+            usize::try_from(options.response_store_size.as_u64())?,
+            Duration::from_secs(options.response_store_seconds),
+        );
+        let mut http =
+            http::router(server.models.clone(), max_body, responses).layer(guard(http::refuse));
         if !options.cors_origin.is_empty() {
             http = http.layer(edge::cors(&options.cors_origin));
         }

@@ -54,6 +54,15 @@ pub struct ListenOptions {
     #[arg(value_parser = clap::value_parser!(u64).range(1..=MAX_SECONDS))]
     pub client_seconds: u64,
 
+    /// Memory for the responses that /v1/responses stores; 0 stores none
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    pub response_store_size: ByteSize,
+
+    /// How long a stored response is kept
+    #[arg(long, value_name = "N", default_value_t = 86_400)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=MAX_SECONDS))]
+    pub response_store_seconds: u64,
+
     /// After a signal to stop, how long new requests are still served while health checks fail
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub lame_duck_seconds: u64,

@@ -1,11 +1,24 @@
-//! Which requests may share cached prompts.
+//! Which requests may share cached prompts and stored responses.
 
 use sha2::{Digest, Sha256};
 
 use super::Caller;
-use crate::request::Failure;
+use crate::request::{Failure, TenantId};
 
 const MAX_SALT_BYTES: usize = 1024;
+
+/// The callers who may see each other's requests: a tenant, or one of its isolated keys.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KeyScope {
+    pub tenant: TenantId,
+    pub isolated_key: Option<[u8; 32]>,
+}
+
+impl Caller {
+    pub fn key_scope(&self) -> KeyScope {
+        KeyScope { tenant: self.tenant.id, isolated_key: self.isolated_key }
+    }
+}
 
 /// The engine keeps tenants apart. Within a tenant, this scope separates cache salts and isolated
 /// keys.

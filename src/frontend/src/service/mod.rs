@@ -35,6 +35,7 @@ use anyhow::Context;
 
 use activity::ActiveRequests;
 pub use activity::Activity;
+pub use cache_scope::KeyScope;
 use lifecycle::Lifecycle;
 use offload::WorkKind;
 pub use offload::offload;

@@ -32,6 +32,19 @@ impl<'a> JsonBody<'a> {
         T::deserialize(&self.fields).or_else(|_| parse_whole(self.text))
     }
 
+    pub fn size(&self) -> usize {
+        self.text.len()
+    }
+
+    /// The body's text, with the JSON that `parts` spell as the value of the field `name`.
+    pub fn with_field(&self, name: &str, parts: &[&[u8]]) -> Vec<u8> {
+        let key = |name: &str| serde_json::Value::from(name).to_string();
+        let others = self.fields.0.iter().filter(|(other, _)| other != name);
+        let others = others.map(|(other, value)| format!("{}:{value},", key(other)));
+        let head = format!("{{{}{}:", String::from_iter(others), key(name));
+        [&[head.as_bytes()], parts, &[b"}"]].concat().concat()
+    }
+
     /// Returns a field's raw value: the last one, if the field is repeated.
     pub fn field(&self, name: &str) -> Option<&'a RawValue> {
         self.fields.0.iter().rfind(|(key, _)| key == name).map(|&(_, value)| value)

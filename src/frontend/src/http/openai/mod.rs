@@ -4,7 +4,7 @@ mod chat;
 mod choices;
 mod completions;
 mod conversation;
-mod responses;
+pub mod responses;
 mod tools;
 
 pub use chat::ChatCompletion;

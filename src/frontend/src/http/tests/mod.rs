@@ -11,6 +11,7 @@ mod operations;
 mod replies;
 mod requests;
 mod responses;
+mod stored_responses;
 mod tools;
 
 use std::sync::Arc;

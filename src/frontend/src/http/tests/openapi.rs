@@ -5,7 +5,8 @@ use crate::request::SamplingOptions;
 use crate::server::harness::serve;
 
 const PATHS: &str = "/v1/chat/completions /chat/completions /v1/completions /v1/responses \
-    /responses /v1/models /models /v1/models/{id} /v1/messages /v1/messages/count_tokens \
+    /responses /v1/responses/{id} /responses/{id} /v1/responses/{id}/input_items \
+    /responses/{id}/input_items /v1/models /models /v1/models/{id} /v1/messages /v1/messages/count_tokens \
     /completion /completions /tokenize /detokenize /apply-template /props /slots /health \
     /v1/health /metrics /pool / /page.css /page.js /openapi.json";
 
@@ -25,13 +26,15 @@ async fn the_document_lists_every_route_and_each_one_answers() {
     assert_eq!(Vec::from_iter(paths.keys()), Vec::from_iter(PATHS.split(' ')));
 
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let (_, stored) = status_and_json(client.post(RESPONSES, &json!({"input": "a"})).await).await;
     for (path, item) in paths {
+        let id = if path.contains("responses") { stored["id"].as_str().unwrap() } else { "tiny" };
         let method = if item["post"].is_object() { Method::POST } else { Method::GET };
         let request = match path.ends_with("responses") {
             true => json!({"input": "a"}),
             false => body(json!({"content": "a", "tokens": [1]})),
         };
-        let response = client.request(method, &path.replace("{id}", "tiny")).json(&request).send();
+        let response = client.request(method, &path.replace("{id}", id)).json(&request).send();
         assert_eq!(response.await.unwrap().status(), 200, "{path}");
     }
 }

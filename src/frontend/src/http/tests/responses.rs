@@ -97,13 +97,11 @@ async fn a_failure_ends_the_stream_visibly() {
 async fn what_needs_state_or_other_tools_is_named() {
     let image = json!([{"role": "user", "content": [{"type": "input_image"}]}]);
     let cases = [
-        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (json!({"conversation": {"id": "c"}}), "conversation"),
         (json!({"background": true}), "background"),
         (json!({"truncation": "auto"}), "truncation"),
         (json!({"include": ["message.output_text.logprobs"]}), "include"),
         (json!({"tools": [{"type": "functoin"}]}), "tools[0].type"),
-        (json!({"input": [{"type": "item_reference", "id": "msg_1"}]}), "input[0].type"),
         (json!({"input": image}), "input[0].content[0].image_url"),
         (json!({"input": "a".repeat(200)}), "input"),
         (json!({"input": null}), "input"),

@@ -1,16 +1,24 @@
-//! `POST /v1/responses`, without state: each request carries its whole conversation.
+//! `POST /v1/responses`, and the responses that it stores.
 
 mod events;
+mod history;
 mod input;
 mod output;
 mod request;
+mod store;
+pub mod stored;
 mod tools;
 
 use events::{Numbered, ResponseEvent};
-use output::{OutputItem, Response, Status};
+use history::{History, StoreFields};
+pub use output::Response;
+use output::{OutputItem, Status};
 use request::{ResponseFields, read_job};
+use store::PendingEntry;
+pub use store::ResponseStore;
 use tools::Callees;
 
+use crate::http::Shared;
 use crate::http::blocks::{Blocks, Change};
 use crate::http::body::JsonBody;
 use crate::http::dialect::Dialect;
@@ -20,7 +28,7 @@ use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
 use crate::http::sse::{self, Frame};
 use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
-use crate::service::Service;
+use crate::service::{Caller, Service};
 
 pub struct Responses {
     /// Holds the items that have closed.
@@ -28,11 +36,17 @@ pub struct Responses {
     blocks: Blocks,
     callees: Callees,
     events_sent: usize,
+    /// Set if the response is to be stored.
+    pending: Option<PendingEntry>,
 }
 
 impl Dialect for Responses {
-    const FIELDS: &[Describe] =
-        &[describe::<ResponseFields>, describe::<TemplateFields>, describe::<ThinkingFields>];
+    const FIELDS: &[Describe] = &[
+        describe::<ResponseFields>,
+        describe::<StoreFields>,
+        describe::<TemplateFields>,
+        describe::<ThinkingFields>,
+    ];
     const HAS_CHOICES: bool = false;
 
     type Whole = Response;
@@ -42,7 +56,34 @@ impl Dialect for Responses {
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
         let (job, callees) = read_job(body)?;
         let response = Response::new(service.name_for(&job.options), body.parse()?);
-        Ok((job, Self { response, blocks: Blocks::default(), callees, events_sent: 0 }))
+        Ok((
+            job,
+            Self { response, blocks: Blocks::default(), callees, events_sent: 0, pending: None },
+        ))
+    }
+
+    fn read_for(
+        caller: &Caller,
+        shared: &Shared,
+        body: &JsonBody,
+        service: &Service,
+    ) -> Result<(Job, Self), ApiError> {
+        let history = History::read(body, &shared.responses, caller.key_scope())?;
+        let (job, mut this) = match history.added_bytes() {
+            0 => Self::read(body, service)?,
+            added if body.size() + added > shared.max_body => {
+                return Err(history::too_large(shared.max_body));
+            }
+            _ => JsonBody::split(&history.written_into(body))
+                .and_then(|whole| Self::read(&whole, service))
+                .map_err(|failure| history.renumber(failure))?,
+        };
+        if history.is_to_be_stored {
+            let (scope, items) = (caller.key_scope(), history.into_items());
+            this.pending = shared.responses.begin(scope, &this.response.id, items);
+            this.response.store = this.pending.is_some();
+        }
+        Ok((job, this))
     }
 
     /// Takes the same steps as a stream, and keeps only the result.
@@ -87,7 +128,12 @@ impl Responses {
 
     fn finish(&mut self, ending: &Ending) -> Vec<ResponseEvent> {
         let status = self.response.finish(ending);
-        self.blocks.close().map_or_else(Vec::new, |change| self.apply(change, status))
+        let events = self.blocks.close().map_or_else(Vec::new, |change| self.apply(change, status));
+        if let Some(pending) = self.pending.take() {
+            let output = self.response.output.iter().map(history::output_item).collect();
+            self.response.store = pending.finish(output, history::to_bytes(&self.response));
+        }
+        events
     }
 
     fn apply(&mut self, change: Change, closes_as: Status) -> Vec<ResponseEvent> {

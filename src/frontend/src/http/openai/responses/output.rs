@@ -15,7 +15,7 @@ const ID_PREFIX: &str = "resp_";
 
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Response {
-    id: String,
+    pub id: String,
     object: &'static str,
     created_at: i64,
     model: String,
@@ -24,8 +24,8 @@ pub struct Response {
     incomplete_details: Option<IncompleteDetails>,
     pub output: Vec<OutputItem>,
     usage: Option<ResponseUsage>,
-    /// Always false
-    store: bool,
+    /// Whether the response is kept
+    pub store: bool,
     #[serde(flatten)]
     repeated: Repeated,
 }
@@ -37,6 +37,7 @@ pub struct Repeated {
     max_output_tokens: Option<Value>,
     metadata: Option<Map<String, Value>>,
     parallel_tool_calls: Option<bool>,
+    previous_response_id: Option<String>,
     reasoning: Option<Value>,
     temperature: Option<f64>,
     text: Option<Value>,
@@ -70,7 +71,13 @@ struct ResponseUsage {
     input_tokens: usize,
     input_tokens_details: PromptDetails,
     output_tokens: usize,
+    output_tokens_details: OutputDetails,
     total_tokens: usize,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+struct OutputDetails {
+    reasoning_tokens: usize,
 }
 
 impl Response {
@@ -112,13 +119,14 @@ impl Response {
             input_tokens: usage.prompt_tokens,
             input_tokens_details: PromptDetails { cached_tokens: usage.cached_tokens },
             output_tokens: usage.completion_tokens,
+            output_tokens_details: OutputDetails { reasoning_tokens: usage.reasoning_tokens },
             total_tokens: usage.total_tokens(),
         });
         self.status
     }
 
     pub fn fail(&mut self, error: &ErrorDetail) {
-        self.status = Status::Failed;
+        (self.status, self.store) = (Status::Failed, false);
         self.error = Some(ResponseError { code: "server_error", message: error.message.clone() });
     }
 }

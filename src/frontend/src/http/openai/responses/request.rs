@@ -13,7 +13,7 @@ use crate::http::openai::tools::WireToolChoice;
 use crate::request::{Chat, Failure};
 
 const UNSUPPORTED: Unsupported = &[
-    (&["previous_response_id", "conversation", "prompt"], &[]),
+    (&["conversation", "prompt"], &[]),
     (&["background"], &["false"]),
     (&["truncation"], &[r#""disabled""#]),
     (&["context_management"], &["[]"]),
