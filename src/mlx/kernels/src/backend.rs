@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
-use crate::cpu::{Workers, node};
+use crate::cpu::{Stored, Workers, node, with_stored};
 use crate::cuda::{self, Buffers, PendingDownload};
 use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
@@ -142,6 +142,14 @@ impl Backend {
             .as_dtype(dtype)?;
         vector.eval()?;
         Ok(vector)
+    }
+
+    /// Uploads a norm's weight for the portable kernels. It stays in f32 if the activations' type
+    /// would round it, as when a family stores its weights less one.
+    pub(crate) fn norm_weight(&self, values: &[f32]) -> Result<Array> {
+        let fits =
+            with_stored!(self.float, |W| values.iter().all(|&it| W::narrow(it).widen() == it));
+        self.vector(values, if fits { self.activations() } else { Dtype::Float32 })
     }
 
     /// An array with arbitrary contents. In the host's memory, which Metal shares, it takes room

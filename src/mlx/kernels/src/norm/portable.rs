@@ -12,18 +12,18 @@ pub struct Builtin {
 
 impl Builtin {
     pub(super) fn new(backend: &Backend, spec: &Spec) -> Result<Self> {
-        let vector = |values: &Vec<f32>| backend.vector(values, backend.activations());
-        let bias = spec.bias.as_ref().map(vector).transpose()?;
-        Ok(Self { weight: vector(&spec.weight)?, bias, eps: spec.eps })
+        let bias = spec.bias.as_ref().map(|bias| backend.norm_weight(bias)).transpose()?;
+        Ok(Self { weight: backend.norm_weight(&spec.weight)?, bias, eps: spec.eps })
     }
 }
 
 impl Norm for Builtin {
     fn apply(&self, x: &Array) -> Result<Array> {
-        Ok(match &self.bias {
+        let normed = match &self.bias {
             Some(bias) => fast::layer_norm(x, &self.weight, bias, self.eps)?,
             None => fast::rms_norm(x, Some(&self.weight), self.eps)?,
-        })
+        };
+        Ok(normed.as_dtype(x.dtype())?)
     }
 
     fn add_and_apply(&self, x: &Array, delta: &Array) -> Result<[Array; 2]> {

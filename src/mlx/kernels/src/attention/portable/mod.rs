@@ -55,7 +55,10 @@ impl Gathered {
         let vector = |values: &Vec<f32>| backend.vector(values, backend.activations());
         let sinks = spec.sinks.as_ref().map(vector).transpose()?;
         let head_norms = match &spec.head_norms {
-            Some(norms) => Some(([vector(&norms.query)?, vector(&norms.key)?], norms.eps)),
+            Some(norms) => Some((
+                [backend.norm_weight(&norms.query)?, backend.norm_weight(&norms.key)?],
+                norms.eps,
+            )),
             None => None,
         };
         let (keys, values) =
@@ -247,7 +250,8 @@ impl Attention for Gathered {
         }
         for (index, part) in parts[..2].iter_mut().enumerate() {
             if let Some((weights, eps)) = &self.head_norms {
-                *part = fast::rms_norm(&*part, Some(&weights[index]), *eps)?;
+                *part =
+                    fast::rms_norm(&*part, Some(&weights[index]), *eps)?.as_dtype(qkv.dtype())?;
             }
             *part = rotate(part, rotations)?;
         }
