@@ -7,6 +7,7 @@ adapters share its steps. Video needs ffmpeg.
 
 In f32 both kernel versions must be within 2e-3. In 16 bits, and with quantised KV, the numbers themselves
 are rounded, so the tuned version may be off by twice what the portable version is, at worst and on average.
+Where rounding can send a token to another expert, near_ties.json has the answer for that choice too.
 """
 
 import base64
@@ -32,6 +33,9 @@ F32_TOLERANCE = 2e-3
 # A portable version that is wrong must not excuse a tuned one. Only its mean error is bounded, because
 # rounding can send a token to another expert.
 PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "q4": 1.0}
+# transformers' own bf16 misses the usual bound on these, so its error is allowed too. The figure comes
+# from transformers_bf16.py.
+WORST_OF_TRANSFORMERS = {"olmo2": 0.27}
 # Plain attention, windows, sinks, a latent and a hybrid.
 WITH_QUANTISED_KV = {"llama", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next"}
 
@@ -99,25 +103,41 @@ def starts(case: dict[str, Any]) -> range:
     return range(all(skipped.isdisjoint(turn) for turn in case["turns"]))
 
 
-def errors_from(daemon: Daemon, case: dict[str, Any], start: int) -> list[float]:
-    """Continues from `start` tokens of the reference, for as long as the reply follows it."""
+def cases_of(family: Path, dtype: str) -> list[dict[str, Any]]:
+    """Each case gains `near_ties`, and an adapter's also gain its name as `model`."""
+    cases = json.loads((family / "reference.json").read_text())["cases"]
+    for adapter in adapters_of(family):
+        answers = json.loads((adapter / "answers.json").read_text())
+        cases += [case | {"model": adapter.name} for case in answers["cases"]]
+    file = family / "near_ties.json"
+    ties = json.loads(file.read_text())["cases"] if dtype != "f32" and file.exists() else []
+    return [
+        case | {"near_ties": [tie for tie in ties if tie["case"] == index]}
+        for index, case in enumerate(cases)
+    ]
+
+
+def adapters_of(family: Path) -> list[Path]:
+    return sorted(FIXTURES.glob(f"adapters/{family.name}.*"))
+
+
+def errors_in(reply: Any, case: dict[str, Any], start: int) -> list[float]:
+    """Compares a reply that continues from `start` tokens of the reference, while it follows it."""
     errors = []
-    for got, top in zip(reply_to(daemon, case, start), case["top_logprobs"][start:], strict=True):
+    for at, (got, top) in enumerate(zip(reply, case["top_logprobs"][start:], strict=True), start):
+        tops = [top, *(tie["top_logprobs"] for tie in case["near_ties"] if tie["position"] == at)]
         # A token that the reference does not list is at most as likely as the last that it does.
-        errors.append(abs(got["logprob"] - dict(top).get(got["id"], top[-1][1])))
+        errors.append(min(abs(got["logprob"] - dict(it).get(got["id"], it[-1][1])) for it in tops))
         if got["id"] != top[0][0]:
             break
     return errors
 
 
 def errors_of(binary: str, run: Run) -> Errors:
-    cases = json.loads((run.family / "reference.json").read_text())["cases"]
     flags = ["--kernels", run.kernels, "--kv-cache-type", run.kv, "--kv-tokens", "1024"]
-    for adapter in FIXTURES.glob(f"adapters/{run.family.name}.*"):
+    for adapter in adapters_of(run.family):
         flags += ["--lora", f"{adapter.name}={adapter}"]
-        answers = json.loads((adapter / "answers.json").read_text())
-        cases += [case | {"model": adapter.name} for case in answers["cases"]]
-    jobs = [(case, start) for case in cases for start in starts(case)]
+    jobs = [(case, start) for case in cases_of(run.family, run.dtype) for start in starts(case)]
     random.Random(0).shuffle(jobs)
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch)
@@ -131,7 +151,7 @@ def errors_of(binary: str, run: Run) -> Errors:
             serve(binary, model, "--device", "gpu", "--batch-size", "64", *flags) as daemon,
             ThreadPoolExecutor(16) as clients,
         ):
-            replies = clients.map(lambda job: errors_from(daemon, *job), jobs)
+            replies = clients.map(lambda job: errors_in(reply_to(daemon, *job), *job), jobs)
             errors = [error for reply in replies for error in reply]
     return Errors(max(errors), sum(errors) / len(errors))
 
@@ -141,7 +161,8 @@ def tolerance(run: Run, portable: Errors) -> Errors:
         return Errors(F32_TOLERANCE, F32_TOLERANCE)
     if run.kernels == "portable":
         return Errors(math.inf, PORTABLE_MEAN[run.kv])
-    return Errors(2 * portable.worst, 2 * portable.mean)
+    worst = max(2 * portable.worst, WORST_OF_TRANSFORMERS.get(run.family.name, 0))
+    return Errors(worst, 2 * portable.mean)
 
 
 def runs_of(family: Path) -> list[Run]:
