@@ -62,6 +62,12 @@ impl Backend {
         Ok(Self { device, float, kv: KvSettings::default(), kernels, draft_room: 0 })
     }
 
+    /// Takes the CUDA kernels whatever the device is, so that their launches can be recorded.
+    #[cfg(test)]
+    pub(crate) fn with_cuda_kernels(self) -> Result<Self> {
+        Ok(Self { device: Device::Gpu, kernels: Kernels::Cuda(Buffers::new()?), ..self })
+    }
+
     /// Reserves room in each state slot for drafts of up to `tokens`.
     pub fn with_draft_room(self, tokens: usize) -> Self {
         Self { draft_room: tokens, ..self }

@@ -1,7 +1,6 @@
 //! What the loaded MLX library can run on.
 
 use std::ffi::{CStr, c_int};
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::{Stream, memory};
@@ -109,17 +108,6 @@ fn gpu_count() -> c_int {
     // SAFETY: it writes one int, and reports no error where there is no GPU.
     unsafe { mlx_sys::mlx_device_count(&mut count, mlx_sys::mlx_device_type__MLX_GPU) };
     count
-}
-
-/// The version of an NVIDIA card, such as (9, 0).
-pub(crate) fn compute_capability() -> Result<(usize, usize)> {
-    static KNOWN: OnceLock<(usize, usize)> = OnceLock::new();
-    if let Some(&version) = KNOWN.get() {
-        return Ok(version);
-    }
-    let version =
-        (gpu_property(c"compute_capability_major")?, gpu_property(c"compute_capability_minor")?);
-    Ok(*KNOWN.get_or_init(|| version))
 }
 
 fn gpu_property(name: &CStr) -> Result<usize> {

@@ -108,6 +108,14 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
     super::head_matrices::check(context)
 }
 
+/// Runs a short case on the tuned kernels alone.
+#[cfg(test)]
+pub fn launch(context: &mut CheckContext, spec: AttentionSpec, format: KvFormat) -> Result<()> {
+    let case = Case::of(spec, 20).kept_as(format, None);
+    let (steps, blocks) = random_steps(context, &case);
+    play(&context.tuned.clone().with_kv(case.kv), &case, &steps, blocks).map(drop)
+}
+
 impl Case {
     fn of(spec: AttentionSpec, length: usize) -> Self {
         Self { spec, kv: KvSettings::default(), length, skipped_blocks: 0 }

@@ -3,6 +3,8 @@
 //! The reference is the portable version in f32. A tuned kernel may differ from it by twice what
 //! the portable version does in the same 16-bit type, or by one rounding of its result.
 
+#[cfg(test)]
+mod architectures;
 mod attention;
 mod dense;
 mod head_matrices;
@@ -107,7 +109,7 @@ impl CheckContext<'_> {
         small: impl IntoIterator<Item = Case>,
         large: impl IntoIterator<Item = Case>,
     ) -> Vec<Case> {
-        let on_gpu = self.tuned.device() == Device::Gpu;
+        let on_gpu = self.reference.device() == Device::Gpu;
         small.into_iter().chain(large.into_iter().filter(|_| on_gpu)).collect()
     }
 
@@ -135,6 +137,10 @@ impl CheckContext<'_> {
         reference: Vec<Array>,
         compute: impl Fn(&Backend) -> Result<Vec<Array>>,
     ) -> Result<()> {
+        #[cfg(test)]
+        if crate::cuda::recording::card().is_some() {
+            return compute(&self.tuned).map(drop);
+        }
         let reference = values(reference)?;
         let rounding = match self.tuned.activations() {
             Dtype::Bfloat16 => half::bf16::EPSILON.to_f32() / 2.0,

@@ -59,7 +59,11 @@ fn check_with(context: &mut CheckContext, room: usize) -> Result<()> {
         )?;
     }
 
-    let small = [(Rule::GatedDelta, [4, 2, 12, 20]), (Rule::SelectiveScan, [6, 2, 33, 7])];
+    let small = [
+        (Rule::GatedDelta, [4, 2, 12, 20]),
+        (Rule::GatedDelta, [2, 1, 16, 8]),
+        (Rule::SelectiveScan, [6, 2, 33, 7]),
+    ];
     let large = [
         (Rule::GatedDelta, [32, 16, 128, 128]),
         (Rule::GatedDelta, [4, 2, 40, 72]),

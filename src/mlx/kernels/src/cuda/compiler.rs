@@ -7,8 +7,8 @@ use std::ptr;
 
 use anyhow::{Result, ensure};
 
+use super::Card;
 use super::driver::{self, Function, Loaded};
-use crate::device::compute_capability;
 
 static NVRTC: Loaded = Loaded::new("libnvrtc.so.13");
 
@@ -23,12 +23,14 @@ pub fn compile(name: &str, text: String, shared_bytes: usize) -> Result<Function
     if let Some(function) = COMPILED.with_borrow(|compiled| compiled.get(&text).copied()) {
         return Ok(function);
     }
-    let function = driver::load(&machine_code(name, &text)?, name, shared_bytes)?;
+    let function = driver::load(&compile_for(Card::get()?, name, &text)?, name, shared_bytes)?;
     COMPILED.with_borrow_mut(|compiled| compiled.insert(text, function));
     Ok(function)
 }
 
-fn machine_code(name: &str, text: &str) -> Result<Vec<u8>> {
+/// Returns machine code, or PTX for a capped card. Machine code runs only on its own generation,
+/// whereas the driver compiles PTX for any later one.
+pub fn compile_for(card: Card, name: &str, text: &str) -> Result<Vec<u8>> {
     type Texts = *const *const c_char;
     type Create = unsafe extern "C" fn(
         *mut Program,
@@ -41,9 +43,10 @@ fn machine_code(name: &str, text: &str) -> Result<Vec<u8>> {
     type Compile = unsafe extern "C" fn(Program, c_int, Texts) -> c_int;
     type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
-    let (major, minor) = compute_capability()?;
-    let target = CString::new(format!("--gpu-architecture=sm_{major}{minor}"))?;
-    let options = [target.as_ptr(), c"--device-as-default-execution-space".as_ptr()];
+    let (prefix, code) = if card.is_capped { ("compute", "PTX") } else { ("sm", "CUBIN") };
+    let target = format!("{prefix}_{}", card.arch);
+    let architecture = CString::new(format!("--gpu-architecture={target}"))?;
+    let options = [architecture.as_ptr(), c"--device-as-default-execution-space".as_ptr()];
     let (text, file) = (CString::new(text)?, CString::new(format!("{name}.cu"))?);
     let (mut program, none) = (ptr::null_mut(), ptr::null());
     // SAFETY: these are the signatures in nvrtc.h, the strings outlive the calls, and the program
@@ -54,9 +57,13 @@ fn machine_code(name: &str, text: &str) -> Result<Vec<u8>> {
         ensure!(status == 0, "cannot start to compile {name}: NVRTC error {status}");
         let compile = NVRTC.function::<Compile>("nvrtcCompileProgram")?;
         let status = compile(program, options.len() as c_int, options.as_ptr());
-        let result = product(program, if status == 0 { "CUBIN" } else { "ProgramLog" });
+        let result = product(program, if status == 0 { code } else { "ProgramLog" });
         NVRTC.function::<Destroy>("nvrtcDestroyProgram")?(&mut program);
-        ensure!(status == 0, "cannot compile {name}: {}", String::from_utf8_lossy(&result?));
+        ensure!(
+            status == 0,
+            "cannot compile {name} for {target}: {}",
+            String::from_utf8_lossy(&result?)
+        );
         result
     }
 }

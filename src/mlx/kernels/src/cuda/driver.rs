@@ -18,8 +18,8 @@ static DRIVER: Loaded = Loaded::new("libcuda.so.1");
 #[derive(Clone, Copy)]
 pub struct Function(pub *mut c_void);
 
-/// Loads machine code from NVRTC, and returns its function of this name.
-pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Function> {
+/// Loads code from NVRTC, and returns its function of this name.
+pub fn load(code: &[u8], name: &str, shared_bytes: usize) -> Result<Function> {
     type Load = unsafe extern "C" fn(*mut *mut c_void, *const u8) -> c_int;
     type Find = unsafe extern "C" fn(*mut *mut c_void, *mut c_void, *const c_char) -> c_int;
     type SetAttribute = unsafe extern "C" fn(*mut c_void, c_int, c_int) -> c_int;
@@ -30,7 +30,7 @@ pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Func
     let (mut module, mut found, symbol) = (ptr::null_mut(), ptr::null_mut(), CString::new(name)?);
     // SAFETY: these are the signatures in cuda.h, and the pointers are valid for the calls.
     unsafe {
-        check(DRIVER.function::<Load>("cuModuleLoadData")?(&mut module, machine_code.as_ptr()))?;
+        check(DRIVER.function::<Load>("cuModuleLoadData")?(&mut module, code.as_ptr()))?;
         check(DRIVER.function::<Find>("cuModuleGetFunction")?(
             &mut found,
             module,
@@ -40,6 +40,17 @@ pub fn load(machine_code: &[u8], name: &str, shared_bytes: usize) -> Result<Func
         check(set(found, MOST_SHARED_BYTES, shared_bytes.try_into()?))?;
     }
     Ok(Function(found))
+}
+
+/// Reads one `CUdevice_attribute` of the first card, which is the one that MLX uses.
+pub fn device_attribute(attribute: c_int) -> Result<usize> {
+    type Get = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
+    let mut value = 0;
+    // SAFETY: this is the signature in cuda.h, and the pointer is valid for the call.
+    let status =
+        unsafe { DRIVER.function::<Get>("cuDeviceGetAttribute")?(&mut value, attribute, 0) };
+    ensure!(status == 0, "cannot read the GPU's attribute {attribute}: CUDA error {status}");
+    Ok(value.try_into()?)
 }
 
 /// Makes the driver keep freed memory for the next step, whatever that step's size. By default it
@@ -72,6 +83,10 @@ pub struct Pinned {
 impl Pinned {
     pub fn new(words: usize) -> Result<Self> {
         type Allocate = unsafe extern "C" fn(*mut *mut u32, usize, c_uint) -> c_int;
+        #[cfg(test)]
+        if super::recording::card().is_some() {
+            return Ok(Self { start: vec![0; words].leak().as_mut_ptr(), words });
+        }
         let mut start = ptr::null_mut();
         // SAFETY: this is the signature in cuda.h, and the pointer is valid for the call.
         let status = unsafe {

@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{self as sys, SLAB_MAX_ARRAYS, SLAB_MAX_SIZES, slab_launch, slab_output};
 
+use super::Card;
 use super::compiler::compile;
 use super::driver::Function;
 use crate::Float;
-use crate::device::compute_capability;
 
 /// `code` defines `run`, which takes a pointer for each of `IN` inputs and then `OUT` outputs.
 #[derive(Clone, Copy)]
@@ -78,10 +78,12 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
              {constants}{prelude}{code}\
              extern \"C\" __global__ void __launch_bounds__({threads}, {resident_blocks}) slab_{name}"
         );
+        let card = Card::get()?;
+        ensure!(source.shared_bytes <= card.shared_bytes, "{name} needs too much shared memory");
         let launch = slab_launch {
             threads: threads.try_into()?,
             shared_bytes: source.shared_bytes.try_into()?,
-            overlaps: compute_capability()? >= (9, 0),
+            overlaps: card.arch >= Card::HOPPER,
             ..slab_launch::default()
         };
         Ok(Self { name, head, takes_width, starts_early, launch, compiled: RefCell::default() })
@@ -109,6 +111,11 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
     ) -> Result<[Array; OUT]> {
         ensure!(sizes.len() <= SLAB_MAX_SIZES as usize, "{} has too many sizes", self.name);
         let types = (inputs.map(Array::dtype), outputs.map(|(_, dtype)| dtype));
+        #[cfg(test)]
+        if super::recording::card().is_some() {
+            super::recording::record((self.name, self.text(types, sizes.len())));
+            return Ok(outputs.map(|(shape, it)| mlx_rs::ops::zeros_dtype(shape, it).unwrap()));
+        }
         let mut launch = slab_launch {
             function: self.function(types, sizes.len())?.0,
             blocks: [blocks[0].try_into()?, blocks[1].try_into()?],
@@ -137,11 +144,18 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         Ok(results.map(|array| unsafe { Array::from_ptr(array) }))
     }
 
-    fn function(&self, (inputs, outputs): Types<IN, OUT>, sizes: usize) -> Result<Function> {
+    fn function(&self, types: Types<IN, OUT>, sizes: usize) -> Result<Function> {
         let mut compiled = self.compiled.borrow_mut();
-        if let Some(&(_, known)) = compiled.iter().find(|it| it.0 == (inputs, outputs)) {
+        if let Some(&(_, known)) = compiled.iter().find(|it| it.0 == types) {
             return Ok(known);
         }
+        let name = format!("slab_{}", self.name);
+        let function = compile(&name, self.text(types, sizes), self.launch.shared_bytes as usize)?;
+        compiled.push((types, function));
+        Ok(function)
+    }
+
+    fn text(&self, (inputs, outputs): Types<IN, OUT>, sizes: usize) -> String {
         let types = (inputs.iter().map(|&it| format!("const {}*", type_name(it))))
             .chain(outputs.iter().map(|&it| format!("{}*", type_name(it))))
             .chain(std::iter::repeat_n("int".into(), sizes));
@@ -150,11 +164,7 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         let wait = if self.starts_early { "" } else { "await_inputs();" };
         let (head, parameters, arguments) =
             (&self.head, parameters.join(", "), arguments.join(", "));
-        let text = format!("{head}({parameters}) {{ {wait} run({arguments}); }}\n}}\n");
-        let name = format!("slab_{}", self.name);
-        let function = compile(&name, text, self.launch.shared_bytes as usize)?;
-        compiled.push(((inputs, outputs), function));
-        Ok(function)
+        format!("{head}({parameters}) {{ {wait} run({arguments}); }}\n}}\n")
     }
 }
 

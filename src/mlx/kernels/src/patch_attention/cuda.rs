@@ -2,8 +2,7 @@ use anyhow::Result;
 use mlx_rs::Array;
 
 use super::{PatchKernel, PatchSpec, Prepared, Run, all_queries, pieces};
-use crate::cuda::{Kernel, Source};
-use crate::device::compute_capability;
+use crate::cuda::{Card, Kernel, Source};
 use crate::tensor::dims;
 use crate::{Backend, Float};
 
@@ -25,7 +24,7 @@ impl Flash {
         Ok(backend.float() != Float::F32
             && spec.head_dim <= MAX_HEAD_DIM
             && spec.head_dim.is_multiple_of(8)
-            && compute_capability()? >= (8, 0))
+            && Card::get()?.arch >= Card::AMPERE)
     }
 
     pub fn new(backend: &Backend, spec: PatchSpec) -> Result<Self> {

@@ -1,12 +1,14 @@
 // Paged attention on tensor cores, with an online softmax, for decode and prefill in one launch.
 //
-// Four warps walk a piece's keys four pages at a time, loading the next four meanwhile. In a wide
-// piece (prefill), each warp has 16 queries of its own and reads all four pages. In a narrow one
+// Four warps walk a piece's keys PAGES pages at a time, loading the next ones meanwhile. In a wide
+// piece (prefill), each warp has 16 queries of its own and reads all the pages. In a narrow one
 // (decode), all warps have the same queries and each reads one page. Either way a KV head is read
 // once for all the queries of its group. Registers cannot hold the sums of a whole latent, so each
 // slice of its columns has its own thread block.
+//
+// PAGES is four, or two where shared memory is short. Then only the first two warps have a page.
 
-constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = WARPS * BLOCK_TOKENS;
+constexpr int WARPS = THREADS / WARP, WARP_QUERIES = 16, TILE_KEYS = PAGES * BLOCK_TOKENS;
 constexpr int ALL_SLICES = KV_HEADS * SLICES;
 
 // One query's softmax over some of its keys, before the division.
@@ -16,10 +18,10 @@ struct alignas(16) Partial {
 
 // Floats are loaded straight into one of two stages. Codes have the two stages, and share tiles.
 union Shared {
-  Tile stages[2][WARPS];
+  Tile stages[2][PAGES];
   struct {
-    Tile tiles[WARPS];
-    Codes stages[2][BITS ? WARPS : 1];
+    Tile tiles[PAGES];
+    Codes stages[2][BITS ? PAGES : 1];
   } coded;
   Partial partials[WARPS][WARP_QUERIES];
 };
@@ -44,6 +46,7 @@ template <bool WIDE>
 __device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_column, const T* queries, const T* slab,
                      const unsigned* tables) {
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, own = warp * BLOCK_TOKENS;
+  const bool has_page = PAGES == WARPS || warp < PAGES;
   const auto barrier = [] { if (WIDE) __syncthreads(); else __syncwarp(); };
   const auto block_of = [&](int tile) { return piece.block_of(min(tile + own, piece.end_key - 1), tables); };
 
@@ -51,7 +54,7 @@ __device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_
   unsigned block = block_of(piece.first_key);
   const auto load = [&](int tile, int stage) {
     const unsigned next = block_of(tile + TILE_KEYS);
-    if (tile < piece.end_key) {
+    if (has_page && tile < piece.end_key) {
       const Page* page = page_at(slab, block, kv_head);
       if constexpr (BITS > 0) start_loading(shared.coded.stages[stage][warp], page, piece.end_key - tile - own);
       else start_loading(shared.stages[stage][warp], page, piece.end_key - tile - own);
@@ -72,13 +75,15 @@ __device__ void scan(Shared& shared, const Piece& piece, int kv_head, int first_
     for (int i = 0; i < 2 * QUERY_STEPS; i++) softmax.queries[i / 2][h + i % 2 * 2] = pairs[i * 4 + lane % 4];
   }
 
-  for (int tile = piece.first_key, stage = 0; tile < piece.end_key; tile += TILE_KEYS, stage ^= 1) {
+  for (int tile = piece.first_key, stage = 0; (WIDE || has_page) && tile < piece.end_key; tile += TILE_KEYS, stage ^= 1) {
     load(tile + TILE_KEYS, stage ^ 1);
     await_all_but_last_group();
     Tile* tiles = BITS ? shared.coded.tiles : shared.stages[stage];
-    if constexpr (BITS > 0) decode(tiles[warp], shared.coded.stages[stage][warp], piece.end_key - tile - own);
+    if constexpr (BITS > 0) {
+      if (has_page) decode(tiles[warp], shared.coded.stages[stage][warp], piece.end_key - tile - own);
+    }
     barrier();
-    softmax.take<WIDE ? WARPS : 1>(WIDE ? tiles : tiles + warp, first_column, [&](float dot, int key, int h) {
+    softmax.take<WIDE ? PAGES : 1>(WIDE ? tiles : tiles + warp, first_column, [&](float dot, int key, int h) {
       return score_of(dot, piece.position_of_key(tile + (WIDE ? 0 : own) + key), position[h]);
     });
     barrier();
@@ -128,7 +133,7 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   for (int quad = threadIdx.x; quad < piece.queries * QUADS; quad += THREADS) {
     const int query = quad / QUADS, column = quad % QUADS * 4;
     Merged merged;
-    for (int part = 0; part < (wide ? 1 : WARPS); part++) {
+    for (int part = 0; part < (wide ? 1 : PAGES); part++) {
       const Partial& partial = shared.partials[part + query / WARP_QUERIES][query % WARP_QUERIES];
       merged.add(*reinterpret_cast<const float4*>(&partial.sums[column]), partial.highest, partial.total);
     }

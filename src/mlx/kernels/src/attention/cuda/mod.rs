@@ -2,6 +2,8 @@
 
 mod pieces;
 
+use std::sync::Once;
+
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 use pieces::TileLimits;
@@ -10,13 +12,15 @@ use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 use super::format::hadamard_size;
 use super::{Attention, AttentionSpec, AttentionWindow, checked_pairs};
 use crate::batch::PagedRow;
-use crate::cuda::{Kernel, Source};
-use crate::device::compute_capability;
+use crate::cuda::{Card, Kernel, Source};
 use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab, Stateful};
 
 const STORE_WARPS: usize = 8;
+const ATTEND_WARPS: usize = 4;
+/// The queries that each warp of `attend.cu` takes.
+const WARP_QUERIES: usize = 16;
 const PADDING_SLOT: u32 = u32::MAX;
 
 pub struct Paged {
@@ -42,10 +46,8 @@ struct Tables {
 impl Paged {
     pub fn new(backend: &Backend, spec: AttentionSpec) -> Result<Self> {
         let float = backend.float();
-        let shared_bytes =
-            2 * 4 * BLOCK_TOKENS * (spec.head_dim + spec.value_dim() + 16) * float.bytes();
-        let constants = &constants(backend, &spec, shared_bytes);
-        let base = Source { float, constants, threads: 128, ..Source::default() };
+        let constants = &constants(backend, &spec);
+        let base = Source { float, constants, threads: 32 * ATTEND_WARPS, ..Source::default() };
 
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
         let store = Kernel::new(Source { name: "store", code, threads: 32 * STORE_WARPS, ..base })?;
@@ -53,38 +55,9 @@ impl Paged {
         let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
         let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 
-        let on_tensor_cores = float != Float::F32
-            && spec.head_dim.is_multiple_of(16)
-            && spec.value_dim().is_multiple_of(16)
-            && shared_bytes <= shared_limit()?;
-        let (attend, grain) = if on_tensor_cores {
-            let code = concat!(
-                include_str!("layout.cuh"),
-                include_str!("piece.cuh"),
-                include_str!("../../cuda/tensor_cores.cuh"),
-                include_str!("softmax.cuh"),
-                include_str!("tiles.cuh"),
-                include_str!("attend.cu")
-            );
-            let resident_blocks = if spec.query_dim() <= 128 { 3 } else { 1 };
-            (
-                Source { name: "attend", code, shared_bytes, resident_blocks, ..base },
-                TileLimits {
-                    queries: 64,
-                    splits_keys: true,
-                    slices: spec.value_dim() / slice(&spec),
-                },
-            )
-        } else {
-            let code = concat!(
-                include_str!("layout.cuh"),
-                include_str!("piece.cuh"),
-                include_str!("attend_plain.cu")
-            );
-            (
-                Source { name: "attend_plain", code, ..base },
-                TileLimits { queries: 4, splits_keys: false, slices: 1 },
-            )
+        let (attend, grain) = match stage_pages(Card::get()?, float, &spec) {
+            Some(pages) => tensor_core_kernel(base, &spec, pages)?,
+            None => plain_kernel(base)?,
         };
 
         // A kernel needs an array even for what it does not use.
@@ -95,7 +68,7 @@ impl Paged {
             backend: backend.clone(),
             reach: backend.reach(&spec),
             store,
-            attend: Kernel::new(attend)?,
+            attend,
             copy,
             grain,
             norm_weights: vector(
@@ -106,7 +79,19 @@ impl Paged {
         })
     }
 
+    /// The warning waits for a launch, because a model's dry run logs nothing.
+    fn warn_of_plain_kernel(&self) {
+        static WARNING: Once = Once::new();
+        let (dim, float) = (self.spec.query_dim(), self.backend.float());
+        WARNING.call_once(|| {
+            tracing::warn!("heads of {dim} in {float:?} take a slow attention kernel on this card");
+        });
+    }
+
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
+        if !self.grain.splits_keys {
+            self.warn_of_plain_kernel();
+        }
         let mut slots = Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots));
         slots.resize(tokens, PADDING_SLOT);
         let pieces = pieces::cut(rows, &self.spec, self.reach, self.grain);
@@ -192,7 +177,43 @@ impl Attention for Paged {
     }
 }
 
-fn constants(backend: &Backend, spec: &AttentionSpec, shared_bytes: usize) -> Vec<String> {
+fn tensor_core_kernel(
+    base: Source,
+    spec: &AttentionSpec,
+    pages: usize,
+) -> Result<(Kernel<4, 3>, TileLimits)> {
+    let shared_bytes = shared_bytes(spec, pages);
+    let sizes = [format!("PAGES = {pages}, SHARED_BYTES = {shared_bytes}")];
+    let kernel = Kernel::new(Source {
+        name: "attend",
+        code: concat!(
+            include_str!("layout.cuh"),
+            include_str!("piece.cuh"),
+            include_str!("../../cuda/tensor_cores.cuh"),
+            include_str!("softmax.cuh"),
+            include_str!("tiles.cuh"),
+            include_str!("attend.cu")
+        ),
+        constants: &[base.constants, &sizes].concat(),
+        shared_bytes,
+        resident_blocks: if spec.query_dim() <= 128 { 3 } else { 1 },
+        ..base
+    })?;
+    let (queries, slices) = (ATTEND_WARPS * WARP_QUERIES, spec.value_dim() / slice(spec));
+    Ok((kernel, TileLimits { queries, splits_keys: true, slices }))
+}
+
+fn plain_kernel(base: Source) -> Result<(Kernel<4, 3>, TileLimits)> {
+    let code = concat!(
+        include_str!("layout.cuh"),
+        include_str!("piece.cuh"),
+        include_str!("attend_plain.cu")
+    );
+    let kernel = Kernel::new(Source { name: "attend_plain", code, ..base })?;
+    Ok((kernel, TileLimits { queries: ATTEND_WARPS, splits_keys: false, slices: 1 }))
+}
+
+fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
     let (float, reach) = (backend.float(), backend.reach(spec));
     let distance = |window: Option<usize>| window.unwrap_or(0).min(i32::MAX as usize);
     vec![
@@ -216,7 +237,6 @@ fn constants(backend: &Backend, spec: &AttentionSpec, shared_bytes: usize) -> Ve
         format!("NORMALISES = {}", spec.head_norms.is_some()),
         format!("EPS = {:e}", spec.head_norms.as_ref().map_or(0.0, |norms| norms.eps)),
         format!("IS_BF16 = {}", float == Float::Bf16),
-        format!("SHARED_BYTES = {shared_bytes}"),
         format!("PARTIAL_WORDS = {}", partial_words(spec)),
     ]
 }
@@ -230,11 +250,20 @@ fn slice(spec: &AttentionSpec) -> usize {
     spec.latent.map_or(spec.head_dim, hadamard_size)
 }
 
-/// The shared memory that `attend.cu` may use; none on cards without its instructions.
-fn shared_limit() -> Result<usize> {
-    Ok(match compute_capability()? {
-        (..8, _) => 0,
-        (8..=10, 0) => 160 << 10,
-        _ => 96 << 10,
-    })
+/// How many pages `attend.cu` loads at a time: one for each warp if they fit the card's shared
+/// memory, or else half as many. `None` if it cannot take these heads at all.
+fn stage_pages(card: Card, float: Float, spec: &AttentionSpec) -> Option<usize> {
+    let suits = card.arch >= Card::AMPERE
+        && float != Float::F32
+        && spec.head_dim.is_multiple_of(16)
+        && spec.value_dim().is_multiple_of(16);
+    let fits = |&pages: &usize| suits && shared_bytes(spec, pages) <= card.shared_bytes;
+    [ATTEND_WARPS, ATTEND_WARPS / 2].into_iter().find(fits)
+}
+
+/// The size of `Shared` in `attend.cu`: two stages of padded pages, which the warps' partial
+/// results later replace.
+fn shared_bytes(spec: &AttentionSpec, pages: usize) -> usize {
+    let page = BLOCK_TOKENS * (spec.head_dim + spec.value_dim() + 16) * size_of::<u16>();
+    (2 * pages * page).max(ATTEND_WARPS * WARP_QUERIES * partial_words(spec) * size_of::<f32>())
 }

@@ -5,8 +5,7 @@ use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 
 use super::Weights;
-use crate::cuda::{Kernel, Source};
-use crate::device::compute_capability;
+use crate::cuda::{Card, Kernel, Source};
 use crate::tensor::dims;
 use crate::{Backend, Float};
 
@@ -56,7 +55,7 @@ impl TensorCoreMatmul {
     pub fn suits(backend: &Backend, inputs: usize) -> Result<bool> {
         Ok(backend.float() != Float::F32
             && inputs.is_multiple_of(8)
-            && compute_capability()? >= (8, 0))
+            && Card::get()?.arch >= Card::AMPERE)
     }
 
     /// `stacked` says how many matrices `weights` and `bias` hold, for [`Self::apply_by_tile`].

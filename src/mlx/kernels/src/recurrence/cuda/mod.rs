@@ -5,8 +5,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::{LENGTH_EPS, RecurrenceKernel, RecurrenceSpec, Rule};
 use crate::batch::RecurrentRow;
-use crate::cuda::{Kernel, Source};
-use crate::device::compute_capability;
+use crate::cuda::{Card, Kernel, Source};
 use crate::slab::FENCE;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Float, Slab};
@@ -72,7 +71,7 @@ impl Columns {
             && spec.key_dim <= MAX_CHUNKED_KEYS
             && spec.key_dim.is_multiple_of(8)
             && spec.value_dim.is_multiple_of(8)
-            && compute_capability()? >= (8, 0);
+            && Card::get()?.arch >= Card::AMPERE;
         Ok(Self {
             backend: backend.clone(),
             by_token: Kernel::new(by_token)?,
