@@ -59,4 +59,9 @@ async fn a_request_outranks_the_template_variables_of_the_flags() {
     let applied = daemon.grpc().apply_template(request.clone()).await.unwrap().into_inner();
     assert_eq!(applied.prompt, "1\n3 False Hi");
     assert_eq!(daemon.generate(&request).await.echo.unwrap().text, applied.prompt);
+
+    let chat_template_kwargs = Some(r#"{"thinking": true}"#.into());
+    let under_another_name = GenerateRequest { chat_template_kwargs, ..request };
+    let applied = daemon.grpc().apply_template(under_another_name).await.unwrap().into_inner();
+    assert_eq!(applied.prompt, "1\n2 True Hi");
 }
