@@ -151,7 +151,13 @@ impl History {
             self.read_events();
             match &self.engine {
                 None => break,
-                Some(engine) if step >= busy_steps && engine.is_idle() => break,
+                Some(engine) if engine.is_idle() => {
+                    let unfinished = (self.probe.open_steps.get(), self.clients.len());
+                    assert_eq!(unfinished, (0, 0), "the loop would sleep with work to do");
+                    if step >= busy_steps {
+                        break;
+                    }
+                }
                 Some(_) => {}
             }
         }
@@ -264,7 +270,6 @@ impl History {
         assert_eq!(stats.free_blocks + stats.cached_blocks, at_start.free_blocks);
         assert_eq!(stats.free_slots + stats.cached_slots, at_start.free_slots);
         assert!(engine.proposer.model.iter().all(|model| model.scheduler.active() == 0));
-        assert_eq!(self.probe.open_steps.get(), 0);
         if let Some(warm_sizes) = &self.warm_sizes {
             assert!(self.probe.sizes.borrow().is_subset(warm_sizes), "a size was not warmed up");
         }

@@ -7,7 +7,7 @@ use super::proto::media::Source;
 use super::proto::{self, GenerateRequest};
 use crate::request::{
     Attachment, Chat, ChatEnding, Failure, Format, MediaKind, MediaSource, Message, Prompt,
-    ReplyOptions, Role, Tool, ToolCall, ToolChoice, in_plain_words,
+    ReplyOptions, Role, Tool, ToolCall, ToolChoice, in_plain_words, service_class,
 };
 
 /// The limit on all JSON fields together. Parsed JSON takes up to forty times as much.
@@ -47,7 +47,7 @@ pub fn prompt_and_options(mut request: GenerateRequest) -> Result<(Prompt, Reply
         reasoning_budget: None,
         format,
         priority: request.priority,
-        class: crate::request::service_class(request.service_tier.as_deref()),
+        class: service_class(request.service_tier.as_deref()),
         cache_salt: request.cache_salt,
     };
     Ok((prompt, options))
