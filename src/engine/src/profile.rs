@@ -100,10 +100,10 @@ impl DeviceProfile {
             usable_percent: 92,
             pool_percent: 100,
             overcommit: false,
-            mlx_cache_bytes: 1024 * MIB,
+            mlx_cache_bytes: 2048 * MIB,
             f32_activations: false,
-            // MLX queues about ten layers' operations, and each has its output from the start.
-            live_activations: 40,
+            // MLX queues hundreds of operations, and each has its output from the start.
+            live_activations: 160,
             // The driver's context and cuBLAS.
             program_bytes: 800 * MIB,
             tokenizer_bytes_per_token: 0,
@@ -115,14 +115,8 @@ impl DeviceProfile {
         max_batch_tokens: 512,
         // MLX would copy a slab to update it while a step in flight still holds it.
         overlap: false,
-        memory: MemoryPolicy {
-            // Portable attention copies what it reads.
-            pool_percent: 50,
-            // MLX queues hundreds of its own operations, however large their outputs are.
-            live_activations: 160,
-            mlx_cache_bytes: 2048 * MIB,
-            ..Self::CUDA.memory
-        },
+        // Portable attention copies what it reads.
+        memory: MemoryPolicy { pool_percent: 50, ..Self::CUDA.memory },
         ..Self::CUDA
     };
 }

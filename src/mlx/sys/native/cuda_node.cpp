@@ -10,9 +10,8 @@
 namespace {
 
 // MLX closes a batch of work after some operations, and holds all of a batch's arrays until it has
-// run. A launch of ours counts as one operation for each so many bytes that it makes. That bounds
-// the activations in flight, and still lets the host run several milliseconds ahead of the card.
-constexpr size_t BYTES_AN_OPERATION = 2 << 20;
+// run. A launch of ours counts as one operation for each so many bytes that it makes.
+constexpr size_t BYTES_AN_OPERATION = 8 << 20;
 
 // MLX keeps arrays as small as this in the host's memory, where each read would cross the bus.
 constexpr int SCALAR_BYTES = 8;
