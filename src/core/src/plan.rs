@@ -147,24 +147,3 @@ impl Input {
         if let Self::Drafted(tokens) = self { &tokens[1..] } else { &[] }
     }
 }
-
-/// The result of sampling one token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Token(TokenId),
-    /// A token that ends the sequence.
-    Stop(TokenId),
-    /// The row's logits were not finite, so nothing that it computed can be trusted.
-    Failed,
-}
-
-impl Row {
-    /// Whether `outcome`, the row's sample number `index`, equals the draft token there. Only then
-    /// is a further token sampled, so a draft never changes a reply.
-    pub fn accepts(&self, index: usize, outcome: Outcome) -> bool {
-        self.input
-            .draft()
-            .get(index)
-            .is_some_and(|&draft_token| outcome == Outcome::Token(draft_token))
-    }
-}
