@@ -23,6 +23,7 @@ use clap_complete::Shell;
 
 use crate::bench;
 use slabserve_frontend::telemetry::Log;
+use slabserve_frontend::text::grammar;
 
 const PROGRAM: &str = "slabserve";
 
@@ -56,6 +57,10 @@ enum Command {
 }
 
 pub fn run() -> ! {
+    if std::env::args_os().nth(1).is_some_and(|word| word == grammar::TRIAL_ARGUMENT) {
+        grammar::run_trials();
+        slabserve_kernels::exit_at_once(0)
+    }
     let (Arguments { command }, ignored) = Arguments::read();
     let log = match &command {
         Command::Serve(options) => Log::for_server(options.telemetry.log_format),

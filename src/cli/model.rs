@@ -102,7 +102,8 @@ impl ModelOptions {
         draft::locate(&mut self.engine, &self.source.hub).await?;
         let draft_dir = self.engine.drafts.draft_model.clone();
         let load_text = move || {
-            let text = ModelText::load_with_template(&text_dir, template.as_deref())?;
+            let mut text = ModelText::load_with_template(&text_dir, template.as_deref())?;
+            text.try_grammars_in(this_program()?);
             if let Some(dir) = draft_dir {
                 draft::check_tokenizer(&dir, text.tokenizer.vocabulary())?;
             }
@@ -120,4 +121,10 @@ impl ModelOptions {
         let settings = Settings { aliases, adapters, default_adapter, base_adapter, ..settings };
         Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
     }
+}
+
+/// Linux's link still leads to this version after an upgrade has replaced the file.
+fn this_program() -> std::io::Result<std::path::PathBuf> {
+    let link = std::path::Path::new("/proc/self/exe");
+    if link.exists() { Ok(link.into()) } else { std::env::current_exe() }
 }

@@ -194,3 +194,23 @@ async fn a_vision_model_that_lacks_a_part_says_so_serves_text_and_refuses_images
         daemon.post_ok(CHAT, &saying(json!("Hi"))).await;
     }
 }
+
+#[tokio::test]
+async fn no_image_is_decoded_if_a_later_header_gets_the_request_refused() {
+    let daemon = Daemon::serve(model("qwen2_5_vl"), "--image-max-tokens 4").await;
+    let image = |bytes: &[u8]| json!({"type": "image_url", "image_url": {"url": data_url(bytes)}});
+    // A header of 8192 by 8192 pixels with none after it, so decoding it would be another error.
+    let mut file = Vec::new();
+    RgbImage::new(1, 1)
+        .write_to(&mut std::io::Cursor::new(&mut file), image::ImageFormat::Bmp)
+        .unwrap();
+    file[18..26].copy_from_slice([8192_u32.to_le_bytes(); 2].as_flattened());
+    let message = refusal(&daemon, &saying(json!(vec![image(&file); 33]))).await;
+    assert_mentions(&message, &["attachment 33", "too many pixels"]);
+
+    let cut_short = &bytes("a.png")[..200];
+    let alone = refusal(&daemon, &saying(json!([image(cut_short)]))).await;
+    assert_mentions(&alone, &["attachment 1", "corrupt"]);
+    let both = refusal(&daemon, &saying(json!([image(cut_short), image(b"no image")]))).await;
+    assert_mentions(&both, &["attachment 2"]);
+}

@@ -114,3 +114,41 @@ async fn without_a_template_only_chats_are_refused() {
     assert_http_refusal(daemon.post("/v1/chat/completions", &chat).await, 400, &["template"]).await;
     daemon.post_ok("/v1/completions", &json!({"prompt": "Hi"})).await;
 }
+
+#[tokio::test]
+async fn the_replies_of_one_call_are_queued_together_or_not_at_all() {
+    let model = Folder::tiny("llama");
+    let flags = format!("{ROOM_FOR_ENDLESS} --parallel 1 --max-queue 3");
+    let daemon = Daemon::serve(&model, &flags).await;
+    let ask = async |body: Value| daemon.post("/v1/completions", &body).await;
+    assert_http_refusal(
+        ask(json!({"prompt": "a", "n": 128})).await,
+        400,
+        &["n: 128", "--max-queue"],
+    )
+    .await;
+    assert_http_refusal(
+        ask(json!({"prompt": vec!["a"; 5]})).await,
+        400,
+        &["prompt: 5", "--max-queue"],
+    )
+    .await;
+
+    let running = daemon.stream(&endless(prompt(3, 0))).await;
+    assert_http_refusal(ask(json!({"prompt": "a", "n": 4})).await, 429, &["--max-queue"]).await;
+    let queued = ask(json!({"prompt": "a", "n": 3, "max_tokens": 1, "stream": true})).await;
+    assert_eq!(queued.status(), 200);
+    daemon.await_metrics(|now| now.waiting() == 3).await;
+    drop(running);
+    assert_eq!(queued.text().await.unwrap().matches(r#""finish_reason":""#).count(), 3);
+}
+
+#[tokio::test]
+async fn a_list_that_an_idle_pool_and_the_queue_cannot_hold_is_not_worth_a_retry() {
+    let model = Folder::tiny("llama");
+    let daemon = Daemon::serve(&model, "--kv-tokens 256 --parallel 4 --max-queue 1").await;
+    let prompts = [0, 1, 2].map(|variant| prompt(200, variant));
+    let refusal = daemon.post("/v1/completions", &json!({"prompt": prompts})).await;
+    assert_http_refusal(refusal, 400, &["prompt: 3", "--max-queue"]).await;
+    daemon.await_metrics(|now| now.is_idle()).await;
+}

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 use slabserve_frontend::grpc::proto::GenerateRequest;
 use slabserve_frontend::grpc::proto::generate_request::Format;
 
-use crate::harness::{Ask, Daemon, Folder, KERNELS, assert_identical, greedy, prompt};
+use crate::harness::{
+    Ask, Daemon, Folder, KERNELS, assert_identical, assert_mentions, greedy, prompt,
+};
 
 fn bound(format: Option<Format>, seed: usize) -> GenerateRequest {
     let request = greedy(prompt(9, seed), 60).sampled(json!({"temperature": 1.5, "seed": seed}));
@@ -52,4 +54,35 @@ async fn a_reply_goes_on_to_its_answer_when_the_thinking_budget_is_spent() {
     let content = &daemon.post_ok("/v1/messages", &body).await["content"];
     assert_eq!(content[0]["thinking"], "aaa");
     assert!(content[1]["text"].as_str().unwrap().starts_with("aaa"), "{content}");
+}
+
+/// Each pair of patterns is checked for overlap, which would take hours.
+fn endless_to_compile() -> Value {
+    let patterns = Value::from_iter((0..15_000).map(|at| (format!("^p{at}_[a-z]+$"), json!({}))));
+    json!({"type": "object", "patternProperties": patterns})
+}
+
+#[tokio::test]
+async fn a_slow_compile_ends_at_its_limit_and_holds_up_neither_formats_nor_a_shutdown() {
+    let mut daemon = Daemon::serve(&Folder::tiny("llama"), "").await;
+    let slow = [
+        Format::JsonSchema(endless_to_compile().to_string()),
+        Format::Grammar(format!("start: %json {}", endless_to_compile())),
+    ];
+    for format in slow.clone() {
+        let refusal = daemon.try_generate(&bound(Some(format), 0)).await.unwrap_err();
+        assert_mentions(refusal.message(), &["too complex", "2s"]);
+    }
+
+    let calls = Vec::from_iter((0..8).map(|_| {
+        let (mut grpc, request) = (daemon.grpc(), bound(Some(slow[0].clone()), 0));
+        tokio::spawn(async move { grpc.generate(request).await.unwrap_err().code() })
+    }));
+    daemon.await_metrics(|now| now.waiting() > 4).await;
+    let quick = daemon.generate(&bound(Some(Format::Regex("[0-9]{5}".into())), 0)).await;
+    assert_eq!(quick.text.len(), 5);
+    daemon.process.terminate();
+    let codes = futures_util::future::try_join_all(calls).await.unwrap();
+    assert!(codes.contains(&tonic::Code::Unavailable), "some were still waiting: {codes:?}");
+    assert_eq!(daemon.process.ended().await.code, Some(0));
 }

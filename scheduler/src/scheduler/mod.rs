@@ -88,6 +88,11 @@ impl Scheduler {
         self.config.longest_sequence()
     }
 
+    /// The most sequences that may wait.
+    pub fn max_waiting(&self) -> usize {
+        self.config.max_waiting
+    }
+
     /// The most sequences that run at once.
     pub fn max_num_seqs(&self) -> usize {
         self.config.max_num_seqs()

@@ -33,8 +33,8 @@ pub struct Inbox {
 }
 
 pub enum Command {
-    /// A request, and the channel that tells its caller whether it was admitted.
-    Submit(Box<NewRequest>, oneshot::Sender<Result<(), Failure>>),
+    /// One call's requests, and the channel that tells the caller whether they were admitted.
+    Submit(Vec<NewRequest>, oneshot::Sender<Result<(), Failure>>),
     Cancel(SeqId),
     Stop,
 }
@@ -78,6 +78,21 @@ impl EngineHandle {
         (Self { commands, limits, watchdog, next_seq: 0.into(), thread: None.into() }, inbox)
     }
 
+    /// Numbers a request, and makes the stream of its events.
+    fn open(&self, request: Request) -> (NewRequest, TokenStream) {
+        let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
+        let (events, received) = unbounded_channel();
+        let guard = CancelOnDrop { seq, commands: self.commands.clone() };
+        let stream = stream::unfold(Some((received, guard)), |open| async {
+            let (mut received, guard) = open?;
+            let event = received.recv().await.unwrap_or_else(|| TokenEvent::Failed(stopped()));
+            let is_last = matches!(event, TokenEvent::Finished(_) | TokenEvent::Failed(_));
+            let open = (!is_last).then_some((received, guard));
+            Some((event, open))
+        });
+        (NewRequest { seq, request, events, at: Instant::now() }, stream.boxed())
+    }
+
     /// Ends the thread after its current step. Fails if the thread is stuck or dead.
     pub async fn stop(&self) -> Result<(), Failure> {
         self.health()?;
@@ -95,24 +110,16 @@ impl Engine for EngineHandle {
         self.limits
     }
 
-    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
+    fn submit_all(
+        &self,
+        requests: Vec<Request>,
+    ) -> BoxFuture<'_, Result<Vec<TokenStream>, Failure>> {
         Box::pin(async move {
-            let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
-            let (events, received) = unbounded_channel();
+            let (requests, streams) = requests.into_iter().map(|it| self.open(it)).unzip();
             let (admitted, admission) = oneshot::channel();
-            let guard = CancelOnDrop { seq, commands: self.commands.clone() };
-            let request = Box::new(NewRequest { seq, request, events, at: Instant::now() });
-            _ = self.commands.send(Command::Submit(request, admitted));
+            _ = self.commands.send(Command::Submit(requests, admitted));
             admission.await.map_err(|_| stopped())??;
-
-            let events = stream::unfold(Some((received, guard)), |open| async {
-                let (mut received, guard) = open?;
-                let event = received.recv().await.unwrap_or_else(|| TokenEvent::Failed(stopped()));
-                let is_last = matches!(event, TokenEvent::Finished(_) | TokenEvent::Failed(_));
-                let open = (!is_last).then_some((received, guard));
-                Some((event, open))
-            });
-            Ok(events.boxed())
+            Ok(streams)
         })
     }
 

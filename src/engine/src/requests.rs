@@ -50,7 +50,29 @@ impl Requests {
         requests
     }
 
-    pub fn add(&mut self, mut new: NewRequest, executor: &dyn Executor) -> Result<(), Failure> {
+    /// Admits all of one call's requests, or none.
+    pub fn add_all(
+        &mut self,
+        call: Vec<NewRequest>,
+        executor: &dyn Executor,
+    ) -> Result<(), Failure> {
+        let seqs: Vec<_> = call.iter().map(|new| new.seq).collect();
+        let has_choices = call.iter().any(|new| new.request.choice > 0);
+        let is_alone = self.states.is_empty();
+        call.into_iter().try_for_each(|new| self.add(new, executor)).map_err(|failure| {
+            seqs.iter().for_each(|&seq| _ = self.cancel(seq));
+            match is_alone && seqs.len() > 1 && failure.is_full_queue() {
+                true => Failure::too_many_replies(seqs.len(), has_choices, &failure),
+                false => failure,
+            }
+        })
+    }
+
+    pub fn queue_timeout(&self) -> Duration {
+        self.deadlines.timeout
+    }
+
+    fn add(&mut self, mut new: NewRequest, executor: &dyn Executor) -> Result<(), Failure> {
         let seq = new.seq;
         validate(&mut new.request, executor.info())?;
         self.scheduler.submit(submission(seq, &new.request, executor)).map_err(failure)?;

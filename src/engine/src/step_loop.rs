@@ -48,8 +48,8 @@ impl StepLoop {
     pub(crate) fn handle(&mut self, commands: Vec<Command>) -> ControlFlow<()> {
         for command in commands {
             match command {
-                Command::Submit(request, admitted) => {
-                    _ = admitted.send(self.requests.add(*request, self.pipeline.executor()));
+                Command::Submit(call, admitted) => {
+                    _ = admitted.send(self.requests.add_all(call, self.pipeline.executor()));
                 }
                 Command::Cancel(seq) => _ = self.requests.cancel(seq),
                 Command::Stop => return ControlFlow::Break(()),
@@ -69,6 +69,8 @@ impl StepLoop {
             vocab_size: model.vocab_size,
             max_sequence_tokens: scheduler.max_sequence_tokens(),
             max_num_seqs: scheduler.max_num_seqs(),
+            max_queue: scheduler.max_waiting(),
+            queue_timeout: self.requests.queue_timeout(),
             geometry: model.vision.map(|vision| vision.geometry),
         }
     }

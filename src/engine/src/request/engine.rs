@@ -1,5 +1,7 @@
 //! The interface between the front end and the engine.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
@@ -8,9 +10,16 @@ use super::{Failure, FinishReason, PatchGeometry, Request, Task, TokenId};
 pub trait Engine: Send + Sync {
     fn limits(&self) -> Limits;
 
-    /// Resolves once the request is queued or refused, so that a refusal precedes any streaming.
-    /// Dropping the future or the stream cancels the request.
-    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>>;
+    /// Resolves once all the requests are queued or all are refused, so that a refusal precedes any
+    /// streaming. Dropping the future cancels them all, and dropping a stream cancels its request.
+    fn submit_all(
+        &self,
+        requests: Vec<Request>,
+    ) -> BoxFuture<'_, Result<Vec<TokenStream>, Failure>>;
+
+    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
+        Box::pin(async { Ok(self.submit_all(vec![request]).await?.remove(0)) })
+    }
 
     /// Fails once the engine has died or stopped making progress. Never waits for it.
     fn health(&self) -> Result<(), Failure>;
@@ -26,6 +35,10 @@ pub struct Limits {
     pub max_sequence_tokens: usize,
     /// The most sequences that run at once.
     pub max_num_seqs: usize,
+    /// The most requests that may wait.
+    pub max_queue: usize,
+    /// How long a request may wait for its first step.
+    pub queue_timeout: Duration,
     /// Set if the model has a vision encoder.
     pub geometry: Option<PatchGeometry>,
 }

@@ -14,6 +14,8 @@ pub enum Failure {
     TenantQueueFull { limit: usize },
     #[error("the queue is full: open requests hold over {limit} of pictures (--media-memory)")]
     ImagesFull { limit: ByteSize },
+    #[error("the queue is full: the bodies of waiting requests take {limit} (--body-memory)")]
+    BodiesFull { limit: ByteSize },
     #[error("the tenant is over its {setting}")]
     RateLimited { setting: &'static str, retry_after: Duration },
     #[error("a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
@@ -35,10 +37,24 @@ impl Failure {
         Self::Invalid { field: field.into(), problem: problem.into() }
     }
 
+    /// The refusal of a call that is too large even for an empty queue, so that no retry can help.
+    pub fn too_many_replies(replies: usize, has_choices: bool, limit: &Self) -> Self {
+        let setting = match limit {
+            Self::TenantQueueFull { .. } => "the tenant's max_queued",
+            _ => "--max-queue",
+        };
+        let problem =
+            format!("{replies} replies are more than can run and wait at once ({setting})");
+        Self::invalid(if has_choices { "n" } else { "prompt" }, problem)
+    }
+
     pub fn is_full_queue(&self) -> bool {
         matches!(
             self,
-            Self::QueueFull { .. } | Self::TenantQueueFull { .. } | Self::ImagesFull { .. }
+            Self::QueueFull { .. }
+                | Self::TenantQueueFull { .. }
+                | Self::ImagesFull { .. }
+                | Self::BodiesFull { .. }
         )
     }
 

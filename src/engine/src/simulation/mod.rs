@@ -284,8 +284,8 @@ impl History {
 fn deliver(inbox: &Inbox, engine: &mut StepLoop, now: Instant) {
     let mut commands = inbox.receive(false);
     for command in &mut commands {
-        if let Command::Submit(request, _) = command {
-            request.at = now;
+        if let Command::Submit(call, _) = command {
+            call.iter_mut().for_each(|request| request.at = now);
         }
     }
     assert!(engine.handle(commands).is_continue());

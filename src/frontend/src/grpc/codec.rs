@@ -13,10 +13,13 @@ use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
-use super::proto::GenerateRequest;
+use super::proto::{DetokenizeRequest, GenerateRequest};
 use crate::request::Failure;
 
 const MAX_ITEMS: usize = 1 << 16;
+
+/// An id may take one byte on the wire, and takes four once decoded.
+const MAX_IDS: usize = 1 << 22;
 
 /// The path of tags from `GenerateRequest` to each list of strings or messages.
 pub const LISTS: [&[u32]; 8] =
@@ -58,8 +61,23 @@ impl<Received: Message + Default + 'static> Decoder for BoundedDecoder<Received>
             let problem = format!("its lists have more items than the limit of {MAX_ITEMS}");
             return Err(super::replies::status(Failure::invalid("request", problem)));
         }
+        let id_tags: &[u32] = match TypeId::of::<Received>() {
+            it if it == TypeId::of::<GenerateRequest>() => &[2, 9],
+            it if it == TypeId::of::<DetokenizeRequest>() => &[1],
+            _ => &[],
+        };
+        if count_ids(wire.chunk(), id_tags) > MAX_IDS {
+            let problem = format!("it has more token ids than the limit of {MAX_IDS}");
+            return Err(super::replies::status(Failure::invalid("request", problem)));
+        }
         self.0.decode(wire)
     }
+}
+
+/// A field is one id, or a packed list in which each id ends with a byte below 128.
+fn count_ids(message: &[u8], tags: &[u32]) -> usize {
+    let lists = fields(message).filter(|(tag, _)| tags.contains(tag));
+    lists.map(|(_, packed)| packed.iter().filter(|&&byte| byte < 0x80).count().max(1)).sum()
 }
 
 fn count_items(message: &[u8], path: &[u32]) -> usize {

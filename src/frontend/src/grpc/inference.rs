@@ -48,12 +48,13 @@ impl inference_server::Inference for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::ApplyTemplateResponse>, Status> {
         let service = self.0.resolve(request.get_ref().model.as_deref()).map_err(status)?;
+        let caller = super::caller(&request).map_err(status)?;
         let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner()).map_err(status)?
         else {
             return Err(status(Failure::invalid("messages", "must be set")));
         };
         Ok(Response::new(proto::ApplyTemplateResponse {
-            prompt: service.render(chat).await.map_err(status)?,
+            prompt: service.render(&caller, chat).await.map_err(status)?,
         }))
     }
 
@@ -61,12 +62,13 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::TokenizeRequest>,
     ) -> Result<Response<proto::TokenizeResponse>, Status> {
+        let caller = super::caller(&request).map_err(status)?;
         let proto::TokenizeRequest { text, add_special_tokens } = request.into_inner();
         let token_ids = self
             .0
             .resolve(None)
             .map_err(status)?
-            .tokenize(text, add_special_tokens)
+            .tokenize(&caller, text, add_special_tokens)
             .await
             .map_err(status)?;
         Ok(Response::new(proto::TokenizeResponse { token_ids }))
@@ -76,11 +78,12 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::DetokenizeRequest>,
     ) -> Result<Response<proto::DetokenizeResponse>, Status> {
+        let caller = super::caller(&request).map_err(status)?;
         let text = self
             .0
             .resolve(None)
             .map_err(status)?
-            .detokenize(request.into_inner().token_ids)
+            .detokenize(&caller, request.into_inner().token_ids)
             .await
             .map_err(status)?;
         Ok(Response::new(proto::DetokenizeResponse { text }))

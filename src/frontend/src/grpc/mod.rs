@@ -1,5 +1,6 @@
 //! The gRPC API: `slabserve.v1.Inference`, with the standard health and reflection services.
 
+mod admission;
 mod codec;
 mod deadline;
 mod health;
@@ -20,7 +21,7 @@ pub mod proto {
 use std::sync::Arc;
 
 use axum::Router;
-use axum::middleware::{from_fn, map_response};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::response::Response;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -32,6 +33,9 @@ use crate::service::{Caller, ModelRegistry};
 use crate::telemetry;
 use proto::inference_server::InferenceServer;
 
+/// The limit on the messages of calls that are not admitted, most of which need no key.
+const MAX_SMALL_MESSAGE: usize = 4 << 10;
+
 pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Router> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -41,10 +45,16 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Rou
     let inference = InferenceServer::new(inference::Inference(models.clone()));
     let inference = inference.max_decoding_message_size(max_body);
     let routes = Routes::new(InterceptedService::new(inference, require_caller))
-        .add_service(HealthServer::new(health::Health(models)))
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    let router = routes.into_axum_router().layer(from_fn(deadline::until_the_response));
+        .add_service(
+            HealthServer::new(health::Health(models.clone()))
+                .max_decoding_message_size(MAX_SMALL_MESSAGE),
+        )
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_SMALL_MESSAGE))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_SMALL_MESSAGE));
+    let router = routes
+        .into_axum_router()
+        .layer(from_fn_with_state((models, max_body), admission::admit))
+        .layer(from_fn(deadline::until_the_response));
     Ok(router.layer(map_response(standardise_too_large)))
 }
 
@@ -68,7 +78,7 @@ fn caller<T>(request: &Request<T>) -> Result<Caller, Failure> {
 async fn standardise_too_large(response: Response) -> Response {
     match Status::from_header_map(response.headers()) {
         Some(status) if status.code() == Code::OutOfRange => {
-            Status::resource_exhausted(format!("{} (--max-body)", status.message())).into_http()
+            Status::resource_exhausted(status.message()).into_http()
         }
         _ => response,
     }

@@ -65,6 +65,7 @@ pub fn status(failure: Failure) -> Status {
         Failure::QueueFull { .. }
         | Failure::TenantQueueFull { .. }
         | Failure::ImagesFull { .. }
+        | Failure::BodiesFull { .. }
         | Failure::RateLimited { .. } => Status::resource_exhausted(message),
         Failure::Unavailable(_) => Status::unavailable(message),
         Failure::Internal(_) => Status::internal(message),

@@ -57,6 +57,7 @@ impl From<Failure> for ApiError {
             Failure::QueueFull { .. }
             | Failure::TenantQueueFull { .. }
             | Failure::ImagesFull { .. }
+            | Failure::BodiesFull { .. }
             | Failure::RateLimited { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Failure::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),

@@ -41,6 +41,8 @@ async fn answer<D: Dialect>(
             service.generate(&caller, prompts.remove(0), &options).await.map(|reply| vec![reply])
         }
     };
+    // The options are as large as the client likes, and the call is no longer charged for them.
+    drop(options);
     let refusal = |failure: Failure| names.translate(failure);
     let replies = replies.map_err(refusal)?;
     let response = match delivery {

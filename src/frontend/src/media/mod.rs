@@ -24,7 +24,7 @@ pub use multimodal_prompt::MultimodalPrompt;
 pub use options::MediaOptions;
 pub use processor::{Depth, has_processor_config};
 use processor::{MediaBudget, Processor};
-use sources::Sources;
+use sources::{Charge, Sources};
 
 use crate::request::{Attachment, Chat, Failure, MediaKind, PatchGeometry};
 
@@ -61,12 +61,13 @@ impl Vision {
     }
 
     /// Replaces each remote or local URL with its content, if the operator allows it.
-    pub async fn fetch(&self, chat: &mut Chat) -> Result<(), Failure> {
-        let mut fetch = self.sources.begin();
+    pub async fn fetch(&self, chat: &mut Chat, charge: Charge<'_>) -> Result<(), Failure> {
+        let mut fetch = self.sources.begin(charge);
         let attachments = chat.messages.iter_mut().flat_map(|message| &mut message.media);
         for (index, attachment) in attachments.enumerate() {
             let fetched = fetch.resolve(&mut attachment.source).await;
-            fetched.map_err(|problem| refusal(index, attachment.kind, problem))?;
+            let refuse = |problem| refusal(index, attachment.kind, problem);
+            fetched.map_err(|problem| problem.downcast().unwrap_or_else(refuse))?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::MediaOptions;
 use super::video::MAX_FRAMES;
-use crate::request::MediaSource;
+use crate::request::{Failure, MediaSource};
 
 /// These two limits apply to all the URLs of one request together.
 const MAX_BYTES: ByteSize = ByteSize::mib(256);
@@ -33,9 +33,13 @@ pub struct Sources {
 #[derive(Clone)]
 struct Hosts(Arc<[(String, Option<u16>)]>);
 
+/// Charges a request for more bytes before they are kept, or refuses it.
+pub type Charge<'a> = &'a (dyn Fn(usize) -> Result<(), Failure> + Sync);
+
 /// The state of one request's downloads.
 pub struct Fetch<'a> {
     sources: &'a Sources,
+    charge: Charge<'a>,
     deadline: Instant,
     bytes_left: u64,
 }
@@ -52,8 +56,13 @@ impl Sources {
         Ok(Self { hosts, client, folder: folder.transpose()? })
     }
 
-    pub fn begin(&self) -> Fetch<'_> {
-        Fetch { sources: self, deadline: Instant::now() + TIMEOUT, bytes_left: MAX_BYTES.as_u64() }
+    pub fn begin<'a>(&'a self, charge: Charge<'a>) -> Fetch<'a> {
+        Fetch {
+            sources: self,
+            charge,
+            deadline: Instant::now() + TIMEOUT,
+            bytes_left: MAX_BYTES.as_u64(),
+        }
     }
 }
 
@@ -124,7 +133,7 @@ impl Fetch<'_> {
         self.check_size(response.content_length().unwrap_or(0))?;
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-            self.bytes_left = self.check_size(chunk.len() as u64)?;
+            self.take(chunk.len() as u64)?;
             bytes.extend(chunk);
         }
         Ok(bytes)
@@ -142,8 +151,13 @@ impl Fetch<'_> {
         let path = tokio::fs::canonicalize(folder.join(Path::new(&*path))).await.ok();
         let path = path.filter(|path| path.starts_with(folder) && path.is_file());
         let path = path.context("there is no such file in the folder of --media-path")?;
-        self.bytes_left = self.check_size(tokio::fs::metadata(&path).await?.len())?;
+        self.take(tokio::fs::metadata(&path).await?.len())?;
         Ok(tokio::fs::read(path).await?)
+    }
+
+    fn take(&mut self, bytes: u64) -> Result<()> {
+        self.bytes_left = self.check_size(bytes)?;
+        Ok((self.charge)(bytes as usize)?)
     }
 
     /// Returns the byte budget that would remain after `bytes`.

@@ -328,7 +328,10 @@ fn headers_alone_give_the_same_prompt_and_no_pixels() {
 
 async fn fetch(options: &MediaOptions, url: &str) -> Result<Vec<u8>, String> {
     let mut chat = showing(MediaKind::Image, MediaSource::Url(url.into()));
-    vision("qwen2_5_vl", options).fetch(&mut chat).await.map_err(|it| it.to_string())?;
+    vision("qwen2_5_vl", options)
+        .fetch(&mut chat, &|_| Ok(()))
+        .await
+        .map_err(|it| it.to_string())?;
     Ok(sources::content(&chat.messages[0].media[0].source).map_err(|it| it.to_string())?.into())
 }
 
@@ -399,4 +402,15 @@ async fn only_files_in_the_named_folder_are_read() {
     ] {
         assert!(fetch(&options, url).await.unwrap_err().contains("no such file"), "{url}");
     }
+}
+
+#[tokio::test]
+async fn a_file_is_charged_to_its_request_before_it_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("a.png"), "inside").unwrap();
+    let options = MediaOptions { media_path: Some(folder.path().into()), ..Default::default() };
+    let mut chat = showing(MediaKind::Image, MediaSource::Url("file://a.png".into()));
+    let full = |bytes| Failure::BodiesFull { limit: bytesize::ByteSize(bytes as u64) };
+    let vision = vision("qwen2_5_vl", &options);
+    assert_eq!(vision.fetch(&mut chat, &|bytes| Err(full(bytes))).await, Err(full(6)));
 }

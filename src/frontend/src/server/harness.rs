@@ -25,6 +25,7 @@ pub fn options() -> ListenOptions {
         allowed_host: Vec::new(),
         cors_origin: Vec::new(),
         max_body: ByteSize::b(MAX_BODY as u64),
+        body_memory: ByteSize::mib(256),
         client_seconds: 600,
         response_store_size: ByteSize::mib(16),
         response_store_seconds: 3600,

@@ -49,7 +49,7 @@ impl Server {
         let mut server = Self {
             http_address: http_port.local_addr()?,
             grpc_address: grpc_port.local_addr()?,
-            models: Arc::default(),
+            models: ModelRegistry::new(options.body_memory).into(),
             options: options.clone(),
             listeners: JoinSet::new(),
             stop_listening: CancellationToken::new(),

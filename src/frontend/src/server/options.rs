@@ -49,6 +49,10 @@ pub struct ListenOptions {
     #[arg(long, value_name = "SIZE", default_value = "64MiB")]
     pub max_body: ByteSize,
 
+    /// Refuse more long bodies while those that are arriving or waiting take this much
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    pub body_memory: ByteSize,
+
     /// How long a client may take over its headers, pause in its body, or leave a reply unread
     #[arg(long, value_name = "N", default_value_t = 120)]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=MAX_SECONDS))]

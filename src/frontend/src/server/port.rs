@@ -25,6 +25,12 @@ use tower_http::timeout::RequestBodyTimeoutLayer;
 /// Load generators open their connections all at once.
 const BACKLOG: u32 = 4096;
 
+/// Room for a full default queue and all that run. A gRPC client holds further calls back.
+const MAX_STREAMS: u32 = 2048;
+
+/// What each HTTP/2 stream buffers for a client that does not read.
+const STREAM_BUFFER_BYTES: usize = 32 << 10;
+
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
@@ -120,7 +126,8 @@ impl Port {
             Protocol::Http2 => Builder::new(TokioExecutor::new()).http2_only(),
         };
         builder.http1().timer(TokioTimer::new()).header_read_timeout(self.timeout);
-        (builder.http2().timer(TokioTimer::new()).max_concurrent_streams(None))
+        (builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS))
+            .max_send_buf_size(STREAM_BUFFER_BYTES)
             .keep_alive_interval(self.timeout / 2)
             .keep_alive_timeout(self.timeout);
         let router = TowerToHyperService::new(self.router.clone());

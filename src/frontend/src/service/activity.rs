@@ -39,6 +39,11 @@ impl ActiveRequests {
         ActiveRequestGuard { open: self.open.clone(), id }
     }
 
+    /// The number of the tenant's open replies, and of everyone's.
+    pub fn count(&self, tenant: TenantId) -> (usize, usize) {
+        (self.open.iter().filter(|it| it.tenant == tenant).count(), self.open.len())
+    }
+
     pub fn oldest_first(&self, tenant: TenantId) -> Vec<Activity> {
         let mut all: Vec<_> =
             self.open.iter().map(|entry| *entry).filter(|it| it.tenant == tenant).collect();

@@ -1,14 +1,18 @@
 //! Turns a call's prompts into replies.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::admission::submit_together;
+use tokio::time::timeout;
+
 use super::offload::WorkKind;
+use super::output_processor::OutputProcessor;
 use super::prepare::prepare;
 use super::reply::Accepted;
 use super::{Caller, Reply, Service, readers};
-use crate::request::{Failure, Prompt, ReplyOptions, Task};
+use crate::request::{Failure, Prompt, ReplyOptions, Request, Task};
 use crate::telemetry::RequestMeter;
+use crate::text::grammar::CompileBudget;
 
 impl Service {
     /// Generates for an API that returns only one reply: more choices are refused, and `--n` is not
@@ -28,9 +32,6 @@ impl Service {
 
     /// A reply for each choice of the first prompt, then of the next; or one refusal for them all.
     /// Resolves once they are queued. Dropping the future or a reply cancels it.
-    ///
-    /// The replies must be read concurrently, because one that found the queue full joins it only
-    /// while it is being read.
     pub async fn generate_all(
         &self,
         caller: &Caller,
@@ -43,7 +44,9 @@ impl Service {
         let admit = || self.lifecycle.admit(self.engine.clone());
         // This guard is held until every reply has its own, so that a drain never sees a gap.
         let mut request_guard = admit();
-        match request_guard.guard(self.submit(caller, prompts, options)).await.flatten() {
+        let submitted = request_guard.guard(self.submit(caller, prompts, options)).await;
+        caller.admission.release();
+        match submitted.flatten() {
             Ok(accepted) => {
                 meters.resize_with(accepted.len(), start_meter);
                 let replies = accepted.into_iter().zip(meters);
@@ -65,7 +68,7 @@ impl Service {
     async fn submit(
         &self,
         caller: &Caller,
-        mut prompts: Vec<Prompt>,
+        prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Accepted>, Failure> {
         let tenant = &caller.tenant;
@@ -74,22 +77,19 @@ impl Service {
         if !self.limits().tasks.contains(&Task::Generate) {
             return Err(Failure::invalid("model", "this model does not generate text"));
         }
-        tenant.rates.admit()?;
-        for prompt in &mut prompts {
-            if let Prompt::Chat(chat) = prompt {
-                self.prepare_chat(chat).await?;
-            }
+        if prompts.iter().any(Prompt::has_media) {
+            let open = self.active_requests.count(tenant.id);
+            caller.admission.queue_for_decoding(tenant, open, self.limits())?;
         }
-        let (preprocessor, options) =
-            (self.preprocessor.clone(), self.with_defaults(options.clone()));
-        let compiling = options.format.as_ref().map(|_| WorkKind::Grammar);
-        let work_kind = prompts.iter().filter_map(work_kind_in).chain(compiling).max();
-        let (owner, adapter) = (caller.clone(), self.settings.adapter_for(&options));
-        let job = move || prepare(&preprocessor, &owner, prompts, adapter, &options);
-        let prepared = tenant.work_queues.run(work_kind, job).await?;
+        let limit = self.limits().queue_timeout;
+        let prepared = timeout(limit, self.prepare_all(caller, prompts, options)).await;
+        let prepared = prepared.map_err(|_| {
+            let why = format!("the request waited over {limit:?} to be prepared (--queue-seconds)");
+            Failure::Unavailable(why)
+        })??;
         let (requests, output_processors): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
         let listings: Vec<_> = requests.iter().map(|it| self.active_requests.list(it)).collect();
-        let streams = submit_together(&self.engine, requests).await?;
+        let streams = self.engine.submit_all(requests).await?;
         let parts = streams.into_iter().zip(output_processors).zip(listings);
         Ok(parts
             .map(|((tokens, output_processor), listing)| Accepted {
@@ -99,6 +99,47 @@ impl Service {
                 tenant: tenant.clone(),
             })
             .collect())
+    }
+
+    async fn prepare_all(
+        &self,
+        caller: &Caller,
+        mut prompts: Vec<Prompt>,
+        options: &ReplyOptions,
+    ) -> Result<Vec<(Request, OutputProcessor)>, Failure> {
+        for prompt in &mut prompts {
+            if let Prompt::Chat(chat) = prompt {
+                self.prepare_chat(caller, chat).await?;
+            }
+        }
+        let options = Arc::new(self.with_defaults(options.clone()));
+        let job = |prompts| {
+            let (preprocessor, owner) = (self.preprocessor.clone(), caller.clone());
+            let (adapter, options) = (self.settings.adapter_for(&options), options.clone());
+            move |budget: &_| prepare(&preprocessor, &owner, prompts, adapter, &options, budget)
+        };
+        let compiling = options.format.as_ref().map(|_| WorkKind::Grammar);
+        let mut work_kind = prompts.iter().filter_map(work_kind_in).chain(compiling).max();
+        if work_kind == Some(WorkKind::Grammar) {
+            let job = job(prompts.clone());
+            let quickly = caller.offload_as(work_kind, move |abandoned| {
+                let budget = CompileBudget::brief(abandoned);
+                Ok(Some(job(&budget)).filter(|_| !budget.is_spent()))
+            });
+            match quickly.await? {
+                Some(prepared) => return prepared,
+                None => work_kind = Some(WorkKind::SlowGrammar),
+            }
+        }
+        let (job, lifecycle) = (job(prompts), self.lifecycle.clone());
+        let job = move |abandoned| {
+            // A drain does not wait for a line of slow grammars.
+            if work_kind == Some(WorkKind::SlowGrammar) {
+                lifecycle.check_accepting()?;
+            }
+            job(&CompileBudget::full(abandoned))
+        };
+        caller.offload_as(work_kind, job).await
     }
 }
 

@@ -35,10 +35,10 @@ use anyhow::Context;
 
 use activity::ActiveRequests;
 pub use activity::Activity;
+pub use admission::Arrival;
 pub use cache_scope::KeyScope;
 use lifecycle::Lifecycle;
 use offload::WorkKind;
-pub use offload::offload;
 use prepare::prepare;
 use prompt::Preprocessor;
 pub use registry::ModelRegistry;
@@ -51,6 +51,7 @@ use crate::request::{
     Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, Task, TokenId,
 };
 use crate::text::ModelText;
+use crate::text::grammar::CompileBudget;
 
 pub struct Service {
     preprocessor: Preprocessor,
@@ -102,40 +103,44 @@ impl Service {
 
     /// Adds the server's template variables to a chat, puts its results in order, and fetches the
     /// files that its URLs name.
-    async fn prepare_chat(&self, chat: &mut Chat) -> Result<(), Failure> {
+    async fn prepare_chat(&self, caller: &Caller, chat: &mut Chat) -> Result<(), Failure> {
         self.settings.add_template_variables(chat);
         chat.pair_results();
         match self.preprocessor.vision_for(chat)? {
-            Some(vision) => vision.fetch(chat).await,
+            Some(vision) => vision.fetch(chat, &|bytes| caller.admission.grow(bytes)).await,
             None => Ok(()),
         }
     }
 
     /// Renders a chat to its prompt text.
-    pub async fn render(&self, mut chat: Chat) -> Result<String, Failure> {
+    pub async fn render(&self, caller: &Caller, mut chat: Chat) -> Result<String, Failure> {
         self.settings.add_template_variables(&mut chat);
         chat.pair_results();
         let preprocessor = self.preprocessor.clone();
-        offload(move || preprocessor.render_with_placeholders(&chat)).await
+        caller.offload(move || preprocessor.render_with_placeholders(&chat)).await
     }
 
     /// Counts the tokens of a chat's prompt, images included. The prompt need not fit the context.
     pub async fn count_tokens(&self, caller: &Caller, mut chat: Chat) -> Result<usize, Failure> {
-        self.prepare_chat(&mut chat).await?;
+        self.prepare_chat(caller, &mut chat).await?;
         let (preprocessor, work_kind) = (self.preprocessor.clone(), WorkKind::slowest_in(&chat));
-        let job = move || preprocessor.count_tokens(&chat);
-        caller.tenant.work_queues.run(work_kind, job).await
+        caller.offload_as(work_kind, move |_| preprocessor.count_tokens(&chat)).await
     }
 
-    pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, Failure> {
+    pub async fn tokenize(
+        &self,
+        caller: &Caller,
+        text: String,
+        add_special: bool,
+    ) -> Result<Vec<TokenId>, Failure> {
         let preprocessor = self.preprocessor.clone();
-        offload(move || preprocessor.tokenize(&text, add_special)).await
+        caller.offload(move || preprocessor.tokenize(&text, add_special)).await
     }
 
     /// Spells out special tokens too, so that it undoes [`tokenize`](Self::tokenize).
-    pub async fn detokenize(&self, ids: Vec<TokenId>) -> Result<String, Failure> {
+    pub async fn detokenize(&self, caller: &Caller, ids: Vec<TokenId>) -> Result<String, Failure> {
         let preprocessor = self.preprocessor.clone();
-        offload(move || preprocessor.detokenize(&ids)).await
+        caller.offload(move || preprocessor.detokenize(&ids)).await
     }
 
     /// The caller's own replies that are running or waiting, oldest first.
@@ -210,7 +215,8 @@ fn resolve_reply_defaults(
         format: settings.format.clone(),
         ..ReplyOptions::default()
     };
-    prepare(preprocessor, &Caller::default(), vec![Prompt::Tokens(vec![0])], None, &options)
+    let (prompts, budget) = (vec![Prompt::Tokens(vec![0])], CompileBudget::default());
+    prepare(preprocessor, &Caller::default(), prompts, None, &options, &budget)
         .context("bad reply flag")?;
     if let Err(reason) = &preprocessor.text.chat_template {
         tracing::warn!("only raw prompts will work: {reason}");

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::admission::check_replies;
 use super::bad_words::BadWords;
 use super::cache_scope::cache_scope;
 use super::logits_processors::logits_processors;
@@ -12,7 +13,7 @@ use super::prompt::{EncodedPrompt, Preprocessor};
 use super::reasoning_budget::ReasoningBudget;
 use super::tenants::Caller;
 use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling};
-use crate::text::grammar::{self, StopTokens};
+use crate::text::grammar::{self, CompileBudget, StopTokens};
 
 /// The limit on prompts times choices in one call.
 const MAX_REPLIES: usize = 256;
@@ -26,6 +27,7 @@ pub fn prepare(
     prompts: Vec<Prompt>,
     adapter: Option<AdapterId>,
     options: &ReplyOptions,
+    compile_budget: &CompileBudget,
 ) -> Result<Vec<(Request, OutputProcessor)>, Failure> {
     let sampling = Sampling::resolve(&options.sampling)?;
     let replies = prompts.len() * sampling.choices;
@@ -34,6 +36,7 @@ pub fn prepare(
         return Err(Failure::invalid(if sampling.choices > 1 { "n" } else { "prompt" }, problem));
     }
     let tenant = &caller.tenant;
+    check_replies(tenant, prompts.len(), sampling.choices, preprocessor.limits)?;
     let cache_scope = cache_scope(caller, options.cache_salt.as_deref())?;
     let stop_tokens = stop_tokens(preprocessor, options)?;
     let mut logits_processors = logits_processors(preprocessor, &sampling)?;
@@ -51,7 +54,8 @@ pub fn prepare(
         }
         let shape = Arc::new(reply_shape);
         if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
-            compiled = grammar::compile(&preprocessor.text, &shape, format, &stop_tokens)?;
+            compiled =
+                grammar::compile(&preprocessor.text, &shape, format, &stop_tokens, compile_budget)?;
         }
         let room = preprocessor.limits.max_sequence_tokens - prompt.len();
         let max_tokens = options.max_tokens.unwrap_or(room).min(room);

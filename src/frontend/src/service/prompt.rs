@@ -59,6 +59,12 @@ impl Preprocessor {
             Prompt::Tokens(ids) => raw(ids),
             Prompt::Mixed(pieces) => raw(self.encode_mixed(pieces).map_err(invalid)?),
             Prompt::Chat(chat) => {
+                // No file is decoded if the headers of the others show that the prompt is refused.
+                if chat.attachments().nth(1).is_some() {
+                    let sized =
+                        self.encode_chat(&chat, has_format, self.max_prompt(), Depth::Header);
+                    self.check_prompt(&sized?.ids).map_err(invalid)?;
+                }
                 self.encode_chat(&chat, has_format, self.max_prompt(), Depth::Pixels)?
             }
         };

@@ -3,21 +3,34 @@
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
-use super::Service;
+use bytesize::ByteSize;
+
+use super::admission::{Admissions, Arrival};
 use super::lifecycle::Lifecycle;
+use super::{Caller, Service};
 use crate::request::Failure;
 
 /// Long enough for open requests to hear of a failure, and for probes to see it.
 const WATCHDOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Holds one model, or none while it loads.
-#[derive(Default)]
 pub struct ModelRegistry {
     service: RwLock<Option<Arc<Service>>>,
     lifecycle: Lifecycle,
+    admissions: Admissions,
 }
 
 impl ModelRegistry {
+    pub fn new(body_memory: ByteSize) -> Self {
+        let (service, lifecycle) = Default::default();
+        Self { service, lifecycle, admissions: Admissions::new(body_memory) }
+    }
+
+    /// Admits a call before its body is read. The body is known to have at least `bytes`.
+    pub fn admit(&self, caller: Caller, bytes: usize) -> Result<Arrival, Failure> {
+        self.admissions.admit(caller, bytes, self.loaded()?.limits())
+    }
+
     /// Returns the model that this one replaces. Its open requests go on, and a drain waits for them.
     pub fn insert(&self, service: Service) -> Option<Arc<Service>> {
         let service = Service { lifecycle: self.lifecycle.clone(), ..service };

@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::task::unconstrained;
 
 use super::activity::ActiveRequestGuard;
 use super::lifecycle::RequestGuard;
@@ -16,6 +17,8 @@ use crate::request::{
     Completion, Ending, Event, Failure, FinishReason, Output, Timings, TokenEvent, TokenStream,
 };
 use crate::telemetry::RequestMeter;
+
+const ENDS_ONCE: &str = "ending consumes a reply";
 
 /// An [`Event::Output`] for the echo if there is one, for each token, and for any text that was
 /// held back; then the last event. Dropping it cancels the request.
@@ -42,7 +45,7 @@ impl Accepted {
             tokens,
             output_processor,
             request_guard,
-            meter,
+            meter: Some(meter),
             listing,
             tenant,
             accepted_at,
@@ -87,7 +90,8 @@ struct OpenReply {
     tokens: TokenStream,
     output_processor: OutputProcessor,
     request_guard: RequestGuard,
-    meter: RequestMeter,
+    /// Taken when the reply ends. A reply that is dropped with it has been cancelled.
+    meter: Option<RequestMeter>,
     listing: ActiveRequestGuard,
     tenant: Arc<Tenant>,
     accepted_at: Instant,
@@ -102,8 +106,9 @@ impl OpenReply {
             Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {
                 self.started_at = Instant::now();
                 let echo = self.output_processor.start(cached_tokens, scores);
-                self.meter.started(self.output_processor.usage());
-                let echo = echo.map(|echo| Event::Output(echo, self.output_processor.usage()));
+                let usage = self.output_processor.usage();
+                self.meter().started(usage);
+                let echo = echo.map(|echo| Event::Output(echo, usage));
                 return (Vec::from_iter(echo), Some(self));
             }
             Ok(Some(TokenEvent::Token(token))) => token,
@@ -117,7 +122,8 @@ impl OpenReply {
         };
         let mut events =
             vec![Event::Output(self.output_processor.push(token), self.output_processor.usage())];
-        self.meter.token(self.output_processor.usage());
+        let usage = self.output_processor.usage();
+        self.meter().token(usage);
         self.listing.count_token();
         self.tenant.rates.charge(1);
         if self.output_processor.has_ended() {
@@ -127,8 +133,12 @@ impl OpenReply {
         (events, Some(self))
     }
 
+    fn meter(&mut self) -> &mut RequestMeter {
+        self.meter.as_mut().expect(ENDS_ONCE)
+    }
+
     fn finish(mut self, reason: FinishReason) -> Vec<Event> {
-        self.meter.completed();
+        self.meter.take().expect(ENDS_ONCE).completed();
         let ((held, reason), usage) =
             (self.output_processor.finish(reason), self.output_processor.usage());
         let held = (held != Output::default()).then_some(Event::Output(held, usage));
@@ -141,8 +151,21 @@ impl OpenReply {
         held.into_iter().chain([Event::Finished(ending)]).collect()
     }
 
-    fn fail(self, failure: Failure) -> Vec<Event> {
-        self.meter.failed(&failure);
+    fn fail(mut self, failure: Failure) -> Vec<Event> {
+        self.meter.take().expect(ENDS_ONCE).failed(&failure);
         vec![Event::Failed(failure)]
+    }
+}
+
+/// The engine does not wait for a reader, so a cancelled reply owes for the tokens that it left.
+impl Drop for OpenReply {
+    fn drop(&mut self) {
+        let Some(meter) = &mut self.meter else { return };
+        let mut unread = 0;
+        while let Some(Some(event)) = unconstrained(self.tokens.next()).now_or_never() {
+            unread += usize::from(matches!(event, TokenEvent::Token(_)));
+        }
+        meter.unread(unread);
+        self.tenant.rates.charge(unread);
     }
 }

@@ -1,6 +1,7 @@
 //! A test engine that replays a script of tokens.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, StreamExt};
@@ -19,6 +20,8 @@ pub const LIMITS: Limits = Limits {
     max_sequence_tokens: 128,
     tasks: &[Task::Generate],
     max_num_seqs: 4,
+    max_queue: 1024,
+    queue_timeout: Duration::from_mins(10),
     geometry: None,
 };
 
@@ -76,6 +79,17 @@ impl ScriptedEngine {
         submissions.wait_for(|all| !all.is_empty()).await.unwrap().last().unwrap().clone()
     }
 
+    fn start(&self, request: Request) -> TokenStream {
+        let (events, receiver) = mpsc::unbounded_channel();
+        let cached_tokens = *self.cached_tokens.lock().unwrap();
+        let scored = request.prompt[1..].iter().filter(|_| request.prompt_logprobs);
+        let scores = scored.filter_map(|&id| logprobs(&request, id)).collect();
+        events.send(TokenEvent::Started { cached_tokens, scores }).unwrap();
+        self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
+        self.submissions.send_modify(|all| all.push(Submission { request, events }));
+        UnboundedReceiverStream::new(receiver).boxed()
+    }
+
     fn play(&self, request: &Request) -> Vec<TokenEvent> {
         let mut events = Vec::new();
         for &id in self.script.iter().take(request.max_tokens) {
@@ -104,22 +118,19 @@ impl Engine for ScriptedEngine {
         Limits { tasks: self.tasks.lock().unwrap().unwrap_or(LIMITS.tasks), ..LIMITS }
     }
 
-    fn submit(&self, request: Request) -> BoxFuture<'_, Result<TokenStream, Failure>> {
+    fn submit_all(
+        &self,
+        requests: Vec<Request>,
+    ) -> BoxFuture<'_, Result<Vec<TokenStream>, Failure>> {
         if let Some(refusal) = self.refusal.lock().unwrap().clone() {
             return ready(Err(refusal)).boxed();
         }
         let open = self.submissions.borrow().iter().filter(|it| !it.events.is_closed()).count();
-        if let Some(limit) = self.max_open.lock().unwrap().filter(|&max_open| open >= max_open) {
+        if let Some(limit) = self.max_open.lock().unwrap().filter(|&it| open + requests.len() > it)
+        {
             return ready(Err(Failure::QueueFull { limit })).boxed();
         }
-        let (events, receiver) = mpsc::unbounded_channel();
-        let cached_tokens = *self.cached_tokens.lock().unwrap();
-        let scored = request.prompt[1..].iter().filter(|_| request.prompt_logprobs);
-        let scores = scored.filter_map(|&id| logprobs(&request, id)).collect();
-        events.send(TokenEvent::Started { cached_tokens, scores }).unwrap();
-        self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
-        self.submissions.send_modify(|all| all.push(Submission { request, events }));
-        ready(Ok(UnboundedReceiverStream::new(receiver).boxed())).boxed()
+        ready(Ok(requests.into_iter().map(|it| self.start(it)).collect())).boxed()
     }
 
     fn health(&self) -> Result<(), Failure> {

@@ -13,7 +13,7 @@ pub const GAUGES: [(&str, &str); 6] = [
     (STATE_SLOTS, "Slots of recurrent state, by state."),
     (POOL_PRESSURE, "The active share of the blocks or of the slots, whichever is larger."),
     (RUNNING, "Requests that the engine is stepping."),
-    (WAITING, "Requests in the queue."),
+    (WAITING, "Requests that are arriving, being prepared or in the queue."),
 ];
 
 pub const REQUESTS: &str = "slabserve_requests_total";

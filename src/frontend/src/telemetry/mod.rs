@@ -14,6 +14,7 @@ mod tenant_sums;
 #[cfg(test)]
 pub(crate) mod tests;
 mod traces;
+mod waiting;
 
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ pub use refusals::{Refusal, RefusalLog};
 pub use request_meter::{RequestMeter, register_tenant};
 pub use tenant_sums::sum_over_tenants;
 pub use traces::{Origin, REQUEST_ID_HEADER};
+pub use waiting::WaitingCall;
 
 /// The label of requests that belong to no configured tenant.
 pub const DEFAULT_TENANT: &str = "default";
@@ -58,7 +60,7 @@ fn record_pool(stats: &SchedulerStats) {
     gauge!(catalog::STATE_SLOTS, "state" => "cached").set(stats.cached_slots as f64);
     gauge!(catalog::STATE_SLOTS, "state" => "free").set(stats.free_slots as f64);
     gauge!(catalog::RUNNING).set(stats.running as f64);
-    gauge!(catalog::WAITING).set(stats.waiting as f64);
+    waiting::record_queue_length(stats.waiting);
     counter!(catalog::PREEMPTIONS).absolute(stats.preemptions);
     counter!(catalog::ENCODED_TOKENS).absolute(stats.encoded_tokens);
     counter!(catalog::UNSNAPSHOTTED_TOKENS).absolute(stats.unsnapshotted_tokens);

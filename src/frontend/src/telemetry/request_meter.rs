@@ -69,6 +69,12 @@ impl RequestMeter {
         }
     }
 
+    /// Records tokens that were generated for a client that never took them.
+    pub fn unread(&mut self, tokens: usize) {
+        self.usage.completion_tokens += tokens;
+        self.generated_tokens.increment(tokens as u64);
+    }
+
     pub fn completed(mut self) {
         self.outcome = Outcome::Completed;
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use futures_util::StreamExt;
 use prost::Message as _;
 use prost_types::field_descriptor_proto::{Label, Type};
@@ -10,7 +11,7 @@ use prost_types::{DescriptorProto, FileDescriptorSet};
 use super::*;
 use crate::grpc::codec::LISTS;
 use crate::request::{Token, TokenEvent};
-use crate::server::Server;
+use crate::server::{ListenOptions, Server};
 
 #[tokio::test]
 async fn a_cancelled_call_cancels_its_request() {
@@ -102,6 +103,29 @@ async fn a_flood_of_empty_items_is_refused_undecoded() {
         assert_eq!(status.code(), Code::InvalidArgument);
         assert!(status.message().contains(expected), "{status}");
     }
+}
+
+#[tokio::test]
+async fn a_flood_of_ids_is_refused_undecoded() {
+    let (server, client) = listen(&ListenOptions { max_body: ByteSize::mib(5), ..options() }).await;
+    server.open(ScriptedEngine::saying("").service());
+    let (mut inference, ids) = (client.inference(), vec![1; (1 << 22) + 1]);
+    let request = GenerateRequest { stop_token_ids: ids.clone(), ..prompt("a") };
+    let refusals = [
+        inference.generate(request).await.unwrap_err(),
+        inference.detokenize(DetokenizeRequest { token_ids: ids }).await.unwrap_err(),
+    ];
+    for status in refusals {
+        assert!(status.message().contains("more token ids than the limit"), "{status}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_needs_no_key_takes_only_a_small_message() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let request = HealthCheckRequest { service: "a".repeat(5000) };
+    let status = HealthClient::new(client.channel).check(request).await.unwrap_err();
+    assert_eq!(status.code(), Code::ResourceExhausted);
 }
 
 #[tokio::test]

@@ -17,12 +17,18 @@ use serde::Deserialize;
 use super::Shared;
 use super::error::ApiError;
 use crate::request::Failure;
-use crate::service::{ModelRegistry, Service, offload};
+use crate::service::{Arrival, Caller, ModelRegistry, Service};
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
-/// A body that has arrived whole, and has not been parsed.
-pub struct RawBody(Vec<u8>);
+/// So many JSON values take little memory once parsed, even in every call of a full queue.
+const FEW_VALUES: usize = 4096;
+
+/// A body that has been admitted and has arrived whole, and has not been parsed.
+pub struct RawBody {
+    bytes: Vec<u8>,
+    arrival: Arrival,
+}
 
 impl RawBody {
     /// Finds the model that the body names and runs `reader`, off the async threads.
@@ -31,9 +37,8 @@ impl RawBody {
         models: Arc<ModelRegistry>,
         reader: impl FnOnce(&JsonBody, &Service) -> Result<T, Failure> + Send + 'static,
     ) -> Result<(Arc<Service>, T), Failure> {
-        models.check_loaded()?;
-        offload(move || {
-            let mut bytes = self.0;
+        let Self { mut bytes, arrival } = self;
+        let parse = move || {
             surrogates::replace_lone_surrogates(&mut bytes);
             let body = JsonBody::split(&bytes)?;
             // A `model` of another type is left for the API to refuse.
@@ -41,8 +46,10 @@ impl RawBody {
             let service = models.resolve(name.as_deref())?;
             let read = reader(&body, &service)?;
             Ok((service, read))
-        })
-        .await
+        };
+        let parsed = arrival.caller.offload(parse).await;
+        arrival.hand_over();
+        parsed
     }
 }
 
@@ -54,24 +61,40 @@ impl FromRequest<Shared> for RawBody {
         let awaits_consent = request.headers().contains_key(EXPECT);
         let declared = request.headers().get(CONTENT_LENGTH);
         let declared: u64 = declared.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
+        let caller = request.extensions().get::<Caller>().cloned().ok_or(Failure::Unauthorized)?;
         let mut chunks = request.into_body().into_data_stream();
-        if declared > limit as u64 {
-            if !awaits_consent {
+        let admitted = match declared > limit as u64 {
+            true => Err(too_large(limit)),
+            false => shared.models.admit(caller, declared as usize).map_err(ApiError::from),
+        };
+        let mut arrival = match admitted {
+            Ok(arrival) => arrival,
+            Err(refusal) if awaits_consent => return Err(refusal),
+            Err(refusal) => {
                 discard(chunks);
+                return Err(refusal);
             }
-            return Err(too_large(limit));
-        }
+        };
 
-        let mut bytes = Vec::with_capacity(declared as usize);
+        let (mut bytes, mut separators) = (Vec::with_capacity(declared as usize), 0);
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|error| Failure::invalid("body", error.to_string()))?;
             if bytes.len() + chunk.len() > limit {
+                arrival.hand_over();
                 discard(chunks);
                 return Err(too_large(limit));
             }
+            if let Err(refusal) = arrival.grow_to(bytes.len() + chunk.len()) {
+                discard(chunks);
+                return Err(refusal.into());
+            }
             bytes.extend_from_slice(&chunk);
+            separators += chunk.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
         }
-        Ok(Self(bytes))
+        if separators > FEW_VALUES {
+            arrival.caller.wait_to_parse_large_call().await;
+        }
+        Ok(Self { bytes, arrival })
     }
 }
 

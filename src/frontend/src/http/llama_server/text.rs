@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::http::fields::required;
 use crate::http::fields::unsupported::refuse;
 use crate::http::openai::read_chat;
 use crate::request::{TokenId, Whole};
-use crate::service::ModelRegistry;
+use crate::service::{Caller, ModelRegistry};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TokenizeFields {
@@ -39,6 +39,7 @@ enum WireToken {
 
 pub async fn tokenize(
     State(models): State<Arc<ModelRegistry>>,
+    Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Tokenized>, ApiError> {
     let fields = body.read(models, |body, _| {
@@ -46,7 +47,8 @@ pub async fn tokenize(
         body.parse()
     });
     let (service, TokenizeFields { content, add_special, with_pieces }) = fields.await?;
-    let ids = service.tokenize(required("content", content)?, add_special == Some(true)).await;
+    let ids =
+        service.tokenize(&caller, required("content", content)?, add_special == Some(true)).await;
     let ids = ids.map_err(|failure| failure.rename_field("text", "content"))?;
     let vocabulary = service.text().tokenizer.vocabulary();
     let with_piece = |id| match String::from_utf8(vocabulary.bytes(id).to_vec()) {
@@ -70,11 +72,12 @@ pub struct Detokenized {
 
 pub async fn detokenize(
     State(models): State<Arc<ModelRegistry>>,
+    Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Detokenized>, ApiError> {
     let (service, DetokenizeFields { tokens }) = body.read(models, |body, _| body.parse()).await?;
     let ids = required("tokens", tokens)?.into_iter().map(|Whole(id)| id).collect();
-    let content = service.detokenize(ids).await;
+    let content = service.detokenize(&caller, ids).await;
     let content = content.map_err(|failure| failure.rename_field("token_ids", "tokens"))?;
     Ok(Json(Detokenized { content }))
 }
@@ -86,9 +89,10 @@ pub struct Rendered {
 
 pub async fn apply_template(
     State(models): State<Arc<ModelRegistry>>,
+    Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Rendered>, ApiError> {
     let (service, (chat, _)) = body.read(models, |body, _| read_chat(body)).await?;
-    let prompt = service.render(chat).await?;
+    let prompt = service.render(&caller, chat).await?;
     Ok(Json(Rendered { prompt }))
 }

@@ -159,9 +159,8 @@ async fn completions_report_logprobs_in_the_older_shape() {
 }
 
 #[tokio::test]
-async fn a_list_longer_than_the_queue_is_served_whole_or_streamed() {
+async fn the_longest_list_is_served_whole_or_streamed() {
     let engine = ScriptedEngine::saying("hi");
-    *engine.max_open.lock().unwrap() = Some(2);
     let (_server, client) = serve(&engine).await;
     let mut fields = json!({"prompt": vec!["a"; 256]});
     let (_, reply) = status_and_json(client.post(COMPLETIONS, &fields).await).await;

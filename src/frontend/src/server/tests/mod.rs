@@ -1,3 +1,4 @@
+mod admission;
 mod cross_site;
 mod edge;
 mod keys;

@@ -18,6 +18,7 @@ use rates::Rates;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use super::admission::Admission;
 use super::offload::WorkQueues;
 use crate::request::{ServiceClass, Share, TenantId};
 use crate::telemetry::{self, DEFAULT_TENANT, Origin};
@@ -46,6 +47,7 @@ pub struct Caller {
     pub tenant: Arc<Tenant>,
     /// Requests from the command line have no origin.
     pub origin: Option<Origin>,
+    pub admission: Admission,
     /// Set if the caller's key shares no cached prompt with its tenant's other keys.
     pub(super) isolated_key: Option<KeyDigest>,
 }
@@ -58,7 +60,7 @@ pub struct Tenant {
     pub share: Share,
     pub class: ServiceClass,
     pub rates: Arc<Rates>,
-    pub(super) work_queues: WorkQueues,
+    pub(super) work_queues: Arc<WorkQueues>,
 }
 
 pub struct Tenants {
@@ -86,7 +88,7 @@ impl Tenants {
             for key in entry.keys {
                 // Only the tenants file says that keys belong together.
                 let isolated_key = flag_keys.contains(&key).then_some(key);
-                keys.push((key, Caller { tenant: tenant.clone(), origin: None, isolated_key }));
+                keys.push((key, Caller { isolated_key, ..Caller::new(tenant.clone()) }));
             }
         }
         *self.keys.write().expect("nothing panics under this lock") = keys;
@@ -103,14 +105,15 @@ impl Tenants {
         let keys = self.keys.read().expect("nothing panics under this lock");
         if keys.is_empty() {
             let tenant = self.by_name.get(DEFAULT_TENANT)?.clone();
-            return Some(Caller { tenant, origin: None, isolated_key: None });
+            return Some(Caller::new(tenant));
         }
         offered.into_iter().map(digest).find_map(|offered| {
             let mut found = u64::MAX;
             for (index, (known, _)) in (0..).zip(keys.iter()) {
                 found.conditional_assign(&index, known.ct_eq(&offered));
             }
-            keys.get(found as usize).map(|(_, caller)| caller.clone())
+            keys.get(found as usize)
+                .map(|(_, caller)| Caller { admission: Admission::default(), ..caller.clone() })
         })
     }
 
@@ -144,11 +147,12 @@ impl Tenants {
         Ok(keys)
     }
 
-    /// A tenant keeps its id, and its usage under rate limits that have not changed.
+    /// A tenant keeps its id, its work queues, and its usage under rate limits that have not changed.
     fn renew(&self, entry: &Entry) -> Arc<Tenant> {
         let name: Arc<str> = entry.name.as_str().into();
         let old = self.by_name.get(&name).map(|tenant| tenant.clone());
         let id = old.as_ref().map_or(TenantId(self.by_name.len() as u32), |old| old.id);
+        let work_queues = old.as_ref().map(|old| old.work_queues.clone()).unwrap_or_default();
         let rates = old.map(|old| old.rates.clone()).filter(|rates| rates.limits == entry.rates);
         let rates = rates.unwrap_or_else(|| Rates::new(entry.rates).into());
         let tenant = Arc::new(Tenant {
@@ -158,11 +162,17 @@ impl Tenants {
             share: entry.share,
             class: entry.class,
             rates,
-            ..Tenant::default()
+            work_queues,
         });
         telemetry::register_tenant(&name);
         self.by_name.insert(name, tenant.clone());
         tenant
+    }
+}
+
+impl Caller {
+    fn new(tenant: Arc<Tenant>) -> Self {
+        Self { tenant, origin: None, admission: Admission::default(), isolated_key: None }
     }
 }
 
@@ -176,7 +186,7 @@ impl Default for Tenant {
             share,
             class: ServiceClass::Foreground,
             rates: Rates::new(rates).into(),
-            work_queues: WorkQueues::default(),
+            work_queues: Arc::default(),
         }
     }
 }

@@ -24,7 +24,12 @@ async fn prefixes(template: &str, turns: &[(Role, &str)]) -> Vec<String> {
     let (service, request) = submit(&[("chat_template.jinja", template)], turns).await;
     let mut prefixes = Vec::new();
     for length in request.branch_points {
-        prefixes.push(service.detokenize(request.prompt[..length].to_vec()).await.unwrap());
+        prefixes.push(
+            service
+                .detokenize(&Caller::default(), request.prompt[..length].to_vec())
+                .await
+                .unwrap(),
+        );
     }
     prefixes
 }

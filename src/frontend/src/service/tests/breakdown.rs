@@ -56,8 +56,8 @@ async fn check_breakdown(
         let mut submissions = std::iter::repeat_with(|| inbox.receive(true)).flatten();
         let mut open = Vec::new();
         for command in submissions.by_ref().take(2) {
-            let Command::Submit(request, admitted) = command else { bail!("not a request") };
-            let events = request.events;
+            let Command::Submit(mut call, admitted) = command else { bail!("not a request") };
+            let events = call.remove(0).events;
             if open.is_empty() {
                 events.send(TokenEvent::Token(Token { id: b'a'.into(), logprobs: None }))?;
             }

@@ -199,7 +199,8 @@ async fn every_ending_is_counted_exactly_once() {
         assert_eq!(scraper.sum(&format!(r#"outcome="{outcome}""#)), 1.0, "{outcome}");
     }
     assert_eq!(scraper.sum("slabserve_prompt_tokens_total"), 6.0);
-    assert_eq!(scraper.sum("slabserve_generated_tokens_total"), 5.0);
+    // The token that the abandoned reply left unread counts too.
+    assert_eq!(scraper.sum("slabserve_generated_tokens_total"), 6.0);
     assert_eq!(scraper.sum("slabserve_time_to_first_token_seconds_count"), 3.0);
     assert_eq!(scraper.sum("slabserve_inter_token_seconds_count"), 2.0);
     assert_eq!(scraper.sum("slabserve_request_duration_seconds_count"), 3.0);
@@ -240,6 +241,21 @@ async fn every_prompt_of_a_refused_list_is_counted_as_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reader_that_stops_while_no_token_is_ready_is_ended_and_charged_for_later_ones() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    let engine = ScriptedEngine::stalling_after("");
+    let service = engine.service().watching_readers(Duration::from_secs(5));
+    let mut reply = start(&service).await;
+    assert!(futures_util::poll!(reply.next()).is_pending());
+    let events = engine.latest().await.events;
+    let token = crate::request::Token { id: 97, logprobs: None };
+    (0..300).for_each(|_| events.send(TokenEvent::Token(token.clone())).unwrap());
+    events.closed().await;
+    assert_eq!(scraper.sum("slabserve_generated_tokens_total"), 300.0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_reply_that_goes_unread_is_ended_but_one_that_is_awaited_is_not() {
     let engine = ScriptedEngine::stalling_after("a");
     let service = engine.service().watching_readers(Duration::from_secs(5));
@@ -263,6 +279,6 @@ async fn a_model_that_does_not_generate_refuses_prompts_and_serves_the_rest() {
     let files = [("generation_config.json", r#"{"do_sample": true, "top_p": 7}"#)];
     let service = engine.service_with(&files, Settings::default());
     assert_eq!(refusal(&service, text("a")).await, "model: this model does not generate text");
-    assert_eq!(service.tokenize("ab".into(), false).await.unwrap(), ids("ab"));
+    assert_eq!(service.tokenize(&Caller::default(), "ab".into(), false).await.unwrap(), ids("ab"));
     service.health().unwrap();
 }

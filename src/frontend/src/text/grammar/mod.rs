@@ -4,6 +4,7 @@
 //! compiled here, and [`GrammarMatcher`] walks it on the engine's thread.
 
 mod arguments;
+mod budget;
 mod calls;
 mod format;
 mod gbnf;
@@ -11,25 +12,27 @@ mod keywords;
 mod lark;
 mod layout;
 mod matcher;
+mod trial;
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
+pub use budget::CompileBudget;
+use budget::MAX_COMPILE_TIME;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use matcher::GrammarMatcher;
 use serde_json::{Value, json};
+use trial::{Order, Trials};
+pub use trial::{TRIAL_ARGUMENT, run_trials};
 
 use super::{ModelText, ReplyShape, Vocabulary};
 use crate::request::{Failure, Format, Grammar, TokenId};
 
 /// The size limit for the format and the tools' schemas together.
 const MAX_SOURCE_BYTES: usize = 512 << 10;
-
-/// A grammar that is slow to compile has slow token masks too, and that would hold up every other
-/// reply.
-const MAX_COMPILE_TIME: Duration = Duration::from_secs(2);
 
 /// The parser needs about four items for each optional property of an object.
 const MAX_PARSER_ITEMS: usize = 10_000;
@@ -38,10 +41,23 @@ const MAX_PARSER_ITEMS: usize = 10_000;
 const STACK_BYTES_PER_SOURCE_BYTE: usize = 2048;
 const LEAST_STACK_BYTES: usize = 8 << 20;
 
-/// The parser factory is built on first use, because it takes time and memory that most servers
-/// never need.
+/// The first byte of a special token's spelling.
+const SPECIAL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+
 #[derive(Default)]
-pub(super) struct Compiler(OnceLock<Result<ParserFactory>>);
+pub(super) struct Compiler {
+    /// Built on first use, because it takes time and memory that most servers never need.
+    factory: OnceLock<Result<ParserFactory>>,
+    trials: Option<Trials>,
+}
+
+impl ModelText {
+    /// Makes a compile stop at its limit, by trying each grammar in a child process first. `program`
+    /// must obey [`TRIAL_ARGUMENT`].
+    pub fn try_grammars_in(&mut self, program: PathBuf) {
+        self.grammars.trials = Some(Trials::new(program, words(self.tokenizer.vocabulary())));
+    }
+}
 
 /// The tokens that may end one reply.
 #[derive(Clone)]
@@ -58,23 +74,25 @@ pub fn compile(
     shape: &ReplyShape,
     format: Option<&Format>,
     stop_tokens: &StopTokens,
+    budget: &CompileBudget,
 ) -> Result<Option<Arc<dyn Grammar>>, Failure> {
     if format.is_none() && !shape.must_call && !shape.tools.iter().any(|tool| tool.strict) {
         return Ok(None);
     }
-    let built = build(model, shape, format, stop_tokens).or_else(|error| {
+    let build = |shape: &ReplyShape| build(model, shape, format, stop_tokens, budget);
+    let built = build(shape).or_else(|error| {
         let simpler = [keywords::drop_details, |schema: &mut Value| *schema = json!({})];
         let shapes = simpler.into_iter().filter_map(|change| with_loose_tools(shape, change));
-        shapes
-            .map(|it| build(model, &it, format, stop_tokens))
-            .find(Result::is_ok)
-            .unwrap_or(Err(error))
+        shapes.map(|it| build(&it)).find(Result::is_ok).unwrap_or(Err(error))
     });
     match built {
         Ok(grammar_matcher) => Ok(Some(Arc::new(grammar_matcher))),
         Err(error) => {
+            if let Some(failure) = error.downcast_ref::<Failure>() {
+                return Err(failure.clone());
+            }
             let without_tools = ReplyShape { tools: Vec::new(), must_call: false, ..shape.clone() };
-            let is_format_sound = || build(model, &without_tools, format, stop_tokens).is_ok();
+            let is_format_sound = || build(&without_tools).is_ok();
             let blames_tools = format.is_none() || !shape.tools.is_empty() && is_format_sound();
             Err(Failure::invalid(if blames_tools { "tools" } else { Format::FIELD }, brief(&error)))
         }
@@ -94,44 +112,62 @@ fn build(
     shape: &ReplyShape,
     format: Option<&Format>,
     stop_tokens: &StopTokens,
+    budget: &CompileBudget,
 ) -> Result<GrammarMatcher> {
+    budget.check(Instant::now())?;
     let schemas = shape.tools.iter().filter_map(|tool| tool.parameters.as_ref());
     let bytes = schemas.map(|schema| schema.to_string().len()).chain(format.map(format::size));
     let bytes: usize = bytes.sum();
     ensure!(bytes <= MAX_SOURCE_BYTES, "{bytes} bytes, but the limit is {MAX_SOURCE_BYTES}");
 
-    let factory = model.grammars.0.get_or_init(|| factory(model.tokenizer.vocabulary()));
+    let Compiler { factory: shared, trials } = &model.grammars;
+    let factory = shared.get_or_init(|| factory(&words(model.tokenizer.vocabulary())));
     let factory = factory.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-    let work = || {
+    let try_first = |order| trials.as_ref().map_or(Ok(()), |trials| trials.run(&order, budget));
+    with_stack_for(bytes, || {
+        if let Some(Format::Grammar(source)) = format
+            && gbnf::is_gbnf(source)
+        {
+            try_first(Order::Gbnf(source.clone()))?;
+        }
         let format = format.map(|it| format::grammar(it, &model.tokenizer)).transpose()?;
-        let parser = factory.create_parser(layout::whole_reply(shape, format))?;
-        let end = factory.tok_env().eos_token();
-        GrammarMatcher::new(Matcher::new(Ok(parser)), end, stop_tokens.clone())
-    };
-    let stack = LEAST_STACK_BYTES + bytes * STACK_BYTES_PER_SOURCE_BYTE;
-    let began = Instant::now();
-    let grammar_matcher = std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(stack).spawn_scoped(scope, work)?;
-        thread.join().unwrap_or_else(|_| Err(anyhow!("cannot be compiled")))
-    })?;
-    ensure!(
-        began.elapsed() <= MAX_COMPILE_TIME,
-        "too complex: it took over {MAX_COMPILE_TIME:?} to compile"
-    );
-    Ok(grammar_matcher)
+        let grammar = layout::whole_reply(shape, format);
+        try_first(Order::Compile(grammar.clone()))?;
+
+        let (began, end) = (Instant::now(), factory.tok_env().eos_token());
+        let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
+        let grammar_matcher = GrammarMatcher::new(matcher, end, stop_tokens.clone())?;
+        ensure!(
+            began.elapsed() <= MAX_COMPILE_TIME,
+            "too complex: it took over {MAX_COMPILE_TIME:?} to compile"
+        );
+        Ok(grammar_matcher)
+    })
 }
 
-/// The factory's end-of-text token is one past the vocabulary, and stands for each request's stop
-/// tokens.
-fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
-    let special = |name: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat();
+/// Runs `work` on a thread whose stack is deep enough for a grammar of this many bytes.
+fn with_stack_for<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let stack = LEAST_STACK_BYTES + bytes.min(MAX_SOURCE_BYTES) * STACK_BYTES_PER_SOURCE_BYTE;
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(stack).spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|_| Err(anyhow!("cannot be compiled")))
+    })
+}
+
+/// Spells each token for llguidance. Its end-of-text token is one past the vocabulary, and stands
+/// for each request's stop tokens.
+fn words(vocabulary: &Vocabulary) -> Vec<Vec<u8>> {
+    let special = |name: &[u8]| [&[SPECIAL], name].concat();
     let spell = |id| match vocabulary.bytes(id) {
         name if vocabulary.is_special(id) => special(name),
         bytes => bytes.to_vec(),
     };
-    let end = vocabulary.size() as TokenId;
-    let words: Vec<_> = (0..end).map(spell).chain([special(b"<|end of grammar|>")]).collect();
-    let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &words);
+    (0..vocabulary.size() as TokenId).map(spell).chain([special(b"<|end of grammar|>")]).collect()
+}
+
+fn factory(words: &[Vec<u8>]) -> Result<ParserFactory> {
+    let end = words.len() as TokenId - 1;
+    let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), words);
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&tokens)?;
     let limits = factory.quiet().limits_mut();

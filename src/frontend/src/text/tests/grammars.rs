@@ -21,7 +21,8 @@ fn bind(fixture: &SyntaxFixture, chat: &Chat, format: Option<Format>) -> Result<
     let model = fixture.model();
     let shape = shape(&model, chat, format.is_some());
     let stops = StopTokens { active: vec![EOS], hidden: vec![EOS] };
-    let grammar = compile(&model, &shape, format.as_ref(), &stops)?.expect("it is bound");
+    let grammar = compile(&model, &shape, format.as_ref(), &stops, &Default::default())?
+        .expect("it is bound");
     Ok(Bound { model, shape, grammar })
 }
 
@@ -317,7 +318,10 @@ fn an_ordinary_token_that_stops_the_reply_waits_for_the_end_of_the_format() {
     let (shape, format) =
         (ReplyShape::raw(&model.tokenizer, &[a], true), Format::Regex("[ab]c*".into()));
     let stops = StopTokens { active: vec![b], hidden: vec![b, EOS] };
-    let mut state = compile(&model, &shape, Some(&format), &stops).unwrap().unwrap().start();
+    let mut state = compile(&model, &shape, Some(&format), &stops, &Default::default())
+        .unwrap()
+        .unwrap()
+        .start();
     assert!(!has(&state.allowed(), b));
     assert_eq!(state.advance(a), Ok(false));
     assert!(has(&state.allowed(), b) && !has(&state.allowed(), EOS));
