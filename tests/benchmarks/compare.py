@@ -13,7 +13,6 @@ from pathlib import Path
 from statistics import median
 
 import peers
-
 from daemon import Daemon, serve
 from load import LONG_PROMPT, STREAMS, USUAL, bench, stall
 

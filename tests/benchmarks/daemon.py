@@ -17,6 +17,7 @@ from typing import Any
 class Daemon:
     url: str
     process: subprocess.Popen[bytes]
+    grpc_address: str = ""
 
     def complete(self, **body: Any) -> Any:
         """The reply to a prompt or to messages: greedy, and to the full length."""
@@ -68,7 +69,8 @@ def serve(binary: str, *arguments: str | Path) -> Iterator[Daemon]:
                 if process.poll() is not None:
                     raise RuntimeError(Path(log.name).read_text())
                 time.sleep(0.1)
-            yield Daemon("http://" + re.findall(r"HTTP listening on (\S+)", text)[0], process)
+            addresses = dict(re.findall(r"(HTTP|gRPC) listening on (\S+)", text))
+            yield Daemon("http://" + addresses["HTTP"], process, addresses["gRPC"])
             process.terminate()
             if (status := process.wait(60)) != 0:
                 raise RuntimeError(f"SIGTERM gave status {status}: {Path(log.name).read_text()}")
