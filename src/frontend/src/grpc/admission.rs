@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{FutureExt, StreamExt};
@@ -17,6 +18,8 @@ use crate::service::{Arrival, Caller, ModelRegistry};
 
 /// A flag for compression, then the message's length.
 const PREFIX_BYTES: usize = 5;
+const COMPRESSED: u8 = 1;
+const ENCODING_HEADER: &str = "grpc-encoding";
 
 pub async fn admit(
     State((models, max_body)): State<(Arc<ModelRegistry>, usize)>,
@@ -27,7 +30,7 @@ pub async fn admit(
     // The service itself refuses a call without a key, and does not read its message.
     let answered = match method.zip(request.extensions().get::<Caller>().cloned()) {
         None => return next.run(request).await,
-        Some(("/GetModel", _)) => run_small(request, next).await,
+        Some(("/GetModel", caller)) => run_small(&caller, request, next).await,
         Some((_, caller)) => run(&models, max_body, caller, request, next).await,
     };
     answered.unwrap_or_else(Status::into_http)
@@ -41,8 +44,15 @@ async fn run(
     next: Next,
 ) -> Result<Response, Status> {
     let mut arrival = models.admit(caller, 0).map_err(status)?;
-    let (head, body) = request.into_parts();
-    let body = read(body, max_body, &mut arrival).await?;
+    let (mut head, body) = request.into_parts();
+    let mut body = read(body, max_body, &mut arrival).await?;
+    if take_gzip_header(&mut head.headers) {
+        let caller = arrival.caller.clone();
+        let expanded = arrival.caller.offload(move || expand(&caller, body, max_body)).await;
+        let expanded = expanded.map_err(|failure| status(arrival.refuse(failure)))?;
+        body = expanded
+            .ok_or_else(|| too_large(&mut arrival, "more bytes once expanded", max_body))?;
+    }
     let mut call = next.run(Request::from_parts(head, body.into())).boxed();
     if arrival.caller.admission.is_long() {
         arrival.caller.wait_to_parse_large_call().await;
@@ -62,10 +72,14 @@ async fn run(
 }
 
 /// Runs a call that asks for no work, and so is not charged.
-async fn run_small(request: Request, next: Next) -> Result<Response, Status> {
-    let (head, body) = request.into_parts();
+async fn run_small(caller: &Caller, request: Request, next: Next) -> Result<Response, Status> {
+    let (mut head, body) = request.into_parts();
     let body = to_bytes(body, MAX_SMALL_MESSAGE).await;
-    let body = body.map_err(|error| Status::resource_exhausted(error.to_string()))?;
+    let mut body = body.map_err(|error| Status::resource_exhausted(error.to_string()))?.to_vec();
+    if take_gzip_header(&mut head.headers) {
+        let expanded = expand(caller, body, MAX_SMALL_MESSAGE).map_err(status)?;
+        body = expanded.ok_or_else(|| Status::resource_exhausted("the message is too large"))?;
+    }
     Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
@@ -76,13 +90,34 @@ async fn read(body: Body, max_body: usize, arrival: &mut Arrival) -> Result<Vec<
         let Some(&[_, length @ ..]) = bytes.first_chunk::<PREFIX_BYTES>() else { continue };
         let length = (u32::from_be_bytes(length) as usize).max(bytes.len() - PREFIX_BYTES);
         if length > max_body {
-            let problem = format!("{length} bytes, but the limit is {max_body} (--max-body)");
-            return Err(Status::resource_exhausted(
-                arrival.refuse(Failure::invalid("request", problem)).to_string(),
-            ));
+            return Err(too_large(arrival, &format!("{length} bytes"), max_body));
         }
         arrival.grow_to(length).map_err(status)?;
         bytes.reserve(PREFIX_BYTES + length - bytes.len());
     }
     Ok(bytes)
+}
+
+fn too_large(arrival: &mut Arrival, size: &str, max_body: usize) -> Status {
+    let problem = format!("{size}, but the limit is {max_body} (--max-body)");
+    Status::resource_exhausted(arrival.refuse(Failure::invalid("request", problem)).to_string())
+}
+
+/// tonic could expand the message too, but nobody would be charged for the result.
+fn take_gzip_header(headers: &mut HeaderMap) -> bool {
+    headers.get(ENCODING_HEADER).is_some_and(|it| it == "gzip")
+        && headers.remove(ENCODING_HEADER).is_some()
+}
+
+/// Returns the message as if it had been sent uncompressed, or `None` if it passes `limit`.
+fn expand(caller: &Caller, message: Vec<u8>, limit: usize) -> Result<Option<Vec<u8>>, Failure> {
+    let Some(([COMPRESSED, ..], compressed)) = message.split_first_chunk::<PREFIX_BYTES>() else {
+        return Ok(Some(message));
+    };
+    let expanded = caller.admission.expand_gzip("request", compressed, limit)?;
+    Ok(expanded.and_then(|mut bytes| {
+        let length = u32::try_from(bytes.len()).ok()?.to_be_bytes();
+        bytes.splice(..0, [0].into_iter().chain(length));
+        Some(bytes)
+    }))
 }

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::response::Response;
+use tonic::codec::CompressionEncoding::Gzip;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Request, Status};
@@ -47,10 +48,21 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Rou
     let routes = Routes::new(InterceptedService::new(inference, require_caller))
         .add_service(
             HealthServer::new(health::Health(models.clone()))
+                .accept_compressed(Gzip)
                 .max_decoding_message_size(MAX_SMALL_MESSAGE),
         )
-        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_SMALL_MESSAGE))
-        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_SMALL_MESSAGE));
+        .add_service(
+            reflection()
+                .build_v1()?
+                .accept_compressed(Gzip)
+                .max_decoding_message_size(MAX_SMALL_MESSAGE),
+        )
+        .add_service(
+            reflection()
+                .build_v1alpha()?
+                .accept_compressed(Gzip)
+                .max_decoding_message_size(MAX_SMALL_MESSAGE),
+        );
     let router = routes
         .into_axum_router()
         .layer(from_fn_with_state((models, max_body), admission::admit))

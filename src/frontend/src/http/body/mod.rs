@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use axum::body::BodyDataStream;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
-use axum::http::header::{CONTENT_LENGTH, EXPECT};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT};
+use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 pub use json::JsonBody;
 use serde::Deserialize;
@@ -62,13 +62,14 @@ impl FromRequest<Shared> for RawBody {
         let declared = request.headers().get(CONTENT_LENGTH);
         let declared: u64 = declared.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
         let caller = request.extensions().get::<Caller>().cloned().ok_or(Failure::Unauthorized)?;
+        let is_gzip = is_gzip(request.headers());
         let mut chunks = request.into_body().into_data_stream();
-        let admitted = match declared > limit as u64 {
+        let admitted = is_gzip.and_then(|is_gzip| match declared > limit as u64 {
             true => Err(too_large(limit)),
-            false => shared.models.admit(caller, declared as usize).map_err(ApiError::from),
-        };
-        let mut arrival = match admitted {
-            Ok(arrival) => arrival,
+            false => Ok((shared.models.admit(caller, declared as usize)?, is_gzip)),
+        });
+        let (mut arrival, is_gzip) = match admitted {
+            Ok(admitted) => admitted,
             Err(refusal) if awaits_consent => return Err(refusal),
             Err(refusal) => {
                 discard(chunks);
@@ -89,12 +90,42 @@ impl FromRequest<Shared> for RawBody {
                 return Err(refusal.into());
             }
             bytes.extend_from_slice(&chunk);
-            separators += chunk.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+            separators += count_separators(&chunk);
+        }
+        if is_gzip {
+            let admission = arrival.caller.admission.clone();
+            let expand = move || {
+                let expanded = admission.expand_gzip("body", &bytes, limit)?;
+                Ok(expanded.map(|bytes| (count_separators(&bytes), bytes)))
+            };
+            let expanded = arrival.caller.offload(expand).await;
+            let Some(expanded) = expanded.map_err(|failure| arrival.refuse(failure))? else {
+                arrival.hand_over();
+                return Err(too_large(limit));
+            };
+            (separators, bytes) = expanded;
         }
         if separators > FEW_VALUES {
             arrival.caller.wait_to_parse_large_call().await;
         }
         Ok(Self { bytes, arrival })
+    }
+}
+
+fn count_separators(json: &[u8]) -> usize {
+    json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
+}
+
+/// Refuses other compression. Any other word is ignored, because some clients name a charset here.
+fn is_gzip(headers: &HeaderMap) -> Result<bool, ApiError> {
+    let encoding = headers.get(CONTENT_ENCODING).and_then(|it| it.to_str().ok());
+    match encoding.unwrap_or_default().to_ascii_lowercase().as_str() {
+        "gzip" | "x-gzip" => Ok(true),
+        other @ ("br" | "compress" | "deflate" | "zstd") => {
+            let message = format!("Content-Encoding: must be gzip or identity, not {other}");
+            Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message))
+        }
+        _ => Ok(false),
     }
 }
 

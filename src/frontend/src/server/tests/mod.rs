@@ -1,6 +1,7 @@
 mod admission;
 mod cross_site;
 mod edge;
+mod gzip;
 mod keys;
 mod models;
 

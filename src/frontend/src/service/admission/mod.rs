@@ -1,5 +1,6 @@
 //! Admits a call before its body is read, and counts it as waiting until the engine has it.
 
+mod gzip;
 mod ledger;
 #[cfg(test)]
 mod tests;
@@ -135,7 +136,7 @@ impl Admission {
     }
 
     /// Charges more bytes to the call. A lone call may pass the budget, or it could never be served.
-    pub(super) fn grow(&self, more: usize) -> Result<(), Failure> {
+    pub fn grow(&self, more: usize) -> Result<(), Failure> {
         let Some(place) = &mut *lock(&self.0) else { return Ok(()) };
         let Admissions { body_memory, ledgers } = &place.admissions;
         let bytes = &mut lock(ledgers).bytes;

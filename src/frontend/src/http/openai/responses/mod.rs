@@ -74,9 +74,12 @@ impl Dialect for Responses {
             added if body.size() + added > shared.max_body => {
                 return Err(history::too_large(shared.max_body));
             }
-            _ => JsonBody::split(&history.written_into(body))
-                .and_then(|whole| Self::read(&whole, service))
-                .map_err(|failure| history.renumber(failure))?,
+            added => {
+                caller.admission.grow(added)?;
+                let whole = history.written_into(body);
+                let read = JsonBody::split(&whole).and_then(|whole| Self::read(&whole, service));
+                read.map_err(|failure| history.renumber(failure))?
+            }
         };
         if history.is_to_be_stored {
             let (scope, items) = (caller.key_scope(), history.into_items());
