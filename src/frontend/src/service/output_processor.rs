@@ -89,7 +89,7 @@ impl OutputProcessor {
     /// to report.
     pub fn finish(&mut self, reason: FinishReason) -> (Output, FinishReason) {
         self.flush();
-        self.parser.finish();
+        self.parser.finish(reason == FinishReason::Length);
         let reason = match reason {
             FinishReason::Length if !self.has_ended() => FinishReason::Length,
             _ if self.parser.has_complete_calls() => FinishReason::ToolCalls,

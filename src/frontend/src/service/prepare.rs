@@ -12,7 +12,8 @@ use super::output_processor::OutputProcessor;
 use super::prompt::{EncodedPrompt, Preprocessor};
 use super::reasoning_budget::ReasoningBudget;
 use super::tenants::Caller;
-use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling};
+use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling, TokenId};
+use crate::text::ReplyShape;
 use crate::text::grammar::{self, CompileBudget, StopTokens};
 
 /// The limit on prompts times choices in one call.
@@ -38,7 +39,7 @@ pub fn prepare(
     let tenant = &caller.tenant;
     check_replies(tenant, prompts.len(), sampling.choices, preprocessor.limits)?;
     let cache_scope = cache_scope(caller, options.cache_salt.as_deref())?;
-    let stop_tokens = stop_tokens(preprocessor, options)?;
+    check_stop_tokens(preprocessor, &options.stop_token_ids)?;
     let mut logits_processors = logits_processors(preprocessor, &sampling)?;
     let format = options.format.as_ref();
 
@@ -53,6 +54,7 @@ pub fn prepare(
             held.add(tenant.id, &images);
         }
         let shape = Arc::new(reply_shape);
+        let stop_tokens = stop_tokens(preprocessor, &shape, options);
         if compiled_for.replace(shape.clone()).is_none_or(|last| last != shape) {
             compiled =
                 grammar::compile(&preprocessor.text, &shape, format, &stop_tokens, compile_budget)?;
@@ -100,19 +102,25 @@ pub fn prepare(
     Ok(prepared)
 }
 
-fn stop_tokens(preprocessor: &Preprocessor, options: &ReplyOptions) -> Result<StopTokens, Failure> {
+fn check_stop_tokens(preprocessor: &Preprocessor, given: &[TokenId]) -> Result<(), Failure> {
     let invalid = |problem| Failure::invalid("stop_token_ids", problem);
-    let given = &options.stop_token_ids;
     if given.len() > MAX_STOP_TOKENS {
         return Err(invalid(format!("{} ids, but the limit is {MAX_STOP_TOKENS}", given.len())));
     }
-    preprocessor.check_ids(given).map_err(invalid)?;
+    preprocessor.check_ids(given).map_err(invalid)
+}
+
+fn stop_tokens(
+    preprocessor: &Preprocessor,
+    shape: &ReplyShape,
+    options: &ReplyOptions,
+) -> StopTokens {
+    let given = &options.stop_token_ids;
+    let eos_tokens = &preprocessor.text.eos_tokens;
+    let turn_ends = shape.turn_ends.iter().filter(|id| !eos_tokens.contains(id));
     // A checkpoint may name an EOS id that is past its logits, which the model can never sample.
     let own =
-        preprocessor.text.eos_tokens.iter().filter(|&&id| preprocessor.check_ids(&[id]).is_ok());
+        eos_tokens.iter().chain(turn_ends).filter(|&&id| preprocessor.check_ids(&[id]).is_ok());
     let hidden = Vec::from_iter(own.chain(given).copied());
-    Ok(StopTokens {
-        active: if options.ignore_eos { given.clone() } else { hidden.clone() },
-        hidden,
-    })
+    StopTokens { active: if options.ignore_eos { given.clone() } else { hidden.clone() }, hidden }
 }

@@ -68,7 +68,10 @@ impl ModelText {
             Some(source) => Ok(compile(source)?),
             None => configs.chat_templates(dir).and_then(|(default, tool_use)| {
                 let mut template = compile(&default)?;
-                template.tool_use = tool_use.map(|it| compile(&it).map(Box::new)).transpose()?;
+                let tool_use = tool_use.map(|source| {
+                    ChatTemplate::compile_as(&source, true, special_tokens.clone(), &tokenizer)
+                });
+                template.tool_use = tool_use.transpose()?.map(Box::new);
                 Ok(template)
             }),
         };

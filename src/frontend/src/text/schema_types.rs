@@ -5,33 +5,67 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 /// References may loop, so no more subschemas than this are visited.
-const MAX_VISITS: usize = 64;
+const MAX_VISITS: usize = 1024;
 
 /// The allowed types, empty if the schema does not say. Integers count as numbers.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Types(BTreeSet<&'static str>);
 
 pub fn types_of_property(schema: &Value, key: &str) -> Types {
     const NAMES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+    let branches = parts(schema, vec![schema]);
+    let mut schemas = Vec::from_iter(branches.iter().filter_map(|it| it["properties"].get(key)));
+    if schemas.is_empty() {
+        let by_pattern = branches.iter().filter_map(|it| it["patternProperties"].as_object());
+        schemas.extend(by_pattern.flat_map(|patterns| patterns.values()));
+        schemas.extend(branches.iter().map(|it| &it["additionalProperties"]));
+    }
     let mut types = BTreeSet::new();
-    let mut pending = vec![&schema["properties"][key]];
-    for _ in 0..MAX_VISITS {
-        let Some(part) = pending.pop() else { return Types(types) };
-        let listed = |keyword| match part.get(keyword) {
-            Some(Value::Array(items)) => items,
-            other => other.map_or(&[][..], std::slice::from_ref),
-        };
-        let named = listed("type").iter().filter_map(Value::as_str);
+    for part in parts(schema, schemas) {
+        let named = listed(part, "type").iter().filter_map(Value::as_str);
         let named = named.map(|name| if name == "integer" { "number" } else { name });
         types.extend(named.filter_map(|name| NAMES.into_iter().find(|&known| known == name)));
-        types.extend(listed("enum").iter().chain(part.get("const")).map(type_of));
-        pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(listed));
-        pending.extend(part["$ref"].as_str().and_then(|it| schema.pointer(it.strip_prefix('#')?)));
+        types.extend(listed(part, "enum").iter().chain(part.get("const")).map(type_of));
+        types.extend((part["nullable"] == true).then_some("null"));
     }
-    Types::default()
+    Types(types)
+}
+
+/// Whether the schema lists this property, or lists none.
+pub fn may_have_property(schema: &Value, key: &str) -> bool {
+    let branches = parts(schema, vec![schema]);
+    let lists = Vec::from_iter(branches.iter().filter_map(|it| it["properties"].as_object()));
+    lists.is_empty() || lists.iter().any(|properties| properties.contains_key(key))
+}
+
+/// The schemas, and those that they refer to or combine. Gives none if there are too many.
+fn parts<'a>(root: &'a Value, mut pending: Vec<&'a Value>) -> Vec<&'a Value> {
+    let mut parts = Vec::new();
+    while let Some(part) = pending.pop() {
+        if parts.len() == MAX_VISITS {
+            return Vec::new();
+        }
+        parts.push(part);
+        let combined = ["anyOf", "oneOf", "allOf", "then", "else"].map(|it| listed(part, it));
+        pending.extend(combined.into_iter().flatten());
+        pending.extend(part["$ref"].as_str().and_then(|it| root.pointer(it.strip_prefix('#')?)));
+    }
+    parts
+}
+
+/// The value of a keyword that may be one item or a list.
+pub fn listed<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
+    match schema.get(keyword) {
+        Some(Value::Array(items)) => items,
+        other => other.map_or(&[], std::slice::from_ref),
+    }
 }
 
 impl Types {
+    pub fn string() -> Self {
+        Self(["string"].into())
+    }
+
     pub fn is_only_string(&self) -> bool {
         self.0.iter().eq(&["string"])
     }
@@ -47,7 +81,7 @@ impl Types {
     }
 }
 
-fn type_of(value: &Value) -> &'static str {
+pub fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

@@ -21,8 +21,10 @@ fn offering(names: &[&str]) -> Chat {
 
 /// A service whose template shows the tools briefly, to fit the scripted engine's context.
 fn calling(reply: &str) -> Service {
-    let template =
-        ("chat_template.jinja", "{{ tools[0].function.name if tools }}{{ messages[0].content }}>");
+    let template = (
+        "chat_template.jinja",
+        "{# <tool_call> #}{{ tools[0].function.name if tools }}{{ messages[0].content }}>",
+    );
     ScriptedEngine::saying(reply).service_with(&[template], Settings::default())
 }
 

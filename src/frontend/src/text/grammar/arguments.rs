@@ -9,7 +9,7 @@ use super::format::json_schema;
 use super::lark::{Lark, literal, one_of};
 use crate::request::Tool;
 use crate::text::reply::calls::is_name_letter;
-use crate::text::reply::calls::qwen_xml::{END_PARAMETER, PARAMETER};
+use crate::text::reply::calls::xml::{END_KEY, Form, VALUE};
 use crate::text::schema_types::types_of_property;
 
 /// Schema keywords that are annotations, and constrain nothing.
@@ -31,33 +31,39 @@ pub fn json(lark: &mut Lark, tool: &Tool) -> String {
     lark.nest(json_schema(schema, tool.strict))
 }
 
-/// `<parameter=x>`, its value and `</parameter>`, each on a line.
-pub fn xml(lark: &mut Lark, tool: &Tool) -> String {
+/// A tag for each parameter.
+pub fn xml(lark: &mut Lark, form: Form, tool: &Tool) -> String {
+    let line_end = if form == Form::Glm { r#""\n"?"# } else { r#""\n""# };
     let parameter = |it: &Parameter| {
-        let opening = format!("{} {}", lark.marker(PARAMETER), literal(&format!("{}>\n", it.name)));
-        let rest = xml_value_and_end(lark, tool, it)?;
-        Some(format!(r#"({opening} {rest} "\n"){}"#, if it.is_required { "" } else { "?" }))
+        let types = types_of_property(tool.parameters.as_ref()?, it.name);
+        let (name, is_string) = (it.name, types.may_be_string());
+        let key = match form {
+            Form::Qwen => literal(&format!("{name}>\n")),
+            Form::Glm => {
+                let [end_key, value] = [END_KEY, VALUE].map(|it| lark.marker(it));
+                format!("{} {end_key} {line_end} {value}", literal(name))
+            }
+            Form::Dsml => literal(&format!(r#"{name}" string="{is_string}">"#)),
+        };
+        let (tag, end) = (lark.marker(form.tags().parameter), form.tags().end_parameter);
+        let before_end = if form == Form::Qwen { line_end } else { "" };
+        let ended = |value| format!("{value} {before_end} {} {line_end}", lark.marker(end));
+        // Strings are unquoted, so only those with no rule, or a list of values, can be checked.
+        let rest = match it.schema["enum"].as_array() {
+            _ if !is_string => {
+                let end = ended(String::new());
+                lark.nest(json_schema(it.schema.clone(), tool.strict)) + &end
+            }
+            _ if !types.is_only_string() || !has_only(it.schema, &["type", "enum"]) => return None,
+            Some(values) if values.is_empty() => return None,
+            Some(values) => ended(one_of(values.iter().filter_map(Value::as_str).map(literal))),
+            None if form == Form::Qwen => lark.text_through_both(end, "\n"),
+            None => format!("{} {line_end}", lark.text_through(end)),
+        };
+        Some(format!("({tag} {key} {rest}){}", if it.is_required { "" } else { "?" }))
     };
     let all = separable(tool).and_then(|all| all.iter().map(parameter).collect::<Option<Vec<_>>>());
-    all.map_or_else(|| format!(r#"{} "\n""#, json(lark, tool)), |all| all.join(" "))
-}
-
-/// Strings are unquoted in XML, so only those with no rule, or with a list of values, can be
-/// checked.
-fn xml_value_and_end(lark: &mut Lark, tool: &Tool, parameter: &Parameter) -> Option<String> {
-    let types = types_of_property(tool.parameters.as_ref()?, parameter.name);
-    let value = match parameter.schema["enum"].as_array() {
-        _ if !types.may_be_string() => {
-            lark.nest(json_schema(parameter.schema.clone(), tool.strict))
-        }
-        _ if !types.is_only_string() || !has_only(parameter.schema, &["type", "enum"]) => {
-            return None;
-        }
-        Some(values) if values.is_empty() => return None,
-        Some(values) => one_of(values.iter().filter_map(Value::as_str).map(literal)),
-        None => return Some(lark.text_through(END_PARAMETER)),
-    };
-    Some(format!(r#"{value} "\n" {}"#, lark.marker(END_PARAMETER)))
+    all.map_or_else(|| format!("{} {line_end}", json(lark, tool)), |all| all.join(" "))
 }
 
 /// Keyword arguments, as in `x=1, y="a"`.

@@ -3,9 +3,11 @@
 use super::arguments;
 use super::lark::{ANY_TEXT, Lark, literal, one_of};
 use crate::request::Tool;
-use crate::text::reply::calls::mistral::Form;
-use crate::text::reply::calls::{CALL_ID_LENGTH, harmony, hermes, lfm2, mistral, qwen_xml};
+use crate::text::reply::calls::{CALL_ID_LENGTH, deepseek, harmony, hermes, lfm2, mistral, xml};
 use crate::text::reply::{CallSyntax, ReplyShape};
+
+/// The indent that some families give each call in a list.
+const INDENT: &str = r"/\n {0,8}/";
 
 pub struct Calls {
     /// One or more calls, and nothing else.
@@ -20,48 +22,97 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
     let Some(opener) = shape.syntax.opener() else {
         return Calls { alone: call, among_text: None };
     };
-    let more = |separator: String| match shape.single_call {
+    let more = |expression: String| match shape.single_call {
         true => String::new(),
-        false => format!("({separator} {call})*"),
+        false => format!("({expression})*"),
     };
-    let (open, list) = (lark.marker(opener), format!(r#""[" {call} {} "]""#, more(literal(", "))));
-    let (after_opener, further) = match shape.syntax {
-        CallSyntax::Mistral(Form::List) => (format!(r#"" "? {list}"#), String::new()),
-        CallSyntax::Lfm2 => (format!("{list} {}", lark.marker(lfm2::CLOSE)), String::new()),
-        CallSyntax::Mistral(_) => (call.clone(), more(open.clone())),
-        _ => (call.clone(), more(format!(r#""\n" {open}"#))),
+    let list = format!(r#""[" {call} {} "]""#, more(format!(r#"", " {call}"#)));
+    let open = lark.marker(opener);
+    // What follows each of the syntax's openers, and the gap before the first may come again.
+    let (after_openers, gap) = match shape.syntax {
+        CallSyntax::Json(forms) => {
+            let after_opener = |form: &hermes::Form| {
+                let further = more(format!(r#""," (" " | {INDENT}) {call}"#));
+                let calls = match form.is_list() {
+                    true => format!("{INDENT}? {call} {further} {INDENT}?"),
+                    false => call.clone(),
+                };
+                let close = form.close.map(|it| lark.marker(it)).unwrap_or_default();
+                format!("{} {calls} {} {close}", literal(form.before), literal(form.after))
+            };
+            (forms.iter().map(after_opener).collect(), (!forms[0].is_list()).then_some("\n"))
+        }
+        CallSyntax::Xml(xml::Form::Glm) => (vec![call], Some("\n")),
+        CallSyntax::Xml(form) => {
+            let [function, close] =
+                [form.tags().function, form.tags().close].map(|it| lark.marker(it));
+            let is_list = form == xml::Form::Dsml;
+            let line = format!(r#"{function} {call} "\n""#);
+            let further = if is_list { more(line.clone()) } else { String::new() };
+            let without_opener = format!(r#"{call} "\n" {further} {close}"#);
+            let whole = format!(r#""\n" {function} {without_opener}"#);
+            (vec![whole, without_opener], (!is_list).then_some("\n"))
+        }
+        CallSyntax::DeepSeek(form) => {
+            let [begin, close] = [deepseek::CALL, deepseek::CLOSE].map(|it| lark.marker(it));
+            let further = more(format!("{} {begin} {call}", literal(form.between_calls())));
+            let without_opener = format!("{call} {further} {close}");
+            (vec![format!("{begin} {without_opener}"), without_opener], None)
+        }
+        CallSyntax::Mistral(mistral::Form::List) => (vec![format!(r#"" "? {list}"#)], None),
+        CallSyntax::Lfm2 => (vec![format!("{list} {}", lark.marker(lfm2::CLOSE))], None),
+        _ => (vec![call], Some("")),
     };
+    let usual = format!("{open} {}", after_openers[0]);
+    let further = gap.map(|gap| more(format!("{} {usual}", literal(gap)))).unwrap_or_default();
+    let in_text = shape.syntax.openers().into_iter().zip(&after_openers);
+    let in_text = one_of(in_text.map(|(open, rest)| format!("{} {rest}", lark.text_through(open))));
     Calls {
-        alone: format!("{open} {after_opener} {further}"),
-        among_text: Some(format!("({} {after_opener})* {ANY_TEXT}", lark.text_through(opener))),
+        alone: format!("{usual} {further}"),
+        among_text: Some(format!("{in_text}* {ANY_TEXT}")),
     }
 }
 
-/// The rule for one call, without the opening marker if the syntax has one.
+/// The rule for one call, without the marker that opens it.
 fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> String {
     let name = &tool.name;
-    let mut as_object = |key: &str| {
-        let head = literal(&format!(r#"{{"name": "{name}", "{key}": "#));
+    let mut as_object = |form: &hermes::Form| {
+        let keys = format!(r#""{}": "{name}", "{}": "#, form.name_key, form.arguments_key);
+        let head = match form.id_key {
+            Some(key) => {
+                let [before, after] = [format!(r#"{{"{key}": ""#), format!(r#"", {keys}"#)];
+                format!("{} /[0-9]{{1,4}}/ {}", literal(&before), literal(&after))
+            }
+            None => literal(&format!("{{{keys}")),
+        };
         format!(r#"{head} {} "}}""#, arguments::json(lark, tool))
     };
     match syntax {
-        CallSyntax::Hermes => {
-            format!(r#""\n" {} "\n" {}"#, as_object("arguments"), lark.marker(hermes::CLOSE))
+        CallSyntax::Json(forms) => as_object(&forms[0]),
+        CallSyntax::Llama3 => {
+            as_object(&hermes::Form { arguments_key: "parameters", ..hermes::HERMES })
         }
-        CallSyntax::Llama3 => as_object("parameters"),
-        CallSyntax::Mistral(Form::List) => as_object("arguments"),
+        CallSyntax::Mistral(mistral::Form::List) => as_object(&hermes::HERMES),
         CallSyntax::Mistral(form) => {
             let id = format!("{} /[a-zA-Z0-9]{{{CALL_ID_LENGTH}}}/", lark.marker(mistral::CALL_ID));
-            let id = if form == Form::WithId { &id } else { "" };
+            let id = if form == mistral::Form::WithId { &id } else { "" };
             let marker = lark.marker(mistral::ARGUMENTS);
             format!("{} {id} {marker} {}", literal(name), arguments::json(lark, tool))
         }
-        CallSyntax::QwenXml => {
-            let [function, end, close] =
-                [qwen_xml::FUNCTION, qwen_xml::END_FUNCTION, hermes::CLOSE]
-                    .map(|it| lark.marker(it));
-            let (name, parameters) = (literal(&format!("{name}>\n")), arguments::xml(lark, tool));
-            format!(r#""\n" {function} {name} {parameters} {end} "\n" {close}"#)
+        CallSyntax::Xml(form) => {
+            let head = match form {
+                xml::Form::Qwen => literal(&format!("{name}>\n")),
+                xml::Form::Glm => format!(r#"{} "\n"?"#, literal(name)),
+                xml::Form::Dsml => literal(&format!("{name}\">\n")),
+            };
+            let parameters = arguments::xml(lark, form, tool);
+            format!("{head} {parameters} {}", lark.marker(form.tags().end_function))
+        }
+        CallSyntax::DeepSeek(form) => {
+            let [head, before, after] = form.parts(name).map(|it| literal(&it));
+            let [separator, end] =
+                [deepseek::SEPARATOR, deepseek::END_CALL].map(|it| lark.marker(it));
+            format!("{head} {separator} {before} {} {after} {end}", arguments::json(lark, tool))
         }
         CallSyntax::Lfm2 => {
             format!(r#"{} {} ")""#, literal(&format!("{name}(")), arguments::keywords(lark, tool))

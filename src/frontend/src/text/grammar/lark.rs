@@ -4,6 +4,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::Value;
 
 use crate::text::reply::Marker;
+use crate::text::reply::calls::xml::DSML_TOKEN;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 
@@ -32,14 +33,32 @@ impl<'a> Lark<'a> {
     }
 
     pub fn marker(&self, text: &str) -> String {
-        self.token_of(text).unwrap_or_else(|| literal(text))
+        match self.around_token(text) {
+            Some((before, token, after)) => {
+                format!("({} {token} {})", literal(before), literal(after))
+            }
+            None => self.token_of(text).unwrap_or_else(|| literal(text)),
+        }
     }
 
     /// Matches any text, up to and including the first such marker.
     pub fn text_through(&mut self, marker: &str) -> String {
+        self.text_through_both(marker, "")
+    }
+
+    /// Matches any text, up to and including the first such marker that `suffix` follows.
+    pub fn text_through_both(&mut self, marker: &str, suffix: &str) -> String {
+        if let Some((before, token, after)) = self.around_token(marker) {
+            let (before, after) =
+                (before.replace('/', r"\/"), literal(&format!("{after}{suffix}")));
+            return format!("/(?s:.*){before}/ {token} {after}");
+        }
         match self.token_of(marker) {
-            Some(token) => format!("{ANY_TEXT} {token}"),
-            None => self.rule_with("[lazy]", &format!("{ANY_TEXT} {}", literal(marker))),
+            Some(token) => format!("{ANY_TEXT} {token} {}", literal(suffix)),
+            None => {
+                let end = literal(&format!("{marker}{suffix}"));
+                self.rule_with("[lazy]", &format!("{ANY_TEXT} {end}"))
+            }
         }
     }
 
@@ -53,6 +72,12 @@ impl<'a> Lark<'a> {
         let name = format!("rule_{}", self.rules.len());
         self.rules.push(format!("{name}{options}: {expression}"));
         name
+    }
+
+    /// Splits a marker that has a special token in its middle.
+    fn around_token<'t>(&self, text: &'t str) -> Option<(&'t str, String, &'t str)> {
+        let (before, after) = text.split_once(DSML_TOKEN)?;
+        Some((before, self.token_of(DSML_TOKEN)?, after))
     }
 
     fn token_of(&self, text: &str) -> Option<String> {

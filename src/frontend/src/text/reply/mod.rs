@@ -4,6 +4,7 @@
 //! takes the calls. Each sees one [`Symbol`] at a time, so how the text was split cannot matter.
 
 pub(super) mod calls;
+mod recovery;
 mod shape;
 mod sink;
 mod symbols;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 pub use calls::CallSyntax;
 use calls::{CallParser, PlainText};
+use recovery::{CallsInReasoning, MissingOpener};
 pub use shape::ReplyShape;
 use sink::Sink;
 pub use symbols::Marker;
@@ -27,6 +29,8 @@ pub struct ReplyParser {
     shape: Arc<ReplyShape>,
     scanner: Scanner,
     thinking: Thinking,
+    calls_in_reasoning: CallsInReasoning,
+    missing_opener: MissingOpener,
     calls: Box<dyn CallParser>,
     has_answered: bool,
     sink: Sink,
@@ -37,6 +41,8 @@ impl ReplyParser {
         Self {
             scanner: Scanner::new(&shape.markers),
             thinking: Thinking::new(shape.thinking_tags, shape.stage),
+            calls_in_reasoning: CallsInReasoning::new(shape.clone()),
+            missing_opener: MissingOpener::new(shape.clone()),
             calls: calls::parser(&shape),
             has_answered: false,
             sink: Sink::new(shape.clone()),
@@ -54,6 +60,9 @@ impl ReplyParser {
     }
 
     pub fn push_marker(&mut self, marker: Marker) {
+        if marker.text == calls::xml::DSML_TOKEN {
+            return self.push(marker.text);
+        }
         self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
         self.read(Symbol::Marker(marker));
     }
@@ -62,15 +71,22 @@ impl ReplyParser {
     pub fn push_special_token(&mut self, spelling: &str) {
         if let Some(stand_in) = self.sink.stand_in(spelling).filter(|_| !self.is_reasoning()) {
             self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
+            self.missing_opener.finish(false).into_iter().for_each(|symbol| self.parse(symbol));
             self.sink.push_stand_in(stand_in);
         }
     }
 
-    /// Parses and flushes everything that was held back.
-    pub fn finish(&mut self) {
+    /// Parses and flushes everything that was held back. A reply `is_cut` if the model did not end
+    /// it.
+    pub fn finish(&mut self, is_cut: bool) {
         self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
+        let are_calls = self.calls_in_reasoning.finish(is_cut);
+        for symbol in self.calls_in_reasoning.release() {
+            if are_calls { self.answer(symbol) } else { self.sink.reasoning(symbol) }
+        }
         self.thinking.finish().into_iter().for_each(|symbol| self.answer(symbol));
-        self.calls.finish(&mut self.sink);
+        self.missing_opener.finish(is_cut).into_iter().for_each(|symbol| self.parse(symbol));
+        self.calls.finish(is_cut, &mut self.sink);
         self.sink.finish();
     }
 
@@ -104,18 +120,36 @@ impl ReplyParser {
     }
 
     fn read(&mut self, symbol: Symbol) {
-        for symbol in self.thinking.push(symbol, &mut self.sink) {
+        if self.thinking.is_reasoning() {
+            let closes = symbol.is(self.shape.thinking_tags.close);
+            let held = &mut self.calls_in_reasoning;
+            let reasoning = if closes { held.release() } else { held.push(symbol) };
+            reasoning.into_iter().for_each(|symbol| self.sink.reasoning(symbol));
+            if !closes {
+                return;
+            }
+        }
+        for symbol in self.thinking.push(symbol) {
             self.answer(symbol);
         }
     }
 
     fn answer(&mut self, symbol: Symbol) {
+        if self.shape.syntax.answer_tags().iter().any(|tag| symbol.is(tag)) {
+            return;
+        }
         let is_first = !std::mem::replace(&mut self.has_answered, true);
         // A format's text may quote a marker, so only its very start can open a call.
         let is_other = |opener| !symbol.is(opener);
         if is_first && self.shape.has_format && self.shape.syntax.opener().is_some_and(is_other) {
             self.calls = Box::new(PlainText);
         }
+        for symbol in self.missing_opener.push(symbol, self.calls.is_in_text()) {
+            self.parse(symbol);
+        }
+    }
+
+    fn parse(&mut self, symbol: Symbol) {
         if !self.has_ended() {
             self.calls.push(symbol, &mut self.sink);
         }

@@ -18,6 +18,8 @@ pub struct ReplyShape {
     pub tools: Vec<Tool>,
     pub must_call: bool,
     pub single_call: bool,
+    /// The tokens with which the template ends a turn. The model's files may not list them as EOS.
+    pub turn_ends: Vec<TokenId>,
 }
 
 impl ReplyShape {
@@ -30,10 +32,11 @@ impl ReplyShape {
             markers: Vec::new(),
             thinking_tags: ThinkingTags::USUAL,
             stage: Stage::Answering,
-            syntax: CallSyntax::Hermes,
+            syntax: CallSyntax::HERMES,
             tools: Vec::new(),
             must_call: false,
             single_call: false,
+            turn_ends: Vec::new(),
         }
     }
 
@@ -76,6 +79,9 @@ impl ReplyShape {
         if syntax == CallSyntax::Harmony || !tools.is_empty() {
             markers.extend(syntax.markers());
         }
+        if !has_format {
+            markers.extend(syntax.answer_tags());
+        }
         if syntax != CallSyntax::Harmony && stage != Stage::Answering {
             markers.extend([tags.open, tags.close]);
         }
@@ -98,7 +104,13 @@ impl ReplyShape {
             tools,
             must_call,
             single_call: is_named || may_not_stop || chat.single_call,
+            turn_ends: template.for_chat(chat).turn_ends().to_vec(),
         }
+    }
+
+    /// Whether a grammar decides what the reply may hold.
+    pub fn is_constrained(&self) -> bool {
+        self.has_format || self.must_call || self.tools.iter().any(|tool| tool.strict)
     }
 
     /// What closes the reasoning, and what closes it for good if the model opens it again. `None`

@@ -145,8 +145,17 @@ impl Sink {
         self.complete_calls += usize::from(arguments.is_some());
     }
 
+    /// Whether there is more than whitespace in the answer that has not been taken.
+    pub fn has_text(&self) -> bool {
+        !self.answer.is_empty() || !self.output.text.is_empty()
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.opened_calls > 0
+    }
+
     pub fn has_complete_calls(&self) -> bool {
-        self.opened_calls > 0 && self.complete_calls == self.opened_calls
+        self.has_calls() && self.complete_calls == self.opened_calls
     }
 
     pub fn finish(&mut self) {

@@ -42,6 +42,14 @@ impl Symbol {
         };
         letter.into_iter().chain(text.chars())
     }
+
+    /// The symbol as a value quotes it, even if it is a special token.
+    pub fn spelling(self) -> impl Iterator<Item = char> {
+        match self {
+            Self::Marker(marker) => Self::Marker(Marker { token: None, ..marker }).chars(),
+            letter => letter.chars(),
+        }
+    }
 }
 
 /// Finds the markers that are written as text. None of them may start with another.

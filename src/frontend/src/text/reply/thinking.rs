@@ -1,6 +1,6 @@
 //! Reasoning between two tags, at the start of a reply.
 
-use super::{Sink, Symbol};
+use super::Symbol;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ThinkingTags {
@@ -12,7 +12,11 @@ pub struct ThinkingTags {
 
 impl ThinkingTags {
     pub const USUAL: Self = Self { open: "<think>", close: "</think>", gap: "\n\n" };
-    pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "" };
+    pub const ALL: [Self; 3] = [
+        Self::USUAL,
+        Self { open: "[THINK]", close: "[/THINK]", gap: "" },
+        Self { open: "<|START_THINKING|>", close: "<|END_THINKING|>", gap: "" },
+    ];
 }
 
 /// Where a reply is, relative to its reasoning. The prompt decides where it starts.
@@ -44,7 +48,7 @@ impl Thinking {
     }
 
     /// Gives back the symbols that belong to the answer.
-    pub fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Vec<Symbol> {
+    pub fn push(&mut self, symbol: Symbol) -> Vec<Symbol> {
         match self.stage {
             Stage::Undecided if symbol.is_blank() => self.blanks.push(symbol),
             Stage::Undecided if symbol.is(self.tags.open) => {
@@ -58,7 +62,7 @@ impl Thinking {
             Stage::Reasoning if symbol.is(self.tags.close) => {
                 (self.stage, self.gap) = (Stage::Answering, self.tags.gap);
             }
-            Stage::Reasoning => sink.reasoning(symbol),
+            Stage::Reasoning => {}
             Stage::Answering => match symbol {
                 Symbol::Char(letter) if self.gap.starts_with(letter) => self.gap = &self.gap[1..],
                 _ => {

@@ -11,6 +11,8 @@ pub const SOUGHT: &str = "zqsought";
 #[derive(Clone, Copy, Debug)]
 pub struct TemplateCapabilities {
     pub syntax: CallSyntax,
+    /// The template shows tools, but asks for calls in a syntax that we cannot read.
+    pub needs_call_example: bool,
     /// Set if the model is known to reason.
     pub thinking_tags: Option<ThinkingTags>,
     pub knows_developer_role: bool,
@@ -40,15 +42,18 @@ impl TemplateCapabilities {
     /// `render` returns an empty string for a chat that the template refuses.
     pub fn probe(
         source: &str,
+        is_tool_use: bool,
         has_token: &dyn Fn(&str) -> bool,
         render: impl Fn(&Self, &Chat) -> String,
     ) -> Self {
         let is_known =
             |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
-        let all_tags = [ThinkingTags::USUAL, ThinkingTags::MISTRAL];
+        let all_tags = ThinkingTags::ALL;
         let in_tokenizer = || all_tags.into_iter().find(|tags| has_token(tags.open));
+        let syntax = CallSyntax::detect(source, has_token);
         let mut capabilities = Self {
-            syntax: CallSyntax::detect(source, has_token),
+            syntax: syntax.unwrap_or(CallSyntax::HERMES),
+            needs_call_example: false,
             thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
             knows_developer_role: source.contains("'developer'")
                 || source.contains("\"developer\""),
@@ -72,12 +77,16 @@ impl TemplateCapabilities {
             capabilities.rules.folding = Folding::All;
         }
         capabilities.writes_tools = shows(capabilities, offering(SOUGHT, vec![question()]));
-        if !capabilities.writes_tools && capabilities.syntax != CallSyntax::Harmony {
-            capabilities.syntax = CallSyntax::Hermes;
+        if !capabilities.writes_tools && !capabilities.syntax.needs_no_template() {
+            capabilities.syntax = CallSyntax::HERMES;
         }
+        capabilities.needs_call_example =
+            capabilities.writes_tools && syntax.is_none() && !is_tool_use;
         capabilities.past_calls = [PastCalls::WithObjects, PastCalls::WithStrings]
             .into_iter()
             .find(|&past_calls| shows(Self { past_calls, ..capabilities }, exchange(SOUGHT, "")))
+            // The model would copy the syntax of its past calls.
+            .filter(|_| !capabilities.needs_call_example)
             .unwrap_or(PastCalls::AsText);
         // Many templates print any role, though their model has never seen a tool's turn.
         let knows_tools = capabilities.writes_tools || capabilities.past_calls != PastCalls::AsText;

@@ -11,6 +11,7 @@ mod rewriting;
 mod string_methods;
 mod thinking;
 mod tojson;
+mod turn_ends;
 mod turn_rules;
 mod turns;
 
@@ -30,7 +31,7 @@ use turn_rules::TurnRules;
 use super::control_tokens::ControlTokens;
 use super::reply::CallSyntax;
 use super::{Tokenizer, unescape};
-use crate::request::{Chat, ChatEnding, Failure, Message, Role, ToolChoice};
+use crate::request::{Chat, ChatEnding, Failure, Message, Role, TokenId, ToolChoice};
 
 /// A request's variables may not replace these, nor the environment's globals.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -59,6 +60,7 @@ pub struct ChatTemplate {
     controls: ControlTokens,
     /// What a reply's text may hold, and so a past one's too. Templates look for these in it.
     reply_markers: Vec<&'static str>,
+    turn_ends: Vec<TokenId>,
     /// The model's template named `tool_use`, which renders the chats that offer tools.
     pub(super) tool_use: Option<Box<Self>>,
 }
@@ -67,6 +69,16 @@ impl ChatTemplate {
     /// `special_tokens` become variables, such as `bos_token`.
     pub fn compile(
         source: &str,
+        special_tokens: BTreeMap<String, String>,
+        tokenizer: &Tokenizer,
+    ) -> anyhow::Result<Self> {
+        Self::compile_as(source, false, special_tokens, tokenizer)
+    }
+
+    /// A template named `tool_use` is the model's whole prompt for tools, so nothing is added to it.
+    pub(super) fn compile_as(
+        source: &str,
+        is_tool_use: bool,
         special_tokens: BTreeMap<String, String>,
         tokenizer: &Tokenizer,
     ) -> anyhow::Result<Self> {
@@ -85,6 +97,7 @@ impl ChatTemplate {
         };
         let mut capabilities = TemplateCapabilities::probe(
             source,
+            is_tool_use,
             &|text| tokenizer.id_of(text).is_some(),
             |capabilities, chat| render(&jinja, capabilities, chat).unwrap_or_default(),
         );
@@ -101,7 +114,7 @@ impl ChatTemplate {
             render(&jinja, &capabilities, &Chat { template_variables, ..question })
         });
         let tags = capabilities.thinking_tags.into_iter().flat_map(|tags| [tags.open, tags.close]);
-        let calls = capabilities.syntax.markers().iter().copied();
+        let calls = capabilities.syntax.markers().into_iter();
         let controls = ControlTokens::new(tokenizer, |text| {
             source.contains(text)
                 || tags.clone().chain(calls.clone()).chain(RESULT_TAGS).any(|it| it == text)
@@ -109,8 +122,20 @@ impl ChatTemplate {
         })?;
         let shown_calls = calls.filter(|marker| tokenizer.special_id_of(marker).is_none());
         let reply_markers = tags.chain(shown_calls).collect();
+        let turn_ends = turn_ends::probe(&capabilities, tokenizer, |messages| {
+            render(&jinja, &capabilities, &messages.into()).unwrap_or_default()
+        });
         let source = source.to_owned();
-        Ok(Self { jinja, source, capabilities, thinking, controls, reply_markers, tool_use: None })
+        Ok(Self {
+            jinja,
+            source,
+            capabilities,
+            thinking,
+            controls,
+            reply_markers,
+            turn_ends,
+            tool_use: None,
+        })
     }
 
     /// The template that renders `chat`, chosen as transformers chooses it.
@@ -121,6 +146,10 @@ impl ChatTemplate {
 
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    pub(super) fn turn_ends(&self) -> &[TokenId] {
+        &self.turn_ends
     }
 
     pub(super) fn capabilities(&self) -> &TemplateCapabilities {

@@ -10,7 +10,7 @@ use super::turn_rules::{CallWords, Folding, TurnRules};
 use super::turns;
 use crate::request::{Message, Role, Tool, ToolCall};
 use crate::text::reply::CallSyntax;
-use crate::text::reply::calls::{CALL_ID_LENGTH, hermes, lfm2};
+use crate::text::reply::calls::CALL_ID_LENGTH;
 
 pub const TOOLS_INTRODUCTION: &str = "You can call these tools:";
 pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
@@ -35,8 +35,8 @@ pub fn rewrite(
     if !rules.writes_two_instructions {
         messages = join_where(&messages, |a, b| a.role.instructs() && b.role.instructs());
     }
-    if !capabilities.writes_tools && !tools.is_empty() {
-        explain_tools(tools, &mut messages);
+    if (!capabilities.writes_tools || capabilities.needs_call_example) && !tools.is_empty() {
+        explain_tools(capabilities, tools, &mut messages);
     }
     messages = fold_instructions(rules, messages);
     if rules.call_words == CallWords::OwnTurn {
@@ -58,10 +58,9 @@ fn adapt(capabilities: &TemplateCapabilities, message: &mut Message) {
         ids.chain(&mut message.tool_call_id).for_each(shorten_id);
     }
     if capabilities.past_calls == PastCalls::AsText && !message.tool_calls.is_empty() {
-        let write =
-            if capabilities.syntax == CallSyntax::Lfm2 { lfm2::write } else { hermes::write };
+        let calls = capabilities.syntax.write(&std::mem::take(&mut message.tool_calls));
         let gap = if message.content.is_empty() { "" } else { "\n" };
-        message.content += &format!("{gap}{}", write(&std::mem::take(&mut message.tool_calls)));
+        message.content += &format!("{gap}{calls}");
     }
     let is_empty = message.content.is_empty() && message.tool_calls.is_empty();
     if is_empty && !capabilities.rules.takes_empty_turns {
@@ -117,14 +116,22 @@ fn words_then_calls(mut message: Message) -> Vec<Message> {
     vec![message, Message { tool_calls, ..Message::new(Role::Assistant, "") }]
 }
 
-fn explain_tools(offered: &[Tool], messages: &mut Vec<Message>) {
+fn explain_tools(
+    capabilities: &TemplateCapabilities,
+    offered: &[Tool],
+    messages: &mut Vec<Message>,
+) {
     let list: String = turns::tools(offered).iter().map(|tool| format!("{tool}\n")).collect();
     let (name, arguments) = ("TOOL_NAME".into(), r#"{"PARAMETER": VALUE}"#.into());
-    let example = hermes::write(&[ToolCall { name, arguments, ..ToolCall::default() }]);
-    let explanation = format!(
-        "{TOOLS_INTRODUCTION}\n<tools>\n{list}</tools>\nTo call one, write:\n{example}\n\
-         Its result will come back in <tool_response> tags."
-    );
+    let example = capabilities.syntax.write(&[ToolCall { name, arguments, ..ToolCall::default() }]);
+    let mut explanation = if capabilities.writes_tools {
+        format!("To call a tool, write:\n{example}")
+    } else {
+        format!("{TOOLS_INTRODUCTION}\n<tools>\n{list}</tools>\nTo call one, write:\n{example}")
+    };
+    if !capabilities.writes_results {
+        explanation += "\nIts result will come back in <tool_response> tags.";
+    }
     match messages.first_mut() {
         Some(first) if first.role.instructs() => {
             first.content += &format!("\n\n{explanation}");

@@ -45,7 +45,81 @@ pub const HARMONY: SyntaxFixture = SyntaxFixture {
     call: r#"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo", "days": 2}"#,
 };
 
-pub const ALL: [SyntaxFixture; 8] = [
+pub const GLM: SyntaxFixture = SyntaxFixture {
+    name: "GLM-4.6",
+    signs: "<tool_call><arg_key> <think>",
+    special: &[],
+    call: "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",
+};
+
+pub const COMMAND_R: SyntaxFixture = SyntaxFixture {
+    name: "Command R7B",
+    signs: "<|START_ACTION|> <|START_THINKING|>",
+    special: &[],
+    call: "<|START_ACTION|>[\n    {\"tool_call_id\": \"0\", \"tool_name\": \"weather\", \"parameters\": {\"city\": \"Oslo\", \"days\": 2}}\n]<|END_ACTION|>",
+};
+
+const DSML: SyntaxFixture = SyntaxFixture {
+    name: "DeepSeek-V3.2",
+    signs: "｜DSML｜",
+    special: &[],
+    call: "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"weather\">\n<｜DSML｜parameter name=\"city\" string=\"true\">Oslo</｜DSML｜parameter>\n<｜DSML｜parameter name=\"days\" string=\"false\">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+};
+
+pub const ALL: [SyntaxFixture; 19] = [
+    GLM,
+    SyntaxFixture {
+        name: "GLM-4.7",
+        special: &[
+            "<tool_call>",
+            "</tool_call>",
+            "<arg_key>",
+            "</arg_key>",
+            "<arg_value>",
+            "</arg_value>",
+        ],
+        call: "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value><arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
+        ..GLM
+    },
+    COMMAND_R,
+    SyntaxFixture {
+        name: "Command R+",
+        signs: "Action: tool_name",
+        special: &[],
+        call: "Action:\n```json\n[\n    {\"tool_name\": \"weather\", \"parameters\": {\"city\": \"Oslo\", \"days\": 2}}\n]```",
+    },
+    SyntaxFixture {
+        name: "DeepSeek-V3",
+        signs: "<｜tool▁call▁begin｜> ```json",
+        special: &[],
+        call: "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{\"city\": \"Oslo\", \"days\": 2}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    },
+    SyntaxFixture {
+        name: "DeepSeek-V3.1",
+        signs: "<｜tool▁call▁begin｜>",
+        special: &["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"],
+        call: r#"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo", "days": 2}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
+    },
+    DSML,
+    SyntaxFixture { name: "DeepSeek-V3.2 with a special token", special: &["｜DSML｜"], ..DSML },
+    SyntaxFixture {
+        name: "Phi-4-mini",
+        signs: "<|/tool|>",
+        special: &["<|tool_call|>", "<|/tool_call|>"],
+        call: r#"functools[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]"#,
+    },
+    SyntaxFixture {
+        name: "Granite",
+        signs: "<|tool_call|>",
+        special: &["<|tool_call|>"],
+        call: r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]"#,
+    },
+    SyntaxFixture {
+        name: "Nemotron",
+        signs: "<TOOLCALL>",
+        special: &[],
+        call: r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]</TOOLCALL>"#,
+    },
     HERMES,
     QWEN_XML,
     LFM2,
@@ -79,19 +153,23 @@ pub const ALL: [SyntaxFixture; 8] = [
 impl SyntaxFixture {
     /// A model whose template ends with the variable `opening`.
     pub fn model(&self) -> ModelText {
-        let mut tokenizer = fixtures::byte_level();
-        for (id, text) in (EOS + 1..).zip(self.special) {
-            let mut token = tokenizer["added_tokens"][0].clone();
-            (token["id"], token["content"]) = (id.into(), (*text).into());
-            tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
-        }
         let template =
             format!("{{# {} #}}{{{{ tools }}}}{{{{ messages }}}}{{{{ opening }}}}", self.signs);
-        fixtures::model(&[
-            ("tokenizer.json", &tokenizer.to_string()),
-            ("chat_template.jinja", &template),
-        ])
+        model_with(self.special, &template)
     }
+}
+
+pub fn model_with(special: &[&str], template: &str) -> ModelText {
+    let mut tokenizer = fixtures::byte_level();
+    for (id, text) in (EOS + 1..).zip(special) {
+        let mut token = tokenizer["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id.into(), (*text).into());
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    fixtures::model(&[
+        ("tokenizer.json", &tokenizer.to_string()),
+        ("chat_template.jinja", template),
+    ])
 }
 
 pub fn tool(name: &str, parameters: Value) -> Tool {
@@ -126,7 +204,17 @@ pub fn parse(
     model: &ModelText,
     shape: &Arc<ReplyShape>,
     tokens: &[TokenId],
+    cuts: impl FnMut() -> bool,
+) -> Output {
+    parse_ending(model, shape, tokens, cuts, false)
+}
+
+pub fn parse_ending(
+    model: &ModelText,
+    shape: &Arc<ReplyShape>,
+    tokens: &[TokenId],
     mut cuts: impl FnMut() -> bool,
+    is_cut: bool,
 ) -> Output {
     let vocabulary = model.tokenizer.vocabulary();
     let mut detokenizer = Detokenizer::new(vocabulary, shape.start);
@@ -144,7 +232,7 @@ pub fn parse(
         }
     }
     parser.push(&piece);
-    parser.finish();
+    parser.finish(is_cut);
     output.append(parser.take());
     output
 }

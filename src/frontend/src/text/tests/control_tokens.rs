@@ -74,8 +74,10 @@ fn every_string_of_a_chat_stays_text() {
         ..Chat::default()
     };
     for filter in ["string", "tojson", "tojson(ensure_ascii=true)"] {
-        let model =
-            model(&byte_level(), &format!("<s>{{{{ [messages, tools, extra] | {filter} }}}}"));
+        let model = model(
+            &byte_level(),
+            &format!("{{# <tool_call> #}}<s>{{{{ [messages, tools, extra] | {filter} }}}}"),
+        );
         let text = unescape(&model.chat_template.as_ref().unwrap().render(&chat).unwrap().text);
         assert_eq!(text.matches(typed).count(), 20, "{text}");
         assert_eq!(encode(&model, &chat), [vec![BOS], ids(&text[3..])].concat());

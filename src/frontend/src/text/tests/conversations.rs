@@ -18,8 +18,9 @@ const CALLS: &str = "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}
 
 /// A template that writes `before`, and then `turn` for each message `m`.
 fn template(before: &str, turn: &str) -> ChatTemplate {
+    let syntax = if before.starts_with("{# <|") { "" } else { "{# <tool_call> #}" };
     let source = format!(
-        "{TOOLS}{before}{{% for m in messages %}}{turn}{{% endfor %}}\
+        "{syntax}{TOOLS}{before}{{% for m in messages %}}{turn}{{% endfor %}}\
          {{{{ '[assistant]' if add_generation_prompt }}}}"
     );
     let source = source.replace("WORDS", WORDS).replace("CALLS", CALLS);
@@ -195,7 +196,7 @@ fn broken_arguments_are_shown_as_they_were_written() {
 
 #[test]
 fn a_schema_that_the_template_fails_on_is_restated() {
-    let walking = "{% for t in tools or [] %}{% for name, it in t.function.parameters.properties | items %}\
+    let walking = "{# <tool_call> #}{% for t in tools or [] %}{% for name, it in t.function.parameters.properties | items %}\
                    {{ name + ':' + it.type + ' ' + it.description + ';' }}{% endfor %}{% endfor %}";
     let mut chat = chat(&[said(User, "a")]);
     let properties =

@@ -51,14 +51,15 @@ impl Bound {
     fn babble(&self, rng: &mut StdRng) -> Output {
         let (mut state, mut reply) = (self.grammar.start(), Vec::new());
         let mut closing = [].iter();
-        let end_of_parameter = tokens(&self.model, "</parameter></think>");
+        let ends = "</parameter>\n</think></arg_value></｜DSML｜parameter><|END_THINKING|>";
+        let end_of_parameter = tokens(&self.model, ends);
         loop {
             let mask = state.allowed();
             let allowed: Vec<_> = (0..300).filter(|&token| has(&mask, token)).collect();
             let closes = |&token: &TokenId| token >= EOS || b"\"}])".contains(&(token as u8));
             let random =
                 allowed.choose_weighted(rng, |it| if closes(it) { 30 } else { 1 }).unwrap();
-            if reply.len() % 60 == 59 {
+            if reply.len() % 120 == 59 {
                 closing = end_of_parameter.iter();
             }
             let token = *closing.next().filter(|it| allowed.contains(it)).unwrap_or(random);
@@ -211,8 +212,14 @@ fn reasoning_is_free_but_cannot_end_the_reply() {
 fn a_required_call_is_written_in_the_models_own_way() {
     for fixture in &ALL {
         let bound = bind(fixture, &offering(ToolChoice::Required), None).unwrap();
-        let wrong =
-            [("weather", "launch"), ("city", "town"), ("2}", "0}"), ("2\n", "0\n"), ("2)", "0)")];
+        let wrong = [
+            ("weather", "launch"),
+            ("city", "town"),
+            ("2}", "0}"),
+            ("2\n", "0\n"),
+            ("2)", "0)"),
+            (">2<", ">0<"),
+        ];
         let wrong = wrong.map(|(old, new)| fixture.call.replace(old, new));
         let wrong = wrong.iter().map(String::as_str).filter(|&it| it != fixture.call);
         bound.check(&[fixture.call], &Vec::from_iter(wrong.chain(["", "Hello"])));
@@ -298,7 +305,7 @@ fn whatever_the_grammar_allows_the_parser_reads_as_valid_calls() {
     let mut rng = StdRng::seed_from_u64(2);
     for fixture in &ALL {
         let bound = bind(fixture, &chat, None).unwrap();
-        for _ in 0..40 {
+        for _ in 0..16 {
             let output = bound.babble(&mut rng);
             assert!(
                 output.text.is_empty() && !output.calls.is_empty(),

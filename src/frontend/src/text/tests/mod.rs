@@ -8,6 +8,7 @@ mod grammars;
 mod loading;
 mod parsing;
 mod placing;
+mod recovery;
 mod stops;
 mod templates;
 mod thinking;

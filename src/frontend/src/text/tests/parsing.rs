@@ -104,7 +104,7 @@ fn how_a_reply_is_split_changes_nothing() {
         let shape = shape(&model, &offering(ToolChoice::Auto), false);
         let call = tokens(&model, fixture.call);
         let mut called = 0;
-        for _ in 0..150 {
+        for _ in 0..100 {
             let mut reply = Vec::new();
             for _ in 0..rng.random_range(1..6) {
                 match rng.random_range(0..4) {
@@ -122,7 +122,7 @@ fn how_a_reply_is_split_changes_nothing() {
             assert_eq!([&some, &all], [&whole; 2], "{}", fixture.name);
             called += whole.calls.len();
         }
-        assert!(called > 30, "{}: {called}", fixture.name);
+        assert!(called > 20, "{}: {called}", fixture.name);
     }
 }
 

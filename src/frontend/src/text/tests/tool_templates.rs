@@ -50,6 +50,23 @@ fn a_template_that_knows_no_tools_gets_them_as_text() {
 }
 
 #[test]
+fn a_template_with_an_unknown_syntax_gets_an_example_of_one_that_is_read() {
+    let source = "{{ tools[0].function.name if tools }}{% for m in messages %}[{{ m.role }}]\
+                  {{ m.content }}{% for c in m.tool_calls %}RUN {{ c }}{% endfor %}{% endfor %}";
+    let text = render(source, &after_a_call("{}")).unwrap();
+    assert!(text.starts_with("weather[system]To call a tool, write:\n<tool_call>\n"), "{text}");
+    assert!(text.contains("[assistant]<tool_call>\n{\"name\": \"now\"") && !text.contains("RUN"));
+    assert_eq!(render(source, &question()).unwrap(), "[user]a");
+}
+
+#[test]
+fn a_model_with_a_syntax_of_its_own_is_shown_that_one() {
+    let text = render(&format!("{{# <|/tool|> #}}{TEMPLATE}"), &after_a_call("{}")).unwrap();
+    assert!(text.contains(r#"functools[{"name": "TOOL_NAME""#), "{text}");
+    assert!(text.contains(r#"[assistant]functools[{"name": "now", "arguments": {}}]"#), "{text}");
+}
+
+#[test]
 fn mistral_gets_ids_that_it_accepts_and_that_still_match() {
     let source = "{# [TOOL_CALLS] #}{{ tools }}|{{ messages[1].tool_calls[0].id if messages[1] and \
                   messages[1].tool_calls }}|{{ messages[-1].tool_call_id }}|{{ messages }}";

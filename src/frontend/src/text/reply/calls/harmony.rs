@@ -12,8 +12,8 @@ pub const CHANNEL: &str = "<|channel|>";
 pub const CONSTRAIN: &str = "<|constrain|>";
 pub const MESSAGE: &str = "<|message|>";
 pub const END: &str = "<|end|>";
-const CALL: &str = "<|call|>";
-const RETURN: &str = "<|return|>";
+pub const CALL: &str = "<|call|>";
+pub const RETURN: &str = "<|return|>";
 pub const MARKERS: &[&str] = &[START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN];
 
 pub(super) enum Harmony {
@@ -56,7 +56,7 @@ impl CallParser for Harmony {
                 header.push(' ');
             }
             (_, Symbol::Marker(_)) => {
-                self.finish(sink);
+                self.finish(false, sink);
                 sink.release();
                 *self = Self::Header(String::new());
             }
@@ -82,7 +82,7 @@ impl CallParser for Harmony {
     }
 
     /// A header that was cut short is dropped, but words that were never one are text.
-    fn finish(&mut self, sink: &mut Sink) {
+    fn finish(&mut self, _: bool, sink: &mut Sink) {
         const FIRST_WORDS: [&str; 5] = ["assistant", "analysis", "commentary", "final", "to="];
         let Self::Header(header) = self else { return };
         let words = header.trim_start();

@@ -6,7 +6,8 @@ use super::python::Literal;
 use super::{Sink, Symbol};
 
 /// An object that starts with any other key is not a call.
-pub const CALL_KEYS: [&str; 5] = ["name", "arguments", "parameters", "type", "id"];
+const CALL_KEYS: [&str; 8] =
+    ["name", "tool_name", "arguments", "parameters", "type", "id", "tool_call_id", "function"];
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +35,7 @@ impl Arguments {
         if symbol.is_marker() && !self.0.in_string() {
             return Progress::Broken;
         }
-        symbol.chars().for_each(|letter| sink.arguments(self.0.push(letter).chars()));
+        symbol.spelling().for_each(|letter| sink.arguments(self.0.push(letter).chars()));
         if !self.0.may_end() {
             return Progress::More;
         }
@@ -46,10 +47,11 @@ impl Arguments {
 /// `{"name": ..., "arguments": {...}}`, with its keys in any order.
 #[derive(Default)]
 pub(in crate::text::reply) struct Call {
-    nesting: Nesting,
-    /// The object's text so far, buffered until the call opens.
+    literal: Literal,
+    /// The object so far as JSON, buffered until the call opens.
     head: String,
     has_key: bool,
+    has_value: bool,
     has_inner_object: bool,
     arguments: Option<Arguments>,
     is_open: bool,
@@ -69,22 +71,30 @@ impl Call {
             }
             return Progress::More;
         }
-        if !self.is_open {
-            self.head.extend(symbol.chars());
-        }
-        let is_top = self.nesting.depth == 1 && !self.nesting.in_string;
+        let is_top = self.literal.depth() == 1 && !self.literal.in_string();
         let fits = match symbol {
-            _ if self.nesting.depth == 0 => symbol.is_blank() || symbol == Symbol::Char('{'),
-            Symbol::Char('}') if is_top => return self.close(sink),
-            Symbol::Char('{') if is_top && self.open_early(sink) => return self.push(symbol, sink),
-            Symbol::Char(':') if is_top && !std::mem::replace(&mut self.has_key, true) => {
-                let object = self.head_ending_with("0}");
+            _ if self.literal.depth() == 0 => symbol.is_blank() || symbol == Symbol::Char('{'),
+            Symbol::Marker(_) => self.literal.in_string(),
+            _ if !is_top || symbol.is_blank() => true,
+            Symbol::Char('}') => return self.close(sink),
+            Symbol::Char('{') if self.open_early(sink) => return self.push(symbol, sink),
+            Symbol::Char(':') if !std::mem::replace(&mut self.has_key, true) => {
+                let object = self.head_ending_with(":0}");
                 CALL_KEYS.iter().any(|&key| object.contains_key(key))
             }
-            _ => true,
+            // Text that is no call should not be held back for long.
+            Symbol::Char(',') if !self.is_open && !std::mem::replace(&mut self.has_value, true) => {
+                name(&self.head_ending_with("}")).is_none_or(|name| sink.tool(name).is_some())
+            }
+            Symbol::Char(']' | ')') => false,
+            Symbol::Char(letter) => self.has_key || "\"'".contains(letter),
         };
-        if !(fits && self.nesting.push(symbol)) {
+        if !fits {
             return Progress::Broken;
+        }
+        let json = String::from_iter(symbol.spelling().map(|letter| self.literal.push(letter)));
+        if !self.is_open {
+            self.head += &json;
         }
         sink.hold(symbol);
         Progress::More
@@ -95,7 +105,7 @@ impl Call {
         if std::mem::replace(&mut self.has_inner_object, true) {
             return false;
         }
-        let object = self.head_ending_with("}}");
+        let object = self.head_ending_with("{}}");
         let at_arguments =
             object.keys().next_back().is_some_and(|it| ARGUMENT_KEYS.contains(&&**it));
         self.is_open = at_arguments && name(&object).is_some_and(|name| sink.open_call(name));
@@ -105,7 +115,12 @@ impl Call {
 
     fn close(&mut self, sink: &mut Sink) -> Progress {
         if !self.is_open {
-            let object = self.head_ending_with("");
+            let last_word = self.literal.finish();
+            let mut object = self.head_ending_with(&(last_word + "}"));
+            // Models imitate templates that print a past call as OpenAI's API has it.
+            if let Some(Value::Object(function)) = object.shift_remove("function") {
+                object.extend(function);
+            }
             let arguments = match ARGUMENT_KEYS.iter().find_map(|&key| object.get(key)) {
                 None | Some(Value::Null) => "{}".to_owned(),
                 Some(Value::String(json)) if parse(json).is_some() => json.clone(),
@@ -117,6 +132,7 @@ impl Call {
                 return Progress::Broken;
             }
             sink.arguments(arguments.chars());
+            self.is_open = true;
         }
         sink.complete_call();
         Progress::Done
@@ -133,31 +149,7 @@ fn parse(json: &str) -> Option<Map<String, Value>> {
 }
 
 fn name(call: &Map<String, Value>) -> Option<&str> {
-    call.get("name")?.as_str()
-}
-
-/// Follows brackets and strings, and checks nothing else.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    is_escaped: bool,
-}
-
-impl Nesting {
-    /// Refuses a marker, unless a string quotes it.
-    fn push(&mut self, symbol: Symbol) -> bool {
-        let Symbol::Char(letter) = symbol else { return self.in_string };
-        match letter {
-            _ if self.is_escaped => self.is_escaped = false,
-            '"' => self.in_string = !self.in_string,
-            _ if self.in_string => self.is_escaped = letter == '\\',
-            '{' | '[' => self.depth += 1,
-            '}' | ']' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-        true
-    }
+    call.get("name").or(call.get("tool_name"))?.as_str()
 }
 
 /// `text` as it is written between JSON's quotes.

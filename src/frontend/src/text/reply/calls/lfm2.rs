@@ -71,7 +71,7 @@ impl CallParser for Lfm2 {
                 return;
             }
             Self::Value(value) if value.in_string() || !symbol.is_marker() => {
-                return symbol.chars().for_each(|it| sink.arguments(value.push(it).chars()));
+                return symbol.spelling().for_each(|it| sink.arguments(value.push(it).chars()));
             }
             Self::Spread(arguments) => {
                 return match arguments.push(symbol, sink) {
@@ -85,7 +85,11 @@ impl CallParser for Lfm2 {
         sink.hold(symbol);
     }
 
-    fn finish(&mut self, sink: &mut Sink) {
+    fn is_in_text(&self) -> bool {
+        matches!(self, Self::Text)
+    }
+
+    fn finish(&mut self, _: bool, sink: &mut Sink) {
         match self {
             Self::Value(value) => sink.arguments(value.finish().chars()),
             Self::List { has_call: true } => sink.discard(),
@@ -96,7 +100,7 @@ impl CallParser for Lfm2 {
 
 impl Lfm2 {
     fn give_up(&mut self, symbol: Symbol, sink: &mut Sink) {
-        self.finish(sink);
+        self.finish(false, sink);
         *self = Self::Text;
         sink.release();
         self.push(symbol, sink);

@@ -83,6 +83,10 @@ impl CallParser for Mistral {
         }
         sink.hold(symbol);
     }
+
+    fn is_in_text(&self) -> bool {
+        matches!(self, Self::Text)
+    }
 }
 
 impl Mistral {

@@ -3,6 +3,7 @@
 //! A parser holds text back until it has read the name of one of the request's tools and the start
 //! of its arguments. If it never does, that text is given back; once it has, the arguments stream.
 
+pub mod deepseek;
 pub mod harmony;
 pub mod hermes;
 pub mod json;
@@ -10,17 +11,21 @@ pub mod lfm2;
 pub mod llama3;
 pub mod mistral;
 mod python;
-pub mod qwen_xml;
+pub mod xml;
+mod xml_value;
 
 use super::{ReplyShape, Sink, Symbol};
+use crate::request::ToolCall;
 
 /// Mistral's templates refuse any id but nine letters and digits.
 pub const CALL_ID_LENGTH: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallSyntax {
-    Hermes,
-    QwenXml,
+    /// JSON objects between markers. We write the first form, and the model may use any of them.
+    Json(&'static [hermes::Form]),
+    Xml(xml::Form),
+    DeepSeek(deepseek::Form),
     Llama3,
     Mistral(mistral::Form),
     Lfm2,
@@ -28,44 +33,97 @@ pub enum CallSyntax {
 }
 
 impl CallSyntax {
-    /// Hermes is the default, being the easiest to explain to a model that knows none.
-    pub fn detect(template: &str, has_token: &dyn Fn(&str) -> bool) -> Self {
+    /// The easiest syntax to explain to a model that knows none of ours.
+    pub const HERMES: Self = Self::Json(&[hermes::HERMES]);
+    const PHI: Self = Self::Json(&[hermes::PHI, hermes::PHI_TOKENS, hermes::HERMES]);
+    const COMMAND_R: Self = Self::Json(&[hermes::COMMAND_R]);
+
+    pub fn detect(template: &str, has_token: &dyn Fn(&str) -> bool) -> Option<Self> {
         let writes = |text| template.contains(text);
-        if writes(harmony::CHANNEL) && writes(harmony::MESSAGE) {
-            Self::Harmony
-        } else if writes(qwen_xml::FUNCTION) && writes(qwen_xml::PARAMETER) {
-            Self::QwenXml
-        } else if writes(hermes::OPEN) {
-            Self::Hermes
-        } else if writes(mistral::CALLS) {
-            Self::Mistral(mistral::Form::of(template))
-        } else if writes(lfm2::OPEN) || has_token(lfm2::OPEN) {
-            Self::Lfm2
-        } else if writes("<|start_header_id|>") && writes("ipython") {
-            Self::Llama3
-        } else {
-            Self::Hermes
+        let [qwen, glm] = [xml::Form::Qwen, xml::Form::Glm].map(xml::Form::tags);
+        let signs = [
+            (writes(harmony::CHANNEL) && writes(harmony::MESSAGE), Self::Harmony),
+            (writes(qwen.function) && writes(qwen.parameter), Self::Xml(xml::Form::Qwen)),
+            (writes(glm.parameter), Self::Xml(xml::Form::Glm)),
+            (writes(xml::DSML_TOKEN), Self::Xml(xml::Form::Dsml)),
+            (writes(deepseek::CALL), Self::DeepSeek(deepseek::Form::of(template))),
+            (writes(hermes::COMMAND_R.open) || writes(hermes::RESPONSE_TAGS[0]), Self::COMMAND_R),
+            (
+                writes(hermes::PHI.open) || writes("<|/tool|>") || writes("<|/tool_call|>"),
+                Self::PHI,
+            ),
+            (writes(hermes::OPEN), Self::HERMES),
+            (writes(hermes::GRANITE.open), Self::Json(&[hermes::GRANITE, hermes::HERMES])),
+            (writes(hermes::NEMOTRON.open), Self::Json(&[hermes::NEMOTRON])),
+            (writes("Action:") && writes("tool_name"), Self::Json(&[hermes::COMMAND_R_PLUS])),
+            (writes(mistral::CALLS), Self::Mistral(mistral::Form::of(template))),
+            (writes(lfm2::OPEN) || has_token(lfm2::OPEN), Self::Lfm2),
+            (writes("<|start_header_id|>") && writes("ipython"), Self::Llama3),
+        ];
+        signs.into_iter().find_map(|(is_shown, syntax)| is_shown.then_some(syntax))
+    }
+
+    /// Whether the model keeps to this syntax even if its template has no place for tools.
+    pub fn needs_no_template(self) -> bool {
+        matches!(self, Self::Harmony | Self::DeepSeek(_) | Self::PHI | Self::COMMAND_R)
+    }
+
+    pub fn markers(self) -> Vec<&'static str> {
+        match self {
+            Self::Json(forms) => {
+                forms.iter().flat_map(|form| [Some(form.open), form.close]).flatten().collect()
+            }
+            Self::Xml(form) => form.markers(),
+            Self::DeepSeek(_) => {
+                use deepseek::{CALL, CLOSE, END_CALL, OPEN, SEPARATOR};
+                vec![OPEN, CLOSE, CALL, END_CALL, SEPARATOR]
+            }
+            Self::Llama3 => vec![llama3::PYTHON_TAG],
+            Self::Mistral(_) => vec![mistral::CALLS, mistral::CALL_ID, mistral::ARGUMENTS],
+            Self::Lfm2 => vec![lfm2::OPEN, lfm2::CLOSE],
+            Self::Harmony => harmony::MARKERS.into(),
         }
     }
 
-    pub fn markers(self) -> &'static [&'static str] {
+    /// The markers around an answer, which are no part of it.
+    pub fn answer_tags(self) -> &'static [&'static str] {
+        if self == Self::COMMAND_R { &hermes::RESPONSE_TAGS } else { &[] }
+    }
+
+    /// The tokens that end a turn in this syntax, though a past turn may be written without them.
+    pub fn turn_ends(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => &[hermes::OPEN, hermes::CLOSE],
-            Self::QwenXml => qwen_xml::MARKERS,
-            Self::Llama3 => &[llama3::PYTHON_TAG],
-            Self::Mistral(_) => &[mistral::CALLS, mistral::CALL_ID, mistral::ARGUMENTS],
-            Self::Lfm2 => &[lfm2::OPEN, lfm2::CLOSE],
-            Self::Harmony => harmony::MARKERS,
+            Self::Harmony => &[harmony::CALL, harmony::RETURN],
+            Self::Llama3 => &["<|eom_id|>"],
+            Self::Xml(xml::Form::Glm) => &["<|observation|>"],
+            _ => &[],
         }
     }
 
     /// The marker that starts the calls, where one may appear in the middle of the text.
     pub fn opener(self) -> Option<&'static str> {
+        self.openers().first().copied()
+    }
+
+    /// The [`opener`](Self::opener), and then the other markers at which the parser starts a call.
+    pub fn openers(self) -> Vec<&'static str> {
         match self {
-            Self::Hermes | Self::QwenXml => Some(hermes::OPEN),
-            Self::Mistral(_) => Some(mistral::CALLS),
-            Self::Lfm2 => Some(lfm2::OPEN),
-            Self::Llama3 | Self::Harmony => None,
+            Self::Json(forms) => forms.iter().map(|form| form.open).collect(),
+            Self::Xml(form) => vec![form.tags().open, form.tags().function],
+            Self::DeepSeek(_) => vec![deepseek::OPEN, deepseek::CALL],
+            Self::Mistral(_) => vec![mistral::CALLS],
+            Self::Lfm2 => vec![lfm2::OPEN],
+            Self::Llama3 | Self::Harmony => Vec::new(),
+        }
+    }
+
+    /// Formats calls, for a template that cannot write them.
+    pub fn write(self, calls: &[ToolCall]) -> String {
+        match self {
+            Self::Json(forms) => forms[0].write(calls),
+            Self::DeepSeek(form) => form.write(calls),
+            Self::Lfm2 => lfm2::write(calls),
+            _ => hermes::HERMES.write(calls),
         }
     }
 }
@@ -78,16 +136,23 @@ pub(super) trait CallParser: Send + Sync {
         false
     }
 
-    /// For what the parser holds itself. The sink gives back what it was asked to hold.
-    fn finish(&mut self, _: &mut Sink) {}
+    /// Whether the parser is outside any call, so that a missing opener could belong here.
+    fn is_in_text(&self) -> bool {
+        false
+    }
+
+    /// For what the parser holds itself. The sink gives back what it was asked to hold. A reply
+    /// `is_cut` if the model did not end it.
+    fn finish(&mut self, _is_cut: bool, _: &mut Sink) {}
 }
 
 pub(super) fn parser(shape: &ReplyShape) -> Box<dyn CallParser> {
     match shape.syntax {
         CallSyntax::Harmony => Box::new(harmony::Harmony::new(shape.stage)),
         _ if shape.tools.is_empty() => Box::new(PlainText),
-        CallSyntax::Hermes => Box::new(hermes::Hermes::Text),
-        CallSyntax::QwenXml => Box::new(qwen_xml::QwenXml::Text),
+        CallSyntax::Json(forms) => Box::new(hermes::Hermes::new(forms)),
+        CallSyntax::Xml(form) => Box::new(xml::Xml::new(form, shape.is_constrained())),
+        CallSyntax::DeepSeek(_) => Box::new(deepseek::DeepSeek::Text),
         CallSyntax::Llama3 => Box::new(llama3::Llama3::Start),
         CallSyntax::Mistral(_) => Box::new(mistral::Mistral::Text),
         CallSyntax::Lfm2 => Box::new(lfm2::Lfm2::Text),

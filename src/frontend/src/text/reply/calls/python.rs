@@ -29,6 +29,10 @@ impl Literal {
         self.quote.is_some()
     }
 
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     /// Whether a comma or a bracket here would be outside the literal.
     pub fn may_end(&self) -> bool {
         self.depth == 0 && !self.in_string()
