@@ -104,8 +104,8 @@ def test_responses_call_tools(client, weather):
 def test_refusals_name_their_field(client):
     with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         client.completions.create(model="any", prompt=[5] * 2000, stream=True)
-    schema = {"name": "x", "schema": {"type": "array", "uniqueItems": True}}
-    with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
+    schema = {"name": "x", "schema": {"type": "string", "pattern": r"(a)\1"}}
+    with pytest.raises(openai.BadRequestError, match=r"\$\.pattern") as refusal:
         client.chat.completions.create(
             **CHAT, response_format={"type": "json_schema", "json_schema": schema}
         )

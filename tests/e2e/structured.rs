@@ -58,8 +58,9 @@ async fn a_reply_goes_on_to_its_answer_when_the_thinking_budget_is_spent() {
 
 /// Each pair of patterns is checked for overlap, which would take hours.
 fn endless_to_compile() -> Value {
-    let patterns = Value::from_iter((0..15_000).map(|at| (format!("^p{at}_[a-z]+$"), json!({}))));
-    json!({"type": "object", "patternProperties": patterns})
+    let part =
+        |at: u32| json!({"type": "object", "patternProperties": {format!("^p{at}_[a-z]+$"): {}}});
+    json!({"allOf": Vec::from_iter((0..3000).map(part))})
 }
 
 #[tokio::test]

@@ -1,11 +1,8 @@
 //! Which JSON types a tool's schema allows, for a syntax that does not quote its strings.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
-
-/// References may loop, so no more subschemas than this are visited.
-const MAX_VISITS: usize = 1024;
 
 /// The allowed types, empty if the schema does not say. Integers count as numbers.
 #[derive(Clone, Default)]
@@ -38,12 +35,13 @@ pub fn may_have_property(schema: &Value, key: &str) -> bool {
     lists.is_empty() || lists.iter().any(|properties| properties.contains_key(key))
 }
 
-/// The schemas, and those that they refer to or combine. Gives none if there are too many.
-fn parts<'a>(root: &'a Value, mut pending: Vec<&'a Value>) -> Vec<&'a Value> {
-    let mut parts = Vec::new();
+/// The schemas, and those that they refer to or combine.
+pub fn parts<'a>(root: &'a Value, mut pending: Vec<&'a Value>) -> Vec<&'a Value> {
+    let (mut parts, mut seen) = (Vec::new(), HashSet::new());
     while let Some(part) = pending.pop() {
-        if parts.len() == MAX_VISITS {
-            return Vec::new();
+        // References may loop.
+        if !seen.insert(std::ptr::from_ref(part)) {
+            continue;
         }
         parts.push(part);
         let combined = ["anyOf", "oneOf", "allOf", "then", "else"].map(|it| listed(part, it));

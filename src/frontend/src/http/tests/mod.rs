@@ -36,7 +36,7 @@ const RAW: &str = "/completion";
 /// A template for a model that reasons and calls tools, short enough for the scripted engine's
 /// context.
 const TOOL_TEMPLATE: &str = "{# <think> <tool_call> #}\
-    {# <tool_call> #}{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}\
+    {% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}\
     {% for m in messages %}[{{ m.role }}]{{ m.content }}\
     {% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}\
     {% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}";

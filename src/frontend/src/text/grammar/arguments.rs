@@ -3,22 +3,34 @@
 //! A syntax that names its parameters one by one gets them in that form if they can be checked one
 //! by one. Otherwise it gets a JSON object, which its parser also reads.
 
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::format::json_schema;
 use super::lark::{Lark, literal, one_of};
+use super::schema::{self, Use};
 use crate::request::Tool;
+use crate::text::ReplyShape;
 use crate::text::reply::calls::is_name_letter;
 use crate::text::reply::calls::xml::{END_KEY, Form, VALUE};
 use crate::text::schema_types::types_of_property;
-
-/// Schema keywords that are annotations, and constrain nothing.
-const REMARKS: [&str; 5] = ["$schema", "title", "description", "default", "examples"];
 
 struct Parameter<'a> {
     name: &'a str,
     schema: &'a Value,
     is_required: bool,
+}
+
+/// Each schema is rewritten by itself, so that a fault in one cannot loosen another.
+pub fn with_rewritten_tools(shape: &ReplyShape) -> Result<ReplyShape> {
+    let mut shape = shape.clone();
+    for Tool { name, parameters, strict, .. } in &mut shape.tools {
+        let purpose = if *strict { Use::StrictTool } else { Use::Tool(name) };
+        if let Some(schema) = parameters {
+            *schema = schema::rewrite(schema, purpose).with_context(|| name.clone())?;
+        }
+    }
+    Ok(shape)
 }
 
 pub fn json(lark: &mut Lark, tool: &Tool) -> String {
@@ -28,7 +40,7 @@ pub fn json(lark: &mut Lark, tool: &Tool) -> String {
     if listed_parameters(&schema).is_some() {
         schema["additionalProperties"] = false.into();
     }
-    lark.nest(json_schema(schema, tool.strict))
+    lark.nest(json_schema(schema))
 }
 
 /// A tag for each parameter.
@@ -52,7 +64,7 @@ pub fn xml(lark: &mut Lark, form: Form, tool: &Tool) -> String {
         let rest = match it.schema["enum"].as_array() {
             _ if !is_string => {
                 let end = ended(String::new());
-                lark.nest(json_schema(it.schema.clone(), tool.strict)) + &end
+                lark.nest(json_schema(it.schema.clone())) + &end
             }
             _ if !types.is_only_string() || !has_only(it.schema, &["type", "enum"]) => return None,
             Some(values) if values.is_empty() => return None,
@@ -72,7 +84,7 @@ pub fn keywords(lark: &mut Lark, tool: &Tool) -> String {
     // The rules for the remaining parameters, both before and after the first one is written.
     let (mut as_first, mut as_later) = (literal(""), literal(""));
     for Parameter { name, schema, is_required } in parameters.into_iter().rev() {
-        let value = lark.nest(json_schema(schema.clone(), tool.strict));
+        let value = lark.nest(json_schema(schema.clone()));
         let given = lark.rule(&format!("{} {value} {as_later}", literal(&format!("{name}="))));
         let or_skipped = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
         as_first = lark.rule(&format!("{given} {}", or_skipped(&as_first)));
@@ -85,7 +97,7 @@ fn separable(tool: &Tool) -> Option<Vec<Parameter<'_>>> {
     let Some(schema) = &tool.parameters else { return Some(Vec::new()) };
     let stands_alone = |it: &Parameter| {
         let is_name = !it.name.is_empty() && it.name.chars().all(is_name_letter);
-        is_name && !it.schema.to_string().contains(r#""$ref""#)
+        is_name && *it.schema != false && !it.schema.to_string().contains(r#""$ref""#)
     };
     listed_parameters(schema).filter(|all| all.iter().all(stands_alone))
 }
@@ -108,5 +120,5 @@ fn listed_parameters(schema: &Value) -> Option<Vec<Parameter<'_>>> {
 
 fn has_only(schema: &Value, keywords: &[&str]) -> bool {
     let mut keys = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
-    keys.all(|key| keywords.contains(&key) || REMARKS.contains(&key))
+    keys.all(|key| keywords.contains(&key))
 }

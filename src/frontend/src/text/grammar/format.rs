@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 use llguidance::api::GrammarWithLexer;
 use serde_json::{Value, json};
 
+use super::gbnf;
 use super::lark::literal;
-use super::{gbnf, keywords};
+use super::schema::{self, Use};
 use crate::request::Format;
 use crate::text::Tokenizer;
 
@@ -25,15 +26,18 @@ pub fn size(format: &Format) -> usize {
     }
 }
 
+/// The format with its schema in the keywords that llguidance enforces.
+pub fn rewritten(format: &Format) -> Result<Format> {
+    match format {
+        Format::JsonSchema(schema) => schema::rewrite(schema, Use::Format).map(Format::JsonSchema),
+        other => Ok(other.clone()),
+    }
+}
+
 pub fn grammar(format: &Format, tokenizer: &Tokenizer) -> Result<GrammarWithLexer> {
     Ok(match format {
-        Format::JsonObject => json_schema(json!({"type": "object"}), true),
-        Format::JsonSchema(schema) => {
-            ensure!(schema.is_object() || schema.is_boolean(), "the schema must be an object");
-            let mut schema = schema.clone();
-            keywords::check_constants(&mut schema)?;
-            json_schema(schema, true)
-        }
+        Format::JsonObject => json_schema(json!({"type": "object"})),
+        Format::JsonSchema(schema) => json_schema(schema.clone()),
         Format::Regex(pattern) => {
             let bytes = pattern.len();
             ensure!(bytes <= MAX_REGEX_BYTES, "{bytes} bytes, but the limit is {MAX_REGEX_BYTES}");
@@ -51,14 +55,13 @@ pub fn grammar(format: &Format, tokenizer: &Tokenizer) -> Result<GrammarWithLexe
     })
 }
 
-/// Unless `is_strict`, a keyword that cannot be enforced is skipped and not refused.
-pub fn json_schema(mut schema: Value, is_strict: bool) -> GrammarWithLexer {
-    keywords::narrow_bounds(&mut schema);
+/// `schema` has been rewritten.
+pub fn json_schema(mut schema: Value) -> GrammarWithLexer {
     if schema == true {
         schema = json!({});
     }
     if let Some(keywords) = schema.as_object_mut() {
-        let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !is_strict});
+        let options = json!({"whitespace_pattern": JSON_WHITESPACE});
         keywords.entry("x-guidance").or_insert(options);
     }
     GrammarWithLexer::from_json_schema(schema)

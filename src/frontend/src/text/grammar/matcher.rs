@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use llguidance::Matcher;
 
-use super::{StopTokens, brief};
+use super::{StopTokens, UniqueItems, brief};
 use crate::request::{Failure, Format, Grammar, GrammarState, TokenId};
 
 /// Every other reply waits while a mask is computed. Real grammars take a few milliseconds at most.
@@ -21,19 +21,34 @@ pub struct GrammarMatcher {
     /// The tokens that may come next.
     mask: Vec<u32>,
     time_left: Duration,
+    unique_items: Option<UniqueItems>,
 }
 
 impl GrammarMatcher {
-    pub fn new(matcher: Matcher, end: TokenId, stop_tokens: StopTokens) -> Result<Self> {
-        let mut grammar_matcher =
-            Self { matcher, end, stop_tokens, mask: Vec::new(), time_left: MOST_SAVED_TIME };
+    pub fn new(
+        matcher: Matcher,
+        end: TokenId,
+        stop_tokens: StopTokens,
+        unique_items: Option<UniqueItems>,
+    ) -> Result<Self> {
+        let mut grammar_matcher = Self {
+            matcher,
+            end,
+            stop_tokens,
+            mask: Vec::new(),
+            time_left: MOST_SAVED_TIME,
+            unique_items,
+        };
         grammar_matcher.look_ahead()?;
         Ok(grammar_matcher)
     }
 
     /// Sets the mask, and returns whether the reply can only end.
     fn look_ahead(&mut self) -> Result<bool> {
-        let allowed = self.matcher.compute_mask_or_eos()?;
+        let mut allowed = self.matcher.compute_mask_or_eos()?;
+        if let Some(unique_items) = &mut self.unique_items {
+            unique_items.narrow(&mut allowed, &mut self.matcher)?;
+        }
         let may_end = allowed.is_allowed(self.end);
         self.mask = allowed.as_slice().to_vec();
         for &token in self.stop_tokens.hidden.iter().chain([&self.end]) {
@@ -48,6 +63,7 @@ impl GrammarMatcher {
     fn take(&mut self, token: TokenId) -> Result<bool> {
         let began = Instant::now();
         self.matcher.consume_token(token)?;
+        self.unique_items.as_mut().map_or(Ok(()), |it| it.advance(token))?;
         let must_end = self.look_ahead()?;
         let left = self.time_left.checked_sub(began.elapsed());
         let left = left.with_context(|| format!("it takes over {TIME_A_TOKEN:?} a token"))?;

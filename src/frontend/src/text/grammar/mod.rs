@@ -8,11 +8,13 @@ mod budget;
 mod calls;
 mod format;
 mod gbnf;
-mod keywords;
+mod json_position;
 mod lark;
 mod layout;
 mod matcher;
+mod schema;
 mod trial;
+mod unique_items;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -24,9 +26,9 @@ use budget::MAX_COMPILE_TIME;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use matcher::GrammarMatcher;
-use serde_json::{Value, json};
 use trial::{Order, Trials};
 pub use trial::{TRIAL_ARGUMENT, run_trials};
+use unique_items::UniqueItems;
 
 use super::{ModelText, ReplyShape, Vocabulary};
 use crate::request::{Failure, Format, Grammar, TokenId};
@@ -80,12 +82,7 @@ pub fn compile(
         return Ok(None);
     }
     let build = |shape: &ReplyShape| build(model, shape, format, stop_tokens, budget);
-    let built = build(shape).or_else(|error| {
-        let simpler = [keywords::drop_details, |schema: &mut Value| *schema = json!({})];
-        let shapes = simpler.into_iter().filter_map(|change| with_loose_tools(shape, change));
-        shapes.map(|it| build(&it)).find(Result::is_ok).unwrap_or(Err(error))
-    });
-    match built {
+    match build(shape) {
         Ok(grammar_matcher) => Ok(Some(Arc::new(grammar_matcher))),
         Err(error) => {
             if let Some(failure) = error.downcast_ref::<Failure>() {
@@ -97,14 +94,6 @@ pub fn compile(
             Err(Failure::invalid(if blames_tools { "tools" } else { Format::FIELD }, brief(&error)))
         }
     }
-}
-
-/// Changes the schemas of the tools that are not strict, if there are any.
-fn with_loose_tools(shape: &ReplyShape, change: fn(&mut Value)) -> Option<ReplyShape> {
-    let mut loose = shape.clone();
-    let tools = loose.tools.iter_mut().filter(|tool| !tool.strict);
-    tools.filter_map(|tool| tool.parameters.as_mut()).for_each(change);
-    (loose != *shape).then_some(loose)
 }
 
 fn build(
@@ -130,13 +119,17 @@ fn build(
         {
             try_first(Order::Gbnf(source.clone()))?;
         }
-        let format = format.map(|it| format::grammar(it, &model.tokenizer)).transpose()?;
+        let format = format.map(format::rewritten).transpose()?;
+        let shape = &arguments::with_rewritten_tools(shape)?;
+        let unique_items =
+            format.as_ref().and_then(|it| UniqueItems::new(it, shape, factory.tok_env()));
+        let format = format.map(|it| format::grammar(&it, &model.tokenizer)).transpose()?;
         let grammar = layout::whole_reply(shape, format);
         try_first(Order::Compile(grammar.clone()))?;
 
         let (began, end) = (Instant::now(), factory.tok_env().eos_token());
         let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
-        let grammar_matcher = GrammarMatcher::new(matcher, end, stop_tokens.clone())?;
+        let grammar_matcher = GrammarMatcher::new(matcher, end, stop_tokens.clone(), unique_items)?;
         ensure!(
             began.elapsed() <= MAX_COMPILE_TIME,
             "too complex: it took over {MAX_COMPILE_TIME:?} to compile"

@@ -17,7 +17,11 @@ pub struct Bound {
     grammar: Arc<dyn Grammar>,
 }
 
-fn bind(fixture: &SyntaxFixture, chat: &Chat, format: Option<Format>) -> Result<Bound, Failure> {
+pub fn bind(
+    fixture: &SyntaxFixture,
+    chat: &Chat,
+    format: Option<Format>,
+) -> Result<Bound, Failure> {
     let model = fixture.model();
     let shape = shape(&model, chat, format.is_some());
     let stops = StopTokens { active: vec![EOS], hidden: vec![EOS] };
@@ -48,7 +52,7 @@ impl Bound {
     }
 
     /// Generates a random reply under the grammar, biased toward closing tokens.
-    fn babble(&self, rng: &mut StdRng) -> Output {
+    pub fn babble(&self, rng: &mut StdRng) -> Output {
         let (mut state, mut reply) = (self.grammar.start(), Vec::new());
         let mut closing = [].iter();
         let ends = "</parameter>\n</think></arg_value></｜DSML｜parameter><|END_THINKING|>";
@@ -134,7 +138,7 @@ fn a_bad_format_is_refused_with_its_reason() {
         (Format::JsonSchema(json!({"enum": [9007199254740993_u64]})), "is beyond"),
         (Format::Choice(Vec::new()), "at least one"),
         (Format::JsonSchema(json!(7)), "must be an object"),
-        (Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Format::JsonSchema(json!({"$dynamicRef": "#a"})), "$dynamicRef"),
         (
             Format::JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1})),
             "Unsatisfiable",

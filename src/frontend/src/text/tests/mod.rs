@@ -9,6 +9,7 @@ mod loading;
 mod parsing;
 mod placing;
 mod recovery;
+mod schemas;
 mod stops;
 mod templates;
 mod thinking;

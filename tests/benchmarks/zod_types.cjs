@@ -1,0 +1,76 @@
+// Prints the schemas that Zod 4 writes for ordinary fields.
+const { z } = require("zod");
+
+const tree = z.object({
+  name: z.string(),
+  get children() {
+    return z.array(tree);
+  },
+});
+const pet = (kind) => z.object({ kind: z.literal(kind), age: z.int() });
+
+const types = {
+  string: z.string(),
+  "bounded string": z.string().min(2).max(20),
+  regex: z.string().regex(/^\d{3}-[\w-.]+$/),
+  password: z.string().regex(/^(?=.*\d)(?=.*[A-Z]).{8,}$/),
+  "starts with": z.string().startsWith("id/"),
+  "ends with": z.string().endsWith(".txt"),
+  includes: z.string().includes("@"),
+  lowercase: z.string().lowercase(),
+  template: z.templateLiteral([z.int(), "px"]),
+  email: z.email(),
+  url: z.url(),
+  uuid: z.uuid(),
+  hostname: z.hostname(),
+  emoji: z.emoji(),
+  base64: z.base64(),
+  base64url: z.base64url(),
+  nanoid: z.nanoid(),
+  cuid2: z.cuid2(),
+  ulid: z.ulid(),
+  jwt: z.jwt(),
+  phone: z.e164(),
+  ipv4: z.ipv4(),
+  ipv6: z.ipv6(),
+  cidr: z.cidrv4(),
+  date: z.iso.date(),
+  time: z.iso.time(),
+  datetime: z.iso.datetime(),
+  "datetime with offset": z.iso.datetime({ offset: true }),
+  duration: z.iso.duration(),
+  number: z.number(),
+  "bounded number": z.number().gt(0).lte(1),
+  cents: z.number().multipleOf(0.01),
+  int: z.int(),
+  int32: z.int32(),
+  float32: z.float32(),
+  boolean: z.boolean(),
+  null: z.null(),
+  any: z.any(),
+  literal: z.literal("a"),
+  enum: z.enum(["a", "b"]),
+  optional: z.string().optional(),
+  nullable: z.string().nullable(),
+  default: z.number().default(3),
+  readonly: z.array(z.string()).readonly(),
+  absent: z.never().optional(),
+  array: z.array(z.number()).min(1).max(3),
+  tuple: z.tuple([z.string(), z.int()]),
+  "tuple with rest": z.tuple([z.string()], z.int()),
+  object: z.object({ a: z.string(), b: z.int().optional() }),
+  "loose object": z.looseObject({ a: z.string() }),
+  catchall: z.object({ a: z.string() }).catchall(z.int()),
+  record: z.record(z.string(), z.int()),
+  "record by enum": z.record(z.enum(["a", "b"]), z.int()),
+  "partial record": z.partialRecord(z.enum(["a", "b"]), z.int()),
+  "record by uuid": z.record(z.uuid(), z.int()),
+  union: z.union([z.string(), z.number()]),
+  "tagged union": z.discriminatedUnion("kind", [pet("cat"), pet("dog")]),
+  intersection: z.object({ a: z.string() }).and(z.object({ b: z.int() })),
+  recursive: tree,
+  json: z.json(),
+};
+
+const schemas = Object.entries(types).map(([name, v]) => [name, z.toJSONSchema(z.object({ v }))]);
+console.log(JSON.stringify(Object.fromEntries(schemas)));
