@@ -47,6 +47,11 @@ impl Queues {
         running < self.0[0].accounts[&tenant].share.max_running
     }
 
+    /// The next sequence of `class` whose tenant is below its `max_running`.
+    pub fn front_that_may_run(&self, class: ServiceClass) -> Option<Arrival> {
+        self[class].front_of(|tenant| self.may_run(tenant))
+    }
+
     /// Checks that `tenant` may keep all its waiting sequences. Each class may have `limit` of them.
     /// A tenant may always use an equal share of that, or one flood would get everyone refused.
     pub fn check_length(
@@ -135,12 +140,12 @@ impl FairQueue {
 
     /// The next sequence of the least-served tenant that has nothing running.
     pub fn front_of_shut_out(&self) -> Option<Arrival> {
-        self.front_of(|account| account.running == 0)
+        self.front_of(|tenant| self.running_of(tenant) == 0)
     }
 
-    fn front_of(&self, is_wanted: impl Fn(&Account) -> bool) -> Option<Arrival> {
-        let mut accounts = self.backlogged.iter().map(|(_, tenant)| &self.accounts[tenant]);
-        accounts.find(|account| is_wanted(account))?.waiting.first().map(|key| key.arrival)
+    fn front_of(&self, is_wanted: impl Fn(TenantId) -> bool) -> Option<Arrival> {
+        let (_, tenant) = self.backlogged.iter().find(|&&(_, tenant)| is_wanted(tenant))?;
+        self.accounts[tenant].waiting.first().map(|key| key.arrival)
     }
 
     pub fn push(&mut self, sequence: &Sequence) {

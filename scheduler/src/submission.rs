@@ -35,7 +35,7 @@ pub struct Share {
     pub max_waiting: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ServiceClass {
     #[default]
     Foreground,

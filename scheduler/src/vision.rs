@@ -1,6 +1,6 @@
 //! Shares out the vision encoder's budget, and decides which of its results are kept.
 //!
-//! There are no reference counts. Each call of `plan` (a turn) marks what the running sequences are
+//! There are no reference counts. Each call of `plan` (a round) marks what the running sequences are
 //! about to read, and whatever is not marked may be evicted.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,12 +25,12 @@ pub struct VisionScheduler {
     config: VisionConfig,
     unfinished: BTreeMap<MediaKey, u64>,
     finished: BTreeMap<MediaKey, Kept>,
-    /// The keys of `finished`, ordered by the turn in which each was last wanted.
+    /// The keys of `finished`, ordered by the round in which each was last wanted.
     by_age: BTreeSet<(u64, MediaKey)>,
     kept_tokens: usize,
     /// When each tenant last had some of the budget.
     served: BTreeMap<TenantId, u64>,
-    turn: u64,
+    round: u64,
     pub encoded_tokens: u64,
 }
 
@@ -56,19 +56,21 @@ impl VisionScheduler {
             by_age,
             kept_tokens: 0,
             served,
-            turn: 0,
+            round: 0,
             encoded_tokens: 0,
         }
     }
 
-    /// Plans one turn, and tells each sequence how much of its next `reach` tokens is encoded.
+    /// Plans one round, and tells each sequence how much of its next `reach` tokens is encoded.
     /// `running` is oldest first.
+    /// The round gets one part in `budget_parts` of the budget.
     pub fn plan<'a>(
         &mut self,
         running: impl Iterator<Item = &'a mut Sequence>,
         reach: usize,
+        budget_parts: u64,
     ) -> VisionPlan {
-        self.turn += 1;
+        self.round += 1;
         let mut wanting: Vec<_> = running.filter(|it| !it.spans_ahead(reach).is_empty()).collect();
         let dropped = self.drop_unwanted(&wanting, reach);
 
@@ -79,7 +81,7 @@ impl VisionScheduler {
         let may_begin = !can_drain || self.kept_tokens <= self.config.cache_tokens.max(reach);
 
         wanting.sort_by_key(|sequence| self.served.get(&sequence.tenant()).copied());
-        let (mut chunks, mut budget) = (Vec::new(), self.config.budget);
+        let (mut chunks, mut budget) = (Vec::new(), self.config.budget.div_ceil(budget_parts));
         for sequence in wanting {
             sequence.encoded = 0;
             for span in sequence.spans_ahead(reach) {
@@ -105,8 +107,8 @@ impl VisionScheduler {
         let wanted: BTreeSet<_> = keys.collect();
         for key in &wanted {
             if let Some(kept) = self.finished.get_mut(key) {
-                self.by_age.remove(&(std::mem::replace(&mut kept.wanted_at, self.turn), *key));
-                self.by_age.insert((self.turn, *key));
+                self.by_age.remove(&(std::mem::replace(&mut kept.wanted_at, self.round), *key));
+                self.by_age.insert((self.round, *key));
             }
         }
         self.served.retain(|tenant, _| wanting.iter().any(|it| it.tenant() == *tenant));
@@ -122,7 +124,7 @@ impl VisionScheduler {
         let mut dropped: Vec<_> = abandoned.map(|(key, _)| key).collect();
         while self.kept_tokens > self.config.cache_tokens
             && let Some(&(wanted_at, key)) = self.by_age.first()
-            && wanted_at < self.turn
+            && wanted_at < self.round
         {
             self.by_age.pop_first();
             self.kept_tokens -= self.finished.remove(&key).expect("it is listed").tokens;
@@ -136,13 +138,13 @@ impl VisionScheduler {
         let done = self.unfinished.remove(&key).unwrap_or(0);
         let until = span.work.min(done.saturating_add(*budget));
         *budget -= until - done;
-        self.served.insert(key.tenant, self.turn);
+        self.served.insert(key.tenant, self.round);
         if until < span.work {
             self.unfinished.insert(key, until);
         } else {
             let tokens = span.tokens.len();
-            self.finished.insert(key, Kept { tokens, wanted_at: self.turn });
-            self.by_age.insert((self.turn, key));
+            self.finished.insert(key, Kept { tokens, wanted_at: self.round });
+            self.by_age.insert((self.round, key));
             self.kept_tokens += tokens;
             self.encoded_tokens += tokens as u64;
         }

@@ -27,10 +27,16 @@ pub struct Allocation {
 impl Allocation {
     /// Allocates from a cache hit up to position `end`. There must be room for
     /// [`CacheManager::needs`], and fewer allocations than slots.
-    pub fn new(cache: &mut CacheManager, namespace: CacheNamespace, hit: &Hit, end: usize) -> Self {
+    pub fn new(
+        cache: &mut CacheManager,
+        namespace: CacheNamespace,
+        hit: &Hit,
+        segment: Segment,
+        end: usize,
+    ) -> Self {
         let mut allocation = Self { tenant: namespace.tenant, ..Self::default() };
         // Hold the hit first, because everything after this may evict.
-        allocation.hold_hit(cache, hit);
+        allocation.hold_hit(cache, hit, segment);
         allocation.start_publishing(cache, namespace, hit);
 
         if cache.slots.is_some() && allocation.slot.is_none() {
@@ -48,21 +54,21 @@ impl Allocation {
         allocation
     }
 
-    fn hold_hit(&mut self, cache: &mut CacheManager, hit: &Hit) {
+    fn hold_hit(&mut self, cache: &mut CacheManager, hit: &Hit, segment: Segment) {
         for pool in 0..cache.pools.len() {
             let first = cache.pools[pool].first_visible(hit.tokens);
             let blocks: Vec<_> = cache.listed(pool, &hit.nodes[first..]).collect();
             let sink_block = cache.listed(pool, cache.sink_node(pool, first, &hit.nodes)).next();
             for &block in blocks.iter().chain(&sink_block) {
                 cache.pools[pool].blocks.hold(block);
-                cache.pools[pool].blocks.touch(block, Segment::Protected);
+                cache.pools[pool].blocks.touch(block, segment);
             }
             self.tables.push(BlockTable { first, blocks, sink_block });
         }
         self.slot = hit.nodes.last().and_then(|&node| cache.tree[node].snapshot);
         if let Some(slot) = self.slot {
             cache.slots().hold(slot);
-            cache.slots().touch(slot, Segment::Protected);
+            cache.slots().touch(slot, segment);
         }
     }
 

@@ -2,9 +2,9 @@
 
 use super::Scheduler;
 use crate::ServiceClass::{Background, Foreground};
-use crate::cache::{Hit, common_prefix};
+use crate::cache::{Hit, Segment, common_prefix};
 use crate::sequence::{Arrival, Sequence};
-use crate::{BLOCK_TOKENS, TenantId};
+use crate::{BLOCK_TOKENS, ServiceClass, TenantId};
 
 /// Waiting for a leader, or cutting a chunk short, costs a step. It must save this many tokens.
 const MIN_SAVED_TOKENS: usize = BLOCK_TOKENS;
@@ -33,8 +33,8 @@ impl Scheduler {
         self.enqueue(sequence);
     }
 
-    /// Admits in queue order until a sequence does not fit. If smaller ones could pass that
-    /// sequence, it might starve.
+    /// Admits in queue order until a sequence does not fit, so that smaller ones do not starve it.
+    /// Only a tenant with nothing running may pass it.
     ///
     /// Each admission leaves a spare block for every running sequence. Otherwise the next of them
     /// to grow would preempt the newcomer, and its prefill would be computed for nothing.
@@ -45,27 +45,32 @@ impl Scheduler {
     }
 
     fn admit_next(&mut self) -> bool {
-        let Some(front) = self.front() else { return false };
-        let sequence = &self.parked[&front];
-        if self.is_yielding(sequence) {
-            return self.try_admit(front, self.running.len());
-        }
-        let is_foreground = sequence.class == Foreground;
-        if self.admit_over_background(front) || is_foreground && self.admit_by_share(front) {
+        let turn = self.waiting_turn();
+        if turn.is_some_and(|turn| self.admit_over_background(turn)) {
             return true;
         }
-        // A tenant with nothing running does not wait behind one that already has something.
-        let shut_out = self.waiting[Foreground].front_of_shut_out().filter(|&it| it != front);
-        shut_out.is_some_and(|it| self.admit_over_background(it) || self.admit_by_share(it))
+        let queue = &self.waiting[Foreground];
+        let Some(front) = queue.front() else {
+            let front = self.waiting[Background].front().filter(|_| !self.has_foreground_running());
+            return front.is_some_and(|front| self.try_admit(front, self.running.len()));
+        };
+        let front = Some(front).filter(|_| !(turn.is_some() && self.background.is_overdue()));
+        let shut_out = queue.front_of_shut_out().filter(|&it| Some(it) != front);
+        let mut claimants = front.into_iter().chain(shut_out);
+        claimants.any(|it| self.admit_over_background(it) || self.admit_by_share(it))
     }
 
-    /// The waiting sequence that is to be admitted next.
-    pub(super) fn front(&self) -> Option<Arrival> {
-        let may_run = |arrival: &Arrival| self.may_run(self.parked[arrival].tenant());
-        let turn = self.background.current().filter(|it| self.is_waiting(*it) && may_run(it));
-        let background =
-            self.waiting[Background].front().filter(|_| !self.has_foreground_running());
-        turn.or(self.waiting[Foreground].front()).or(background)
+    /// Whether a new sequence of this class would have to queue behind others.
+    pub(super) fn is_opposed(&self, class: ServiceClass) -> bool {
+        let yields = self.has_foreground_running() || self.waiting[Background].front().is_some();
+        self.waiting[Foreground].front().is_some()
+            || self.waiting_turn().is_some()
+            || class == Background && yields
+    }
+
+    fn waiting_turn(&self) -> Option<Arrival> {
+        let turn = self.background.current().filter(|&turn| self.is_waiting(turn))?;
+        self.may_run(self.parked[&turn].tenant()).then_some(turn)
     }
 
     pub(super) fn is_waiting(&self, arrival: Arrival) -> bool {
@@ -153,9 +158,10 @@ impl Scheduler {
     fn start(&mut self, arrival: Arrival, hit: &Hit) {
         let mut sequence = self.unpark(arrival);
         self.waiting[sequence.class].admit(&mut sequence, hit.tokens);
-        // A preempted sequence finds its own blocks, which count as neither a hit nor a
-        // branch point.
-        if !sequence.has_started() {
+        // A preempted sequence finds its own blocks, which count as neither a hit, a reuse
+        // nor a branch point.
+        let is_new = !sequence.has_started();
+        if is_new {
             sequence.prompt_charge.cached_tokens = Some(hit.tokens);
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;
             self.totals.cache_hit_tokens += hit.tokens as u64;
@@ -164,7 +170,8 @@ impl Scheduler {
                 sequence.snapshots.add_branch_point(hit.seen);
             }
         }
-        sequence.start_running(&mut self.cache, hit, self.planned_steps);
+        let segment = if is_new { Segment::Protected } else { Segment::Probationary };
+        sequence.start_running(&mut self.cache, hit, segment, self.planned_steps);
         self.running.insert(arrival, sequence);
     }
 }

@@ -19,7 +19,7 @@ use crate::snapshots::Snapshots;
 use crate::vision::VisionScheduler;
 use crate::{
     ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats, SeqId,
-    ServiceClass, Submission, TokenId, VisionConfig, VisionPlan,
+    Submission, TokenId, VisionConfig,
 };
 
 #[derive(Debug)]
@@ -116,8 +116,7 @@ impl Scheduler {
         self.submissions += 1;
         assert!(self.arrivals.insert(seq, arrival).is_none(), "{seq:?} was submitted twice");
         let Submission { tenant, share, class, .. } = submission;
-        let must_yield = class == ServiceClass::Background && self.has_foreground_running();
-        let is_unopposed = self.front().is_none() && !must_yield;
+        let is_unopposed = !self.is_opposed(class);
         self.waiting.set_share(tenant, share);
         self.cache.set_weight(tenant, share.weight);
         self.enqueue(Sequence::new(submission, arrival, limit, self.short_context, snapshots));
@@ -155,19 +154,6 @@ impl Scheduler {
             Some(_) => self.waiting[sequence.class].stop_running(&sequence),
             None => self.waiting[sequence.class].remove(&sequence),
         }
-    }
-
-    /// Plans the vision encoder's work before the next plan, which may use what this finishes.
-    pub fn plan_vision(&mut self) -> VisionPlan {
-        let (has_foreground, turn) = (self.has_foreground_running(), self.background.current());
-        let stepping = self.running.values_mut().filter_map(|sequence| {
-            let is_yielding =
-                sequence.class == ServiceClass::Background && turn != Some(sequence.arrival);
-            // The images of a sequence that sits out may be evicted.
-            sequence.encoded = 0;
-            (!(has_foreground && is_yielding)).then_some(sequence)
-        });
-        self.vision.plan(stepping, self.config.max_batch_tokens)
     }
 
     /// Plans the next step, or returns `None` if nothing can run before another commit, submission

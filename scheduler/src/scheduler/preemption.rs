@@ -1,6 +1,6 @@
 //! Preemption: which running sequences give their memory back, and for whose sake.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BinaryHeap};
 
 use super::Scheduler;
 use crate::cache::ReleasedBlocks;
@@ -96,6 +96,7 @@ impl Scheduler {
     pub(super) fn admit_by_share(&mut self, arrival: Arrival) -> bool {
         let Some(victims) = self.victims_by_share(&self.parked[&arrival]) else { return false };
         victims.into_iter().for_each(|victim| self.preempt(victim));
+        self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs.clear());
         self.try_admit(arrival, self.running.len())
     }
 
@@ -107,36 +108,43 @@ impl Scheduler {
         {
             return None;
         }
-        let foreground = || self.admitted().filter(|it| it.class == ServiceClass::Foreground);
-        let mut usage = BTreeMap::<TenantId, Usage>::new();
-        foreground().for_each(|it| usage.entry(it.tenant()).or_default().add(self.usage(it), 1.0));
-        let mut claim = usage.remove(&tenant).unwrap_or_default();
+        let mut tenants = BTreeMap::<TenantId, (Usage, BinaryHeap<_>)>::new();
+        for sequence in self.admitted().filter(|it| it.class == ServiceClass::Foreground) {
+            let (usage, order) = tenants.entry(sequence.tenant()).or_default();
+            usage.add(self.usage(sequence), 1.0);
+            order.push(self.preemption_order(sequence));
+        }
+        let (mut claim, _) = tenants.remove(&tenant).unwrap_or_default();
         claim.add(self.usage(claimant), 1.0);
-        let claimed = claim.share(queue.weight(tenant));
+        // The margin absorbs the rounding of the sums.
+        let claimed = claim.share(queue.weight(tenant)) * (1.0 - 1e-9);
 
         let (mut victims, mut released, mut needs) = (Vec::new(), ReleasedBlocks::default(), None);
+        let mut growing = self.running.len();
         loop {
-            let share = |(&tenant, usage): (&TenantId, &Usage)| usage.share(queue.weight(tenant));
-            let (&richest, _) = usage.iter().max_by(|&a, &b| share(a).total_cmp(&share(b)))?;
-            let own =
-                foreground().filter(|it| it.tenant() == richest && !victims.contains(&it.arrival));
-            let victim = own.max_by_key(|it| self.preemption_order(it))?;
-            let left = usage.get_mut(&richest).expect("it has a running sequence");
-            left.add(self.usage(victim), -1.0);
-            // The margin absorbs the rounding of the sums.
-            let stays_ahead = left.share(queue.weight(richest)) >= claimed * (1.0 - 1e-9);
-            if !self.may_preempt(claimant, victim, stays_ahead) {
-                return None;
-            }
+            let candidates = tenants.iter().filter_map(|(&tenant, (usage, order))| {
+                let (.., arrival) = order.peek()?;
+                let victim = self.running.get(arrival).unwrap_or_else(|| &self.parked[arrival]);
+                let (mut left, weight) = (*usage, queue.weight(tenant));
+                left.add(self.usage(victim), -1.0);
+                let stays_ahead = left.share(weight) >= claimed;
+                let candidate = (stays_ahead, usage.share(weight), victim, left);
+                self.may_preempt(claimant, victim, stays_ahead).then_some(candidate)
+            });
+            let (.., victim, left) = candidates
+                .max_by(|one, other| one.0.cmp(&other.0).then(one.1.total_cmp(&other.1)))?;
+            let (usage, order) = tenants.get_mut(&victim.tenant()).expect("it has a sequence");
+            *usage = left;
+            order.pop();
             victims.push(victim.arrival);
             victim.count_released(&self.cache, &mut released);
+            growing -= usize::from(self.running.contains_key(&victim.arrival));
 
             let needs = needs.get_or_insert_with(|| {
                 let hit = self.cache.look_up(claimant.namespace, claimant.skippable());
                 self.cache.needs(&hit, claimant.ahead().end)
             });
-            let preempted = victims.iter().filter(|it| self.running.contains_key(it)).count();
-            if self.cache.has_room_after(&released, needs, self.running.len() - preempted) {
+            if self.cache.has_room_after(&released, needs, growing) {
                 return Some(victims);
             }
         }

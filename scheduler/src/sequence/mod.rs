@@ -178,8 +178,14 @@ impl Sequence {
         MediaSpan::within(&self.media.spans, self.planned..self.planned.saturating_add(tokens))
     }
 
-    pub fn start_running(&mut self, cache: &mut CacheManager, hit: &Hit, step: u64) {
-        self.allocation = Allocation::new(cache, self.namespace, hit, self.ahead().end);
+    pub fn start_running(
+        &mut self,
+        cache: &mut CacheManager,
+        hit: &Hit,
+        segment: Segment,
+        step: u64,
+    ) {
+        self.allocation = Allocation::new(cache, self.namespace, hit, segment, self.ahead().end);
         (self.planned, self.encoded) = (hit.tokens, 0);
         (self.last_turn, self.admitted_len) = (step, self.len());
         self.last_needs.clear();

@@ -1,6 +1,6 @@
 //! Background work beside foreground work. Background sequences have small letters.
 
-use slabserve_scheduler::{Refusal, SchedulerConfig, ServiceClass, Share, Submission};
+use slabserve_scheduler::{Refusal, SchedulerConfig, ServiceClass, Share, Submission, TenantId};
 
 use crate::script::{Script, plain, request, roomy, text, with_blocks};
 
@@ -82,4 +82,48 @@ fn background_work_is_admitted_even_if_foreground_work_always_waits() {
     submit_all(&mut script, "ABCDEFGHa", 1, 100);
     script.steps(400);
     assert_eq!((&*script.ended(), script.reply('a').0.len()), ("ABC", 16));
+}
+
+#[test]
+fn a_background_prompt_that_does_not_fit_holds_up_no_foreground_request() {
+    let mut script = Script::new(with_blocks(200));
+    submit_all(&mut script, "A", 1600, 1500);
+    submit_all(&mut script, "a", 2000, 1);
+    for name in 'B'..='Z' {
+        script.send(submission(name, 2, 1));
+        assert!(script.steps(50)[0].contains(name), "{name}");
+    }
+}
+
+#[test]
+fn a_long_background_prompt_gives_way_when_its_turn_is_over() {
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 2, ..roomy() });
+    submit_all(&mut script, "A", 1, 5000);
+    submit_all(&mut script, "a", 20_000, 1);
+    script.steps(260);
+    submit_all(&mut script, "B", 1, 1);
+    assert_eq!(script.steps(100).iter().position(|line| line.contains('B')), Some(60));
+}
+
+#[test]
+fn a_background_prompt_that_is_always_preempted_ends_all_the_same() {
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 2, ..roomy() });
+    submit_all(&mut script, "A", 1, 9000);
+    submit_all(&mut script, "a", 1000, 1);
+    for name in (0x4e00..0x4e00 + 100).filter_map(char::from_u32) {
+        script.send(submission(name, 1, 40));
+    }
+    script.steps(2500);
+    assert!(script.ended().contains('a') && script.scheduler.stats().waiting > 0);
+}
+
+#[test]
+fn a_tenant_at_its_limit_denies_no_other_tenant_its_turn() {
+    let mut script = Script::new(roomy());
+    let share = Share { max_running: 1, ..Share::default() };
+    script.send(Submission { share, ..submission('A', 1, 5000) });
+    script.send(Submission { share, ..submission('a', 1, 1) });
+    script.send(Submission { tenant: TenantId(1), ..submission('b', 1, 1) });
+    script.steps(300);
+    assert_eq!(script.ended(), "b");
 }

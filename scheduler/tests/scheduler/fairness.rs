@@ -261,3 +261,14 @@ fn a_prompt_that_was_reused_outlasts_a_flood_of_one_off_prompts() {
     assert_eq!(cached_after_a_flood(3, 40 * 16, 0, Share::default()), 40 * 16);
     assert_eq!(cached_after_a_flood(1, 40 * 16, 0, Share::default()), 0);
 }
+
+#[test]
+fn a_tenant_that_cannot_be_preempted_does_not_shield_one_that_can() {
+    let mut script = Script::new(SchedulerConfig { max_num_seqs: 4, ..with_blocks(100) });
+    script.submit_as(2, 'L', 1400, 100).unwrap();
+    submit_all(&mut script, "ABC", 1, 500);
+    script.steps(5);
+    submit_all(&mut script, "a", 1, 1);
+    let line = script.steps(1).remove(0);
+    assert!(line.contains('L') && line.contains('a') && !line.contains('C'), "{line}");
+}

@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
-use slabserve_core::{Row, SampledToken, SamplerParams, SamplingInput, SeqId, TenantId};
+use slabserve_core::{Row, SampledToken, SamplerParams, SamplingInput, SeqId};
 use slabserve_scheduler::{End, Outcome};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::handle::NewRequest;
 use crate::request::{Failure, FinishReason, ImageInput, Logprobs, Token, TokenEvent};
 use crate::sampling_state::SamplingState;
-use crate::workers::{Prepared, SamplingWorkers};
+use crate::workers::{Owner, Prepared, SamplingWorkers};
 
 pub struct RequestState {
-    id: (TenantId, SeqId),
+    seq: SeqId,
+    owner: Owner,
     /// `None` while a worker has it.
     sampling: Option<SamplingState>,
     /// What has to wait for the worker.
@@ -46,7 +47,8 @@ impl RequestState {
     pub fn new(new: NewRequest, workers: &mut SamplingWorkers) -> Self {
         let NewRequest { seq, request, events, at } = new;
         let mut state = Self {
-            id: (request.tenant, seq),
+            seq,
+            owner: (request.tenant, request.class),
             sampling: None,
             held: Held::default(),
             images: request.images.clone(),
@@ -59,7 +61,7 @@ impl RequestState {
         };
         if SamplingState::is_expensive_to_start(&request) {
             let job = || Ok((SamplingState::new(request).prepare(), false));
-            workers.spawn(state.id.0, seq, Box::new(job));
+            workers.spawn(state.owner, seq, Box::new(job));
         } else {
             state.sampling = Some(SamplingState::new(request));
         }
@@ -120,7 +122,7 @@ impl RequestState {
         };
         self.held.token = Some(sampled.clone());
         let job = move || sampling.accept(&sampled).map(|stops| (sampling.prepare(), stops));
-        workers.spawn(self.id.0, self.id.1, Box::new(job));
+        workers.spawn(self.owner, self.seq, Box::new(job));
         (Outcome::Paused(token), None)
     }
 

@@ -14,7 +14,7 @@ use slabserve_scheduler::{
 use crate::device::Device;
 use crate::workload::{Reply, Rng, Workload, pick, random_config, sample};
 
-const HISTORIES: u64 = 1_000;
+const HISTORIES: u64 = 1_500;
 
 /// The cases that the histories must cover between them for the test to mean anything.
 const CASES: [&str; 33] = [

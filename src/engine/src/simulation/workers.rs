@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use rand::RngExt;
-use slabserve_core::{SeqId, TenantId};
+use slabserve_core::SeqId;
 
 use super::workload::{Rng, pick};
-use crate::workers::{Job, Prepared, WorkerPool};
+use crate::workers::{Job, Owner, Prepared, WorkerPool};
 
 pub struct FakePool {
     rng: Rng,
@@ -24,12 +24,12 @@ impl FakePool {
 }
 
 impl WorkerPool for FakePool {
-    fn spawn(&mut self, _: TenantId, seq: SeqId, job: Job) {
+    fn spawn(&mut self, _: Owner, seq: SeqId, job: Job) {
         self.jobs.push((seq, job));
     }
 
     /// Half of the jobs have already begun, and finish all the same.
-    fn cancel(&mut self, _: TenantId, seq: SeqId) {
+    fn cancel(&mut self, _: Owner, seq: SeqId) {
         self.jobs.retain(|(other, _)| *other != seq || seq.0.is_multiple_of(2));
     }
 

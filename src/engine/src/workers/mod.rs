@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use slabserve_core::{SeqId, TenantId};
+use slabserve_scheduler::ServiceClass;
 pub use threads::ThreadPool;
 
 use crate::request::Failure;
@@ -21,14 +22,16 @@ const MAX_ALLOWANCE: Duration = Duration::from_millis(50);
 
 /// A sampling state with its next input ready, and whether its reply is complete.
 pub type Prepared = Result<(SamplingState, bool), Failure>;
+/// A tenant's background work is counted apart, so that it never delays the tenant's other work.
+pub type Owner = (TenantId, ServiceClass);
 pub type Job = Box<dyn FnOnce() -> Prepared + Send>;
 
 /// Runs jobs. The simulation has a pool of its own, with a clock of its own.
 pub trait WorkerPool {
-    fn spawn(&mut self, tenant: TenantId, seq: SeqId, job: Job);
+    fn spawn(&mut self, owner: Owner, seq: SeqId, job: Job);
 
     /// Drops the job if it has not begun.
-    fn cancel(&mut self, tenant: TenantId, seq: SeqId);
+    fn cancel(&mut self, owner: Owner, seq: SeqId);
 
     fn receive(&mut self, timeout: Duration) -> Option<(SeqId, Prepared)>;
 
@@ -37,10 +40,10 @@ pub trait WorkerPool {
 
 pub struct SamplingWorkers {
     pool: Box<dyn WorkerPool>,
-    pending: HashMap<SeqId, TenantId>,
+    pending: HashMap<SeqId, Owner>,
     finished: BTreeMap<SeqId, Prepared>,
     /// How long steps may wait for each tenant, and when that was last counted.
-    allowances: HashMap<TenantId, (Duration, Instant)>,
+    allowances: HashMap<Owner, (Duration, Instant)>,
 }
 
 impl SamplingWorkers {
@@ -50,45 +53,44 @@ impl SamplingWorkers {
     }
 
     /// A sequence has at most one job at a time.
-    pub fn spawn(&mut self, tenant: TenantId, seq: SeqId, job: Job) {
-        self.pending.insert(seq, tenant);
-        self.pool.spawn(tenant, seq, job);
+    pub fn spawn(&mut self, owner: Owner, seq: SeqId, job: Job) {
+        self.pending.insert(seq, owner);
+        self.pool.spawn(owner, seq, job);
     }
 
     pub fn cancel(&mut self, seq: SeqId) {
         self.finished.remove(&seq);
-        if let Some(tenant) = self.pending.remove(&seq) {
-            self.pool.cancel(tenant, seq);
+        if let Some(owner) = self.pending.remove(&seq) {
+            self.pool.cancel(owner, seq);
         }
     }
 
     /// Waits for these sequences' jobs, but for no tenant longer than its allowance.
     pub fn wait_for(&mut self, seqs: &HashSet<SeqId>) {
         let began = self.pool.now();
-        let mut unfinished = HashMap::<TenantId, usize>::new();
-        for tenant in seqs.iter().filter_map(|seq| self.pending.get(seq)) {
-            *unfinished.entry(*tenant).or_default() += 1;
+        let mut unfinished = HashMap::<Owner, usize>::new();
+        for owner in seqs.iter().filter_map(|seq| self.pending.get(seq)) {
+            *unfinished.entry(*owner).or_default() += 1;
         }
-        for &tenant in unfinished.keys() {
-            let (left, counted_at) =
-                self.allowances.entry(tenant).or_insert((MAX_ALLOWANCE, began));
+        for &owner in unfinished.keys() {
+            let (left, counted_at) = self.allowances.entry(owner).or_insert((MAX_ALLOWANCE, began));
             *left = MAX_ALLOWANCE.min(*left + (began - *counted_at) / WAIT_PARTS);
             *counted_at = began;
         }
         loop {
             let waited = self.pool.now() - began;
-            unfinished.retain(|tenant, jobs| {
-                let (left, _) = self.allowances.get_mut(tenant).expect("it was just counted");
+            unfinished.retain(|owner, jobs| {
+                let (left, _) = self.allowances.get_mut(owner).expect("it was just counted");
                 let keeps_waiting = *jobs > 0 && waited < *left;
                 if !keeps_waiting {
                     *left = left.saturating_sub(waited);
                 }
                 keeps_waiting
             });
-            let left = unfinished.keys().map(|tenant| self.allowances[tenant].0).min();
+            let left = unfinished.keys().map(|owner| self.allowances[owner].0).min();
             let Some(left) = left else { return };
-            if let Some((seq, tenant)) = self.receive(left - waited)
-                && let Some(jobs) = unfinished.get_mut(&tenant).filter(|_| seqs.contains(&seq))
+            if let Some((seq, owner)) = self.receive(left - waited)
+                && let Some(jobs) = unfinished.get_mut(&owner).filter(|_| seqs.contains(&seq))
             {
                 *jobs -= 1;
             }
@@ -113,10 +115,10 @@ impl SamplingWorkers {
     }
 
     /// Returns `None` after a timeout, and for the job of a sequence that was cancelled.
-    fn receive(&mut self, timeout: Duration) -> Option<(SeqId, TenantId)> {
+    fn receive(&mut self, timeout: Duration) -> Option<(SeqId, Owner)> {
         let (seq, prepared) = self.pool.receive(timeout)?;
-        let tenant = self.pending.remove(&seq)?;
+        let owner = self.pending.remove(&seq)?;
         self.finished.insert(seq, prepared);
-        Some((seq, tenant))
+        Some((seq, owner))
     }
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use slabserve_core::{SeqId, TenantId};
+use slabserve_core::SeqId;
 
-use super::{Job, Prepared, WorkerPool};
+use super::{Job, Owner, Prepared, WorkerPool};
 use crate::request::Failure;
 
 const MAX_THREADS: usize = 8;
@@ -26,13 +26,13 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    tenants: HashMap<TenantId, TenantJobs>,
+    owners: HashMap<Owner, OwnerJobs>,
     turns: u64,
     is_closed: bool,
 }
 
 #[derive(Default)]
-struct TenantJobs {
+struct OwnerJobs {
     waiting: VecDeque<(SeqId, Job)>,
     running: usize,
     last_turn: u64,
@@ -54,13 +54,13 @@ impl ThreadPool {
 }
 
 impl WorkerPool for ThreadPool {
-    fn spawn(&mut self, tenant: TenantId, seq: SeqId, job: Job) {
-        self.shared.lock().tenants.entry(tenant).or_default().waiting.push_back((seq, job));
+    fn spawn(&mut self, owner: Owner, seq: SeqId, job: Job) {
+        self.shared.lock().owners.entry(owner).or_default().waiting.push_back((seq, job));
         self.shared.changed.notify_one();
     }
 
-    fn cancel(&mut self, tenant: TenantId, seq: SeqId) {
-        if let Some(jobs) = self.shared.lock().tenants.get_mut(&tenant) {
+    fn cancel(&mut self, owner: Owner, seq: SeqId) {
+        if let Some(jobs) = self.shared.lock().owners.get_mut(&owner) {
             jobs.waiting.retain(|(other, _)| *other != seq);
         }
     }
@@ -82,10 +82,10 @@ impl Drop for ThreadPool {
 }
 
 impl Shared {
-    fn work(&self, max_per_tenant: usize, results: &mpsc::Sender<(SeqId, Prepared)>) {
+    fn work(&self, max_per_owner: usize, results: &mpsc::Sender<(SeqId, Prepared)>) {
         let mut queue = self.lock();
         while !queue.is_closed {
-            let Some((tenant, seq, job)) = queue.pop(max_per_tenant) else {
+            let Some((owner, seq, job)) = queue.pop(max_per_owner) else {
                 queue = self.changed.wait(queue).expect("nothing panics under this lock");
                 continue;
             };
@@ -93,10 +93,10 @@ impl Shared {
             let panicked = |_| Err(Failure::Internal("a logits processor panicked".into()));
             _ = results.send((seq, catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked)));
             queue = self.lock();
-            queue.tenants.get_mut(&tenant).expect("the tenant has a running job").running -= 1;
-            queue.tenants.retain(|_, jobs| jobs.running + jobs.waiting.len() > 0);
+            queue.owners.get_mut(&owner).expect("the tenant has a running job").running -= 1;
+            queue.owners.retain(|_, jobs| jobs.running + jobs.waiting.len() > 0);
             // This thread may take another tenant's job, and leave this tenant's next for another.
-            if queue.tenants.len() > 1 {
+            if queue.owners.len() > 1 {
                 self.changed.notify_one();
             }
         }
@@ -109,18 +109,20 @@ impl Shared {
 
 impl Queue {
     /// Takes the next job of the tenant whose turn lies furthest back.
-    fn pop(&mut self, max_per_tenant: usize) -> Option<(TenantId, SeqId, Job)> {
-        let may_run = |jobs: &TenantJobs| !jobs.waiting.is_empty() && jobs.running < max_per_tenant;
-        let tenants = self.tenants.iter_mut().filter(|(_, jobs)| may_run(jobs));
-        let (&tenant, jobs) = tenants.min_by_key(|(_, jobs)| jobs.last_turn)?;
+    fn pop(&mut self, max_per_owner: usize) -> Option<(Owner, SeqId, Job)> {
+        let may_run = |jobs: &OwnerJobs| !jobs.waiting.is_empty() && jobs.running < max_per_owner;
+        let owners = self.owners.iter_mut().filter(|(_, jobs)| may_run(jobs));
+        let (&owner, jobs) = owners.min_by_key(|(_, jobs)| jobs.last_turn)?;
         self.turns += 1;
         (jobs.running, jobs.last_turn) = (jobs.running + 1, self.turns);
-        jobs.waiting.pop_front().map(|(seq, job)| (tenant, seq, job))
+        jobs.waiting.pop_front().map(|(seq, job)| (owner, seq, job))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use slabserve_core::TenantId;
+
     use super::*;
 
     const FOREVER: Duration = Duration::from_secs(600);
@@ -137,9 +139,13 @@ mod tests {
             let (release, released) = mpsc::channel::<()>();
             releases.push(release);
             let job = move || Err(Failure::Internal(format!("{:?}", released.recv())));
-            pool.spawn(TenantId(1), SeqId(seq), Box::new(job));
+            pool.spawn((TenantId(1), Default::default()), SeqId(seq), Box::new(job));
         }
-        pool.spawn(TenantId(2), SeqId(0), Box::new(|| Err(Failure::Internal("done".into()))));
+        pool.spawn(
+            (TenantId(2), Default::default()),
+            SeqId(0),
+            Box::new(|| Err(Failure::Internal("done".into()))),
+        );
         assert_eq!(failure(&mut pool), (0, "done".into()));
     }
 
@@ -147,7 +153,11 @@ mod tests {
     fn a_job_that_panics_fails_alone() {
         let mut pool = ThreadPool::new().unwrap();
         for seq in 0..2 * MAX_THREADS as u64 {
-            pool.spawn(TenantId(0), SeqId(seq), Box::new(|| panic!("a fault in a grammar")));
+            pool.spawn(
+                (TenantId(0), Default::default()),
+                SeqId(seq),
+                Box::new(|| panic!("a fault in a grammar")),
+            );
             assert_eq!(failure(&mut pool), (seq, "a logits processor panicked".into()));
         }
     }
