@@ -87,7 +87,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", default_value = "600")]
     pub queue_seconds: NonZeroU64,
 
-    /// Most freed memory that MLX keeps for reuse [default: 32MiB on a CPU, 2GiB on a GPU]
+    /// Most freed memory that MLX keeps for reuse [default: 0 on a CPU (32MiB in a GPU build), 2GiB on a GPU]
     #[arg(long, value_name = "SIZE")]
     pub mlx_cache_limit: Option<ByteSize>,
 

@@ -197,8 +197,8 @@ impl RequestState {
     /// Only the first call sends.
     pub fn send_start(&mut self, cached_tokens: usize) {
         if !std::mem::replace(&mut self.started, true) && !self.has_failed() {
-            let scores = self.prompt_logprobs.take().unwrap_or_default();
-            self.send(TokenEvent::Started { cached_tokens, scores });
+            let prompt_logprobs = self.prompt_logprobs.take().unwrap_or_default();
+            self.send(TokenEvent::Started { cached_tokens, prompt_logprobs });
         }
     }
 

@@ -53,7 +53,7 @@ pub enum TokenEvent {
         /// How many of the prompt's tokens came from the prefix cache.
         cached_tokens: usize,
         /// Logprobs for each token of the prompt but the first, under [`Request::prompt_logprobs`].
-        scores: Vec<Logprobs>,
+        prompt_logprobs: Vec<Logprobs>,
     },
     /// A stop token is sent too, followed by `Finished(Stop)`.
     Token(Token),

@@ -18,9 +18,9 @@ impl Reply {
     pub fn push(&mut self, event: TokenEvent) {
         assert!(self.end.is_none(), "{event:?} follows the end");
         match event {
-            TokenEvent::Started { scores, .. } => {
+            TokenEvent::Started { prompt_logprobs, .. } => {
                 assert!(self.tokens.is_empty() && self.prompt_logprobs.is_empty());
-                self.prompt_logprobs = scores;
+                self.prompt_logprobs = prompt_logprobs;
             }
             TokenEvent::Token(token) => self.tokens.push(token),
             TokenEvent::Finished(reason) => self.end = Some(Ok(reason)),
@@ -50,8 +50,9 @@ fn generate(
             let params = SamplerParams { forced_token, top_logprobs: 1, ..Default::default() };
             model::sample(hidden, &SamplingInput { params, ..Default::default() }).map(logprobs)
         };
-        let scores: Option<_> = hidden.iter().zip(&request.prompt[1..]).map(score).collect();
-        reply.prompt_logprobs = scores.ok_or_else(not_finite)?;
+        let prompt_logprobs: Option<_> =
+            hidden.iter().zip(&request.prompt[1..]).map(score).collect();
+        reply.prompt_logprobs = prompt_logprobs.ok_or_else(not_finite)?;
     }
     let stop_tokens =
         request.stop_tokens.iter().copied().filter(|&id| id != PAST_THE_LOGITS).collect();

@@ -47,9 +47,13 @@ impl OutputProcessor {
     }
 
     /// Returns the echo, if one was asked for.
-    pub fn start(&mut self, cached_tokens: usize, scores: Vec<Logprobs>) -> Option<Output> {
+    pub fn start(
+        &mut self,
+        cached_tokens: usize,
+        prompt_logprobs: Vec<Logprobs>,
+    ) -> Option<Output> {
         self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
-        let echo = echo(self.model.tokenizer.vocabulary(), self.to_echo.take()?, scores);
+        let echo = echo(self.model.tokenizer.vocabulary(), self.to_echo.take()?, prompt_logprobs);
         self.decoded_chars = echo.text.chars().count();
         Some(Output { echo: Some(echo.into()), ..Output::default() })
     }

@@ -103,9 +103,9 @@ impl OpenReply {
     /// open.
     async fn advance(mut self) -> (Vec<Event>, Option<Self>) {
         let token = match self.request_guard.guard(self.tokens.next()).await {
-            Ok(Some(TokenEvent::Started { cached_tokens, scores })) => {
+            Ok(Some(TokenEvent::Started { cached_tokens, prompt_logprobs })) => {
                 self.started_at = Instant::now();
-                let echo = self.output_processor.start(cached_tokens, scores);
+                let echo = self.output_processor.start(cached_tokens, prompt_logprobs);
                 let usage = self.output_processor.usage();
                 self.meter().started(usage);
                 let echo = echo.map(|echo| Event::Output(echo, usage));

@@ -83,8 +83,8 @@ impl ScriptedEngine {
         let (events, receiver) = mpsc::unbounded_channel();
         let cached_tokens = *self.cached_tokens.lock().unwrap();
         let scored = request.prompt[1..].iter().filter(|_| request.prompt_logprobs);
-        let scores = scored.filter_map(|&id| logprobs(&request, id)).collect();
-        events.send(TokenEvent::Started { cached_tokens, scores }).unwrap();
+        let prompt_logprobs = scored.filter_map(|&id| logprobs(&request, id)).collect();
+        events.send(TokenEvent::Started { cached_tokens, prompt_logprobs }).unwrap();
         self.play(&request).into_iter().for_each(|event| events.send(event).unwrap());
         self.submissions.send_modify(|all| all.push(Submission { request, events }));
         UnboundedReceiverStream::new(receiver).boxed()

@@ -24,13 +24,19 @@ pub fn spell_out(
     }
 }
 
-/// `scores` are those of all tokens but the first, or none.
-pub fn echo(vocabulary: &Vocabulary, token_ids: Vec<TokenId>, scores: Vec<Logprobs>) -> Echo {
+/// `prompt_logprobs` are those of all tokens but the first, or none.
+pub fn echo(
+    vocabulary: &Vocabulary,
+    token_ids: Vec<TokenId>,
+    prompt_logprobs: Vec<Logprobs>,
+) -> Echo {
     let mut detokenizer = Detokenizer::new(vocabulary, Start::NewText);
-    let mut scores = [None].into_iter().chain(scores.into_iter().map(Some));
+    let mut prompt_logprobs = [None].into_iter().chain(prompt_logprobs.into_iter().map(Some));
     let (mut text, mut chars, mut logprobs) = (String::new(), 0, Vec::new());
     for (at, &id) in token_ids.iter().enumerate() {
-        logprobs.extend(scores.next().flatten().map(|it| spell_out(vocabulary, id, it, chars)));
+        logprobs.extend(
+            prompt_logprobs.next().flatten().map(|it| spell_out(vocabulary, id, it, chars)),
+        );
         // A leading BOS is the tokenizer's, not the caller's.
         if at > 0 || !vocabulary.is_bos(id) {
             let decoded = detokenizer.push(vocabulary.bytes(id));
