@@ -68,7 +68,7 @@ impl StopMatcher {
             return Some(known);
         }
         self.stops.iter().find(|stop| stop.contains(token))?;
-        let stand_in = STAND_INS.into_iter().nth(self.special_tokens.len())?;
+        let stand_in = STAND_INS.nth(self.special_tokens.len())?;
         for stop in &mut self.with_stand_ins {
             *stop = stop.replace(token, &stand_in.to_string());
         }

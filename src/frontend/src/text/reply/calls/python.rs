@@ -53,7 +53,7 @@ impl Literal {
         match letter {
             _ if letter.is_whitespace() && !self.keeps_whitespace => {}
             _ if letter.is_whitespace() && !self.comma.is_empty() => self.comma.push(letter),
-            ',' => json.extend(std::mem::replace(&mut self.comma, letter.into()).chars()),
+            ',' => json.push_str(&std::mem::replace(&mut self.comma, letter.into())),
             ')' | ']' | '}' => {
                 self.depth = self.depth.saturating_sub(1);
                 self.comma.clear();
