@@ -34,11 +34,15 @@ async fn json_logs_have_request_ids_and_no_text() {
     let log = daemon.process.ended().await.stderr;
     assert!(!log.contains("private") && !log.contains("words"), "{log}");
     let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let ends: Vec<_> = lines.filter(|line| line["message"] == "request ended").collect();
+    let saying =
+        |message: &str| Vec::from_iter(lines.clone().filter(|it| it["message"] == message));
+    let (ends, refusals) = (saying("request ended"), saying("request refused"));
     let summary =
         |at: usize| ["request_id", "outcome", "completion_tokens"].map(|it| ends[at][it].clone());
     assert_eq!(summary(0), [json!("abc-1"), json!("completed"), json!(3)]);
-    assert_eq!([&ends[1]["request_id"], &ends[2]["outcome"]], [&*invented, "invalid"]);
+    assert_eq!(ends.len(), 2, "{log}");
+    assert_eq!(ends[1]["request_id"], invented);
+    assert_eq!(refusals.last().unwrap()["status"], "400");
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::HeaderMap;
 use axum::middleware::Next;
 use axum::response::Response;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use tonic::Status;
 
 use super::MAX_SMALL_MESSAGE;
@@ -85,7 +85,8 @@ async fn run_small(caller: &Caller, request: Request, next: Next) -> Result<Resp
 
 async fn read(body: Body, max_body: usize, arrival: &mut Arrival) -> Result<Vec<u8>, Status> {
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(chunk) = chunks.next().await {
+    let too_slow = |failure: Failure| Status::deadline_exceeded(failure.to_string());
+    while let Some(chunk) = arrival.next_chunk(&mut chunks, bytes.len()).await.map_err(too_slow)? {
         bytes.extend_from_slice(&chunk.map_err(|error| Status::from_error(error.into()))?);
         let Some(&[_, length @ ..]) = bytes.first_chunk::<PREFIX_BYTES>() else { continue };
         let length = (u32::from_be_bytes(length) as usize).max(bytes.len() - PREFIX_BYTES);

@@ -27,6 +27,12 @@ pub enum Change {
     Closed(Block),
 }
 
+impl Change {
+    pub fn into_closed(self) -> Option<Block> {
+        if let Self::Closed(block) = self { Some(block) } else { None }
+    }
+}
+
 #[derive(Default)]
 pub struct Blocks {
     open: Option<Block>,
@@ -35,14 +41,6 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn of_whole(output: Output) -> Vec<Block> {
-        let mut blocks = Self::default();
-        let changes = blocks.push(output).into_iter().chain(blocks.close());
-        changes
-            .filter_map(|it| if let Change::Closed(block) = it { Some(block) } else { None })
-            .collect()
-    }
-
     pub fn push(&mut self, output: Output) -> Vec<Change> {
         // One token may end a call and go on with text, so the open call comes first.
         let mut calls = output.calls.into_iter().peekable();

@@ -9,8 +9,8 @@ use super::error::{ApiError, ErrorBody};
 use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
-use crate::request::{Completion, Ending, Failure, Output, Usage};
-use crate::service::{Caller, Service};
+use crate::request::{Ending, Failure, Output, Usage};
+use crate::service::{Caller, Reply, Service};
 
 /// One API's request and response format. A value holds the state of one response, from
 /// [`read`](Self::read) until it has been sent.
@@ -37,8 +37,14 @@ pub trait Dialect: Sized + Send + 'static {
         Ok(Self::read(body, service)?)
     }
 
+    /// Runs once the engine has the request, so never for one that is refused.
+    fn accepted(&mut self) {}
+
     /// Builds the non-streaming response.
-    fn whole(self, replies: Vec<Completion>) -> Self::Whole;
+    fn whole(
+        self,
+        replies: Vec<Reply>,
+    ) -> impl Future<Output = Result<Self::Whole, Failure>> + Send;
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame>;
 

@@ -63,7 +63,7 @@ impl Job {
     pub fn of_chat(body: &JsonBody, chat: Chat, ignored: IgnoredTools) -> Result<Self, Failure> {
         let mut job =
             Self { ignored_tools: ignored, ..Self::read(body, vec![Prompt::Chat(chat)])? };
-        let budget = body.parse::<ThinkingFields>()?.budget();
+        let budget = body.parse::<ThinkingFields>()?.budget()?;
         job.options.reasoning_budget = budget.or(job.options.reasoning_budget);
         Ok(job)
     }

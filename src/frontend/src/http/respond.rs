@@ -3,7 +3,6 @@
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 
 use super::Shared;
@@ -33,7 +32,7 @@ async fn answer<D: Dialect>(
     let (models, reader) = (shared.models.clone(), caller.clone());
     let read = body.read(models, move |body, it| Ok(D::read_for(&reader, &shared, body, it)));
     let (service, read) = read.await?;
-    let (job, dialect) = read?;
+    let (job, mut dialect) = read?;
     let Job { mut prompts, options, names, delivery, ignored_tools } = job;
     let replies = match D::HAS_CHOICES {
         true => service.generate_all(&caller, prompts, &options).await,
@@ -45,11 +44,9 @@ async fn answer<D: Dialect>(
     drop(options);
     let refusal = |failure: Failure| names.translate(failure);
     let replies = replies.map_err(refusal)?;
+    dialect.accepted();
     let response = match delivery {
-        Delivery::Whole => {
-            let completed = try_join_all(replies.into_iter().map(Reply::complete)).await;
-            Json(dialect.whole(completed.map_err(refusal)?)).into_response()
-        }
+        Delivery::Whole => Json(dialect.whole(replies).await.map_err(refusal)?).into_response(),
         Delivery::Streamed { ping } => sse::response(frames(dialect, replies, names), ping),
     };
     Ok((ignored_tools.headers(), response).into_response())

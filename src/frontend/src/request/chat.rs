@@ -114,17 +114,35 @@ impl Chat {
         self.attachments().next().is_some()
     }
 
-    /// The approximate size of the chat's text.
+    /// The approximate size of all the text that a template is given.
     pub fn bytes(&self) -> usize {
+        let optional = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+        let of_call = |it: &ToolCall| it.id.len() + it.name.len() + it.arguments.len();
         let of_message = |it: &Message| {
-            let arguments: usize = it.tool_calls.iter().map(|call| call.arguments.len()).sum();
-            it.content.len() + it.reasoning.as_ref().map_or(0, String::len) + arguments
+            let others = [&it.name, &it.reasoning, &it.tool_call_id].map(optional);
+            it.tool_calls.iter().map(of_call).chain(others).sum::<usize>() + it.content.len()
         };
         let of_tool = |it: &Tool| {
-            let schema = it.parameters.as_ref().map_or(0, |schema| schema.to_string().len());
-            it.description.as_ref().map_or(0, String::len) + schema
+            it.name.len() + optional(&it.description) + it.parameters.as_ref().map_or(0, json_bytes)
         };
-        self.messages.iter().map(of_message).chain(self.tools.iter().map(of_tool)).sum()
+        let variables =
+            self.template_variables.iter().map(|(name, it)| name.len() + json_bytes(it));
+        let choice = if let ToolChoice::Named(name) = &self.tool_choice { name.len() } else { 0 };
+        let (messages, tools) =
+            (self.messages.iter().map(of_message), self.tools.iter().map(of_tool));
+        messages.chain(tools).chain(variables).sum::<usize>() + choice
+    }
+}
+
+/// About the length of `value` as JSON. It is not written out, because it may be huge.
+fn json_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len() + 2,
+        Value::Array(items) => items.iter().map(|it| json_bytes(it) + 1).sum(),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, it)| name.len() + json_bytes(it) + 4).sum()
+        }
+        scalar => scalar.to_string().len(),
     }
 }
 
@@ -176,6 +194,41 @@ impl Role {
                 format!("messages[{index}].role"),
                 format!("must be system, developer, user, assistant or tool, not {name:?}"),
             )),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_string_counts_towards_a_chats_size() {
+        let places: [fn(&mut Chat, String); 14] = [
+            |chat, text| chat.messages[0].content = text,
+            |chat, text| chat.messages[0].name = Some(text),
+            |chat, text| chat.messages[0].reasoning = Some(text),
+            |chat, text| chat.messages[0].tool_call_id = Some(text),
+            |chat, text| chat.messages[0].tool_calls[0].id = text,
+            |chat, text| chat.messages[0].tool_calls[0].name = text,
+            |chat, text| chat.messages[0].tool_calls[0].arguments = text,
+            |chat, text| chat.tools[0].name = text,
+            |chat, text| chat.tools[0].description = Some(text),
+            |chat, text| chat.tools[0].parameters = Some(json!({"title": text})),
+            |chat, text| chat.tool_choice = ToolChoice::Named(text),
+            |chat, text| _ = chat.template_variables.insert(text, Value::Null),
+            |chat, text| _ = chat.template_variables.insert("a".into(), json!([{"b": text}])),
+            |chat, text| _ = chat.template_variables.insert("a".into(), json!({text: 1})),
+        ];
+        for (index, put) in places.into_iter().enumerate() {
+            let tool_calls = vec![ToolCall::default()];
+            let mut chat = Chat::from(vec![Message { tool_calls, ..Message::new(Role::User, "") }]);
+            let name = String::new();
+            chat.tools.push(Tool { name, description: None, parameters: None, strict: false });
+            put(&mut chat, "x".repeat(1000));
+            assert!((1000..1020).contains(&chat.bytes()), "{index}: {}", chat.bytes());
         }
     }
 }

@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use dashmap::DashMap;
 
+use super::KeyScope;
 use crate::request::{Request, TenantId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Activity {
     /// An id that increases with each new reply.
     pub id: u64,
-    tenant: TenantId,
+    scope: KeyScope,
     pub prompt_tokens: usize,
     pub max_tokens: usize,
     pub completion_tokens: usize,
@@ -30,23 +31,22 @@ pub struct ActiveRequestGuard {
 }
 
 impl ActiveRequests {
-    pub fn list(&self, request: &Request) -> ActiveRequestGuard {
-        let (tenant, prompt_tokens, max_tokens) =
-            (request.tenant, request.prompt.len(), request.max_tokens);
+    pub fn list(&self, scope: KeyScope, request: &Request) -> ActiveRequestGuard {
+        let (prompt_tokens, max_tokens) = (request.prompt.len(), request.max_tokens);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.open
-            .insert(id, Activity { id, tenant, prompt_tokens, max_tokens, completion_tokens: 0 });
+            .insert(id, Activity { id, scope, prompt_tokens, max_tokens, completion_tokens: 0 });
         ActiveRequestGuard { open: self.open.clone(), id }
     }
 
     /// The number of the tenant's open replies, and of everyone's.
     pub fn count(&self, tenant: TenantId) -> (usize, usize) {
-        (self.open.iter().filter(|it| it.tenant == tenant).count(), self.open.len())
+        (self.open.iter().filter(|it| it.scope.tenant == tenant).count(), self.open.len())
     }
 
-    pub fn oldest_first(&self, tenant: TenantId) -> Vec<Activity> {
+    pub fn oldest_first(&self, scope: KeyScope) -> Vec<Activity> {
         let mut all: Vec<_> =
-            self.open.iter().map(|entry| *entry).filter(|it| it.tenant == tenant).collect();
+            self.open.iter().map(|entry| *entry).filter(|it| it.scope == scope).collect();
         all.sort_unstable_by_key(|activity| activity.id);
         all
     }

@@ -88,7 +88,8 @@ impl Service {
             Failure::Unavailable(why)
         })??;
         let (requests, output_processors): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
-        let listings: Vec<_> = requests.iter().map(|it| self.active_requests.list(it)).collect();
+        let listings: Vec<_> =
+            requests.iter().map(|it| self.active_requests.list(caller.key_scope(), it)).collect();
         let streams = self.engine.submit_all(requests).await?;
         let parts = streams.into_iter().zip(output_processors).zip(listings);
         Ok(parts

@@ -60,7 +60,7 @@ pub struct Service {
     /// Replaced by the registry's lifecycle when the model is registered.
     lifecycle: Lifecycle,
     active_requests: ActiveRequests,
-    /// How long a reply may go unread.
+    /// How long a reply may go unread, and how far a body may fall behind.
     reader_timeout: Option<Duration>,
 }
 
@@ -145,7 +145,7 @@ impl Service {
 
     /// The caller's own replies that are running or waiting, oldest first.
     pub fn activity(&self, caller: &Caller) -> Vec<Activity> {
-        self.active_requests.oldest_first(caller.tenant.id)
+        self.active_requests.oldest_first(caller.key_scope())
     }
 
     pub fn text(&self) -> &ModelText {

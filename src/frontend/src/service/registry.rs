@@ -28,7 +28,9 @@ impl ModelRegistry {
 
     /// Admits a call before its body is read. The body is known to have at least `bytes`.
     pub fn admit(&self, caller: Caller, bytes: usize) -> Result<Arrival, Failure> {
-        self.admissions.admit(caller, bytes, self.loaded()?.limits())
+        let service = self.loaded()?;
+        let arrival = self.admissions.admit(caller, bytes, service.limits())?;
+        Ok(arrival.with_timeout(service.reader_timeout))
     }
 
     /// Returns the model that this one replaces. Its open requests go on, and a drain waits for them.

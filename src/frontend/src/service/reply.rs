@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::task::unconstrained;
@@ -64,12 +65,26 @@ impl Reply {
     }
 
     /// Waits for the whole reply.
-    pub async fn complete(mut self) -> Result<Completion, Failure> {
+    pub async fn complete(self) -> Result<Completion, Failure> {
         let mut output = Output::default();
+        let ending = self.for_each_output(|next| output.append(next)).await?;
+        Ok(Completion { output, ending })
+    }
+
+    /// Waits for all of `replies`, or for the first that fails.
+    pub async fn complete_all(replies: Vec<Self>) -> Result<Vec<Completion>, Failure> {
+        try_join_all(replies.into_iter().map(Self::complete)).await
+    }
+
+    /// Waits for the whole reply. Unlike a [`Completion`], this keeps the order of text and calls.
+    pub async fn for_each_output(
+        mut self,
+        mut take: impl FnMut(Output),
+    ) -> Result<Ending, Failure> {
         loop {
             match self.next().await.expect("a reply ends with Finished or Failed") {
-                Event::Output(next, _) => output.append(next),
-                Event::Finished(ending) => return Ok(Completion { output, ending }),
+                Event::Output(output, _) => take(output),
+                Event::Finished(ending) => return Ok(ending),
                 Event::Failed(failure) => return Err(failure),
             }
         }

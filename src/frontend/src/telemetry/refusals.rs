@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 
+use crate::request::Failure;
+
 /// Each tenant and status gets this many lines in a window, and then one that counts the rest.
 const LINES_PER_WINDOW: usize = 10;
 const WINDOW: Duration = Duration::from_secs(5);
@@ -34,14 +36,30 @@ struct Window {
 
 impl Refusal {
     pub fn new(status: String, message: &str) -> Self {
-        Self { status, reason: message[..message.floor_char_boundary(MAX_REASON_BYTES)].into() }
+        Self { status, reason: shortened(message) }
     }
 
-    /// Keeps only the field that `message` starts with, because the rest may quote a prompt.
     pub fn invalid(status: String, message: &str) -> Self {
-        let mut words = message.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-        Self::new(status, &format!("invalid {}", words.next().unwrap_or_default()))
+        Self { status, reason: only_the_field(message) }
     }
+}
+
+/// What a log line may say of `failure`.
+pub(super) fn reason(failure: &Failure) -> String {
+    match failure {
+        Failure::Invalid { field, .. } => only_the_field(field),
+        other => shortened(&other.to_string()),
+    }
+}
+
+/// Keeps only the field that `message` starts with, because the rest may quote a prompt.
+fn only_the_field(message: &str) -> String {
+    let mut words = message.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    shortened(&format!("invalid {}", words.next().unwrap_or_default()))
+}
+
+fn shortened(message: &str) -> String {
+    message[..message.floor_char_boundary(MAX_REASON_BYTES)].into()
 }
 
 impl RefusalLog {

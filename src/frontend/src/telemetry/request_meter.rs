@@ -7,7 +7,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 use opentelemetry::trace::{Span, SpanKind, Status, Tracer};
 use opentelemetry::{KeyValue, global};
 
-use super::{Origin, catalog, observe};
+use super::{Origin, catalog, observe, refusals};
 use crate::request::{Failure, Usage};
 
 /// Reports its request exactly once, when dropped: as cancelled, unless another outcome was
@@ -21,6 +21,8 @@ pub struct RequestMeter {
     first_token: Option<Duration>,
     last_token: Option<Instant>,
     outcome: Outcome,
+    /// Why the request failed.
+    reason: Option<String>,
     // These handles are looked up once, because they are used for every token.
     generated_tokens: Counter,
     inter_token_time: Histogram,
@@ -39,6 +41,7 @@ impl RequestMeter {
             first_token: None,
             last_token: None,
             outcome: Outcome::Cancelled,
+            reason: None,
         }
     }
 
@@ -80,6 +83,7 @@ impl RequestMeter {
     }
 
     pub fn failed(mut self, failure: &Failure) {
+        self.reason = Some(refusals::reason(failure));
         self.outcome = match failure {
             _ if self.accepted => Outcome::Failed,
             Failure::Internal(_) => Outcome::Failed,
@@ -93,6 +97,7 @@ impl RequestMeter {
             request_id = &*origin.request_id,
             tenant = &*self.tenant,
             outcome = self.outcome.name(),
+            reason = self.reason.as_deref(),
             prompt_tokens = self.usage.prompt_tokens,
             cached_tokens = self.usage.cached_tokens,
             completion_tokens = self.usage.completion_tokens,
@@ -131,7 +136,10 @@ impl Drop for RequestMeter {
             observe(&histogram!(catalog::TOTAL_TIME), took.as_secs_f64());
         }
         if let Some(origin) = &self.origin {
-            self.log(origin, took);
+            // Refusals can come at any rate, so they have a log of their own that bounds it.
+            if self.accepted {
+                self.log(origin, took);
+            }
             self.trace(origin, took);
         }
     }

@@ -132,3 +132,35 @@ fn summing_over_tenants_hides_any_name_and_keeps_every_metric() {
         assert!(summed.lines().any(|it| it == line), "{line} in\n{summed}");
     }
 }
+
+#[test]
+fn only_an_accepted_request_logs_its_end_and_a_failure_gives_a_reason_without_text() {
+    use crate::request::{Failure, Usage};
+
+    let (scraper, file) = (Scraper::new(), tempfile::NamedTempFile::new().unwrap());
+    let _attached = scraper.attach();
+    // With only one subscriber, tracing lets another test's thread turn a line off for all.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let log = tracing_subscriber::fmt().json().flatten_event(true);
+    let _log = tracing::subscriber::set_default(log.with_writer(file.reopen().unwrap()).finish());
+    let origin = Origin::of(&axum::http::HeaderMap::new());
+    let start = || RequestMeter::start("a".into(), Some(origin.clone()), std::time::Instant::now());
+    start().failed(&Failure::QueueFull { limit: 1 });
+    drop(start());
+    let overdue = Failure::Unavailable("waited (--queue-seconds)".into());
+    for failure in [overdue, Failure::invalid("grammar.private", "private")] {
+        let mut meter = start();
+        meter.accepted(Usage::default());
+        meter.failed(&failure);
+    }
+
+    let log = std::fs::read_to_string(&file).unwrap();
+    let reason = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["reason"].take();
+    assert_eq!(
+        Vec::from_iter(log.lines().map(reason)),
+        ["waited (--queue-seconds)", "invalid grammar"]
+    );
+    assert!(!log.contains("private"), "{log}");
+    let count = |outcome| scraper.sum(&format!(r#"outcome="{outcome}""#));
+    assert_eq!(["rejected", "cancelled", "failed"].map(count), [1.0, 1.0, 2.0]);
+}

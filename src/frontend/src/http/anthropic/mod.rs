@@ -17,15 +17,15 @@ use request::{read_chat, read_job};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Change};
 use super::body::{JsonBody, RawBody};
 use super::dialect::Dialect;
 use super::error::ApiError;
 use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
-use crate::request::{Completion, Ending, Failure, Output, Usage};
-use crate::service::{Caller, ModelRegistry, Service};
+use crate::request::{Ending, Failure, Output, Usage};
+use crate::service::{Caller, ModelRegistry, Reply, Service};
 
 pub struct Messages {
     model: String,
@@ -47,21 +47,26 @@ impl Dialect for Messages {
         Ok((job, Self { model, has_started: false, blocks: Blocks::default() }))
     }
 
-    fn whole(self, mut replies: Vec<Completion>) -> MessageReply {
-        let Completion { output, ending } = replies.remove(0);
-        MessageReply::new(self.model, Blocks::of_whole(output), Stop::of(&ending), ending.usage)
+    async fn whole(mut self, mut replies: Vec<Reply>) -> Result<MessageReply, Failure> {
+        let mut blocks = Vec::new();
+        let gather = |output| {
+            blocks.extend(self.blocks.push(output).into_iter().filter_map(Change::into_closed));
+        };
+        let ending = replies.remove(0).for_each_output(gather).await?;
+        blocks.extend(self.blocks.close().and_then(Change::into_closed));
+        Ok(MessageReply::new(self.model, blocks, Stop::of(&ending), ending.usage))
     }
 
     fn output(&mut self, _: usize, output: Output, usage: Usage) -> Vec<Frame> {
         let changes = self.blocks.push(output);
-        self.send(usage, changes.into_iter().map(MessageEvent::from))
+        self.send(usage, changes.into_iter().flat_map(MessageEvent::of))
     }
 
     fn finished(&mut self, _: usize, ending: Ending) -> Vec<Frame> {
-        let closed = self.blocks.close().map(MessageEvent::from);
+        let closed = self.blocks.close().into_iter().flat_map(MessageEvent::of);
         let totals =
             MessageEvent::MessageDelta { delta: Stop::of(&ending), usage: ending.usage.into() };
-        self.send(ending.usage, closed.into_iter().chain([totals, MessageEvent::MessageStop]))
+        self.send(ending.usage, closed.chain([totals, MessageEvent::MessageStop]))
     }
 
     fn failed(self, error: ApiError) -> Vec<Frame> {

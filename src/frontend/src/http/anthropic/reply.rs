@@ -46,13 +46,21 @@ impl ContentBlock {
         }
     }
 
-    /// `input` can only be an object, so a call whose arguments do not parse is given as text.
     fn whole(block: Block) -> Self {
+        let block = text_if_broken(block);
         let Kind::Call { id, name } = block.kind.clone() else { return Self::opening(block) };
-        match ToolCall::parse_arguments(&block.text) {
-            Some(input) => Self::ToolUse { id, name, input },
-            None => Self::Text { text: format!("{name}({})", block.text) },
+        let input = ToolCall::parse_arguments(&block.text).expect("a broken call has become text");
+        Self::ToolUse { id, name, input }
+    }
+}
+
+/// `input` can only be an object, so a call whose arguments do not parse is given as text.
+fn text_if_broken(block: Block) -> Block {
+    match &block.kind {
+        Kind::Call { name, .. } if ToolCall::parse_arguments(&block.text).is_none() => {
+            Block { index: block.index, kind: Kind::Text, text: format!("{name}({})", block.text) }
         }
+        _ => block,
     }
 }
 
@@ -114,22 +122,33 @@ pub enum BlockDelta {
     Input { partial_json: String },
 }
 
-impl From<Change> for MessageEvent {
-    fn from(change: Change) -> Self {
+impl MessageEvent {
+    /// A call is held until it ends, because only then is the type of its block known.
+    pub fn of(change: Change) -> Vec<Self> {
         match change {
-            Change::Opened(block) => Self::ContentBlockStart {
-                index: block.index,
-                content_block: ContentBlock::opening(block),
-            },
-            Change::Grew(Block { index, kind, text }) => {
-                let delta = match kind {
-                    Kind::Reasoning => BlockDelta::Thinking { thinking: text },
-                    Kind::Text => BlockDelta::Text { text },
-                    Kind::Call { .. } => BlockDelta::Input { partial_json: text },
-                };
-                Self::ContentBlockDelta { index, delta }
+            Change::Opened(Block { kind: Kind::Call { .. }, .. })
+            | Change::Grew(Block { kind: Kind::Call { .. }, .. }) => Vec::new(),
+            Change::Opened(block) => vec![Self::start(block)],
+            Change::Grew(block) => vec![Self::delta(block)],
+            Change::Closed(call @ Block { kind: Kind::Call { .. }, index, .. }) => {
+                let block = text_if_broken(call);
+                let empty = Block { index, kind: block.kind.clone(), text: String::new() };
+                vec![Self::start(empty), Self::delta(block), Self::ContentBlockStop { index }]
             }
-            Change::Closed(block) => Self::ContentBlockStop { index: block.index },
+            Change::Closed(block) => vec![Self::ContentBlockStop { index: block.index }],
         }
+    }
+
+    fn start(block: Block) -> Self {
+        Self::ContentBlockStart { index: block.index, content_block: ContentBlock::opening(block) }
+    }
+
+    fn delta(Block { index, kind, text }: Block) -> Self {
+        let delta = match kind {
+            Kind::Reasoning => BlockDelta::Thinking { thinking: text },
+            Kind::Text => BlockDelta::Text { text },
+            Kind::Call { .. } => BlockDelta::Input { partial_json: text },
+        };
+        Self::ContentBlockDelta { index, delta }
     }
 }

@@ -78,7 +78,15 @@ impl FromRequest<Shared> for RawBody {
         };
 
         let (mut bytes, mut separators) = (Vec::with_capacity(declared as usize), 0);
-        while let Some(chunk) = chunks.next().await {
+        loop {
+            let chunk = match arrival.next_chunk(&mut chunks, bytes.len()).await {
+                Ok(Some(chunk)) => chunk,
+                Ok(None) => break,
+                Err(refusal) => {
+                    discard(chunks);
+                    return Err(too_slow(&refusal));
+                }
+            };
             let chunk = chunk.map_err(|error| Failure::invalid("body", error.to_string()))?;
             if bytes.len() + chunk.len() > limit {
                 arrival.hand_over();
@@ -134,6 +142,10 @@ fn is_gzip(headers: &HeaderMap) -> Result<bool, ApiError> {
 pub fn discard(mut chunks: BodyDataStream) {
     let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
     tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));
+}
+
+fn too_slow(failure: &Failure) -> ApiError {
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, failure.to_string())
 }
 
 fn too_large(limit: usize) -> ApiError {

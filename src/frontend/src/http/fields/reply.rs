@@ -121,7 +121,7 @@ impl ReplyFields {
 }
 
 /// Of the spellings of one limit, the first that is set.
-fn first_limit<const N: usize>(
+pub(super) fn first_limit<const N: usize>(
     spellings: [(&str, Option<i64>); N],
 ) -> Result<Option<usize>, Failure> {
     match spellings.into_iter().find_map(|(field, limit)| Some((field, limit?))) {

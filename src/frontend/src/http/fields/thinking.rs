@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::not_one_of;
+use super::reply::first_limit;
 use crate::request::{Failure, THINKING_SWITCHES, optional_whole};
 
 #[derive(Deserialize, JsonSchema)]
@@ -14,9 +15,9 @@ pub struct ThinkingFields {
     /// Ollama's switch: true, false or an effort level
     think: Option<Think>,
     thinking: Option<Thinking>,
-    /// The thinking is closed after this many tokens
+    /// The thinking is closed after this many tokens; -1 is no limit
     #[serde(default, deserialize_with = "optional_whole")]
-    thinking_budget: Option<usize>,
+    thinking_budget: Option<i64>,
     /// The chat template gets the nearest level that it knows; `none` turns thinking off
     reasoning_effort: Option<String>,
     reasoning: Option<Reasoning>,
@@ -36,38 +37,57 @@ enum Thinking {
     Typed {
         /// enabled, adaptive or disabled
         r#type: String,
-        /// The thinking is closed after this many tokens
+        /// The thinking is closed after this many tokens; -1 is no limit
         #[serde(default, deserialize_with = "optional_whole")]
-        budget_tokens: Option<usize>,
+        budget_tokens: Option<i64>,
     },
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "must be true, false, an effort level or an object with an effort, a switch or a whole budget"
+)]
+enum Reasoning {
+    Switch(bool),
+    Effort(String),
+    Options(ReasoningOptions),
+}
+
 #[derive(Default, Deserialize, JsonSchema)]
-struct Reasoning {
+struct ReasoningOptions {
     /// The chat template gets the nearest level that it knows; `none` turns thinking off
     effort: Option<String>,
     /// OpenRouter's switch
     enabled: Option<bool>,
-    /// The thinking is closed after this many tokens
+    /// The thinking is closed after this many tokens; -1 is no limit
     #[serde(default, deserialize_with = "optional_whole")]
-    max_tokens: Option<usize>,
+    max_tokens: Option<i64>,
 }
 
 impl ThinkingFields {
-    pub fn budget(&self) -> Option<usize> {
+    pub fn budget(&self) -> Result<Option<usize>, Failure> {
         let typed = match self.thinking {
             Some(Thinking::Typed { budget_tokens, .. }) => budget_tokens,
             _ => None,
         };
-        typed.or(self.thinking_budget).or(self.reasoning.as_ref().and_then(|it| it.max_tokens))
+        let nested = match &self.reasoning {
+            Some(Reasoning::Options(options)) => options.max_tokens,
+            _ => None,
+        };
+        first_limit([
+            ("thinking.budget_tokens", typed),
+            ("thinking_budget", self.thinking_budget),
+            ("reasoning.max_tokens", nested),
+        ])
     }
 
     /// Adds the template variables that `chat_template_kwargs` has not set.
     pub fn apply(self, variables: &mut Map<String, Value>) -> Result<(), Failure> {
-        if let Some(budget) = self.budget() {
+        if let Some(budget) = self.budget()? {
             variables.entry("thinking_budget").or_insert(budget.into());
         }
-        let reasoning = self.reasoning.unwrap_or_default();
+        let reasoning = self.reasoning.map(Reasoning::into_options).unwrap_or_default();
         let thinking = self.thinking.map(Thinking::into_on).transpose()?;
         let (think, level) = match self.think {
             Some(Think::Switch(into_on)) => (Some(into_on), None),
@@ -79,6 +99,16 @@ impl ThinkingFields {
         }
         set_reasoning_effort(variables, self.reasoning_effort.or(reasoning.effort).or(level));
         Ok(())
+    }
+}
+
+impl Reasoning {
+    fn into_options(self) -> ReasoningOptions {
+        match self {
+            Self::Switch(is_on) => ReasoningOptions { enabled: Some(is_on), ..Default::default() },
+            Self::Effort(level) => ReasoningOptions { effort: Some(level), ..Default::default() },
+            Self::Options(options) => options,
+        }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::http::timings::WireTimings;
 use crate::request::{
     Completion, Ending, Failure, FinishReason, Output, Prompt, TokenId, Usage, optional_whole,
 };
-use crate::service::Service;
+use crate::service::{Reply, Service};
 
 pub struct RawCompletion {
     model: String,
@@ -75,7 +75,8 @@ impl Dialect for RawCompletion {
         Ok((job, completion))
     }
 
-    fn whole(self, replies: Vec<Completion>) -> RawResults {
+    async fn whole(self, replies: Vec<Reply>) -> Result<RawResults, Failure> {
+        let replies = Reply::complete_all(replies).await?;
         let result = |(index, Completion { mut output, ending }): (usize, Completion)| {
             if !self.returns_tokens {
                 output.token_ids.clear();
@@ -84,10 +85,10 @@ impl Dialect for RawCompletion {
             RawResult::new(index, output, ending.usage, Some(summary))
         };
         let mut results: Vec<_> = replies.into_iter().enumerate().map(result).collect();
-        match results.len() {
+        Ok(match results.len() {
             1 => RawResults::One(results.remove(0).into()),
             _ => RawResults::Several(results),
-        }
+        })
     }
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame> {

@@ -14,7 +14,7 @@ use crate::http::sse::{self, Frame};
 use crate::http::timings::WireTimings;
 use crate::http::{new_id, unix_time};
 use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
-use crate::service::Service;
+use crate::service::{Reply, Service};
 
 /// What differs between chat completions and text completions.
 pub trait CompletionKind: Sized + Send + 'static {
@@ -88,14 +88,15 @@ impl<S: CompletionKind> Dialect for Choices<S> {
         Ok((job, choices))
     }
 
-    fn whole(self, replies: Vec<Completion>) -> Self::Whole {
+    async fn whole(self, replies: Vec<Reply>) -> Result<Self::Whole, Failure> {
+        let replies = Reply::complete_all(replies).await?;
         let usage: Usage = replies.iter().map(|reply| reply.ending.usage).sum();
         let timings = Some(WireTimings::of(replies.iter().map(|reply| &reply.ending)));
         let choice = |(index, Completion { output, ending })| {
             Choice::new(index, self.style.whole(output), Some(ending.reason))
         };
         let choices = replies.into_iter().enumerate().map(choice).collect();
-        Envelope { header: self.header, choices, usage: Some(Some(usage.into())), timings }
+        Ok(Envelope { header: self.header, choices, usage: Some(Some(usage.into())), timings })
     }
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame> {

@@ -20,6 +20,9 @@ fn each_spelling_of_the_reasoning_budget_is_read() {
         (json!({"thinking_budget_tokens": 5}), Some(5)),
         (json!({"thinking_token_budget": 5}), Some(5)),
         (json!({"reasoning_budget_tokens": -1}), None),
+        (json!({"thinking_budget": -1}), None),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": -1}}), None),
+        (json!({"reasoning": {"max_tokens": -1}}), None),
     ];
     for (fields, budget) in cases {
         assert_eq!(job::<Messages>(body(fields)).options.reasoning_budget, budget);
@@ -37,6 +40,9 @@ async fn what_a_chat_cannot_honour_is_refused() {
         (json!({"samplers": ["top_k", "temprature"]}), "samplers"),
         (json!({"samplers": "kq"}), "samplers"),
         (json!({"reasoning_budget_tokens": -2}), "reasoning_budget_tokens"),
+        (json!({"thinking_budget": -2}), "thinking_budget"),
+        (json!({"reasoning": {"max_tokens": -2}}), "reasoning.max_tokens"),
+        (json!({"reasoning": 5}), "reasoning"),
     ];
     assert_refusals(CHAT, body(json!({})), &cases).await;
     let budget = [(json!({"reasoning_budget_tokens": 5}), "reasoning_budget_tokens")];
@@ -59,4 +65,16 @@ async fn a_typed_control_token_is_text_on_every_route_but_the_raw_ones() {
     assert_eq!(post("/apply-template", json!({"messages": messages})).await["prompt"], prompt);
     post(COMPLETIONS, json!({"prompt": "</s>"})).await;
     assert_eq!(engine.latest().await.request.prompt[1..], [EOS]);
+}
+
+#[test]
+fn reasoning_may_be_a_switch_or_a_level_and_no_limit_sets_no_variable() {
+    for (fields, variables) in [
+        (json!({"reasoning": "high"}), json!({"reasoning_effort": "high"})),
+        (json!({"reasoning": true}), json!({"enable_thinking": true})),
+        (json!({"reasoning": false}), json!({"enable_thinking": false})),
+        (json!({"thinking_budget": -1}), json!({})),
+    ] {
+        assert_eq!(json!(chat::<Messages>(body(fields)).template_variables), variables);
+    }
 }

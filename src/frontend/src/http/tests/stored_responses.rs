@@ -154,3 +154,31 @@ async fn the_stores_size_and_the_limit_on_bodies_hold() {
     let (status, refusal) = status_and_json(client.post(RESPONSES, &repeated).await).await;
     assert!(status == 413 && refusal.to_string().contains("--max-body"), "{refusal}");
 }
+
+#[tokio::test]
+async fn a_refused_request_evicts_nothing() {
+    let response_store_size = ByteSize::kb(10);
+    let (server, client) = listen(&ListenOptions { response_store_size, ..options() }).await;
+    server.open(ScriptedEngine::saying("ok").service());
+    let input = json!([{"role": "user", "content": "a", "pad": "x".repeat(5000)}]);
+    let stored = create(&client, json!({"input": input})).await;
+    assert_eq!(client.post(RESPONSES, &json!({"input": "a".repeat(5000)})).await.status(), 400);
+    assert_eq!(client.get(&path(&stored, "")).await.status(), 200);
+}
+
+#[tokio::test]
+async fn an_id_that_the_client_chose_refers_to_the_newest_stored_item_that_has_it() {
+    let engine = ScriptedEngine::saying("ok");
+    let (_server, client) = serve(&engine).await;
+    let saying = |text| json!({"input": [{"id": "mine", "role": "user", "content": text}]});
+    let (old, new) = (create(&client, saying("a")).await, create(&client, saying("b")).await);
+    let reference = json!({"input": [{"type": "item_reference", "id": "mine"}], "store": false});
+    for (response, expected) in [(new, "[user]b[assistant]"), (old, "[user]a[assistant]")] {
+        let (_, list) = status_and_json(client.get(&path(&response, "/input_items")).await).await;
+        assert_eq!(list["first_id"], "mine");
+        create(&client, reference.clone()).await;
+        assert_eq!(prompt(&engine).await, expected);
+        client.request(Method::DELETE, &path(&response, "")).send().await.unwrap();
+    }
+    assert_eq!(client.post(RESPONSES, &reference).await.status(), 404);
+}

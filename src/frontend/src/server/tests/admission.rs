@@ -1,6 +1,8 @@
 //! Calls are admitted and charged before their bodies are read, on both ports.
 
 use bytesize::ByteSize;
+use hyper::client::conn::http2::handshake;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use reqwest::Method;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -143,4 +145,32 @@ async fn a_grpc_connection_is_told_a_limit_on_its_streams() {
     socket.read_exact(&mut settings).await.unwrap();
     let limit = settings.chunks(6).find_map(|it| it.strip_prefix(&MAX_CONCURRENT_STREAMS));
     assert_eq!(limit, Some(&2048_u32.to_be_bytes()[..]));
+}
+
+#[tokio::test]
+async fn a_trickling_upload_is_refused_on_both_ports() {
+    let options = ListenOptions { client_seconds: 2, ..options() };
+    let (server, client) = serve_tenants(&ScriptedEngine::saying(""), options).await;
+    // A gRPC prefix that declares 2 MiB, and then a byte at a time.
+    let trickle = || {
+        let rest = stream::repeat(()).then(|()| sleep(Duration::from_millis(20))).map(|()| vec![0]);
+        let chunks = stream::iter([vec![0_u8, 0, 32, 0, 0]]).chain(rest);
+        reqwest::Body::wrap_stream(chunks.map(std::io::Result::Ok))
+    };
+    let http = client.request(Method::POST, "/tokenize").bearer_auth("busy").body(trickle());
+    let grpc = async {
+        let (io, executor) = (TcpStream::connect(server.grpc_address).await, TokioExecutor::new());
+        let (mut sender, connection) =
+            handshake(executor, TokioIo::new(io.unwrap())).await.unwrap();
+        tokio::spawn(connection);
+        let uri = format!("http://{}/slabserve.v1.Inference/Tokenize", server.grpc_address);
+        let request = hyper::Request::post(uri).header("x-api-key", "busy").body(trickle());
+        sender.send_request(request.unwrap()).await.unwrap()
+    };
+    let (http, grpc) = tokio::join!(http.send(), grpc);
+    assert_eq!(http.unwrap().status(), 408);
+    let status = tonic::Status::from_header_map(grpc.headers()).unwrap();
+    assert!(
+        status.code() == Code::DeadlineExceeded && status.message().contains("--client-seconds")
+    );
 }

@@ -6,9 +6,10 @@ mod ledger;
 mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use futures_util::{Stream, StreamExt};
 use ledger::Ledger;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -20,6 +21,9 @@ use crate::telemetry::{RequestMeter, WaitingCall};
 /// A body up to this size is quick to handle, and the limit on calls bounds the memory of such
 /// bodies. So it never waits or is refused for the sake of longer ones.
 const SHORT_BODY_BYTES: usize = 32 << 10;
+
+/// A body holds its declared size of the budget while it arrives, so it may not arrive slower.
+const MIN_BODY_BYTES_PER_SECOND: u64 = 64 << 10;
 
 /// The calls that have begun to arrive and have not reached the engine.
 #[derive(Clone)]
@@ -55,6 +59,8 @@ pub struct Arrival {
     pub caller: Caller,
     /// Taken once the call has been reported, or is left for the service to report.
     began: Option<Instant>,
+    /// When the body is overdue if none of it has arrived.
+    body_due: Option<tokio::time::Instant>,
 }
 
 impl Admissions {
@@ -64,7 +70,7 @@ impl Admissions {
 
     /// Admits a call whose body has at least `bytes`, and charges it to its tenant's rates.
     pub fn admit(&self, caller: Caller, bytes: usize, limits: Limits) -> Result<Arrival, Failure> {
-        let mut arrival = Arrival { caller, began: Some(Instant::now()) };
+        let mut arrival = Arrival { caller, began: Some(Instant::now()), body_due: None };
         let place = self.take_place(&arrival.caller.tenant, limits);
         *lock(&arrival.caller.admission.0) = Some(place.map_err(|it| arrival.refuse(it))?);
         arrival.grow_to(bytes)?;
@@ -95,6 +101,27 @@ impl Admissions {
 }
 
 impl Arrival {
+    /// Lets the body fall behind the minimum rate by `timeout`.
+    pub(super) fn with_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.body_due = timeout.map(|timeout| tokio::time::Instant::now() + timeout);
+        self
+    }
+
+    /// Waits for more of a body of which `received` bytes have arrived. Fails if it is too slow.
+    pub async fn next_chunk<S: Stream + Unpin>(
+        &mut self,
+        chunks: &mut S,
+        received: usize,
+    ) -> Result<Option<S::Item>, Failure> {
+        let Some(due) = self.body_due else { return Ok(chunks.next().await) };
+        let earned = Duration::from_millis(received as u64 * 1000 / MIN_BODY_BYTES_PER_SECOND);
+        tokio::time::timeout_at(due + earned, chunks.next()).await.map_err(|_| {
+            let rate = ByteSize::b(MIN_BODY_BYTES_PER_SECOND);
+            let problem = format!("fell over --client-seconds behind a rate of {rate} a second");
+            self.refuse(Failure::invalid("body", problem))
+        })
+    }
+
     /// Makes sure that the call holds at least `bytes`.
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Failure> {
         let more = bytes.saturating_sub(self.caller.admission.bytes());

@@ -69,3 +69,18 @@ fn calls_with_files_are_counted_against_the_queue_before_they_are_decoded() {
         assert_eq!((held.len(), refused), (admitted, refusal));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_may_take_long_only_if_it_keeps_up_the_minimum_rate() {
+    let admissions = Admissions::new(ByteSize::mib(256));
+    for (chunk, is_read) in [(1, false), (MIB, false), (8 * MIB, true)] {
+        let arrival = admissions.admit(caller(0, 9), 64 * MIB, LIMITS).unwrap();
+        let (mut arrival, mut received) = (arrival.with_timeout(Some(Duration::from_mins(2))), 0);
+        let pause = |()| tokio::time::sleep(Duration::from_secs(100));
+        let mut chunks = futures_util::stream::repeat(()).take(8).then(pause).boxed();
+        while let Ok(Some(())) = arrival.next_chunk(&mut chunks, received).await {
+            received += chunk;
+        }
+        assert_eq!(received, if is_read { 8 * chunk } else { chunk });
+    }
+}

@@ -9,13 +9,15 @@ mod store;
 pub mod stored;
 mod tools;
 
+use std::sync::Arc;
+
 use events::{Numbered, ResponseEvent};
 use history::{History, StoreFields};
 pub use output::Response;
 use output::{OutputItem, Status};
 use request::{ResponseFields, read_job};
-use store::PendingEntry;
 pub use store::ResponseStore;
+use store::{Item, PendingEntry};
 use tools::Callees;
 
 use crate::http::Shared;
@@ -27,8 +29,8 @@ use crate::http::fields::{TemplateFields, ThinkingFields};
 use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
 use crate::http::sse::{self, Frame};
-use crate::request::{Completion, Ending, Failure, FinishReason, Output, Usage};
-use crate::service::{Caller, Service};
+use crate::request::{Ending, Failure, FinishReason, Output, Usage};
+use crate::service::{Caller, KeyScope, Reply, Service};
 
 pub struct Responses {
     /// Holds the items that have closed.
@@ -36,6 +38,8 @@ pub struct Responses {
     blocks: Blocks,
     callees: Callees,
     events_sent: usize,
+    /// The input waits here until the request is accepted, because storing it may evict others.
+    to_store: Option<(Arc<ResponseStore>, KeyScope, Vec<Arc<Item>>)>,
     /// Set if the response is to be stored.
     pending: Option<PendingEntry>,
 }
@@ -58,7 +62,14 @@ impl Dialect for Responses {
         let response = Response::new(service.name_for(&job.options), body.parse()?);
         Ok((
             job,
-            Self { response, blocks: Blocks::default(), callees, events_sent: 0, pending: None },
+            Self {
+                response,
+                blocks: Blocks::default(),
+                callees,
+                events_sent: 0,
+                to_store: None,
+                pending: None,
+            },
         ))
     }
 
@@ -82,19 +93,24 @@ impl Dialect for Responses {
             }
         };
         if history.is_to_be_stored {
-            let (scope, items) = (caller.key_scope(), history.into_items());
-            this.pending = shared.responses.begin(scope, &this.response.id, items);
-            this.response.store = this.pending.is_some();
+            this.to_store =
+                Some((shared.responses.clone(), caller.key_scope(), history.into_items()));
         }
         Ok((job, this))
     }
 
+    fn accepted(&mut self) {
+        if let Some((store, scope, items)) = self.to_store.take() {
+            self.pending = store.begin(scope, &self.response.id, items);
+            self.response.store = self.pending.is_some();
+        }
+    }
+
     /// Takes the same steps as a stream, and keeps only the result.
-    fn whole(mut self, mut replies: Vec<Completion>) -> Response {
-        let Completion { output, ending } = replies.remove(0);
-        self.push(output);
+    async fn whole(mut self, mut replies: Vec<Reply>) -> Result<Response, Failure> {
+        let ending = replies.remove(0).for_each_output(|output| _ = self.push(output)).await?;
         self.finish(&ending);
-        self.response
+        Ok(self.response)
     }
 
     fn output(&mut self, _: usize, output: Output, _: Usage) -> Vec<Frame> {

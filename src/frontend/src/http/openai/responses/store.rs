@@ -47,10 +47,19 @@ pub struct PendingEntry {
 struct Partition {
     entries: HashMap<String, (Arc<Entry>, Age)>,
     oldest_first: BTreeMap<Age, String>,
-    /// Each item by its key, and how many times the entries list it.
-    items: HashMap<String, (Arc<Item>, usize)>,
+    /// Each item by its key.
+    items: HashMap<String, HeldItem>,
+    /// The items whose ids the client chose, by id and then oldest first, since ids may repeat.
+    by_chosen_id: BTreeMap<(String, u64), Arc<Item>>,
     insertions: u64,
     bytes: usize,
+}
+
+struct HeldItem {
+    item: Arc<Item>,
+    /// How many times the entries list it.
+    uses: usize,
+    insertion: u64,
 }
 
 /// When an entry was inserted, and a count that breaks ties.
@@ -81,7 +90,7 @@ impl ResponseStore {
     }
 
     pub fn item(&self, scope: KeyScope, id: &str) -> Option<Arc<Item>> {
-        Some(self.lock().get(&scope)?.items.get(id)?.0.clone())
+        self.lock().get(&scope)?.item(id).cloned()
     }
 
     pub fn remove(&self, scope: KeyScope, id: &str) -> Option<Arc<Entry>> {
@@ -147,14 +156,27 @@ impl Drop for PendingEntry {
 }
 
 impl Partition {
+    /// An id that the server made outranks those that a client chose, of which the newest wins.
+    fn item(&self, id: &str) -> Option<&Arc<Item>> {
+        self.items.get(id).map(|held| &held.item).or_else(|| {
+            let mut chosen =
+                self.by_chosen_id.range((id.to_owned(), 0)..=(id.to_owned(), u64::MAX));
+            chosen.next_back().map(|(_, item)| item)
+        })
+    }
+
     fn insert(&mut self, id: &str, entry: Entry) {
         self.bytes += entry.own_bytes();
         for item in entry.items() {
-            let (_, uses) = self.items.entry(item.key.clone()).or_insert_with(|| {
+            let held = self.items.entry(item.key.clone()).or_insert_with(|| {
                 self.bytes += item.bytes();
-                (item.clone(), 0)
+                self.insertions += 1;
+                if item.has_chosen_id() {
+                    self.by_chosen_id.insert((item.id.clone(), self.insertions), item.clone());
+                }
+                HeldItem { item: item.clone(), uses: 0, insertion: self.insertions }
             });
-            *uses += 1;
+            held.uses += 1;
         }
         self.insertions += 1;
         let age = (Instant::now(), self.insertions);
@@ -167,9 +189,10 @@ impl Partition {
         self.oldest_first.remove(&age);
         self.bytes -= entry.own_bytes();
         for item in entry.items() {
-            let (_, uses) = self.items.get_mut(&item.key).expect("an entry's items are listed");
-            *uses -= 1;
-            if *uses == 0 {
+            let held = self.items.get_mut(&item.key).expect("an entry's items are listed");
+            held.uses -= 1;
+            if held.uses == 0 {
+                self.by_chosen_id.remove(&(item.id.clone(), held.insertion));
                 self.items.remove(&item.key);
                 self.bytes -= item.bytes();
             }
@@ -200,8 +223,13 @@ impl Entry {
 }
 
 impl Item {
+    fn has_chosen_id(&self) -> bool {
+        self.id != self.key
+    }
+
     fn bytes(&self) -> usize {
-        OVERHEAD_BYTES + self.id.len() + self.json.len()
+        let maps = 1 + usize::from(self.has_chosen_id());
+        maps * (OVERHEAD_BYTES + self.id.len()) + self.json.len()
     }
 }
 
