@@ -67,7 +67,7 @@ async fn soak() -> Vec<f64> {
     let flags = "--parallel 6 --max-queue 10 --kv-tokens 256 --state-slots 8 --log-format json";
     let daemon = Daemon::serve(Folder::tiny("lfm2"), flags).await;
     let spare = daemon.metrics().await.spare();
-    let (mut seen, mut resident) = (BTreeMap::new(), Vec::new());
+    let (mut seen, mut resident) = (BTreeMap::<usize, Seen>::new(), Vec::new());
     for numbers in [0..WARM_UP, WARM_UP..REQUESTS] {
         let clients = stream::iter(numbers).map(async |it| (it, client(&daemon, it).await));
         seen.extend(clients.buffer_unordered(CLIENTS).collect::<Vec<_>>().await);
@@ -77,17 +77,26 @@ async fn soak() -> Vec<f64> {
     }
     let preemptions = daemon.metrics().await.preemptions();
 
+    // A request that was never accepted has no line of its own, so the metrics account for it.
+    let mut counts = BTreeMap::<Seen, usize>::new();
+    for (kind, outcome) in [(Seen::Invalid, "invalid"), (Seen::Refused, "rejected")] {
+        let count = seen.values().filter(|it| **it == kind).count();
+        assert!(count > 0, "no request was {outcome}");
+        assert_eq!(daemon.metrics().await.ended(outcome), count, "{outcome}");
+        seen.retain(|_, it| *it != kind);
+        counts.insert(kind, count);
+    }
+
     let mut process = daemon.process;
     process.terminate();
-    let (mut counts, log) = (BTreeMap::<Seen, usize>::new(), process.ended().await.stderr);
+    let log = process.ended().await.stderr;
     for line in log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
         let Some(id) = line["request_id"].as_str() else { continue };
         let seen = seen.remove(&id.parse().unwrap()).expect("a request ends once");
         let outcomes: &[&str] = match seen {
             Seen::Completed => &["completed"],
             Seen::Left => &["cancelled", "completed"],
-            Seen::Invalid => &["invalid"],
-            Seen::Refused => &["rejected"],
+            Seen::Invalid | Seen::Refused => unreachable!("these were counted above"),
         };
         assert!(outcomes.contains(&line["outcome"].as_str().unwrap()), "{seen:?}: {line}");
         *counts.entry(seen).or_default() += 1;
