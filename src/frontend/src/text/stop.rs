@@ -68,7 +68,8 @@ impl StopMatcher {
             return Some(known);
         }
         self.stops.iter().find(|stop| stop.contains(token))?;
-        let stand_in = STAND_INS.nth(self.special_tokens.len())?;
+        let mut stand_ins = STAND_INS;
+        let stand_in = stand_ins.nth(self.special_tokens.len())?;
         for stop in &mut self.with_stand_ins {
             *stop = stop.replace(token, &stand_in.to_string());
         }

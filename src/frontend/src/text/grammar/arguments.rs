@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::format::json_schema;
 use super::lark::{Lark, literal, one_of};
-use super::schema::{self, Use};
+use super::schema::{self, Steps, Use};
 use crate::request::Tool;
 use crate::text::ReplyShape;
 use crate::text::reply::calls::is_name_letter;
@@ -22,12 +22,12 @@ struct Parameter<'a> {
 }
 
 /// Each schema is rewritten by itself, so that a fault in one cannot loosen another.
-pub fn with_rewritten_tools(shape: &ReplyShape) -> Result<ReplyShape> {
+pub fn with_rewritten_tools(shape: &ReplyShape, steps: &Steps) -> Result<ReplyShape> {
     let mut shape = shape.clone();
     for Tool { name, parameters, strict, .. } in &mut shape.tools {
         let purpose = if *strict { Use::StrictTool } else { Use::Tool(name) };
         if let Some(schema) = parameters {
-            *schema = schema::rewrite(schema, purpose).with_context(|| name.clone())?;
+            *schema = schema::rewrite(schema, purpose, steps).with_context(|| name.clone())?;
         }
     }
     Ok(shape)

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::gbnf;
 use super::lark::literal;
-use super::schema::{self, Use};
+use super::schema::{self, Steps, Use};
 use crate::request::Format;
 use crate::text::Tokenizer;
 
@@ -27,9 +27,11 @@ pub fn size(format: &Format) -> usize {
 }
 
 /// The format with its schema in the keywords that llguidance enforces.
-pub fn rewritten(format: &Format) -> Result<Format> {
+pub fn rewritten(format: &Format, steps: &Steps) -> Result<Format> {
     match format {
-        Format::JsonSchema(schema) => schema::rewrite(schema, Use::Format).map(Format::JsonSchema),
+        Format::JsonSchema(schema) => {
+            schema::rewrite(schema, Use::Format, steps).map(Format::JsonSchema)
+        }
         other => Ok(other.clone()),
     }
 }

@@ -23,9 +23,11 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 pub use budget::CompileBudget;
 use budget::MAX_COMPILE_TIME;
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use matcher::GrammarMatcher;
+use schema::Steps;
 use trial::{Order, Trials};
 pub use trial::{TRIAL_ARGUMENT, run_trials};
 use unique_items::UniqueItems;
@@ -119,16 +121,25 @@ fn build(
         {
             try_first(Order::Gbnf(source.clone()))?;
         }
-        let format = format.map(format::rewritten).transpose()?;
-        let shape = &arguments::with_rewritten_tools(shape)?;
+        let steps = &Steps::new(budget);
+        let format = format.map(|it| format::rewritten(it, steps)).transpose()?;
+        let shape = &arguments::with_rewritten_tools(shape, steps)?;
         let unique_items =
             format.as_ref().and_then(|it| UniqueItems::new(it, shape, factory.tok_env()));
-        let format = format.map(|it| format::grammar(&it, &model.tokenizer)).transpose()?;
-        let grammar = layout::whole_reply(shape, format);
-        try_first(Order::Compile(grammar.clone()))?;
+        let to_grammar = |format| format::grammar(format, &model.tokenizer);
+        let grammar = layout::whole_reply(shape, format.as_ref().map(to_grammar).transpose()?);
+        let try_alone = |grammar: TopLevelGrammar| match trials {
+            Some(trials) => trials.run(&Order::Compile(grammar), budget),
+            None => factory.create_parser(grammar).map(drop),
+        };
+        let locate = |error: anyhow::Error| match error.is::<Failure>() {
+            true => error,
+            false => schema_at_fault(shape, format.as_ref(), budget, try_alone).unwrap_or(error),
+        };
+        try_first(Order::Compile(grammar.clone())).map_err(locate)?;
 
         let (began, end) = (Instant::now(), factory.tok_env().eos_token());
-        let matcher = Matcher::new(Ok(factory.create_parser(grammar)?));
+        let matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(locate)?));
         let grammar_matcher = GrammarMatcher::new(matcher, end, stop_tokens.clone(), unique_items)?;
         ensure!(
             began.elapsed() <= MAX_COMPILE_TIME,
@@ -136,6 +147,32 @@ fn build(
         );
         Ok(grammar_matcher)
     })
+}
+
+/// llguidance does not say which schema it refuses, so each is compiled alone until one fails.
+fn schema_at_fault(
+    shape: &ReplyShape,
+    format: Option<&Format>,
+    budget: &CompileBudget,
+    compile: impl Fn(TopLevelGrammar) -> Result<()>,
+) -> Option<anyhow::Error> {
+    let began = Instant::now();
+    budget.check(began).ok()?;
+    if let Some(Format::JsonSchema(schema)) = format
+        && let Err(error) =
+            compile(TopLevelGrammar::from_grammar(format::json_schema(schema.clone())))
+    {
+        return Some(anyhow!("$: {}", brief(&error)));
+    }
+    let mut alone = shape.clone();
+    for tool in std::mem::take(&mut alone.tools) {
+        budget.check(began).ok()?;
+        alone.tools = vec![tool];
+        if let Err(error) = compile(layout::whole_reply(&alone, None)) {
+            return Some(anyhow!("{}: $: {}", alone.tools[0].name, brief(&error)));
+        }
+    }
+    None
 }
 
 /// Runs `work` on a thread whose stack is deep enough for a grammar of this many bytes.

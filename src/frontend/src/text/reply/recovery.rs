@@ -119,9 +119,12 @@ impl MissingOpener {
             self.has_text |= !symbol.is_blank();
             return vec![symbol];
         };
+        // A model that writes the opener now has not forgotten it, so what it wrote was an example.
+        let was_example =
+            Some(symbol) == self.opener && !self.has_marker && attempt.sink.is_between_calls();
         attempt.push(symbol);
         self.has_marker |= symbol.is_marker();
-        if attempt.sink.has_text() {
+        if was_example || attempt.sink.has_text() {
             self.release(false)
         } else if self.has_marker && attempt.sink.has_calls() {
             self.release(true)

@@ -154,6 +154,11 @@ impl Sink {
         self.opened_calls > 0
     }
 
+    /// Whether there has been a call, and no arguments are being read.
+    pub fn is_between_calls(&self) -> bool {
+        self.has_calls() && self.arguments.is_empty()
+    }
+
     pub fn has_complete_calls(&self) -> bool {
         self.has_calls() && self.complete_calls == self.opened_calls
     }

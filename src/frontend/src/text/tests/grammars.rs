@@ -258,6 +258,15 @@ fn a_strict_tool_binds_a_call_but_does_not_demand_one() {
 }
 
 #[test]
+fn with_a_strict_tool_a_turn_cannot_end_in_reasoning() {
+    let mut chat = offering(ToolChoice::Auto);
+    chat.tools[0].strict = true;
+    chat.template_variables.insert("opening".into(), "<think>\n".into());
+    let closed = format!("Hm</think>\n\n{}", HERMES.call);
+    bind(&HERMES, &chat, None).unwrap().check(&[&closed], &[HERMES.call]);
+}
+
+#[test]
 fn with_tools_and_a_format_a_reply_is_one_or_the_other() {
     let bound = bind(&HERMES, &offering(ToolChoice::Auto), Some(Format::JsonObject)).unwrap();
     bound.check(&["{}", HERMES.call], &["Hi"]);

@@ -101,6 +101,20 @@ fn what_only_resembles_a_call_stays_text() {
 }
 
 #[test]
+fn an_example_before_the_real_call_stays_text() {
+    for arguments in [r#"{"city": "Rome"}"#, "{...}"] {
+        let object = format!(r#"{{"name": "weather", "arguments": {arguments}}}"#);
+        for example in [format!("Like so:\n```json\n{object}\n```"), object] {
+            for fixture in [&HERMES, &QWEN_XML, &GLM] {
+                check(fixture, &format!("{example}\n{}", fixture.call), &example, &[oslo()]);
+            }
+        }
+    }
+    let quoting = r#"{"name": "weather", "arguments": {"city": "<tool_call>"}}"#;
+    check(&HERMES, quoting, "", &[json!({"city": "<tool_call>"})]);
+}
+
+#[test]
 fn a_call_that_no_grammar_has_checked_is_not_given_to_a_strict_tool() {
     let mut chat = offering(ToolChoice::Auto);
     chat.tools[0].strict = true;

@@ -8,6 +8,8 @@ use super::call_syntaxes::*;
 use super::grammars::{bind, formatted};
 use crate::request::{Chat, Format, ToolChoice};
 
+const TOO_COMPLEX: &str = "the schema is too complex to rewrite in 2s and 100 MB";
+
 #[track_caller]
 fn check(schema: Value, good: &[&str], bad: &[&str]) {
     formatted(Format::JsonSchema(schema)).unwrap().check(good, bad);
@@ -200,6 +202,11 @@ fn what_cannot_be_enforced_is_refused_with_its_path() {
         (json!({"pattern": r"(a)\1"}), "pattern: back-references"),
         (json!({"$ref": "other.json"}), r#"$ref: "other.json" is not in this schema"#),
         (json!({"type": "int"}), "type: "),
+        (json!({"pattern": "^[[:digit:]]+$"}), "pattern: POSIX classes"),
+        (json!({"pattern": "[^_[:^alpha:]]"}), "pattern: POSIX classes"),
+        (json!({"minProperties": 2}), "minProperties: "),
+        (json!({"properties": {"a": {}}, "minProperties": 3}), "minProperties: "),
+        (json!({"type": "object", "not": {"maxProperties": 1}}), "not: "),
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf: branches 1 and 0"),
         (json!({"contains": {}, "maxContains": 1}), "contains: "),
     ];
@@ -215,7 +222,71 @@ fn what_cannot_be_enforced_is_refused_with_its_path() {
 fn a_union_too_large_to_compare_is_refused() {
     let branches = Vec::from_iter((0..3000).map(|at| json!({"const": at})));
     let refusal = formatted(Format::JsonSchema(json!({"oneOf": branches}))).err().unwrap();
-    assert_eq!(refusal.to_string(), "format: $.oneOf: the schema is too complex");
+    assert_eq!(refusal.to_string(), format!("format: $.oneOf: {TOO_COMPLEX}"));
+}
+
+fn requiring(schemas: Vec<Value>) -> Chat {
+    let tools = schemas.into_iter().enumerate().map(|(at, it)| tool(&format!("f{at}"), it));
+    Chat { tools: tools.collect(), ..offering(ToolChoice::Required) }
+}
+
+#[test]
+fn a_small_schema_that_grows_huge_is_refused() {
+    let contains = |item, least: u32| json!({"contains": item, "minContains": least});
+    let nested = [64, 64, 50].into_iter().fold(json!({"const": 1}), contains);
+    let refusal = formatted(Format::JsonSchema(nested)).err().unwrap().to_string();
+    assert!(refusal.ends_with(TOO_COMPLEX), "{refusal}");
+}
+
+#[test]
+fn all_tools_share_one_limit() {
+    let contains = |item, least: u32| json!({"contains": item, "minContains": least});
+    let nested = [64, 64].into_iter().fold(json!({"const": "a".repeat(800)}), contains);
+    let chat = requiring(vec![json!({"properties": {"a": nested}}); 20]);
+    let refusal = bind(&HERMES, &chat, None).err().unwrap().to_string();
+    assert!(refusal.ends_with(TOO_COMPLEX), "{refusal}");
+    assert!(refusal.starts_with("tools: f") && !refusal.starts_with("tools: f0"), "{refusal}");
+}
+
+#[test]
+fn a_hundred_ordinary_tools_are_accepted() {
+    let kind = |name| json!({"properties": {"kind": {"const": name}}, "required": ["kind"], "type": "object"});
+    let schema = json!({"properties": {
+        "user": {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"},
+        "target": {"oneOf": [kind("file"), kind("folder")]},
+        "order": {"enum": ["up", "down"], "description": "Which way to sort."},
+    }});
+    let call = "<tool_call>\n{\"name\": \"f99\", \"arguments\": {\"user\": \"a.b\"}}\n</tool_call>";
+    let bound = bind(&HERMES, &requiring(vec![schema; 100]), None).unwrap();
+    bound.check(&[call], &[&call.replace('.', "..")]);
+}
+
+#[test]
+fn a_repeated_key_does_not_count_twice() {
+    let properties = json!({"a": {}, "b": {}, "c": {}});
+    let (good, bad) = ([r#"{"a":1,"c":1}"#], [r#"{"x":1,"x":1}"#, r#"{"a":1,"a":1}"#]);
+    check(json!({"properties": properties, "minProperties": 2}), &good, &bad);
+    check(json!({"allOf": [{"properties": properties}], "minProperties": 2}), &good, &bad);
+    check(json!({"required": ["a"], "minProperties": 2}), &good, &bad);
+}
+
+#[test]
+fn unevaluated_items_are_those_after_a_tuple() {
+    let mut schema = json!({"items": [{"const": 1}], "unevaluatedItems": false});
+    check(schema.clone(), &["[1]"], &["[1,2]"]);
+    schema["additionalItems"] = json!({"const": 2});
+    check(schema, &["[1,2]"], &["[1,3]"]);
+}
+
+#[test]
+fn a_refusal_by_the_compiler_names_its_schema() {
+    let empty = json!({"type": "integer", "minimum": 2, "maximum": 1});
+    let bad = json!({"type": "object", "properties": {"a": empty}, "required": ["a"]});
+    let chat = requiring(vec![json!({}), bad.clone(), json!({})]);
+    let refusal = bind(&HERMES, &chat, Some(Format::JsonObject)).err().unwrap().to_string();
+    assert!(refusal.starts_with("tools: f1: $: "), "{refusal}");
+    let refusal = formatted(Format::JsonSchema(bad)).err().unwrap().to_string();
+    assert!(refusal.starts_with("format: $: "), "{refusal}");
 }
 
 #[test]

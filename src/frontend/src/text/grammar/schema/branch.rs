@@ -29,7 +29,7 @@ impl<'a> Document<'a> {
     }
 
     fn expand(&self, mut all: Vec<Branch<'a>>, schema: &'a Value, depth: usize) -> Vec<Branch<'a>> {
-        if depth > MAX_DEPTH || !self.spend(all.iter().map(|it| 1 + it.0.len()).sum()) {
+        if depth > MAX_DEPTH || !self.steps.allow(all.iter().map(|it| 1 + it.0.len()).sum()) {
             return all;
         }
         let nulls = if self.is_nullable(schema) { all.clone() } else { Vec::new() };
@@ -68,15 +68,14 @@ impl<'a> Document<'a> {
         schemas
     }
 
-    pub fn regexes(&self, pattern: &str) -> Option<Vec<String>> {
-        self.spend_on(pattern).then(|| pattern::translate(pattern).ok())?
-    }
-
     fn matches(&self, pattern: &str, text: &str) -> Option<bool> {
-        Some(pattern::compile(&self.regexes(pattern)?).ok()?.is_match(text))
+        Some(pattern::compile(&self.steps.regexes(pattern).ok()?).ok()?.is_match(text))
     }
 
     pub fn may_allow(&self, branch: &Branch, value: &Value) -> bool {
+        if !self.steps.allow(1) {
+            return true;
+        }
         let fits = |kind, count| branch.counts(kind).contains(&(count as u64));
         let is_listed = |values: Vec<&Value>| values.iter().any(|it| are_equal(it, value));
         branch.has_type(type_of(value))

@@ -6,14 +6,16 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 
 use super::pattern::{compile, literal};
+use super::steps::Steps;
 
 const MAX_STATES: usize = 256;
 const MAX_BYTES: usize = 64 << 10;
 
-/// The steps that one complement counts as.
-pub const COST: usize = 20_000;
+/// The steps that one complement counts as, before those for its states.
+const COST: usize = 20_000;
 
-pub fn complement(regex: &str) -> Result<String> {
+pub fn complement(regex: &str, steps: &Steps) -> Result<String> {
+    steps.spend(COST)?;
     let mut automaton = compile(&[regex.to_owned()])?;
     let mut alphabet = Vec::from_iter(('\0'..='\x7f').map(|letter| (letter, literal(letter))));
     // A regex that names no other characters treats them all alike. Otherwise they are left out.
@@ -28,6 +30,7 @@ pub fn complement(regex: &str) -> Result<String> {
         let mut classes = BTreeMap::<usize, String>::new();
         let mut last = None;
         for (letter, written) in &alphabet {
+            steps.spend(1)?;
             let next = automaton.transition_bytes(state, letter.to_string().as_bytes());
             let to = states.iter().position(|&it| it == next).unwrap_or(states.len());
             states.extend((to == states.len()).then_some(next));
@@ -59,6 +62,7 @@ pub fn complement(regex: &str) -> Result<String> {
                 let either = earlier.get(&to).map_or(path.clone(), |it| format!("(?:{it}|{path})"));
                 earlier.insert(to, either);
                 let bytes: usize = earlier.values().map(String::len).sum();
+                steps.spend(1 + bytes / 256)?;
                 ensure!(bytes <= MAX_BYTES, "it is too complex to negate");
             }
         }

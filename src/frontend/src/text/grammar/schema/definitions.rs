@@ -8,7 +8,8 @@ use std::ptr::from_ref;
 
 use serde_json::{Value, json};
 
-use super::document::Document;
+use super::steps::{Steps, size};
+use super::with_keyword;
 use crate::text::schema_types::listed;
 
 const PREFIX: &str = "#/$defs/";
@@ -53,16 +54,16 @@ impl Definitions {
             parts.pop().unwrap_or(true.into())
         } else if parts.iter().any(|part| self.is_unfinished(part)) {
             self.intersections.push(self.bodies.len());
-            reference_to(self.add(Some(json!({"allOf": parts}))))
+            reference_to(self.add(Some(with_keyword("allOf", parts))))
         } else {
-            json!({"allOf": parts})
+            with_keyword("allOf", parts)
         }
     }
 
     /// Returns `None` if a definition is its own branch, or the copies grow too large.
-    pub fn finish(mut self, document: &Document) -> Option<Vec<(String, Value)>> {
+    pub fn finish(mut self, steps: &Steps) -> Option<Vec<(String, Value)>> {
         for index in std::mem::take(&mut self.intersections) {
-            self.bodies[index] = Some(self.copy(self.bodies[index].as_ref()?, document, 0)?);
+            self.bodies[index] = Some(self.copy(self.bodies[index].as_ref()?, steps, 0)?);
         }
         let bodies = self.bodies.into_iter().enumerate();
         bodies.map(|(index, body)| Some((index.to_string(), body?))).collect()
@@ -80,16 +81,16 @@ impl Definitions {
             || parts.any(|it| self.is_unfinished(it))
     }
 
-    fn copy(&self, schema: &Value, document: &Document, depth: usize) -> Option<Value> {
-        if depth > MAX_COPY_DEPTH || !document.spend(schema.to_string().len()) {
+    fn copy(&self, schema: &Value, steps: &Steps, depth: usize) -> Option<Value> {
+        if depth > MAX_COPY_DEPTH || !steps.allow(size(schema)) {
             return None;
         }
         if let Some(index) = index_in(schema) {
-            return self.copy(self.bodies[index].as_ref()?, document, depth + 1);
+            return self.copy(self.bodies[index].as_ref()?, steps, depth + 1);
         }
         let mut copy = schema.clone();
         for keyword in UNIONS_AND_INTERSECTIONS.into_iter().filter(|it| schema.get(it).is_some()) {
-            let parts = listed(schema, keyword).iter().map(|it| self.copy(it, document, depth + 1));
+            let parts = listed(schema, keyword).iter().map(|it| self.copy(it, steps, depth + 1));
             copy[keyword] = parts.collect::<Option<_>>()?;
         }
         Some(copy)

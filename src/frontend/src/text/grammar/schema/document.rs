@@ -1,6 +1,5 @@
 //! A user's schema as a whole: where its references lead, and where each part of it is.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::ptr::from_ref;
 
@@ -8,16 +7,13 @@ use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use serde_json::Value;
 
-use super::{complement, pattern};
-
-/// Comparing the branches of a union is quadratic, so the work on one schema is counted.
-const MAX_STEPS: usize = 4_000_000;
+use super::steps::Steps;
 
 pub struct Document<'a> {
     pub root: &'a Value,
     /// The target of each subschema's `$ref`.
     targets: HashMap<*const Value, &'a Value>,
-    steps: Cell<usize>,
+    pub steps: &'a Steps<'a>,
 }
 
 #[derive(Default)]
@@ -27,7 +23,7 @@ struct Index<'a> {
 }
 
 impl<'a> Document<'a> {
-    pub fn new(root: &'a Value) -> Self {
+    pub fn new(root: &'a Value, steps: &'a Steps<'a>) -> Self {
         let (mut index, base) = (Index::default(), Url::parse("file:///").expect("it is a URL"));
         index.named.insert(base.clone(), root);
         index.add(root, &base);
@@ -43,7 +39,7 @@ impl<'a> Document<'a> {
             Some((from_ref(*node), target))
         };
         let targets = index.references.iter().filter_map(resolve).collect();
-        Self { root, targets, steps: Cell::new(0) }
+        Self { root, targets, steps }
     }
 
     pub fn target(&self, node: &Value) -> Option<&'a Value> {
@@ -59,16 +55,6 @@ impl<'a> Document<'a> {
     pub fn is_nullable(&self, node: &Value) -> bool {
         node["nullable"] == true
             && !self.root["$schema"].as_str().is_some_and(|uri| uri.contains("json-schema.org"))
-    }
-
-    /// Counts work, and says whether it is still within the limit.
-    pub fn spend(&self, steps: usize) -> bool {
-        self.steps.set(self.steps.get().saturating_add(steps));
-        self.steps.get() <= MAX_STEPS
-    }
-
-    pub fn spend_on(&self, pattern: &str) -> bool {
-        self.spend(pattern::cost(pattern) + pattern.matches("(?!").count() * complement::COST)
     }
 
     /// The JSON path of a keyword, such as `$.properties.tags.uniqueItems`.

@@ -8,9 +8,10 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::branch::{Branch, TYPES, bound_keywords};
-use super::complement::{self, complement};
+use super::complement::complement;
 use super::document::Document;
-use super::pattern;
+use super::steps::{OBJECT, size};
+use super::{pattern, with_keyword};
 
 /// How deep into properties and items a difference is sought.
 const MAX_DEPTH: usize = 4;
@@ -41,12 +42,15 @@ impl<'a> Document<'a> {
     ) -> Option<Conditions> {
         let mut conditions = Vec::new();
         for (a, b) in own.iter().flat_map(|a| others.iter().map(move |b| (a, b))) {
-            let [own_values, other_values] = [a, b].map(|it| it.values().map_or(1, |it| it.len()));
-            if depth > MAX_DEPTH || !self.spend(a.0.len() + b.0.len() + own_values * other_values) {
+            let [own_values, other_values] =
+                [a, b].map(|it| it.values().map_or(1, |it| it.len().max(1)));
+            if depth > MAX_DEPTH
+                || !self.steps.allow(a.0.len() + b.0.len() + own_values * other_values)
+            {
                 return None;
             }
             for condition in self.separate(a, b, depth)? {
-                self.spend(conditions.len());
+                self.steps.spend(conditions.len() + size(&condition)).ok()?;
                 if !conditions.contains(&condition) {
                     conditions.push(condition);
                 }
@@ -101,6 +105,7 @@ impl<'a> Document<'a> {
                 self.avoid_regex(&format!("^(?:{})$", Vec::from_iter(texts).join("|")))
             }
             ("number", _) => {
+                self.steps.spend(values.len() * 2 * OBJECT).ok()?;
                 let mut cuts = Vec::from_iter(values.iter().filter_map(|it| it.as_f64()));
                 cuts.sort_by(f64::total_cmp);
                 let between = cuts
@@ -117,9 +122,8 @@ impl<'a> Document<'a> {
     }
 
     fn avoid_regex(&self, regex: &str) -> Option<Conditions> {
-        let regex = self
-            .spend(complement::COST + pattern::cost(regex))
-            .then(|| complement(regex).ok())??;
+        self.steps.spend(pattern::cost(regex)).ok()?;
+        let regex = complement(regex, self.steps).ok()?;
         Some(vec![json!({"pattern": regex})])
     }
 
@@ -128,8 +132,9 @@ impl<'a> Document<'a> {
         if by_length.as_ref().is_some_and(Vec::is_empty) {
             return by_length;
         }
-        let regexes =
-            |it: &Branch| Vec::from_iter(it.patterns().filter_map(|it| self.regexes(it)).flatten());
+        let regexes = |it: &Branch| {
+            Vec::from_iter(it.patterns().filter_map(|it| self.steps.regexes(it).ok()).flatten())
+        };
         let (own, others) = (regexes(a), regexes(b));
         if !others.is_empty()
             && pattern::compile(&[own, others.clone()].concat())
@@ -172,7 +177,7 @@ impl<'a> Document<'a> {
             let (is_required, is_own) = (own_required.contains(key), own_keys.contains(key));
             let [own, others] = [a, b].map(|it| self.branches(&self.property(it, key)));
             let is_forbidden = !own.iter().any(|it| TYPES.iter().any(|name| it.has_type(name)));
-            if !self.spend(4) {
+            if !self.steps.allow(4) {
                 return None;
             }
             if other_required.contains(key) && !is_required {
@@ -235,7 +240,14 @@ impl<'a> Document<'a> {
             return Some(vec![json!({"minProperties": 1})]);
         }
         let is_within = is_understood && HARD.iter().all(|it| b.all(it).all(|it| it == true));
-        separate_counts(a, b, "Properties").or(impossible().filter(|_| is_within))
+        // A grammar cannot keep an unlisted key from repeating, so only one of them surely counts.
+        let countable = HashSet::<_>::from_iter(a.required()).len() as u64 + 1;
+        let is_countable =
+            |it: &Value| it["minProperties"].as_u64().is_none_or(|it| it <= countable);
+        match separate_counts(a, b, "Properties") {
+            Some(found) => found.iter().all(is_countable).then_some(found),
+            None => impossible().filter(|_| is_within),
+        }
     }
 }
 
@@ -270,5 +282,5 @@ fn separate_numbers(a: &Branch, b: &Branch) -> Option<Conditions> {
 }
 
 fn all_of(conditions: Conditions) -> Value {
-    if conditions.is_empty() { true.into() } else { json!({"allOf": conditions}) }
+    if conditions.is_empty() { true.into() } else { with_keyword("allOf", conditions) }
 }

@@ -11,6 +11,7 @@ mod exclusion;
 mod formats;
 mod objects;
 mod pattern;
+mod steps;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use branch::are_equal;
@@ -18,6 +19,8 @@ use branch::{Branch, TYPES};
 use definitions::Definitions;
 use document::Document;
 use serde_json::{Map, Value, json};
+pub use steps::Steps;
+use steps::{OBJECT, key_size, size};
 
 use crate::text::schema_types::{listed, type_of};
 
@@ -50,17 +53,17 @@ struct Refusal {
 }
 
 /// The result is an object.
-pub fn rewrite(schema: &Value, purpose: Use) -> Result<Value> {
+pub fn rewrite(schema: &Value, purpose: Use, steps: &Steps) -> Result<Value> {
     ensure!(schema.is_object() || schema.is_boolean(), "the schema must be an object");
-    let (document, definitions) = (Document::new(schema), Definitions::default());
-    let mut rewriter = Rewriter { document, definitions, purpose, skipped: 0 };
+    let (document, definitions) = (Document::new(schema, steps), Definitions::default());
+    let mut rewriter = Rewriter { document, definitions, purpose, steps, skipped: 0 };
     let mut root = match rewriter.schema(schema)? {
         Value::Bool(true) => json!({}),
         Value::Bool(false) => bail!("$: no value matches the schema"),
         root => root,
     };
-    rewriter.spend(0).context("$")?;
-    let definitions = rewriter.definitions.finish(&rewriter.document);
+    let definitions = rewriter.definitions.finish(steps);
+    steps.spend(0).context("$")?;
     let definitions = definitions.context("$: its references are too tangled to follow")?;
     if !definitions.is_empty() {
         root["$defs"] = definitions.into_iter().collect();
@@ -75,6 +78,7 @@ struct Rewriter<'a> {
     document: Document<'a>,
     definitions: Definitions,
     purpose: Use<'a>,
+    steps: &'a Steps<'a>,
     skipped: usize,
 }
 
@@ -92,6 +96,9 @@ enum Rewritten {
 
 impl<'a> Rewriter<'a> {
     fn schema(&mut self, node: &'a Value) -> Result<Value> {
+        if let Err(error) = self.steps.spend(OBJECT) {
+            self.refuse(node, "", error)?;
+        }
         let Some(keywords) = node.as_object() else {
             if !node.is_boolean() {
                 self.refuse(node, "", anyhow::anyhow!("a schema must be an object"))?;
@@ -102,7 +109,11 @@ impl<'a> Rewriter<'a> {
         let (mut parts, mut conditions) = (Vec::new(), Vec::new());
         for (keyword, value) in keywords.iter().filter(|(key, it)| !it.is_null() || *key == "const")
         {
-            match self.spend(1).and_then(|()| self.keyword(node, keyword, value)) {
+            match self
+                .steps
+                .spend(key_size(keyword))
+                .and_then(|()| self.keyword(node, keyword, value))
+            {
                 Ok(Rewritten::Keyword(name, value)) => _ = own.insert(name.into(), value),
                 Ok(Rewritten::Same(value)) => _ = own.insert(keyword.clone(), value),
                 Ok(Rewritten::Part(part)) => parts.push(part),
@@ -136,7 +147,7 @@ impl<'a> Rewriter<'a> {
     fn refuse(&mut self, node: &Value, keyword: &str, error: anyhow::Error) -> Result<()> {
         let path = || self.document.path(node, keyword);
         match self.purpose {
-            Use::Tool(tool) if self.document.spend(0) => {
+            Use::Tool(tool) if self.steps.allow(0) => {
                 if self.skipped < MAX_LOGGED {
                     let (path, reason) = (path(), error.to_string());
                     tracing::warn!(
@@ -159,13 +170,14 @@ impl<'a> Rewriter<'a> {
         let text = || value.as_str().context("must be a string");
         let has = |other: &str| !node[other].is_null();
         let applies_to = |name| Branch(vec![node]).has_type(name);
+        let steps = self.steps;
         let is_tuple = node["items"].is_array();
         Ok(match keyword {
             "type" if listed(node, keyword).iter().any(|it| it == "any") => Nothing,
             "type" => {
                 let is_known = |it: &Value| it == "integer" || TYPES.iter().any(|name| it == name);
                 ensure!(listed(node, keyword).iter().all(is_known), "{value} is not a type");
-                Same(value.clone())
+                Same(steps.keep(value.clone())?)
             }
             "enum" | "const" => {
                 ensure!(keyword == "const" || value.is_array(), "must be a list");
@@ -175,7 +187,7 @@ impl<'a> Rewriter<'a> {
                     whole.all(|it| it.abs() <= LARGEST_EXACT.into()),
                     "a whole number is beyond {LARGEST_EXACT}"
                 );
-                Same(value.clone())
+                Same(steps.keep(value.clone())?)
             }
             "$ref" => Part(
                 self.reference(node)
@@ -193,25 +205,29 @@ impl<'a> Rewriter<'a> {
             "discriminator"
                 if value["propertyName"].is_string() && (has("oneOf") || has("anyOf")) =>
             {
-                Condition(json!({"required": [value["propertyName"]]}))
+                Condition(steps.keep(json!({"required": [value["propertyName"]]}))?)
             }
             "$dynamicRef" | "$recursiveRef" => bail!("it is not supported"),
 
-            "exclusiveMinimum" | "exclusiveMaximum" if value.is_boolean() => Same(value.clone()),
+            "exclusiveMinimum" | "exclusiveMaximum" if value.is_boolean() => {
+                Same(steps.keep(value.clone())?)
+            }
             "minimum" | "exclusiveMinimum" if applies_to("number") => Same(bound(value, -1)?),
             "maximum" | "exclusiveMaximum" if applies_to("number") => Same(bound(value, 1)?),
             "multipleOf" if applies_to("number") => {
                 ensure!(value.as_f64().is_some_and(|it| it > 0.0), "must be a positive number");
-                Same(value.clone())
+                Same(steps.keep(value.clone())?)
             }
 
             "minLength" | "maxLength" if applies_to("string") => Same(count(value)?.into()),
             "pattern" if applies_to("string") => {
-                let regexes = self.regexes(text()?)?.into_iter().map(|it| json!({"pattern": it}));
+                let regexes =
+                    self.steps.regexes(text()?)?.into_iter().map(|it| json!({"pattern": it}));
                 Condition(self.definitions.all_of(regexes.collect()))
             }
             "format" if applies_to("string") => {
-                value.as_str().and_then(formats::requirement).map_or(Nothing, Condition)
+                let requirement = value.as_str().and_then(formats::requirement);
+                requirement.map(|it| steps.keep(it)).transpose()?.map_or(Nothing, Condition)
             }
 
             "minItems" | "maxItems" if applies_to("array") => Same(count(value)?.into()),
@@ -220,7 +236,10 @@ impl<'a> Rewriter<'a> {
             }
             "items" if applies_to("array") => Same(self.schema(value)?),
             "additionalItems" if is_tuple => Keyword("items", self.schema(value)?),
-            "unevaluatedItems" if !has("items") && applies_to("array") => {
+            "unevaluatedItems"
+                if !has(if is_tuple { "additionalItems" } else { "items" })
+                    && applies_to("array") =>
+            {
                 Keyword("items", self.schema(value)?)
             }
             "uniqueItems" if *value == true && applies_to("array") => {
@@ -237,13 +256,16 @@ impl<'a> Rewriter<'a> {
                     "its count cannot be enforced"
                 );
                 let item = self.schema(value)?;
-                self.spend(least as usize * item.to_string().len())?;
-                Condition(json!({"prefixItems": vec![item; least as usize], "minItems": least}))
+                self.steps.spend(least as usize * size(&item))?;
+                let mut schema = with_keyword("prefixItems", vec![item; least as usize]);
+                schema["minItems"] = least.into();
+                Condition(schema)
             }
 
             _ if !applies_to("object") => Nothing,
             "properties" => {
                 let properties = value.as_object().context("must be an object")?.iter();
+                steps.spend(properties.clone().map(|(key, _)| key_size(key)).sum())?;
                 Same(
                     properties
                         .map(|(key, it)| Ok((key, self.schema(it)?)))
@@ -255,13 +277,13 @@ impl<'a> Rewriter<'a> {
                     value.as_array().is_some_and(|it| it.iter().all(Value::is_string)),
                     "must be a list of names"
                 );
-                Same(value.clone())
+                Same(steps.keep(value.clone())?)
             }
             "additionalProperties" => Same(self.schema(value)?),
             "patternProperties" => Same(self.pattern_properties(value)?),
             "propertyNames" => Condition(self.property_names(value)?),
             "minProperties" | "maxProperties" => {
-                Condition(objects::key_count(node, keyword, count(value)?)?)
+                Condition(self.key_count(node, keyword, count(value)?)?)
             }
             "dependencies" | "dependentRequired" | "dependentSchemas" => {
                 Condition(self.dependencies(node, value)?)
@@ -297,10 +319,11 @@ impl<'a> Rewriter<'a> {
             let mut parts = vec![schema];
             for (other, theirs) in branches.iter().enumerate().filter(|&(other, _)| other != index)
             {
+                self.steps.spend(1)?;
                 match self.document.exclude(&own, theirs) {
                     Some(conditions) => parts.extend(conditions),
                     None => {
-                        self.spend(0)?;
+                        self.steps.spend(0)?;
                         let error =
                             anyhow::anyhow!("branches {index} and {other} cannot be told apart");
                         self.refuse(node, "oneOf", error)?;
@@ -317,6 +340,7 @@ impl<'a> Rewriter<'a> {
     fn without(&mut self, node: &'a Value, other: &'a Value) -> Result<Value> {
         let conditions =
             self.document.exclude(&[Branch(vec![node])], &self.document.branches(&[other]));
+        self.steps.spend(0)?;
         Ok(self.definitions.all_of(conditions.context("its schema cannot be negated")?))
     }
 
@@ -329,17 +353,6 @@ impl<'a> Rewriter<'a> {
         }
         Ok(any_of(options))
     }
-
-    fn regexes(&self, pattern: &str) -> Result<Vec<String>> {
-        self.document.spend_on(pattern);
-        self.spend(0)?;
-        pattern::translate(pattern)
-    }
-
-    fn spend(&self, steps: usize) -> Result<()> {
-        ensure!(self.document.spend(steps), "the schema is too complex");
-        Ok(())
-    }
 }
 
 fn any_of(mut options: Vec<Value>) -> Value {
@@ -347,8 +360,13 @@ fn any_of(mut options: Vec<Value>) -> Value {
     if options.len() < 2 {
         options.pop().unwrap_or(false.into())
     } else {
-        json!({"anyOf": options})
+        with_keyword("anyOf", options)
     }
+}
+
+/// Moves the schemas into a new one, where `json!` would copy them.
+fn with_keyword(keyword: &str, schemas: Vec<Value>) -> Value {
+    Value::from_iter([(keyword, schemas)])
 }
 
 /// Generators give a 64-bit integer its type's bounds. Tighter ones still give valid replies.

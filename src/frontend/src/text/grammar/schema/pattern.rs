@@ -5,6 +5,7 @@ use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use llguidance::regex_to_lark;
 
 use super::complement::complement;
+use super::steps::Steps;
 
 /// JavaScript's `.`.
 pub const ANY_LETTER: &str = r"[^\n\r\x{2028}\x{2029}]";
@@ -20,7 +21,7 @@ pub fn cost(pattern: &str) -> usize {
 }
 
 /// A string must match all of the regexes. Each look-ahead at the start becomes one of them.
-pub fn translate(pattern: &str) -> Result<Vec<String>> {
+pub fn translate(pattern: &str, steps: &Steps) -> Result<Vec<String>> {
     let bytes = pattern.len();
     ensure!(bytes <= MAX_PATTERN_BYTES, "{bytes} bytes, but the limit is {MAX_PATTERN_BYTES}");
     let pieces = Reader { rest: pattern }.pieces()?;
@@ -34,8 +35,9 @@ pub fn translate(pattern: &str) -> Result<Vec<String>> {
             && ["(?=", "(?!"].contains(&open.as_str())
         {
             let end = position_outside_groups(after, ")").context("a group is not closed")?;
+            steps.spend(cost(""))?;
             let ahead = plain(&format!("^(?:{})", after[..end].concat()))?;
-            regexes.push(if open == "(?=" { ahead } else { complement(&ahead)? });
+            regexes.push(if open == "(?=" { ahead } else { complement(&ahead, steps)? });
             rest = &after[end + 1..];
         }
     }
@@ -155,8 +157,19 @@ impl Reader<'_> {
         match self.next().context("a character class is not closed")? {
             '\\' if self.eat("b") => Ok(Item::Letter(8)),
             '\\' => self.escaped(),
+            // JavaScript reads it as a list of letters, which is never what its author meant.
+            '[' if self.is_at_posix_name() => bail!("POSIX classes are not supported"),
             letter => Ok(Item::Letter(letter.into())),
         }
+    }
+
+    /// Whether the rest of a class such as `[:digit:]` follows.
+    fn is_at_posix_name(&self) -> bool {
+        self.rest.strip_prefix(':').is_some_and(|rest| {
+            let name = rest.strip_prefix('^').unwrap_or(rest);
+            let after = name.trim_start_matches(|it: char| it.is_ascii_alphabetic());
+            after.len() < name.len() && after.starts_with(":]")
+        })
     }
 
     fn escaped(&mut self) -> Result<Item> {
