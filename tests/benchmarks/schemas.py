@@ -25,10 +25,10 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema
-import pydantic_types
 import regress
 from referencing.exceptions import Unresolvable
 
+import pydantic_types
 from daemon import Daemon, serve
 
 HERE = Path(__file__).parent

@@ -88,14 +88,14 @@ impl ThinkingFields {
             variables.entry("thinking_budget").or_insert(budget.into());
         }
         let reasoning = self.reasoning.map(Reasoning::into_options).unwrap_or_default();
-        let thinking = self.thinking.map(Thinking::into_on).transpose()?;
+        let thinking = self.thinking.map(Thinking::enabled).transpose()?;
         let (think, level) = match self.think {
-            Some(Think::Switch(into_on)) => (Some(into_on), None),
+            Some(Think::Switch(is_on)) => (Some(is_on), None),
             Some(Think::Effort(level)) => (Some(level != "none"), Some(level)),
             None => (None, None),
         };
-        if let Some(into_on) = self.enable_thinking.or(thinking).or(think).or(reasoning.enabled) {
-            set_switch(variables, into_on);
+        if let Some(is_on) = self.enable_thinking.or(thinking).or(think).or(reasoning.enabled) {
+            set_switch(variables, is_on);
         }
         set_reasoning_effort(variables, self.reasoning_effort.or(reasoning.effort).or(level));
         Ok(())
@@ -113,9 +113,9 @@ impl Reasoning {
 }
 
 impl Thinking {
-    fn into_on(self) -> Result<bool, Failure> {
+    fn enabled(self) -> Result<bool, Failure> {
         match self {
-            Self::Switch(into_on) => Ok(into_on),
+            Self::Switch(is_on) => Ok(is_on),
             Self::Typed { r#type, .. } => match r#type.as_str() {
                 "enabled" | "adaptive" => Ok(true),
                 "disabled" => Ok(false),
@@ -136,8 +136,8 @@ pub fn set_reasoning_effort(variables: &mut Map<String, Value>, effort: Option<S
     }
 }
 
-fn set_switch(variables: &mut Map<String, Value>, into_on: bool) {
+fn set_switch(variables: &mut Map<String, Value>, is_on: bool) {
     if !THINKING_SWITCHES.iter().any(|&name| variables.contains_key(name)) {
-        variables.insert("enable_thinking".into(), into_on.into());
+        variables.insert("enable_thinking".into(), is_on.into());
     }
 }
