@@ -50,7 +50,7 @@ pub struct ListenOptions {
     pub max_body: ByteSize,
 
     /// Refuse more long bodies while those that are arriving or waiting take this much
-    #[arg(long, value_name = "SIZE", default_value = "128MiB")]
+    #[arg(long, value_name = "SIZE", default_value = "64MiB")]
     pub body_memory: ByteSize,
 
     /// How long a client may take over its headers, pause in its body, or leave a reply unread
