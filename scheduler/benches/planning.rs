@@ -33,6 +33,7 @@ fn main() {
                 prefix_cache: true,
                 max_num_seqs: RUNNING,
                 max_batch_tokens: 2_048,
+                max_overrun_tokens: 0,
                 max_background_tokens: 32,
                 max_waiting: waiting,
                 max_sequence_tokens: 4_096,

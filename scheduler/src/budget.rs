@@ -47,6 +47,21 @@ pub fn divide<'a>(
     grants
 }
 
+/// Keeps each row from ending inside a bidirectional span. The sequence that has waited longest
+/// passes the budget to finish its span, so that any budget makes progress. The others stop before
+/// theirs.
+pub fn keep_spans_whole(grants: &mut Grants) {
+    let cutting =
+        grants.iter().filter(|(sequence, tokens)| sequence.span_cut_by(*tokens).is_some());
+    let finisher = cutting.min_by_key(|(sequence, _)| sequence.last_turn).map(|(it, _)| it.id);
+    grants.retain_mut(|(sequence, tokens)| {
+        if let Some(span) = sequence.span_cut_by(*tokens) {
+            *tokens = if finisher == Some(sequence.id) { span.end } else { span.start };
+        }
+        *tokens > 0
+    });
+}
+
 struct Claim<'a> {
     sequence: &'a mut Sequence,
     /// The tokens left to compute before the sequence samples.

@@ -14,6 +14,9 @@ pub struct SchedulerConfig {
     pub max_num_seqs: usize,
     /// The token budget of one step. May be below `max_num_seqs`.
     pub max_batch_tokens: usize,
+    /// How far a step may pass its budget to finish a bidirectional span. It must be at least the
+    /// length of the longest such span, less one.
+    pub max_overrun_tokens: usize,
     /// The token budget of a step that has only background rows. At most `max_batch_tokens` apply.
     pub max_background_tokens: usize,
     /// A submission that cannot start is refused when this many sequences wait, unless its tenant
@@ -64,7 +67,7 @@ impl SchedulerConfig {
     }
 
     pub(crate) fn longest_table(&self, pool: &PoolConfig) -> usize {
-        pool.most_held(self.max_batch_tokens)
+        pool.most_held(self.max_batch_tokens.saturating_add(self.max_overrun_tokens))
     }
 
     /// The longest sequence that fits. A pool that can hold the longest table sets no limit.

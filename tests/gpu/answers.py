@@ -36,8 +36,8 @@ PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "q4": 1.0}
 # transformers' own bf16 misses the usual bound on these, so its error is allowed too. The figure comes
 # from transformers_bf16.py.
 WORST_OF_TRANSFORMERS = {"olmo2": 0.27}
-# Plain attention, windows, sinks, a latent and a hybrid.
-WITH_QUANTISED_KV = {"llama", "gemma3", "gpt_oss", "deepseek_v3", "qwen3_next"}
+# Plain attention, windows, shared KV, sinks, a latent and a hybrid.
+WITH_QUANTISED_KV = {"llama", "gemma3", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_next"}
 
 
 class Run(NamedTuple):
@@ -142,7 +142,7 @@ def errors_of(binary: str, run: Run) -> Errors:
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch)
         tokenizer = "vision/tokenizer" if run.family.parent.name == "vision" else "tokenizer"
-        for source in (run.family, FIXTURES / tokenizer):
+        for source in (FIXTURES / tokenizer, run.family):
             shutil.copytree(source, model, dirs_exist_ok=True)
         (model / "mlx.safetensors").unlink(missing_ok=True)
         if run.dtype == "bf16":

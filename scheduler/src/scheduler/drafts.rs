@@ -62,7 +62,7 @@ pub(super) fn lengthen<'a>(
     if drafts.is_empty() {
         return 0;
     }
-    let spare = budget - rows.iter().map(|row| row.input.token_count()).sum::<usize>();
+    let spare = budget.saturating_sub(rows.iter().map(|row| row.input.token_count()).sum());
     let mut left = spare;
     for (row, sequence) in rows.iter_mut().zip(sequences) {
         if let Some(draft) = drafts.get(&row.seq) {

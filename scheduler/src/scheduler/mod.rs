@@ -12,6 +12,7 @@ use admission::Follower;
 use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
 
+use crate::budget;
 use crate::cache::{CacheManager, CacheNamespace};
 use crate::queue::{FairQueue, Queues};
 use crate::sequence::{Arrival, Sequence};
@@ -174,6 +175,9 @@ impl Scheduler {
         } else {
             (budgets.1, self.background.divide_alone(budgets.1, step, running))
         };
+        if self.config.max_overrun_tokens > 0 {
+            budget::keep_spans_whole(&mut grants);
+        }
         let mut rows = Vec::with_capacity(grants.len());
         grants.retain_mut(|(sequence, tokens)| {
             let Some(row) = sequence.next_row(&mut self.cache, *tokens, step) else {

@@ -178,6 +178,14 @@ impl Sequence {
         MediaSpan::within(&self.media.spans, self.planned..self.planned.saturating_add(tokens))
     }
 
+    /// The bidirectional span in which a row of the next `tokens` would end, counted from the
+    /// row's start.
+    pub fn span_cut_by(&self, tokens: usize) -> Option<Range<usize>> {
+        let last = self.media.spans[self.spans_ahead(tokens)].last()?;
+        let span = last.tokens.start.saturating_sub(self.planned)..last.tokens.end - self.planned;
+        (last.is_bidirectional && tokens < span.end).then_some(span)
+    }
+
     pub fn start_running(
         &mut self,
         cache: &mut CacheManager,

@@ -14,6 +14,7 @@ use crate::workload::{Rng, pick};
 struct Bench {
     scheduler: Scheduler,
     budget: u64,
+    largest_step: usize,
     /// The work done on each result that has not been dropped.
     results: HashMap<MediaKey, u64>,
     cached_tokens: usize,
@@ -22,9 +23,17 @@ struct Bench {
 
 impl Bench {
     fn new(config: SchedulerConfig, budget: u64, cache_tokens: usize) -> Self {
+        let largest_step = config.max_batch_tokens + config.max_overrun_tokens;
         let scheduler =
             Scheduler::new(config).unwrap().with_vision(VisionConfig { budget, cache_tokens });
-        Self { scheduler, budget, results: HashMap::new(), cached_tokens: 0, ended: 0 }
+        Self {
+            scheduler,
+            budget,
+            largest_step,
+            results: HashMap::new(),
+            cached_tokens: 0,
+            ended: 0,
+        }
     }
 
     /// Runs one step, and describes the vision encoder's work and then the plan.
@@ -36,14 +45,13 @@ impl Bench {
         }
         assert!(work <= self.budget);
         let Some(plan) = self.scheduler.plan() else { return format!("{work}:") };
+        assert!(plan.token_count() <= self.largest_step);
         for row in &plan.rows {
-            for span in
-                MediaSpan::within(&row.media.spans, row.start..row.start + row.input.token_count())
-            {
-                assert_eq!(
-                    self.results.get(&row.media.key(span)),
-                    Some(&row.media.spans[span].work)
-                );
+            let end = row.start + row.input.token_count();
+            for index in MediaSpan::within(&row.media.spans, row.start..end) {
+                let span = &row.media.spans[index];
+                assert_eq!(self.results.get(&row.media.key(index)), Some(&span.work));
+                assert!(!span.is_bidirectional || span.tokens.end <= end);
             }
         }
         let (line, draws) = (line(&plan), plan.rows.iter().filter(|row| row.samples).count());
@@ -76,7 +84,20 @@ impl Bench {
 }
 
 fn image(content: u8, start: usize, tokens: usize, work: u64) -> MediaSpan {
-    MediaSpan { tokens: start..start + tokens, digest: [content; 32], work, grid: None }
+    let tokens = start..start + tokens;
+    MediaSpan { tokens, digest: [content; 32], work, grid: None, is_bidirectional: false }
+}
+
+#[test]
+fn one_bidirectional_image_in_each_step_passes_the_budget_and_the_others_wait() {
+    let config = SchedulerConfig { max_batch_tokens: 8, max_overrun_tokens: 19, ..plain() };
+    let mut bench = Bench::new(config, 100, 0);
+    for (tenant, name) in (0..).zip(['A', 'B']) {
+        let media = vec![MediaSpan { is_bidirectional: true, ..image(1, 2, 20, 1) }];
+        let plain = request(name, &text(1, 24), 1);
+        bench.scheduler.submit(Submission { media, tenant: TenantId(tenant), ..plain }).unwrap();
+    }
+    assert_eq!(bench.finish(), ["2: A 0..22, B 0..2", "0: A 22..24?, B 2..22", "0: B 22..24?"]);
 }
 
 #[test]
@@ -155,10 +176,12 @@ fn mrope_positions_follow_a_grid_and_then_continue_from_it() {
 #[test]
 fn every_request_ends_and_reads_only_finished_images_in_any_history() {
     let mut preemptions = 0;
-    for seed in 0..300 {
+    for seed in 0..450 {
         let rng = &mut Rng::seed_from_u64(seed);
         let mut config = every_model()[seed as usize % 4].clone();
         config.max_batch_tokens = pick(rng, &[1, 7, 64]);
+        let is_bidirectional = seed >= 300;
+        config.max_overrun_tokens = if is_bidirectional { 20 } else { 0 };
         config.pools.iter_mut().for_each(|pool| pool.blocks = 14);
         let mut bench = Bench::new(config, pick(rng, &[1, 10, 1000]), pick(rng, &[0, 30, 1000]));
         let mut cancelled = 0;
@@ -173,7 +196,7 @@ fn every_request_ends_and_reads_only_finished_images_in_any_history() {
                     7 * content as u64,
                 );
                 end = span.tokens.end;
-                media.push(span);
+                media.push(MediaSpan { is_bidirectional, ..span });
             }
             let plain = request(name, &vec![0; end + 2], rng.random_range(1..60));
             let tenant = TenantId(rng.random_range(0..6));

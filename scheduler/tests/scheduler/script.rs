@@ -29,6 +29,7 @@ pub fn with_blocks(blocks: usize) -> SchedulerConfig {
         prefix_cache: false,
         max_num_seqs: 16,
         max_batch_tokens: 512,
+        max_overrun_tokens: 0,
         max_background_tokens: 32,
         max_waiting: 1_000,
         max_sequence_tokens: 100_000,

@@ -34,6 +34,7 @@ pub fn random_config(rng: &mut Rng) -> SchedulerConfig {
         prefix_cache: rng.random_bool(0.8),
         max_num_seqs: rng.random_range(1..=8),
         max_batch_tokens: pick(rng, &[1, 2, 3, 5, 8, 16, 33, 200]),
+        max_overrun_tokens: 0,
         max_background_tokens: pick(rng, &[1, 9, 200]),
         max_waiting: rng.random_range(0..=8),
         max_sequence_tokens: rng.random_range(8..=120),

@@ -23,6 +23,9 @@ pub struct MediaSpan {
     pub work: u64,
     /// `None` if the model gives these tokens consecutive positions, as it does text.
     pub grid: Option<Grid>,
+    /// Whether each of these tokens attends to the later ones too, so that no row may end inside
+    /// the span. A row may begin inside it, since the cached part was computed with the rest.
+    pub is_bidirectional: bool,
 }
 
 /// The M-RoPE positions of a span's tokens, which are in row-major order.

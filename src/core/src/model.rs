@@ -32,6 +32,8 @@ pub struct VisionInfo {
     pub geometry: PatchGeometry,
     /// The tokens of every image, if the encoder takes only one size.
     pub tile_tokens: Option<usize>,
+    /// See [`MediaSpan::is_bidirectional`](crate::MediaSpan). Only images of one size can be so.
+    pub is_bidirectional: bool,
     /// How many values the encoder holds for each token of an unfinished image.
     pub working_values: usize,
     /// How many values the embeddings of one token have.

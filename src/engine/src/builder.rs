@@ -70,8 +70,8 @@ impl EngineBuilder {
     }
 
     fn pipeline(&self, executor: Box<dyn Executor>, overlap: bool) -> Pipeline {
-        let config = &self.memory.config;
-        let buckets = config.pad_batches.then(|| Buckets::up_to(config.max_batch_tokens));
+        let memory = &self.memory;
+        let buckets = memory.config.pad_batches.then(|| Buckets::up_to(memory.largest_step()));
         Pipeline::new(executor, buckets.unwrap_or_default(), overlap)
     }
 
@@ -83,6 +83,7 @@ impl EngineBuilder {
             prefix_cache: config.cache.prefix_caching,
             max_num_seqs: config.max_num_seqs,
             max_batch_tokens: self.memory.max_batch_tokens(sizes),
+            max_overrun_tokens: self.memory.max_overrun_tokens(),
             max_background_tokens: config.max_background_tokens,
             max_waiting: config.max_queue,
             max_sequence_tokens: config.context(model),

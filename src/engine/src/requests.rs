@@ -210,6 +210,7 @@ fn submission(seq: SeqId, request: &Request, executor: &dyn Executor) -> Submiss
         digest: *digest,
         work: executor.vision_cost(tokens.len()),
         grid: *grid,
+        is_bidirectional: executor.info().vision.is_some_and(|vision| vision.is_bidirectional),
     };
     Submission {
         seq,

@@ -25,17 +25,29 @@ pub use requests::{Ask, Reply, assert_identical, cached, collect, endless, greed
 pub use terminal::Terminal;
 
 pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
-pub const MORE_FAMILIES: [&str; 11] = [
+pub const MORE_FAMILIES: [&str; 23] = [
     "cohere2",
+    "deepseek_v2",
     "gemma2",
     "gemma3",
+    "gemma4",
+    "gemma4-experts",
     "glm",
     "glm4",
+    "glm4_moe",
+    "glm4_moe_lite",
     "gpt_oss",
+    "granite",
+    "lfm2_moe",
+    "ministral3",
     "mixtral",
+    "nemotron_h",
+    "nemotron_h-latent",
     "olmo2",
+    "olmo3",
     "phi3",
     "qwen3_moe",
+    "smollm3",
     "starcoder2",
 ];
 pub const HYBRIDS: [&str; 7] =

@@ -18,7 +18,7 @@ impl<'a> Estimate<'a> {
     pub(crate) fn new(plan: &'a MemoryPlan) -> Result<Self> {
         let MemoryPlan { config, model, .. } = plan;
         let logits = config.max_num_seqs.min(config.max_batch_tokens) * model.vocab_size;
-        let widest = config.max_batch_tokens * model.footprint.widest_layer;
+        let widest = plan.largest_step() * model.footprint.widest_layer;
         let values = config.memory.live_activations * widest + logits;
         let step_bytes = values.saturating_mul(plan.activation_bytes());
         let sizes = plan.pool_sizes(plan.fixed_bytes().saturating_add(step_bytes))?;
@@ -44,7 +44,7 @@ impl<'a> Estimate<'a> {
         parts.extend([
             ("KV pool", blocks * cache.block_bytes, tokens),
             ("state slots", slots * cache.slot_bytes, each(slots, "slots", cache.slot_bytes)),
-            ("activations", activations, format!("steps of {} tokens", config.max_batch_tokens)),
+            ("activations", activations, format!("steps of {} tokens", self.plan.largest_step())),
             ("MLX's cache", config.memory.mlx_cache_bytes, "at most".into()),
             ("program", config.memory.program_bytes + tokenizer, String::new()),
         ]);
@@ -53,7 +53,8 @@ impl<'a> Estimate<'a> {
 
     fn sequences_of(&self, tokens: usize) -> usize {
         let Self { plan, sizes, .. } = *self;
-        let fitting = pools::sequences_of(&plan.cache, sizes, tokens, plan.max_batch_tokens(sizes));
+        let largest_step = plan.max_batch_tokens(sizes) + plan.max_overrun_tokens();
+        let fitting = pools::sequences_of(&plan.cache, sizes, tokens, largest_step);
         fitting.min(plan.config.max_num_seqs)
     }
 }

@@ -95,7 +95,7 @@ impl MemoryPlan {
             sizes.slots = (bytes / cache.slot_bytes).clamp(1, useful);
         }
         if asked_blocks.is_none() {
-            let longest = pools::blocks_for(cache, self.context(), config.max_batch_tokens);
+            let longest = pools::blocks_for(cache, self.context(), self.largest_step());
             let useful = config.max_num_seqs.saturating_mul(longest);
             sizes.blocks = (left(sizes) / cache.block_bytes).min(useful).min(MAX_BLOCKS);
             ensure!(
@@ -123,12 +123,20 @@ impl MemoryPlan {
 
     /// The token budget of a step, lowered if pools of these sizes need that.
     pub fn max_batch_tokens(&self, sizes: PoolSizes) -> usize {
-        pools::fitting_batch_tokens(
-            &self.cache,
-            sizes,
-            self.config.max_batch_tokens,
-            self.context(),
-        )
+        let fitting =
+            pools::fitting_batch_tokens(&self.cache, sizes, self.largest_step(), self.context());
+        fitting.saturating_sub(self.max_overrun_tokens()).max(1)
+    }
+
+    /// How far a step may pass its budget to finish an image that cannot be cut.
+    pub fn max_overrun_tokens(&self) -> usize {
+        let vision = self.model.vision.filter(|vision| vision.is_bidirectional);
+        vision.and_then(|vision| vision.tile_tokens).map_or(0, |tokens| tokens - 1)
+    }
+
+    /// The most tokens that any step has.
+    pub fn largest_step(&self) -> usize {
+        self.config.max_batch_tokens.saturating_add(self.max_overrun_tokens())
     }
 
     fn context(&self) -> usize {

@@ -46,7 +46,13 @@ pub fn random_model(rng: &mut Rng, weight_bytes: usize) -> ModelInfo {
     let mut cache = CacheLayout::default();
     pick(rng, &layers).iter().for_each(|&kind| cache.add(kind, 1));
     let geometry = PatchGeometry { patch: 1, merge: 1, frames: 1 };
-    let vision = VisionInfo { geometry, tile_tokens: None, working_values: 1, result_values: 1 };
+    let vision = VisionInfo {
+        geometry,
+        tile_tokens: None,
+        is_bidirectional: false,
+        working_values: 1,
+        result_values: 1,
+    };
     ModelInfo {
         tasks: &[Task::Generate],
         vocab_size: VOCAB_SIZE,

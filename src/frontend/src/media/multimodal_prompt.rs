@@ -33,7 +33,7 @@ impl MultimodalPrompt<'_> {
     ) -> Result<Vec<ImageInput>, Failure> {
         let mut found = Vec::new();
         for kind in MediaKind::ALL.into_iter().filter(|&kind| self.of_kind(kind).next().is_some()) {
-            let placeholder = self.processor.placeholder(kind);
+            let placeholder = self.processor.image_token(kind);
             let id = tokenizer.id_of(placeholder);
             let places = Vec::from_iter((0..ids.len()).filter(|&at| Some(ids[at]) == id));
             let images = Vec::from_iter(self.of_kind(kind).flat_map(|view| &view.images));

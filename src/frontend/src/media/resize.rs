@@ -13,6 +13,7 @@ pub struct Filter(ResizeAlg);
 
 impl Filter {
     pub const LANCZOS: u32 = 1;
+    pub const BILINEAR: u32 = 2;
     pub const BICUBIC: u32 = 3;
 
     /// Returns the filter that has this number in Pillow.
@@ -20,7 +21,7 @@ impl Filter {
         Ok(Self(match number {
             0 => ResizeAlg::Nearest,
             Self::LANCZOS => ResizeAlg::Convolution(FilterType::Lanczos3),
-            2 => ResizeAlg::Convolution(FilterType::Bilinear),
+            Self::BILINEAR => ResizeAlg::Convolution(FilterType::Bilinear),
             Self::BICUBIC => ResizeAlg::Convolution(FilterType::CatmullRom),
             _ => bail!("resample must be 0 to 3, not {number}"),
         }))

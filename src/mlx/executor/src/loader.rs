@@ -143,6 +143,7 @@ fn model_info(summary: ModelSummary, float_bytes: usize) -> ModelInfo {
         vision: model.tower.as_ref().map(|tower| VisionInfo {
             geometry: tower.geometry,
             tile_tokens: tower.tile_tokens,
+            is_bidirectional: tower.is_bidirectional,
             working_values: tower.working_values(),
             result_values: tower.result_values(),
         }),

@@ -132,8 +132,9 @@ mod tests {
         let (image, work) = (black_square(4 * tower.geometry.side()), tower.work(16));
         let batching = VisionBatching { max_patches: 16, max_work: u64::MAX };
         let mut encoder = VisionEncoder::new(backend, tower, batching);
-        let spans = [MediaSpan { tokens: 0..16, digest: [0; 32], work, grid: None }].into();
-        let key = Media { spans, ..Media::default() }.key(0);
+        let span =
+            MediaSpan { tokens: 0..16, digest: [0; 32], work, grid: None, is_bidirectional: false };
+        let key = Media { spans: [span].into(), ..Media::default() }.key(0);
 
         for first in [1, work / 2, work - 1] {
             let chunks =

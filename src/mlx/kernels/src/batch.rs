@@ -47,6 +47,8 @@ pub(crate) struct PagedRow {
     pub blocks: Vec<u32>,
     /// The first block, if it has left the window but is kept as StreamingLLM's attention sink.
     pub sink_block: Option<u32>,
+    /// The parts of `positions`, in order, in which each token sees all the others.
+    pub bidirectional: Vec<Range<usize>>,
 }
 
 /// One sequence's run of tokens, as a recurrent layer sees it.
@@ -81,6 +83,14 @@ impl Batch {
                 run.clone().map(|position| MediaSpan::rope_position(&row.media.spans, position)),
             );
             variants.resize(rope_positions.len(), row.variant);
+            let spans = &row.media.spans[MediaSpan::within(&row.media.spans, run.clone())];
+            let spans = spans.iter().filter(|span| span.is_bidirectional);
+            let bidirectional =
+                Vec::from_iter(spans.map(|span| span.tokens.start.max(run.start)..span.tokens.end));
+            ensure!(
+                bidirectional.iter().all(|span| span.end <= run.end),
+                "a row ends inside a bidirectional span"
+            );
             for (pool, table) in pools.iter_mut().zip(&row.tables) {
                 let blocks = table.blocks.iter().map(|block| block.0).collect();
                 pool.push(PagedRow {
@@ -89,6 +99,7 @@ impl Batch {
                     first_block: table.first,
                     sink_block: table.sink_block.map(|block| block.0),
                     blocks,
+                    bidirectional: bidirectional.clone(),
                 });
             }
             recurrent.extend(row.state.as_ref().map(|state| RecurrentRow {
@@ -215,6 +226,13 @@ impl PagedRow {
     pub fn block(&self, index: usize) -> u32 {
         let sink_block = self.sink_block.filter(|_| index < self.first_block);
         sink_block.unwrap_or_else(|| self.blocks[index - self.first_block])
+    }
+
+    /// The last key that the query at `position` sees.
+    #[inline(always)]
+    pub fn last_visible(&self, position: usize) -> usize {
+        let span = self.bidirectional.iter().find(|span| span.contains(&position));
+        span.map_or(position, |span| span.end - 1)
     }
 
     /// The indices of the blocks that the run writes to.

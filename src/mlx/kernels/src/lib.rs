@@ -35,13 +35,13 @@ mod slab;
 mod slots;
 mod tensor;
 
-pub use activation::{Activation, ActivationFn, ActivationOp, Scale};
+pub use activation::{Activation, ActivationFn, ActivationOp, QueryScale, Scale};
 pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
 pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
 pub use device::{Device, exit_at_once, free_gpu_memory, synchronize};
-pub use experts::{Expert, Experts, Routing, SigmoidScores};
+pub use experts::{Expert, Experts, Routing, Scoring};
 pub use gated_norm::{GatedNorm, GatedNormSpec};
 pub use gather::Gather;
 pub use head_matrices::{HeadMatrices, HeadWeights};

@@ -1,21 +1,20 @@
 //! The causal decoder that every family builds: an embedding, pre-norm residual branches, and a
 //! head.
 
-use std::slice::IterMut;
-
 use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
 use slabserve_core::Task;
 use slabserve_kernels::{AdapterChoices, Backend, Batch, Norm, Rope, Scale, Slab, Stateful};
 
 use crate::VisionTower;
-use crate::layers::{EmbeddingAndHead, Rotary};
+use crate::layers::{EmbeddingAndHead, PerLayerEmbedding, Rotary};
 
 pub struct Decoder {
     pub(crate) vocabulary: EmbeddingAndHead,
+    pub(crate) per_layer_embedding: Option<PerLayerEmbedding>,
     pub(crate) rope: Box<dyn Rope>,
-    /// Sliding-window layers use this in place of `rope`.
-    pub(crate) sliding_rope: Option<Box<dyn Rope>>,
+    /// Some layers use this in place of `rope`, such as those with a sliding window.
+    pub(crate) second_rope: Option<Box<dyn Rope>>,
     pub(crate) branches: Vec<Branch>,
     /// Multiplies the output of each branch before it is added.
     pub(crate) branch_scale: Scale,
@@ -32,10 +31,11 @@ pub struct Decoder {
     pub short_context: Option<usize>,
 }
 
-/// One residual branch, which computes `x += layer(norm(x))`.
+/// One residual branch, which computes `(x + layer(norm(x))) * stream_scale`.
 pub struct Branch {
     pub norm: Box<dyn Norm>,
     pub layer: Box<dyn Layer>,
+    pub stream_scale: Scale,
 }
 
 pub trait Layer {
@@ -52,8 +52,11 @@ pub trait Layer {
 pub struct ForwardContext<'a> {
     pub batch: &'a Batch,
     pub rotations: Array,
-    pub sliding_rotations: Option<Array>,
-    slabs: IterMut<'a, Slab>,
+    pub second_rotations: Option<Array>,
+    /// One array for each layer, if the model has a [`PerLayerEmbedding`].
+    pub per_layer_inputs: Vec<Array>,
+    slabs: &'a mut [Slab],
+    slabs_taken: usize,
 }
 
 impl Decoder {
@@ -62,17 +65,21 @@ impl Decoder {
     /// Maps `[tokens]` of ids to `[tokens, hidden]`. `slabs` has one slab for each of
     /// [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
+        let mut stream = batch.mm_embeddings.apply(0, self.vocabulary.embed(tokens)?)?;
+        let per_layer_inputs =
+            self.per_layer_embedding.as_ref().map(|it| it.embed(tokens, &stream, &batch.adapters));
         let mut ctx = ForwardContext {
             batch,
             rotations: self.rope.rotations(batch)?,
-            sliding_rotations: self
-                .sliding_rope
+            second_rotations: self
+                .second_rope
                 .as_ref()
                 .map(|it| it.rotations(batch))
                 .transpose()?,
-            slabs: slabs.iter_mut(),
+            per_layer_inputs: per_layer_inputs.transpose()?.unwrap_or_default(),
+            slabs,
+            slabs_taken: 0,
         };
-        let mut stream = batch.mm_embeddings.apply(0, self.vocabulary.embed(tokens)?)?;
         let mut normed = self.branches[0].norm.apply(&stream)?;
         // Each addition shares a kernel with the norm that follows it.
         let next_norms = self.branches[1..].iter().map(|branch| &branch.norm).chain([&self.norm]);
@@ -83,7 +90,9 @@ impl Decoder {
             if index % 2 == 1 {
                 delta = batch.mm_embeddings.apply(1 + index / 2, delta)?;
             }
-            [stream, normed] = next_norm.add_and_apply(&stream, &delta)?;
+            let scale = &branch.stream_scale;
+            [stream, normed] =
+                next_norm.add_and_apply(&scale.apply(stream)?, &scale.apply(delta)?)?;
         }
         Ok(normed)
     }
@@ -109,10 +118,10 @@ impl Decoder {
         Ok(())
     }
 
-    /// Gives the sliding-window layers rotary frequencies of their own.
-    pub(crate) fn with_sliding_rope(self, backend: &Backend, rotary: Rotary) -> Result<Self> {
-        let sliding_rope = Some(backend.rope(rotary.frequencies, rotary.gain)?);
-        Ok(Self { sliding_rope, max_context: self.max_context.or(rotary.max_context), ..self })
+    /// Sets the rotary frequencies of the layers that ask for a second set.
+    pub(crate) fn with_second_rope(self, backend: &Backend, rotary: Rotary) -> Result<Self> {
+        let second_rope = Some(backend.rope(rotary.frequencies, rotary.gain)?);
+        Ok(Self { second_rope, max_context: self.max_context.or(rotary.max_context), ..self })
     }
 
     pub(crate) fn with_tower(self, tower: Option<VisionTower>) -> Result<Self> {
@@ -129,8 +138,21 @@ impl Decoder {
     }
 }
 
-impl<'a> ForwardContext<'a> {
-    pub fn next_slab(&mut self) -> Result<&'a mut Slab> {
-        self.slabs.next().context("a layer has no slab")
+impl Branch {
+    pub fn new(norm: Box<dyn Norm>, layer: Box<dyn Layer>) -> Self {
+        Self { norm, layer, stream_scale: Scale::NONE }
+    }
+}
+
+impl ForwardContext<'_> {
+    pub fn next_slab(&mut self) -> Result<&mut Slab> {
+        self.slabs_taken += 1;
+        self.earlier_slab(self.slabs_taken - 1)
+    }
+
+    /// The slab with this index, which a layer has already taken.
+    pub fn earlier_slab(&mut self, index: usize) -> Result<&mut Slab> {
+        let slab = self.slabs.get_mut(index).filter(|_| index < self.slabs_taken);
+        slab.context("a layer has no slab")
     }
 }

@@ -14,7 +14,7 @@ use crate::vision::is_in_tower;
 const GROUPS: [usize; 2] = [64, 32];
 
 /// Routers are tiny, and an error in one changes which experts run.
-const ROUTERS: [&str; 4] = ["gate", "router", "router.layer", "shared_expert_gate"];
+const ROUTERS: [&str; 5] = ["gate", "router", "router.layer", "router.proj", "shared_expert_gate"];
 
 #[derive(Default)]
 pub struct Quantization {

@@ -1,5 +1,6 @@
 //! Each model family's processor, which splits a file into images and writes their placeholders.
 
+mod gemma;
 mod idefics;
 mod qwen;
 mod settings;
@@ -8,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use gemma::Gemma;
 use idefics::Idefics;
 use image::RgbImage;
 use qwen::Qwen;
@@ -32,12 +34,13 @@ pub struct Processor {
 enum ProcessorKind {
     Qwen(Qwen),
     Idefics(Idefics),
+    Gemma(Gemma),
 }
 
 /// The images and prompt text that one file becomes.
 pub struct ProcessedMedia {
     pub kind: MediaKind,
-    /// This text replaces the template's placeholder. It has one placeholder for each image.
+    /// This text replaces the template's placeholder. It has one image token for each image.
     pub text: String,
     pub images: Vec<Shown>,
 }
@@ -79,9 +82,10 @@ impl Processor {
     pub fn read(dir: &Path, geometry: PatchGeometry, options: &MediaOptions) -> Result<Self> {
         let config: Value = read_json(&dir.join("config.json"))?;
         let family = match config["model_type"].as_str().unwrap_or_default() {
+            "gemma3" => ProcessorKind::Gemma(Gemma::read(dir, &config)?),
             "idefics3" => ProcessorKind::Idefics(Idefics::read(dir, geometry, options)?),
             "qwen2_5_vl" => ProcessorKind::Qwen(Qwen::read_2_5(dir, &config, geometry, options)?),
-            "qwen3_vl" | "qwen3_5" | "qwen3_5_moe" => {
+            "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => {
                 ProcessorKind::Qwen(Qwen::read_3(dir, geometry, options)?)
             }
             other => bail!("there is no image processor for {other:?}"),
@@ -115,7 +119,8 @@ impl Processor {
             (ProcessorKind::Idefics(idefics), MediaKind::Image) => {
                 idefics.cut(budget.open(bytes)?, low_detail)
             }
-            (ProcessorKind::Idefics(_), MediaKind::Video) => {
+            (ProcessorKind::Gemma(gemma), MediaKind::Image) => gemma.cut(budget.open(bytes)?),
+            (ProcessorKind::Idefics(_) | ProcessorKind::Gemma(_), MediaKind::Video) => {
                 bail!("this model takes images, but not video")
             }
         };
@@ -127,20 +132,27 @@ impl Processor {
         Ok(ProcessedMedia { kind, text, images })
     }
 
-    /// The token that stands for a file in a rendered chat, and then for each token of its images.
+    /// The token that stands for a file in a rendered chat.
     pub fn placeholder(&self, kind: MediaKind) -> &'static str {
         match self.family {
             ProcessorKind::Qwen(_) => qwen::placeholder(kind),
             ProcessorKind::Idefics(_) => idefics::PLACEHOLDER,
+            ProcessorKind::Gemma(_) => gemma::PLACEHOLDER,
+        }
+    }
+
+    /// The token that stands for an image in a file's text, and then for each of its tokens.
+    pub fn image_token(&self, kind: MediaKind) -> &'static str {
+        match self.family {
+            ProcessorKind::Gemma(_) => gemma::IMAGE_TOKEN,
+            _ => self.placeholder(kind),
         }
     }
 
     pub fn with_placeholders(&self, text: &str) -> String {
         match &self.family {
             ProcessorKind::Qwen(qwen) => qwen.with_placeholders(text),
-            ProcessorKind::Idefics(_) => {
-                text.replace(MediaKind::Image.mark(), idefics::PLACEHOLDER)
-            }
+            _ => text.replace(MediaKind::Image.mark(), self.placeholder(MediaKind::Image)),
         }
     }
 

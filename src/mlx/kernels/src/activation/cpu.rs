@@ -80,6 +80,11 @@ impl ActivationFn {
                     *y = x * math::sigmoid(1.595_769 * (x + 0.044_715 * x * x * x));
                 }
             }
+            Self::SquaredRelu => {
+                for (y, &x) in pairs {
+                    *y = if x < 0.0 { 0.0 } else { x * x };
+                }
+            }
         }
     }
 }

@@ -4,11 +4,12 @@ constexpr int PACK = pack_size(WIDTH), PACKS = WIDTH / PACK;
 using Packed = Pack<T, PACK>;
 
 enum class Form { Plain, Gated, Clamped, Interleaved, Capped };
-enum class ActivationFn { Silu, Gelu, GeluTanh };
+enum class ActivationFn { Silu, Gelu, GeluTanh, SquaredRelu };
 
 __device__ inline float function(float x) {
   if (ActivationFn(FUNCTION) == ActivationFn::Gelu) return x * normcdff(x);
   if (ActivationFn(FUNCTION) == ActivationFn::GeluTanh) return x * sigmoid(1.595769f * (x + 0.044715f * x * x * x));
+  if (ActivationFn(FUNCTION) == ActivationFn::SquaredRelu) return x < 0 ? 0 : x * x;
   return silu(x);
 }
 

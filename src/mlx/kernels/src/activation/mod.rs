@@ -7,7 +7,7 @@ mod scale;
 
 use anyhow::Result;
 use mlx_rs::Array;
-pub use scale::Scale;
+pub use scale::{QueryScale, Scale};
 
 use crate::Backend;
 use crate::backend::Kernels;
@@ -36,6 +36,8 @@ pub enum ActivationFn {
     Gelu,
     /// GELU's approximation by `tanh`.
     GeluTanh,
+    /// The square of ReLU.
+    SquaredRelu,
 }
 
 impl Activation {

@@ -32,6 +32,7 @@ impl ActivationOp for Composed {
 fn activated(function: ActivationFn, x: &Array) -> Result<Array> {
     let step = match function {
         ActivationFn::Silu => return Ok(ops::sigmoid(x)?.multiply(x)?),
+        ActivationFn::SquaredRelu => return Ok(ops::maximum(x, number(0.0))?.square()?),
         ActivationFn::Gelu => ops::erf(x.multiply(number(FRAC_1_SQRT_2))?)?,
         ActivationFn::GeluTanh => {
             let cubic = x.multiply(number(0.044_715))?.multiply(x)?.multiply(x)?.add(x)?;

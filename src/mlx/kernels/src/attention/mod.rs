@@ -1,7 +1,8 @@
 //! Causal attention over a paged slab: rotate, store the step's keys and values, attend.
 //!
 //! Decode rows and prefill chunks go through one call. No version reads a slot that its sequence
-//! has not written, so a reused block needs no clearing.
+//! has not written, so a reused block needs no clearing. The tokens of a bidirectional media span
+//! also see the rest of their span.
 
 mod cpu;
 mod cuda;
@@ -50,6 +51,9 @@ pub struct AttentionSpec {
     /// also the tail of its key. The queries' tails follow the values in the input.
     /// Neither tail is normalised or rotated.
     pub latent: Option<usize>,
+    /// If set, the input has only queries, and nothing is stored. The slab is that of an earlier
+    /// layer with the same heads and window, which has stored the step's keys and values.
+    pub shares_kv: bool,
 }
 
 /// How every attention layer keeps its keys and values.
@@ -66,6 +70,8 @@ pub struct KvSettings {
 pub struct HeadNorms {
     pub query: Vec<f32>,
     pub key: Vec<f32>,
+    /// If set, values are normalised too.
+    pub value: Option<Vec<f32>>,
     pub eps: f32,
 }
 
@@ -86,6 +92,10 @@ impl Backend {
         );
         let value_dim = spec.value_dim();
         ensure!(value_dim > 0, "a latent must have at least one element");
+        ensure!(
+            spec.latent.is_none() || !spec.shares_kv && spec.head_norms.is_none(),
+            "latent attention has no head norms, and shares no KV"
+        );
         ensure!(
             self.kv().format != KvFormat::Q4 || head_dim % 2 + value_dim % 2 == 0,
             "q4 needs keys and values of even sizes, not {head_dim} and {value_dim}"
@@ -123,6 +133,7 @@ impl AttentionSpec {
             sinks: None,
             head_norms: None,
             latent: None,
+            shares_kv: false,
         }
     }
 
@@ -137,9 +148,14 @@ impl AttentionSpec {
     /// Where a token's queries, keys, values and queries' tails begin in the input, and its width.
     pub(crate) fn columns(&self) -> [usize; 5] {
         let keys = self.heads * self.head_dim;
-        let values = keys + self.kv_heads * self.head_dim;
-        let tails = values + self.kv_heads * self.value_dim();
+        let values = keys + self.stored_heads() * self.head_dim;
+        let tails = values + self.stored_heads() * self.value_dim();
         [0, keys, values, tails, tails + self.heads * self.latent.unwrap_or(0)]
+    }
+
+    /// The number of keys, and of values, in a token's input.
+    fn stored_heads(&self) -> usize {
+        if self.shares_kv { 0 } else { self.kv_heads }
     }
 
     /// The number of query heads that share a KV head.

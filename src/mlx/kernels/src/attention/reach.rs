@@ -48,12 +48,13 @@ impl AttentionWindow {
         sink_block.into_iter().chain(first..positions.end.div_ceil(BLOCK_TOKENS))
     }
 
-    /// The slots that the query at `position` sees in the block with this index.
+    /// The slots that the query at `position` sees in the block with this index, if the last key
+    /// that it sees is at `last`.
     #[inline(always)]
-    pub fn slots(self, position: usize, block: usize) -> Range<usize> {
+    pub fn slots(self, position: usize, last: usize, block: usize) -> Range<usize> {
         let slot = |key: usize| key.saturating_sub(block * BLOCK_TOKENS).min(BLOCK_TOKENS);
         let reach = if block == 0 { self.of_first_block() } else { self };
-        slot(reach.first_visible(position))..slot(position + 1)
+        slot(reach.first_visible(position))..slot(last + 1)
     }
 
     #[inline(always)]
@@ -73,7 +74,9 @@ mod tests {
                 let reach = AttentionWindow::new(window, bound);
                 for position in 0..100 {
                     let keys = reach.blocks(&(position..position + 1)).flat_map(|block| {
-                        reach.slots(position, block).map(move |slot| block * BLOCK_TOKENS + slot)
+                        reach
+                            .slots(position, position, block)
+                            .map(move |slot| block * BLOCK_TOKENS + slot)
                     });
                     let wanted = (0..=position).filter(|&key| {
                         let within = |size: Option<usize>| size.is_none_or(|n| position - key < n);

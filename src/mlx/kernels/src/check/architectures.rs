@@ -60,6 +60,8 @@ fn common_heads_take_tensor_cores_on_every_card() {
             assert_eq!(attention_on(card, &spec, KvFormat::Float).0, "attend", "{card:?} {spec:?}");
         }
     }
+    let gemma4 = AttentionSpec::plain(2, 1, 512);
+    assert_eq!(attention_on(CARDS[0], &gemma4, KvFormat::Float).0, "attend");
     assert_eq!(attention_on(card(75, 64), &deepseek(), KvFormat::Float).0, "attend_plain");
 }
 

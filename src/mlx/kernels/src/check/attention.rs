@@ -7,7 +7,7 @@ use mlx_rs::Array;
 use mlx_rs::ops::indexing::TryIndexOp;
 use rand::RngExt;
 use rand::seq::SliceRandom;
-use slabserve_core::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Row};
+use slabserve_core::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Media, MediaSpan, Row};
 
 use super::{CheckContext, Matrix, row, values};
 use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, KvFormat, KvSettings};
@@ -19,6 +19,10 @@ struct Case {
     length: usize,
     /// The tuned slab has this many unused blocks first.
     skipped_blocks: usize,
+    /// Whether a later layer reads the keys and values too.
+    has_reader: bool,
+    /// Whether each run has bidirectional spans.
+    has_images: bool,
 }
 
 struct Step {
@@ -36,13 +40,19 @@ struct Run {
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
     let plain = AttentionSpec::plain;
-    let norms =
-        HeadNorms { query: context.vector(32, 2.0), key: context.vector(32, 2.0), eps: 1e-6 };
+    let mut norms = |dim, spread, has_values: bool| {
+        let [query, key, value] = [(); 3].map(|()| context.vector(dim, spread));
+        Some(HeadNorms { query, key, value: has_values.then_some(value), eps: 1e-6 })
+    };
+    let gemma4 = AttentionSpec { head_norms: norms(512, 1.0, true), ..plain(2, 1, 512) };
+    let sliding =
+        AttentionSpec { head_norms: norms(32, 2.0, true), window: Some(18), ..plain(4, 2, 32) };
+    let head_norms = norms(32, 2.0, false);
     let (sinks, wide_sinks) = (Some(context.vector(20, 3.0)), Some(context.vector(4, 3.0)));
     let small = [
         plain(9, 3, 64),
         AttentionSpec { window: Some(21), frequencies: 3, ..plain(2, 2, 10) },
-        AttentionSpec { window: Some(50), sinks, head_norms: Some(norms), ..plain(20, 1, 32) },
+        AttentionSpec { window: Some(50), sinks, head_norms, ..plain(20, 1, 32) },
         AttentionSpec { softcap: Some(2.0), sinks: wide_sinks, ..plain(4, 2, 16) },
     ];
     let small = small.map(|spec| Case::of(spec, 150));
@@ -58,6 +68,10 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         Case::of(AttentionSpec { window: Some(70), ..plain(4, 1, 48) }, 100)
             .kept_as(KvFormat::Float, Some(20)),
         Case::of(latent(3, 6, 20), 100),
+        Case { has_reader: true, ..Case::of(gemma4.clone(), 40) },
+        Case { has_reader: true, ..Case::of(sliding.clone(), 100).kept_as(KvFormat::Q8, None) },
+        Case { has_images: true, ..Case::of(sliding, 150) },
+        Case { has_images: true, ..Case::of(plain(3, 1, 16), 150) },
         Case::of(latent(4, 16, 96), 100).kept_as(KvFormat::Q4, Some(33)),
     ];
 
@@ -72,19 +86,30 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         Case::of(llama, 2000).kept_as(KvFormat::Float, Some(900)),
         Case::of(plain(8, 2, 256), 2000).kept_as(KvFormat::Q4, Some(1100)),
         Case::of(latent(16, 64, 512), 1500),
+        Case::of(AttentionSpec { heads: 16, kv_heads: 2, ..gemma4.clone() }, 1500),
+        Case::of(gemma4, 300).kept_as(KvFormat::Q8, None),
+        Case {
+            has_images: true,
+            ..Case::of(AttentionSpec { window: Some(1024), ..plain(8, 4, 256) }, 2500)
+        },
         Case::of(latent(128, 64, 512), 300).kept_as(KvFormat::Q8, None),
     ];
     // Each case compiles its own kernels, and the types share nearly all of their code.
     large.truncate(if context.tuned.float() == Float::Bf16 { large.len() } else { 1 });
 
-    for case in context.cases(small.into_iter().chain(kept), large) {
+    let mut cases = context.cases(small.into_iter().chain(kept), large);
+    // The CUDA kernels refuse bidirectional spans.
+    cases.retain(|case| !case.has_images || context.tuned.device() == crate::Device::Cpu);
+    for case in cases {
         let (steps, blocks) = random_steps(context, &case);
         let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
         let KvSettings { format, bound } = case.kv;
         let name = format!(
             "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, \
-             latent {latent:?}, {format:?}, bound {bound:?}, from block {}",
-            case.skipped_blocks
+             latent {latent:?}, {format:?}, bound {bound:?}, from block {}{}{}",
+            case.skipped_blocks,
+            if case.has_reader { ", shared" } else { "" },
+            if case.has_images { ", with images" } else { "" },
         );
         let play = |backend: &Backend, format| {
             play(&backend.clone().with_kv(KvSettings { format, bound }), &case, &steps, blocks)
@@ -118,7 +143,14 @@ pub fn launch(context: &mut CheckContext, spec: AttentionSpec, format: KvFormat)
 
 impl Case {
     fn of(spec: AttentionSpec, length: usize) -> Self {
-        Self { spec, kv: KvSettings::default(), length, skipped_blocks: 0 }
+        Self {
+            spec,
+            kv: KvSettings::default(),
+            length,
+            skipped_blocks: 0,
+            has_reader: false,
+            has_images: false,
+        }
     }
 
     fn kept_as(self, format: KvFormat, bound: Option<usize>) -> Self {
@@ -179,10 +211,22 @@ fn random_steps(context: &mut CheckContext, case: &Case) -> (Vec<Step>, usize) {
     (steps, blocks)
 }
 
+/// Two spans with text between them. The first begins before the run, as it may after a cache hit.
+fn images_in(run: &Range<usize>) -> Media {
+    let at = |fifths: usize| run.start + run.len() * fifths / 5;
+    let spans = [run.start.saturating_sub(3)..at(1), at(2)..at(4 + run.len() % 2)];
+    let span =
+        |tokens| MediaSpan { tokens, digest: [0; 32], work: 0, grid: None, is_bidirectional: true };
+    let spans = spans.into_iter().filter(|tokens| !tokens.is_empty()).map(span).collect();
+    Media { spans, ..Media::default() }
+}
+
 fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result<Vec<Array>> {
     let skipped = if backend.is_tuned() { case.skipped_blocks } else { 0 };
     let id = |block: u32| BlockId(block + skipped as u32);
     let attention = backend.attention(case.spec.clone())?;
+    let reader = AttentionSpec { shares_kv: true, ..case.spec.clone() };
+    let reader = case.has_reader.then(|| backend.attention(reader)).transpose()?;
     let frequencies = (0..case.spec.frequencies).map(|index| 0.7f32.powi(index as i32));
     let rope = backend.rope(frequencies.collect(), 1.1)?;
     let mut slabs = [attention.new_slab(skipped + blocks)?, attention.new_slab(skipped + blocks)?];
@@ -204,7 +248,8 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
                 blocks: blocks[first..].iter().copied().map(id).collect(),
                 sink_block,
             };
-            Row { tables: vec![table], ..row(positions.clone()) }
+            let media = if case.has_images { images_in(positions) } else { Media::default() };
+            Row { tables: vec![table], media, ..row(positions.clone()) }
         };
         let real: usize = runs.iter().map(|run| run.positions.len()).sum();
         let qkv = qkv.on(backend)?;
@@ -215,7 +260,11 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
             if !copies.is_empty() {
                 attention.copy_blocks(&copies, slab)?;
             }
-            let attended = attention.apply(&qkv, &rotations, &batch, slab)?;
+            let mut attended = attention.apply(&qkv, &rotations, &batch, slab)?;
+            if let Some(reader) = &reader {
+                let queries = qkv.try_index((.., ..attended.dim(1)))?.contiguous()?;
+                attended = reader.apply(&queries, &rotations, &batch, slab)?;
+            }
             mlx_rs::transforms::eval([&attended, slab.fence()])?;
             results.push(attended.try_index(..real as i32)?);
         }

@@ -6,8 +6,7 @@ use rand::RngExt;
 
 use super::{CheckContext, Matrix};
 use crate::{
-    Activation, ActivationFn, Backend, Expert, GatedNormSpec, Origin, Routing, SigmoidScores,
-    Tensor,
+    Activation, ActivationFn, Backend, Expert, GatedNormSpec, Origin, Routing, Scoring, Tensor,
 };
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
@@ -28,6 +27,7 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         (Activation::Plain(ActivationFn::Gelu), 576),
         (Activation::Plain(ActivationFn::GeluTanh), 42),
         (Activation::Gated(ActivationFn::GeluTanh), 576),
+        (Activation::Plain(ActivationFn::SquaredRelu), 576),
         (Activation::Capped(3.0), 576),
         (clamped(false), 42),
         (clamped(true), 576),
@@ -40,10 +40,17 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
     experts(context, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
     experts(context, 7, Routing::softmax(2, false), clamped(true))?;
     for (count, groups, renormalises) in [(12, 4, true), (6, 6, false)] {
-        let correction = context.vector(count, 0.3);
-        let sigmoid = Some(SigmoidScores { correction, groups, chosen_groups: 2, scale: 2.5 });
-        experts(context, count, Routing { chosen: 2, renormalises, sigmoid }, Activation::SWIGLU)?;
+        let sigmoid = Scoring::Sigmoid { correction: context.vector(count, 0.3) };
+        for scoring in [sigmoid, Scoring::Softmax] {
+            let (plain, scales) =
+                (Routing::new(scoring, 2, renormalises), context.vector(count, 2.5));
+            let routing = Routing { groups, chosen_groups: 2, scales: Some(scales), ..plain };
+            experts(context, count, routing, Activation::SWIGLU)?;
+        }
     }
+    let sigmoid = Scoring::Sigmoid { correction: context.vector(5, 0.3) };
+    let routing = Routing { eps: 0.5, ..Routing::new(sigmoid, 2, true) };
+    experts(context, 5, routing, Activation::Plain(ActivationFn::SquaredRelu))?;
     Ok(())
 }
 
@@ -137,9 +144,12 @@ fn experts(
     routing: Routing,
     activation: Activation,
 ) -> Result<()> {
-    let (hidden, width, biased) = (40, 42, activation != Activation::SWIGLU);
+    let is_gated = !matches!(activation, Activation::Plain(_));
+    // CUDA groups tokens by expert only if the width is a multiple of 8.
+    let (hidden, width) = (40, if is_gated { 42 } else { 48 });
+    let biased = matches!(activation, Activation::Clamped { .. });
     let expert = |_| Expert {
-        gate: weight(context, width, hidden),
+        gate: is_gated.then(|| weight(context, width, hidden)),
         up: weight(context, width, hidden),
         down: weight(context, hidden, width),
         biases: biased.then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
@@ -173,10 +183,11 @@ pub fn every_expert(
         routing.choose(logits).into_iter().find(|chosen| chosen.0 == id).map_or(0.0, |it| it.1)
     };
     let mut sum = Array::from_f32(0.0);
-    for (id, Expert { gate, up, down, biases }) in experts.iter().cloned().enumerate() {
+    for (id, expert) in experts.iter().enumerate() {
+        let Expert { down, biases, .. } = expert.clone();
         let activation = backend.activation(activation, down.shape[1])?;
         let [first, second] = biases.map_or([None, None], |both| both.map(Some));
-        let both = backend.matrix(&[gate, up], first)?.apply(&x.on(backend)?)?;
+        let both = backend.matrix(&expert.gate_and_up(), first)?.apply(&x.on(backend)?)?;
         let output = backend.matrix(&[down], second)?.apply(&activation.apply(&both)?)?;
         let values = logits.values.chunks(logits.width).map(|logits| share(logits, id)).collect();
         sum = sum.add(output.multiply(Matrix { values, width: 1 }.on(backend)?)?)?;

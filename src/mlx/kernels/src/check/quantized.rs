@@ -88,7 +88,7 @@ fn experts(
 ) -> Result<()> {
     let (hidden, routing, activation) = (128, Routing::softmax(2, true), Activation::SWIGLU);
     let expert = |_| Expert {
-        gate: quantized(context, schemes[0], width, hidden),
+        gate: Some(quantized(context, schemes[0], width, hidden)),
         up: quantized(context, schemes[1], width, hidden),
         down: quantized(context, schemes[2], hidden, width),
         biases: (count < 5).then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),

@@ -33,9 +33,10 @@ impl ByExpert {
         activation: Activation,
         workers: &Arc<Workers>,
     ) -> Result<Self> {
-        let load = |Expert { gate, up, down, biases }| {
+        let load = |expert: Expert| {
+            let (gate_up, Expert { down, biases, .. }) = (expert.gate_and_up(), expert);
             let [first, second] = biases.map_or([None, None], |both| both.map(Some));
-            let gate_up = runs_of_one_format(&[gate, up], first)
+            let gate_up = runs_of_one_format(&gate_up, first)
                 .map(|(parts, bias)| product(parts, bias, workers))
                 .collect::<Result<_>>()?;
             Ok(Mlp { gate_up, down: product(&[down], second, workers)? })
@@ -91,9 +92,9 @@ impl ByExpert {
             let halves = both.chunks(width).zip(values.chunks(width));
             both = halves.flat_map(<[_; 2]>::from).flatten().copied().collect();
         }
-        let mut gated = vec![0.0; tokens.len() * width];
+        let (mut gated, inputs) = (vec![0.0; tokens.len() * width], self.activation.inputs(width));
         workers.fill_rows(&mut gated, width, |row, gated| {
-            self.activation.of_row(&both[row * 2 * width..][..2 * width], gated)
+            self.activation.of_row(&both[row * inputs..][..inputs], gated)
         });
         multiply(&expert.down, &gated)
     }

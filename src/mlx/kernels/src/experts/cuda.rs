@@ -28,9 +28,9 @@ pub struct Grouped {
 
 impl Grouped {
     pub fn suits(backend: &Backend, experts: &[Expert]) -> Result<bool> {
-        let Expert { gate, down, .. } = &experts[0];
+        let Expert { up, down, .. } = &experts[0];
         Ok(experts.len() <= MAX_EXPERTS
-            && TensorCoreMatmul::suits(backend, gate.shape[1])?
+            && TensorCoreMatmul::suits(backend, up.shape[1])?
             && TensorCoreMatmul::suits(backend, down.shape[1])?)
     }
 
@@ -62,7 +62,7 @@ impl Grouped {
             group: Kernel::new(group)?,
             down: gate_up.pop().context("there are no experts")?,
             gate_up,
-            activation: backend.activation(activation, experts[0].gate.shape[0])?,
+            activation: backend.activation(activation, experts[0].up.shape[0])?,
             combine: Kernel::new(combine)?,
         })
     }

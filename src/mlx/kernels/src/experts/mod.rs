@@ -1,4 +1,4 @@
-//! A mixture of gated MLPs, of which each token uses the few that its router scores highest.
+//! A mixture of MLPs, of which each token uses the few that its router scores highest.
 
 mod cpu;
 mod cuda;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
-pub use routing::{Routing, SigmoidScores};
+pub use routing::{Routing, Scoring};
 
 use crate::backend::Kernels;
 use crate::matmul::runs_of_one_format;
@@ -24,11 +24,23 @@ pub trait Experts {
 /// activation, `gate` and `up` are the halves of one matrix whose rows alternate.
 #[derive(Clone, Debug)]
 pub struct Expert {
-    pub gate: Tensor,
+    /// This is `None` exactly if the activation is not gated.
+    pub gate: Option<Tensor>,
     pub up: Tensor,
     pub down: Tensor,
     /// The bias of `gate` and `up` together, and that of `down`. All experts have them, or none.
     pub biases: Option<[Vec<f32>; 2]>,
+}
+
+impl Expert {
+    /// The matrices whose outputs, side by side, are the activation's input.
+    pub fn gate_and_up(&self) -> Vec<Tensor> {
+        self.gate.iter().chain([&self.up]).cloned().collect()
+    }
+
+    pub fn matrices(&self) -> impl Iterator<Item = &Tensor> {
+        self.gate.iter().chain([&self.up, &self.down])
+    }
 }
 
 impl Backend {
@@ -39,7 +51,7 @@ impl Backend {
         activation: Activation,
     ) -> Result<Box<dyn Experts>> {
         routing.ensure_fits(experts.len())?;
-        let formats = |it: &Expert| [&it.gate, &it.up, &it.down].map(Tensor::scheme);
+        let formats = |it: &Expert| Vec::from_iter(it.matrices().map(Tensor::scheme));
         ensure!(
             experts.iter().all(|expert| formats(expert) == formats(&experts[0])),
             "the experts of a layer must all be quantised alike"
@@ -67,9 +79,9 @@ struct Stack {
 /// for the down projection.
 fn stacks(experts: &[Expert]) -> Vec<Stack> {
     let mut stacks = Vec::new();
-    for Expert { gate, up, down, biases } in experts.iter().cloned() {
-        let [first, second] = biases.map_or([None, None], |both| both.map(Some));
-        let (gate_up, down) = ([gate, up], [down]);
+    for expert in experts {
+        let [first, second] = expert.biases.clone().map_or([None, None], |both| both.map(Some));
+        let (gate_up, down) = (expert.gate_and_up(), [expert.down.clone()]);
         let runs = runs_of_one_format(&gate_up, first).chain([(&down[..], second)]);
         for (index, (parts, bias)) in runs.enumerate() {
             let Some(Stack { parts: all, bias: biases }) = stacks.get_mut(index) else {

@@ -43,7 +43,7 @@ impl Stacked {
         Ok(Self {
             down: gate_up.pop().context("there are no experts")?,
             gate_up,
-            activation: backend.activation(activation, experts[0].gate.shape[0])?,
+            activation: backend.activation(activation, experts[0].up.shape[0])?,
             router: Router::new(backend, routing, experts.len())?,
         })
     }

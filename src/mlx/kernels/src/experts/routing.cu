@@ -11,7 +11,7 @@ __device__ inline int rank_of(int own, const float* values, int count) {
   return rank;
 }
 
-__device__ void run(const T* logits, const float* correction, unsigned* ids, float* shares) {
+__device__ void run(const T* logits, const float* correction, const float* scales, unsigned* ids, float* shares) {
   __shared__ float ratings[THREADS], of_group[GROUPS], best;
   const bool exists = threadIdx.x < EXPERTS;
   const int id = exists ? threadIdx.x : 0;
@@ -27,7 +27,7 @@ __device__ void run(const T* logits, const float* correction, unsigned* ids, flo
         second = fmaxf(second, fminf(first, ratings[i]));
         first = fmaxf(first, ratings[i]);
       }
-      of_group[id] = ordered(GROUP > 1 ? first + second : first);
+      of_group[id] = ordered(SIGMOID && GROUP > 1 ? first + second : first);
     }
     __syncthreads();
     if (rank_of(id / GROUP, of_group, GROUPS) >= CHOSEN_GROUPS) ratings[threadIdx.x] = -infinity();
@@ -42,6 +42,6 @@ __device__ void run(const T* logits, const float* correction, unsigned* ids, flo
   if (rank < CHOSEN) {
     const size_t place = size_t(blockIdx.x) * CHOSEN + rank;
     ids[place] = id;
-    shares[place] = (RENORMALISES || !SIGMOID ? score / (sum + 1e-20f) : score) * float(SCALE);
+    shares[place] = (RENORMALISES || !SIGMOID ? score / (sum + (RENORMALISES ? float(EPS) : 0)) : score) * scales[id];
   }
 }

@@ -13,78 +13,99 @@ use crate::tensor::dims;
 /// The CUDA kernel has a thread for each expert.
 const MAX_THREADS: usize = 1024;
 
-/// Keeps a sum of sigmoids from being zero.
-const TINY: f32 = 1e-20;
-
 #[derive(Clone, Debug)]
 pub struct Routing {
     pub chosen: usize,
-    /// Whether the shares of the chosen experts are scaled to add up to one.
-    pub renormalises: bool,
-    /// If `None`, the scores are a softmax of the logits.
-    pub sigmoid: Option<SigmoidScores>,
-}
-
-/// DeepSeek-V3's scores (arXiv 2412.19437).
-#[derive(Clone, Debug)]
-pub struct SigmoidScores {
-    /// A bias on each expert's score that affects which are chosen, but not their shares.
-    pub correction: Vec<f32>,
-    /// The experts form this many equal groups, each rated by the sum of its best two.
+    pub scoring: Scoring,
+    /// The experts form this many equal groups.
     pub groups: usize,
     /// Experts are chosen from this many of the best groups.
     pub chosen_groups: usize,
-    /// Multiplies the shares, last of all.
-    pub scale: f32,
+    /// Whether the shares of the chosen experts are scaled to add up to one.
+    pub renormalises: bool,
+    /// This is added to the sum by which shares are renormalised, to keep it from being zero.
+    pub eps: f32,
+    /// A factor for each expert, which multiplies its share last of all.
+    pub scales: Option<Vec<f32>>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Scoring {
+    /// A softmax of the logits. A group is rated by its best expert.
+    Softmax,
+    /// DeepSeek-V3's sigmoids (arXiv 2412.19437). A group is rated by the sum of its best two.
+    Sigmoid {
+        /// A bias on each expert's score that affects which are chosen, but not their shares.
+        correction: Vec<f32>,
+    },
 }
 
 impl Routing {
+    /// Routing with one group and no scales.
+    pub fn new(scoring: Scoring, chosen: usize, renormalises: bool) -> Self {
+        Self {
+            chosen,
+            scoring,
+            groups: 1,
+            chosen_groups: 1,
+            renormalises,
+            eps: 1e-20,
+            scales: None,
+        }
+    }
+
     pub fn softmax(chosen: usize, renormalises: bool) -> Self {
-        Self { chosen, renormalises, sigmoid: None }
+        Self::new(Scoring::Softmax, chosen, renormalises)
     }
 
     pub fn ensure_fits(&self, experts: usize) -> Result<()> {
-        let mut open = experts;
-        if let Some(SigmoidScores { correction, groups, chosen_groups, scale }) = &self.sigmoid {
-            ensure!(correction.len() == experts, "each expert needs one correction");
+        let Self { chosen, groups, chosen_groups, .. } = *self;
+        ensure!(
+            self.correction().into_iter().chain(&self.scales).all(|each| each.len() == experts),
+            "each expert needs one correction and one scale"
+        );
+        for scale in self.scales.iter().flatten() {
             ensure!(scale.is_finite(), "cannot scale the experts by {scale}");
-            ensure!(
-                experts.is_multiple_of(*groups) && (1..=*groups).contains(chosen_groups),
-                "a token cannot use {chosen_groups} of {groups} groups of {experts} experts"
-            );
-            open = experts / groups * chosen_groups;
         }
-        let chosen = self.chosen;
+        ensure!(
+            experts.is_multiple_of(groups) && (1..=groups).contains(&chosen_groups),
+            "a token cannot use {chosen_groups} of {groups} groups of {experts} experts"
+        );
+        let open = experts / groups * chosen_groups;
         ensure!((1..=open).contains(&chosen), "a token cannot use {chosen} of {open} experts");
         Ok(())
     }
 
     /// One token's experts and their shares, on the host.
     pub(crate) fn choose(&self, logits: &[f32]) -> Vec<(usize, f32)> {
-        let (chosen, scores, scale): (_, Vec<_>, _) = if let Some(sigmoid) = &self.sigmoid {
+        let (scores, ratings): (Vec<_>, _) = if let Some(correction) = self.correction() {
             let scores: Vec<_> = logits.iter().map(|&logit| math::sigmoid(logit)).collect();
-            (math::highest(&sigmoid.ratings(&scores), self.chosen), scores, sigmoid.scale)
+            let ratings = scores.iter().zip(correction).map(|(a, b)| a + b).collect();
+            (scores, ratings)
         } else {
-            let chosen = math::highest(logits, self.chosen);
-            let best = logits[chosen[0]];
-            (chosen, logits.iter().map(|logit| math::exp(logit - best)).collect(), 1.0)
+            let best = logits[math::highest(logits, 1)[0]];
+            (logits.iter().map(|logit| math::exp(logit - best)).collect(), logits.to_vec())
         };
-        let total = match (self.renormalises, &self.sigmoid) {
-            (true, _) => chosen.iter().map(|&id| scores[id]).sum::<f32>() + TINY,
-            (false, None) => scores.iter().sum(),
-            (false, Some(_)) => 1.0,
+        let chosen = math::highest(&self.close_groups(ratings), self.chosen);
+        let total = match (self.renormalises, &self.scoring) {
+            (true, _) => chosen.iter().map(|&id| scores[id]).sum::<f32>() + self.eps,
+            (false, Scoring::Softmax) => scores.iter().sum(),
+            (false, Scoring::Sigmoid { .. }) => 1.0,
         };
-        chosen.into_iter().map(|id| (id, scores[id] / total * scale)).collect()
+        let scale = |id: usize| self.scales.as_ref().map_or(1.0, |scales| scales[id]);
+        chosen.into_iter().map(|id| (id, scores[id] / total * scale(id))).collect()
     }
-}
 
-impl SigmoidScores {
-    /// The corrected scores, with minus infinity outside the chosen groups.
-    fn ratings(&self, scores: &[f32]) -> Vec<f32> {
-        let mut ratings: Vec<_> = scores.iter().zip(&self.correction).map(|(a, b)| a + b).collect();
-        let size = scores.len() / self.groups;
-        let best_two = |group: &[f32]| math::highest(group, 2).iter().map(|&id| group[id]).sum();
-        let of_groups: Vec<f32> = ratings.chunks(size).map(best_two).collect();
+    /// Rates the experts outside the chosen groups at minus infinity.
+    fn close_groups(&self, mut ratings: Vec<f32>) -> Vec<f32> {
+        if self.chosen_groups == self.groups {
+            return ratings;
+        }
+        let size = ratings.len() / self.groups;
+        let rate = |group: &[f32]| -> f32 {
+            math::highest(group, self.counted_in_group()).iter().map(|&id| group[id]).sum()
+        };
+        let of_groups = Vec::from_iter(ratings.chunks(size).map(rate));
         let open = math::highest(&of_groups, self.chosen_groups);
         for (_, closed) in ratings.chunks_mut(size).enumerate().filter(|(id, _)| !open.contains(id))
         {
@@ -92,25 +113,32 @@ impl SigmoidScores {
         }
         ratings
     }
+
+    fn correction(&self) -> Option<&Vec<f32>> {
+        if let Scoring::Sigmoid { correction } = &self.scoring { Some(correction) } else { None }
+    }
+
+    /// How many of a group's best experts add up to its rating.
+    fn counted_in_group(&self) -> usize {
+        if let Scoring::Sigmoid { .. } = self.scoring { 2 } else { 1 }
+    }
 }
 
 /// A [`Routing`] on the device.
 pub struct Router {
     routing: Routing,
     correction: Array,
-    kernel: Option<Kernel<2, 2>>,
+    scales: Array,
+    kernel: Option<Kernel<3, 2>>,
 }
 
 impl Router {
     pub fn new(backend: &Backend, routing: Routing, experts: usize) -> Result<Self> {
-        let unused = SigmoidScores {
-            correction: vec![0.0; experts],
-            groups: 1,
-            chosen_groups: 1,
-            scale: 1.0,
+        let for_each_expert = |values: Option<&Vec<f32>>, neutral| {
+            backend.vector(values.unwrap_or(&vec![neutral; experts]), Dtype::Float32)
         };
-        let scores = routing.sigmoid.as_ref().unwrap_or(&unused);
-        let correction = backend.vector(&scores.correction, Dtype::Float32)?;
+        let correction = for_each_expert(routing.correction(), 0.0)?;
+        let scales = for_each_expert(routing.scales.as_ref(), 1.0)?;
         let source = Source {
             name: "route",
             code: include_str!("routing.cu"),
@@ -120,15 +148,16 @@ impl Router {
                 format!("EXPERTS = {experts}"),
                 format!("CHOSEN = {}", routing.chosen),
                 format!("RENORMALISES = {}", routing.renormalises),
-                format!("SIGMOID = {}", routing.sigmoid.is_some()),
-                format!("GROUPS = {}", scores.groups),
-                format!("CHOSEN_GROUPS = {}", scores.chosen_groups),
-                format!("SCALE = {:e}", scores.scale),
+                format!("SIGMOID = {}", routing.correction().is_some()),
+                format!("GROUPS = {}", routing.groups),
+                format!("CHOSEN_GROUPS = {}", routing.chosen_groups),
+                format!("EPS = {:e}", routing.eps),
             ],
             ..Source::default()
         };
         let is_tuned = matches!(backend.kernels, Kernels::Cuda(_)) && experts <= MAX_THREADS;
-        Ok(Self { kernel: is_tuned.then(|| Kernel::new(source)).transpose()?, routing, correction })
+        let kernel = is_tuned.then(|| Kernel::new(source)).transpose()?;
+        Ok(Self { routing, correction, scales, kernel })
     }
 
     /// `[tokens, experts]` to ids in u32 and shares in f32, both `[tokens, chosen]` and best first.
@@ -139,32 +168,38 @@ impl Router {
         if let Some(kernel) = &self.kernel {
             let shape = dims([tokens, count]);
             let outputs = [(&shape[..], Dtype::Uint32), (&shape, Dtype::Float32)];
-            return kernel.launch([tokens, 1], [logits, &self.correction], outputs);
+            return kernel.launch([tokens, 1], [logits, &self.correction, &self.scales], outputs);
         }
         let logits = logits.as_dtype(Dtype::Float32)?;
-        let (scores, ratings, scale) = if let Some(sigmoid) = &self.routing.sigmoid {
+        let (scores, ratings) = if let Scoring::Sigmoid { .. } = self.routing.scoring {
             let scores = ops::sigmoid(&logits)?;
-            let ratings = close_groups(scores.add(&self.correction)?, sigmoid)?;
-            (scores, ratings, sigmoid.scale)
+            (scores.clone(), scores.add(&self.correction)?)
         } else {
-            (ops::softmax_axis(&logits, 1, true)?, logits, 1.0)
+            (ops::softmax_axis(&logits, 1, true)?, logits)
         };
-        let ids = best_first(&ratings)?.try_index((.., ..count as i32))?;
+        let ids = best_first(&self.close_groups(ratings)?)?.try_index((.., ..count as i32))?;
         let mut shares = scores.take_along_axis(&ids, 1)?;
         if self.routing.renormalises {
-            shares = shares.divide(shares.sum_axis(1, true)?.add(Array::from_f32(TINY))?)?;
+            let eps = Array::from_f32(self.routing.eps);
+            shares = shares.divide(shares.sum_axis(1, true)?.add(eps)?)?;
         }
-        Ok([ids, shares.multiply(Array::from_f32(scale))?])
+        let shares = shares.multiply(self.scales.take(&ids)?)?;
+        Ok([ids, shares])
     }
-}
 
-fn close_groups(ratings: Array, scores: &SigmoidScores) -> Result<Array> {
-    let grouped = ratings.reshape(&[ratings.dim(0), scores.groups as i32, -1])?;
-    let second_best = (grouped.dim(2) - 2).max(0);
-    let best_two = ops::sort_axis(&grouped, 2)?.try_index((.., .., second_best..))?;
-    let ranks = ops::argsort_axis(best_first(&best_two.sum_axis(2, false)?)?, 1)?;
-    let open = ranks.lt(Array::from_int(scores.chosen_groups as i32))?.expand_dims(2)?;
-    Ok(ops::select(open, grouped, Array::from_f32(f32::NEG_INFINITY))?.reshape(ratings.shape())?)
+    fn close_groups(&self, ratings: Array) -> Result<Array> {
+        let Routing { groups, chosen_groups, .. } = self.routing;
+        if chosen_groups == groups {
+            return Ok(ratings);
+        }
+        let grouped = ratings.reshape(&[ratings.dim(0), groups as i32, -1])?;
+        let uncounted = (grouped.dim(2) - self.routing.counted_in_group() as i32).max(0);
+        let counted = ops::sort_axis(&grouped, 2)?.try_index((.., .., uncounted..))?;
+        let ranks = ops::argsort_axis(best_first(&counted.sum_axis(2, false)?)?, 1)?;
+        let open = ranks.lt(Array::from_int(chosen_groups as i32))?.expand_dims(2)?;
+        let closed = Array::from_f32(f32::NEG_INFINITY);
+        Ok(ops::select(open, grouped, closed)?.reshape(ratings.shape())?)
+    }
 }
 
 /// Orders the experts best first. A sort, unlike a partition, settles ties by id.

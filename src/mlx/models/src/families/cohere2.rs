@@ -29,7 +29,8 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let windows = patterned_windows(config, decoder.layers, 4)?;
 
     let mut full = AttentionConfig::read(config, None)?;
-    let sliding = AttentionConfig { qk_form: QkForm::Interleaved, ..full.clone() };
+    let sliding =
+        AttentionConfig { qk_form: QkForm::Interleaved, uses_second_rope: true, ..full.clone() };
     let rotary = Rotary::read(config, sliding.spec.head_dim, decoder.context)?;
     full.spec.frequencies = Rotary::none().frequencies.len();
 
@@ -44,5 +45,5 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         Ok([decoder.branch(&block, "input_layernorm", Box::new(both))?])
     })?;
     model.vocabulary.logit_scale = weights.backend.scale(fields.logit_scale.0)?;
-    model.with_sliding_rope(weights.backend, rotary)
+    model.with_second_rope(weights.backend, rotary)
 }

@@ -10,7 +10,7 @@ use slabserve_kernels::{Norm, Scale};
 use crate::Decoder;
 use crate::config::{Epsilon, ModelConfig, Size};
 use crate::decoder::{Branch, Layer};
-use crate::layers::{EmbeddingAndHead, MropeSections, PostNormed, Rotary};
+use crate::layers::{EmbeddingAndHead, MropeSections, NoNorm, PostNormed, Rotary};
 use crate::weights::Weights;
 
 const MAX_LAYERS: usize = 1024;
@@ -102,7 +102,7 @@ impl DecoderConfig {
 
     /// Makes a branch of `layer` and the norm of this name before it.
     pub fn branch(&self, block: &Weights, norm: &str, layer: Box<dyn Layer>) -> Result<Branch> {
-        Ok(Branch { norm: self.load_norm(block, norm)?, layer })
+        Ok(Branch::new(self.load_norm(block, norm)?, layer))
     }
 
     /// Makes a branch of `layer` between two norms.
@@ -112,19 +112,21 @@ impl DecoderConfig {
         [before, after]: [&str; 2],
         layer: Box<dyn Layer>,
     ) -> Result<Branch> {
-        self.branch(block, before, self.post_normed(block, after, layer)?)
+        self.branch(block, before, self.post_normed(block, after, layer)?.layer)
     }
 
+    /// Makes a branch of `layer` and the norm of this name after it, with none before.
     pub fn post_normed(
         &self,
         block: &Weights,
         norm: &str,
         layer: Box<dyn Layer>,
-    ) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(PostNormed { layer, norm: self.load_norm(block, norm)? }))
+    ) -> Result<Branch> {
+        let layer = PostNormed { layer, norm: self.load_norm(block, norm)? };
+        Ok(Branch::new(Box::new(NoNorm), Box::new(layer)))
     }
 
-    fn load_norm(&self, weights: &Weights, name: &str) -> Result<Box<dyn Norm>> {
+    pub fn load_norm(&self, weights: &Weights, name: &str) -> Result<Box<dyn Norm>> {
         match self.norm {
             NormKind::Rms => weights.rms_norm(name, self.hidden, self.eps),
             NormKind::Layer { biased } => weights.layer_norm(name, self.hidden, self.eps, biased),
@@ -146,11 +148,11 @@ impl DecoderConfig {
     }
 
     /// Builds the decoder. `block` loads the branches of the layer with the given index.
-    pub fn build<const BRANCHES: usize>(
+    pub fn build<Block: IntoIterator<Item = Branch>>(
         &self,
         weights: &Weights,
         rotary: Rotary,
-        block: impl Fn(usize) -> Result<[Branch; BRANCHES]>,
+        block: impl Fn(usize) -> Result<Block>,
     ) -> Result<Decoder> {
         let ModuleNames { embedding, norm, head, .. } = &self.names;
         let blocks = (0..self.layers).map(block).collect::<Result<Vec<_>>>()?;
@@ -163,11 +165,12 @@ impl DecoderConfig {
                 [self.vocabulary, self.hidden],
                 self.tied,
             )?,
+            per_layer_embedding: None,
             rope: weights.backend.axial_rope(axes, rotary.frequencies, rotary.gain)?,
             branches: blocks.into_iter().flatten().collect(),
             branch_scale: Scale::NONE,
             norm: self.load_norm(weights, norm)?,
-            sliding_rope: None,
+            second_rope: None,
             short_context: None,
             context: self.context,
             max_context: rotary.max_context,

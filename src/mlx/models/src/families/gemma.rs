@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
-use slabserve_kernels::Activation;
+use slabserve_kernels::{Activation, Backend};
 
 use super::decoder_config::DecoderConfig;
 use crate::Decoder;
@@ -12,6 +12,7 @@ use crate::config::{ModelConfig, Positive, Size};
 use crate::layers::{
     AttentionConfig, Mlp, Rotary, SelfAttention, activation_fn, patterned_windows,
 };
+use crate::vision::siglip;
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -46,17 +47,12 @@ pub fn load_gemma3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let mut attention = AttentionConfig::read(config, None)?;
     attention.head_norms = Some((["q_norm", "k_norm"], decoder.eps));
 
-    let rotary = |kind: &str, theta: &str, scaling| {
-        let own = json!({
-            "rope_parameters": config.0["rope_parameters"][kind],
-            "rope_theta": config.0["rope_parameters"][kind].get("rope_theta").unwrap_or(&config.0[theta]),
-            "rope_scaling": scaling,
-        });
-        Rotary::read(&ModelConfig(own), attention.spec.head_dim, decoder.context)
-    };
-    let full = rotary("full_attention", "rope_theta", config.0.get("rope_scaling"))?;
-    let sliding = rotary("sliding_attention", "rope_local_base_freq", None)?;
-    build(config, weights, decoder, attention, full, 6)?.with_sliding_rope(weights.backend, sliding)
+    let (head_dim, context, hidden) = (attention.spec.head_dim, decoder.context, decoder.hidden);
+    let full = Rotary::read_full(config, head_dim, context)?;
+    let sliding = Rotary::read_sliding(config, "rope_local_base_freq", head_dim, context)?;
+    build(config, weights, decoder, attention, full, 6)?
+        .with_second_rope(weights.backend, sliding)?
+        .with_tower(siglip::load_gemma3(config, weights, hidden)?)
 }
 
 /// The multimodal checkpoints leave out every field that has its usual value.
@@ -89,9 +85,10 @@ fn build(
     let mut weights = weights.clone();
     weights.norm_offset = 1.0;
 
-    let mut model = decoder.build(&weights, rotary, |index| {
-        let block = weights.at(&decoder.names.layers).at(index);
-        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
+    let model = decoder.build(&weights, rotary, |index| {
+        let (block, window) = (weights.at(&decoder.names.layers).at(index), windows[index]);
+        let attention = AttentionConfig { uses_second_rope: window.is_some(), ..attention.clone() };
+        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
         let sizes = [decoder.hidden, fields.intermediate_size.0];
         let mlp = Mlp::gated(&block.at("mlp"), Mlp::GATED_NAMES, sizes, function, false)?;
         Ok([
@@ -103,9 +100,18 @@ fn build(
             )?,
         ])
     })?;
-    let (backend, vocabulary) = (weights.backend, &mut model.vocabulary);
-    vocabulary.embedding_scale = backend.scale((decoder.hidden as f32).sqrt())?;
-    if let Some(Positive(cap)) = fields.final_logit_softcapping {
+    scale_vocabulary(model, weights.backend, fields.final_logit_softcapping)
+}
+
+/// Scales the embedding by the root of its width, and caps the logits.
+pub fn scale_vocabulary(
+    mut model: Decoder,
+    backend: &Backend,
+    cap: Option<Positive>,
+) -> Result<Decoder> {
+    let vocabulary = &mut model.vocabulary;
+    vocabulary.embedding_scale = backend.scale((vocabulary.hidden as f32).sqrt())?;
+    if let Some(Positive(cap)) = cap {
         vocabulary.logit_cap = Some(backend.activation(Activation::Capped(cap), vocabulary.size)?);
     }
     Ok(model)

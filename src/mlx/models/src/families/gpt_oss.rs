@@ -56,7 +56,7 @@ fn load_moe(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Lay
         let (matrices, bias) = if !interleaved {
             (weights.at(name).tensor("weight", &shape)?, format!("{name}.bias"))
         } else if weights.has(name) {
-            (weights.transposed(name, shape)?, format!("{name}_bias"))
+            (weights.transposed(name, &shape)?, format!("{name}_bias"))
         } else {
             (weights.tensor(name, &shape)?, format!("{name}_bias"))
         };
@@ -75,7 +75,7 @@ fn load_moe(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Lay
     };
     let experts: Vec<_> = (widened.into_iter().zip(stack("down_proj", hidden, width)?))
         .map(|((gate, up, first), (down, last))| Expert {
-            gate,
+            gate: Some(gate),
             up,
             down,
             biases: Some([first, last]),

@@ -1,11 +1,13 @@
-//! Granite 4: Mamba-2 in most layers and attention in the others, each followed by a shared MLP
-//! and perhaps experts. Four constants scale the embedding, the scores, the branches and the logits.
+//! Granite, in which four constants scale the embedding, the scores, the branches and the logits.
+//! The dense models are otherwise Llama. The hybrids have Mamba-2 in most layers and attention in
+//! the others, each followed by a shared MLP and perhaps experts.
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
-use slabserve_kernels::Routing;
+use slabserve_kernels::{Backend, Routing};
 
 use super::decoder_config::DecoderConfig;
+use super::llama::Llama;
 use crate::Decoder;
 use crate::config::{ConvKernelSize, ModelConfig, Size, StateSize, TimeStepLimits, derived_size};
 use crate::decoder::Layer;
@@ -15,23 +17,32 @@ use crate::layers::{
 };
 use crate::weights::Weights;
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Fields {
     position_embedding_type: Option<String>,
-    embedding_multiplier: Option<Factor>,
-    attention_multiplier: Option<Factor>,
-    residual_multiplier: Option<Factor>,
-    logits_scaling: Option<Factor>,
+    embedding_multiplier: Factor,
+    attention_multiplier: Factor,
+    residual_multiplier: Factor,
+    logits_scaling: Factor,
 }
 
+/// A multiplier, which is one if it is null or absent.
 #[derive(Deserialize)]
-#[serde(try_from = "f32")]
+#[serde(try_from = "Option<f32>")]
 struct Factor(f32);
 
-impl TryFrom<f32> for Factor {
+impl Default for Factor {
+    fn default() -> Self {
+        Self(1.0)
+    }
+}
+
+impl TryFrom<Option<f32>> for Factor {
     type Error = String;
 
-    fn try_from(factor: f32) -> Result<Self, String> {
+    fn try_from(factor: Option<f32>) -> Result<Self, String> {
+        let Some(factor) = factor else { return Ok(Self::default()) };
         factor.is_normal().then_some(Self(factor)).ok_or(format!("cannot scale by {factor}"))
     }
 }
@@ -56,6 +67,13 @@ struct MlpFields {
     shared_intermediate_size: Option<Size>,
 }
 
+/// The dense models always have RoPE, though their configs have no `position_embedding_type`.
+pub fn load_dense(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let (mut llama, fields): (_, Fields) = (Llama::read(config, 2048, None)?, config.parse()?);
+    llama.attention.spec.scale = fields.attention_multiplier.0;
+    fields.scale(llama.build(config, weights)?, weights.backend)
+}
+
 pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 2048)?, config.parse()?);
     let recurrent = layers_of_kind(config, decoder.layers, LayerKind::Recurrent, |_| true)?;
@@ -68,16 +86,9 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         Some(other) => bail!("position_embedding_type {other:?} is not supported"),
     };
     attention.spec.frequencies = rotary.frequencies.len();
-    let factors = [
-        fields.embedding_multiplier,
-        fields.attention_multiplier,
-        fields.residual_multiplier,
-        fields.logits_scaling,
-    ];
-    let [embedding, scores, branches, logits] = factors.map(|factor| factor.map_or(1.0, |it| it.0));
-    attention.spec.scale = scores;
+    attention.spec.scale = fields.attention_multiplier.0;
 
-    let mut model = decoder.build(weights, rotary, |index| {
+    let model = decoder.build(weights, rotary, |index| {
         let block = weights.at("model.layers").at(index);
         let mixer = if recurrent[index] {
             load_mamba(&block.at("mamba"), &mamba)?
@@ -86,10 +97,17 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         };
         decoder.block(&block, mixer, load_mlp(&block, config.parse()?, decoder.hidden)?)
     })?;
-    model.vocabulary.embedding_scale = weights.backend.scale(embedding)?;
-    model.branch_scale = weights.backend.scale(branches)?;
-    model.vocabulary.logit_scale = weights.backend.scale(logits.recip())?;
-    Ok(model)
+    fields.scale(model, weights.backend)
+}
+
+impl Fields {
+    /// Applies the constants other than that of the scores.
+    fn scale(&self, mut model: Decoder, backend: &Backend) -> Result<Decoder> {
+        model.vocabulary.embedding_scale = backend.scale(self.embedding_multiplier.0)?;
+        model.branch_scale = backend.scale(self.residual_multiplier.0)?;
+        model.vocabulary.logit_scale = backend.scale(self.logits_scaling.0.recip())?;
+        Ok(model)
+    }
 }
 
 fn mamba_config(fields: MambaFields, decoder: &DecoderConfig) -> Result<MambaConfig> {

@@ -17,6 +17,6 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let text = &config.of_text_model().or("num_attention_heads", 32);
     let mut llama = Llama::read(text, 2048, None)?;
     llama.decoder.find_text_model(weights);
-    let tower = siglip::load(config, weights, llama.decoder.hidden)?;
+    let tower = siglip::load_idefics3(config, weights, llama.decoder.hidden)?;
     llama.build(text, weights)?.with_tower(tower)
 }

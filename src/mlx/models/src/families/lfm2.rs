@@ -7,6 +7,7 @@ use slabserve_kernels::ActivationFn;
 use super::decoder_config::DecoderConfig;
 use crate::Decoder;
 use crate::config::{ConvKernelSize, Epsilon, ModelConfig, Size, derived_size};
+use crate::decoder::Layer;
 use crate::layers::{
     AttentionConfig, LayerKind, Mlp, Rotary, SelfAttention, ShortConv, layers_of_kind,
 };
@@ -35,6 +36,22 @@ fn one() -> Option<f64> {
 }
 
 pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let width = config.parse::<Fields>()?.mlp_width()?;
+    build(config, weights, |_, mlp, hidden| load_mlp(mlp, [hidden, width]))
+}
+
+/// MLX's converter gives the projections their usual names if the model has experts.
+pub fn load_mlp(weights: &Weights, sizes: [usize; 2]) -> Result<Box<dyn Layer>> {
+    let names = if weights.has_under("gate_proj") { Mlp::GATED_NAMES } else { ["w1", "w3", "w2"] };
+    Ok(Box::new(Mlp::gated(weights, names, sizes, ActivationFn::Silu, false)?))
+}
+
+/// `feed_forward` loads a layer's MLP from its index, its weights and the hidden size.
+pub fn build(
+    config: &ModelConfig,
+    weights: &Weights,
+    feed_forward: impl Fn(usize, &Weights, usize) -> Result<Box<dyn Layer>>,
+) -> Result<Decoder> {
     let (mut decoder, fields): (_, Fields) =
         (DecoderConfig::read(config, 128_000)?, config.parse()?);
     decoder.eps = fields.norm_eps.map_or(1e-5, |eps| eps.0);
@@ -47,7 +64,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let unlisted =
         |index| fields.full_attn_idxs.as_ref().is_some_and(|listed| !listed.contains(&index));
     let convolves = layers_of_kind(config, decoder.layers, LayerKind::Recurrent, unlisted)?;
-    let (taps, width) = (fields.taps.map_or(3, |size| size.0), fields.mlp_width()?);
+    let taps = fields.taps.map_or(3, |size| size.0);
 
     let rotary =
         Rotary::read(&config.or("rope_theta", 1e6), attention.spec.head_dim, decoder.context)?;
@@ -63,11 +80,10 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         } else {
             SelfAttention::load(&block.at("self_attn"), &attention, None)?
         };
-        let (names, sizes) = (["w1", "w3", "w2"], [decoder.hidden, width]);
-        let mlp = Mlp::gated(&block.at("feed_forward"), names, sizes, ActivationFn::Silu, false)?;
+        let mlp = feed_forward(index, &block.at("feed_forward"), decoder.hidden)?;
         Ok([
             decoder.branch(&block, "operator_norm", mixer)?,
-            decoder.branch(&block, "ffn_norm", Box::new(mlp))?,
+            decoder.branch(&block, "ffn_norm", mlp)?,
         ])
     })
 }

@@ -43,11 +43,23 @@ impl Llama {
     }
 
     pub fn build(self, config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+        self.build_by_layer(config, weights, |_, _| ())
+    }
+
+    /// `adjust` changes the attention of the layer with the given index.
+    pub fn build_by_layer(
+        self,
+        config: &ModelConfig,
+        weights: &Weights,
+        adjust: impl Fn(usize, &mut AttentionConfig),
+    ) -> Result<Decoder> {
         let Self { decoder, attention, windows } = self;
         let MlpFields { intermediate_size: Size(width), mlp_bias } = config.parse()?;
         let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
         decoder.build(weights, rotary, |index| {
             let block = weights.at(&decoder.names.layers).at(index);
+            let mut attention = attention.clone();
+            adjust(index, &mut attention);
             let self_attn =
                 SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
             let (sizes, biased) = ([decoder.hidden, width], mlp_bias == Some(true));

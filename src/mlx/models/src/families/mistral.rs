@@ -9,7 +9,11 @@ use crate::layers::sliding_windows;
 use crate::weights::Weights;
 
 pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    read(config)?.build(config, weights)
+}
+
+pub fn read(config: &ModelConfig) -> Result<Llama> {
     let mut llama = Llama::read(config, 131_072, None)?;
     llama.windows = sliding_windows(config, llama.decoder.layers, 0)?;
-    llama.build(config, weights)
+    Ok(llama)
 }

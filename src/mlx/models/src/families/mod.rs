@@ -2,23 +2,33 @@
 
 mod cohere2;
 mod decoder_config;
+mod deepseek_v2;
 mod deepseek_v3;
 mod gemma;
+mod gemma4;
 mod glm4;
+mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt_oss;
 mod granite;
 mod idefics3;
 mod lfm2;
+mod lfm2_moe;
 mod llama;
 mod mamba2;
+mod ministral3;
 mod mistral;
+mod mistral3;
 mod mixtral;
+mod nemotron_h;
 mod olmo2;
+mod olmo3;
 mod phi3;
 mod qwen;
 mod qwen3_5;
 mod qwen3_moe;
 mod qwen_vl;
+mod smollm3;
 mod starcoder2;
 
 use anyhow::{Context, Result};
@@ -31,21 +41,32 @@ pub type LoadFn = fn(&ModelConfig, &Weights) -> Result<Decoder>;
 
 const FAMILIES: &[(&str, LoadFn)] = &[
     ("cohere2", cohere2::load),
+    ("deepseek_v2", deepseek_v2::load),
     ("deepseek_v3", deepseek_v3::load),
     ("gemma2", gemma::load_gemma2),
     ("gemma3", gemma::load_gemma3),
     ("gemma3_text", gemma::load_gemma3),
+    ("gemma4", gemma4::load),
+    ("gemma4_text", gemma4::load),
     ("glm", glm4::load),
     ("glm4", glm4::load),
+    ("glm4_moe", glm4_moe::load),
+    ("glm4_moe_lite", glm4_moe_lite::load),
     ("gpt_oss", gpt_oss::load),
+    ("granite", granite::load_dense),
     ("granitemoehybrid", granite::load),
     ("idefics3", idefics3::load),
     ("lfm2", lfm2::load),
+    ("lfm2_moe", lfm2_moe::load),
     ("llama", llama::load),
     ("mamba2", mamba2::load),
+    ("ministral3", ministral3::load),
     ("mistral", mistral::load),
+    ("mistral3", mistral3::load),
     ("mixtral", mixtral::load),
+    ("nemotron_h", nemotron_h::load),
     ("olmo2", olmo2::load),
+    ("olmo3", olmo3::load),
     ("phi3", phi3::load),
     ("qwen2", qwen::load_qwen2),
     ("qwen2_5_vl", qwen_vl::load_qwen2_5_vl),
@@ -57,6 +78,8 @@ const FAMILIES: &[(&str, LoadFn)] = &[
     ("qwen3_moe", qwen3_moe::load),
     ("qwen3_next", qwen3_5::load),
     ("qwen3_vl", qwen_vl::load_qwen3_vl),
+    ("qwen3_vl_moe", qwen_vl::load_qwen3_vl_moe),
+    ("smollm3", smollm3::load),
     ("starcoder2", starcoder2::load),
 ];
 

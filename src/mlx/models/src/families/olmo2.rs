@@ -4,11 +4,10 @@
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::decoder_config::DecoderConfig;
+use super::llama::Llama;
 use crate::Decoder;
 use crate::config::{ModelConfig, Size};
-use crate::decoder::Branch;
-use crate::layers::{AttentionConfig, Mlp, NoNorm, QkForm, Rotary, SelfAttention};
+use crate::layers::{AttentionConfig, Mlp, QkForm, Rotary, SelfAttention};
 use crate::weights::Weights;
 
 #[derive(Deserialize)]
@@ -17,22 +16,32 @@ struct Fields {
 }
 
 pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
-    let decoder = DecoderConfig::read(&config.or("rms_norm_eps", 1e-5), 2048)?;
-    let Fields { intermediate_size: Size(width) } = config.parse()?;
-    let mut attention = AttentionConfig::read(config, None)?;
-    attention.qk_form = QkForm::Normed { eps: decoder.eps };
+    let llama = read(config)?;
+    let rotary = Rotary::read(config, llama.attention.spec.head_dim, llama.decoder.context)?;
+    build(config, weights, llama, rotary)
+}
 
-    let rotary = Rotary::read(config, attention.spec.head_dim, decoder.context)?;
+pub fn read(config: &ModelConfig) -> Result<Llama> {
+    let mut llama = Llama::read(&config.or("rms_norm_eps", 1e-5), 2048, None)?;
+    llama.attention.qk_form = QkForm::Normed { eps: llama.decoder.eps };
+    Ok(llama)
+}
+
+pub fn build(
+    config: &ModelConfig,
+    weights: &Weights,
+    Llama { decoder, attention, windows }: Llama,
+    rotary: Rotary,
+) -> Result<Decoder> {
+    let Fields { intermediate_size: Size(width) } = config.parse()?;
     decoder.build(weights, rotary, |index| {
-        let block = weights.at("model.layers").at(index);
-        let branch = |layer, norm| -> Result<_> {
-            Ok(Branch { norm: Box::new(NoNorm), layer: decoder.post_normed(&block, norm, layer)? })
-        };
-        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, None)?;
+        let (block, window) = (weights.at("model.layers").at(index), windows[index]);
+        let attention = AttentionConfig { uses_second_rope: window.is_some(), ..attention.clone() };
+        let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
         let mlp = Mlp::swiglu(&block.at("mlp"), [decoder.hidden, width])?;
         Ok([
-            branch(self_attn, "post_attention_layernorm")?,
-            branch(mlp, "post_feedforward_layernorm")?,
+            decoder.post_normed(&block, "post_attention_layernorm", self_attn)?,
+            decoder.post_normed(&block, "post_feedforward_layernorm", mlp)?,
         ])
     })
 }

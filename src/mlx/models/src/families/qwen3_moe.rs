@@ -9,7 +9,8 @@ use super::decoder_config::DecoderConfig;
 use crate::Decoder;
 use crate::config::{ModelConfig, Size};
 use crate::layers::{
-    AttentionConfig, Mlp, MoeConfig, Rotary, SelfAttention, SparseLayers, sliding_windows,
+    AttentionConfig, Mlp, MoeConfig, MropeSections, Rotary, SelfAttention, SparseLayers,
+    sliding_windows,
 };
 use crate::weights::Weights;
 
@@ -29,9 +30,18 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let config = &config.of_text_model().with_defaults(json!({
         "num_key_value_heads": 4, "num_experts_per_tok": 8,
     }));
+    build(config, weights, None)
+}
+
+pub fn build(
+    config: &ModelConfig,
+    weights: &Weights,
+    sections: Option<MropeSections>,
+) -> Result<Decoder> {
     let (mut decoder, fields): (_, Fields) =
         (DecoderConfig::read(config, 32_768)?, config.parse()?);
     decoder.find_text_model(weights);
+    decoder.sections = sections;
     let mut attention = AttentionConfig::read(config, None)?;
     attention.head_norms = Some((["q_norm", "k_norm"], decoder.eps));
     let windows = sliding_windows(config, decoder.layers, 0)?;

@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 use serde::Deserialize;
-use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, Stateful};
+use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, QueryScale, Stateful};
 
 use super::Linear;
 use super::qkv::{QkChange, QkForm};
@@ -13,8 +13,11 @@ use crate::weights::Weights;
 pub struct SelfAttention {
     qkv_proj: Linear,
     qk_change: QkChange,
+    /// The scale, and the number of columns that the queries take.
+    query_scale: Option<(QueryScale, usize)>,
     attention: Box<dyn Attention>,
-    slides: bool,
+    uses_second_rope: bool,
+    shared_slab: Option<usize>,
     gate_proj: Option<Linear>,
     o_proj: Linear,
     backend: Backend,
@@ -22,11 +25,18 @@ pub struct SelfAttention {
 
 impl Layer for SelfAttention {
     fn forward(&self, x: &Array, ctx: &mut ForwardContext) -> Result<Array> {
-        let adapters = &ctx.batch.adapters;
-        let (qkv, slab) = (self.qkv_proj.apply(x, adapters)?, ctx.next_slab()?);
-        let rotations = ctx.sliding_rotations.as_ref().filter(|_| self.slides);
-        let (qkv, rotations) = (self.qk_change.apply(qkv)?, rotations.unwrap_or(&ctx.rotations));
-        let mut attended = self.attention.apply(&qkv, rotations, ctx.batch, slab)?;
+        let (batch, adapters) = (ctx.batch, &ctx.batch.adapters);
+        let mut qkv = self.qk_change.apply(self.qkv_proj.apply(x, adapters)?)?;
+        if let Some((scale, columns)) = self.query_scale {
+            qkv = scale.apply(&self.backend, qkv, columns, batch)?;
+        }
+        let second = ctx.second_rotations.as_ref().filter(|_| self.uses_second_rope);
+        let rotations = second.unwrap_or(&ctx.rotations).clone();
+        let slab = match self.shared_slab {
+            Some(index) => ctx.earlier_slab(index)?,
+            None => ctx.next_slab()?,
+        };
+        let mut attended = self.attention.apply(&qkv, &rotations, batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
             attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x, adapters)?)?;
         }
@@ -34,7 +44,7 @@ impl Layer for SelfAttention {
     }
 
     fn states(&self) -> Vec<&dyn Stateful> {
-        vec![&*self.attention]
+        if self.shared_slab.is_some() { Vec::new() } else { vec![&*self.attention] }
     }
 }
 
@@ -45,14 +55,22 @@ pub struct AttentionConfig {
     pub spec: AttentionSpec,
     pub qkv_bias: bool,
     pub o_bias: bool,
+    pub v_name: &'static str,
     pub o_name: &'static str,
     /// The names and the epsilon of the norms of query and key heads.
     pub head_norms: Option<([&'static str; 2], f32)>,
+    /// If set with `head_norms`, value heads have a norm too, which has no weight.
+    pub normalises_values: bool,
     /// If set, `q_proj` follows each head with a gate for that head's output.
     pub gated: bool,
     /// The name of the fused projection, if queries, keys and values are stored as one.
     pub fused_name: Option<&'static str>,
     pub qk_form: QkForm,
+    pub query_scale: Option<QueryScale>,
+    /// Whether the layer takes the model's second set of rotary frequencies, if there is one.
+    pub uses_second_rope: bool,
+    /// If set, the layer makes no keys or values, and reads those in the slab with this index.
+    pub shared_slab: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -84,11 +102,16 @@ impl AttentionConfig {
             spec,
             qkv_bias: biased,
             o_bias: biased,
+            v_name: "v_proj",
             o_name: "o_proj",
             head_norms: None,
+            normalises_values: false,
             gated: false,
             fused_name: None,
             qk_form: QkForm::Plain,
+            query_scale: None,
+            uses_second_rope: false,
+            shared_slab: None,
         })
     }
 }
@@ -112,23 +135,28 @@ impl SelfAttention {
         } else {
             (vec![project("q_proj", heads)?], vec![])
         };
-        if config.fused_name.is_none() {
-            qkv.extend([project("k_proj", kv_heads)?, project("v_proj", kv_heads)?]);
+        let shares_kv = config.shared_slab.is_some();
+        if config.fused_name.is_none() && !shares_kv {
+            qkv.extend([project("k_proj", kv_heads)?, project(config.v_name, kv_heads)?]);
         }
 
         let head_norms = config.head_norms.map(|([query, key], eps)| -> Result<_> {
+            let ones = || vec![1.0; head_dim];
             Ok(HeadNorms {
                 query: weights.norm_weight(query, head_dim)?,
-                key: weights.norm_weight(key, head_dim)?,
+                key: if shares_kv { ones() } else { weights.norm_weight(key, head_dim)? },
+                value: config.normalises_values.then(ones),
                 eps,
             })
         });
-        let spec =
-            AttentionSpec { window, head_norms: head_norms.transpose()?, ..config.spec.clone() };
+        let head_norms = head_norms.transpose()?;
+        let spec = AttentionSpec { window, head_norms, shares_kv, ..config.spec.clone() };
         Ok(Box::new(Self {
             qkv_proj: weights.fuse(&qkv)?,
             qk_change: QkChange::load(weights, config.qk_form, &spec)?,
-            slides: window.is_some(),
+            query_scale: config.query_scale.map(|scale| (scale, heads * head_dim)),
+            uses_second_rope: config.uses_second_rope,
+            shared_slab: config.shared_slab,
             attention: weights.backend.attention(spec)?,
             gate_proj: config.gated.then(|| weights.fuse(&gates)).transpose()?,
             o_proj: weights.linear(

@@ -80,7 +80,8 @@ pub fn patterned_windows(
     windows(config, layers, |layer| !(layer + 1).is_multiple_of(period))
 }
 
-fn windows(
+/// Returns the window of each layer. `by_default` says which slide if the config has no list.
+pub fn windows(
     config: &ModelConfig,
     layers: usize,
     by_default: impl Fn(usize) -> bool,

@@ -64,8 +64,8 @@ impl Layer for LatentAttention {
             self.kv_a_layernorm.apply(&kv[0].contiguous()?)?,
             self.embed_q.apply(&q[0].contiguous()?)?,
         ];
-        let (qkv, slab) = (ops::concatenate(&parts, 1)?, ctx.next_slab()?);
-        let latents = self.attention.apply(&qkv, &ctx.rotations, ctx.batch, slab)?;
+        let (qkv, rotations) = (ops::concatenate(&parts, 1)?, ctx.rotations.clone());
+        let latents = self.attention.apply(&qkv, &rotations, ctx.batch, ctx.next_slab()?)?;
         project(&self.o_proj, &self.unembed_out.apply(&latents.reshape(&by_head)?)?)
     }
 

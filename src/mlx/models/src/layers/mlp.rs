@@ -93,6 +93,7 @@ pub fn activation_fn(name: &str) -> Result<ActivationFn> {
         "silu" | "swish" => ActivationFn::Silu,
         "gelu" => ActivationFn::Gelu,
         "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => ActivationFn::GeluTanh,
+        "relu2" => ActivationFn::SquaredRelu,
         _ => bail!("the activation {name:?} is not supported"),
     })
 }

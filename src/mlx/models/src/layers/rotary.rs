@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::config::ModelConfig;
 
@@ -75,6 +76,34 @@ impl Rotary {
         Self::read(config, rotated, context)
     }
 
+    /// Reads the frequencies of the full layers, in a family whose sliding layers have their own.
+    /// Scaling that names no type of layer is for these alone.
+    pub fn read_full(config: &ModelConfig, head_dim: usize, context: usize) -> Result<Self> {
+        let mut own = config.0.clone();
+        let all = &config.0["rope_parameters"];
+        if all.get("full_attention").or(all.get("sliding_attention")).is_some() {
+            own["rope_parameters"] = all["full_attention"].clone();
+        }
+        if let Some(theta) = own["rope_parameters"].get("rope_theta").cloned() {
+            own["rope_theta"] = theta;
+        }
+        Self::read(&ModelConfig(own), head_dim, context)
+    }
+
+    /// Reads the frequencies of the sliding layers. The older form has their base in `theta_key`.
+    pub fn read_sliding(
+        config: &ModelConfig,
+        theta_key: &str,
+        head_dim: usize,
+        context: usize,
+    ) -> Result<Self> {
+        let own = json!({
+            "rope_parameters": config.0["rope_parameters"]["sliding_attention"],
+            "rope_theta": config.0[theta_key],
+        });
+        Self::read(&ModelConfig(own), head_dim, context)
+    }
+
     pub fn read(config: &ModelConfig, head_dim: usize, context: usize) -> Result<Self> {
         ensure!(
             head_dim.is_multiple_of(2),
@@ -112,20 +141,28 @@ impl Rotary {
         let (factor, shares, gain) = match rope_type {
             None | Some("default" | "dynamic" | "mrope") => (1.0, vec![0.0; plain.len()], 1.0),
             Some("linear") => (factor?, vec![1.0; plain.len()], 1.0),
+            Some("proportional") => (factor.unwrap_or(1.0), vec![1.0; plain.len()], 1.0),
             Some("llama3") => (factor?, rope.llama3_shares(&plain, trained)?, 1.0),
             Some("yarn") => {
                 let factor = factor.unwrap_or(context as f64 / trained);
                 (factor, rope.yarn_shares(head_dim, theta, trained), rope.yarn_gain(factor))
             }
             Some(other) => bail!(
-                "the rope type {other:?} is not one of default, linear, dynamic, llama3 and yarn"
+                "the rope type {other:?} is not one of default, linear, dynamic, llama3, \
+                 proportional and yarn"
             ),
         };
         let scaled =
             plain.iter().zip(shares).map(|(plain, share)| plain * (1.0 - share + share / factor));
-        let frequencies: Vec<_> = scaled.map(|frequency| frequency as f32).collect();
+        let mut frequencies: Vec<_> = scaled.map(|frequency| frequency as f32).collect();
         let usable = frequencies.iter().all(|frequency| frequency.is_finite() && *frequency > 0.0);
         ensure!(usable, "config.json's rope_theta and scaling factor must be positive");
+        // Unlike partial RoPE, this pairs elements across the whole head, and stops the slow pairs.
+        if rope_type == Some("proportional") {
+            let share = rope.partial_rotary_factor.unwrap_or(1.0);
+            ensure!((0.0..=1.0).contains(&share), "partial_rotary_factor {share} is not in 0 to 1");
+            frequencies[(share * head_dim as f64 / 2.0) as usize..].fill(0.0);
+        }
         Ok(Self { frequencies, gain: gain as f32, max_context })
     }
 }
@@ -168,7 +205,7 @@ fn ramp(x: f64, low: f64, high: f64) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::Value;
 
     use super::*;
 

@@ -11,7 +11,7 @@ pub(crate) mod siglip;
 use anyhow::Result;
 use embedding::PatchEmbedding;
 pub use encoding::ImageEncoding;
-use mlx_rs::Array;
+use mlx_rs::{Array, Dtype};
 use slabserve_core::{Image, PatchGeometry};
 use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
 
@@ -28,6 +28,8 @@ pub struct VisionTower {
     pub geometry: PatchGeometry,
     /// The number of tokens in every image, if the encoder takes only one size.
     pub tile_tokens: Option<usize>,
+    /// Whether the tokens of an image attend to each other in both directions in the decoder.
+    pub is_bidirectional: bool,
     hidden: usize,
     /// The width of a token's vectors.
     pub(crate) outputs: usize,
@@ -63,6 +65,8 @@ struct PatchMerger {
 enum Projector {
     Linear(Box<dyn Matrix>),
     Mlp(Mlp),
+    /// Takes the mean of a token's patches, then a norm and a matrix.
+    Pooled(Box<dyn Norm>, Box<dyn Matrix>),
 }
 
 impl VisionBlock {
@@ -87,6 +91,11 @@ impl PatchMerger {
         match &self.projector {
             Projector::Linear(matrix) => matrix.apply(&merged),
             Projector::Mlp(mlp) => mlp.apply(&merged),
+            Projector::Pooled(norm, matrix) => {
+                let patches = normed.reshape(&[tokens as i32, -1, self.norm_width as i32])?;
+                let mean = patches.as_dtype(Dtype::Float32)?.mean_axis(1, false)?;
+                matrix.apply(&norm.apply(&mean.as_dtype(x.dtype())?)?)
+            }
         }
     }
 }

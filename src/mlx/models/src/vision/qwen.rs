@@ -216,6 +216,7 @@ impl<'a> CommonConfig<'a> {
         Ok(VisionTower {
             geometry: self.geometry,
             tile_tokens: None,
+            is_bidirectional: false,
             hidden: self.hidden,
             outputs: self.outputs,
             embedding,

@@ -6,7 +6,7 @@ mod projection;
 use std::cell::RefCell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use dry_run::Unloaded;
 pub use dry_run::WeightStats;
 pub use projection::{LoraTarget, Projection};
@@ -138,14 +138,16 @@ impl<'a> Weights<'a> {
         }
     }
 
-    /// Reads a stack of matrices that are stored with their inputs first, and transposes them.
-    pub fn transposed(&self, name: &str, [count, outputs, inputs]: [usize; 3]) -> Result<Tensor> {
-        let stored = self.tensor(name, &[count, inputs, outputs])?;
-        if self.dry_run.is_some() {
-            Ok(Tensor { shape: vec![count, outputs, inputs], ..stored })
-        } else {
-            stored.transposed()
+    /// Reads a matrix, or a stack of them, that is stored with its inputs first. `shape` is that of
+    /// the result.
+    pub fn transposed(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let (stack, &[outputs, inputs]) = shape.split_last_chunk().context("this is no matrix")?;
+        let mut tensor = self.tensor(name, &[stack, &[inputs, outputs]].concat())?;
+        if self.dry_run.is_none() {
+            tensor.shape = vec![stack.iter().product(), inputs, outputs];
+            tensor = tensor.transposed()?;
         }
+        Ok(Tensor { shape: shape.to_vec(), ..tensor })
     }
 
     /// Reads a small tensor as a flat list.
@@ -160,16 +162,17 @@ impl<'a> Weights<'a> {
         routing: Routing,
         activation: Activation,
     ) -> Result<Box<dyn Experts>> {
-        let quantize = |expert: &Expert| {
-            let [gate, up, down] = [&expert.gate, &expert.up, &expert.down]
-                .map(|weight| self.quantization.of_expert(weight.clone()));
-            Expert { gate, up, down, ..expert.clone() }
+        let quantize = |weight| self.quantization.of_expert(weight);
+        let quantized = |Expert { gate, up, down, biases }| Expert {
+            gate: gate.map(quantize),
+            up: quantize(up),
+            down: quantize(down),
+            biases,
         };
-        let experts = &Vec::from_iter(experts.iter().map(quantize));
-        let tensors = experts.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+        let experts = &Vec::from_iter(experts.iter().cloned().map(quantized));
         let chosen = experts.iter().take(routing.chosen);
-        if self.count_if_dry_run(tensors, chosen.map(|it| it.gate.shape[0] + it.up.shape[0]).sum())
-        {
+        let width = chosen.map(|expert| activation.inputs(expert.up.shape[0])).sum();
+        if self.count_if_dry_run(experts.iter().flat_map(Expert::matrices), width) {
             return Ok(Box::new(Unloaded));
         }
         self.backend.experts(experts, routing, activation)

@@ -26,6 +26,7 @@ struct Piece<'a> {
 
 struct Query {
     position: usize,
+    last_visible: usize,
     head: usize,
     /// The query's highest score so far, for each slot of a block.
     highest: Lanes,
@@ -111,10 +112,11 @@ impl<P: Pages> Layer<P> {
             }
             vector.iter_mut().for_each(|element| *element *= spec.scale);
             let highest = Lanes([self.sink(head); PANEL]);
-            scratch.queries.push(Query { position, head, highest, totals: Lanes::default() });
+            let (last_visible, totals) = (piece.row.last_visible(position), Lanes::default());
+            scratch.queries.push(Query { position, last_visible, head, highest, totals });
         }
 
-        let positions = piece.numbers.start / group..piece.numbers.end.div_ceil(group);
+        let positions = piece.numbers.start / group..scratch.queries[count - 1].last_visible + 1;
         let page = |index| (index, self.page(piece.row.block(index), piece.kv_head));
         scratch.blocks.clear();
         scratch.blocks.extend(self.reach.blocks(&positions).map(page));
@@ -154,7 +156,7 @@ impl<P: Pages> Layer<P> {
                 if let Some(cap) = spec.softcap {
                     scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
                 }
-                let visible = self.reach.slots(query.position, *index);
+                let visible = self.reach.slots(query.position, query.last_visible, *index);
                 if visible.len() < BLOCK_TOKENS {
                     scores[..visible.start].fill(f32::NEG_INFINITY);
                     scores[visible.end..].fill(f32::NEG_INFINITY);
@@ -173,7 +175,7 @@ impl<P: Pages> Layer<P> {
     #[inline(always)]
     fn weigh<S: Simd>(&self, simd: S, slab: &[u8], scratch: &mut Scratch) {
         let Scratch { queries, blocks, scores, sums, decoded, .. } = scratch;
-        let (count, end) = (queries.len(), queries[queries.len() - 1].position + 1);
+        let (count, end) = (queries.len(), queries[queries.len() - 1].last_visible + 1);
         for (b, ((index, page), weights)) in blocks.iter().zip(scores.chunks_mut(count)).enumerate()
         {
             for (query, Lanes(weights)) in queries.iter_mut().zip(&mut *weights) {
@@ -197,7 +199,8 @@ impl<P: Pages> Layer<P> {
     #[inline(always)]
     fn finish(&self, piece: &Piece, scratch: &Scratch, results: &Disjoint<f32>) {
         let (spec, count) = (&self.spec, scratch.queries.len());
-        for (q, Query { position, head, highest, totals }) in scratch.queries.iter().enumerate() {
+        for (q, Query { position, head, highest, totals, .. }) in scratch.queries.iter().enumerate()
+        {
             let total = math::sum(&totals.0) + math::exp(self.sink(*head) - highest.0[0]);
             let start = (piece.row.token(*position) * spec.heads + head) * spec.value_dim();
             // SAFETY: each pair of a token and a head is in one piece.

@@ -126,7 +126,9 @@ impl<P: Pages> Attention for Paged<P> {
                 // SAFETY: this kernel holds the slab's fence.
                 let pages = from_first_cache_line(unsafe { storage.update() });
                 let inputs = Inputs { qkv: qkv.read(), rotations: rotations.read() };
-                layer.store(&rows, inputs, pages);
+                if !layer.spec.shares_kv {
+                    layer.store(&rows, inputs, pages);
+                }
                 layer.attend(&rows, inputs, pages, attended.write());
             },
         )?;

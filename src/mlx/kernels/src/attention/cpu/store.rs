@@ -4,6 +4,7 @@ use slabserve_core::BLOCK_TOKENS;
 
 use super::pages::Pages;
 use super::{Inputs, Layer};
+use crate::HeadNorms;
 use crate::batch::PagedRow;
 use crate::cpu::{Disjoint, math, vectorized};
 
@@ -34,6 +35,9 @@ impl<P: Pages> Layer<P> {
                     }
                     self.rotate(key, inputs, token);
                     value.copy_from_slice(&qkv[values_at + kv_head * value.len()..][..value.len()]);
+                    if let Some(HeadNorms { value: Some(weight), eps, .. }) = &spec.head_norms {
+                        math::rms_norm(value, weight, *eps);
+                    }
                     self.pages.hadamard(value);
                     // SAFETY: `Batch::new` has checked that one row writes each block.
                     let page = unsafe { slab.part(self.page(row.block(block), kv_head)) };

@@ -10,7 +10,7 @@ use pieces::TileLimits;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::format::hadamard_size;
-use super::{Attention, AttentionSpec, AttentionWindow, checked_pairs};
+use super::{Attention, AttentionSpec, AttentionWindow, HeadNorms, checked_pairs};
 use crate::batch::PagedRow;
 use crate::cuda::{Card, Kernel, Source};
 use crate::slab::FENCE;
@@ -31,7 +31,7 @@ pub struct Paged {
     attend: Kernel<4, 3>,
     copy: Kernel<3, 1>,
     grain: TileLimits,
-    /// The weights of the query norm and then of the key norm.
+    /// The weights of the norms of queries, keys and values, in that order.
     norm_weights: Array,
     sinks: Array,
 }
@@ -71,9 +71,11 @@ impl Paged {
             attend,
             copy,
             grain,
-            norm_weights: vector(
-                spec.head_norms.as_ref().map(|norms| [&norms.query[..], &norms.key].concat()),
-            )?,
+            norm_weights: vector(spec.head_norms.as_ref().map(
+                |HeadNorms { query, key, value, .. }| {
+                    [query, key, value.as_deref().unwrap_or_default()].concat()
+                },
+            ))?,
             sinks: vector(spec.sinks.clone())?,
             spec,
         })
@@ -89,6 +91,8 @@ impl Paged {
     }
 
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
+        let is_causal = rows.iter().all(|row| row.bidirectional.is_empty());
+        ensure!(is_causal, "bidirectional spans need --kernels portable on a GPU");
         if !self.grain.splits_keys {
             self.warn_of_plain_kernel();
         }
@@ -141,8 +145,10 @@ impl Attention for Paged {
     ) -> Result<Array> {
         let AttentionSpec { heads, kv_heads, frequencies, latent, .. } = self.spec;
         let (tokens, [.., width]) = (batch.tokens(), self.spec.columns());
-        let (vectors, slices) =
-            (heads + 2 * kv_heads + latent.map_or(0, |_| heads), kv_heads * self.grain.slices);
+        let (vectors, slices) = (
+            heads + 2 * self.spec.stored_heads() + latent.map_or(0, |_| heads),
+            kv_heads * self.grain.slices,
+        );
         let rows = batch.paged_rows(slab, self.kind())?;
         ensure!(
             qkv.shape() == dims([tokens, width])
@@ -220,6 +226,7 @@ fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
         format!("BLOCK_TOKENS = {BLOCK_TOKENS}"),
         format!("HEADS = {}", spec.heads),
         format!("KV_HEADS = {}", spec.kv_heads),
+        format!("STORED_HEADS = {}", spec.stored_heads()),
         format!("HEAD_DIM = {}", spec.head_dim),
         format!("VALUE_DIM = {}", spec.value_dim()),
         format!("LATENT = {}", spec.latent.is_some()),
@@ -235,6 +242,7 @@ fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
         format!("SOFTCAP = {:e}", spec.softcap.unwrap_or(0.0)),
         format!("HAS_SINKS = {}", spec.sinks.is_some()),
         format!("NORMALISES = {}", spec.head_norms.is_some()),
+        format!("NORMALISES_VALUES = {}", spec.head_norms.iter().any(|it| it.value.is_some())),
         format!("EPS = {:e}", spec.head_norms.as_ref().map_or(0.0, |norms| norms.eps)),
         format!("IS_BF16 = {}", float == Float::Bf16),
         format!("PARTIAL_WORDS = {}", partial_words(spec)),

@@ -156,6 +156,7 @@ mod tests {
                     positions: start..start + count,
                     first_block: 0,
                     sink_block: None,
+                    bidirectional: Vec::new(),
                     blocks,
                 });
             }

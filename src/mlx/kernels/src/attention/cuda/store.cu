@@ -3,7 +3,7 @@
 
 constexpr int WARPS = THREADS / WARP;
 // Queries and keys come first. Values and the queries' tails follow, and get no RoPE.
-constexpr int ROTATED = HEADS + KV_HEADS, UNROTATED = KV_HEADS + (LATENT ? HEADS : 0);
+constexpr int ROTATED = HEADS + STORED_HEADS, UNROTATED = STORED_HEADS + (LATENT ? HEADS : 0);
 constexpr int WIDTH = ROTATED * HEAD_DIM + UNROTATED * VALUE_DIM;
 constexpr unsigned PADDING = 0xffffffff;
 
@@ -47,8 +47,14 @@ __device__ void run(const T* qkv, const float* rotations, const float* norm_weig
     if (slot == PADDING) return;
     Page* page = page_at(slab, block, index % KV_HEADS);
     T* tail = LATENT && index >= KV_HEADS ? query_of(index - KV_HEADS) + HEAD_DIM : nullptr;
-    return write<VALUE_DIM, VALUE_HADAMARD>([&](int i) { return float(from[i]); }, turned[warp], tail,
-                                            &page->values[place], page->scales() + BLOCK_TOKENS + place);
+    float scale = 1;
+    if (NORMALISES_VALUES) {
+      float squares = 0;
+      for (int i = lane; i < VALUE_DIM; i += WARP) squares += float(from[i]) * float(from[i]);
+      scale = rsqrtf(warp_reduce(squares, Sum()) / VALUE_DIM + float(EPS));
+    }
+    const auto value = [&](int i) { return NORMALISES_VALUES ? float(from[i]) * scale * norm_weights[2 * HEAD_DIM + i] : float(from[i]); };
+    return write<VALUE_DIM, VALUE_HADAMARD>(value, turned[warp], tail, &page->values[place], page->scales() + BLOCK_TOKENS + place);
   }
 
   const bool is_query = vector < HEADS;

@@ -30,7 +30,8 @@ pub struct Gathered {
     keys: Codec,
     values: Codec,
     sinks: Option<Array>,
-    head_norms: Option<([Array; 2], f32)>,
+    /// The weights of the norms of queries, keys and values.
+    head_norms: [Option<Array>; 3],
 }
 
 struct Tables {
@@ -54,13 +55,13 @@ impl Gathered {
     pub fn new(backend: &Backend, spec: AttentionSpec) -> Result<Self> {
         let vector = |values: &Vec<f32>| backend.vector(values, backend.activations());
         let sinks = spec.sinks.as_ref().map(vector).transpose()?;
-        let head_norms = match &spec.head_norms {
-            Some(norms) => Some((
-                [backend.norm_weight(&norms.query)?, backend.norm_weight(&norms.key)?],
-                norms.eps,
-            )),
-            None => None,
-        };
+        let norm = |weight: Option<&Vec<f32>>| weight.map(|it| backend.norm_weight(it)).transpose();
+        let norms = spec.head_norms.as_ref();
+        let head_norms = [
+            norm(norms.map(|norms| &norms.query))?,
+            norm(norms.map(|norms| &norms.key))?,
+            norm(norms.and_then(|norms| norms.value.as_ref()))?,
+        ];
         let (keys, values) =
             (Codec::new(backend, spec.head_dim)?, Codec::new(backend, spec.value_dim())?);
         Ok(Self {
@@ -133,7 +134,8 @@ impl Gathered {
             |row: &PagedRow, index: usize| (row.positions.start + index).min(row.positions.end - 1);
         let key_at = |row: &PagedRow, index: usize| self.key_at(row, index);
 
-        let last = table(queries, &query_at)?.expand_dims_axes(&[1, 3])?;
+        let last = table(queries, &|row, index| row.last_visible(query_at(row, index)))?;
+        let last = last.expand_dims_axes(&[1, 3])?;
         let key = table(keys, &key_at)?.expand_dims_axes(&[1, 2])?;
         let is_within = |reach: AttentionWindow| -> Result<Array> {
             let first = table(queries, &|row, index| reach.first_visible(query_at(row, index)))?;
@@ -244,28 +246,31 @@ impl Attention for Gathered {
         let rows = batch.paged_rows(slab, self.kind())?;
         let tables = batch.tables((slab.pool, self.reach), || self.tables(rows, batch.tokens()))?;
         let (spec, [_, keys, values, tails, _]) = (&self.spec, self.spec.columns());
-        let mut parts = qkv.split_at_indices(&dims([keys, values, tails]), 1)?;
-        for (part, dim) in parts.iter_mut().zip([spec.head_dim, spec.head_dim, spec.value_dim()]) {
-            *part = part.reshape(&[qkv.dim(0), -1, dim as i32])?;
-        }
-        for (index, part) in parts[..2].iter_mut().enumerate() {
-            if let Some((weights, eps)) = &self.head_norms {
-                *part =
-                    fast::rms_norm(&*part, Some(&weights[index]), *eps)?.as_dtype(qkv.dtype())?;
-            }
-            *part = rotate(part, rotations)?;
-        }
+        let parts = qkv.split_at_indices(&dims([keys, values, tails]), 1)?;
+        let normed_heads = |index: usize, dim: usize| -> Result<Array> {
+            let heads = parts[index].reshape(&[qkv.dim(0), -1, dim as i32])?;
+            let (Some(weight), Some(norms)) = (&self.head_norms[index], &spec.head_norms) else {
+                return Ok(heads);
+            };
+            Ok(fast::rms_norm(&heads, Some(weight), norms.eps)?.as_dtype(qkv.dtype())?)
+        };
 
-        let mut queries = self.keys.hadamard(&parts[0])?;
+        let mut queries =
+            self.keys.hadamard(&rotate(&normed_heads(0, spec.head_dim)?, rotations)?)?;
         if let Some(latent) = spec.latent {
             let tails = parts[3].reshape(&dims([batch.tokens(), spec.heads, latent]))?;
             queries = ops::concatenate(&[queries, self.values.hadamard(&tails)?], 2)?;
         }
 
-        let stored = [self.keys.encode(&parts[1])?, self.values.encode(&parts[2])?];
-        let stored = ops::concatenate(&stored, 2)?.try_index(..tables.written_slots.dim(0))?;
-        let stored = stored.expand_dims(1)?;
-        slab.storage = scatter_single(&slab.storage, &tables.written_slots, stored, 0)?;
+        if !spec.shares_kv {
+            let stored = [
+                self.keys.encode(&rotate(&normed_heads(1, spec.head_dim)?, rotations)?)?,
+                self.values.encode(&normed_heads(2, spec.value_dim())?)?,
+            ];
+            let stored = ops::concatenate(&stored, 2)?.try_index(..tables.written_slots.dim(0))?;
+            let stored = stored.expand_dims(1)?;
+            slab.storage = scatter_single(&slab.storage, &tables.written_slots, stored, 0)?;
+        }
 
         let (mut attended, mut gathered) = (Vec::new(), 0);
         for group in &tables.groups {
