@@ -12,7 +12,7 @@ pub enum Failure {
     QueueFull { limit: usize },
     #[error("the tenant's queue is full: {limit} of its requests are waiting (max_queued)")]
     TenantQueueFull { limit: usize },
-    #[error("the queue is full: open requests hold over {limit} of pictures (--media-memory)")]
+    #[error("the queue is full: open requests hold over {limit} of images (--media-memory)")]
     ImagesFull { limit: ByteSize },
     #[error("the queue is full: the bodies of waiting requests take {limit} (--body-memory)")]
     BodiesFull { limit: ByteSize },

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::listing::{ListedFile, Listing, is_commit};
-use super::selection::{ESSENTIAL, OPTIONAL, weight_files};
+use super::selection::{OPTIONAL, essential_files, weight_files};
 use super::source::RepoId;
 use crate::shards::INDEX;
 
@@ -100,7 +100,7 @@ impl Snapshot<'_> {
             None => !self.folder().join(name).is_file(),
         };
 
-        let mut essential = ESSENTIAL.map(String::from).to_vec();
+        let mut essential = essential_files(&available).map(String::from).to_vec();
         let index = INDEX.to_owned();
         if available.contains(&index) && lacks(&index) {
             essential.push(index);

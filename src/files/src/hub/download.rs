@@ -11,7 +11,7 @@ use super::cache::{RepoCache, Snapshot, create_parent, has_size};
 use super::listing::{ListedFile, Listing};
 use super::progress::Progress;
 use super::remote::Remote;
-use super::selection::{ESSENTIAL, OPTIONAL, weight_files};
+use super::selection::{OPTIONAL, essential_files, weight_files};
 use super::settings::HubSettings;
 use super::source::RepoId;
 use super::transfer::Transfer;
@@ -38,7 +38,7 @@ pub async fn download(
         return download.fetch("config.json").await.map(|()| download.snapshot.folder());
     }
     // The small files come first: the index among them names the weights.
-    download.fetch_all(&[&ESSENTIAL[..], &OPTIONAL[..]].concat()).await?;
+    download.fetch_all(&[&essential_files(&available)[..], &OPTIONAL[..]].concat()).await?;
 
     let folder = download.snapshot.folder();
     let weights = weight_files(&folder, &available)?;
@@ -58,7 +58,7 @@ fn check_is_servable(repo: &RepoId, available: &[String]) -> Result<()> {
         "Use a safetensors copy, or load it in transformers and call save_pretrained"
     };
     ensure!(has_any(".safetensors"), "{repo} has no safetensors weights. {remedy}");
-    for name in ESSENTIAL {
+    for name in essential_files(available) {
         ensure!(
             available.iter().any(|file| file == name),
             "{repo} has no {name}. Use a whole model in the format of transformers"

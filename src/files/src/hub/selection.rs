@@ -7,7 +7,12 @@ use anyhow::{Result, ensure};
 use super::listing::stays_inside;
 use crate::shards::{INDEX, SINGLE, Shards};
 
-pub const ESSENTIAL: [&str; 2] = ["config.json", "tokenizer.json"];
+/// The config and the tokenizer of a repository that has the `available` files.
+pub fn essential_files(available: &[String]) -> [&'static str; 2] {
+    let mut tokenizers = ["tokenizer.json", "tekken.json"].into_iter();
+    let tokenizer = tokenizers.find(|name| available.iter().any(|file| file == name));
+    ["config.json", tokenizer.unwrap_or("tokenizer.json")]
+}
 
 /// These files are fetched if the repository has them.
 pub const OPTIONAL: [&str; 10] = [

@@ -139,7 +139,7 @@ fn message((index, message): (usize, proto::Message)) -> Result<Message, Failure
 fn tool(index: usize, tool: proto::Tool, json: &mut JsonReader) -> Result<Tool, Failure> {
     let proto::Tool { name, description, parameters, strict } = tool;
     let parameters = parameters.map(|it| json.read(&format!("tools[{index}].parameters"), &it));
-    Ok(Tool { name, description, parameters: parameters.transpose()?, strict })
+    Ok(Tool { name, description, parameters: parameters.transpose()?, strict, grammar: None })
 }
 
 /// prost's own accessors take an unknown value for the default.

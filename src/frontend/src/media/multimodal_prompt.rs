@@ -44,7 +44,7 @@ impl MultimodalPrompt<'_> {
                     _ => "the chat template has no place for one of them",
                 };
                 let problem = format!(
-                    "the prompt has {} of {placeholder} for {} pictures: {cause}",
+                    "the prompt has {} of {placeholder} for {} images: {cause}",
                     places.len(),
                     images.len()
                 );

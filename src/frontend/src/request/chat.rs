@@ -56,7 +56,7 @@ pub enum Role {
     Tool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tool {
     pub name: String,
     pub description: Option<String>,
@@ -64,6 +64,12 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// A call that the model chooses to make must match `parameters` too.
     pub strict: bool,
+    /// For a strict custom tool, the Lark grammar of its one parameter, [`Self::INPUT`].
+    pub grammar: Option<String>,
+}
+
+impl Tool {
+    pub const INPUT: &str = "input";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -225,8 +231,7 @@ mod tests {
         for (index, put) in places.into_iter().enumerate() {
             let tool_calls = vec![ToolCall::default()];
             let mut chat = Chat::from(vec![Message { tool_calls, ..Message::new(Role::User, "") }]);
-            let name = String::new();
-            chat.tools.push(Tool { name, description: None, parameters: None, strict: false });
+            chat.tools.push(Tool::default());
             put(&mut chat, "x".repeat(1000));
             assert!((1000..1020).contains(&chat.bytes()), "{index}: {}", chat.bytes());
         }

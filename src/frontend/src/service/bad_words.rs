@@ -1,4 +1,5 @@
 //! Keeps a reply from completing the model's `bad_words_ids`. Those of one token are plain biases.
+//! It also keeps a reply from starting with one of its `begin_suppress_tokens`.
 
 use std::sync::Arc;
 
@@ -11,14 +12,16 @@ pub struct BadWords {
     model: Arc<ModelText>,
     /// The end of the prompt, then the reply.
     history: Vec<TokenId>,
+    has_begun: bool,
 }
 
 impl BadWords {
-    /// `None` if no word has several tokens.
+    /// `None` if no word has several tokens, and any token may come first.
     pub fn new(model: &Arc<ModelText>, prompt: &[TokenId]) -> Option<Self> {
-        let longest = model.bad_words.iter().map(Vec::len).max().filter(|&tokens| tokens > 1)?;
+        let longest = model.bad_words.iter().map(Vec::len).max().unwrap_or(0);
         let history = prompt[prompt.len().saturating_sub(longest)..].to_vec();
-        Some(Self { model: model.clone(), history })
+        let is_needed = longest > 1 || !model.bad_first_tokens.is_empty();
+        is_needed.then(|| Self { model: model.clone(), history, has_begun: false })
     }
 }
 
@@ -28,6 +31,9 @@ impl Rule for BadWords {
     }
 
     fn narrow(&self, mask: &mut Mask) {
+        if !self.has_begun {
+            self.model.bad_first_tokens.iter().for_each(|&token| mask.ban(token));
+        }
         let words = self.model.bad_words.iter().filter_map(|word| word.split_last());
         for (&last, _) in words.filter(|(_, start)| self.history.ends_with(start)) {
             mask.ban(last);
@@ -36,5 +42,6 @@ impl Rule for BadWords {
 
     fn advance(&mut self, token: TokenId) {
         self.history.push(token);
+        self.has_begun = true;
     }
 }

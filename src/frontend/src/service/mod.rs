@@ -19,6 +19,7 @@ mod readers;
 mod reasoning_budget;
 mod registry;
 mod reply;
+mod reply_reader;
 #[cfg(test)]
 pub(crate) mod scripted;
 mod settings;
@@ -27,6 +28,7 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod unclosed_reasoning;
 
 use std::sync::Arc;
 use std::time::Duration;

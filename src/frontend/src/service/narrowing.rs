@@ -1,4 +1,4 @@
-//! Further limits on the next token, laid over a reply's grammar if it has one.
+//! Further rules for the next token, laid over a reply's grammar if it has one.
 
 use std::sync::Arc;
 
@@ -21,6 +21,12 @@ impl Mask {
         let mut words = vec![u32::MAX; tokens / 32];
         words.extend((!tokens.is_multiple_of(32)).then(|| (1 << (tokens % 32)) - 1));
         Self(words)
+    }
+
+    pub fn allow(&mut self, token: TokenId) {
+        if let Some(word) = self.0.get_mut(token as usize / 32) {
+            *word |= 1 << (token % 32);
+        }
     }
 
     pub fn ban(&mut self, token: TokenId) {

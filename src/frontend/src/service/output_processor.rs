@@ -6,7 +6,7 @@ use super::spelling::{echo, spell_out};
 use crate::request::{
     Failure, FinishReason, Logprobs, Output, ReplyOptions, Request, Token, TokenId, Usage,
 };
-use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, StopMatcher};
+use crate::text::{CallCheck, Detokenizer, ModelText, ReplyParser, ReplyShape, StopMatcher};
 
 pub struct OutputProcessor {
     model: Arc<ModelText>,
@@ -29,13 +29,14 @@ impl OutputProcessor {
         request: &Request,
         options: &ReplyOptions,
         shape: Arc<ReplyShape>,
+        check: Option<CallCheck>,
         hidden_tokens: Vec<TokenId>,
     ) -> Result<Self, Failure> {
         let prompt_tokens = if request.choice == 0 { request.prompt.len() } else { 0 };
         Ok(Self {
             detokenizer: Detokenizer::new(model.tokenizer.vocabulary(), shape.start),
             stops: Some(StopMatcher::new(&options.stop)?),
-            parser: ReplyParser::new(shape),
+            parser: ReplyParser::new(shape, check),
             hidden_tokens,
             stop_tokens: request.stop_tokens.clone(),
             min_tokens: request.sampling.min_tokens,

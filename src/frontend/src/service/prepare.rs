@@ -12,6 +12,7 @@ use super::output_processor::OutputProcessor;
 use super::prompt::{EncodedPrompt, Preprocessor};
 use super::reasoning_budget::ReasoningBudget;
 use super::tenants::Caller;
+use super::unclosed_reasoning::UnclosedReasoning;
 use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling, TokenId};
 use crate::text::ReplyShape;
 use crate::text::grammar::{self, CompileBudget, StopTokens};
@@ -67,8 +68,12 @@ pub fn prepare(
             None => None,
         };
         let vocab_size = preprocessor.limits.vocab_size;
-        let grammar =
-            narrowed(compiled.clone(), BadWords::new(&preprocessor.text, &prompt), vocab_size);
+        let (grammar, check) = compiled.clone().map(|it| (it.grammar, it.check)).unzip();
+        let unclosed = check.as_ref().and_then(|check| {
+            UnclosedReasoning::new(&preprocessor.text, &shape, check, &stop_tokens.active)
+        });
+        let grammar = narrowed(grammar, unclosed, vocab_size);
+        let grammar = narrowed(grammar, BadWords::new(&preprocessor.text, &prompt), vocab_size);
         logits_processors.grammar = narrowed(grammar, budget, vocab_size);
         for choice in 0..sampling.choices {
             let request = Request {
@@ -94,6 +99,7 @@ pub fn prepare(
                 &request,
                 options,
                 shape.clone(),
+                check.clone(),
                 hidden,
             )?;
             prepared.push((request, output_processor));

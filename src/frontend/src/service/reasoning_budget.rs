@@ -3,21 +3,18 @@
 use std::sync::Arc;
 
 use super::narrowing::{Mask, Rule};
+use super::reply_reader::ReplyReader;
 use crate::request::{Failure, TokenId};
-use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens};
+use crate::text::{ModelText, ReplyShape, SpecialTokens};
 
 /// Enough to finish any character.
 const MAX_EXTRA_TOKENS: usize = 3;
 
 pub struct ReasoningBudget {
-    model: Arc<ModelText>,
-    shape: Arc<ReplyShape>,
+    reader: ReplyReader,
     budget: usize,
     /// As in [`ReplyShape::reasoning_ends`].
     ends: [Vec<TokenId>; 2],
-    /// These read the reply as its transcriber will, so that both agree on what is reasoning.
-    detokenizer: Detokenizer,
-    parser: ReplyParser,
     spent: usize,
     /// How many times the reasoning has been closed by force.
     closed: usize,
@@ -37,18 +34,12 @@ impl ReasoningBudget {
             let ids = model.tokenizer.encode(&end, SpecialTokens::AsWritten, usize::MAX);
             ids.map_err(|error| Failure::Internal(format!("{end} {error}")))
         });
-        Ok(Some(Self::at_start(model.clone(), shape.clone(), budget, [first?, later?])))
+        let reader = ReplyReader::new(model.clone(), shape.clone(), None);
+        Ok(Some(Self::at_start(reader, budget, [first?, later?])))
     }
 
-    fn at_start(
-        model: Arc<ModelText>,
-        shape: Arc<ReplyShape>,
-        budget: usize,
-        ends: [Vec<TokenId>; 2],
-    ) -> Self {
-        let detokenizer = Detokenizer::new(model.tokenizer.vocabulary(), shape.start);
-        let parser = ReplyParser::new(shape.clone());
-        Self { model, shape, budget, ends, detokenizer, parser, spent: 0, closed: 0, written: 0 }
+    fn at_start(reader: ReplyReader, budget: usize, ends: [Vec<TokenId>; 2]) -> Self {
+        Self { reader, budget, ends, spent: 0, closed: 0, written: 0 }
     }
 
     fn end(&self) -> &[TokenId] {
@@ -56,15 +47,15 @@ impl ReasoningBudget {
     }
 
     fn forced(&self) -> Option<TokenId> {
-        let extra = if self.detokenizer.is_mid_character() { MAX_EXTRA_TOKENS } else { 0 };
-        let is_spent = self.parser.is_reasoning() && self.spent >= self.budget + extra;
+        let extra = if self.reader.detokenizer.is_mid_character() { MAX_EXTRA_TOKENS } else { 0 };
+        let is_spent = self.reader.parser.is_reasoning() && self.spent >= self.budget + extra;
         self.end().get(self.written).copied().filter(|_| is_spent || self.written > 0)
     }
 }
 
 impl Rule for ReasoningBudget {
     fn start(&self) -> Self {
-        Self::at_start(self.model.clone(), self.shape.clone(), self.budget, self.ends.clone())
+        Self::at_start(self.reader.restart(), self.budget, self.ends.clone())
     }
 
     fn narrow(&self, mask: &mut Mask) {
@@ -78,14 +69,7 @@ impl Rule for ReasoningBudget {
         if self.written == self.end().len() {
             (self.closed, self.written) = (self.closed + 1, 0);
         }
-        self.spent += usize::from(self.parser.is_reasoning());
-        let vocabulary = self.model.tokenizer.vocabulary();
-        if let Some(marker) = self.parser.marker(token) {
-            self.parser.push(&self.detokenizer.finish());
-            self.parser.push_marker(marker);
-        } else if !vocabulary.is_special(token) {
-            self.parser.push(&self.detokenizer.push(vocabulary.bytes(token)));
-        }
-        self.parser.take();
+        self.spent += usize::from(self.reader.parser.is_reasoning());
+        self.reader.push(token);
     }
 }

@@ -6,11 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use slabserve_files::read_json;
 use tokenizers::AddedToken;
 
-use super::Tokenizer;
+use super::{Tokenizer, tekken};
 use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};
 
 const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
@@ -25,11 +25,15 @@ pub struct Configs {
 
 impl Configs {
     pub fn read(dir: &Path) -> Result<Self> {
+        let mut special_tokens_map = read_optional_json(&dir.join("special_tokens_map.json"))?;
+        if special_tokens_map.is_null() && tekken::find(dir).is_some() {
+            special_tokens_map = json!({"bos_token": tekken::BOS, "eos_token": tekken::EOS});
+        }
         Ok(Self {
             model: read_optional_json(&dir.join("config.json"))?,
             generation: read_optional_json(&dir.join("generation_config.json"))?,
             tokenizer: read_optional_json(&dir.join("tokenizer_config.json"))?,
-            special_tokens_map: read_optional_json(&dir.join("special_tokens_map.json"))?,
+            special_tokens_map,
         })
     }
 
@@ -104,6 +108,11 @@ impl Configs {
         Ok(words.chain(suppressed.map(|id| vec![id])).collect())
     }
 
+    pub fn bad_first_tokens(&self) -> Result<Vec<TokenId>> {
+        let ids = self.generation_list::<Whole<TokenId>>("begin_suppress_tokens")?;
+        Ok(ids.into_iter().map(|Whole(id)| id).collect())
+    }
+
     fn generation_list<'a, T: Deserialize<'a>>(&'a self, field: &str) -> Result<Vec<T>> {
         Option::deserialize(&self.generation[field])
             .map(Option::unwrap_or_default)
@@ -116,7 +125,11 @@ impl Configs {
         let tool_use = self.chat_template(dir, "tool_use", TOOL_USE_TEMPLATE)?;
         match default {
             Some(default) => Ok((default, tool_use)),
-            None => Ok((tool_use.context("this model has no chat template")?, None)),
+            None => {
+                let only =
+                    tool_use.map_or_else(|| tekken::chat_template(dir), |it| Ok(Some(it)))?;
+                Ok((only.context("this model has no chat template")?, None))
+            }
         }
     }
 

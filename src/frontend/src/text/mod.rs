@@ -14,6 +14,7 @@ pub mod grammar;
 mod reply;
 mod schema_types;
 mod stop;
+mod tekken;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -26,7 +27,7 @@ use config::Configs;
 pub use detokenizer::{Detokenizer, Start};
 pub use escape::unescape;
 pub use reply::calls::is_name_letter;
-pub use reply::{ReplyParser, ReplyShape};
+pub use reply::{CallCheck, ReplyParser, ReplyShape};
 pub use stop::StopMatcher;
 pub use template::{ChatTemplate, RenderedChat};
 pub use tokenizer::{EncodeError, SpecialTokens, Tokenizer};
@@ -48,6 +49,8 @@ pub struct ModelText {
     pub sampling: SamplingOptions,
     /// Token sequences that a reply may not complete, from the same file.
     pub bad_words: Vec<Vec<TokenId>>,
+    /// Tokens that a reply may not start with.
+    pub bad_first_tokens: Vec<TokenId>,
     grammars: grammar::Compiler,
 }
 
@@ -78,6 +81,7 @@ impl ModelText {
         let eos_tokens = configs.eos_tokens(&tokenizer);
         Ok(Self {
             bad_words: configs.bad_words(&eos_tokens)?,
+            bad_first_tokens: configs.bad_first_tokens()?,
             eos_tokens,
             sampling: configs.sampling()?,
             bos_text: special_tokens.get("bos_token").cloned(),

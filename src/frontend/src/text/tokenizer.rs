@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use tokenizers::{AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
-use super::Vocabulary;
 use super::config::{Configs, read_text};
 use super::escape::{is_escape, unescape, unescape_normalized};
+use super::{Vocabulary, tekken};
 use crate::request::TokenId;
 
 /// Tokenising takes about a hundred times the text's size in memory, so longer texts are first
@@ -42,8 +42,14 @@ pub enum EncodeError {
 impl Tokenizer {
     /// Loads the tokenizer of the model in `dir`.
     pub fn load(dir: &Path) -> anyhow::Result<Self> {
-        let path = &dir.join("tokenizer.json");
-        let json = read_text(path)?.with_context(|| format!("{} is missing", path.display()))?;
+        let tekken = tekken::find(dir);
+        let path = &tekken.clone().unwrap_or_else(|| dir.join("tokenizer.json"));
+        let mut json =
+            read_text(path)?.with_context(|| format!("{} is missing", path.display()))?;
+        if tekken.is_some() {
+            json = tekken::to_tokenizer_json(&json)
+                .with_context(|| format!("cannot load {}", path.display()))?;
+        }
         Self::parse(&json, Configs::read(dir)?.added_tokens())
             .map_err(|error| anyhow!("cannot load {}: {error}", path.display()))
     }

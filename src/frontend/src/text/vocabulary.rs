@@ -88,7 +88,7 @@ fn has_stage(decoder: Option<&DecoderWrapper>, wanted: fn(&DecoderWrapper) -> bo
 }
 
 /// Byte-level BPE writes a printable Latin-1 byte as itself, and the rest in order from U+0100.
-fn byte_level_byte(letter: char) -> Option<u8> {
+pub(super) fn byte_level_byte(letter: char) -> Option<u8> {
     let byte = match u32::from(letter) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
         code @ 0x100..=0x120 => code - 0x100,

@@ -28,6 +28,18 @@ async fn every_home_of_the_chat_template_is_fetched_and_nothing_needless() {
 }
 
 #[tokio::test]
+async fn a_tekken_file_is_fetched_only_in_place_of_the_usual_tokenizer() {
+    let both = Fixture::new(&["model.safetensors", "tekken.json"]).await;
+    assert!(!both.locate().await.unwrap().join("tekken.json").exists());
+
+    let mut only = Fixture::new(&["model.safetensors", "tekken.json"]).await;
+    only.hub.state().files.remove("tokenizer.json");
+    only.expect_intact(&["tekken.json"]).await;
+    only.settings.offline = true;
+    only.expect_intact(&["tekken.json"]).await;
+}
+
+#[tokio::test]
 async fn the_cache_has_the_standard_layout() {
     let fixture = Fixture::single_file().await;
     assert_eq!(fixture.locate().await.unwrap(), fixture.snapshot());

@@ -121,7 +121,13 @@ impl CustomTool {
             return Err(not_one_of("type", "custom", &other));
         }
         let name = required("name", name)?;
-        Ok(Tool { name, description, parameters: input_schema, strict: strict == Some(true) })
+        Ok(Tool {
+            name,
+            description,
+            parameters: input_schema,
+            strict: strict == Some(true),
+            grammar: None,
+        })
     }
 }
 

@@ -3,19 +3,22 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::chat_calls::{ChatCalls, NewCall};
 use super::choices::{CompletionKind, StreamFields};
-use super::conversation::{ConversationFields, read_chat};
+use super::conversation::{ConversationFields, custom_tool_names, read_chat};
 use crate::http::body::JsonBody;
 use crate::http::fields::{TemplateFields, ThinkingFields};
 use crate::http::job::Job;
 use crate::http::logprobs::{Position, positions};
 use crate::http::openapi::{Describe, describe};
-use crate::request::{CallDelta, Failure, Output, TokenLogprobs, optional_whole};
+use crate::request::{Failure, Output, TokenLogprobs, optional_whole};
 use crate::service::Service;
 
 const ROLE: &str = "assistant";
 
-pub struct ChatCompletion;
+pub struct ChatCompletion {
+    calls: ChatCalls,
+}
 
 #[derive(Deserialize, JsonSchema)]
 struct LogprobsFields {
@@ -48,15 +51,18 @@ impl CompletionKind for ChatCompletion {
             Some(false) => job.options.without_logprobs = job.options.sampling.n_probs.is_none(),
             None => {}
         }
-        Ok((job, Self))
+        Ok((job, Self { calls: ChatCalls::new(custom_tool_names(body)?) }))
     }
 
     fn whole(&self, output: Output) -> ChatReply {
         let Output { reasoning, text, calls, logprobs, .. } = output;
         let content = (!text.is_empty() || calls.is_empty()).then_some(text);
-        let turn = Turn { role: Some(ROLE), content: Some(content), ..Turn::of(reasoning, calls) };
-        let unindexed = turn.tool_calls.into_iter().map(|call| NewCall { index: None, ..call });
-        let message = Turn { tool_calls: unindexed.collect(), ..turn };
+        let message = Turn {
+            role: Some(ROLE),
+            content: Some(content),
+            reasoning_content: reasoning,
+            tool_calls: self.calls.whole(calls),
+        };
         ChatReply { message, logprobs: ChatLogprobs::of(logprobs) }
     }
 
@@ -66,12 +72,18 @@ impl CompletionKind for ChatCompletion {
         Some(ChatDelta { delta, logprobs: None })
     }
 
-    fn delta(&self, output: Output) -> ChatDelta {
+    fn delta(&mut self, choice: usize, output: Output) -> ChatDelta {
         let Output { reasoning, text, calls, token_ids, logprobs, .. } = output;
-        let is_held_back = !token_ids.is_empty() && reasoning.is_empty() && calls.is_empty();
+        let tool_calls = self.calls.deltas(choice, calls);
+        let is_held_back = !token_ids.is_empty() && reasoning.is_empty() && tool_calls.is_empty();
         let content = (is_held_back || !text.is_empty()).then_some(Some(text));
-        let delta = Turn { content, ..Turn::of(reasoning, calls) };
+        let delta = Turn { role: None, content, reasoning_content: reasoning, tool_calls };
         ChatDelta { delta, logprobs: ChatLogprobs::of(logprobs) }
+    }
+
+    fn last_delta(&mut self, choice: usize) -> ChatDelta {
+        let tool_calls = Vec::from_iter(self.calls.finish(choice));
+        ChatDelta { delta: Turn { tool_calls, ..Turn::default() }, logprobs: None }
     }
 }
 
@@ -98,45 +110,6 @@ struct Turn {
     reasoning_content: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<NewCall>,
-}
-
-impl Turn {
-    fn of(reasoning_content: String, calls: Vec<CallDelta>) -> Self {
-        let tool_calls = calls.into_iter().map(NewCall::from).collect();
-        Self { reasoning_content, tool_calls, ..Self::default() }
-    }
-}
-
-/// In a stream, only a call's first delta has its id, type and name
-#[derive(Serialize, JsonSchema)]
-struct NewCall {
-    /// Only in a stream
-    #[serde(skip_serializing_if = "Option::is_none")]
-    index: Option<usize>,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    r#type: Option<&'static str>,
-    function: NewFunctionCall,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct NewFunctionCall {
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    name: String,
-    /// JSON text
-    arguments: String,
-}
-
-impl From<CallDelta> for NewCall {
-    fn from(CallDelta { index, call }: CallDelta) -> Self {
-        Self {
-            index: Some(index),
-            r#type: (!call.id.is_empty()).then_some("function"),
-            id: call.id,
-            function: NewFunctionCall { name: call.name, arguments: call.arguments },
-        }
-    }
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -34,7 +34,11 @@ pub trait CompletionKind: Sized + Send + 'static {
     /// The first delta of a streamed choice, if the route has one.
     fn opening() -> Option<Self::Delta>;
 
-    fn delta(&self, output: Output) -> Self::Delta;
+    fn delta(&mut self, choice: usize, output: Output) -> Self::Delta;
+
+    fn last_delta(&mut self, choice: usize) -> Self::Delta {
+        self.delta(choice, Output::default())
+    }
 }
 
 pub struct Choices<S> {
@@ -100,11 +104,12 @@ impl<S: CompletionKind> Dialect for Choices<S> {
     }
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame> {
-        self.advance(Choice::new(index, self.style.delta(output), None), usage, None)
+        let choice = Choice::new(index, self.style.delta(index, output), None);
+        self.advance(choice, usage, None)
     }
 
     fn finished(&mut self, index: usize, ending: Ending) -> Vec<Frame> {
-        let choice = Choice::new(index, self.style.delta(Output::default()), Some(ending.reason));
+        let choice = Choice::new(index, self.style.last_delta(index), Some(ending.reason));
         let frames = self.advance(choice, ending.usage, Some(WireTimings::of([&ending])));
         self.endings.push(ending);
         frames

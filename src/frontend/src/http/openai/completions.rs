@@ -66,7 +66,7 @@ impl CompletionKind for TextCompletion {
         None
     }
 
-    fn delta(&self, output: Output) -> Continuation {
+    fn delta(&mut self, _: usize, output: Output) -> Continuation {
         self.whole(output)
     }
 }

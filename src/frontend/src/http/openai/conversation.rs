@@ -1,9 +1,12 @@
 //! The messages and tools of a chat completion.
 
+use std::collections::HashSet;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::custom_tools::custom_arguments;
 use super::tools::{Arguments, ChatTool, WireToolChoice};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, refuse};
@@ -31,6 +34,14 @@ pub fn read_chat(body: &JsonBody) -> Result<(Chat, IgnoredTools), Failure> {
         ..TemplateFields::chat(body, messages)?
     };
     Ok((chat, ignored))
+}
+
+pub fn custom_tool_names(body: &JsonBody) -> Result<HashSet<String>, Failure> {
+    #[derive(Deserialize)]
+    struct Tools {
+        tools: Option<Vec<ChatTool>>,
+    }
+    Ok(body.parse::<Tools>()?.tools.iter().flatten().filter_map(ChatTool::custom_name).collect())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -62,7 +73,14 @@ struct ChatMessage {
 #[derive(Deserialize, JsonSchema)]
 struct PastCall {
     id: Option<String>,
-    function: PastFunctionCall,
+    function: Option<PastFunctionCall>,
+    custom: Option<PastCustomCall>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct PastCustomCall {
+    name: String,
+    input: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -89,19 +107,27 @@ impl ChatMessage {
                 required("content", content).and_then(|text| text.into_message(role, "content"))
             }
         };
+        let in_message = |failure| inside(&format!("messages[{index}]"), failure);
+        let tool_calls = each("tool_calls", self.tool_calls.unwrap_or_default(), PastCall::convert);
         Ok(Message {
             name: self.name,
             reasoning: self.reasoning_content.or(self.reasoning).or(self.thinking),
-            tool_calls: self.tool_calls.into_iter().flatten().map(ToolCall::from).collect(),
+            tool_calls: tool_calls.map_err(in_message)?,
             tool_call_id: self.tool_call_id,
-            ..content.map_err(|failure| inside(&format!("messages[{index}]"), failure))?
+            ..content.map_err(in_message)?
         })
     }
 }
 
-impl From<PastCall> for ToolCall {
-    fn from(PastCall { id, function }: PastCall) -> Self {
-        let arguments = Arguments::text(function.arguments);
-        Self { id: id.unwrap_or_default(), name: function.name, arguments }
+impl PastCall {
+    fn convert(self) -> Result<ToolCall, Failure> {
+        let (name, arguments) = match (self.function, self.custom) {
+            (None, Some(PastCustomCall { name, input })) => (name, custom_arguments(&input)),
+            (function, _) => {
+                let PastFunctionCall { name, arguments } = required("function", function)?;
+                (name, Arguments::text(arguments))
+            }
+        };
+        Ok(ToolCall { id: self.id.unwrap_or_default(), name, arguments })
     }
 }

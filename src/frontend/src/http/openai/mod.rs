@@ -1,9 +1,11 @@
 //! OpenAI's API: chat completions, text completions and responses.
 
 mod chat;
+mod chat_calls;
 mod choices;
 mod completions;
 mod conversation;
+mod custom_tools;
 pub mod responses;
 mod tools;
 

@@ -4,13 +4,24 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::custom_tools::{InputFormat, custom_tool};
 use crate::http::fields::{IgnoredTools, OPENAI_TOOLS, inside, not_one_of, required};
 use crate::request::{Failure, Tool, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatTool {
+    /// function or custom
     r#type: Option<String>,
     function: Option<FunctionTool>,
+    custom: Option<ChatCustomTool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ChatCustomTool {
+    name: Option<String>,
+    description: Option<String>,
+    /// What its input looks like
+    format: Option<InputFormat>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -25,14 +36,27 @@ struct FunctionTool {
 }
 
 impl ChatTool {
+    pub fn custom_name(&self) -> Option<String> {
+        self.custom.as_ref().filter(|_| self.r#type.as_deref() == Some("custom"))?.name.clone()
+    }
+
     /// `None` for a hosted tool.
     pub fn convert(self, ignored: &mut IgnoredTools) -> Result<Option<Tool>, Failure> {
         if ignored.note(self.r#type.as_deref(), OPENAI_TOOLS) {
             return Ok(None);
         }
-        only_functions("type", self.r#type)?;
-        let tool = required("function", self.function)?.convert();
-        tool.map(Some).map_err(|it| inside("function", it))
+        let (field, tool) = match self.r#type.as_deref() {
+            None | Some("function") => ("function", required("function", self.function)?.convert()),
+            Some("custom") => ("custom", required("custom", self.custom)?.convert()),
+            Some(other) => return Err(not_one_of("type", "function or custom", other)),
+        };
+        tool.map(Some).map_err(|failure| inside(field, failure))
+    }
+}
+
+impl ChatCustomTool {
+    fn convert(self) -> Result<Tool, Failure> {
+        custom_tool(required("name", self.name)?, self.description, self.format)
     }
 }
 
@@ -41,7 +65,7 @@ impl FunctionTool {
         let Self { r#type, name, description, parameters, strict } = self;
         only_functions("type", r#type)?;
         let name = required("name", name)?;
-        Ok(Tool { name, description, parameters, strict: strict == Some(true) })
+        Ok(Tool { name, description, parameters, strict: strict == Some(true), grammar: None })
     }
 }
 
@@ -54,6 +78,7 @@ pub enum WireToolChoice {
         namespace: Option<String>,
         name: Option<String>,
         function: Option<FunctionName>,
+        custom: Option<FunctionName>,
     },
 }
 
@@ -75,9 +100,9 @@ impl WireToolChoice {
                 "required" => Ok(ToolChoice::Required),
                 other => Err(not_one_of("tool_choice", "auto, none or required", other)),
             },
-            Self::Named { r#type, namespace, name, function } => {
+            Self::Named { r#type, namespace, name, function, custom } => {
                 only_functions("tool_choice.type", r#type.filter(|it| it != "custom"))?;
-                let name = function.map(|function| function.name).or(name);
+                let name = function.or(custom).map(|tool| tool.name).or(name);
                 let unnamed = || Failure::invalid("tool_choice", "must name a function");
                 name.map(|name| ToolChoice::Named(offered(namespace, name))).ok_or_else(unnamed)
             }

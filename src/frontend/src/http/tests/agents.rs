@@ -80,13 +80,40 @@ async fn a_custom_tool_among_the_additional_tools_gets_its_input_as_text() {
 
 #[test]
 fn a_custom_tools_regex_binds_its_whole_input() {
-    let format = json!({"type": "grammar", "syntax": "regex", "definition": "a|b"});
+    let format = json!({"type": "grammar", "syntax": "regex", "definition": "a/|b"});
     let tools = json!([{"type": "custom", "name": "x", "format": format}]);
     let choice = json!({"type": "custom", "name": "x"});
     let mut chat = chat::<Responses>(json!({"input": "a", "tools": tools, "tool_choice": choice}));
     let tool = chat.tools.remove(0);
     assert!(tool.strict && chat.tool_choice == ToolChoice::Named("x".into()));
-    assert_eq!(tool.parameters.unwrap()["properties"]["input"]["pattern"], "^(?:a|b)$");
+    assert_eq!(tool.grammar.unwrap(), r"start: /a\/|b/");
+}
+
+#[tokio::test]
+async fn a_chat_completion_has_custom_tools_too() {
+    let grammar = json!({"syntax": "lark", "definition": "start: /.+/s"});
+    let tool = json!({"type": "custom", "custom": {"name": "x", "format": {"type": "grammar", "grammar": grammar}}});
+    let request = body(json!({"tools": [tool]}));
+    let (input, arguments) = ("\"\n", json!({"input": "\"\n"}));
+    let reply = calling("x", arguments.clone());
+
+    let message = answer(&reply, CHAT, request.clone()).await["choices"][0]["message"].take();
+    let call = &message["tool_calls"][0];
+    assert_eq!(
+        *call,
+        json!({"id": call["id"], "type": "custom", "custom": {"name": "x", "input": input}})
+    );
+    let deltas = column(&events(&reply, CHAT, request).await, "/choices/0/delta/tool_calls/0");
+    let parts = ["/type", "/custom/name", "/custom/input"].map(|it| joined(&deltas, it));
+    assert_eq!(parts, ["custom", "x", input]);
+
+    let choice = json!({"type": "custom", "custom": {"name": "x"}});
+    let next = chat::<ChatCompletions>(
+        json!({"messages": [message], "tools": [tool], "tool_choice": choice}),
+    );
+    assert_eq!(next.messages[0].tool_calls[0].arguments, arguments.to_string());
+    assert_eq!(next.tool_choice, ToolChoice::Named("x".into()));
+    assert_eq!(next.tools[0].grammar.as_deref(), Some("start: /.+/s"));
 }
 
 #[tokio::test]

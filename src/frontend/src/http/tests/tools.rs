@@ -37,7 +37,10 @@ fn tools_and_the_choice_among_them_arrive() {
     let function = json!({"name": "w", "description": "d", "parameters": {}, "strict": true});
     let chat = read(json!({"tools": [{"function": function}], "parallel_tool_calls": false}));
     let (description, parameters) = (Some("d".into()), Some(json!({})));
-    assert_eq!(chat.tools, [Tool { name: "w".into(), description, parameters, strict: true }]);
+    assert_eq!(
+        chat.tools,
+        [Tool { name: "w".into(), description, parameters, strict: true, grammar: None }]
+    );
     assert!(chat.single_call);
     for (wire, choice) in [
         (json!(null), ToolChoice::Auto),
@@ -121,7 +124,8 @@ async fn bad_tools_and_template_options_are_named() {
     let cases = [
         (json!({"tools": [{"type": "function"}]}), "tools[0].function"),
         (json!({"tools": [{"function": {}}]}), "tools[0].function.name"),
-        (json!({"tools": [weather(), {"type": "custom"}]}), "tools[1].type"),
+        (json!({"tools": [weather(), {"type": "namespace"}]}), "tools[1].type"),
+        (json!({"tools": [weather(), {"type": "custom"}]}), "tools[1].custom"),
         (json!({"tool_choice": "always"}), "tool_choice"),
         (json!({"tool_choice": {"function": {"name": "other"}}}), "tool_choice"),
         (json!({"tool_choice": {"type": "allowed_tools"}}), "tool_choice.type"),

@@ -202,7 +202,7 @@ impl MediaBudget {
         // Clients recognise a context overflow by the first four words.
         ensure!(
             tokens <= limit,
-            "prompt is too long: its pictures have {tokens} tokens, but the limit is {limit}; \
+            "prompt is too long: its images have {tokens} tokens, but the limit is {limit}; \
              send fewer pixels or frames, or set --image-max-tokens"
         );
         Ok(())

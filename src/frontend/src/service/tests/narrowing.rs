@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::request::{Chat, Tool, ToolChoice};
 use crate::text::SpecialTokens;
 
 const THINKING: &str =
@@ -28,7 +29,9 @@ async fn steered(
                 [only] => only,
                 _ => break,
             };
-            state.advance(token).unwrap();
+            if token != EOS {
+                state.advance(token).unwrap();
+            }
             reply.extend(tokenizer.vocabulary().bytes(token));
             if token == wished {
                 break;
@@ -103,4 +106,49 @@ async fn the_models_suppressed_tokens_and_bad_words_are_never_sampled() {
     );
     let biases = engine.latest().await.request.logits_processors.biases;
     assert_eq!(*biases, [1, 2].map(|id| (id, f32::NEG_INFINITY)));
+}
+
+#[tokio::test]
+async fn a_token_that_may_not_begin_a_reply_may_come_later() {
+    let config = json!({"begin_suppress_tokens": ids("a")}).to_string();
+    let engine = ScriptedEngine::saying("");
+    let service = engine.service_with(&[("generation_config.json", &config)], Settings::default());
+    assert_eq!(steered(&service, &engine, text("a"), ReplyOptions::default(), "aaba").await, "ba");
+}
+
+#[tokio::test]
+async fn a_constrained_reply_may_end_in_its_reasoning_only_after_a_valid_call() {
+    let template =
+        "{# <tool_call> #}{{ tools[0].function.name if tools }}{{ messages[0].content }}<think>";
+    let parameters = Some(json!({"properties": {"x": {"type": "integer"}}}));
+    let tools = vec![Tool { name: "f".into(), parameters, strict: true, ..Tool::default() }];
+    let ways = [
+        (ToolChoice::Auto, None),
+        (ToolChoice::Required, None),
+        (ToolChoice::Auto, Some(Format::JsonObject)),
+    ];
+    for (tool_choice, format) in ways {
+        for (value, is_valid) in [("1", true), ("1.5", false)] {
+            let reply =
+                format!(r#"Hm<tool_call>{{"name":"f","arguments":{{"x":{value}}}}}</tool_call>"#);
+            let engine = ScriptedEngine::saying(&reply);
+            let service =
+                engine.service_with(&[("chat_template.jinja", template)], Settings::default());
+            let messages = vec![Message::new(Role::User, "a")];
+            let chat = Chat {
+                messages,
+                tools: tools.clone(),
+                tool_choice: tool_choice.clone(),
+                ..Chat::default()
+            };
+            let options = ReplyOptions { format: format.clone(), ..ReplyOptions::default() };
+            let done = complete(&service, Prompt::Chat(chat.clone()), options.clone()).await;
+            assert_eq!(done.ending.reason == FinishReason::ToolCalls, is_valid);
+            assert_eq!(done.output.calls.len(), usize::from(is_valid));
+
+            let wish = format!("</s>{reply}</s>");
+            let written = steered(&service, &engine, Prompt::Chat(chat), options, &wish).await;
+            assert_eq!(written, format!("{reply}{}", if is_valid { "</s>" } else { "" }));
+        }
+    }
 }

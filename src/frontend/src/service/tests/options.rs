@@ -15,6 +15,7 @@ fn offering(names: &[&str]) -> Chat {
         description: None,
         parameters: None,
         strict: false,
+        grammar: None,
     };
     Chat { tools: names.iter().map(tool).collect(), ..vec![Message::new(Role::User, "a")].into() }
 }

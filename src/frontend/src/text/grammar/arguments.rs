@@ -4,6 +4,7 @@
 //! by one. Otherwise it gets a JSON object, which its parser also reads.
 
 use anyhow::{Context, Result};
+use llguidance::api::GrammarWithLexer;
 use serde_json::{Value, json};
 
 use super::format::json_schema;
@@ -15,8 +16,8 @@ use crate::text::reply::calls::is_name_letter;
 use crate::text::reply::calls::xml::{END_KEY, Form, VALUE};
 use crate::text::schema_types::types_of_property;
 
-struct Parameter<'a> {
-    name: &'a str,
+pub struct Parameter<'a> {
+    pub name: &'a str,
     schema: &'a Value,
     is_required: bool,
 }
@@ -24,27 +25,44 @@ struct Parameter<'a> {
 /// Each schema is rewritten by itself, so that a fault in one cannot loosen another.
 pub fn with_rewritten_tools(shape: &ReplyShape, steps: &Steps) -> Result<ReplyShape> {
     let mut shape = shape.clone();
-    for Tool { name, parameters, strict, .. } in &mut shape.tools {
-        let purpose = if *strict { Use::StrictTool } else { Use::Tool(name) };
-        if let Some(schema) = parameters {
-            *schema = schema::rewrite(schema, purpose, steps).with_context(|| name.clone())?;
-        }
+    for tool in &mut shape.tools {
+        let rewrite = |schema| schema::rewrite(schema, Use::of_tool(tool), steps);
+        let rewritten = tool.parameters.as_ref().map(rewrite).transpose();
+        tool.parameters = rewritten.with_context(|| tool.name.clone())?;
     }
     Ok(shape)
 }
 
+/// A custom tool's input, if it has a grammar.
+pub fn input_grammar(lark: &mut Lark, tool: &Tool) -> Option<String> {
+    let source = tool.grammar.as_ref()?;
+    Some(lark.nest_once(&tool.name, || GrammarWithLexer::from_lark(source.clone())))
+}
+
+/// That input and its closer, as [`super::custom_input`] gives them to the matcher.
+pub fn input(lark: &mut Lark, tool: &Tool) -> Option<String> {
+    Some(format!("{1} {0} {1}", input_grammar(lark, tool)?, lark.hidden()))
+}
+
 pub fn json(lark: &mut Lark, tool: &Tool) -> String {
-    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
-    schema["type"] = "object".into();
-    // The schema may allow other keys, but a function would not know what to do with them.
-    if listed_parameters(&schema).is_some() {
-        schema["additionalProperties"] = false.into();
+    if let Some(input) = input(lark, tool) {
+        let key = literal(&format!(r#"{{"{}":"#, Tool::INPUT));
+        return format!(r#"{key} " "? "\"" {input} "}}""#);
     }
-    lark.nest(json_schema(schema))
+    lark.nest_once(&tool.name, || {
+        let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
+        schema["type"] = "object".into();
+        // The schema may allow other keys, but a function would not know what to do with them.
+        if listed_parameters(&schema).is_some() {
+            schema["additionalProperties"] = false.into();
+        }
+        json_schema(schema)
+    })
 }
 
 /// A tag for each parameter.
 pub fn xml(lark: &mut Lark, form: Form, tool: &Tool) -> String {
+    let input = input(lark, tool);
     let line_end = if form == Form::Glm { r#""\n"?"# } else { r#""\n""# };
     let parameter = |it: &Parameter| {
         let types = types_of_property(tool.parameters.as_ref()?, it.name);
@@ -62,6 +80,7 @@ pub fn xml(lark: &mut Lark, form: Form, tool: &Tool) -> String {
         let ended = |value| format!("{value} {before_end} {} {line_end}", lark.marker(end));
         // Strings are unquoted, so only those with no rule, or a list of values, can be checked.
         let rest = match it.schema["enum"].as_array() {
+            _ if input.is_some() => format!("{} {line_end}", input.as_ref()?),
             _ if !is_string => {
                 let end = ended(String::new());
                 lark.nest(json_schema(it.schema.clone())) + &end
@@ -74,27 +93,46 @@ pub fn xml(lark: &mut Lark, form: Form, tool: &Tool) -> String {
         };
         Some(format!("({tag} {key} {rest}){}", if it.is_required { "" } else { "?" }))
     };
-    let all = separable(tool).and_then(|all| all.iter().map(parameter).collect::<Option<Vec<_>>>());
+    let all = separable(tool.parameters.as_ref())
+        .and_then(|all| all.iter().map(parameter).collect::<Option<Vec<_>>>());
     all.map_or_else(|| format!("{} {line_end}", json(lark, tool)), |all| all.join(" "))
 }
 
 /// Keyword arguments, as in `x=1, y="a"`.
 pub fn keywords(lark: &mut Lark, tool: &Tool) -> String {
-    let Some(parameters) = separable(tool) else { return format!(r#""**" {}"#, json(lark, tool)) };
+    if let Some(input) = input(lark, tool) {
+        return format!("{} {input}", literal(&format!(r#"{}=""#, Tool::INPUT)));
+    }
+    let value = |lark: &mut Lark, schema: &Value| lark.nest(json_schema(schema.clone()));
+    match separable(tool.parameters.as_ref()) {
+        Some(parameters) => in_order(lark, parameters, "=", ", ", value),
+        None => format!(r#""**" {}"#, json(lark, tool)),
+    }
+}
+
+/// Each parameter that is given, as its name, `sign` and its value, with `comma` between them.
+pub fn in_order(
+    lark: &mut Lark,
+    parameters: Vec<Parameter>,
+    sign: &str,
+    comma: &str,
+    value: fn(&mut Lark, &Value) -> String,
+) -> String {
     // The rules for the remaining parameters, both before and after the first one is written.
     let (mut as_first, mut as_later) = (literal(""), literal(""));
     for Parameter { name, schema, is_required } in parameters.into_iter().rev() {
-        let value = lark.nest(json_schema(schema.clone()));
-        let given = lark.rule(&format!("{} {value} {as_later}", literal(&format!("{name}="))));
+        let (key, value) = (literal(&format!("{name}{sign}")), value(lark, schema));
+        let given = lark.rule(&format!("{key} {value} {as_later}"));
         let or_skipped = |rest: &str| if is_required { String::new() } else { format!("| {rest}") };
         as_first = lark.rule(&format!("{given} {}", or_skipped(&as_first)));
-        as_later = lark.rule(&format!(r#"", " {given} {}"#, or_skipped(&as_later)));
+        as_later = lark.rule(&format!("{} {given} {}", literal(comma), or_skipped(&as_later)));
     }
     as_first
 }
 
-fn separable(tool: &Tool) -> Option<Vec<Parameter<'_>>> {
-    let Some(schema) = &tool.parameters else { return Some(Vec::new()) };
+/// The parameters, if they can be checked one by one.
+pub fn separable(schema: Option<&Value>) -> Option<Vec<Parameter<'_>>> {
+    let Some(schema) = schema else { return Some(Vec::new()) };
     let stands_alone = |it: &Parameter| {
         let is_name = !it.name.is_empty() && it.name.chars().all(is_name_letter);
         is_name && *it.schema != false && !it.schema.to_string().contains(r#""$ref""#)
@@ -118,7 +156,7 @@ fn listed_parameters(schema: &Value) -> Option<Vec<Parameter<'_>>> {
     (required.iter().all(is_listed) && !wants_others).then(|| parameters.collect())
 }
 
-fn has_only(schema: &Value, keywords: &[&str]) -> bool {
+pub fn has_only(schema: &Value, keywords: &[&str]) -> bool {
     let mut keys = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
     keys.all(|key| keywords.contains(&key))
 }

@@ -3,7 +3,7 @@
 use super::arguments;
 use super::lark::{ANY_TEXT, Lark, literal, one_of};
 use crate::request::Tool;
-use crate::text::reply::calls::{CALL_ID_LENGTH, deepseek, harmony, hermes, lfm2, mistral, xml};
+use crate::text::reply::calls::{CALL_ID_LENGTH, deepseek, gemma, harmony, hermes, mistral, xml};
 use crate::text::reply::{CallSyntax, ReplyShape};
 
 /// The indent that some families give each call in a list.
@@ -26,7 +26,10 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
         true => String::new(),
         false => format!("({expression})*"),
     };
-    let list = format!(r#""[" {call} {} "]""#, more(format!(r#"", " {call}"#)));
+    let list = |punctuation: [&str; 3]| {
+        let [before, between, after] = punctuation.map(literal);
+        format!("{before} {call} {} {after}", more(format!("{between} {call}")))
+    };
     let open = lark.marker(opener);
     // What follows each of the syntax's openers, and the gap before the first may come again.
     let (after_openers, gap) = match shape.syntax {
@@ -40,9 +43,9 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
                 let close = form.close.map(|it| lark.marker(it)).unwrap_or_default();
                 format!("{} {calls} {} {close}", literal(form.before), literal(form.after))
             };
-            (forms.iter().map(after_opener).collect(), (!forms[0].is_list()).then_some("\n"))
+            (forms.iter().map(after_opener).collect(), (!forms[0].is_list()).then_some(r#""\n""#))
         }
-        CallSyntax::Xml(xml::Form::Glm) => (vec![call], Some("\n")),
+        CallSyntax::Xml(xml::Form::Glm) => (vec![call.clone()], Some(r#""\n"?"#)),
         CallSyntax::Xml(form) => {
             let [function, close] =
                 [form.tags().function, form.tags().close].map(|it| lark.marker(it));
@@ -51,7 +54,7 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
             let further = if is_list { more(line.clone()) } else { String::new() };
             let without_opener = format!(r#"{call} "\n" {further} {close}"#);
             let whole = format!(r#""\n" {function} {without_opener}"#);
-            (vec![whole, without_opener], (!is_list).then_some("\n"))
+            (vec![whole, without_opener], (!is_list).then_some(r#""\n""#))
         }
         CallSyntax::DeepSeek(form) => {
             let [begin, close] = [deepseek::CALL, deepseek::CLOSE].map(|it| lark.marker(it));
@@ -59,17 +62,25 @@ pub fn calls(lark: &mut Lark, shape: &ReplyShape) -> Calls {
             let without_opener = format!("{call} {further} {close}");
             (vec![format!("{begin} {without_opener}"), without_opener], None)
         }
-        CallSyntax::Mistral(mistral::Form::List) => (vec![format!(r#"" "? {list}"#)], None),
-        CallSyntax::Lfm2 => (vec![format!("{list} {}", lark.marker(lfm2::CLOSE))], None),
-        _ => (vec![call], Some("")),
+        CallSyntax::Mistral(mistral::Form::List) => {
+            (vec![format!(r#"" "? {}"#, list(["[", ", ", "]"]))], None)
+        }
+        CallSyntax::Pythonic(form) => {
+            (vec![format!("{} {}", list(form.punctuation), lark.marker(form.close))], None)
+        }
+        _ => (vec![call.clone()], Some("")),
     };
     let usual = format!("{open} {}", after_openers[0]);
-    let further = gap.map(|gap| more(format!("{} {usual}", literal(gap)))).unwrap_or_default();
+    let further = gap.map(|gap| more(format!("{gap} {usual}"))).unwrap_or_default();
     let in_text = shape.syntax.openers().into_iter().zip(&after_openers);
     let in_text = one_of(in_text.map(|(open, rest)| format!("{} {rest}", lark.text_through(open))));
+    // A call with no opener has the other markers. DSML's token is part of its opener.
+    let mut others = shape.syntax.markers();
+    others.retain(|it| !shape.syntax.openers().contains(it) && *it != xml::DSML_TOKEN);
+    let text = lark.text_with(&others);
     Calls {
         alone: format!("{usual} {further}"),
-        among_text: Some(format!("{in_text}* {ANY_TEXT}")),
+        among_text: Some(format!("({text} {in_text})* {text} {ANY_TEXT}")),
     }
 }
 
@@ -114,7 +125,11 @@ fn call(lark: &mut Lark, syntax: CallSyntax, tool: &Tool) -> String {
                 [deepseek::SEPARATOR, deepseek::END_CALL].map(|it| lark.marker(it));
             format!("{head} {separator} {before} {} {after} {end}", arguments::json(lark, tool))
         }
-        CallSyntax::Lfm2 => {
+        CallSyntax::Gemma => {
+            let head = literal(&format!("{}{name}", gemma::BEFORE_NAME));
+            format!("{head} {} {}", super::gemma::arguments(lark, tool), lark.marker(gemma::CLOSE))
+        }
+        CallSyntax::Pythonic(_) => {
             format!(r#"{} {} ")""#, literal(&format!("{name}(")), arguments::keywords(lark, tool))
         }
         CallSyntax::Harmony => {

@@ -1,8 +1,11 @@
 //! Writes a grammar in llguidance's dialect of Lark.
 
+use std::collections::HashMap;
+
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::Value;
 
+use crate::request::TokenId;
 use crate::text::reply::Marker;
 use crate::text::reply::calls::xml::DSML_TOKEN;
 
@@ -11,13 +14,21 @@ pub const ANY_TEXT: &str = "/(?s:.*)/";
 /// A grammar builder. Each method returns an expression, and records the rules that it needs.
 pub struct Lark<'a> {
     markers: &'a [Marker],
+    hidden: TokenId,
     rules: Vec<String>,
     nested: Vec<GrammarWithLexer>,
+    rules_of_tools: HashMap<String, String>,
 }
 
 impl<'a> Lark<'a> {
-    pub fn new(markers: &'a [Marker]) -> Self {
-        Self { markers, rules: Vec::new(), nested: Vec::new() }
+    pub fn new(markers: &'a [Marker], hidden: TokenId) -> Self {
+        Self {
+            markers,
+            hidden,
+            rules: Vec::new(),
+            nested: Vec::new(),
+            rules_of_tools: HashMap::new(),
+        }
     }
 
     /// Names `expression`, so that it can be used twice.
@@ -30,6 +41,21 @@ impl<'a> Lark<'a> {
         let reference = format!("@{name}");
         self.nested.push(GrammarWithLexer { name: Some(name), ..grammar });
         reference
+    }
+
+    /// Nests a tool's grammar, unless that has been done.
+    pub fn nest_once(&mut self, tool: &str, grammar: impl FnOnce() -> GrammarWithLexer) -> String {
+        if !self.rules_of_tools.contains_key(tool) {
+            let nested = self.nest(grammar());
+            let rule = self.rule(&nested);
+            self.rules_of_tools.insert(tool.into(), rule);
+        }
+        self.rules_of_tools[tool].clone()
+    }
+
+    /// See [`hidden_token`](super::hidden_token).
+    pub fn hidden(&self) -> String {
+        format!("<[{}]>", self.hidden)
     }
 
     pub fn marker(&self, text: &str) -> String {
@@ -60,6 +86,13 @@ impl<'a> Lark<'a> {
                 self.rule_with("[lazy]", &format!("{ANY_TEXT} {end}"))
             }
         }
+    }
+
+    /// Starts a free text that may hold these markers. A regular expression matches only those that
+    /// are not special tokens.
+    pub fn text_with(&self, markers: &[&str]) -> String {
+        let tokens = Vec::from_iter(markers.iter().filter_map(|marker| self.token_of(marker)));
+        if tokens.is_empty() { String::new() } else { format!("({ANY_TEXT} {})*", one_of(tokens)) }
     }
 
     pub fn finish(self, start: &str) -> TopLevelGrammar {

@@ -2,13 +2,20 @@
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 
+use super::call_check;
 use super::calls::{self, Calls};
 use super::lark::{ANY_TEXT, Lark, literal, one_of};
+use crate::request::TokenId;
 use crate::text::reply::calls::harmony::{CHANNEL, END, MESSAGE, START};
+use crate::text::reply::calls::xml;
 use crate::text::reply::{CallSyntax, ReplyShape, Stage};
 
-pub fn whole_reply(shape: &ReplyShape, format: Option<GrammarWithLexer>) -> TopLevelGrammar {
-    let mut lark = Lark::new(&shape.markers);
+pub fn whole_reply(
+    shape: &ReplyShape,
+    format: Option<GrammarWithLexer>,
+    hidden: TokenId,
+) -> TopLevelGrammar {
+    let mut lark = Lark::new(&shape.markers, hidden);
     let format = match format {
         Some(format) if shape.markers.is_empty() => return TopLevelGrammar::from_grammar(format),
         format => format.map(|format| lark.nest(format)),
@@ -23,12 +30,28 @@ pub fn whole_reply(shape: &ReplyShape, format: Option<GrammarWithLexer>) -> TopL
             one_of([words].into_iter().chain(calls.map(|calls| calls.alone)))
         }
     };
-    lark.finish(&format!("{reasoning} {answer}"))
+    let mut start = format!("{reasoning} {answer}");
+    let may_recover = shape.stage != Stage::Answering || shape.has_free_text();
+    if may_recover && !shape.tools.is_empty() && shape.syntax.opener().is_some() {
+        start += &format!(" | {}", call_check::branch(&mut lark, &shape.tools));
+    }
+    lark.finish(&start)
 }
 
 fn reasoning(lark: &mut Lark, shape: &ReplyShape) -> String {
     let tags = shape.thinking_tags;
-    let mut rest = || format!("{} {}", lark.text_through(tags.close), literal(tags.gap));
+    // Families differ in the gap before a call. An answer that may start with a line break of its
+    // own follows the whole gap.
+    let gap = if shape.has_format || shape.syntax.opener().is_none() {
+        literal(tags.gap)
+    } else if shape.must_call {
+        tags.gap.chars().map(|it| format!("{}? ", literal(&it.to_string()))).collect()
+    } else {
+        String::new()
+    };
+    let drafts = lark.text_with(&shape.syntax.markers());
+    let line_break = if shape.syntax == CallSyntax::Xml(xml::Form::Glm) { r#""\n"?"# } else { "" };
+    let mut rest = || format!("{drafts} {} {gap}", lark.text_through(tags.close));
     match (shape.stage, shape.syntax) {
         (Stage::Answering, _) => String::new(),
         (_, CallSyntax::Harmony) => {
@@ -37,7 +60,7 @@ fn reasoning(lark: &mut Lark, shape: &ReplyShape) -> String {
             format!(r#"({channel} "analysis" {message} {thoughts} {start} "assistant")?"#)
         }
         (Stage::Reasoning, _) => rest(),
-        (Stage::Undecided, _) => format!("({1} {0})?", rest(), lark.marker(tags.open)),
+        (Stage::Undecided, _) => format!("({line_break} {1} {0})?", rest(), lark.marker(tags.open)),
     }
 }
 

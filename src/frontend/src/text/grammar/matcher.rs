@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use llguidance::Matcher;
+use llguidance::toktrie::TokTrie;
 
-use super::{StopTokens, UniqueItems, brief};
+use super::{CustomInput, StopTokens, UniqueItems, brief, hidden_token};
 use crate::request::{Failure, Format, Grammar, GrammarState, TokenId};
 
 /// Every other reply waits while a mask is computed. Real grammars take a few milliseconds at most.
@@ -15,29 +16,34 @@ const MOST_SAVED_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct GrammarMatcher {
     matcher: Matcher,
-    /// The matcher's own end-of-text token, which no model samples.
+    /// The matcher's hidden token and its own end-of-text token, which no model samples.
+    hidden: TokenId,
     end: TokenId,
     stop_tokens: StopTokens,
     /// The tokens that may come next.
     mask: Vec<u32>,
     time_left: Duration,
     unique_items: Option<UniqueItems>,
+    custom_input: Option<CustomInput>,
 }
 
 impl GrammarMatcher {
     pub fn new(
         matcher: Matcher,
-        end: TokenId,
+        trie: &TokTrie,
         stop_tokens: StopTokens,
         unique_items: Option<UniqueItems>,
+        custom_input: Option<CustomInput>,
     ) -> Result<Self> {
         let mut grammar_matcher = Self {
             matcher,
-            end,
+            hidden: hidden_token(trie),
+            end: trie.eos_token(),
             stop_tokens,
             mask: Vec::new(),
             time_left: MOST_SAVED_TIME,
             unique_items,
+            custom_input,
         };
         grammar_matcher.look_ahead()?;
         Ok(grammar_matcher)
@@ -49,9 +55,12 @@ impl GrammarMatcher {
         if let Some(unique_items) = &mut self.unique_items {
             unique_items.narrow(&mut allowed, &mut self.matcher)?;
         }
+        if let Some(custom_input) = &self.custom_input {
+            custom_input.adjust(&mut allowed, &mut self.matcher)?;
+        }
         let may_end = allowed.is_allowed(self.end);
         self.mask = allowed.as_slice().to_vec();
-        for &token in self.stop_tokens.hidden.iter().chain([&self.end]) {
+        for &token in self.stop_tokens.hidden.iter().chain([&self.hidden, &self.end]) {
             set(&mut self.mask, token, false);
         }
         let must_end = self.mask.iter().all(|&word| word == 0);
@@ -62,7 +71,11 @@ impl GrammarMatcher {
 
     fn take(&mut self, token: TokenId) -> Result<bool> {
         let began = Instant::now();
-        self.matcher.consume_token(token)?;
+        let tokens = match &mut self.custom_input {
+            Some(custom_input) => custom_input.advance(token, &mut self.matcher)?,
+            None => vec![token],
+        };
+        self.matcher.consume_tokens(&tokens)?;
         self.unique_items.as_mut().map_or(Ok(()), |it| it.advance(token))?;
         let must_end = self.look_ahead()?;
         let left = self.time_left.checked_sub(began.elapsed());

@@ -5,13 +5,17 @@
 
 mod arguments;
 mod budget;
+mod call_check;
 mod calls;
+mod custom_input;
 mod format;
 mod gbnf;
+mod gemma;
 mod json_position;
 mod lark;
 mod layout;
 mod matcher;
+mod quoting;
 mod schema;
 mod trial;
 mod unique_items;
@@ -23,16 +27,17 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 pub use budget::CompileBudget;
 use budget::MAX_COMPILE_TIME;
+use custom_input::CustomInput;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use matcher::GrammarMatcher;
-use schema::Steps;
+use schema::{Steps, Use};
 use trial::{Order, Trials};
 pub use trial::{TRIAL_ARGUMENT, run_trials};
 use unique_items::UniqueItems;
 
-use super::{ModelText, ReplyShape, Vocabulary};
+use super::{CallCheck, ModelText, ReplyShape, Vocabulary};
 use crate::request::{Failure, Format, Grammar, TokenId};
 
 /// The size limit for the format and the tools' schemas together.
@@ -72,6 +77,13 @@ pub struct StopTokens {
     pub hidden: Vec<TokenId>,
 }
 
+#[derive(Clone)]
+pub struct Compiled {
+    pub grammar: Arc<dyn Grammar>,
+    /// For the calls that the model writes where the grammar leaves it free.
+    pub check: CallCheck,
+}
+
 /// Returns `None` if the reply is unconstrained. It may be slow, so callers offload it.
 pub fn compile(
     model: &ModelText,
@@ -79,13 +91,13 @@ pub fn compile(
     format: Option<&Format>,
     stop_tokens: &StopTokens,
     budget: &CompileBudget,
-) -> Result<Option<Arc<dyn Grammar>>, Failure> {
+) -> Result<Option<Compiled>, Failure> {
     if format.is_none() && !shape.must_call && !shape.tools.iter().any(|tool| tool.strict) {
         return Ok(None);
     }
     let build = |shape: &ReplyShape| build(model, shape, format, stop_tokens, budget);
     match build(shape) {
-        Ok(grammar_matcher) => Ok(Some(Arc::new(grammar_matcher))),
+        Ok(compiled) => Ok(Some(compiled)),
         Err(error) => {
             if let Some(failure) = error.downcast_ref::<Failure>() {
                 return Err(failure.clone());
@@ -104,11 +116,12 @@ fn build(
     format: Option<&Format>,
     stop_tokens: &StopTokens,
     budget: &CompileBudget,
-) -> Result<GrammarMatcher> {
+) -> Result<Compiled> {
     budget.check(Instant::now())?;
     let schemas = shape.tools.iter().filter_map(|tool| tool.parameters.as_ref());
     let bytes = schemas.map(|schema| schema.to_string().len()).chain(format.map(format::size));
-    let bytes: usize = bytes.sum();
+    let grammars = shape.tools.iter().filter_map(|tool| tool.grammar.as_ref());
+    let bytes: usize = bytes.chain(grammars.map(String::len)).sum();
     ensure!(bytes <= MAX_SOURCE_BYTES, "{bytes} bytes, but the limit is {MAX_SOURCE_BYTES}");
 
     let Compiler { factory: shared, trials } = &model.grammars;
@@ -121,56 +134,73 @@ fn build(
         {
             try_first(Order::Gbnf(source.clone()))?;
         }
-        let steps = &Steps::new(budget);
-        let format = format.map(|it| format::rewritten(it, steps)).transpose()?;
-        let shape = &arguments::with_rewritten_tools(shape, steps)?;
-        let unique_items =
-            format.as_ref().and_then(|it| UniqueItems::new(it, shape, factory.tok_env()));
+        let (steps, tokens) = (&Steps::new(budget), factory.tok_env());
+        let hidden = hidden_token(tokens.tok_trie());
+        let answer = format.map(|it| format::rewritten(it, steps)).transpose()?;
+        let rewritten = arguments::with_rewritten_tools(shape, steps)?;
+        let unique_items = answer.as_ref().and_then(|it| UniqueItems::new(it, shape, tokens));
         let to_grammar = |format| format::grammar(format, &model.tokenizer);
-        let grammar = layout::whole_reply(shape, format.as_ref().map(to_grammar).transpose()?);
-        let try_alone = |grammar: TopLevelGrammar| match trials {
-            Some(trials) => trials.run(&Order::Compile(grammar), budget),
-            None => factory.create_parser(grammar).map(drop),
+        let answer = answer.as_ref().map(to_grammar).transpose()?;
+        let grammar = layout::whole_reply(&rewritten, answer, hidden);
+        let refusal_of = |grammar: TopLevelGrammar| {
+            let compiled = match trials {
+                Some(trials) => trials.run(&Order::Compile(grammar), budget),
+                None => factory.create_parser(grammar).map(drop),
+            };
+            compiled.err().map(|error| brief(&error))
         };
         let locate = |error: anyhow::Error| match error.is::<Failure>() {
             true => error,
-            false => schema_at_fault(shape, format.as_ref(), budget, try_alone).unwrap_or(error),
+            false => {
+                let fault = find_fault([shape, &rewritten], format, hidden, budget, refusal_of);
+                fault.map_or(error, anyhow::Error::msg)
+            }
         };
         try_first(Order::Compile(grammar.clone())).map_err(locate)?;
 
-        let (began, end) = (Instant::now(), factory.tok_env().eos_token());
-        let matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(locate)?));
-        let grammar_matcher = GrammarMatcher::new(matcher, end, stop_tokens.clone(), unique_items)?;
+        let began = Instant::now();
+        let start = Matcher::new(Ok(factory.create_parser(grammar).map_err(locate)?));
+        let grammar_matcher = GrammarMatcher::new(
+            start.clone(),
+            tokens.tok_trie(),
+            stop_tokens.clone(),
+            unique_items,
+            CustomInput::new(shape, tokens),
+        )?;
         ensure!(
             began.elapsed() <= MAX_COMPILE_TIME,
             "too complex: it took over {MAX_COMPILE_TIME:?} to compile"
         );
-        Ok(grammar_matcher)
+        let check = call_check::new(start, tokens.clone(), rewritten.tools);
+        Ok(Compiled { grammar: Arc::new(grammar_matcher), check })
     })
 }
 
-/// llguidance does not say which schema it refuses, so each is compiled alone until one fails.
-fn schema_at_fault(
-    shape: &ReplyShape,
+/// llguidance does not say what it refuses, so the format and each tool are compiled alone.
+fn find_fault(
+    [shape, rewritten]: [&ReplyShape; 2],
     format: Option<&Format>,
+    hidden: TokenId,
     budget: &CompileBudget,
-    compile: impl Fn(TopLevelGrammar) -> Result<()>,
-) -> Option<anyhow::Error> {
-    let began = Instant::now();
-    budget.check(began).ok()?;
+    refusal_of: impl Fn(TopLevelGrammar) -> Option<String>,
+) -> Option<String> {
+    let steps = &Steps::new(budget);
+    let of_schema = |it| refusal_of(TopLevelGrammar::from_grammar(format::json_schema(it)));
     if let Some(Format::JsonSchema(schema)) = format
-        && let Err(error) =
-            compile(TopLevelGrammar::from_grammar(format::json_schema(schema.clone())))
+        && let Some(reason) = of_schema(schema::rewrite(schema, Use::Format, steps).ok()?)
     {
-        return Some(anyhow!("$: {}", brief(&error)));
+        return Some(schema::locate(schema, reason, Use::Format, steps, &of_schema));
     }
-    let mut alone = shape.clone();
-    for tool in std::mem::take(&mut alone.tools) {
-        budget.check(began).ok()?;
-        alone.tools = vec![tool];
-        if let Err(error) = compile(layout::whole_reply(&alone, None)) {
-            return Some(anyhow!("{}: $: {}", alone.tools[0].name, brief(&error)));
-        }
+    let mut alone = ReplyShape { tools: Vec::new(), ..rewritten.clone() };
+    for (tool, rewritten) in shape.tools.iter().zip(&rewritten.tools) {
+        steps.spend(1).ok()?;
+        alone.tools = vec![rewritten.clone()];
+        let Some(reason) = refusal_of(layout::whole_reply(&alone, None, hidden)) else { continue };
+        let fault = match tool.parameters.as_ref().filter(|_| tool.grammar.is_none()) {
+            Some(schema) => schema::locate(schema, reason, Use::of_tool(tool), steps, &of_schema),
+            None => format!("format: {reason}"),
+        };
+        return Some(format!("{}: {fault}", tool.name));
     }
     None
 }
@@ -184,15 +214,22 @@ fn with_stack_for<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T> + Send
     })
 }
 
-/// Spells each token for llguidance. Its end-of-text token is one past the vocabulary, and stands
-/// for each request's stop tokens.
+/// Spells each token for llguidance. Two more follow the vocabulary: the hidden token, and an
+/// end-of-text token that stands for each request's stop tokens.
 fn words(vocabulary: &Vocabulary) -> Vec<Vec<u8>> {
     let special = |name: &[u8]| [&[SPECIAL], name].concat();
     let spell = |id| match vocabulary.bytes(id) {
         name if vocabulary.is_special(id) => special(name),
         bytes => bytes.to_vec(),
     };
-    (0..vocabulary.size() as TokenId).map(spell).chain([special(b"<|end of grammar|>")]).collect()
+    let own = [special(b"<|hidden|>"), special(b"<|end of grammar|>")];
+    (0..vocabulary.size() as TokenId).map(spell).chain(own).collect()
+}
+
+/// A token that only the server gives the matcher, to reach parts of the grammar that do not
+/// describe the model's text as it is: see [`custom_input`] and [`call_check`].
+fn hidden_token(trie: &TokTrie) -> TokenId {
+    trie.eos_token() - 1
 }
 
 fn factory(words: &[Vec<u8>]) -> Result<ParserFactory> {

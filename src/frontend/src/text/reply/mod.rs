@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 pub use calls::CallSyntax;
 use calls::{CallParser, PlainText};
+pub use recovery::CallCheck;
 use recovery::{CallsInReasoning, MissingOpener};
 pub use shape::ReplyShape;
 use sink::Sink;
@@ -37,12 +38,13 @@ pub struct ReplyParser {
 }
 
 impl ReplyParser {
-    pub fn new(shape: Arc<ReplyShape>) -> Self {
+    /// `check` comes from the reply's grammar, if it has one.
+    pub fn new(shape: Arc<ReplyShape>, check: Option<CallCheck>) -> Self {
         Self {
             scanner: Scanner::new(&shape.markers),
             thinking: Thinking::new(shape.thinking_tags, shape.stage),
-            calls_in_reasoning: CallsInReasoning::new(shape.clone()),
-            missing_opener: MissingOpener::new(shape.clone()),
+            calls_in_reasoning: CallsInReasoning::new(shape.clone(), check.clone()),
+            missing_opener: MissingOpener::new(shape.clone(), check),
             calls: calls::parser(&shape),
             has_answered: false,
             sink: Sink::new(shape.clone()),
@@ -80,10 +82,7 @@ impl ReplyParser {
     /// it.
     pub fn finish(&mut self, is_cut: bool) {
         self.scanner.finish().into_iter().for_each(|symbol| self.read(symbol));
-        let are_calls = self.calls_in_reasoning.finish(is_cut);
-        for symbol in self.calls_in_reasoning.release() {
-            if are_calls { self.answer(symbol) } else { self.sink.reasoning(symbol) }
-        }
+        self.calls_in_reasoning.finish(is_cut, &mut self.sink);
         self.thinking.finish().into_iter().for_each(|symbol| self.answer(symbol));
         self.missing_opener.finish(is_cut).into_iter().for_each(|symbol| self.parse(symbol));
         self.calls.finish(is_cut, &mut self.sink);
@@ -109,6 +108,15 @@ impl ReplyParser {
         self.thinking.is_reasoning() || self.calls.is_reasoning()
     }
 
+    pub fn is_past_reasoning(&self) -> bool {
+        self.thinking.is_past()
+    }
+
+    /// Whether the reasoning holds calls that would count if the turn ended now.
+    pub fn has_calls_in_reasoning(&self) -> bool {
+        self.calls_in_reasoning.has_valid_calls()
+    }
+
     /// There are calls, and the arguments of each are a whole JSON object.
     pub fn has_complete_calls(&self) -> bool {
         self.sink.has_complete_calls()
@@ -120,6 +128,9 @@ impl ReplyParser {
     }
 
     fn read(&mut self, symbol: Symbol) {
+        if self.thinking.skips(symbol) {
+            return;
+        }
         if self.thinking.is_reasoning() {
             let closes = symbol.is(self.shape.thinking_tags.close);
             let held = &mut self.calls_in_reasoning;

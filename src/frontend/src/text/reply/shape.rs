@@ -84,6 +84,7 @@ impl ReplyShape {
         }
         if syntax != CallSyntax::Harmony && stage != Stage::Answering {
             markers.extend([tags.open, tags.close]);
+            markers.extend(tags.answer_tags.iter().filter(|_| !has_format));
         }
         // A model that never learnt to call tools never learnt when to stop.
         let may_not_stop = must_call && !capabilities.writes_tools;
@@ -110,7 +111,12 @@ impl ReplyShape {
 
     /// Whether a grammar decides what the reply may hold.
     pub fn is_constrained(&self) -> bool {
-        self.has_format || self.must_call || self.tools.iter().any(|tool| tool.strict)
+        !self.has_free_text() || self.tools.iter().any(|tool| tool.strict)
+    }
+
+    /// Whether the answer may hold any text around its calls.
+    pub fn has_free_text(&self) -> bool {
+        !self.has_format && !self.must_call
     }
 
     /// What closes the reasoning, and what closes it for good if the model opens it again. `None`
@@ -131,7 +137,8 @@ impl ReplyShape {
 fn stage_after(prompt: &str, last_words: &str, tags: ThinkingTags) -> Stage {
     let is_open =
         last_words.trim_start().starts_with(tags.open) && !last_words.contains(tags.close);
-    if is_open || prompt.trim_end().ends_with(tags.open) {
+    let before_label = prompt.trim_end().strip_suffix(tags.label.trim_end());
+    if is_open || before_label.is_some_and(|it| it.ends_with(tags.open)) {
         Stage::Reasoning
     } else if !last_words.is_empty() || prompt.trim_end().ends_with(tags.close) {
         Stage::Answering

@@ -150,6 +150,10 @@ impl Sink {
         !self.answer.is_empty() || !self.output.text.is_empty()
     }
 
+    pub fn untaken_calls(&self) -> &[CallDelta] {
+        &self.output.calls
+    }
+
     pub fn has_calls(&self) -> bool {
         self.opened_calls > 0
     }

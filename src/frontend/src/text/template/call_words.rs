@@ -64,7 +64,7 @@ impl TakenWords {
 fn before_calls(words: &str, syntax: CallSyntax) -> String {
     match syntax {
         CallSyntax::Harmony => format!("{CHANNEL}commentary{MESSAGE}{words}{END}{START}assistant"),
-        CallSyntax::Mistral(_) => words.into(),
+        CallSyntax::Mistral(_) | CallSyntax::Gemma => words.into(),
         _ => format!("{words}\n"),
     }
 }

@@ -22,6 +22,8 @@ pub struct TemplateCapabilities {
     pub takes_parts: bool,
     /// The template skips content that is a string.
     pub needs_parts: bool,
+    /// The template reads past reasoning only from a part of the content, as Mistral's do.
+    pub takes_reasoning_as_part: bool,
     pub writes_tools: bool,
     /// Each chat finds its own.
     pub schemas: Schemas,
@@ -46,20 +48,17 @@ impl TemplateCapabilities {
         has_token: &dyn Fn(&str) -> bool,
         render: impl Fn(&Self, &Chat) -> String,
     ) -> Self {
-        let is_known =
-            |tags: &ThinkingTags| source.contains(tags.open) || source.contains(tags.close);
-        let all_tags = ThinkingTags::ALL;
-        let in_tokenizer = || all_tags.into_iter().find(|tags| has_token(tags.open));
         let syntax = CallSyntax::detect(source, has_token);
         let mut capabilities = Self {
             syntax: syntax.unwrap_or(CallSyntax::HERMES),
             needs_call_example: false,
-            thinking_tags: all_tags.into_iter().find(is_known).or_else(in_tokenizer),
+            thinking_tags: ThinkingTags::detect(source, has_token),
             knows_developer_role: source.contains("'developer'")
                 || source.contains("\"developer\""),
             rules: TurnRules::LENIENT,
             takes_parts: false,
             needs_parts: false,
+            takes_reasoning_as_part: false,
             writes_tools: true,
             schemas: Schemas::AsGiven,
             writes_results: true,
@@ -68,9 +67,7 @@ impl TemplateCapabilities {
         let shows = |capabilities: Self, chat: Chat| render(&capabilities, &chat).contains(SOUGHT);
         let words = || Chat::from(vec![Message::new(Role::User, SOUGHT)]);
         let in_parts = render(&Self { needs_parts: true, ..capabilities }, &words());
-        // A template that knows only strings prints the list as it is, with its keys.
-        capabilities.takes_parts = in_parts.contains(SOUGHT)
-            && !["'type'", "\"type\""].iter().any(|key| in_parts.contains(key));
+        capabilities.takes_parts = in_parts.contains(SOUGHT) && !prints_key(&in_parts, "type");
         capabilities.needs_parts = capabilities.takes_parts && !shows(capabilities, words());
         let system = vec![Message::new(Role::System, SOUGHT), question()];
         if !shows(capabilities, system.into()) {
@@ -91,8 +88,19 @@ impl TemplateCapabilities {
         // Many templates print any role, though their model has never seen a tool's turn.
         let knows_tools = capabilities.writes_tools || capabilities.past_calls != PastCalls::AsText;
         capabilities.writes_results = knows_tools && shows(capabilities, exchange("", SOUGHT));
+        let mut reasoned = exchange("", "b");
+        reasoned.messages[1].reasoning = Some(SOUGHT.into());
+        let as_part = render(&Self { takes_reasoning_as_part: true, ..capabilities }, &reasoned);
+        capabilities.takes_reasoning_as_part = as_part.contains(SOUGHT)
+            && !prints_key(&as_part, "thinking")
+            && !shows(capabilities, reasoned);
         capabilities
     }
+}
+
+/// A template that knows only strings prints a list of parts as it is, with its keys.
+fn prints_key(prompt: &str, key: &str) -> bool {
+    ['\'', '"'].iter().any(|quote| prompt.contains(&format!("{quote}{key}{quote}")))
 }
 
 fn question() -> Message {
@@ -100,7 +108,7 @@ fn question() -> Message {
 }
 
 pub fn offering(name: &str, messages: Vec<Message>) -> Chat {
-    let tool = Tool { name: name.into(), description: None, parameters: None, strict: false };
+    let tool = Tool { name: name.into(), ..Tool::default() };
     Chat { messages, tools: vec![tool], ..Chat::default() }
 }
 

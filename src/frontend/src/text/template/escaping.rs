@@ -74,12 +74,13 @@ impl<'a> Escaper<'a> {
         }
     }
 
-    fn tool(&self, Tool { name, description, parameters, strict }: &Tool) -> Tool {
+    fn tool(&self, Tool { name, description, parameters, strict, .. }: &Tool) -> Tool {
         Tool {
             name: self.text(name),
             description: description.as_deref().map(|it| self.text(it)),
             parameters: parameters.as_ref().map(|it| map_strings(it, &|text| self.text(text))),
             strict: *strict,
+            grammar: None,
         }
     }
 

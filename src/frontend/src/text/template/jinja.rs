@@ -1,7 +1,6 @@
 //! Runs a compiled template once.
 
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, Value};
+use minijinja::{Environment, Error};
 
 use super::call_words::TakenWords;
 use super::capabilities::TemplateCapabilities;
@@ -9,12 +8,14 @@ use super::plain_schemas::restate;
 use super::rewriting::rewrite;
 use super::turn_rules::CallWords;
 use super::turns;
+use super::variables::Variables;
 use crate::request::{Chat, Message, ToolChoice};
 
 pub const NAME: &str = "chat_template";
 
 pub struct Jinja {
     pub environment: Environment<'static>,
+    pub variables: Variables,
     /// As [`super::call_words::probe_opening`] finds it.
     pub call_opening: Option<String>,
 }
@@ -39,12 +40,9 @@ impl Jinja {
         let opening = self.call_opening.as_ref().filter(|_| inserts);
         let taken = opening.map(|opening| (TakenWords::take(&mut messages), opening));
 
-        let mut variables = chat.template_variables.clone();
-        variables.entry("documents").or_insert(().into());
-        variables.insert("messages".into(), turns::turns(capabilities, &messages).into());
-        variables.insert("tools".into(), shown.into());
-        variables.insert("add_generation_prompt".into(), opens_reply.into());
-        let text = self.environment.get_template(NAME)?.render(Value::from(Serde(variables)))?;
+        let messages = turns::turns(capabilities, &messages);
+        let context = self.variables.fill(chat, messages, shown, opens_reply)?;
+        let text = self.environment.get_template(NAME)?.render(context)?;
         Ok(match taken {
             Some((words, opening)) => words.insert(&text, opening, capabilities.syntax),
             None => text,

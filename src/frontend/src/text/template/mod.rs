@@ -14,6 +14,7 @@ mod tojson;
 mod turn_ends;
 mod turn_rules;
 mod turns;
+mod variables;
 
 use std::collections::BTreeMap;
 
@@ -27,6 +28,7 @@ use python::{python_environment, without_generation_tags};
 use rewriting::RESULT_TAGS;
 use thinking::ThinkingVariables;
 use turn_rules::TurnRules;
+use variables::Variables;
 
 use super::control_tokens::ControlTokens;
 use super::reply::CallSyntax;
@@ -90,7 +92,8 @@ impl ChatTemplate {
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template does not compile")?;
-        let mut jinja = Jinja { environment, call_opening: None };
+        let variables = Variables::of(&environment.get_template(NAME)?);
+        let mut jinja = Jinja { environment, variables, call_opening: None };
         let render = |jinja: &Jinja, capabilities: &TemplateCapabilities, chat: &Chat| {
             let opens_reply = chat.ending == ChatEnding::ReplyHeader;
             jinja.run(capabilities, chat, &chat.messages, opens_reply).ok()

@@ -26,14 +26,17 @@ pub fn turns(capabilities: &TemplateCapabilities, messages: &[Message]) -> Vec<V
 /// A template that takes no parts gets the marks of the media in its text, and passes them on.
 fn content(
     capabilities: &TemplateCapabilities,
-    Message { content, media, role, .. }: &Message,
+    Message { content, media, role, reasoning, .. }: &Message,
 ) -> Value {
     // Qwen's templates read parts only in some roles' turns, but a user's is always among them.
     let has_media = capabilities.takes_parts && *role == Role::User && !media.is_empty();
-    if !has_media && !capabilities.needs_parts {
+    let reasoning = reasoning.as_ref().filter(|it| {
+        capabilities.takes_reasoning_as_part && *role == Role::Assistant && !it.is_empty()
+    });
+    if !has_media && !capabilities.needs_parts && reasoning.is_none() {
         return content.as_str().into();
     }
-    let mut parts = Vec::new();
+    let mut parts = Vec::from_iter(reasoning.map(|it| json!({"type": "thinking", "thinking": it})));
     for piece in content.split_inclusive(MediaKind::is_mark) {
         let kind = piece.chars().next_back().and_then(MediaKind::of_mark).filter(|_| has_media);
         let text = kind.and_then(|kind| piece.strip_suffix(kind.mark())).unwrap_or(piece);

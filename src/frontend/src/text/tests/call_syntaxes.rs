@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::request::{Chat, Message, Output, Role, TokenId, Tool, ToolChoice};
 use crate::text::fixtures::{self, EOS};
-use crate::text::{Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens};
+use crate::text::{CallCheck, Detokenizer, ModelText, ReplyParser, ReplyShape, SpecialTokens};
 
 pub struct SyntaxFixture {
     pub name: &'static str,
@@ -66,7 +66,23 @@ const DSML: SyntaxFixture = SyntaxFixture {
     call: "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"weather\">\n<｜DSML｜parameter name=\"city\" string=\"true\">Oslo</｜DSML｜parameter>\n<｜DSML｜parameter name=\"days\" string=\"false\">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
 };
 
-pub const ALL: [SyntaxFixture; 19] = [
+pub const GEMMA: SyntaxFixture = SyntaxFixture {
+    name: "Gemma 4",
+    signs: r#"<|tool_call> <|"|> <|channel>"#,
+    special: &["<|tool_call>", "<tool_call|>", r#"<|"|>"#, "<|channel>", "<channel|>"],
+    call: r#"<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>"#,
+};
+
+pub const OLMO: SyntaxFixture = SyntaxFixture {
+    name: "OLMo 3",
+    signs: "<functions> <function_calls>",
+    special: &[],
+    call: r#"<function_calls>weather(city="Oslo", days=2)</function_calls>"#,
+};
+
+pub const ALL: [SyntaxFixture; 21] = [
+    GEMMA,
+    OLMO,
     GLM,
     SyntaxFixture {
         name: "GLM-4.7",
@@ -151,19 +167,27 @@ pub const ALL: [SyntaxFixture; 19] = [
 ];
 
 impl SyntaxFixture {
-    /// A model whose template ends with the variable `opening`.
     pub fn model(&self) -> ModelText {
-        let template =
-            format!("{{# {} #}}{{{{ tools }}}}{{{{ messages }}}}{{{{ opening }}}}", self.signs);
-        model_with(self.special, &template)
+        model_with(self.special, &self.template())
+    }
+
+    /// It ends with the variable `opening`.
+    pub fn template(&self) -> String {
+        format!("{{# {} #}}{{{{ tools }}}}{{{{ messages }}}}{{{{ opening }}}}", self.signs)
     }
 }
 
 pub fn model_with(special: &[&str], template: &str) -> ModelText {
+    model_with_words(special, &[], template)
+}
+
+/// Each of `words` is one ordinary token.
+pub fn model_with_words(special: &[&str], words: &[&str], template: &str) -> ModelText {
     let mut tokenizer = fixtures::byte_level();
-    for (id, text) in (EOS + 1..).zip(special) {
+    for (id, text) in (EOS + 1..).zip(special.iter().chain(words)) {
         let mut token = tokenizer["added_tokens"][0].clone();
         (token["id"], token["content"]) = (id.into(), (*text).into());
+        token["special"] = special.contains(text).into();
         tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
     }
     fixtures::model(&[
@@ -174,7 +198,7 @@ pub fn model_with(special: &[&str], template: &str) -> ModelText {
 
 pub fn tool(name: &str, parameters: Value) -> Tool {
     let parameters = Some(parameters).filter(|it| !it.is_null());
-    Tool { name: name.into(), description: None, parameters, strict: false }
+    Tool { name: name.into(), parameters, ..Tool::default() }
 }
 
 /// Offers `weather`, and `now`, which takes nothing.
@@ -206,19 +230,20 @@ pub fn parse(
     tokens: &[TokenId],
     cuts: impl FnMut() -> bool,
 ) -> Output {
-    parse_ending(model, shape, tokens, cuts, false)
+    parse_ending(model, shape, None, tokens, cuts, false)
 }
 
 pub fn parse_ending(
     model: &ModelText,
     shape: &Arc<ReplyShape>,
+    check: Option<CallCheck>,
     tokens: &[TokenId],
     mut cuts: impl FnMut() -> bool,
     is_cut: bool,
 ) -> Output {
     let vocabulary = model.tokenizer.vocabulary();
     let mut detokenizer = Detokenizer::new(vocabulary, shape.start);
-    let mut parser = ReplyParser::new(shape.clone());
+    let mut parser = ReplyParser::new(shape.clone(), check);
     let (mut output, mut piece) = (Output::default(), String::new());
     for &token in tokens {
         if !vocabulary.is_special(token) {

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use super::call_syntaxes::*;
 use crate::request::{Chat, Failure, Format, Grammar, Output, TokenId, ToolChoice};
 use crate::text::fixtures::EOS;
-use crate::text::grammar::{StopTokens, compile};
-use crate::text::{ModelText, ReplyShape};
+use crate::text::grammar::{Compiled, StopTokens, compile};
+use crate::text::{CallCheck, ModelText, ReplyShape};
 
 pub struct Bound {
     model: ModelText,
     shape: Arc<ReplyShape>,
     grammar: Arc<dyn Grammar>,
+    call_check: CallCheck,
 }
 
 pub fn bind(
@@ -22,12 +23,16 @@ pub fn bind(
     chat: &Chat,
     format: Option<Format>,
 ) -> Result<Bound, Failure> {
-    let model = fixture.model();
+    bind_to(fixture.model(), chat, format)
+}
+
+pub fn bind_to(model: ModelText, chat: &Chat, format: Option<Format>) -> Result<Bound, Failure> {
     let shape = shape(&model, chat, format.is_some());
     let stops = StopTokens { active: vec![EOS], hidden: vec![EOS] };
-    let grammar = compile(&model, &shape, format.as_ref(), &stops, &Default::default())?
-        .expect("it is bound");
-    Ok(Bound { model, shape, grammar })
+    let Compiled { grammar, check } =
+        compile(&model, &shape, format.as_ref(), &stops, &Default::default())?
+            .expect("it is bound");
+    Ok(Bound { model, shape, grammar, call_check: check })
 }
 
 pub fn formatted(format: Format) -> Result<Bound, Failure> {
@@ -43,6 +48,17 @@ impl Bound {
         let mut state = self.grammar.start();
         let mut take = |&token| has(&state.allowed(), token) && state.advance(token).is_ok();
         tokens(&self.model, reply).iter().all(&mut take) && has(&state.allowed(), EOS)
+    }
+
+    /// Reads a reply that the grammar must accept.
+    #[track_caller]
+    pub fn read(&self, reply: &str) -> Output {
+        assert!(self.accepts(reply), "refused: {reply}");
+        self.parse(&tokens(&self.model, reply))
+    }
+
+    pub fn parse(&self, reply: &[TokenId]) -> Output {
+        parse_ending(&self.model, &self.shape, Some(self.call_check.clone()), reply, || true, false)
     }
 
     #[track_caller]
@@ -69,7 +85,7 @@ impl Bound {
             let token = *closing.next().filter(|it| allowed.contains(it)).unwrap_or(random);
             reply.push(token);
             if token == EOS || state.advance(token).unwrap() {
-                return parse(&self.model, &self.shape, &reply, || true);
+                return self.parse(&reply);
             }
         }
     }
@@ -258,12 +274,37 @@ fn a_strict_tool_binds_a_call_but_does_not_demand_one() {
 }
 
 #[test]
-fn with_a_strict_tool_a_turn_cannot_end_in_reasoning() {
-    let mut chat = offering(ToolChoice::Auto);
-    chat.tools[0].strict = true;
-    chat.template_variables.insert("opening".into(), "<think>\n".into());
-    let closed = format!("Hm</think>\n\n{}", HERMES.call);
-    bind(&HERMES, &chat, None).unwrap().check(&[&closed], &[HERMES.call]);
+fn required_calls_may_be_spaced_as_each_family_spaces_them() {
+    let required = |fixture| bind(fixture, &offering(ToolChoice::Required), None).unwrap();
+    let glm = [
+        format!("<think>a</think>{0}{0}", GLM.call),
+        format!("\n<think>a</think>\n{0}\n{0}", GLM.call),
+    ];
+    let olmo = OLMO.call.replace(')', ")\nnow()");
+    let gemma = format!("<|channel>thought\na<channel|>{0}{0}", GEMMA.call);
+    for (fixture, reply) in [(&GLM, &glm[0]), (&GLM, &glm[1]), (&OLMO, &olmo), (&GEMMA, &gemma)] {
+        let output = required(fixture).read(reply);
+        assert_eq!((output.calls.len(), &*output.text), (2, ""), "{reply}");
+    }
+}
+
+#[test]
+fn gemma_is_held_to_a_nested_schema_in_its_own_notation() {
+    let stop = json!({"type": "object", "required": ["unit"], "properties": {
+        "unit": {"type": "string", "enum": ["km", "mi"]}, "Note": {"type": ["string", "null"]},
+    }});
+    let schema = json!({"required": ["stops"], "properties": {
+        "stops": {"type": "array", "items": stop}, "code": {"type": "string", "maxLength": 2},
+    }});
+    let chat = Chat { tools: vec![tool("f", schema)], ..offering(ToolChoice::Required) };
+    let bound = bind(&GEMMA, &chat, None).unwrap();
+    let call =
+        |it: &str| format!("<|tool_call>call:f{{{}}}<tool_call|>", it.replace('`', r#"<|"|>"#));
+    let good = call("code:\"ab\",stops:[{Note:`\"a\",\n{b:`,unit:`km`},{Note:null,unit:`mi`}]");
+    let stops = json!([{"Note": "\"a\",\n{b:", "unit": "km"}, {"Note": null, "unit": "mi"}]);
+    assert_eq!(calls(&bound.read(&good)), [("f", json!({"code": "ab", "stops": stops}))]);
+    let bad = ["", "stops:[{}]", "stops:[{unit:`m`}]", "code:\"abc\",stops:[]"].map(call);
+    bound.check(&[], &bad.each_ref().map(String::as_str));
 }
 
 #[test]
@@ -341,6 +382,7 @@ fn an_ordinary_token_that_stops_the_reply_waits_for_the_end_of_the_format() {
     let mut state = compile(&model, &shape, Some(&format), &stops, &Default::default())
         .unwrap()
         .unwrap()
+        .grammar
         .start();
     assert!(!has(&state.allowed(), b));
     assert_eq!(state.advance(a), Ok(false));

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::call_syntaxes::*;
+use super::grammars::{Bound, bind};
 use crate::request::{Chat, Output, ToolChoice};
 use crate::text::fixtures::EOS;
 
@@ -12,7 +13,7 @@ fn read_in(fixture: &SyntaxFixture, chat: &Chat, reply: &str, is_cut: bool) -> O
     let model = fixture.model();
     let (shape, ids) = (shape(&model, chat, false), tokens(&model, reply));
     let [whole, streamed] = [false, true].map(|cuts| {
-        let mut output = parse_ending(&model, &shape, &ids, || cuts, is_cut);
+        let mut output = parse_ending(&model, &shape, None, &ids, || cuts, is_cut);
         output.calls.iter_mut().for_each(|it| it.call.id.clear());
         output
     });
@@ -114,12 +115,82 @@ fn an_example_before_the_real_call_stays_text() {
     check(&HERMES, quoting, "", &[json!({"city": "<tool_call>"})]);
 }
 
-#[test]
-fn a_call_that_no_grammar_has_checked_is_not_given_to_a_strict_tool() {
+fn strictly(fixture: &SyntaxFixture) -> Bound {
     let mut chat = offering(ToolChoice::Auto);
     chat.tools[0].strict = true;
-    let reply = HERMES.call.replace("<tool_call>", "");
-    assert_eq!(read_in(&HERMES, &chat, &reply, false).calls, []);
+    bind(fixture, &chat, None).unwrap()
+}
+
+#[test]
+fn a_strict_tools_call_in_unclosed_reasoning_counts_only_if_it_is_valid() {
+    for (fixture, _) in syntaxes_with_openers() {
+        let (bound, model) = (strictly(fixture), fixture.model());
+        let open = shape(&model, &question(), false).thinking_tags.open;
+        let read = |call: &str| bound.parse(&tokens(&model, &format!("{open}Hm\n{call}")));
+        let close = shape(&model, &question(), false).thinking_tags.close;
+        let draft = format!("{open}{}{close}No.", fixture.call.replace('2', "12"));
+        if model.tokenizer.special_id_of(open).is_some() {
+            assert_eq!(bound.read(&draft).text, "No.");
+        }
+        assert_eq!(calls(&read(fixture.call)), [("weather", oslo())], "{}", fixture.name);
+        let invalid = read(&fixture.call.replace('2', "12"));
+        assert!(invalid.calls.is_empty() && invalid.reasoning.contains("12"), "{}", fixture.name);
+    }
+}
+
+#[test]
+fn a_strict_tools_call_with_no_opener_counts_only_if_it_is_valid() {
+    for fixture in [&HERMES, &GLM, &LFM2, &OLMO, &GEMMA] {
+        let bound = strictly(fixture);
+        let (_, unopened) = fixture.call.split_once('>').unwrap();
+        for (before, after) in [("", ""), ("I will look.\n", ""), ("", "Done."), ("", fixture.call)]
+        {
+            let valid = bound.read(&format!("{before}{unopened}{after}"));
+            let count = 1 + usize::from(after == fixture.call);
+            assert_eq!(
+                calls(&valid),
+                vec![("weather", oslo()); count],
+                "{}: {after}",
+                fixture.name
+            );
+            let invalid = bound.read(&format!("{before}{}{after}", unopened.replace('2', "12")));
+            assert!(invalid.calls.len() == count - 1 && invalid.text.contains("12"), "{invalid:?}");
+        }
+    }
+    let object =
+        |days| format!(r#"{{"name":"weather","arguments":{{"days":{days},"city":"Oslo"}}}}"#);
+    let bound = strictly(&HERMES);
+    assert_eq!(calls(&bound.read(&object(2))), [("weather", oslo())]);
+    for invalid in [object(0), format!("{}{}</tool_call>", object(2), object(0))] {
+        assert_eq!(bound.read(&invalid).calls, []);
+    }
+}
+
+#[test]
+fn gemma_may_write_its_arguments_loosely() {
+    for arguments in
+        [r#"{ city : <|"|>Oslo<|"|>, days: 2, }"#, r#"{<|"|>city<|"|>:'Oslo',"days":2}"#]
+    {
+        check(&GEMMA, &format!("<|tool_call>call:weather{arguments}"), "", &[oslo()]);
+    }
+}
+
+#[test]
+fn each_family_keeps_its_labels_out_of_the_reasoning_and_the_answer() {
+    let granite = "<think></think> <response></response>";
+    let older = "Here is my thought process: Here is my response:";
+    for (signs, opening, reply) in [
+        ("<|channel>", "", "<|channel>thought\nthen\n<channel|>Yes"),
+        ("<|channel>", "<|channel>thought\n", "then<channel|>Yes"),
+        (granite, "", "<think>then</think><response>Yes</response>"),
+        (older, "", "Here is my thought process:\nthen\n\nHere is my response:\nYes"),
+    ] {
+        let model = model_with(&[], &format!("{{# {signs} #}}{{{{ messages }}}}{{{{ opening }}}}"));
+        let mut chat = question();
+        chat.template_variables.insert("opening".into(), opening.into());
+        let output = parse(&model, &shape(&model, &chat, false), &tokens(&model, reply), || true);
+        assert_eq!((&*output.reasoning, &*output.text), ("then", "Yes"));
+    }
 }
 
 #[test]

@@ -279,14 +279,33 @@ fn unevaluated_items_are_those_after_a_tuple() {
 }
 
 #[test]
-fn a_refusal_by_the_compiler_names_its_schema() {
+fn a_refusal_by_the_compiler_has_the_path_of_its_subschema() {
     let empty = json!({"type": "integer", "minimum": 2, "maximum": 1});
-    let bad = json!({"type": "object", "properties": {"a": empty}, "required": ["a"]});
-    let chat = requiring(vec![json!({}), bad.clone(), json!({})]);
-    let refusal = bind(&HERMES, &chat, Some(Format::JsonObject)).err().unwrap().to_string();
-    assert!(refusal.starts_with("tools: f1: $: "), "{refusal}");
-    let refusal = formatted(Format::JsonSchema(bad)).err().unwrap().to_string();
-    assert!(refusal.starts_with("format: $: "), "{refusal}");
+    let too_fine = json!({"type": "number", "multipleOf": 1.234567890123e-30});
+    let needing =
+        |properties| json!({"type": "object", "properties": properties, "required": ["a"]});
+    let list = json!({"type": "array", "minItems": 1, "items": empty});
+    let mut recursive = needing(
+        json!({"a": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "b": {"$ref": "#/$defs/B"}}),
+    );
+    recursive["$defs"] = json!({"B": {"items": too_fine}});
+    let cases = [
+        (needing(json!({"optional": empty, "a": empty})), "$.properties.a"),
+        (needing(json!({"a": needing(json!({"a": list}))})), "$.properties.a.properties.a.items"),
+        (needing(json!({"a": {"anyOf": [empty, too_fine]}})), "$.properties.a.anyOf[1]"),
+        (
+            needing(json!({"a": {"type": "integer", "allOf": [{"minimum": 2}, {"maximum": 1}]}})),
+            "$.properties.a",
+        ),
+        (recursive, "$.$defs.B.items"),
+    ];
+    for (bad, path) in cases {
+        let chat = requiring(vec![json!({}), bad.clone(), json!({})]);
+        let refusal = bind(&HERMES, &chat, Some(Format::JsonObject)).err().unwrap().to_string();
+        assert!(refusal.starts_with(&format!("tools: f1: {path}: ")), "{refusal}");
+        let refusal = formatted(Format::JsonSchema(bad)).err().unwrap().to_string();
+        assert!(refusal.starts_with(&format!("format: {path}: ")), "{refusal}");
+    }
 }
 
 #[test]

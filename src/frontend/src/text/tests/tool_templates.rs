@@ -116,3 +116,34 @@ fn what_a_template_would_leave_out_is_joined() {
     );
     assert_eq!(render(source, &chat(&[Role::User, Role::System])).unwrap(), "a\n\na|");
 }
+
+#[test]
+fn tools_reach_a_template_that_has_its_own_name_for_them() {
+    let turns = "{{ messages[-1].content }}";
+    let smol =
+        format!("{{# <tool_call> #}}{{{{ xml_tools[-1].function.name if xml_tools }}}}|{turns}");
+    assert_eq!(render(&smol, &offering(ToolChoice::Auto)).unwrap(), "now|a");
+
+    let fire = format!("{{# functools[ #}}{{{{ datetime | length ~ '|' ~ functions }}}}|{turns}");
+    assert_eq!(render(&fire, &question()).unwrap(), "10|[]|a");
+    let text = render(&fire, &offering(ToolChoice::Auto)).unwrap();
+    assert!(text.starts_with("10|[\n    {\n        \"name\": \"weather\""), "{text}");
+}
+
+#[test]
+fn a_template_may_change_its_messages() {
+    let source = "{% for message in messages %}{% set message.content = message.content | upper %}\
+                  {% endfor %}{{ messages[0].get('content') }}";
+    assert_eq!(compile(source).render_unchecked(&question()).unwrap(), "A");
+}
+
+#[test]
+fn past_reasoning_is_a_part_for_a_template_that_reads_only_that() {
+    let source = "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}\
+                  {% for part in m.content %}{{ part.text or '[THINK]' + part.thinking }}{% endfor %}\
+                  {% endif %}{{ m.tool_calls[0].function.arguments if m.tool_calls }}{% endfor %}";
+    let mut chat = Chat { tools: Vec::new(), ..after_a_call("{}") };
+    chat.messages[1].reasoning = Some("hm".into());
+    assert_eq!(compile(source).render_unchecked(&chat).unwrap(), "a[THINK]hm{}noon");
+    assert!(!render(TEMPLATE, &chat).unwrap().contains("hm"));
+}

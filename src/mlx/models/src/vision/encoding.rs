@@ -46,7 +46,7 @@ impl ImageEncoding {
         let is_whole = |frame: &Vec<u8>| frame.len() == image.width * image.height * 3;
         let is_sound =
             rows * columns > 0 && !image.frames.is_empty() && image.frames.iter().all(is_whole);
-        ensure!(is_sound, "a picture is empty or lacks pixels");
+        ensure!(is_sound, "an image is empty or lacks pixels");
         let (layout, tokens) =
             (PatchLayout::new(tower.geometry, grid, tower.window), rows * columns);
 

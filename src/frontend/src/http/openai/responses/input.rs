@@ -4,8 +4,9 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::tools::{Callees, ResponseTool, ToolList, ToolName, custom_arguments};
+use super::tools::{Callees, ResponseTool, ToolList, ToolName};
 use crate::http::fields::{Text, TextOrList, append, each, not_one_of, required};
+use crate::http::openai::custom_tools::custom_arguments;
 use crate::http::openai::tools::Arguments;
 use crate::request::{Failure, Message, Role, ToolCall};
 

@@ -4,10 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::tools::{Callee, Callees, ToolName, custom_input};
+use super::tools::{Callee, Callees, ToolName};
 use crate::http::blocks::{Block, Kind};
 use crate::http::error::ErrorDetail;
 use crate::http::openai::choices::PromptDetails;
+use crate::http::openai::custom_tools::custom_input;
 use crate::http::{new_id, unix_time};
 use crate::request::{Ending, FinishReason, ToolCall};
 

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::http::fields::{IgnoredTools, OPENAI_TOOLS, each, inside, not_one_of, required};
-use crate::request::{Failure, Tool, ToolCall};
+use crate::http::fields::{IgnoredTools, OPENAI_TOOLS, each, not_one_of, required};
+use crate::http::openai::custom_tools::{InputFormat, custom_tool};
+use crate::request::{Failure, Tool};
 
-/// The one parameter of the function that stands for a custom tool.
-const INPUT: &str = "input";
 const MAX_NAMESPACE_BYTES: usize = 128;
 
 #[derive(Deserialize, JsonSchema)]
@@ -27,15 +26,6 @@ pub struct ResponseTool {
     format: Option<InputFormat>,
     /// The tools of a namespace
     tools: Option<Vec<ResponseTool>>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct InputFormat {
-    /// text or grammar
-    r#type: String,
-    /// lark or regex
-    syntax: Option<String>,
-    definition: Option<String>,
 }
 
 /// A tool as the client knows it.
@@ -144,47 +134,13 @@ impl ResponseTool {
             Some("custom") => true,
             Some(other) => return Err(not_one_of("type", types, other)),
         };
-        let Self { name, description, mut parameters, strict, format, .. } = self;
-        let (name, mut strict) = (required("name", name)?, strict == Some(true));
-        if is_custom {
-            let input = input_schema(format).map_err(|failure| inside("format", failure))?;
-            strict = input.get("pattern").is_some();
-            parameters = Some(json!({
-                "type": "object", "properties": {INPUT: input}, "required": [INPUT],
-                "additionalProperties": false,
-            }));
-        }
+        let Self { name, description, parameters, strict, format, .. } = self;
+        let (name, strict) = (required("name", name)?, strict == Some(true));
         let callee = Callee { tool: ToolName { namespace, name: name.clone() }, is_custom };
-        Ok((callee, Tool { name, description, parameters, strict }))
+        let tool = match is_custom {
+            true => custom_tool(name, description, format)?,
+            false => Tool { name, description, parameters, strict, grammar: None },
+        };
+        Ok((callee, tool))
     }
-}
-
-fn input_schema(format: Option<InputFormat>) -> Result<Value, Failure> {
-    let mut schema = json!({"type": "string", "description": "The tool's whole input, as text."});
-    let Some(format) = format.filter(|it| it.r#type != "text") else { return Ok(schema) };
-    if format.r#type != "grammar" {
-        return Err(not_one_of("type", "text or grammar", &format.r#type));
-    }
-    let definition = required("definition", format.definition)?;
-    match required("syntax", format.syntax)?.as_str() {
-        "regex" => schema["pattern"] = format!("^(?:{definition})$").into(),
-        "lark" => {
-            let rule = format!("The tool's whole input, in this Lark grammar:\n{definition}");
-            schema["description"] = rule.into();
-        }
-        other => return Err(not_one_of("syntax", "lark or regex", other)),
-    }
-    Ok(schema)
-}
-
-/// The arguments of the function call that stands for a custom tool's call.
-pub fn custom_arguments(input: &str) -> String {
-    json!({INPUT: input}).to_string()
-}
-
-/// The reverse of [`custom_arguments`]. A model may name the one parameter otherwise.
-pub fn custom_input(arguments: &str) -> Option<String> {
-    let arguments = ToolCall::parse_arguments(arguments)?;
-    let only = arguments.values().next().filter(|_| arguments.len() == 1);
-    arguments.get(INPUT).or(only)?.as_str().map(str::to_owned)
 }

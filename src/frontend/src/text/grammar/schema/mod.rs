@@ -8,6 +8,7 @@ mod complement;
 mod definitions;
 mod document;
 mod exclusion;
+mod fault;
 mod formats;
 mod objects;
 mod pattern;
@@ -18,10 +19,12 @@ pub use branch::are_equal;
 use branch::{Branch, TYPES};
 use definitions::Definitions;
 use document::Document;
+pub use fault::locate;
 use serde_json::{Map, Value, json};
 pub use steps::Steps;
 use steps::{OBJECT, key_size, size};
 
+use crate::request::Tool;
 use crate::text::schema_types::{listed, type_of};
 
 /// Marks an array whose items must differ. llguidance ignores it, and the matcher enforces it.
@@ -44,6 +47,12 @@ pub enum Use<'a> {
     Tool(&'a str),
 }
 
+impl<'a> Use<'a> {
+    pub fn of_tool(tool: &'a Tool) -> Self {
+        if tool.strict { Self::StrictTool } else { Self::Tool(&tool.name) }
+    }
+}
+
 /// A keyword that cannot be enforced.
 #[derive(Debug, thiserror::Error)]
 #[error("{path}: {reason}")]
@@ -55,19 +64,8 @@ struct Refusal {
 /// The result is an object.
 pub fn rewrite(schema: &Value, purpose: Use, steps: &Steps) -> Result<Value> {
     ensure!(schema.is_object() || schema.is_boolean(), "the schema must be an object");
-    let (document, definitions) = (Document::new(schema, steps), Definitions::default());
-    let mut rewriter = Rewriter { document, definitions, purpose, steps, skipped: 0 };
-    let mut root = match rewriter.schema(schema)? {
-        Value::Bool(true) => json!({}),
-        Value::Bool(false) => bail!("$: no value matches the schema"),
-        root => root,
-    };
-    let definitions = rewriter.definitions.finish(steps);
-    steps.spend(0).context("$")?;
-    let definitions = definitions.context("$: its references are too tangled to follow")?;
-    if !definitions.is_empty() {
-        root["$defs"] = definitions.into_iter().collect();
-    }
+    let mut root = Rewriter::new(schema, purpose, steps).standalone(schema)?;
+    ensure!(root != false, "$: no value matches the schema");
     if let Some(options) = schema.get("x-guidance") {
         root["x-guidance"] = options.clone();
     }
@@ -95,6 +93,28 @@ enum Rewritten {
 }
 
 impl<'a> Rewriter<'a> {
+    fn new(root: &'a Value, purpose: Use<'a>, steps: &'a Steps<'a>) -> Self {
+        let (document, definitions) = (Document::new(root, steps), Definitions::default());
+        Self { document, definitions, purpose, steps, skipped: 0 }
+    }
+
+    /// Any schema of the document, with the definitions that it needs.
+    fn standalone(&mut self, node: &'a Value) -> Result<Value> {
+        let (schema, definitions) = (self.schema(node), std::mem::take(&mut self.definitions));
+        let mut root = match schema? {
+            Value::Bool(true) => json!({}),
+            Value::Bool(false) => return Ok(false.into()),
+            root => root,
+        };
+        let definitions = definitions.finish(self.steps);
+        self.steps.spend(0).context("$")?;
+        let definitions = definitions.context("$: its references are too tangled to follow")?;
+        if !definitions.is_empty() {
+            root["$defs"] = definitions.into_iter().collect();
+        }
+        Ok(root)
+    }
+
     fn schema(&mut self, node: &'a Value) -> Result<Value> {
         if let Err(error) = self.steps.spend(OBJECT) {
             self.refuse(node, "", error)?;

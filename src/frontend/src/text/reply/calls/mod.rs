@@ -4,13 +4,14 @@
 //! of its arguments. If it never does, that text is given back; once it has, the arguments stream.
 
 pub mod deepseek;
+pub mod gemma;
 pub mod harmony;
 pub mod hermes;
 pub mod json;
-pub mod lfm2;
 pub mod llama3;
 pub mod mistral;
 mod python;
+pub mod pythonic;
 pub mod xml;
 mod xml_value;
 
@@ -28,7 +29,8 @@ pub enum CallSyntax {
     DeepSeek(deepseek::Form),
     Llama3,
     Mistral(mistral::Form),
-    Lfm2,
+    Pythonic(pythonic::Form),
+    Gemma,
     Harmony,
 }
 
@@ -41,8 +43,10 @@ impl CallSyntax {
     pub fn detect(template: &str, has_token: &dyn Fn(&str) -> bool) -> Option<Self> {
         let writes = |text| template.contains(text);
         let [qwen, glm] = [xml::Form::Qwen, xml::Form::Glm].map(xml::Form::tags);
+        let (lfm2, olmo) = (pythonic::LFM2, pythonic::OLMO);
         let signs = [
             (writes(harmony::CHANNEL) && writes(harmony::MESSAGE), Self::Harmony),
+            (writes(gemma::OPEN) && writes(gemma::QUOTE), Self::Gemma),
             (writes(qwen.function) && writes(qwen.parameter), Self::Xml(xml::Form::Qwen)),
             (writes(glm.parameter), Self::Xml(xml::Form::Glm)),
             (writes(xml::DSML_TOKEN), Self::Xml(xml::Form::Dsml)),
@@ -57,7 +61,8 @@ impl CallSyntax {
             (writes(hermes::NEMOTRON.open), Self::Json(&[hermes::NEMOTRON])),
             (writes("Action:") && writes("tool_name"), Self::Json(&[hermes::COMMAND_R_PLUS])),
             (writes(mistral::CALLS), Self::Mistral(mistral::Form::of(template))),
-            (writes(lfm2::OPEN) || has_token(lfm2::OPEN), Self::Lfm2),
+            (writes(lfm2.open) || has_token(lfm2.open), Self::Pythonic(lfm2)),
+            (writes(olmo.open) && writes("<functions>"), Self::Pythonic(olmo)),
             (writes("<|start_header_id|>") && writes("ipython"), Self::Llama3),
         ];
         signs.into_iter().find_map(|(is_shown, syntax)| is_shown.then_some(syntax))
@@ -80,7 +85,8 @@ impl CallSyntax {
             }
             Self::Llama3 => vec![llama3::PYTHON_TAG],
             Self::Mistral(_) => vec![mistral::CALLS, mistral::CALL_ID, mistral::ARGUMENTS],
-            Self::Lfm2 => vec![lfm2::OPEN, lfm2::CLOSE],
+            Self::Pythonic(form) => vec![form.open, form.close],
+            Self::Gemma => vec![gemma::OPEN, gemma::CLOSE, gemma::QUOTE],
             Self::Harmony => harmony::MARKERS.into(),
         }
     }
@@ -94,6 +100,7 @@ impl CallSyntax {
     pub fn turn_ends(self) -> &'static [&'static str] {
         match self {
             Self::Harmony => &[harmony::CALL, harmony::RETURN],
+            Self::Gemma => &[gemma::RESULT],
             Self::Llama3 => &["<|eom_id|>"],
             Self::Xml(xml::Form::Glm) => &["<|observation|>"],
             _ => &[],
@@ -112,9 +119,15 @@ impl CallSyntax {
             Self::Xml(form) => vec![form.tags().open, form.tags().function],
             Self::DeepSeek(_) => vec![deepseek::OPEN, deepseek::CALL],
             Self::Mistral(_) => vec![mistral::CALLS],
-            Self::Lfm2 => vec![lfm2::OPEN],
+            Self::Pythonic(form) => vec![form.open],
+            Self::Gemma => vec![gemma::OPEN],
             Self::Llama3 | Self::Harmony => Vec::new(),
         }
+    }
+
+    /// The word between the opener and the tool's name.
+    pub fn before_name(self) -> Option<&'static str> {
+        (self == Self::Gemma).then_some(gemma::BEFORE_NAME)
     }
 
     /// Formats calls, for a template that cannot write them.
@@ -122,7 +135,7 @@ impl CallSyntax {
         match self {
             Self::Json(forms) => forms[0].write(calls),
             Self::DeepSeek(form) => form.write(calls),
-            Self::Lfm2 => lfm2::write(calls),
+            Self::Pythonic(form) => pythonic::write(form, calls),
             _ => hermes::HERMES.write(calls),
         }
     }
@@ -155,7 +168,8 @@ pub(super) fn parser(shape: &ReplyShape) -> Box<dyn CallParser> {
         CallSyntax::DeepSeek(_) => Box::new(deepseek::DeepSeek::Text),
         CallSyntax::Llama3 => Box::new(llama3::Llama3::Start),
         CallSyntax::Mistral(_) => Box::new(mistral::Mistral::Text),
-        CallSyntax::Lfm2 => Box::new(lfm2::Lfm2::Text),
+        CallSyntax::Pythonic(form) => Box::new(pythonic::Pythonic::new(form)),
+        CallSyntax::Gemma => Box::new(gemma::Gemma::Text),
     }
 }
 
