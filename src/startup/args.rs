@@ -141,8 +141,9 @@ pub enum KvCacheType {
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Quantize {
-    Q8 = 8,
-    Q4 = 4,
+    Q8,
+    Q4,
+    Fp8,
 }
 
 #[derive(Clone, Debug, clap::Args)]

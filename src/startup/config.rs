@@ -8,10 +8,10 @@ use slabserve_engine::{
     CacheConfig, DeviceProfile, EngineConfig, KvPoolSize, MemoryPolicy, SpeculationConfig,
     VisionConfig,
 };
-use slabserve_executor::{ExecutorConfig, LoadFormat, VisionBatching};
+use slabserve_executor::{ExecutorConfig, LoadFormat, Quantize, VisionBatching};
 use slabserve_kernels::{Device, KvFormat, KvSettings};
 
-use super::args::{EngineArgs, Kernels, KvCacheType, SpecType};
+use super::args::{self, EngineArgs, Kernels, KvCacheType, SpecType};
 
 pub fn profile(device: Device, is_tuned: bool) -> DeviceProfile {
     match device {
@@ -39,7 +39,11 @@ impl EngineArgs {
             tuned: self.is_tuned(),
             threads: self.hardware.threads(),
             load_format: if self.random_weights { LoadFormat::Random } else { LoadFormat::Stored },
-            quantize_bits: self.quantize.map(|bits| bits as usize),
+            quantize: self.quantize.map(|target| match target {
+                args::Quantize::Q8 => Quantize::Q8,
+                args::Quantize::Q4 => Quantize::Q4,
+                args::Quantize::Fp8 => Quantize::Fp8,
+            }),
             adapters: self.adapters.configs(),
             kv: self.kv(),
             max_sequence_tokens: engine.max_sequence_tokens,

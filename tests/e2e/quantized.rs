@@ -119,6 +119,20 @@ async fn quantising_at_load_stays_near_the_plain_model() {
 }
 
 #[tokio::test]
+async fn fp8_gives_one_answer_with_both_kinds_of_kernels() {
+    for family in ["llama-biased", "qwen3_5_moe"] {
+        let (model, request) = (Folder::tiny(family), greedy(prompt(30, 0), 1));
+        let portable = Daemon::serve(&model, "--quantize fp8 --kernels portable").await;
+        let best = portable.generate(&request).await.logprobs[0].top[0].clone();
+        let tuned = Daemon::serve(&model, "--quantize fp8").await;
+        let actual = &tuned.generate(&request).await.logprobs[0];
+        let error = reference::error_at(actual, [(best.token_id, best.logprob)].into_iter());
+        assert!(error < TOLERANCE, "{family}: {error}");
+        assert_mentions(&tuned.process.log(), &["fp8"]);
+    }
+}
+
+#[tokio::test]
 async fn both_kinds_of_kernels_round_a_model_to_the_same_4_bits() {
     let (model, request) = (Folder::tiny("qwen3_5_moe"), greedy(prompt(30, 0), 1));
     let portable = Daemon::serve(&model, "--quantize q4 --kernels portable").await;

@@ -10,4 +10,5 @@ mod loader;
 mod vision;
 
 pub use loader::{AdapterConfig, ExecutorConfig, ExecutorLoader, LoadFormat};
+pub use slabserve_models::Quantize;
 pub use vision::VisionBatching;

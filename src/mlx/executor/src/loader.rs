@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use slabserve_core::{CacheLayout, Executor, Footprint, ModelInfo, VisionInfo};
 use slabserve_kernels::{Backend, BackendConfig, Device, KvSettings};
-use slabserve_models::{Decoder, ModelLoader, ModelSummary};
+use slabserve_models::{Decoder, ModelLoader, ModelSummary, Quantize};
 
 use crate::VisionBatching;
 use crate::executor::MlxExecutor;
@@ -17,8 +17,8 @@ pub struct ExecutorConfig {
     pub tuned: bool,
     pub threads: usize,
     pub load_format: LoadFormat,
-    /// Quantises plain weights to this many bits as they load.
-    pub quantize_bits: Option<usize>,
+    /// Quantises plain weights as they load.
+    pub quantize: Option<Quantize>,
     /// In the order of their ids.
     pub adapters: Vec<AdapterConfig>,
     pub kv: KvSettings,
@@ -69,7 +69,7 @@ impl ExecutorLoader {
     /// Opens a draft model for this one, on the same threads or stream.
     pub fn open_draft(&self, dir: &Path) -> Result<Self> {
         let config = ExecutorConfig {
-            quantize_bits: None,
+            quantize: None,
             adapters: Vec::new(),
             max_sequence_tokens: None,
             max_draft_tokens: 0,
@@ -126,7 +126,7 @@ fn open_model(dir: &Path, config: &ExecutorConfig) -> Result<ModelLoader> {
     let model = if config.vision { model } else { model.without_vision() };
     let add =
         |model: ModelLoader, it: &AdapterConfig| model.with_adapter(&it.name, &it.dir, it.scale);
-    config.adapters.iter().try_fold(model.quantized(config.quantize_bits)?, add)
+    config.adapters.iter().try_fold(model.quantized(config.quantize)?, add)
 }
 
 fn model_info(summary: ModelSummary, float_bytes: usize) -> ModelInfo {

@@ -31,13 +31,14 @@ fn measure(name: &str, float: Float, scheme: Option<Scheme>) -> Result<()> {
     let backend =
         Backend::open(BackendConfig { device: Device::Cpu, tuned: true, threads, float })?;
     let origin = Origin::Random { seed: 1, mean: 0.0, spread: 0.056 };
-    let matrix = |shape: &[usize; 2]| {
+    let tensor = |shape: &[usize; 2]| {
         let plain = Tensor { shape: shape.to_vec(), float, origin: origin.clone() };
-        backend.matrix(&[scheme.into_iter().fold(plain, Tensor::quantized)], None)
+        scheme.into_iter().fold(plain, Tensor::quantized)
     };
+    let matrix = |shape| backend.matrix(&[tensor(shape)], None);
     let matrices = SHAPES.iter().cycle().take(MATRICES).map(matrix).collect::<Result<Vec<_>>>()?;
     let weights = MATRICES * SHAPES[0][0] * SHAPES[0][1];
-    let bytes = scheme.map_or(weights * float.bytes(), |scheme| scheme.bytes(weights, float));
+    let bytes = MATRICES * backend.matrix_bytes(&tensor(&SHAPES[0]));
 
     for tokens in [1, 4, 16, 64, 256] {
         let x = ops::ones::<f32>(&[tokens, SHAPES[0][1] as i32])?;

@@ -50,7 +50,10 @@ pub use matmul::Matrix;
 pub use mm_embeddings::{MultimodalEmbeddings, row_range};
 pub use norm::Norm;
 pub use patch_attention::{PatchAttention, PatchSpec, Prepared, Run};
-pub use quantized::{Bytes, Codes, Quantized, Scheme};
+pub use quantized::{
+    Bytes, Codes, Factors, Format, GgmlType, Grid, Integers, Number, Offsets, Packing, Quantized,
+    Scheme, Tables,
+};
 pub use recurrence::{Head, MAX_KEY_DIM, Recurrence, RecurrenceSpec, Rule};
 pub use rope::{ByLength, Rope};
 pub use sampler::{PendingTokens, Sampler};

@@ -11,7 +11,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::cpu::{Stored, with_stored};
-use crate::quantized::{Quantized, Rows};
+use crate::quantized::Quantized;
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -100,9 +100,10 @@ impl Tensor {
                 Ok(rows.skip(elements.start % width).take(elements.len()).map(W::narrow).collect())
             }
             Origin::Quantized { ref whole, .. } => {
-                let (width, mut rows) = (self.width(), Rows::default());
-                self.read_codes(elements.start / width..elements.end.div_ceil(width), &mut rows)?;
-                let values = &rows.values(whole.scheme)[elements.start % width..][..elements.len()];
+                let width = self.width();
+                let rows = elements.start / width..elements.end.div_ceil(width);
+                let values = self.dequantize(rows, whole.format.scheme)?;
+                let values = &values[elements.start % width..][..elements.len()];
                 Ok(values.iter().copied().map(W::narrow).collect())
             }
         }
@@ -110,11 +111,15 @@ impl Tensor {
 }
 
 impl Tensor {
-    /// Transposes each matrix of a stack. Unlike other tensors, the result is held in memory.
+    /// Transposes each matrix of a stack. Unless it is FP8 in blocks, the result is held in memory
+    /// as floats.
     pub fn transposed(&self) -> Result<Self> {
         let [count, rows, columns] = self.shape[..] else {
             anyhow::bail!("this is no stack of matrices")
         };
+        if let Some(packed) = self.transposed_codes([count, rows, columns]) {
+            return Ok(packed);
+        }
         let mut bytes = Vec::with_capacity(self.element_count() * self.float.bytes());
         for start in (0..count).map(|matrix| matrix * rows * columns) {
             with_stored!(self.float, |W| {
@@ -135,6 +140,11 @@ impl Float {
 
     pub fn bytes(self) -> usize {
         with_stored!(self, |W| size_of::<W>())
+    }
+
+    /// The nearest value of this type.
+    pub(crate) fn round(self, value: f32) -> f32 {
+        with_stored!(self, |W| W::narrow(value).widen())
     }
 
     pub fn dtype(self) -> Dtype {

@@ -19,6 +19,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 pub use decoder::Decoder;
+pub use quantization::Quantize;
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
 pub use vision::{ImageEncoding, VisionTower};
@@ -94,14 +95,14 @@ impl ModelLoader {
         self
     }
 
-    /// Quantises plain matrices to `bits` as they load, unless the checkpoint is quantised already.
-    pub fn quantized(mut self, bits: Option<usize>) -> Result<Self> {
-        let Some(bits) = bits else { return Ok(self) };
+    /// Quantises plain matrices as they load, unless the checkpoint is quantised already.
+    pub fn quantized(mut self, target: Option<Quantize>) -> Result<Self> {
+        let Some(target) = target else { return Ok(self) };
         let is_stored_so = matches!(&self.source, WeightSource::Stored(it) if it.is_quantized());
         if is_stored_so || !self.quantization.is_none() {
             tracing::warn!("the checkpoint is already quantised, so --quantize changes nothing");
         } else {
-            self.quantization = Quantization::to_bits(bits)?;
+            self.quantization = Quantization::to(target)?;
         }
         Ok(self)
     }

@@ -7,17 +7,31 @@ use rand::RngExt;
 use super::dense::{every_expert, weight};
 use super::{CheckContext, F32_TOLERANCE, Matrix, distance, values};
 use crate::tensor::dims;
-use crate::{Activation, Backend, Device, Expert, Routing, Scheme, Tensor};
+use crate::{
+    Activation, Backend, Device, Expert, Factors, Float, Format, GgmlType, Routing, Scheme, Tensor,
+};
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
-    let affine = |bits, group| Scheme::affine(bits, group).map(Some);
-    let (usual, fp4) = (affine(4, 64)?, Some(Scheme::Mxfp4));
+    let float = context.tuned.float();
+    let usual_format = |scheme: Scheme| Some(scheme.in_model_of(float));
+    let affine = |bits, group| Scheme::affine(bits, group).map(usual_format);
+    let (usual, fp4) = (affine(4, 64)?, usual_format(Scheme::Mxfp4));
+    let [fp8, fp8_blocks] = [None, Some(128)].map(|group| usual_format(Scheme::Fp8 { group }));
+    let (nvfp4, mxfp8) = (usual_format(Scheme::Nvfp4), Scheme::Fp8 { group: Some(32) });
+    let mxfp8 = Some(mxfp8.with(Factors::Exponents));
+    let awq = Some(Scheme::affine(4, 128)?.with(Factors::ZeroPoints(Float::F16)));
+    let [q4_k, q6_k, iq4] =
+        [GgmlType::Q4_K, GgmlType::Q6_K, GgmlType::IQ4_NL].map(GgmlType::format);
     let small = [
         (192, [(usual, 37), (usual, 20)]),
         (96, [(fp4, 18), (affine(8, 32)?, 1)]),
         (256, [(affine(2, 128)?, 16), (affine(3, 64)?, 5)]),
         (160, [(affine(5, 32)?, 33), (affine(6, 32)?, 8)]),
         (128, [(None, 7), (affine(8, 128)?, 24)]),
+        (288, [(fp8, 19), (fp8, 14)]),
+        (256, [(fp8_blocks, 17), (awq, 20)]),
+        (96, [(nvfp4, 21), (nvfp4, 4)]),
+        (64, [(mxfp8, 9), (affine(8, 16)?, 18)]),
     ];
     let large = [
         (4096, [(usual, 4096), (usual, 2048)]),
@@ -25,18 +39,27 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         (2880, [(fp4, 130), (affine(3, 32)?, 260)]),
         (4608, [(affine(8, 64)?, 300), (None, 131)]),
     ];
-    for (inputs, parts) in context.cases(small, large) {
+    let ggml = GgmlType::ALL.into_iter().filter_map(GgmlType::format);
+    let ggml = ggml.map(|format| (512, [(Some(format), 17), (Some(format), 4)]));
+    for (inputs, parts) in context.cases(small, large).into_iter().chain(ggml) {
         matmul(context, inputs, parts)?;
     }
-    let small = [(5, 64, [usual; 3]), (4, 96, [fp4; 3]), (3, 64, [affine(8, 32)?, usual, None])];
+    let small = [
+        (5, 64, [usual; 3]),
+        (4, 96, [fp4; 3]),
+        (3, 64, [affine(8, 32)?, usual, None]),
+        (5, 256, [awq, awq, q6_k]),
+        (4, 256, [fp8_blocks, fp8, q4_k]),
+        (3, 64, [nvfp4, iq4, mxfp8]),
+    ];
     let large = [
         (40, 192, [usual; 3]),
         (9, 200, [None; 3]),
         (4, 1088, [None, None, affine(6, 64)?]),
         (130, 32, [affine(8, 32)?; 3]),
     ];
-    for (count, width, schemes) in context.cases(small, large) {
-        experts(context, count, width, schemes)?;
+    for (count, width, formats) in context.cases(small, large) {
+        experts(context, count, width, formats)?;
     }
     Ok(())
 }
@@ -44,11 +67,11 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
 fn matmul(
     context: &mut CheckContext,
     inputs: usize,
-    parts: [(Option<Scheme>, usize); 2],
+    parts: [(Option<Format>, usize); 2],
 ) -> Result<()> {
     let (names, rows) = (parts.map(|part| name(part.0)).join(" and "), parts[0].1 + parts[1].1);
     let is_uniform = parts[0].0 == parts[1].0;
-    let parts = parts.map(|(scheme, rows)| quantized(context, scheme, rows, inputs));
+    let parts = parts.map(|(format, rows)| quantized(context, format, rows, inputs));
     let bias = (rows % 2 == 1).then(|| context.vector(rows, 1.0));
     let counts = context.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
     let xs: Vec<_> =
@@ -84,13 +107,13 @@ fn experts(
     context: &mut CheckContext,
     count: usize,
     width: usize,
-    schemes: [Option<Scheme>; 3],
+    formats: [Option<Format>; 3],
 ) -> Result<()> {
     let (hidden, routing, activation) = (128, Routing::softmax(2, true), Activation::SWIGLU);
     let expert = |_| Expert {
-        gate: Some(quantized(context, schemes[0], width, hidden)),
-        up: quantized(context, schemes[1], width, hidden),
-        down: quantized(context, schemes[2], hidden, width),
+        gate: Some(quantized(context, formats[0], width, hidden)),
+        up: quantized(context, formats[1], width, hidden),
+        down: quantized(context, formats[2], hidden, width),
         biases: (count < 5).then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
@@ -110,7 +133,7 @@ fn experts(
             .map(|(x, logits)| mixture.apply(&x.on(backend)?, &logits.on(backend)?))
             .collect()
     };
-    let case = format!("{count} experts in {}", schemes.map(name).join(", "));
+    let case = format!("{count} experts in {}", formats.map(name).join(", "));
     if context.tuned.device() == Device::Gpu {
         return context.compare_with(case, one_by_one(&context.reference)?, grouped);
     }
@@ -125,11 +148,11 @@ fn experts(
 
 fn quantized(
     context: &mut CheckContext,
-    scheme: Option<Scheme>,
+    format: Option<Format>,
     outputs: usize,
     inputs: usize,
 ) -> Tensor {
-    scheme.into_iter().fold(weight(context, outputs, inputs), Tensor::quantized)
+    format.into_iter().fold(weight(context, outputs, inputs), Tensor::quantized_as)
 }
 
 /// Makes activations whose blocks are integers that reach 127, times a power of two. The CPU
@@ -145,6 +168,6 @@ fn whole_blocks(context: &mut CheckContext, tokens: usize, width: usize) -> Matr
     Matrix { values, width }
 }
 
-fn name(scheme: Option<Scheme>) -> String {
-    scheme.map_or("plain".into(), |scheme| scheme.to_string())
+fn name(format: Option<Format>) -> String {
+    format.map_or("plain".into(), |format| format.scheme.to_string())
 }

@@ -12,7 +12,6 @@ use mlx_rs::Array;
 pub use routing::{Routing, Scoring};
 
 use crate::backend::Kernels;
-use crate::matmul::runs_of_one_format;
 use crate::{Activation, Backend, Tensor};
 
 pub trait Experts {
@@ -51,16 +50,17 @@ impl Backend {
         activation: Activation,
     ) -> Result<Box<dyn Experts>> {
         routing.ensure_fits(experts.len())?;
-        let formats = |it: &Expert| Vec::from_iter(it.matrices().map(Tensor::scheme));
+        let formats = |it: &Expert| Vec::from_iter(it.matrices().map(Tensor::format));
         ensure!(
             experts.iter().all(|expert| formats(expert) == formats(&experts[0])),
             "the experts of a layer must all be quantised alike"
         );
+        let has_orders = experts.iter().flat_map(Expert::matrices).any(|it| it.order().is_some());
         Ok(match &self.kernels {
             Kernels::Cpu(workers) => {
                 Box::new(Arc::new(cpu::ByExpert::load(experts, routing, activation, workers)?))
             }
-            Kernels::Cuda(_) if cuda::Grouped::suits(self, experts)? => {
+            Kernels::Cuda(_) if !has_orders && cuda::Grouped::suits(self, experts)? => {
                 Box::new(cuda::Grouped::load(self, experts, routing, activation)?)
             }
             _ => Box::new(portable::Stacked::load(self, experts, routing, activation)?),
@@ -75,14 +75,19 @@ struct Stack {
     bias: Option<Vec<f32>>,
 }
 
-/// The stacks for the gate and up projections, which are one if their formats agree, and the last
-/// for the down projection.
+/// The stacks for the gate and up projections, which are one if their formats and orders agree, and
+/// the last for the down projection.
 fn stacks(experts: &[Expert]) -> Vec<Stack> {
+    let are_alike = experts.iter().all(|it| it.gate.iter().all(|gate| gate.stacks_with(&it.up)));
     let mut stacks = Vec::new();
     for expert in experts {
-        let [first, second] = expert.biases.clone().map_or([None, None], |both| both.map(Some));
+        let [mut first, second] = expert.biases.clone().map_or([None, None], |both| both.map(Some));
         let (gate_up, down) = (expert.gate_and_up(), [expert.down.clone()]);
-        let runs = runs_of_one_format(&gate_up, first).chain([(&down[..], second)]);
+        let runs = gate_up.chunks(if are_alike { 2 } else { 1 }).map(|run| {
+            let outputs = run.len() * run[0].shape[0];
+            (run, first.as_mut().map(|bias| bias.drain(..outputs).collect()))
+        });
+        let runs = runs.chain([(&down[..], second)]);
         for (index, (parts, bias)) in runs.enumerate() {
             let Some(Stack { parts: all, bias: biases }) = stacks.get_mut(index) else {
                 stacks.push(Stack { parts: parts.to_vec(), bias });

@@ -3,8 +3,8 @@ use mlx_rs::{Array, ops};
 
 use super::routing::Router;
 use super::{Expert, Experts, Routing, Stack, stacks};
-use crate::matmul::{Packed, stack};
-use crate::{Activation, ActivationOp, Backend};
+use crate::matmul::{Packed, stack, upload_order};
+use crate::{Activation, ActivationOp, Backend, Tensor};
 
 /// From this many pairs of a token and an expert on, sorting them by expert pays.
 const SORT_FROM: usize = 64;
@@ -23,6 +23,8 @@ struct Projection {
     weights: Weights,
     /// `[experts, outputs]`.
     bias: Option<Array>,
+    /// `[experts, inputs]`: the order of each expert's columns, if any were sorted.
+    orders: Option<Array>,
 }
 
 enum Weights {
@@ -60,9 +62,7 @@ impl Projection {
     fn load(backend: &Backend, Stack { parts, bias }: Stack, experts: i32) -> Result<Self> {
         let by_expert = |rows: &Array| rows.reshape(&[experts, -1, rows.dim(1)]);
         let weights = match parts[0].scheme() {
-            Some(scheme) => {
-                Weights::Quantized(Packed::load(backend, &parts, scheme)?.map(by_expert)?)
-            }
+            Some(_) => Weights::Quantized(Packed::load(backend, &parts)?.map(by_expert)?),
             None => {
                 let weights = by_expert(&stack(backend, &parts)?)?.swap_axes(1, 2)?;
                 weights.eval()?;
@@ -70,10 +70,15 @@ impl Projection {
             }
         };
         let bias = bias.map(|bias| backend.vector(&bias, backend.activations())).transpose()?;
-        Ok(Self { weights, bias: bias.map(|bias| bias.reshape(&[experts, -1])).transpose()? })
+        let orders = orders(&parts, experts as usize).map(|it| upload_order(backend, &it));
+        let [bias, orders] = [bias, orders.transpose()?]
+            .map(|it| it.map(|it| it.reshape(&[experts, -1])).transpose());
+        Ok(Self { weights, bias: bias?, orders: orders? })
     }
 
     fn apply(&self, x: &Array, ids: &Array, sorted: bool) -> Result<Array> {
+        let gather = |x: Array, orders: &Array| x.take_along_axis(orders.take_axis(ids, 0)?, 1);
+        let x = self.orders.iter().try_fold(x.clone(), gather)?;
         // Avoid `expand_dims`: MLX's grouped matmul takes that axis's stride, 1, for the
         // row length.
         let x = x.reshape(&[x.dim(0), 1, -1])?;
@@ -90,6 +95,14 @@ impl Projection {
         let y = y.squeeze_axes(&[1])?;
         Ok(self.bias.iter().try_fold(y, |y, bias| y.add(bias.take_axis(ids, 0)?))?)
     }
+}
+
+/// The order of each expert's columns in turn, unless all are in the inputs' order.
+fn orders(parts: &[Tensor], experts: usize) -> Option<Vec<u32>> {
+    let unsorted = Vec::from_iter(0..parts[0].shape[1] as u32);
+    let firsts = parts.iter().step_by(parts.len() / experts);
+    let all = firsts.flat_map(|part| part.order().map_or(&unsorted[..], |order| &order[..]));
+    parts.iter().any(|part| part.order().is_some()).then(|| all.copied().collect())
 }
 
 impl Experts for Stacked {

@@ -9,12 +9,15 @@ use mlx_rs::{Array, Dtype};
 
 use super::Matrix;
 use super::floats::Panels;
-use super::integer::CodePanels;
-use crate::Tensor;
+use super::fp8::Fp8Panels;
+use super::integer;
+use super::sorted::SortedOnCpu;
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Workers, node, prefetch, with_stored,
 };
+use crate::quantized::Rows;
 use crate::tensor::dims;
+use crate::{Format, Scheme, Tensor};
 
 /// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
 const PIECE_BYTES: usize = 256 << 10;
@@ -35,17 +38,24 @@ pub trait CpuMatmul: Send + Sync {
     fn row(&self, id: usize, row: &mut [f32]);
 }
 
-/// Loads a matrix for the CPU. The parts must be all unquantised, or all in one scheme.
+/// Loads a matrix for the CPU. The parts must be all unquantised, or all in one format and order.
 pub fn product(
     parts: &[Tensor],
     bias: Option<Vec<f32>>,
     workers: &Workers,
 ) -> Result<Arc<dyn CpuMatmul>> {
-    Ok(match parts[0].scheme() {
-        Some(scheme) => Arc::new(CodePanels::load(parts, scheme, bias, workers)?),
+    let matrix: Arc<dyn CpuMatmul> = match parts[0].format() {
+        Some(format @ Format { scheme: Scheme::Fp8 { .. }, .. }) => {
+            Arc::new(Fp8Panels::load(parts, format, bias, workers)?)
+        }
+        Some(format) => integer::load(parts, format, bias, workers)?,
         None => {
             with_stored!(parts[0].float, |W| Arc::new(Panels::<W>::load(parts, bias, workers)?))
         }
+    };
+    Ok(match parts[0].order() {
+        Some(order) => Arc::new(SortedOnCpu { matrix, order: order.clone() }),
+        None => matrix,
     })
 }
 
@@ -172,6 +182,15 @@ pub fn rows_of_parts(
         let wanted = rows.start.max(start)..rows.end.min(end);
         (!wanted.is_empty()).then(|| (part, wanted.start - start..wanted.end - start))
     })
+}
+
+/// Reads the codes of one panel of the stacked parts.
+pub fn read_panel(parts: &[Tensor], index: usize) -> Result<Rows> {
+    let mut rows = Rows::default();
+    for (part, wanted) in rows_of_parts(parts, index * PANEL..(index + 1) * PANEL) {
+        part.read_codes(wanted, &mut rows)?;
+    }
+    Ok(rows)
 }
 
 /// The bias of each panel: zeros if there is none.

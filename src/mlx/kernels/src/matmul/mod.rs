@@ -2,16 +2,20 @@
 
 mod cpu;
 pub(crate) mod cuda;
+mod factors;
 mod floats;
+mod fp8;
 mod integer;
 mod packed;
 mod portable;
+mod sorted;
 
 use anyhow::{Result, bail, ensure};
 pub(crate) use cpu::{CpuMatmul, product};
 use mlx_rs::{Array, ops};
 pub(crate) use packed::Packed;
 pub(crate) use portable::stack;
+pub(crate) use sorted::upload_order;
 
 use crate::backend::Kernels;
 use crate::{Backend, Tensor};
@@ -36,9 +40,27 @@ impl Backend {
         let same_inputs =
             |part: &Tensor| part.shape.len() == 2 && part.shape[1] == parts[0].shape[1];
         ensure!(!parts.is_empty() && parts.iter().all(same_inputs), "these matrices do not stack");
-        let load = |(parts, bias)| self.uniform_matrix(parts, bias);
+        let load = |(parts, bias): (&[Tensor], _)| -> Result<Box<dyn Matrix>> {
+            let matrix = self.uniform_matrix(parts, bias)?;
+            Ok(match (&self.kernels, parts[0].order()) {
+                (Kernels::Cpu(_), _) | (_, None) => matrix,
+                (_, Some(order)) => Box::new(sorted::Sorted::new(self, matrix, order)?),
+            })
+        };
         let mut runs = runs_of_one_format(parts, bias).map(load).collect::<Result<Vec<_>>>()?;
         Ok(if runs.len() == 1 { runs.remove(0) } else { Box::new(Mixed(runs)) })
+    }
+
+    /// The memory that a matrix or a stack of them takes once it has loaded.
+    pub fn matrix_bytes(&self, tensor: &Tensor) -> usize {
+        let width = tensor.width();
+        let row_bytes = match (&self.kernels, tensor.format()) {
+            (Kernels::Cpu(_), None) => width * tensor.float.bytes(),
+            (_, None) => width * self.float().bytes(),
+            (Kernels::Cpu(_), Some(format)) => format.row_bytes(width),
+            (_, Some(format)) => Packed::row_bytes(self, format, width),
+        };
+        (tensor.element_count() / width).saturating_mul(row_bytes)
     }
 
     fn uniform_matrix(&self, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Box<dyn Matrix>> {
@@ -51,8 +73,8 @@ impl Backend {
                 let weights = cuda::Weights::load(self, parts)?;
                 Box::new(cuda::Quantized::new(self, weights, bias, buffers.scratch.clone())?)
             }
-            (Kernels::Portable, Some(scheme)) => {
-                Box::new(packed::Linear::new(self, Packed::load(self, parts, scheme)?, bias)?)
+            (Kernels::Portable, Some(_)) => {
+                Box::new(packed::Linear::new(self, Packed::load(self, parts)?, bias)?)
             }
             (Kernels::Cuda(_), None) => {
                 Box::new(cuda::Floats::new(self, portable::Dense::load(self, parts, bias)?)?)
@@ -62,13 +84,13 @@ impl Backend {
     }
 }
 
-/// Groups consecutive parts that have one format, each group with its part of the bias. A
+/// Groups consecutive parts that have one format and order, each group with its part of the bias. A
 /// checkpoint may give more bits to, say, only the value projection.
 pub(crate) fn runs_of_one_format(
     parts: &[Tensor],
     mut bias: Option<Vec<f32>>,
 ) -> impl Iterator<Item = (&[Tensor], Option<Vec<f32>>)> {
-    parts.chunk_by(|a, b| a.scheme() == b.scheme()).map(move |run| {
+    parts.chunk_by(Tensor::stacks_with).map(move |run| {
         let outputs: usize = run.iter().map(|part| part.shape[0]).sum();
         (run, bias.as_mut().map(|bias| bias.drain(..outputs).collect()))
     })

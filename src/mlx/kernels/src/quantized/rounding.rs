@@ -1,7 +1,9 @@
 //! Quantises plain weights at load.
 
-use super::{Rows, Scheme};
-use crate::cpu::{Stored, math, vectorized};
+use super::numbers::{FP8_MAX, to_fp8};
+use super::{Factors, Format, Rows, Scheme};
+use crate::Float;
+use crate::cpu::{Stored, math, vectorized, with_stored};
 
 const MAX_GROUP: usize = 128;
 
@@ -9,18 +11,49 @@ const MAX_GROUP: usize = 128;
 /// puts the codes elsewhere among the values, and the best has about a tenth less error than none.
 const INSETS: [f32; 4] = [0.0, 0.2, 0.4, 0.6];
 
-/// Appends `values` in an affine `scheme`, with factors that are exact in `W`.
-pub fn round<W: Stored>(values: &[f32], scheme: Scheme, into: &mut Rows) {
-    let (bits, top) = (scheme.bits(), ((1 << scheme.bits()) - 1) as f32);
-    let mut codes = [0.0; MAX_GROUP];
-    vectorized!(|_simd| for group in values.chunks_exact(scheme.group()) {
-        let codes = &mut codes[..group.len()];
-        let factors = best_factors::<W>(group, top, codes);
-        nearest_codes(group, factors, top, codes);
-        for eight in codes.as_chunks::<8>().0 {
-            let word = eight.iter().rev().fold(0, |word, &code| word << bits | whole(code));
-            into.packed.extend(&word.to_le_bytes()[..bits]);
-        }
+pub fn can_make(Format { scheme, factors }: Format) -> bool {
+    matches!(
+        (scheme, factors),
+        (Scheme::Affine { .. }, Factors::Pairs(_))
+            | (Scheme::Fp8 { .. }, Factors::Scales(Float::F32))
+    )
+}
+
+/// Appends rows of `width` values, in a format that [`can_make`] accepts.
+pub fn round(values: &[f32], width: usize, format: Format, into: &mut Rows) {
+    let (bits, group) = (format.scheme.bits(), format.scheme.group(width));
+    let mut codes = vec![0; values.len()];
+    let groups = values.chunks_exact(group).zip(codes.chunks_exact_mut(group));
+    match format.factors {
+        Factors::Pairs(float) => with_stored!(float, |W| round_affine::<W>(groups, bits, into)),
+        _ => round_to_fp8(groups, into),
+    }
+    into.push_codes(&codes, bits);
+}
+
+/// A NaN among the values reaches the scale.
+fn round_to_fp8<'a>(groups: impl Iterator<Item = (&'a [f32], &'a mut [u8])>, into: &mut Rows) {
+    vectorized!(|_simd| for (values, codes) in groups {
+        let peak = values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()));
+        let scale = f32::from_bits(peak) / FP8_MAX;
+        let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
+        codes.iter_mut().zip(values).for_each(|(code, value)| *code = to_fp8(value * inverse));
+        into.scales.push(scale);
+    });
+}
+
+/// The factors are exact in `W`.
+fn round_affine<'a, W: Stored>(
+    groups: impl Iterator<Item = (&'a [f32], &'a mut [u8])>,
+    bits: usize,
+    into: &mut Rows,
+) {
+    let (top, mut room) = (((1 << bits) - 1) as f32, [0.0; MAX_GROUP]);
+    vectorized!(|_simd| for (values, codes) in groups {
+        let room = &mut room[..values.len()];
+        let factors = best_factors::<W>(values, top, room);
+        nearest_codes(values, factors, top, room);
+        codes.iter_mut().zip(room).for_each(|(code, nearest)| *code = whole(*nearest));
         into.scales.push(factors[0]);
         into.biases.push(factors[1]);
     });
@@ -74,8 +107,8 @@ impl Candidate {
 
 /// The same as a cast for 0 to 255, without the cast's checks.
 #[inline(always)]
-fn whole(code: f32) -> u64 {
-    u64::from((code + (1 << 23) as f32).to_bits() as u8)
+fn whole(code: f32) -> u8 {
+    (code + (1 << 23) as f32).to_bits() as u8
 }
 
 #[inline(always)]
@@ -98,7 +131,6 @@ fn fit(values: &[f32], codes: &[f32]) -> Option<[f32; 2]> {
 
 #[cfg(test)]
 mod tests {
-    use half::bf16;
     use rand::rngs::SmallRng;
     use rand::{RngExt, SeedableRng};
 
@@ -106,7 +138,7 @@ mod tests {
 
     fn through_codes(values: &[f32], scheme: Scheme) -> Vec<f32> {
         let mut rows = Rows::default();
-        round::<bf16>(values, scheme, &mut rows);
+        round(values, values.len(), scheme.in_model_of(Float::Bf16), &mut rows);
         rows.values(scheme)
     }
 
@@ -120,6 +152,16 @@ mod tests {
             let step = 2.0 / ((1 << bits) - 1) as f32;
             assert!(squares / 4096.0 < 0.9 * step * step / 12.0, "{bits} bits: {squares}");
         }
+    }
+
+    #[test]
+    fn fp8_keeps_three_bits_of_each_value_and_a_row_of_zeros() {
+        let (mut rng, scheme) = (SmallRng::seed_from_u64(2), Scheme::Fp8 { group: None });
+        let values: Vec<f32> = (0..100).map(|_| rng.random_range(-0.03..0.03)).collect();
+        for (value, rounded) in values.iter().zip(through_codes(&values, scheme)) {
+            assert!((value - rounded).abs() <= value.abs() / 16.0, "{value} became {rounded}");
+        }
+        assert_eq!(through_codes(&[0.0; 5], scheme), [0.0; 5]);
     }
 
     #[test]

@@ -46,7 +46,11 @@ impl EmbeddingAndHead {
             embedding_scale: Scale::NONE,
             logit_scale: Scale::NONE,
             logit_cap: None,
-            embedding: weights.matrix(&[weights.projection(embedding, shape, false)?])?,
+            embedding: if tied {
+                weights.matrix(&output)?
+            } else {
+                weights.embedding(embedding, shape)?
+            },
             head: (!tied).then(|| weights.matrix(&output)).transpose()?,
             head_updates: weights.updates(&output)?,
         })

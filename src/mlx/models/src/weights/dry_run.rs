@@ -26,13 +26,9 @@ impl Weights<'_> {
     ) -> bool {
         let Some(mut stats) = self.dry_run.map(RefCell::borrow_mut) else { return false };
         for tensor in tensors {
-            let (count, float) = (tensor.element_count(), self.source.float());
-            let (format, bytes) = match tensor.scheme() {
-                Some(scheme) => (scheme.to_string(), scheme.bytes(count, float)),
-                None => (format!("{float:?}"), count.saturating_mul(float.bytes())),
-            };
+            let format = tensor.scheme().map_or(format!("{:?}", tensor.float), |it| it.to_string());
             let total = stats.bytes.entry(format).or_default();
-            *total = total.saturating_add(bytes);
+            *total = total.saturating_add(self.backend.matrix_bytes(tensor));
         }
         stats.widths.insert(width);
         true

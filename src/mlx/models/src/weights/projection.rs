@@ -50,6 +50,13 @@ impl Weights<'_> {
         Ok(Projection { weight, bias, lora_target: Some(lora_target) })
     }
 
+    /// Loads an embedding that is not also the head.
+    pub fn embedding(&self, name: &str, shape: [usize; 2]) -> Result<Box<dyn Matrix>> {
+        let weight = self.at(name).tensor("weight", &shape)?;
+        let weight = self.quantization.of_embedding(&format!("{}{name}", self.prefix), weight);
+        self.matrix(&[Projection { weight, bias: None, lora_target: None }])
+    }
+
     pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
         self.fuse(&[self.projection(name, shape, biased)?])
     }

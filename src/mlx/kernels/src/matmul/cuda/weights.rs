@@ -21,7 +21,7 @@ impl Weights {
         let Some(scheme) = parts[0].scheme() else {
             return Ok(Self::plain(stack(backend, parts)?));
         };
-        let Packed { codes, scales, biases, .. } = Packed::load(backend, parts, scheme)?;
+        let Packed { codes, scales, biases, .. } = Packed::load(backend, parts)?;
         // Without this, MLX would reuse the managed memory that loading has freed.
         backend.release_cache()?;
         let factors = ops::stack(&Vec::from_iter([scales].into_iter().chain(biases)), 2)?;
@@ -50,7 +50,7 @@ impl Weights {
     pub fn constants(&self) -> Vec<String> {
         vec![
             format!("BITS = {}", self.bits()),
-            format!("GROUP = {}", self.scheme.map_or(32, Scheme::group)),
+            format!("GROUP = {}", self.scheme.map_or(32, |it| it.group(self.inputs))),
             format!("IS_FP4 = {}", self.scheme == Some(Scheme::Mxfp4)),
         ]
     }

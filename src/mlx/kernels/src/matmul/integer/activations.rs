@@ -2,7 +2,6 @@
 //! codes do not depend on the rest of the batch, and an outlier coarsens only its own block.
 
 use super::format::BLOCK;
-use crate::Scheme;
 use crate::cpu::{Disjoint, Workers, from_fn, vectorized, widest};
 
 /// Adding this rounds to a whole number and leaves it in the low bits.
@@ -17,7 +16,7 @@ pub const TILE_ROWS: usize = 4;
 /// Quantised activations. A tile's tokens lie together in each block, so that a matmul reads them
 /// through one pointer.
 pub struct Activations {
-    /// `[tile][block][token][word]`. Codes have 8 bits, or 16 for 8-bit weights, and then with each
+    /// `[tile][block][token][word]`. Codes have 8 bits, or 16 if they are wide, and then with each
     /// four in the order 0, 2, 1, 3.
     codes: Vec<u32>,
     scales: Vec<[f32; TILE_ROWS]>,
@@ -35,18 +34,12 @@ pub struct Tile<'a> {
     pub sums: &'a [[f32; TILE_ROWS]],
 }
 
-/// The number of words in a block's codes. A product of two full bytes leaves no room for
-/// a sum in 16 bits, so 8-bit weights need 16-bit arithmetic anyway, and get the finer
-/// activations for nothing.
-pub const fn words(weight_bits: usize) -> usize {
-    if weight_bits == 8 { BLOCK / 2 } else { BLOCK / 4 }
-}
-
 impl Activations {
-    pub fn new(x: &[f32], inputs: usize, scheme: Scheme, workers: &Workers) -> Self {
-        let (words, to_group) = (words(scheme.bits()), (scheme.group() / BLOCK).ilog2());
+    /// `group` is that of the weights, and `words` is the size of a block's codes.
+    pub fn new(x: &[f32], inputs: usize, group: usize, words: usize, workers: &Workers) -> Self {
+        let to_group = group.ilog2();
         let (tiles, blocks) = (x.len().div_ceil(TILE_ROWS * inputs), inputs / BLOCK);
-        let lengths = [blocks * TILE_ROWS * words, blocks, blocks >> to_group];
+        let lengths = [blocks * TILE_ROWS * words, blocks, inputs / group];
         let mut codes = vec![0; tiles * lengths[0]];
         let [mut scales, mut sums] = [1, 2].map(|it| vec![[0.0; TILE_ROWS]; tiles * lengths[it]]);
         let shared =
@@ -59,11 +52,17 @@ impl Activations {
             let rows = x[tile * TILE_ROWS * inputs..].chunks(inputs).take(TILE_ROWS);
             widest!(|_simd| for (row, values) in rows.enumerate() {
                 for (block, values) in values.as_chunks().0.iter().enumerate() {
-                    let (scale, whole) = round(values, top(scheme));
+                    let (scale, whole) = round(values, top(words));
                     pack(whole, &mut codes[(block * TILE_ROWS + row) * words..][..words]);
                     scales[block][row] = scale;
-                    let sum = whole.into_iter().fold(0, i32::wrapping_add);
-                    sums[block >> to_group][row] += scale * sum as f32;
+                    let sum =
+                        |whole: &[i32]| whole.iter().copied().fold(0, i32::wrapping_add) as f32;
+                    if group < BLOCK {
+                        sums[2 * block][row] = scale * sum(&whole[..BLOCK / 2]);
+                        sums[2 * block + 1][row] = scale * sum(&whole[BLOCK / 2..]);
+                    } else {
+                        sums[(block * BLOCK) >> to_group][row] += scale * sum(&whole);
+                    }
                 }
             });
         });
@@ -82,10 +81,10 @@ impl Activations {
 }
 
 /// What [`Activations`] would lose of each value.
-pub fn remainders(x: &[f32], scheme: Scheme) -> Vec<f32> {
+pub fn remainders(x: &[f32], words: usize) -> Vec<f32> {
     let mut lost = x.to_vec();
     vectorized!(|_simd| for values in lost.as_chunks_mut().0 {
-        let (scale, whole) = round(values, top(scheme));
+        let (scale, whole) = round(values, top(words));
         values.iter_mut().zip(whole).for_each(|(value, code)| *value -= scale * code as f32);
     });
     lost
@@ -93,8 +92,8 @@ pub fn remainders(x: &[f32], scheme: Scheme) -> Vec<f32> {
 
 /// The largest code.
 #[inline(always)]
-fn top(scheme: Scheme) -> f32 {
-    if scheme.bits() == 8 { i16::MAX.into() } else { i8::MAX.into() }
+fn top(words: usize) -> f32 {
+    if words == BLOCK / 2 { i16::MAX.into() } else { i8::MAX.into() }
 }
 
 /// A scale, and the whole numbers that it multiplies.

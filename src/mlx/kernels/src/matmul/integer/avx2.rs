@@ -2,26 +2,28 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use bytemuck::cast;
 
 use super::dots::{Dots, each_step};
-use super::format::{FP4_LEVELS, Plane, STEPS, Vector};
+use super::format::{Coding, Plane, Vector};
 use crate::cpu::{PANEL, from_fn};
 
 impl Dots for pulp::x86::V3 {
     #[inline(always)]
-    fn dots<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    fn dots<C: Coding, const ROWS: usize>(
         self,
         block: &[Vector],
         tokens: [&[u32]; ROWS],
+        steps: Range<usize>,
     ) -> [[i32; PANEL]; ROWS] {
         // SAFETY: `self` shows that the processor has AVX2.
         let sums = unsafe {
-            if BITS == 8 {
-                in_halves(block, tokens)
+            if C::IS_WIDE {
+                in_halves::<C, ROWS>(block, tokens, steps)
             } else {
-                in_bytes::<BITS, FP4, ROWS>(block, tokens)
+                in_bytes::<C, ROWS>(block, tokens, steps)
             }
         };
         from_fn(|row| cast(sums[row]))
@@ -30,19 +32,18 @@ impl Dots for pulp::x86::V3 {
 
 /// Sums stay in 16 bits for as many steps as cannot overflow them.
 #[inline(always)]
-unsafe fn in_bytes<const BITS: usize, const FP4: bool, const ROWS: usize>(
+unsafe fn in_bytes<C: Coding, const ROWS: usize>(
     block: &[Vector],
     tokens: [&[u32]; ROWS],
+    steps: Range<usize>,
 ) -> [[__m256i; 2]; ROWS] {
-    let top = if FP4 { 24 } else { (1 << BITS) - 1 };
-    let run = STEPS.min(1 << (i16::MAX as usize / (2 * 127 * top)).max(1).ilog2());
+    let run = steps.len().min(1 << (i16::MAX as usize / (2 * 127 * C::TOP)).max(1).ilog2());
     // SAFETY: the caller vouches for AVX2.
     unsafe {
         let zeros = [[_mm256_setzero_si256(); 2]; ROWS];
         let (mut narrow, mut wide) = (zeros, zeros);
-        each_step!(|step| {
-            let columns =
-                [unpack::<BITS, FP4>(block, 0, step), unpack::<BITS, FP4>(block, 1, step)];
+        each_step!(steps, |step| {
+            let columns = [unpack::<C>(block, 0, step), unpack::<C>(block, 1, step)];
             for row in 0..ROWS {
                 let x = _mm256_set1_epi32(tokens[row][step] as i32);
                 for half in 0..2 {
@@ -63,15 +64,16 @@ unsafe fn in_bytes<const BITS: usize, const FP4: bool, const ROWS: usize>(
 }
 
 #[inline(always)]
-unsafe fn in_halves<const ROWS: usize>(
+unsafe fn in_halves<C: Coding, const ROWS: usize>(
     block: &[Vector],
     tokens: [&[u32]; ROWS],
+    steps: Range<usize>,
 ) -> [[__m256i; 2]; ROWS] {
     // SAFETY: the caller vouches for AVX2.
     unsafe {
         let mut sums = [[_mm256_setzero_si256(); 2]; ROWS];
-        each_step!(|step| {
-            let [left, right]: [__m256i; 2] = cast(block[step]);
+        each_step!(steps, |step| {
+            let [left, right] = [unpack::<C>(block, 0, step), unpack::<C>(block, 1, step)];
             for odd in 0..2 {
                 let low_bytes = _mm256_set1_epi16(0xff);
                 let columns = match odd {
@@ -82,7 +84,7 @@ unsafe fn in_halves<const ROWS: usize>(
                     let x = _mm256_set1_epi32(tokens[row][2 * step + odd] as i32);
                     for half in 0..2 {
                         let mut sum = _mm256_madd_epi16(columns[half], x);
-                        if step + odd > 0 {
+                        if step + odd > steps.start {
                             sum = _mm256_add_epi32(sums[row][half], sum);
                         }
                         sums[row][half] = in_order(sum);
@@ -95,15 +97,11 @@ unsafe fn in_halves<const ROWS: usize>(
 }
 
 #[inline(always)]
-unsafe fn unpack<const BITS: usize, const FP4: bool>(
-    block: &[Vector],
-    half: usize,
-    step: usize,
-) -> __m256i {
+unsafe fn unpack<C: Coding>(block: &[Vector], half: usize, step: usize) -> __m256i {
     // SAFETY: the caller vouches for AVX2.
     unsafe {
         let mut codes = _mm256_setzero_si256();
-        for plane in Plane::both(BITS) {
+        for plane in Plane::both(C::BITS) {
             if plane.width > 0 {
                 let (vector, shift) = plane.place(step);
                 let halves: [__m256i; 2] = cast(block[vector]);
@@ -113,7 +111,10 @@ unsafe fn unpack<const BITS: usize, const FP4: bool>(
                 codes = _mm256_or_si256(codes, raised);
             }
         }
-        if FP4 { _mm256_shuffle_epi8(cast([FP4_LEVELS; 2]), codes) } else { codes }
+        match C::TABLE {
+            Some(table) => _mm256_shuffle_epi8(cast([table; 2]), codes),
+            None => codes,
+        }
     }
 }
 

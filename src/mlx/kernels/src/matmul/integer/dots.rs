@@ -1,23 +1,26 @@
 //! The inner loop: exact dot products of a block of codes with a few tokens.
 
 use std::array::from_fn;
+use std::ops::Range;
 
-use super::format::{STEPS, Vector, levels};
+use super::format::{Coding, Vector, levels};
 use crate::cpu::PANEL;
 
 pub trait Dots: Copy {
-    /// `block` has `BITS` vectors, and each of `tokens` the words of one block.
+    /// Sums over `steps`, which are all of a block or half. Each of `tokens` has the words of one
+    /// block.
     #[inline(never)]
-    fn dots<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    fn dots<C: Coding, const ROWS: usize>(
         self,
         block: &[Vector],
         tokens: [&[u32]; ROWS],
+        steps: Range<usize>,
     ) -> [[i32; PANEL]; ROWS] {
         let mut sums = [[0; PANEL]; ROWS];
-        for step in 0..STEPS {
-            let columns: [_; PANEL] = from_fn(|output| levels(block, output, step, FP4));
+        for step in steps {
+            let columns: [_; PANEL] = from_fn(|output| levels::<C>(block, output, step));
             for (sums, words) in sums.iter_mut().zip(tokens) {
-                let x = if BITS == 8 {
+                let x = if C::IS_WIDE {
                     let [a, c, b, d]: [i16; 4] =
                         bytemuck::cast([words[2 * step], words[2 * step + 1]]);
                     [a, b, c, d]
@@ -38,14 +41,14 @@ impl Dots for pulp::Scalar {}
 #[cfg(target_arch = "aarch64")]
 impl Dots for pulp::aarch64::Neon {}
 
-/// Repeats `body` with `step` as each constant under [`STEPS`]. A loop would not be unrolled.
+/// Repeats `body` with `step` as each constant in `steps`. A loop would not be unrolled.
 #[cfg(target_arch = "x86_64")]
 macro_rules! each_step {
-    (|$step:ident| $body:block) => {
-        each_step!($step $body 0 1 2 3 4 5 6 7)
+    ($steps:ident, |$step:ident| $body:block) => {
+        each_step!($steps $step $body 0 1 2 3 4 5 6 7)
     };
-    ($step:ident $body:block $($each:literal)*) => {
-        $({ let $step: usize = $each; $body })*
+    ($steps:ident $step:ident $body:block $($each:literal)*) => {
+        $({ let $step: usize = $each; if $steps.contains(&$step) $body })*
     };
 }
 #[cfg(target_arch = "x86_64")]
@@ -56,24 +59,30 @@ mod tests {
     use rand::rngs::SmallRng;
     use rand::{RngExt, SeedableRng};
 
-    use super::super::activations::words;
+    use super::super::format::{Fp4, Iq4, STEPS, Whole};
     use super::*;
     use crate::cpu::vectorized;
 
-    fn agree<const BITS: usize, const FP4: bool>() {
-        let mut rng = SmallRng::seed_from_u64(BITS as u64);
+    /// `top` is a word of the codes that have the highest level.
+    fn agree<C: Coding>(top: u32) {
+        let mut rng = SmallRng::seed_from_u64(C::BITS as u64);
         // Start with the largest sums of each sign, which must not saturate.
         let (highest, lowest) =
-            if BITS == 8 { (0x7fff_7fff, 0x8001_8001) } else { (0x7f7f_7f7f, 0x8181_8181) };
-        let mut block = vec![[if FP4 { 0x7777_7777 } else { u32::MAX }; PANEL]; BITS];
-        let mut tokens = [highest, lowest].map(|word| vec![word; words(BITS)]);
+            if C::IS_WIDE { (0x7fff_7fff, 0x8001_8001) } else { (0x7f7f_7f7f, 0x8181_8181) };
+        let mut block = vec![[top; PANEL]; C::BITS];
+        let mut tokens = [highest, lowest].map(|word| vec![word; C::WORDS]);
         for _ in 0..50 {
-            let x = [&tokens[0][..], &tokens[1]];
-            let fallback = pulp::Scalar.dots::<BITS, FP4, 2>(&block, x);
-            assert_eq!(vectorized!(|simd| simd.dots::<BITS, FP4, 2>(&block, x)), fallback);
-            #[cfg(target_arch = "x86_64")]
-            if let Some(vnni) = super::super::vnni::Vnni::try_new() {
-                assert_eq!(vnni.run(|| vnni.dots::<BITS, FP4, 2>(&block, x)), fallback);
+            for steps in [0..STEPS, 0..STEPS / 2, STEPS / 2..STEPS] {
+                let x = [&tokens[0][..], &tokens[1]];
+                let fallback = pulp::Scalar.dots::<C, 2>(&block, x, steps.clone());
+                assert_eq!(
+                    vectorized!(|simd| simd.dots::<C, 2>(&block, x, steps.clone())),
+                    fallback
+                );
+                #[cfg(target_arch = "x86_64")]
+                if let Some(vnni) = super::super::vnni::Vnni::try_new() {
+                    assert_eq!(vnni.run(|| vnni.dots::<C, 2>(&block, x, steps)), fallback);
+                }
             }
             block.fill_with(|| rng.random());
             // Make every byte odd, so that none is -128.
@@ -85,12 +94,13 @@ mod tests {
 
     #[test]
     fn vectors_and_the_fallback_give_the_same_sums() {
-        agree::<2, false>();
-        agree::<3, false>();
-        agree::<4, false>();
-        agree::<4, true>();
-        agree::<5, false>();
-        agree::<6, false>();
-        agree::<8, false>();
+        agree::<Whole<2>>(u32::MAX);
+        agree::<Whole<3>>(u32::MAX);
+        agree::<Whole<4>>(u32::MAX);
+        agree::<Whole<5>>(u32::MAX);
+        agree::<Whole<6>>(u32::MAX);
+        agree::<Whole<8>>(u32::MAX);
+        agree::<Fp4>(0x7777_7777);
+        agree::<Iq4>(u32::MAX);
     }
 }

@@ -13,9 +13,48 @@ pub const STEPS: usize = BLOCK / 4;
 
 pub type Vector = [u32; PANEL];
 
-/// mxfp4's values, doubled and raised by [`FP4_OFFSET`] to be whole and not negative.
-pub const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-pub const FP4_OFFSET: f32 = 12.0;
+/// What a kernel is compiled for: how codes are packed, and the levels that they stand for. Levels
+/// are whole and not negative.
+pub trait Coding {
+    const BITS: usize;
+    /// The level of each code. Without a table, a code is its own level.
+    const TABLE: Option<[u8; 16]> = None;
+    /// The highest level.
+    const TOP: usize = (1 << Self::BITS) - 1;
+    /// With a scale of one, a weight is its level times the first, less the second.
+    const STEP_AND_OFFSET: [f32; 2] = [1.0, (1 << (Self::BITS - 1)) as f32];
+    /// A product of two full bytes leaves no room for a sum in 16 bits, so such levels need 16-bit
+    /// arithmetic anyway, and get 16-bit activations for nothing.
+    const IS_WIDE: bool = Self::TOP > 127;
+    /// The words of a block of activations.
+    const WORDS: usize = if Self::IS_WIDE { BLOCK / 2 } else { BLOCK / 4 };
+}
+
+pub struct Whole<const BITS: usize>;
+
+impl<const BITS: usize> Coding for Whole<BITS> {
+    const BITS: usize = BITS;
+}
+
+pub struct Fp4;
+
+impl Coding for Fp4 {
+    const BITS: usize = 4;
+    const TABLE: Option<[u8; 16]> =
+        Some([12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0]);
+    const TOP: usize = 24;
+    const STEP_AND_OFFSET: [f32; 2] = [0.5, 6.0];
+}
+
+pub struct Iq4;
+
+impl Coding for Iq4 {
+    const BITS: usize = 4;
+    const TABLE: Option<[u8; 16]> =
+        Some([0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240]);
+    const TOP: usize = 240;
+    const STEP_AND_OFFSET: [f32; 2] = [1.0, 127.0];
+}
 
 /// The bits of a code that are in one plane.
 #[derive(Clone, Copy)]
@@ -59,11 +98,11 @@ pub fn pack(block: &mut [Vector], output: usize, codes: &[u8; BLOCK]) {
 
 /// Four codes of one output, as the whole numbers that the scale multiplies.
 #[inline(always)]
-pub fn levels(block: &[Vector], output: usize, step: usize, is_fp4: bool) -> [u8; 4] {
+pub fn levels<C: Coding>(block: &[Vector], output: usize, step: usize) -> [u8; 4] {
     let mut four = 0;
-    for plane in Plane::both(block.len()).into_iter().filter(|plane| plane.width > 0) {
+    for plane in Plane::both(C::BITS).into_iter().filter(|plane| plane.width > 0) {
         let (vector, shift) = plane.place(step);
         four |= (block[vector][output] >> shift & plane.mask()) << plane.after;
     }
-    four.to_le_bytes().map(|code| if is_fp4 { FP4_LEVELS[usize::from(code & 15)] } else { code })
+    four.to_le_bytes().map(|code| C::TABLE.map_or(code, |table| table[usize::from(code & 15)]))
 }

@@ -2,11 +2,12 @@
 //! instruction.
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use bytemuck::cast;
 
 use super::dots::{Dots, each_step};
-use super::format::{FP4_LEVELS, Plane, Vector};
+use super::format::{Coding, Plane, Vector};
 use crate::cpu::{PANEL, WideVectors, from_fn, wide_vectors};
 
 /// A token that proves that the processor has these instructions.
@@ -34,11 +35,11 @@ impl Vnni {
     }
 
     #[inline(always)]
-    fn unpack<const BITS: usize, const FP4: bool>(self, block: &[Vector], step: usize) -> __m512i {
+    fn unpack<C: Coding>(self, block: &[Vector], step: usize) -> __m512i {
         // SAFETY: `self` shows that the processor has AVX-512.
         unsafe {
             let mut codes = _mm512_setzero_si512();
-            for plane in Plane::both(BITS) {
+            for plane in Plane::both(C::BITS) {
                 if plane.width > 0 {
                     let (vector, shift) = plane.place(step);
                     let moved =
@@ -48,30 +49,34 @@ impl Vnni {
                     codes = _mm512_or_si512(codes, raised);
                 }
             }
-            if FP4 { _mm512_shuffle_epi8(cast([FP4_LEVELS; 4]), codes) } else { codes }
+            match C::TABLE {
+                Some(table) => _mm512_shuffle_epi8(cast([table; 4]), codes),
+                None => codes,
+            }
         }
     }
 }
 
 impl Dots for Vnni {
     #[inline(always)]
-    fn dots<const BITS: usize, const FP4: bool, const ROWS: usize>(
+    fn dots<C: Coding, const ROWS: usize>(
         self,
         block: &[Vector],
         tokens: [&[u32]; ROWS],
+        steps: Range<usize>,
     ) -> [[i32; PANEL]; ROWS] {
         // SAFETY: `self` shows that the processor has AVX-512 with VNNI.
         unsafe {
             // 16-bit products take two instructions a step, and each has its own chain of sums.
             let mut sums = [[_mm512_setzero_si512(); 2]; ROWS];
-            each_step!(|step| {
-                let codes = self.unpack::<BITS, FP4>(block, step);
+            each_step!(steps, |step| {
+                let codes = self.unpack::<C>(block, step);
                 let halves = [
                     _mm512_and_si512(codes, _mm512_set1_epi16(0xff)),
                     _mm512_srli_epi16::<8>(codes),
                 ];
                 for row in 0..ROWS {
-                    if BITS == 8 {
+                    if C::IS_WIDE {
                         for odd in 0..2 {
                             let x = _mm512_set1_epi32(tokens[row][2 * step + odd] as i32);
                             sums[row][odd] = _mm512_dpwssd_epi32(sums[row][odd], halves[odd], x);

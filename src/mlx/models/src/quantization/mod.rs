@@ -16,20 +16,37 @@ const GROUPS: [usize; 2] = [64, 32];
 /// Routers are tiny, and an error in one changes which experts run.
 const ROUTERS: [&str; 5] = ["gate", "router", "router.layer", "router.proj", "shared_expert_gate"];
 
+/// What plain weights can be quantised to as they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantize {
+    Q8,
+    Q4,
+    Fp8,
+}
+
 #[derive(Default)]
 pub struct Quantization {
     /// The schemes for a projection, in order of preference.
     default: Vec<Scheme>,
     experts: Vec<Scheme>,
+    /// Whether an embedding stays in floats, unless it is also the head.
+    spares_embedding: bool,
     /// The modules to which the config gives another scheme, or none.
     exceptions: HashMap<String, Option<Scheme>>,
 }
 
 impl Quantization {
-    pub fn to_bits(bits: usize) -> Result<Self> {
-        let default: Vec<_> =
-            GROUPS.into_iter().map(|group| Scheme::affine(bits, group)).collect::<Result<_>>()?;
-        Ok(Self { experts: default.clone(), default, ..Self::default() })
+    pub fn to(target: Quantize) -> Result<Self> {
+        let affine = |bits| {
+            GROUPS.into_iter().map(|group| Scheme::affine(bits, group)).collect::<Result<_>>()
+        };
+        let default: Vec<_> = match target {
+            Quantize::Q8 => affine(8)?,
+            Quantize::Q4 => affine(4)?,
+            Quantize::Fp8 => vec![Scheme::Fp8 { group: None }],
+        };
+        let spares_embedding = target == Quantize::Fp8;
+        Ok(Self { experts: default.clone(), default, spares_embedding, ..Self::default() })
     }
 
     /// Returns the quantisation that the config declares, and its key. Refuses other tools'
@@ -65,7 +82,7 @@ impl Quantization {
             };
             exceptions.insert(module.clone(), own);
         }
-        Ok(Self { experts: default.clone(), default, exceptions })
+        Ok(Self { experts: default.clone(), default, exceptions, spares_embedding: false })
     }
 
     pub fn is_none(&self) -> bool {
@@ -82,6 +99,11 @@ impl Quantization {
             None if is_in_tower(module) => weight,
             None => first_that_fits(&self.default, weight),
         }
+    }
+
+    /// For an embedding that is not also the head.
+    pub fn of_embedding(&self, module: &str, weight: Tensor) -> Tensor {
+        if self.spares_embedding { weight } else { self.of_projection(module, weight) }
     }
 
     pub fn of_expert(&self, weight: Tensor) -> Tensor {
@@ -118,7 +140,7 @@ mod tests {
         let is_quantized = |module| {
             let origin = Origin::Random { seed: 0, mean: 0.0, spread: 1.0 };
             let weight = Tensor { shape: vec![64, 64], float: Float::F32, origin };
-            Quantization::to_bits(4).unwrap().of_projection(module, weight).scheme().is_some()
+            Quantization::to(Quantize::Q4).unwrap().of_projection(module, weight).scheme().is_some()
         };
         assert!(is_quantized("model.text_model.layers.0.mlp.gate_proj"));
         for module in [

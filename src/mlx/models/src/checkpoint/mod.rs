@@ -5,7 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use slabserve_files::{Dtype, Shards, StoredTensor, read_headers};
-use slabserve_kernels::{Bytes, Codes, Float, Origin, Scheme, Tensor};
+use slabserve_kernels::{
+    Bytes, Codes, Factors, Float, Grid, Integers, Number, Offsets, Origin, Packing, Quantized,
+    Scheme, Tables, Tensor,
+};
 
 pub struct Checkpoint {
     tensors: HashMap<String, StoredTensor>,
@@ -118,32 +121,45 @@ impl Checkpoint {
         let rows_of = |last: usize| [&shape[..shape.len() - 1], &[last]].concat();
         let packed = self.bytes(&weight, &rows_of(width * bits / 32), Dtype::U32)?;
         let groups = rows_of(width / group);
-        if scheme == Scheme::Mxfp4 {
-            let codes =
-                Codes::Mxfp4 { packed, exponents: self.bytes(&scales, &groups, Dtype::U8)? };
-            return Ok(Tensor::from_codes(shape, self.float, scheme, codes));
-        }
-        let (scales, biases) = (self.plain(&scales, &groups)?, self.plain(&biases, &groups)?);
-        Ok(Tensor::from_codes(
-            shape,
-            scales.float,
-            scheme,
-            Codes::Affine { packed, scales, biases },
-        ))
+        let matrix = [shape[..shape.len() - 1].iter().product(), width];
+        let grid = |name: &str, dtype| -> Result<_> {
+            let number = float_of(dtype).map_or(Number::E8m0, Number::Float);
+            Ok(Grid::new(self.bytes(name, &groups, dtype)?, number, matrix, [1, group]))
+        };
+        let (format, offsets) = match scheme {
+            Scheme::Mxfp4 => (scheme.with(Factors::Exponents), Offsets::None),
+            _ => (
+                scheme.in_model_of(self.plain(&scales, &groups)?.float),
+                Offsets::Biases(grid(&biases, factors.dtype)?),
+            ),
+        };
+        let (codes, scales) =
+            (Integers::new(packed, matrix, Packing::Rows), grid(&scales, factors.dtype)?);
+        let codes =
+            Codes::Tables(Box::new(Tables { codes, scales, global_scales: Vec::new(), offsets }));
+        Tensor::from_codes(shape, self.float, Quantized { format, codes, order: None })
     }
 
     /// Finds an mxfp4 weight as OpenAI stores it, which differs from MLX's way only in names and
     /// shapes.
     fn in_blocks(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (scheme, mut groups) = (Scheme::Mxfp4, shape.to_vec());
-        let width = groups.last_mut().filter(|width| width.is_multiple_of(scheme.group()));
+        let width = groups.last_mut().filter(|width| width.is_multiple_of(32));
         *width.with_context(|| {
             format!("{name}_blocks cannot hold the {shape:?} that config.json implies")
-        })? /= scheme.group();
-        let blocks = [&groups[..], &[scheme.group() / 2]].concat();
+        })? /= 32;
+        let blocks = [&groups[..], &[16]].concat();
         let packed = self.bytes(&format!("{name}_blocks"), &blocks, Dtype::U8)?;
         let exponents = self.bytes(&format!("{name}_scales"), &groups, Dtype::U8)?;
-        Ok(Tensor::from_codes(shape, self.float, scheme, Codes::Mxfp4 { packed, exponents }))
+        let matrix = [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]];
+        let codes = Codes::Tables(Box::new(Tables {
+            codes: Integers::new(packed, matrix, Packing::Rows),
+            scales: Grid::new(exponents, Number::E8m0, matrix, [1, 32]),
+            global_scales: Vec::new(),
+            offsets: Offsets::None,
+        }));
+        let format = scheme.with(Factors::Exponents);
+        Tensor::from_codes(shape, self.float, Quantized { format, codes, order: None })
     }
 
     fn plain(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
