@@ -75,7 +75,7 @@ async fn the_tensors_and_the_true_width_decide_each_modules_scheme() {
     let wrong_width = mixed(json!({"hidden_size": 160, "head_dim": 32}));
     assert_refused(wrong_width, "", &["q_proj.weight", "[128, 160]"]).await;
     assert_refused(mixed(json!({"quantization": {"bits": 7}})), "", &["bits", "7"]).await;
-    assert_refused(mixed(json!({"quantization": {"mode": "nvfp4"}})), "", &["nvfp4"]).await;
+    assert_refused(mixed(json!({"quantization": {"mode": "ternary"}})), "", &["ternary"]).await;
     for lost in ["lm_head.scales", "lm_head.biases"] {
         let model = with_stored(Folder::tiny("mixed"), |all| all.retain(|(name, _)| name != lost));
         assert_refused(model, "", &[lost]).await;
@@ -152,10 +152,12 @@ async fn the_estimate_counts_quantised_bytes() {
         "tie_word_embeddings": false, "dtype": "bfloat16",
     });
     let declared = json!({"bits": 4, "group_size": 64, "lm_head": false});
-    // 8.03 billion parameters at 4.5 or 8.5 bits, of which the head has 0.53 billion.
+    // 8.03 billion parameters at 4.5 or 8.5 bits, of which the head has 0.53 billion. `q4` gives
+    // the head 6.5 bits, and `fp8` leaves the embedding as it is.
     for (flags, quantization, expected) in [
-        ("--quantize q4", json!(null), "4308 MiB  4-bit\n"),
+        ("--quantize q4", json!(null), "4433 MiB  4-bit and 6-bit\n"),
         ("--quantize q8", json!(null), "8137 MiB  8-bit\n"),
+        ("--quantize fp8", json!(null), "8165 MiB  fp8 and Bf16\n"),
         ("", declared, "5028 MiB  4-bit and Bf16\n"),
     ] {
         let model = Folder::tiny("llama").with_config(shape.clone()).without(WEIGHTS);
@@ -166,7 +168,7 @@ async fn the_estimate_counts_quantised_bytes() {
 }
 
 /// Edits the list of tensors, whatever their types.
-fn with_stored(model: Folder, edit: impl FnOnce(&mut Vec<(String, TensorView)>)) -> Folder {
+pub fn with_stored(model: Folder, edit: impl FnOnce(&mut Vec<(String, TensorView)>)) -> Folder {
     model.with_bytes(WEIGHTS, |bytes| {
         let mut tensors = SafeTensors::deserialize(bytes).unwrap().tensors();
         edit(&mut tensors);

@@ -15,8 +15,11 @@ pub fn essential_files(available: &[String]) -> [&'static str; 2] {
 }
 
 /// These files are fetched if the repository has them.
-pub const OPTIONAL: [&str; 10] = [
+pub const OPTIONAL: [&str; 13] = [
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

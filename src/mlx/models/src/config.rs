@@ -5,15 +5,36 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use slabserve_files::read_json;
 use slabserve_kernels::{Float, MAX_KEY_DIM, MAX_TAPS};
+
+/// The files in which older tools keep what belongs in `quantization_config`, and their methods.
+const QUANTIZATION_FILES: [(&str, &str); 3] = [
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),
+];
 
 pub struct ModelConfig(pub Value);
 
 impl ModelConfig {
     pub fn read(dir: &Path) -> Result<Self> {
-        read_json(&dir.join("config.json")).map(Self)
+        let mut config: Value = read_json(&dir.join("config.json"))?;
+        let is_declared = |config: &Value| {
+            !config["quantization_config"].is_null() || !config["quantization"].is_null()
+        };
+        for (file, method) in QUANTIZATION_FILES {
+            if config.is_object() && !is_declared(&config) && dir.join(file).exists() {
+                let mut fields: Map<String, Value> = read_json(&dir.join(file))?;
+                if let Some(Value::Object(inner)) = fields.remove("quantization") {
+                    fields = inner;
+                }
+                fields.entry("quant_method").or_insert(method.into());
+                config["quantization_config"] = fields.into();
+            }
+        }
+        Ok(Self(config))
     }
 
     /// Each part of a model reads the fields that it knows and ignores the rest.

@@ -28,7 +28,7 @@ use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::ModelConfig;
 use crate::families::LoadFn;
-use crate::quantization::Quantization;
+use crate::quantization::{Declared, Quantization};
 use crate::weights::{WeightSource, WeightStats, Weights};
 
 /// A model folder whose family is known and whose file headers are sound, with no weight read yet.
@@ -56,9 +56,10 @@ impl ModelLoader {
     pub fn open(dir: &Path) -> Result<Self> {
         let config = ModelConfig::read(dir)?;
         let load_fn = families::find_load_fn(&config)?;
-        let declared = Quantization::declared(&config)?;
-        let checkpoint = Checkpoint::open(dir)?;
-        if let Some((key, _)) = declared {
+        let declared = Declared::read(&config)?;
+        let mut checkpoint = Checkpoint::open(dir)?;
+        if let Some(Declared { key, hints, .. }) = declared {
+            checkpoint.hints = hints;
             ensure!(
                 checkpoint.is_quantized(),
                 "config.json has `{key}`, but no tensor is quantised"
@@ -81,7 +82,7 @@ impl ModelLoader {
         Ok(Self {
             load_fn: families::find_load_fn(&config)?,
             source: WeightSource::Random(config.float()),
-            quantization: Quantization::declared(&config)?.map(|it| it.1).unwrap_or_default(),
+            quantization: Declared::read(&config)?.map(|it| it.quantization).unwrap_or_default(),
             config,
             adapters: Vec::new(),
             wants_vision: true,
@@ -102,7 +103,7 @@ impl ModelLoader {
         if is_stored_so || !self.quantization.is_none() {
             tracing::warn!("the checkpoint is already quantised, so --quantize changes nothing");
         } else {
-            self.quantization = Quantization::to(target)?;
+            self.quantization = Quantization::to(target, self.float())?;
         }
         Ok(self)
     }

@@ -9,7 +9,7 @@ use mlx_rs::{Array, Dtype};
 use super::{Expert, Experts, Routing};
 use crate::Activation;
 use crate::cpu::{Workers, node};
-use crate::matmul::{CpuMatmul, product, runs_of_one_format};
+use crate::matmul::{CpuMatmul, product};
 
 pub struct ByExpert {
     experts: Vec<Mlp>,
@@ -21,8 +21,7 @@ pub struct ByExpert {
 }
 
 struct Mlp {
-    /// One fused matrix for gate and up, or two if they differ in format.
-    gate_up: Vec<Arc<dyn CpuMatmul>>,
+    gate_up: Arc<dyn CpuMatmul>,
     down: Arc<dyn CpuMatmul>,
 }
 
@@ -36,9 +35,7 @@ impl ByExpert {
         let load = |expert: Expert| {
             let (gate_up, Expert { down, biases, .. }) = (expert.gate_and_up(), expert);
             let [first, second] = biases.map_or([None, None], |both| both.map(Some));
-            let gate_up = runs_of_one_format(&gate_up, first)
-                .map(|(parts, bias)| product(parts, bias, workers))
-                .collect::<Result<_>>()?;
+            let gate_up = product(&gate_up, first, workers)?;
             Ok(Mlp { gate_up, down: product(&[down], second, workers)? })
         };
         let experts = experts.iter().cloned().map(load).collect::<Result<_>>()?;
@@ -85,13 +82,7 @@ impl ByExpert {
             y
         };
         let rows: Vec<_> = tokens.iter().map(|token| &x[token * hidden..][..hidden]).collect();
-        let inputs = rows.concat();
-        let mut both = multiply(&expert.gate_up[0], &inputs);
-        if let Some(up) = expert.gate_up.get(1) {
-            let values = multiply(up, &inputs);
-            let halves = both.chunks(width).zip(values.chunks(width));
-            both = halves.flat_map(<[_; 2]>::from).flatten().copied().collect();
-        }
+        let both = multiply(&expert.gate_up, &rows.concat());
         let (mut gated, inputs) = (vec![0.0; tokens.len() * width], self.activation.inputs(width));
         workers.fill_rows(&mut gated, width, |row, gated| {
             self.activation.of_row(&both[row * inputs..][..inputs], gated)

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
 
-use super::Matrix;
 use super::floats::Panels;
 use super::fp8::Fp8Panels;
 use super::integer;
 use super::sorted::SortedOnCpu;
+use super::{Matrix, runs_of_one_format};
 use crate::cpu::{
     Disjoint, Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Workers, node, prefetch, with_stored,
 };
@@ -38,8 +38,18 @@ pub trait CpuMatmul: Send + Sync {
     fn row(&self, id: usize, row: &mut [f32]);
 }
 
-/// Loads a matrix for the CPU. The parts must be all unquantised, or all in one format and order.
+/// Loads the stacked parts for the CPU.
 pub fn product(
+    parts: &[Tensor],
+    bias: Option<Vec<f32>>,
+    workers: &Workers,
+) -> Result<Arc<dyn CpuMatmul>> {
+    let load = |(parts, bias)| uniform_product(parts, bias, workers);
+    let mut runs = runs_of_one_format(parts, bias).map(load).collect::<Result<Vec<_>>>()?;
+    Ok(if runs.len() == 1 { runs.remove(0) } else { Arc::new(SideBySide(runs)) })
+}
+
+fn uniform_product(
     parts: &[Tensor],
     bias: Option<Vec<f32>>,
     workers: &Workers,
@@ -57,6 +67,47 @@ pub fn product(
         Some(order) => Arc::new(SortedOnCpu { matrix, order: order.clone() }),
         None => matrix,
     })
+}
+
+/// Matrices in different formats. MLX could join their outputs, but only on another thread.
+struct SideBySide(Vec<Arc<dyn CpuMatmul>>);
+
+impl SideBySide {
+    fn join(&self, x: &[f32], y: &mut [f32], workers: &Workers, multiply: Multiply) {
+        let ([outputs, inputs], mut first) = (self.shape(), 0);
+        for run in &self.0 {
+            let [width, _] = run.shape();
+            let mut own = vec![0.0; x.len() / inputs * width];
+            multiply(&**run, x, &mut own, workers);
+            for (y, own) in y.chunks_mut(outputs).zip(own.chunks(width)) {
+                y[first..][..width].copy_from_slice(own);
+            }
+            first += width;
+        }
+    }
+}
+
+impl CpuMatmul for SideBySide {
+    fn shape(&self) -> [usize; 2] {
+        [self.0.iter().map(|run| run.shape()[0]).sum(), self.0[0].shape()[1]]
+    }
+
+    fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        self.join(x, y, workers, CpuMatmul::multiply);
+    }
+
+    fn multiply_finely(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
+        self.join(x, y, workers, CpuMatmul::multiply_finely);
+    }
+
+    fn row(&self, mut id: usize, row: &mut [f32]) {
+        for run in &self.0 {
+            match id.checked_sub(run.shape()[0]) {
+                Some(rest) => id = rest,
+                None => return run.row(id, row),
+            }
+        }
+    }
 }
 
 pub struct InGraph {

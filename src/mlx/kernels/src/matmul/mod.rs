@@ -40,11 +40,15 @@ impl Backend {
         let same_inputs =
             |part: &Tensor| part.shape.len() == 2 && part.shape[1] == parts[0].shape[1];
         ensure!(!parts.is_empty() && parts.iter().all(same_inputs), "these matrices do not stack");
+        if let Kernels::Cpu(_) = self.kernels {
+            // Its kernel joins formats and gathers columns itself.
+            return self.one_kernel(parts, bias);
+        }
         let load = |(parts, bias): (&[Tensor], _)| -> Result<Box<dyn Matrix>> {
-            let matrix = self.uniform_matrix(parts, bias)?;
-            Ok(match (&self.kernels, parts[0].order()) {
-                (Kernels::Cpu(_), _) | (_, None) => matrix,
-                (_, Some(order)) => Box::new(sorted::Sorted::new(self, matrix, order)?),
+            let matrix = self.one_kernel(parts, bias)?;
+            Ok(match parts[0].order() {
+                None => matrix,
+                Some(order) => Box::new(sorted::Sorted::new(self, matrix, order)?),
             })
         };
         let mut runs = runs_of_one_format(parts, bias).map(load).collect::<Result<Vec<_>>>()?;
@@ -63,7 +67,7 @@ impl Backend {
         (tensor.element_count() / width).saturating_mul(row_bytes)
     }
 
-    fn uniform_matrix(&self, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Box<dyn Matrix>> {
+    fn one_kernel(&self, parts: &[Tensor], bias: Option<Vec<f32>>) -> Result<Box<dyn Matrix>> {
         Ok(match (&self.kernels, parts[0].scheme()) {
             (Kernels::Cpu(workers), _) => Box::new(cpu::InGraph {
                 product: product(parts, bias, workers)?,
@@ -86,7 +90,7 @@ impl Backend {
 
 /// Groups consecutive parts that have one format and order, each group with its part of the bias. A
 /// checkpoint may give more bits to, say, only the value projection.
-pub(crate) fn runs_of_one_format(
+fn runs_of_one_format(
     parts: &[Tensor],
     mut bias: Option<Vec<f32>>,
 ) -> impl Iterator<Item = (&[Tensor], Option<Vec<f32>>)> {

@@ -314,3 +314,37 @@ impl Number {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Tensor;
+
+    /// Any bytes serve as codes and exponents, so the test reads those of its own source.
+    #[test]
+    fn a_stack_of_fp8_in_blocks_stays_packed_when_it_is_transposed() -> Result<()> {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/src/quantized/tables.rs");
+        let (file, [count, rows, columns]) = (Arc::new(File::open(path)?), [2, 48, 40]);
+        let bytes = |offset| Bytes { file: file.clone(), offset };
+        let codes = Integers::new(bytes(0), [count * rows, columns], Packing::Rows);
+        let scales = Grid::new(bytes(4), Number::E8m0, [rows, columns], [32, 16]);
+        let codes = Codes::Tables(Box::new(Tables::new(codes, scales)));
+        let whole = Quantized {
+            format: Scheme::fp8(16, columns).with(Factors::Exponents),
+            codes,
+            order: None,
+        };
+        let stack = Tensor::from_codes(&[count, rows, columns], Float::F32, whole)?;
+
+        let (before, transposed) = (stack.to_f32()?, stack.transposed()?);
+        assert_eq!(transposed.scheme(), Some(Scheme::Fp8 { group: Some(16) }));
+        for (at, value) in transposed.to_f32()?.into_iter().enumerate() {
+            let (matrix, column, row) = (at / rows / columns, at / rows % columns, at % rows);
+            assert_eq!(value, before[(matrix * rows + row) * columns + column]);
+        }
+        Ok(())
+    }
+}

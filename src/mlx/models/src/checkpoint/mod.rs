@@ -1,18 +1,34 @@
 //! Turns the tensors of a checkpoint into the kernels' tensors, plain or quantised.
 
+mod quantized;
+mod zero_points;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use quantized::Wanted;
 use slabserve_files::{Dtype, Shards, StoredTensor, read_headers};
-use slabserve_kernels::{
-    Bytes, Codes, Factors, Float, Grid, Integers, Number, Offsets, Origin, Packing, Quantized,
-    Scheme, Tables, Tensor,
-};
+use slabserve_kernels::{Bytes, Float, Origin, Tensor};
 
 pub struct Checkpoint {
     tensors: HashMap<String, StoredTensor>,
     float: Float,
+    pub hints: Hints,
+}
+
+/// What the config says of quantised tensors that they cannot tell themselves.
+#[derive(Default)]
+pub struct Hints {
+    /// Each size of block that may share a scale, as outputs and inputs. A table's shape does not
+    /// tell it, since blocks at the edges may be smaller.
+    pub blocks: Vec<[usize; 2]>,
+    /// Whether the middle code is zero. It is `None` if modules differ in that.
+    pub is_symmetric: Option<bool>,
+    /// This is `None` if the config names neither AWQ nor GPTQ.
+    pub has_zeros_less_one: Option<bool>,
+    /// Whether each module must give the groups of its inputs.
+    pub has_order: bool,
 }
 
 impl Checkpoint {
@@ -27,7 +43,7 @@ impl Checkpoint {
     fn of_shards(dir: &Path, shards: &Shards) -> Result<Self> {
         let tensors = read_headers(dir, shards)?;
         let float = commonest_float(&tensors)?;
-        Ok(Self { tensors, float })
+        Ok(Self { tensors, float, hints: Hints::default() })
     }
 
     /// Returns the type that most of the weights have.
@@ -82,84 +98,20 @@ impl Checkpoint {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.tensors.keys().any(|name| name.ends_with(".scales") || name.ends_with("_blocks"))
+        const ENDINGS: [&str; 4] = [".scales", "_blocks", ".weight_packed", ".weight_scale"];
+        let is_fp8 = self.tensors.values().any(|it| it.dtype == Dtype::F8_E4M3);
+        is_fp8 || self.tensors.keys().any(|name| ENDINGS.iter().any(|it| name.ends_with(it)))
     }
 
     /// Finds a tensor and checks it. `shape` is that of the values, even if they are quantised.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let has = |name: String| self.tensors.contains_key(&name);
-        let is_packed = self.tensors.get(name).is_some_and(|it| it.dtype == Dtype::U32);
-        match name.strip_suffix(".weight") {
-            Some(module) if is_packed => self.quantized(module, shape),
-            _ if has(format!("{name}_blocks")) => self.in_blocks(name, shape),
-            _ => self.plain(name, shape),
-        }
-    }
-
-    /// Finds a weight that MLX quantised. Packed shapes alone do not tell 4 bits in groups of 64
-    /// from 8 bits in groups of 32, but with the true width they do, whatever the config says.
-    fn quantized(&self, module: &str, shape: &[usize]) -> Result<Tensor> {
-        let [weight, scales, biases] =
-            ["weight", "scales", "biases"].map(|it| format!("{module}.{it}"));
-        let [packed, factors] = [self.entry(&weight)?, self.entry(&scales)?];
-        let [width, words, groups] =
-            [shape, &packed.shape, &factors.shape].map(|shape| shape.last().copied().unwrap_or(0));
-        let bits = words.saturating_mul(32).checked_div(width).unwrap_or(0);
-        let group = width.checked_div(groups).unwrap_or(0);
-        let scheme = match factors.dtype {
-            Dtype::U8 => ((bits, group) == (4, 32)).then_some(Scheme::Mxfp4),
-            _ => Scheme::affine(bits, group).ok(),
+        let quantized = match shape.split_last_chunk() {
+            Some((stack, &[outputs, inputs])) if !shape.contains(&0) => {
+                Wanted { checkpoint: self, name, stack, outputs, inputs }.find()?
+            }
+            _ => None,
         };
-        let Some(scheme) = scheme.filter(|_| width.is_multiple_of(group)) else {
-            bail!(
-                "{weight} has shape {:?} and scales of {:?}, which in no supported quantisation is \
-                 the {shape:?} that config.json implies",
-                packed.shape,
-                factors.shape
-            )
-        };
-        let rows_of = |last: usize| [&shape[..shape.len() - 1], &[last]].concat();
-        let packed = self.bytes(&weight, &rows_of(width * bits / 32), Dtype::U32)?;
-        let groups = rows_of(width / group);
-        let matrix = [shape[..shape.len() - 1].iter().product(), width];
-        let grid = |name: &str, dtype| -> Result<_> {
-            let number = float_of(dtype).map_or(Number::E8m0, Number::Float);
-            Ok(Grid::new(self.bytes(name, &groups, dtype)?, number, matrix, [1, group]))
-        };
-        let (format, offsets) = match scheme {
-            Scheme::Mxfp4 => (scheme.with(Factors::Exponents), Offsets::None),
-            _ => (
-                scheme.in_model_of(self.plain(&scales, &groups)?.float),
-                Offsets::Biases(grid(&biases, factors.dtype)?),
-            ),
-        };
-        let (codes, scales) =
-            (Integers::new(packed, matrix, Packing::Rows), grid(&scales, factors.dtype)?);
-        let codes =
-            Codes::Tables(Box::new(Tables { codes, scales, global_scales: Vec::new(), offsets }));
-        Tensor::from_codes(shape, self.float, Quantized { format, codes, order: None })
-    }
-
-    /// Finds an mxfp4 weight as OpenAI stores it, which differs from MLX's way only in names and
-    /// shapes.
-    fn in_blocks(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (scheme, mut groups) = (Scheme::Mxfp4, shape.to_vec());
-        let width = groups.last_mut().filter(|width| width.is_multiple_of(32));
-        *width.with_context(|| {
-            format!("{name}_blocks cannot hold the {shape:?} that config.json implies")
-        })? /= 32;
-        let blocks = [&groups[..], &[16]].concat();
-        let packed = self.bytes(&format!("{name}_blocks"), &blocks, Dtype::U8)?;
-        let exponents = self.bytes(&format!("{name}_scales"), &groups, Dtype::U8)?;
-        let matrix = [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]];
-        let codes = Codes::Tables(Box::new(Tables {
-            codes: Integers::new(packed, matrix, Packing::Rows),
-            scales: Grid::new(exponents, Number::E8m0, matrix, [1, 32]),
-            global_scales: Vec::new(),
-            offsets: Offsets::None,
-        }));
-        let format = scheme.with(Factors::Exponents);
-        Tensor::from_codes(shape, self.float, Quantized { format, codes, order: None })
+        quantized.map_or_else(|| self.plain(name, shape), Ok)
     }
 
     fn plain(&self, name: &str, shape: &[usize]) -> Result<Tensor> {

@@ -12,6 +12,7 @@ use slabserve_kernels::{
 use super::Linear;
 use crate::config::derived_size;
 use crate::decoder::{ForwardContext, Layer};
+use crate::quantization::Role;
 use crate::weights::Weights;
 
 /// Makes each layer's input from a second embedding and a projection of the first.
@@ -56,7 +57,7 @@ impl PerLayerEmbedding {
         eps: f32,
     ) -> Result<Self> {
         let all = derived_size(layers * width, "num_hidden_layers * hidden_size_per_layer_input")?;
-        let table = weights.projection("embed_tokens_per_layer", [vocabulary, all], false)?;
+        let table = weights.module("embed_tokens_per_layer", [vocabulary, all], Role::Embedding)?;
         Ok(Self {
             table: weights.matrix(&[table])?,
             table_scale: weights.backend.scale((width as f32).sqrt())?,

@@ -2,6 +2,7 @@ use anyhow::Result;
 use mlx_rs::Array;
 use slabserve_kernels::{ActivationOp, AdapterChoices, LowRank, Matrix, Scale};
 
+use crate::quantization::Role;
 use crate::weights::Weights;
 
 /// The embedding, which maps ids to vectors, and the head, which maps vectors to logits.
@@ -38,7 +39,8 @@ impl EmbeddingAndHead {
         tied: bool,
     ) -> Result<Self> {
         let tied = tied && !has_own_head(weights, [embedding, head], shape)?;
-        let mut output = [weights.projection(if tied { embedding } else { head }, shape, false)?];
+        let roles = if tied { [Role::Tied; 2] } else { [Role::Embedding, Role::Head] };
+        let mut output = [weights.module(if tied { embedding } else { head }, shape, roles[1])?];
         output[0].lora_target.iter_mut().for_each(|target| target.module = head.into());
         Ok(Self {
             size: shape[0],
@@ -46,11 +48,7 @@ impl EmbeddingAndHead {
             embedding_scale: Scale::NONE,
             logit_scale: Scale::NONE,
             logit_cap: None,
-            embedding: if tied {
-                weights.matrix(&output)?
-            } else {
-                weights.embedding(embedding, shape)?
-            },
+            embedding: weights.matrix(&[weights.module(embedding, shape, roles[0])?])?,
             head: (!tied).then(|| weights.matrix(&output)).transpose()?,
             head_updates: weights.updates(&output)?,
         })

@@ -6,6 +6,7 @@ use slabserve_kernels::{LowRank, Matrix, Tensor};
 use super::Weights;
 use super::dry_run::Unloaded;
 use crate::layers::Linear;
+use crate::quantization::Role;
 
 #[derive(Clone)]
 pub struct Projection {
@@ -43,18 +44,16 @@ impl Weights<'_> {
         biased: bool,
     ) -> Result<Projection> {
         let bias = biased.then(|| self.at(name).values("bias", &[outputs])).transpose()?;
-        let weight = self.at(name).tensor("weight", &[outputs, inputs])?;
-        let module = format!("{}{name}", self.prefix);
-        let lora_target = LoraTarget { module, whole: weight.clone(), first: 0 };
-        let weight = self.quantization.of_projection(&lora_target.module, weight);
-        Ok(Projection { weight, bias, lora_target: Some(lora_target) })
+        Ok(Projection { bias, ..self.module(name, [outputs, inputs], Role::Projection)? })
     }
 
-    /// Loads an embedding that is not also the head.
-    pub fn embedding(&self, name: &str, shape: [usize; 2]) -> Result<Box<dyn Matrix>> {
+    /// Finds the weight of an embedding, a head or a linear layer, with no bias.
+    pub fn module(&self, name: &str, shape: [usize; 2], role: Role) -> Result<Projection> {
         let weight = self.at(name).tensor("weight", &shape)?;
-        let weight = self.quantization.of_embedding(&format!("{}{name}", self.prefix), weight);
-        self.matrix(&[Projection { weight, bias: None, lora_target: None }])
+        let module = format!("{}{name}", self.prefix);
+        let lora_target = LoraTarget { module, whole: weight.clone(), first: 0 };
+        let weight = self.quantization.of_module(&lora_target.module, role, weight);
+        Ok(Projection { weight, bias: None, lora_target: Some(lora_target) })
     }
 
     pub fn linear(&self, name: &str, shape: [usize; 2], biased: bool) -> Result<Linear> {
