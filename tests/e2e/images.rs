@@ -71,7 +71,7 @@ async fn accuracy_of_the_real_smolvlm() {
     assert!(error < RESAMPLED_TOLERANCE, "{error}");
 }
 
-/// Chunks end inside images, slices are single passes, and the pool forces preemptions.
+/// Chunks end inside images where they may, slices are single passes, and the pool forces preemptions.
 #[tokio::test]
 async fn images_and_text_in_one_batch_each_equal_their_solo_run() {
     for family in FAMILIES {
@@ -124,6 +124,25 @@ async fn caches_go_by_what_an_image_shows() {
         let (reused, made) = ask(&[OPENING, "ycck.jpg", "What is this?"]).await;
         assert!(reused <= start && made == 16, "{family}: {reused}, {made}");
         assert_eq!(ask(&["Other words. ", "ycck.jpg"]).await, (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn gemma3_sees_a_whole_image_at_any_batch_size_and_from_any_cache_hit() {
+    // With no window, the cache serves any whole block, even one that ends inside an image.
+    for window in [json!(12), json!(null)] {
+        let folder = model("gemma3").with_config(json!({"sliding_window": window}));
+        let cold = Daemon::serve(&folder, "--no-prefix-cache").await;
+        let requests = ["", "ab", "abcd"].map(|opening| asking(&[opening, "c.png", "d.png"]));
+        let expected = cold.one_by_one(&requests).await;
+        for batch_size in [1, 5, 17] {
+            let daemon = Daemon::serve(&folder, &format!("--batch-size {batch_size}")).await;
+            daemon.one_by_one(&["", "ab", "abcd"].map(|it| asking(&[it, "c.png", "Hi"]))).await;
+            for (reply, expected) in daemon.all_at_once(&requests).await.iter().zip(&expected) {
+                assert!(cached(reply) > 0);
+                assert_identical(reply, expected, &format!("{window}, steps of {batch_size}"));
+            }
+        }
     }
 }
 

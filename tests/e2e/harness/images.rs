@@ -9,7 +9,7 @@ use super::folder::fixtures;
 use super::reference::{self, Case};
 use super::{Folder, greedy};
 
-pub const FAMILIES: [&str; 3] = ["qwen2_5_vl", "qwen3_vl", "qwen3_5"];
+pub const FAMILIES: [&str; 5] = ["gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"];
 
 pub fn model(family: &str) -> Folder {
     Folder::of_parts(["tokenizer", family].map(|part| fixtures().join("vision").join(part)))
