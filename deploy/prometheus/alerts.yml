@@ -10,8 +10,9 @@ groups:
 
       - alert: SlabserveStalled
         expr: >-
-          slabserve_requests_running + slabserve_requests_waiting > 0
-          and rate(slabserve_steps_total[2m]) == 0
+          sum without (model) (slabserve_requests_running)
+          + sum without (model) (slabserve_requests_waiting) > 0
+          and sum without (model) (rate(slabserve_steps_total[2m])) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -28,8 +29,8 @@ groups:
 
       - alert: SlabserveRejecting
         expr: >-
-          sum without (outcome) (rate(slabserve_requests_total{outcome="rejected"}[5m]))
-          / sum without (outcome) (rate(slabserve_requests_total[5m])) > 0.05
+          sum without (model, outcome) (rate(slabserve_requests_total{outcome="rejected"}[5m]))
+          / sum without (model, outcome) (rate(slabserve_requests_total[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -46,7 +47,9 @@ groups:
           summary: "{{ $labels.instance }} has more requests waiting than running. Add a replica."
 
       - alert: SlabserveSlowFirstToken
-        expr: histogram_quantile(0.95, rate(slabserve_time_to_first_token_seconds_bucket[5m])) > 10
+        expr: >-
+          histogram_quantile(0.95,
+            sum without (tenant) (rate(slabserve_time_to_first_token_seconds_bucket[5m]))) > 10
         for: 10m
         labels: {severity: warning}
         annotations:

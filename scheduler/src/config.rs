@@ -71,12 +71,12 @@ impl SchedulerConfig {
     }
 
     /// The longest sequence that fits. A pool that can hold the longest table sets no limit.
-    pub(crate) fn longest_sequence(&self) -> usize {
+    pub fn longest_sequence(&self) -> usize {
         let limiting = self.pools.iter().filter(|pool| pool.blocks < self.longest_table(pool));
         limiting.map(|pool| pool.blocks * BLOCK_TOKENS).fold(self.max_sequence_tokens, usize::min)
     }
 
-    pub(crate) fn max_num_seqs(&self) -> usize {
+    pub fn max_num_seqs(&self) -> usize {
         self.max_num_seqs.min(self.state_slots.unwrap_or(usize::MAX))
     }
 

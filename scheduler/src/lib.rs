@@ -37,7 +37,7 @@ mod vision;
 
 pub use config::{ConfigError, PoolConfig, SchedulerConfig};
 pub use draft_model::{DraftRequest, DraftScheduler};
-pub use scheduler::{Decoding, Scheduler, StepForecast};
+pub use scheduler::{Decoding, DeviceClaim, Scheduler, StepForecast, TenantLoad, TenantLoads};
 pub use slabserve_core::{
     AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Grid, Input, MEDIA_BIT,
     Media, MediaKey, MediaSpan, Plan, Row, SeqId, SlotId, StateMove, TenantId, TokenId, Variant,

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
 use crate::sequence::{Arrival, Sequence};
-use crate::{Refusal, ServiceClass, Share, TenantId};
+use crate::{Refusal, ServiceClass, Share, TenantId, TenantLoad, TenantLoads};
 
 /// A generated token uses one of `max_num_seqs` for a whole step, so it costs more than a
 /// prompt token.
@@ -41,10 +41,30 @@ impl Queues {
         self.0.iter_mut().for_each(|queue| queue.update(tenant, |account| account.share = share));
     }
 
-    /// Whether the tenant is below its `max_running`, which counts both classes.
+    pub fn set_load_elsewhere(&mut self, tenant: TenantId, load: TenantLoad) {
+        for (queue, models) in self.0.iter_mut().zip(load.models) {
+            let elsewhere = Elsewhere { running: load.running, waiting: load.waiting, models };
+            queue.update(tenant, |account| account.elsewhere = elsewhere);
+        }
+    }
+
+    pub fn add_loads_to(&self, loads: &mut TenantLoads) {
+        for (class, queue) in self.0.iter().enumerate() {
+            let has_load = |it: &Account| it.running + it.waiting.len() > 0;
+            for (&tenant, account) in queue.accounts.iter().filter(|(_, it)| has_load(it)) {
+                let load = loads.entry(tenant).or_default();
+                load.running += account.running;
+                load.waiting += account.waiting.len();
+                load.models[class] += usize::from(account.running > 0);
+            }
+        }
+    }
+
+    /// Whether the tenant is below its `max_running`, which counts both classes and every model.
     pub fn may_run(&self, tenant: TenantId) -> bool {
         let running: usize = self.0.iter().map(|queue| queue.running_of(tenant)).sum();
-        running < self.0[0].accounts[&tenant].share.max_running
+        let Account { share, elsewhere, .. } = &self.0[0].accounts[&tenant];
+        running + elsewhere.running < share.max_running
     }
 
     /// The next sequence of `class` whose tenant is below its `max_running`.
@@ -62,8 +82,8 @@ impl Queues {
     ) -> Result<(), Refusal> {
         let (queue, of_tenant) =
             (&self[class], |it: &FairQueue| it.accounts[&tenant].waiting.len());
-        let max_waiting = queue.accounts[&tenant].share.max_waiting;
-        if self.0.iter().map(of_tenant).sum::<usize>() > max_waiting {
+        let Account { share: Share { max_waiting, .. }, elsewhere, .. } = queue.accounts[&tenant];
+        if self.0.iter().map(of_tenant).sum::<usize>() + elsewhere.waiting > max_waiting {
             Err(Refusal::TenantQueueFull { limit: max_waiting })
         } else if queue.len > limit && of_tenant(queue) > limit.div_ceil(queue.tenants_waiting) {
             Err(Refusal::QueueFull { limit })
@@ -94,6 +114,16 @@ struct Account {
     served: Service,
     running: usize,
     waiting: BTreeSet<QueueKey>,
+    elsewhere: Elsewhere,
+}
+
+/// What a tenant has on the device's other models.
+#[derive(Clone, Copy, Debug, Default)]
+struct Elsewhere {
+    running: usize,
+    waiting: usize,
+    /// How many of them run its sequences of this queue's class.
+    models: usize,
 }
 
 /// Orders a tenant's own sequences. A preempted one goes first, because its client is mid-reply.
@@ -122,7 +152,12 @@ impl FairQueue {
     }
 
     pub fn weight(&self, tenant: TenantId) -> f64 {
-        self.accounts[&tenant].share.weight
+        self.accounts[&tenant].weight()
+    }
+
+    /// The sum of the weights of the tenants that have a sequence running.
+    pub fn running_weight(&self) -> f64 {
+        self.accounts.values().filter(|account| account.running > 0).map(Account::weight).sum()
     }
 
     /// How many sequences of this class are running or following.
@@ -212,11 +247,16 @@ impl FairQueue {
 
 impl Account {
     fn may_run(&self) -> bool {
-        self.running < self.share.max_running
+        self.running + self.elsewhere.running < self.share.max_running
+    }
+
+    /// A tenant's weight is divided among the models that it uses, so that using more gains nothing.
+    fn weight(&self) -> f64 {
+        self.share.weight / (1 + self.elsewhere.models) as f64
     }
 
     fn cost(&self, tokens: f64) -> Service {
-        ((tokens * SERVICE_A_TOKEN / self.share.weight) as u64).into()
+        ((tokens * SERVICE_A_TOKEN / self.weight()) as u64).into()
     }
 }
 

@@ -3,8 +3,10 @@
 mod attachments;
 mod chat;
 mod check;
+mod columns;
 mod draft;
 mod estimate;
+mod flags;
 mod generate;
 mod llama;
 mod model;
@@ -18,7 +20,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::bench;
@@ -38,7 +40,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over HTTP and gRPC
+    /// Serve models over HTTP and gRPC
     Serve(Box<serve::Options>),
     /// Print one reply
     Generate(generate::Options),
@@ -63,7 +65,7 @@ pub fn run() -> ! {
     }
     let (Arguments { command }, ignored) = Arguments::read();
     let log = match &command {
-        Command::Serve(options) => Log::for_server(options.telemetry.log_format),
+        Command::Serve(options) => Log::for_server(options.log_format()),
         _ => Log::for_command(),
     };
     if !ignored.is_empty() {
@@ -91,7 +93,14 @@ impl Arguments {
             llama::translate(&Self::built(), words, &variables).unwrap_or_else(|it| {
                 clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
             });
-        let arguments = Self::parse_from([PROGRAM.into()].into_iter().chain(translation.words));
+        let words = [PROGRAM.into()].into_iter().chain(translation.words);
+        let matches = Self::command().get_matches_from(words);
+        let mut arguments = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let (Command::Serve(options), Some((_, matches))) =
+            (&mut arguments.command, matches.subcommand())
+        {
+            options.given = flags::given::<serve::Options>(matches);
+        }
         (arguments, translation.ignored)
     }
 

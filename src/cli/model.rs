@@ -10,15 +10,15 @@ use tokio::task::spawn_blocking;
 
 use super::draft;
 use super::replies::ReplyFlags;
-use crate::startup::{self, EngineArgs};
-use slabserve_engine::EngineHandle;
+use crate::startup::{self, EngineArgs, SharedDevice};
+use slabserve_engine::EngineThread;
 use slabserve_files::hub::{self, DEFAULT_MODEL, HubOptions};
 use slabserve_frontend::media::{MediaOptions, Vision, has_processor_config};
-use slabserve_frontend::request::{AdapterId, Engine, Sampling};
+use slabserve_frontend::request::{Engine, Sampling};
 use slabserve_frontend::service::{Service, Settings};
 use slabserve_frontend::text::ModelText;
 
-#[derive(clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Source {
     #[arg(value_name = "MODEL", help = format!("A hub id or a folder [default: {DEFAULT_MODEL}]"))]
@@ -32,7 +32,7 @@ pub struct Source {
     hub: HubOptions,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct ModelOptions {
     #[command(flatten)]
@@ -42,10 +42,17 @@ pub struct ModelOptions {
     replies: ReplyFlags,
 
     #[command(flatten)]
-    engine: EngineArgs,
+    pub engine: EngineArgs,
 
     #[command(flatten)]
     media: MediaOptions,
+}
+
+/// A model whose files are on this machine.
+#[derive(Debug)]
+pub struct LocatedModel {
+    pub dir: PathBuf,
+    pub options: ModelOptions,
 }
 
 impl Source {
@@ -63,44 +70,51 @@ impl ModelOptions {
         self.source.name()
     }
 
-    pub async fn print_estimate(mut self, free: Option<ByteSize>) -> Result<()> {
-        self.source.hub.config_only = true;
-        draft::locate(&mut self.engine, &self.source.hub).await?;
-        let estimate = startup::estimate(&self.source.locate().await?, &self.engine, free)?;
-        Ok(write!(io::stdout(), "{estimate}")?)
-    }
-
-    pub async fn load_for_terminal(self) -> Result<(Service, Arc<EngineHandle>)> {
-        let adapter = self.engine.adapters.default(false)?;
-        self.load(Vec::new(), adapter, None).await
-    }
-
-    /// The first of `aliases` is the model's name in replies.
-    pub async fn load_for_clients(
-        self,
-        aliases: Vec<String>,
-    ) -> Result<(Service, Arc<EngineHandle>)> {
-        let (default, base) = (self.engine.adapters.default(true)?, self.engine.adapters.base()?);
-        self.load(aliases, default, base).await
-    }
-
-    async fn load(
-        mut self,
-        mut aliases: Vec<String>,
-        default_adapter: Option<AdapterId>,
-        base_adapter: Option<AdapterId>,
-    ) -> Result<(Service, Arc<EngineHandle>)> {
-        // MODEL is always a name too, but if there is an alias, an adapter may take that name.
-        let reserved = aliases.len().max(1);
-        aliases.push(self.source.name().to_owned());
-        // A mistake in a flag should not cost a download.
+    /// Finds the mistakes in flags that need no model, so that they do not cost a download.
+    pub fn check(&self) -> Result<()> {
         Sampling::resolve(&self.replies.sampling).context("bad sampling flag")?;
-        self.media.check()?;
-        let adapters = self.engine.adapters.names(&aliases[..reserved])?;
+        self.media.check()
+    }
+
+    /// Downloads the model and its draft model if need be, or only their configs.
+    pub async fn locate(mut self, config_only: bool) -> Result<LocatedModel> {
+        self.source.hub.config_only = config_only;
         let dir = self.source.locate().await?;
-        let (text_dir, template) = (dir.clone(), self.replies.template());
         draft::locate(&mut self.engine, &self.source.hub).await?;
-        let draft_dir = self.engine.drafts.draft_model.clone();
+        Ok(LocatedModel { dir, options: self })
+    }
+
+    pub async fn print_estimate(self, free: Option<ByteSize>) -> Result<()> {
+        let LocatedModel { dir, options } = self.locate(true).await?;
+        Ok(write!(io::stdout(), "{}", startup::estimate(&dir, &options.engine, free)?)?)
+    }
+
+    /// The first of `names` is the model's name in replies. No adapter may have any of them.
+    pub fn settings(&self, names: &[String]) -> Result<Settings> {
+        self.check()?;
+        let adapters = self.engine.adapters.names(names)?;
+        Ok(Settings { adapters, ..self.replies.clone().into_settings(names[0].clone()) })
+    }
+
+    pub async fn load_for_terminal(self) -> Result<(Service, EngineThread)> {
+        let default_adapter = self.engine.adapters.default(false)?;
+        let settings = Settings { default_adapter, ..self.settings(&[self.name().into()])? };
+        let model = self.locate(false).await?;
+        let device = SharedDevice::start(&model.options.engine).await?;
+        Ok((model.load(&device, settings, None).await?, device.thread))
+    }
+}
+
+impl LocatedModel {
+    pub async fn load(
+        &self,
+        device: &SharedDevice,
+        settings: Settings,
+        max_pool_bytes: Option<usize>,
+    ) -> Result<Service> {
+        let Self { dir, options } = self;
+        let (text_dir, template) = (dir.clone(), options.replies.template());
+        let draft_dir = options.engine.drafts.draft_model.clone();
         let load_text = move || {
             let mut text = ModelText::load_with_template(&text_dir, template.as_deref())?;
             text.try_grammars_in(this_program()?);
@@ -110,16 +124,15 @@ impl ModelOptions {
             Ok(text)
         };
         let text = async { spawn_blocking(load_text).await? };
-        let (engine, text) = tokio::try_join!(startup::start(dir.clone(), self.engine), text)?;
-        let engine = Arc::new(engine);
+        let engine =
+            device.load(dir.clone(), options.engine.clone(), settings.label(), max_pool_bytes);
+        let (engine, text) = tokio::try_join!(engine, text)?;
         let load_vision =
-            |geometry| Vision::load(&dir, geometry, &self.media, startup::total_host_memory()?);
-        let geometry = engine.limits().geometry.filter(|_| has_processor_config(&dir));
+            |geometry| Vision::load(dir, geometry, &options.media, startup::total_host_memory()?);
+        let geometry = engine.limits().geometry.filter(|_| has_processor_config(dir));
         let vision = geometry.map(load_vision).transpose();
         let vision = vision.context("cannot take images (--no-vision does without)")?;
-        let settings = self.replies.into_settings(aliases.remove(0));
-        let settings = Settings { aliases, adapters, default_adapter, base_adapter, ..settings };
-        Ok((Service::new(text, engine.clone(), settings)?.with_vision(vision), engine))
+        Ok(Service::new(text, Arc::new(engine), settings)?.with_vision(vision))
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use slabserve_frontend::request::{Format, SamplingOptions};
 use slabserve_frontend::service::Settings;
 
-#[derive(clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Replies")]
 pub struct ReplyFlags {
     /// Longest reply, in tokens; -1 is no limit
@@ -44,7 +44,7 @@ pub struct ReplyFlags {
     pub sampling: SamplingOptions,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[group(multiple = false)]
 struct FormatFlags {
     /// The answer must be JSON that matches this schema

@@ -38,6 +38,14 @@ struct Adapter {
 }
 
 impl AdapterArgs {
+    pub fn add(&mut self, name: String, dir: PathBuf, scale: f32) {
+        self.lora_scaled.push(Adapter { name, dir, scale, is_named: true });
+    }
+
+    pub fn dirs(&self) -> impl Iterator<Item = &Path> {
+        self.all().map(|adapter| adapter.dir.as_path())
+    }
+
     /// The adapters' configs, in id order.
     pub(super) fn configs(&self) -> Vec<AdapterConfig> {
         let config = |Adapter { name, dir, scale, .. }| AdapterConfig { name, dir, scale };

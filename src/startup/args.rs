@@ -31,16 +31,23 @@ pub struct EngineArgs {
     pub quantize: Option<Quantize>,
 
     /// Most sequences in a step [default: 32 on a CPU, 256 on a GPU]
-    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
+    #[arg(long, visible_alias = "max-num-seqs", value_name = "N")]
+    #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub parallel: Option<usize>,
 
     /// Token budget of one step [default: 128 on a CPU, 1024 with tuned CUDA kernels, else 512]
-    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEP_TOKENS))]
+    #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N")]
+    #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub batch_size: Option<usize>,
 
     /// Longest sequence, prompt and reply together; 0 is the model's own limit
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, visible_alias = "max-model-len", value_name = "N", default_value_t = 0)]
     pub ctx_size: usize,
+
+    /// The share of the device's free memory that all models may use together [default: 0.92 on a
+    /// GPU, 1 on a CPU]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    pub gpu_memory_utilization: Option<f64>,
 
     /// Size of the KV pool in tokens [default: what fits the machine]
     #[arg(long, value_name = "N", conflicts_with = "kv_memory")]
@@ -64,7 +71,7 @@ pub struct EngineArgs {
     pub state_slots: Option<usize>,
 
     /// Never reuse what an earlier request computed
-    #[arg(long)]
+    #[arg(long, alias = "no-enable-prefix-caching")]
     pub no_prefix_cache: bool,
 
     /// The vision encoder's work in one step, in GFLOP [default: 40 on a CPU, 10000 on a GPU]
@@ -190,6 +197,12 @@ impl DeviceArgs {
 fn positive(text: &str) -> Result<f64> {
     let number: f64 = text.parse()?;
     anyhow::ensure!(number > 0.0, "must be above zero");
+    Ok(number)
+}
+
+fn share(text: &str) -> Result<f64> {
+    let number: f64 = text.parse()?;
+    anyhow::ensure!((0.01..=1.0).contains(&number), "must be from 0.01 to 1");
     Ok(number)
 }
 

@@ -77,6 +77,7 @@ impl EngineArgs {
                 kv_pool: kv_tokens.or(bytes(self.kv_memory)?.map(KvPoolSize::Bytes)),
                 state_slots: self.state_slots,
                 prefix_caching: !self.no_prefix_cache,
+                max_pool_bytes: None,
             },
             vision: VisionConfig {
                 budget: (self.encoder_budget.unwrap_or(profile.vision_gflop) * 1e9).ceil() as u64,
@@ -90,6 +91,10 @@ impl EngineArgs {
             memory: MemoryPolicy {
                 mlx_cache_bytes: bytes(self.mlx_cache_limit)?
                     .unwrap_or(profile.memory.mlx_cache_bytes),
+                usable_percent: (self.gpu_memory_utilization)
+                    .map_or(profile.memory.usable_percent, |share| {
+                        (share * 100.0).round() as usize
+                    }),
                 ..profile.memory
             },
         })

@@ -8,6 +8,7 @@ mod memory;
 mod tests;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -15,50 +16,112 @@ pub use args::{DeviceArgs, EngineArgs};
 use bytesize::ByteSize;
 pub use memory::total_host_memory;
 use slabserve_core::BLOCK_TOKENS;
-use slabserve_engine::{DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, StepLoop};
+use slabserve_engine::{
+    DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, EngineThread, StepLoop,
+};
 use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
-use slabserve_frontend::telemetry;
+use slabserve_frontend::telemetry::{EngineMeter, ModelLabel};
 use slabserve_kernels::Device;
+use tracing::subscriber::{NoSubscriber, with_default};
 
-/// Resolves once the model in `dir` is loaded and warm.
-pub async fn start(dir: PathBuf, args: EngineArgs) -> Result<EngineHandle> {
-    let stall_timeout = Duration::from_secs(args.stall_seconds.get());
-    EngineHandle::spawn(stall_timeout, move |inbox| {
-        let device = args.hardware.device();
-        let profile = config::profile(device, args.is_tuned() && device.has_tuned_kernels());
-        load(&dir, &args, &profile)?.run(inbox)
-    })
-    .await
+/// The device that all models run on: its thread, its defaults and its memory.
+#[derive(Clone)]
+pub struct SharedDevice {
+    pub thread: EngineThread,
+    pub profile: DeviceProfile,
+    /// Measured once, before any model takes some of it.
+    memory: Arc<OnceLock<DeviceMemory>>,
 }
 
-/// Loads and warms a model on this thread, which must be the one that runs the loop.
-pub fn load(dir: &Path, args: &EngineArgs, profile: &DeviceProfile) -> Result<StepLoop> {
-    let began = Instant::now();
-    let (config, executor_config) = args.resolve(profile)?;
-    let device = executor_config.device;
-    let (model, draft) = open(dir, args, executor_config)?;
-    let draft_info = draft.as_ref().map(ExecutorLoader::info);
-    let builder =
-        EngineBuilder::new(config, model.info().clone(), draft_info, memory::measure(device)?)?;
+impl SharedDevice {
+    pub async fn start(args: &EngineArgs) -> Result<Self> {
+        let thread = EngineThread::spawn(Duration::from_secs(args.stall_seconds.get()))?;
+        let args = args.clone();
+        let profile = move || {
+            let device = args.hardware.device();
+            Ok(config::profile(device, args.is_tuned() && device.has_tuned_kernels()))
+        };
+        Ok(Self { profile: thread.run(profile).await?, thread, memory: Arc::default() })
+    }
 
-    let executor = model.load()?;
-    let draft_executor = draft.as_ref().map(ExecutorLoader::load).transpose()?;
-    let loaded = Instant::now();
-    let (step_loop, sizes) =
-        builder.start(executor, draft_executor, Box::new(telemetry::record))?;
-    tracing::info!(
-        "loaded {} of {} weights on the {} in {:.1?}, warmed up in {:.1?}; \
-         {} tokens of KV and {} state slots take {}",
-        ByteSize(builder.weight_bytes() as u64),
-        model.info().footprint.formats,
-        model.backend_name(),
-        loaded - began,
-        loaded.elapsed(),
-        sizes.blocks * BLOCK_TOKENS,
-        sizes.slots,
-        ByteSize(builder.pool_bytes(sizes) as u64),
-    );
-    Ok(step_loop)
+    /// Finds what the model in `dir` would take, and most of its faults, without reading a weight.
+    /// The weights need not be there yet if `is_config_enough`.
+    pub async fn describe(
+        &self,
+        dir: PathBuf,
+        args: EngineArgs,
+        is_config_enough: bool,
+    ) -> Result<(EngineBuilder, DeviceMemory)> {
+        let this = self.clone();
+        let describe = move || {
+            let (config, mut executor_config) = args.resolve(&this.profile)?;
+            if is_config_enough {
+                executor_config.load_format = LoadFormat::StoredOrRandom;
+            }
+            let (model, draft) = open(&dir, &args, executor_config)?;
+            let (draft, memory) = (draft.as_ref().map(ExecutorLoader::info), this.memory(&args)?);
+            Ok((EngineBuilder::new(config, model.info().clone(), draft, memory)?, memory))
+        };
+        // Loading will give any warnings.
+        self.thread.run(|| with_default(NoSubscriber::new(), describe)).await
+    }
+
+    /// Resolves once the model in `dir` is loaded and warm. The other models wait meanwhile.
+    pub async fn load(
+        &self,
+        dir: PathBuf,
+        args: EngineArgs,
+        label: ModelLabel,
+        max_pool_bytes: Option<usize>,
+    ) -> Result<EngineHandle> {
+        let this = self.clone();
+        self.thread.load(move || this.load_here(&dir, &args, label, max_pool_bytes)).await
+    }
+
+    fn load_here(
+        &self,
+        dir: &Path,
+        args: &EngineArgs,
+        label: ModelLabel,
+        max_pool_bytes: Option<usize>,
+    ) -> Result<StepLoop> {
+        let began = Instant::now();
+        let (mut config, executor_config) = args.resolve(&self.profile)?;
+        config.cache.max_pool_bytes = max_pool_bytes;
+        let (model, draft) = open(dir, args, executor_config)?;
+        let draft_info = draft.as_ref().map(ExecutorLoader::info);
+        let builder =
+            EngineBuilder::new(config, model.info().clone(), draft_info, self.memory(args)?)?;
+
+        let executor = model.load()?;
+        let draft_executor = draft.as_ref().map(ExecutorLoader::load).transpose()?;
+        let loaded = Instant::now();
+        let (step_loop, sizes) =
+            builder.start(executor, draft_executor, EngineMeter::logger(label.clone()))?;
+        tracing::info!(
+            model = label.is_on_all_series.then_some(&*label.name),
+            "loaded {} of {} weights on the {} in {:.1?}, warmed up in {:.1?}; \
+             {} tokens of KV and {} state slots take {}",
+            ByteSize(builder.weight_bytes() as u64),
+            model.info().footprint.formats,
+            model.backend_name(),
+            loaded - began,
+            loaded.elapsed(),
+            sizes.blocks * BLOCK_TOKENS,
+            sizes.slots,
+            ByteSize(builder.pool_bytes(sizes) as u64),
+        );
+        Ok(step_loop)
+    }
+
+    /// A model must have opened the device first.
+    fn memory(&self, args: &EngineArgs) -> Result<DeviceMemory> {
+        if let Some(&memory) = self.memory.get() {
+            return Ok(memory);
+        }
+        let measured = memory::measure(args.hardware.device())?;
+        Ok(*self.memory.get_or_init(|| measured))
+    }
 }
 
 /// Says what serving a model would take. It needs neither the weights nor the device, and `free`

@@ -43,3 +43,15 @@ fn a_draft_is_never_longer_than_a_step_can_verify() {
         assert_eq!(resolve(flags, device, true).1.max_draft_tokens, longest, "{flags}");
     }
 }
+
+#[test]
+fn vllms_flags_set_ours() {
+    let flags = "--max-model-len 99 --max-num-seqs 7 --max-num-batched-tokens 33 \
+                 --gpu-memory-utilization 0.29 --no-enable-prefix-caching";
+    let (engine, _) = resolve(flags, Device::Gpu, true);
+    assert_eq!(
+        (engine.max_sequence_tokens, engine.max_num_seqs, engine.max_batch_tokens),
+        (Some(99), 7, 33)
+    );
+    assert_eq!((engine.memory.usable_percent, engine.cache.prefix_caching), (29, false));
+}

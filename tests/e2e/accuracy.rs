@@ -96,7 +96,7 @@ async fn the_default_model_matches_transformers() {
 
     for (case, by_ids) in cases.iter().zip(replies) {
         if let Some(text) = case.text.clone() {
-            let request = TokenizeRequest { text, add_special_tokens: true };
+            let request = TokenizeRequest { text, add_special_tokens: true, model: None };
             let tokenized = daemon.grpc().tokenize(request).await.unwrap().into_inner();
             assert_eq!(tokenized.token_ids, case.prompt);
         } else {

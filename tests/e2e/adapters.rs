@@ -171,7 +171,7 @@ async fn every_api_picks_by_name_and_says_which_answered() {
     assert_eq!(Value::from_iter(entries), expected);
     let alone: Value = daemon.get("/v1/models/llama.all").await.json().await.unwrap();
     assert_eq!(alone, listed["data"][1]);
-    let described = daemon.grpc().get_model(GetModelRequest {}).await.unwrap().into_inner();
+    let described = daemon.grpc().get_model(GetModelRequest::default()).await.unwrap().into_inner();
     assert_eq!(described.adapters, OF_LLAMA[..2]);
 
     let messages = json!([{"role": "user", "content": "Hi"}]);

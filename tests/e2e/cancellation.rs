@@ -90,5 +90,5 @@ async fn leaving_the_queue_frees_the_place() {
     drop(running);
     assert_eq!(daemon.generate(&greedy(prompt(3, 2), 4)).await.token_ids.len(), 4);
     // Only the running request and the last one ever ran.
-    assert_eq!(daemon.metrics().await.count("queue_seconds_count"), 2);
+    assert_eq!(daemon.metrics().await.total("queue_seconds_count"), 2);
 }

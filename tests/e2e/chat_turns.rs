@@ -104,7 +104,7 @@ impl Chat {
         let turn = |it: &Message| format!("<|im_start|>{}\n{}<|im_end|>\n", it.role, it.content);
         let history = String::from_iter(messages.iter().map(turn));
         let text = format!("{history}<|im_start|>assistant\n{}", self.reply_opening);
-        let request = TokenizeRequest { text, add_special_tokens: false };
+        let request = TokenizeRequest { text, add_special_tokens: false, model: None };
         self.daemon.grpc().tokenize(request).await.unwrap().into_inner().token_ids
     }
 }

@@ -1,16 +1,15 @@
 //! Engines inside the test's own process, where MLX's memory counters can be read.
 
-use std::time::Duration;
-
 use clap::Parser;
 use futures_util::StreamExt;
 use mlx_rs::memory::{active_memory, cache_memory, peak_memory, reset_peak_memory};
 use serde_json::json;
-use slabserve::startup::{self, EngineArgs};
+use slabserve::startup::{EngineArgs, SharedDevice};
 use slabserve_engine::{DeviceProfile, EngineHandle};
 use slabserve_frontend::request::{
     Engine, Request, Sampling, SamplingOptions, TenantId, Token, TokenEvent,
 };
+use slabserve_frontend::service::Settings;
 use tokio::sync::Mutex;
 
 use crate::harness::reference::{self, TOLERANCE, TOP};
@@ -30,7 +29,14 @@ fn args(flags: &str) -> EngineArgs {
 }
 
 async fn start(model: &Folder, flags: &str) -> EngineHandle {
-    startup::start(model.as_ref().into(), args(flags)).await.unwrap()
+    load(&SharedDevice::start(&args(flags)).await.unwrap(), model, flags).await
+}
+
+async fn load(device: &SharedDevice, model: &Folder, flags: &str) -> EngineHandle {
+    device
+        .load(model.as_ref().into(), args(flags), Settings::default().label(), None)
+        .await
+        .unwrap()
 }
 
 async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) -> Vec<Token> {
@@ -68,10 +74,10 @@ fn one_layer_model() -> Folder {
 }
 
 #[tokio::test]
-async fn two_engines_on_their_own_threads_both_answer_rightly() {
+async fn two_models_on_one_thread_both_answer_rightly() {
     let _alone = MLX.lock().await;
-    let check = async |family: &str, kernels: &str| {
-        let engine = start(&Folder::tiny(family), &format!("--kernels {kernels}")).await;
+    let check = async |device: &SharedDevice, family: &str, kernels: &str| {
+        let engine = load(device, &Folder::tiny(family), &format!("--kernels {kernels}")).await;
         for case in reference::tiny(family) {
             let tokens = generate(&engine, case.prompt, case.tokens.len()).await;
             assert_eq!(tokens.iter().map(|token| token.id).collect::<Vec<_>>(), case.tokens);
@@ -81,10 +87,11 @@ async fn two_engines_on_their_own_threads_both_answer_rightly() {
                 }
             }
         }
-        engine.stop().await.unwrap();
     };
     for kernels in KERNELS {
-        tokio::join!(check("llama", "tuned"), check("qwen2", kernels));
+        let device = SharedDevice::start(&args(&format!("--kernels {kernels}"))).await.unwrap();
+        tokio::join!(check(&device, "llama", kernels), check(&device, "qwen2", kernels));
+        device.thread.stop().await.unwrap();
     }
 }
 
@@ -109,9 +116,35 @@ async fn memory_is_flat_over_many_steps_and_ever_larger_prompts() {
             assert!(cached <= CACHE_LIMIT, "{kernels}: {cached} bytes are cached");
         }
         await_active_memory(at_rest, kernels).await;
-        engine.stop().await.unwrap();
+        engine.thread().stop().await.unwrap();
         await_active_memory(unloaded, kernels).await;
     }
+}
+
+#[tokio::test]
+async fn unloading_a_model_frees_all_its_arrays_and_leaves_the_other_as_it_was() {
+    let _alone = MLX.lock().await;
+    let flags = "--kv-tokens 4096";
+    let unloaded = active_memory().unwrap();
+    let device = SharedDevice::start(&args(flags)).await.unwrap();
+    let stays = load(&device, &Folder::tiny("llama"), flags).await;
+    let reply = generate(&stays, prompt(9, 0), 9).await;
+    let with_one = device.thread.run(|| {
+        slabserve_kernels::synchronize()?;
+        Ok(active_memory()?)
+    });
+    let with_one = with_one.await.unwrap();
+    for family in ["llama", "qwen3_5", "mixtral"] {
+        let leaves = load(&device, &Folder::tiny(family), flags).await;
+        generate(&leaves, prompt(9, 0), 9).await;
+        assert!(active_memory().unwrap() > with_one, "{family}");
+        drop(leaves);
+        await_active_memory(with_one, family).await;
+        assert_eq!(generate(&stays, prompt(9, 0), 9).await, reply);
+    }
+    drop(stays);
+    await_active_memory(unloaded, "the last model").await;
+    device.thread.stop().await.unwrap();
 }
 
 /// MLX's own thread may let go of the last step's buffers a moment after the reply.
@@ -138,7 +171,7 @@ async fn a_step_updates_the_slab_in_place() {
         // The peak counts the slab once. A copy of it, however brief, would count it twice.
         let peak = peak_memory().unwrap();
         assert!((SLAB_BYTES..2 * SLAB_BYTES).contains(&peak), "{kernels}: the peak is {peak}");
-        engine.stop().await.unwrap();
+        engine.thread().stop().await.unwrap();
     }
 }
 
@@ -162,7 +195,7 @@ async fn steps_and_snapshots_update_the_recurrent_slabs_in_place() {
             }
             let peak = peak_memory().unwrap();
             assert!(peak < at_rest + at_rest / 8, "{family}, {kernels}: {at_rest} rose to {peak}");
-            engine.stop().await.unwrap();
+            engine.thread().stop().await.unwrap();
         }
     }
 }
@@ -178,14 +211,13 @@ async fn overlapped_and_padded_steps_change_no_bit() {
                 pad_batches: like_a_gpu,
                 ..DeviceProfile::CPU
             };
-            let (dir, args) = (model.as_ref().to_owned(), args("--batch-size 24 --kv-tokens 160"));
-            let engine = EngineHandle::spawn(Duration::from_secs(600), move |inbox| {
-                startup::load(&dir, &args, &profile)?.run(inbox)
-            });
-            let engine = engine.await.unwrap();
+            let flags = "--batch-size 24 --kv-tokens 160";
+            let mut device = SharedDevice::start(&args(flags)).await.unwrap();
+            device.profile = profile;
+            let engine = load(&device, &model, flags).await;
             let reply = |index| generate(&engine, prompt(3 + 11 * index, index), 30);
             replies.push(futures_util::future::join_all((0..5).map(reply)).await);
-            engine.stop().await.unwrap();
+            engine.thread().stop().await.unwrap();
         }
         assert!(replies[0].iter().all(|reply| reply.len() == 30));
         assert_eq!(replies[0], replies[1], "{family}");

@@ -15,7 +15,7 @@ async fn a_llama_server_command_line_serves() {
     command.env("LLAMA_ARG_MODEL", model.as_ref()).env("LLAMA_ARG_CTX_SIZE", "64");
     let daemon = Daemon::launch(&mut command).await.ready().await;
     assert_eq!(daemon.process.logged("no meaning here: ").await, "-ngl -fa --jinja");
-    let served = daemon.grpc().get_model(GetModelRequest {}).await.unwrap().into_inner();
+    let served = daemon.grpc().get_model(GetModelRequest::default()).await.unwrap().into_inner();
     assert_eq!((&*served.name, served.max_sequence_tokens), ("tiny", 96));
     let reply: Value = daemon.post_ok("/v1/completions", &json!({"prompt": "Hi"})).await;
     assert_eq!(reply["usage"]["completion_tokens"], 3);

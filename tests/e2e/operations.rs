@@ -34,7 +34,8 @@ async fn assert_unavailable(daemon: &Daemon) {
 #[tokio::test]
 async fn metrics_count_what_a_request_did() {
     let model = Folder::tiny("llama");
-    let daemon = Daemon::serve(&model, "--kv-tokens 256 --batch-size 16").await;
+    let daemon =
+        Daemon::serve(&model, "--kv-tokens 256 --batch-size 16 --served-model-name tiny").await;
     daemon.generate(&greedy(prompt(40, 0), 5)).await;
     let metrics = daemon.await_metrics(|now| now.ended("completed") == 1).await;
     for (series, expected) in [
@@ -49,10 +50,10 @@ async fn metrics_count_what_a_request_did() {
         ("step_tokens_sum", 44),
         (r#"prompt_tokens_total{tenant="default"}"#, 40),
         (r#"generated_tokens_total{tenant="default"}"#, 5),
-        ("queue_seconds_count", 1),
-        ("time_to_first_token_seconds_count", 1),
-        ("inter_token_seconds_count", 4),
-        ("request_duration_seconds_count", 1),
+        (r#"queue_seconds_count{tenant="default",model="tiny"}"#, 1),
+        (r#"time_to_first_token_seconds_count{tenant="default",model="tiny"}"#, 1),
+        (r#"inter_token_seconds_count{tenant="default",model="tiny"}"#, 4),
+        (r#"request_duration_seconds_count{tenant="default",model="tiny"}"#, 1),
     ] {
         assert_eq!(metrics.value(series), f64::from(expected), "{series}");
     }
@@ -78,7 +79,7 @@ async fn both_ports_describe_the_service_and_the_model() {
     let daemon = Daemon::serve(&model, "--ctx-size 512").await;
     assert_eq!(grpc_health(&daemon).await, ServingStatus::Serving);
 
-    let described = daemon.grpc().get_model(GetModelRequest {}).await.unwrap().into_inner();
+    let described = daemon.grpc().get_model(GetModelRequest::default()).await.unwrap().into_inner();
     assert_eq!((described.vocab_size, described.max_sequence_tokens), (320, 512));
     let listed: Value = daemon.get("/v1/models").await.json().await.unwrap();
     assert_eq!(listed["data"][0]["id"], described.name);

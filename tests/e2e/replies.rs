@@ -58,7 +58,7 @@ async fn every_form_of_a_prompt_gives_the_same_reply() {
     let model = Folder::tiny("qwen2");
     let daemon = Daemon::serve(&model, "--temp 0 -n 12").await;
     let text = "The ferry left at seven";
-    let request = TokenizeRequest { text: text.into(), add_special_tokens: true };
+    let request = TokenizeRequest { text: text.into(), add_special_tokens: true, model: None };
     let ids = daemon.grpc().tokenize(request).await.unwrap().into_inner().token_ids;
     let expected = daemon.generate(&greedy(ids.clone(), 12)).await.text;
     for (prompt, choice) in [
@@ -84,7 +84,7 @@ async fn any_of_the_end_tokens_ends_the_reply_unseen() {
         assert_eq!(daemon.generate(&ignoring).await.token_ids, case.tokens);
 
         let reply = daemon.generate(&GenerateRequest { ignore_eos: false, ..ignoring }).await;
-        let request = DetokenizeRequest { token_ids: said.into() };
+        let request = DetokenizeRequest { token_ids: said.into(), model: None };
         let text = daemon.grpc().detokenize(request).await.unwrap().into_inner().text;
         assert_eq!((&*reply.finish_reason, &reply.text), ("stop", &text), "{file}");
         assert_eq!(reply.token_ids, [said, &[end]].concat());

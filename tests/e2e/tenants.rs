@@ -81,9 +81,10 @@ async fn every_route_but_the_operators_needs_a_key() {
     let refusal: Value = daemon.post("/v1/messages", &json!({})).await.json().await.unwrap();
     assert_eq!([&refusal["type"], &refusal["error"]["type"]], ["error", "authentication_error"]);
 
-    let refusal = daemon.grpc().get_model(keyed("sk-heav", GetModelRequest {})).await.unwrap_err();
+    let refusal =
+        daemon.grpc().get_model(keyed("sk-heav", GetModelRequest::default())).await.unwrap_err();
     assert_eq!(refusal.code(), Code::Unauthenticated);
-    daemon.grpc().get_model(keyed("sk-light", GetModelRequest {})).await.unwrap();
+    daemon.grpc().get_model(keyed("sk-light", GetModelRequest::default())).await.unwrap();
     assert!(!daemon.process.log().contains("sk-"));
 }
 

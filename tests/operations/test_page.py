@@ -146,6 +146,20 @@ def test_a_key_is_asked_for_only_when_needed(page, serve, llama):
     expect(page.locator("#problem")).to_be_hidden()
 
 
+def test_the_picker_chooses_who_answers_and_whose_pools_are_shown(page, serve, llama, tmp_path):
+    config = tmp_path / "config.toml"
+    table = "[models.'{0}']\nmodel = '{1}'\nchoice = '{0}'\nkv_tokens = {2}\n"
+    config.write_text(table.format("first", llama, 1600) + table.format('a"b', llama, 3200))
+    page.goto(serve(f"--config={config}").url)
+    for name, blocks in [('a"b', "200"), ("first", "100")]:
+        page.get_by_label("Model").select_option(name)
+        expect(page.locator("#blocks small")).to_have_text(blocks)
+        expect(page.locator("#blocks .free")).to_have_text(f"{blocks} free")
+        say(page, "Hello")
+        expect(page.locator(".answer").last).to_have_text(name)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+
 def test_it_fits_a_phone_under_a_proxys_prefix(page, serve, llama):
     daemon = serve(llama, "--choice", "w" * 200, "--alias", "m" * 100)
     prefix = f"{daemon.url}/prefix/"

@@ -65,12 +65,13 @@ def test_the_board_and_the_rules_have_data_under_load(serve, start, hybrid, tmp_
         # A rate needs two scrapes, and this is the last counter to start moving.
         hits = "rate(slabserve_prefix_cache_hit_tokens_total[1m]) > 0"
         ended = "rate(slabserve_request_duration_seconds_count[1m]) > 0"
-        prometheus.until(lambda: load.answered(2) and prometheus.values(f"{hits} and {ended}"))
+        prometheus.until(lambda: load.answered(2) and prometheus.values(f"{hits} and on() {ended}"))
         assert prometheus.values('up{job="slabserve"}') == [1]
 
         for panel in PANELS:
             for target in panel["targets"]:
-                query = target["expr"].replace("$instance", ".+").replace("$__rate_interval", "1m")
+                query = re.sub(r"\$(instance|model|tenant)", ".*", target["expr"])
+                query = query.replace("$__rate_interval", "1m")
                 values = prometheus.values(query)
                 assert values and all(map(math.isfinite, values)), query
                 if not re.search("preemptions|rejected|unauthorized", query):

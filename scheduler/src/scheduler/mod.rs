@@ -5,12 +5,14 @@ mod admission;
 mod background;
 mod drafts;
 mod preemption;
+mod sharing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use admission::Follower;
 use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
+pub use sharing::{DeviceClaim, TenantLoad, TenantLoads};
 
 use crate::budget;
 use crate::cache::{CacheManager, CacheNamespace};
@@ -34,6 +36,7 @@ pub struct Scheduler {
     parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
     waiting: Queues,
+    loads_elsewhere: TenantLoads,
     background: BackgroundTurns,
     cache: CacheManager,
     vision: VisionScheduler,
@@ -60,6 +63,7 @@ impl Scheduler {
             parked: HashMap::new(),
             following: BTreeMap::new(),
             waiting: Queues::default(),
+            loads_elsewhere: TenantLoads::new(),
             background: BackgroundTurns::default(),
             cache: CacheManager::new(&config),
             vision: VisionScheduler::new(VisionConfig::default()),
@@ -89,14 +93,8 @@ impl Scheduler {
         self.config.longest_sequence()
     }
 
-    /// The most sequences that may wait.
-    pub fn max_waiting(&self) -> usize {
-        self.config.max_waiting
-    }
-
-    /// The most sequences that run at once.
-    pub fn max_num_seqs(&self) -> usize {
-        self.config.max_num_seqs()
+    pub fn config(&self) -> &SchedulerConfig {
+        &self.config
     }
 
     /// Starts a sequence at once if nobody waits and there is room, and queues it otherwise.

@@ -157,12 +157,11 @@ fn split_flag(word: &str) -> Option<(String, Option<&str>)> {
 }
 
 fn find_flag<'a>(command: &'a Command, flag: &str) -> Option<&'a Arg> {
-    command.get_arguments().find(|it| match flag.strip_prefix("--") {
-        Some(long) => {
-            it.get_long() == Some(long) || it.get_all_aliases().is_some_and(|it| it.contains(&long))
-        }
-        None => it.get_short().is_some_and(|short| flag == format!("-{short}")),
-    })
+    match flag.strip_prefix("--") {
+        Some(long) => super::flags::find(command, long),
+        None => (command.get_arguments())
+            .find(|it| it.get_short().is_some_and(|short| flag == format!("-{short}"))),
+    }
 }
 
 fn with_value(flag: &str, value: Option<&OsStr>) -> OsString {

@@ -8,11 +8,14 @@ use slabserve_scheduler::{Scheduler, SchedulerConfig};
 use crate::batch::Buckets;
 use crate::memory::{MemoryPlan, pools};
 use crate::pipeline::Pipeline;
+use crate::request::Limits;
 use crate::requests::Requests;
 use crate::speculation::{DraftModel, DraftModelConfig, Proposer};
 use crate::warm_up::warm_up;
 use crate::workers::{SamplingWorkers, ThreadPool};
-use crate::{DeviceMemory, EngineConfig, Estimate, StatLogger, StepLoop};
+use crate::{
+    DeviceMemory, EngineConfig, Estimate, MemoryNeeds, MemoryPolicy, StatLogger, StepLoop,
+};
 
 pub struct EngineBuilder {
     memory: MemoryPlan,
@@ -34,6 +37,21 @@ impl EngineBuilder {
 
     pub fn estimate(&self) -> Result<Estimate<'_>> {
         Estimate::new(&self.memory)
+    }
+
+    pub fn memory_policy(&self) -> &MemoryPolicy {
+        &self.memory.config.memory
+    }
+
+    pub fn needs(&self, is_on_demand: bool) -> Result<MemoryNeeds> {
+        MemoryNeeds::new(&self.memory, is_on_demand)
+    }
+
+    /// The pools, and the limits that follow, if this many bytes are there for them.
+    pub fn limits_within(&self, pool_bytes: usize) -> Result<(PoolSizes, Limits)> {
+        let MemoryPlan { config, model, .. } = &self.memory;
+        let sizes = self.memory.sizes_within(pool_bytes)?;
+        Ok((sizes, Limits::new(model, &self.scheduler_config(sizes), config.queue_timeout)))
     }
 
     /// Warms the executors up, gives the pools the memory that is left, and returns their sizes too.
@@ -76,8 +94,14 @@ impl EngineBuilder {
     }
 
     fn scheduler(&self, sizes: PoolSizes) -> Result<Scheduler> {
+        let MemoryPlan { config, model, .. } = &self.memory;
+        let scheduler = Scheduler::new(self.scheduler_config(sizes))?;
+        Ok(scheduler.with_vision(config.vision).with_short_context(model.short_context))
+    }
+
+    fn scheduler_config(&self, sizes: PoolSizes) -> SchedulerConfig {
         let MemoryPlan { config, model, cache, .. } = &self.memory;
-        let scheduler = Scheduler::new(SchedulerConfig {
+        SchedulerConfig {
             pools: pools::configs(cache, sizes.blocks),
             state_slots: cache.is_recurrent().then_some(sizes.slots),
             prefix_cache: config.cache.prefix_caching,
@@ -87,7 +111,6 @@ impl EngineBuilder {
             max_background_tokens: config.max_background_tokens,
             max_waiting: config.max_queue,
             max_sequence_tokens: config.context(model),
-        })?;
-        Ok(scheduler.with_vision(config.vision).with_short_context(model.short_context))
+        }
     }
 }

@@ -37,6 +37,9 @@ pub struct CacheConfig {
     pub kv_pool: Option<KvPoolSize>,
     pub state_slots: Option<usize>,
     pub prefix_caching: bool,
+    /// This model's part of the memory for pools, if it shares the device. It bounds only the sizes
+    /// that are chosen.
+    pub max_pool_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]

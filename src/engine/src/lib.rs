@@ -1,4 +1,5 @@
 //! The one loop that steps every request. Start with `step_loop.rs`, then `pipeline.rs`.
+//! `engines.rs` lets several models take turns at it.
 //!
 //! Requests come in as token ids through the [`request::Engine`] trait, and the device is behind
 //! the [`slabserve_core::Executor`] trait. This crate may not know MLX, text, metric names or the
@@ -9,6 +10,7 @@
 mod batch;
 mod builder;
 mod config;
+mod engines;
 mod handle;
 mod memory;
 mod pipeline;
@@ -23,6 +25,7 @@ mod simulation;
 mod speculation;
 mod stats;
 mod step_loop;
+mod thread;
 mod validation;
 mod warm_up;
 mod watchdog;
@@ -30,9 +33,10 @@ mod workers;
 
 pub use builder::EngineBuilder;
 pub use config::{CacheConfig, EngineConfig, KvPoolSize, SpeculationConfig};
-pub use handle::{Command, EngineHandle, Inbox, NewRequest};
-pub use memory::{DeviceMemory, Estimate};
+pub use handle::{EngineHandle, EngineId, NewRequest};
+pub use memory::{DeviceMemory, Estimate, MemoryDivision, MemoryNeeds, MemoryShare};
 pub use profile::{DeviceProfile, MemoryPolicy, StepCost};
 pub use slabserve_scheduler::{Cell, PoolMap, SchedulerStats, VisionConfig};
 pub use stats::{Stat, StatLogger};
 pub use step_loop::StepLoop;
+pub use thread::{Command, EngineThread, Inbox};

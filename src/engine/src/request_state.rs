@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use slabserve_core::{Row, SampledToken, SamplerParams, SamplingInput, SeqId};
+use slabserve_core::{Row, SampledToken, SamplerParams, SamplingInput, SeqId, TenantId};
 use slabserve_scheduler::{End, Outcome};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -66,6 +66,10 @@ impl RequestState {
             state.sampling = Some(SamplingState::new(request));
         }
         state
+    }
+
+    pub fn tenant(&self) -> TenantId {
+        self.owner.0
     }
 
     /// Whether a worker has the sampling state. The sequence must then be paused.

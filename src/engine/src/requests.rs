@@ -58,7 +58,8 @@ impl Requests {
     ) -> Result<(), Failure> {
         let seqs: Vec<_> = call.iter().map(|new| new.seq).collect();
         let has_choices = call.iter().any(|new| new.request.choice > 0);
-        let is_alone = self.states.is_empty();
+        let is_alone = self.states.is_empty()
+            && !call.iter().any(|new| self.scheduler.has_load_elsewhere(new.request.tenant));
         call.into_iter().try_for_each(|new| self.add(new, executor)).map_err(|failure| {
             seqs.iter().for_each(|&seq| _ = self.cancel(seq));
             match is_alone && seqs.len() > 1 && failure.is_full_queue() {
@@ -141,7 +142,10 @@ impl Requests {
         for row in &plan.rows {
             let state = self.states.get_mut(&row.seq).expect("a live request");
             if let Some(queued_at) = state.leave_queue() {
-                (self.log)(Stat::QueueTime(now.saturating_duration_since(queued_at)));
+                (self.log)(Stat::QueueTime(
+                    state.tenant(),
+                    now.saturating_duration_since(queued_at),
+                ));
             }
         }
         Some(plan)
@@ -155,7 +159,7 @@ impl Requests {
         }
     }
 
-    fn log_scheduler(&self) {
+    pub fn log_scheduler(&self) {
         (self.log)(Stat::Scheduler(self.scheduler.stats()));
     }
 

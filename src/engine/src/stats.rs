@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use slabserve_core::TenantId;
 use slabserve_scheduler::{PoolMap, SchedulerStats};
 
 /// Called on the engine's thread, so it must not block.
@@ -18,5 +19,5 @@ pub enum Stat {
         tokens: usize,
     },
     /// How long a request waited for its first step.
-    QueueTime(Duration),
+    QueueTime(TenantId, Duration),
 }

@@ -1,13 +1,13 @@
-//! The one loop. A lone request is a batch of one.
+//! One model's step. A lone request is a batch of one.
 
-use std::ops::ControlFlow;
 use std::time::Instant;
 
 use anyhow::Result;
+use slabserve_scheduler::DeviceClaim;
 
-use crate::handle::{Command, Inbox};
+use crate::NewRequest;
 use crate::pipeline::Pipeline;
-use crate::request::Limits;
+use crate::request::{Failure, Limits};
 use crate::requests::Requests;
 use crate::speculation::Proposer;
 
@@ -18,15 +18,6 @@ pub struct StepLoop {
 }
 
 impl StepLoop {
-    /// Returns when told to stop. An error leaves the pools in an unknown state, so it is fatal.
-    pub fn run(mut self, inbox: &mut Inbox) -> Result<()> {
-        inbox.announce(self.limits());
-        while self.handle(inbox.receive(self.is_idle())).is_continue() {
-            self.step(Instant::now())?;
-        }
-        Ok(())
-    }
-
     pub(crate) fn step(&mut self, now: Instant) -> Result<()> {
         self.requests.fail_overdue(now);
         self.requests.resume_prepared();
@@ -45,17 +36,21 @@ impl StepLoop {
         Ok(())
     }
 
-    pub(crate) fn handle(&mut self, commands: Vec<Command>) -> ControlFlow<()> {
-        for command in commands {
-            match command {
-                Command::Submit(call, admitted) => {
-                    _ = admitted.send(self.requests.add_all(call, self.pipeline.executor()));
-                }
-                Command::Cancel(seq) => _ = self.requests.cancel(seq),
-                Command::Stop => return ControlFlow::Break(()),
-            }
-        }
-        ControlFlow::Continue(())
+    /// Does what may not wait for this model's turn, and says whether it has anything to step.
+    pub(crate) fn claim_device(&mut self, now: Instant) -> Option<DeviceClaim> {
+        self.requests.fail_overdue(now);
+        self.requests.resume_prepared();
+        let claim = self.requests.scheduler.claim_device();
+        self.requests.log_scheduler();
+        claim
+    }
+
+    pub(crate) fn submit(&mut self, call: Vec<NewRequest>) -> Result<(), Failure> {
+        self.requests.add_all(call, self.pipeline.executor())
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        self.pipeline.flush(&mut self.requests)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -64,14 +59,6 @@ impl StepLoop {
 
     pub(crate) fn limits(&self) -> Limits {
         let (model, scheduler) = (self.pipeline.executor().info(), &self.requests.scheduler);
-        Limits {
-            tasks: model.tasks,
-            vocab_size: model.vocab_size,
-            max_sequence_tokens: scheduler.max_sequence_tokens(),
-            max_num_seqs: scheduler.max_num_seqs(),
-            max_queue: scheduler.max_waiting(),
-            queue_timeout: self.requests.queue_timeout(),
-            geometry: model.vision.map(|vision| vision.geometry),
-        }
+        Limits::new(model, scheduler.config(), self.requests.queue_timeout())
     }
 }

@@ -21,6 +21,12 @@ impl Metrics {
         self.value(series) as usize
     }
 
+    /// The sum of a metric's series, whatever their labels.
+    pub fn total(&self, metric: &str) -> usize {
+        let own = self.0.iter().filter(|(series, _)| series.split('{').next() == Some(metric));
+        own.map(|(_, &value)| value as usize).sum()
+    }
+
     pub fn steps(&self) -> usize {
         self.count("steps_total")
     }

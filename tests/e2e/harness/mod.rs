@@ -1,6 +1,7 @@
 //! Starts the binary, talks to it, and makes model folders for it.
 
 pub mod adapters;
+mod config;
 mod daemon;
 mod drafts;
 mod folder;
@@ -15,6 +16,7 @@ mod terminal;
 
 use std::time::{Duration, Instant};
 
+pub use config::{ConfigFile, model_table};
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
 pub use drafts::{drafted_by, repetitive};
 pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};

@@ -16,11 +16,7 @@ pub struct Estimate<'a> {
 
 impl<'a> Estimate<'a> {
     pub(crate) fn new(plan: &'a MemoryPlan) -> Result<Self> {
-        let MemoryPlan { config, model, .. } = plan;
-        let logits = config.max_num_seqs.min(config.max_batch_tokens) * model.vocab_size;
-        let widest = plan.largest_step() * model.footprint.widest_layer;
-        let values = config.memory.live_activations * widest + logits;
-        let step_bytes = values.saturating_mul(plan.activation_bytes());
+        let step_bytes = plan.step_bytes();
         let sizes = plan.pool_sizes(plan.fixed_bytes().saturating_add(step_bytes))?;
         Ok(Self { plan, sizes, step_bytes })
     }

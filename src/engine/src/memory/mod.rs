@@ -1,10 +1,12 @@
 //! Whether a model fits the device, and how large the pools can be beside it.
 
+mod division;
 mod estimate;
 pub mod pools;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+pub use division::{MemoryDivision, MemoryNeeds, MemoryShare};
 pub use estimate::Estimate;
 use slabserve_core::{BLOCK_TOKENS, CacheLayout, ModelInfo, PoolSizes};
 
@@ -82,10 +84,32 @@ impl MemoryPlan {
         let taken = taken.saturating_add(config.memory.mlx_cache_bytes);
         let room = self.usable.saturating_sub(taken);
         let budget = percent(room, config.memory.pool_percent);
+        let sizes = self.sizes_within(budget.min(config.cache.max_pool_bytes.unwrap_or(budget)))?;
+        ensure!(
+            sizes.blocks > 0 || cache.block_bytes == 0,
+            "no memory is left for the KV pool: weights, activations and MLX's cache take {} of {}; \
+             lower --batch-size, --mlx-cache-limit or --state-slots",
+            size(taken),
+            size(self.usable),
+        );
+        if cache.bytes(sizes) > room {
+            let (wanted, room) = (size(cache.bytes(sizes)), size(room));
+            let problem = format!(
+                "the pools take {wanted}, but only {room} is left after the weights and activations"
+            );
+            ensure!(
+                config.memory.overcommit,
+                "{problem}: lower --kv-tokens, --kv-memory or --state-slots"
+            );
+            tracing::warn!("{problem}; the process may be killed when they fill");
+        }
+        Ok(sizes)
+    }
 
-        // The sizes that were asked for come first, and the defaults share what those leave.
-        let asked_blocks = self.asked_blocks()?;
-        let asked_slots = if cache.is_recurrent() { config.cache.state_slots } else { Some(0) };
+    /// The sizes that were asked for come first, and the defaults share what those leave.
+    pub fn sizes_within(&self, budget: usize) -> Result<PoolSizes> {
+        let (config, cache) = (&self.config, &self.cache);
+        let (asked_blocks, asked_slots) = (self.asked_blocks()?, self.asked_slots());
         let mut sizes =
             PoolSizes { blocks: asked_blocks.unwrap_or(0), slots: asked_slots.unwrap_or(0) };
         let left = |sizes| budget.saturating_sub(cache.bytes(sizes));
@@ -98,25 +122,6 @@ impl MemoryPlan {
             let longest = pools::blocks_for(cache, self.context(), self.largest_step());
             let useful = config.max_num_seqs.saturating_mul(longest);
             sizes.blocks = (left(sizes) / cache.block_bytes).min(useful).min(MAX_BLOCKS);
-            ensure!(
-                sizes.blocks > 0,
-                "no memory is left for the KV pool: weights, activations and MLX's cache take {} of {}; \
-                 lower --batch-size, --mlx-cache-limit or --state-slots",
-                size(taken),
-                size(self.usable),
-            );
-        }
-
-        if cache.bytes(sizes) > room {
-            let (wanted, room) = (size(cache.bytes(sizes)), size(room));
-            let problem = format!(
-                "the pools take {wanted}, but only {room} is left after the weights and activations"
-            );
-            ensure!(
-                config.memory.overcommit,
-                "{problem}: lower --kv-tokens, --kv-memory or --state-slots"
-            );
-            tracing::warn!("{problem}; the process may be killed when they fill");
         }
         Ok(sizes)
     }
@@ -143,6 +148,15 @@ impl MemoryPlan {
         self.config.context(&self.model)
     }
 
+    /// An estimate of the activations of the largest step, without the vision encoder's.
+    fn step_bytes(&self) -> usize {
+        let Self { config, model, .. } = self;
+        let logits = config.max_num_seqs.min(config.max_batch_tokens) * model.vocab_size;
+        let widest = self.largest_step() * model.footprint.widest_layer;
+        let values = config.memory.live_activations * widest + logits;
+        values.saturating_mul(self.activation_bytes())
+    }
+
     fn activation_bytes(&self) -> usize {
         let is_f32 = self.config.memory.f32_activations;
         if is_f32 { size_of::<f32>() } else { self.model.footprint.float_bytes }
@@ -155,6 +169,10 @@ impl MemoryPlan {
         let image = tokens * (vision.working_values + vision.result_values);
         let cached = self.config.vision.cache_tokens.saturating_mul(vision.result_values);
         cached.saturating_add(image).saturating_mul(self.activation_bytes())
+    }
+
+    fn asked_slots(&self) -> Option<usize> {
+        if self.cache.is_recurrent() { self.config.cache.state_slots } else { Some(0) }
     }
 
     fn asked_blocks(&self) -> Result<Option<usize>> {

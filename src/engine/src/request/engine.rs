@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
+use slabserve_core::ModelInfo;
+use slabserve_scheduler::SchedulerConfig;
 
 use super::{Failure, FinishReason, PatchGeometry, Request, Task, TokenId};
 
@@ -41,6 +43,24 @@ pub struct Limits {
     pub queue_timeout: Duration,
     /// Set if the model has a vision encoder.
     pub geometry: Option<PatchGeometry>,
+}
+
+impl Limits {
+    pub(crate) fn new(
+        model: &ModelInfo,
+        scheduler: &SchedulerConfig,
+        queue_timeout: Duration,
+    ) -> Self {
+        Self {
+            tasks: model.tasks,
+            vocab_size: model.vocab_size,
+            max_sequence_tokens: scheduler.longest_sequence(),
+            max_num_seqs: scheduler.max_num_seqs(),
+            max_queue: scheduler.max_waiting,
+            queue_timeout,
+            geometry: model.vision.map(|vision| vision.geometry),
+        }
+    }
 }
 
 /// A request's events: `Started`, tokens, then exactly one `Finished` or `Failed`. A request that

@@ -23,13 +23,22 @@ pub enum Failure {
     /// The request may come from a web page that the operator has not allowed.
     #[error("{0}")]
     Forbidden(String),
-    #[error("there is no such model: this server has only {}", served.join(", "))]
+    /// `served` has only the models that the caller may use.
+    #[error("there is no such model: this server has {}", only(served))]
     UnknownModel { served: Vec<String> },
     /// The server is loading or shutting down, or the engine is dead.
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
     Internal(String),
+}
+
+fn only(models: &[String]) -> String {
+    if models.is_empty() {
+        "none for this key".into()
+    } else {
+        format!("only {}", models.join(", "))
+    }
 }
 
 impl Failure {

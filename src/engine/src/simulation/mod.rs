@@ -1,38 +1,35 @@
-//! Drives the real loop over a fake executor. Each history is a function of its seed, and setting
-//! `SEED` replays one.
+//! Drives the real loop over fake executors, for one model or for several that are replaced as they
+//! run. Each history is a function of its seed, and setting `SEED` replays one.
 //!
-//! Every reply must equal the one that its request gets alone, every request must end once, and
-//! the pools must come back whole.
+//! Every reply must equal the one that its request gets alone, every request must end once, no
+//! tenant may pass its limit, and the pools must come back whole.
 
 mod alone;
+mod device;
 mod executor;
 mod model;
+mod sharing;
 mod workers;
 mod workload;
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
-use std::time::Instant;
+use std::time::Duration;
 
 use alone::Reply;
-use executor::{FakeExecutor, Probe};
+use device::{FakeDevice, FakeModel};
+use executor::Probe;
 use futures_util::{FutureExt, StreamExt};
 use rand::{RngExt, SeedableRng};
-use slabserve_core::ModelInfo;
-use workers::FakePool;
-use workload::{PAST_THE_LOGITS, Rng, STEP_TIME, random_config, random_model, random_request};
+use slabserve_scheduler::TenantLoads;
+use workload::{PAST_THE_LOGITS, Rng, pick, random_config, random_model, random_request};
 
-use crate::request::{Engine, Failure, FinishReason, Request, ServiceClass, TokenStream};
-use crate::workers::SamplingWorkers;
-use crate::{
-    Command, DeviceMemory, EngineBuilder, EngineHandle, Inbox, SchedulerStats, Stat, StepLoop,
-};
+use crate::StepLoop;
+use crate::request::{Engine, Failure, FinishReason, Request, ServiceClass, Share, TokenStream};
 
 const HISTORIES: u64 = 500;
 
 /// What at least ten histories of each mode must meet for the test to mean anything.
-const CASES: [&str; 19] = [
+const CASES: [&str; 23] = [
     "ended: stop",
     "ended: length",
     "ended: NaN logits",
@@ -52,6 +49,10 @@ const CASES: [&str; 19] = [
     "cache hit",
     "draft tokens accepted and rejected",
     "draft model used",
+    "several models were busy",
+    "a tenant was at its limit across models",
+    "a replaced model went on",
+    "a replaced model was unloaded",
 ];
 
 const OVERLAP_CASES: [&str; 3] =
@@ -85,24 +86,21 @@ fn simulate(overlap: bool, cases: &[&str]) {
 
 struct History {
     rng: Rng,
-    model: ModelInfo,
-    /// `None` once the device has failed.
-    engine: Option<StepLoop>,
-    handle: EngineHandle,
-    inbox: Inbox,
-    probe: Rc<Probe>,
-    /// What the loop last logged.
-    stats: Rc<Cell<SchedulerStats>>,
-    /// The sizes of step that the warm-up ran, if steps are padded.
-    warm_sizes: Option<BTreeSet<usize>>,
-    now: Instant,
-    requests: Vec<Request>,
+    overlap: bool,
+    device: FakeDevice,
+    /// The models that take requests, as indices of the device's, with the requests that they got.
+    served: Vec<(usize, Vec<Request>)>,
+    /// Every tenant's.
+    share: Share,
+    /// Notes the cases that are no single model's.
+    probe: Probe,
     /// The admitted requests that have neither ended nor been cancelled.
     clients: Vec<Client>,
 }
 
 struct Client {
     events: TokenStream,
+    model: usize,
     class: ServiceClass,
     expected: Reply,
     received: Reply,
@@ -111,36 +109,30 @@ struct Client {
 impl History {
     fn new(seed: u64, overlap: bool) -> Self {
         let mut rng = Rng::seed_from_u64(seed);
-        let (config, model) = (random_config(&mut rng, overlap), random_model(&mut rng, 100));
-        let draft = rng.random_bool(0.3).then(|| random_model(&mut rng, 5));
-        let (probe, stats) = (Rc::<Probe>::default(), Rc::<Cell<SchedulerStats>>::default());
-        let logged = stats.clone();
-        let log = move |stat| {
-            if let Stat::Scheduler(stats) = stat {
-                logged.set(stats);
-            }
-        };
+        let max_running = pick(&mut rng, &[1, 2, usize::MAX, usize::MAX, usize::MAX]);
+        let (device, share) = (FakeDevice::new(), Share { max_running, ..Share::default() });
+        let (served, probe, clients) = Default::default();
+        let mut history = Self { rng, overlap, device, served, share, probe, clients };
+        for _ in 0..pick(&mut history.rng, &[1, 1, 2, 3]) {
+            history.load();
+        }
+        history
+    }
 
-        let (is_padded, memory) = (config.pad_batches, 1 << 40);
-        let memory = DeviceMemory { total: memory, available: memory };
-        let builder = EngineBuilder::new(config, model.clone(), draft.as_ref(), memory).unwrap();
-        let executor = FakeExecutor::boxed(model.clone(), probe.clone());
-        let draft = draft.map(|draft| FakeExecutor::boxed(draft, Rc::default()));
-        let (mut engine, _) = builder.start(executor, draft, Box::new(log)).unwrap();
-        engine.requests.workers = SamplingWorkers::new(FakePool::boxed(Rng::from_rng(&mut rng)));
-        probe.seen.take();
-        probe.calls_until_failure.set(rng.random_bool(0.1).then(|| rng.random_range(0..200)));
-
-        let (handle, inbox) = EngineHandle::unthreaded(engine.limits());
-        // A step that samples nothing has no logits.
-        let warm_sizes = is_padded.then(|| &*probe.sizes.borrow() | &[0].into());
-        let (engine, now, requests, clients) = (Some(engine), Instant::now(), vec![], vec![]);
-        Self { rng, model, engine, handle, inbox, probe, stats, warm_sizes, now, requests, clients }
+    fn load(&mut self) {
+        let rng = &mut self.rng;
+        let (config, model) = (random_config(rng, self.overlap), random_model(rng, 100));
+        let draft = rng.random_bool(0.3).then(|| random_model(rng, 5));
+        let pass_time = Duration::from_micros(pick(rng, &[100, 1000]));
+        self.served.push((self.device.models.len(), Vec::new()));
+        let model = self.device.load(config, (model, draft), pass_time, Rng::from_rng(rng));
+        let calls_until_failure = rng.random_bool(0.07).then(|| rng.random_range(0..200));
+        model.probe.calls_until_failure.set(calls_until_failure);
     }
 
     /// Returns the cases that the history met.
     fn run(mut self) -> BTreeSet<&'static str> {
-        let (at_start, busy_steps) = (self.stats.get(), self.rng.random_range(5..80));
+        let busy_steps = self.rng.random_range(5..80);
         for step in 0.. {
             assert!(step < 5_000, "the history does not end");
             // Clients come and go for a while. After that, all who remain must finish.
@@ -149,10 +141,10 @@ impl History {
             }
             self.step();
             self.read_events();
-            match &self.engine {
+            match &self.device.engines {
                 None => break,
-                Some(engine) if engine.is_idle() => {
-                    let unfinished = (self.probe.open_steps.get(), self.clients.len());
+                Some(engines) if engines.is_idle() => {
+                    let unfinished = (self.open_steps(), self.clients.len());
                     assert_eq!(unfinished, (0, 0), "the loop would sleep with work to do");
                     if step >= busy_steps {
                         break;
@@ -162,90 +154,111 @@ impl History {
             }
         }
         assert!(self.clients.is_empty(), "a request never ended");
-        self.check_at_rest(at_start);
-        self.probe.seen.take()
+        // The streams that ended last have sent cancellations, which wake the loop once more.
+        self.step();
+        self.device.models.iter().for_each(|model| self.check_at_rest(model));
+        let probes = self.device.models.iter().map(|model| &*model.probe).chain([&self.probe]);
+        probes.flat_map(|probe| probe.seen.take()).collect()
     }
 
     fn disturb(&mut self) {
-        while self.rng.random_bool(0.25) {
+        if self.rng.random_bool(0.01) {
+            let (model, _) = self.served.remove(self.rng.random_range(0..self.served.len()));
+            self.device.models[model].handle = None;
+            self.load();
+        }
+        while self.device.engines.is_some() && self.rng.random_bool(0.25) {
             self.submit();
         }
         if !self.clients.is_empty() && self.rng.random_bool(0.05) {
             let client = self.clients.remove(self.rng.random_range(0..self.clients.len()));
+            let FakeModel { probe, stats, .. } = &self.device.models[client.model];
             let is_running = !client.received.tokens.is_empty();
-            let is_in_flight = is_running && self.probe.open_steps.get() > 0;
-            self.probe.note("cancelled while running", is_running);
-            self.probe.note("cancelled while queued", !is_running && self.stats.get().waiting > 0);
-            self.probe.note("cancelled with a step in flight", is_in_flight);
+            let is_in_flight = is_running && probe.open_steps.get() > 0;
+            probe.note("cancelled while running", is_running);
+            probe.note("cancelled while queued", !is_running && stats.get().waiting > 0);
+            probe.note("cancelled with a step in flight", is_in_flight);
         }
     }
 
     fn submit(&mut self) {
-        let request = random_request(&mut self.rng, &self.model, &self.requests);
-        let limit = self.handle.limits().max_sequence_tokens;
+        let served = self.rng.random_range(0..self.served.len());
+        let (model, earlier) = &mut self.served[served];
+        let (model, FakeModel { info, handle, .. }) = (*model, &self.device.models[*model]);
+        let request = Request { share: self.share, ..random_request(&mut self.rng, info, earlier) };
+        let limit = handle.as_ref().unwrap().limits().max_sequence_tokens;
         if request.prompt.len() >= limit {
             return;
         }
         if self.rng.random_bool(0.03) {
-            return self.submit_damaged(request);
+            return self.submit_damaged(model, request);
         }
-        self.requests.push(request.clone());
-        let (expected, class) = (alone::reply(&self.model, &request, limit), request.class);
-        match self.admit(request) {
+        earlier.push(request.clone());
+        let (expected, class) = (alone::reply(info, &request, limit), request.class);
+        match self.device.submit(model, request) {
             Ok(events) => {
-                self.clients.push(Client { events, class, expected, received: Reply::default() })
+                let received = Reply::default();
+                self.clients.push(Client { events, model, class, expected, received });
             }
             Err(Failure::QueueFull { .. }) => self.probe.note("refused", true),
-            Err(failure) => panic!("{failure}"),
+            Err(failure) => assert!(self.device.engines.is_none(), "{failure}"),
         }
     }
 
     /// Any of these would make the fake executor panic, as it would make a real one fail.
-    fn submit_damaged(&mut self, mut request: Request) {
+    fn submit_damaged(&mut self, model: usize, mut request: Request) {
         match request.images.last_mut() {
             Some(image) => image.tokens.end += 1,
             None if self.rng.random_bool(0.5) => request.prompt[0] = PAST_THE_LOGITS,
             None => request.logits_processors.biases = [(PAST_THE_LOGITS, 1.0)].into(),
         }
-        assert!(matches!(self.admit(request), Err(Failure::Invalid { .. })));
-        self.probe.note("refused: a bad id or image", true);
-    }
-
-    fn admit(&mut self, request: Request) -> Result<TokenStream, Failure> {
-        let mut admission = self.handle.submit(request);
-        assert!((&mut admission).now_or_never().is_none());
-        deliver(&self.inbox, self.engine.as_mut().unwrap(), self.now);
-        admission.now_or_never().expect("a request is admitted or refused at once")
+        let is_refused = matches!(self.device.submit(model, request), Err(Failure::Invalid { .. }));
+        assert!(is_refused || self.device.engines.is_none());
+        self.probe.note("refused: a bad id or image", is_refused);
     }
 
     fn step(&mut self) {
-        let Some(engine) = &mut self.engine else { return };
-        self.now += STEP_TIME;
-        deliver(&self.inbox, engine, self.now);
-        let was_paused = engine.requests.states.values().any(|state| state.is_paused());
-        let forward_passes = self.probe.forward_passes.get();
-        match engine.step(self.now) {
-            Ok(()) => {
-                let is_paused = engine.requests.states.values().any(|state| state.is_paused());
-                let has_run = self.probe.forward_passes.get() > forward_passes;
-                self.probe.note(
-                    "others ran while a request was paused",
-                    was_paused && is_paused && has_run,
-                );
-                let draft_model = engine.proposer.model.as_ref();
-                let is_used = draft_model.is_some_and(|model| model.scheduler.active() > 0);
-                self.probe.note("draft model used", is_used);
-            }
-            Err(error) => {
-                assert_eq!(self.probe.calls_until_failure.get(), Some(0), "{error}");
-                self.engine = None;
-            }
+        let has_paused = |it: &StepLoop| it.requests.states.values().any(|it| it.is_paused());
+        let passes = |device: &FakeDevice| {
+            Vec::from_iter(device.models.iter().map(|it| it.probe.forward_passes.get()))
+        };
+        let (was_paused, before) = (self.device.step_loops().any(has_paused), passes(&self.device));
+        self.device.step();
+        let Self { device, probe, .. } = &*self;
+        let has_run =
+            Vec::from_iter(passes(device).iter().zip(&before).map(|(now, then)| now > then));
+        let is_paused = was_paused && device.step_loops().any(has_paused);
+        probe.note("others ran while a request was paused", is_paused && has_run.contains(&true));
+        let mut replaced = device.models.iter().zip(has_run).filter(|(it, _)| it.handle.is_none());
+        probe.note("a replaced model went on", replaced.any(|(_, has_run)| has_run));
+        let mut draft_models = device.step_loops().filter_map(|it| it.proposer.model.as_ref());
+        probe.note("draft model used", draft_models.any(|it| it.scheduler.active() > 0));
+        if device.engines.is_some() {
+            self.check_sharing();
         }
     }
 
+    fn check_sharing(&self) {
+        assert!(self.open_steps() <= 1, "two models have a step in flight");
+        let busy = self.device.step_loops().filter(|it| !it.is_idle()).count();
+        self.probe.note("several models were busy", busy > 1);
+        let mut loads = TenantLoads::new();
+        self.device.step_loops().for_each(|it| it.requests.scheduler.add_loads_to(&mut loads));
+        for load in loads.values() {
+            assert!(load.running <= self.share.max_running, "{load:?}");
+            let is_at_limit = load.running == self.share.max_running && load.waiting > 0;
+            self.probe
+                .note("a tenant was at its limit across models", is_at_limit && load.models[0] > 1);
+        }
+    }
+
+    fn open_steps(&self) -> usize {
+        self.device.models.iter().map(|model| model.probe.open_steps.get()).sum()
+    }
+
     fn read_events(&mut self) {
-        let has_stopped = self.engine.is_none();
-        self.clients.retain_mut(|Client { events, class, expected, received }| {
+        let has_stopped = self.device.engines.is_none();
+        self.clients.retain_mut(|Client { events, class, expected, received, .. }| {
             while let Some(event) = events.next().now_or_never() {
                 let Some(event) = event else {
                     let case = check_end(received, expected, has_stopped);
@@ -260,35 +273,28 @@ impl History {
         });
     }
 
-    fn check_at_rest(&mut self, at_start: SchedulerStats) {
-        // The streams that ended last have sent cancellations, which wake the loop once more.
-        self.step();
-        let Some(engine) = &self.engine else { return };
-        let stats = self.stats.get();
+    fn check_at_rest(&self, model: &FakeModel) {
+        let FakeModel { id, handle, probe, stats, stats_at_start: at_start, warm_sizes, .. } =
+            model;
+        let Some(engines) = &self.device.engines else { return };
+        assert_eq!(engines.get(*id).is_some(), handle.is_some(), "a model outlives its users");
+        let Some(step_loop) = engines.get(*id) else {
+            return probe.note("a replaced model was unloaded", true);
+        };
+        let stats = stats.get();
         assert_eq!((stats.running, stats.waiting), (0, 0));
         assert_eq!((stats.active_blocks, stats.active_slots), (0, 0));
         assert_eq!(stats.free_blocks + stats.cached_blocks, at_start.free_blocks);
         assert_eq!(stats.free_slots + stats.cached_slots, at_start.free_slots);
-        assert!(engine.proposer.model.iter().all(|model| model.scheduler.active() == 0));
-        if let Some(warm_sizes) = &self.warm_sizes {
-            assert!(self.probe.sizes.borrow().is_subset(warm_sizes), "a size was not warmed up");
+        assert!(step_loop.proposer.model.iter().all(|model| model.scheduler.active() == 0));
+        if let Some(warm_sizes) = warm_sizes {
+            assert!(probe.sizes.borrow().is_subset(warm_sizes), "a size was not warmed up");
         }
-        self.probe.note("preempted", stats.preemptions > 0);
-        self.probe.note("cache hit", stats.cache_hit_tokens > 0);
+        probe.note("preempted", stats.preemptions > 0);
+        probe.note("cache hit", stats.cache_hit_tokens > 0);
         let is_mixed = (1..stats.drafted_tokens).contains(&stats.accepted_tokens);
-        self.probe.note("draft tokens accepted and rejected", is_mixed);
+        probe.note("draft tokens accepted and rejected", is_mixed);
     }
-}
-
-/// Hands the loop its commands, with arrival times on the simulation's clock.
-fn deliver(inbox: &Inbox, engine: &mut StepLoop, now: Instant) {
-    let mut commands = inbox.receive(false);
-    for command in &mut commands {
-        if let Command::Submit(call, _) = command {
-            call.iter_mut().for_each(|request| request.at = now);
-        }
-    }
-    assert!(engine.handle(commands).is_continue());
 }
 
 /// Checks a reply whose stream has closed, and names the way in which it ended.

@@ -80,6 +80,7 @@ pub fn random_config(rng: &mut Rng, overlap: bool) -> EngineConfig {
             kv_pool: Some(KvPoolSize::Tokens(pick(rng, &[64, 96, 128, 600]))),
             state_slots: Some(pick(rng, &[1, 3, 12])),
             prefix_caching: rng.random_bool(0.8),
+            max_pool_bytes: None,
         },
         vision: VisionConfig { budget: pick(rng, &[25, 1000]), cache_tokens: pick(rng, &[0, 100]) },
         speculation: SpeculationConfig {

@@ -106,8 +106,11 @@ fn too_large(arrival: &mut Arrival, size: &str, max_body: usize) -> Status {
 
 /// tonic could expand the message too, but nobody would be charged for the result.
 fn take_gzip_header(headers: &mut HeaderMap) -> bool {
-    headers.get(ENCODING_HEADER).is_some_and(|it| it == "gzip")
-        && headers.remove(ENCODING_HEADER).is_some()
+    let is_gzip = headers.get(ENCODING_HEADER).is_some_and(|it| it == "gzip");
+    // Most clients accept gzip unasked, and it would only slow their streams of single tokens. So a
+    // reply is compressed only if its request was.
+    headers.remove(if is_gzip { ENCODING_HEADER } else { "grpc-accept-encoding" });
+    is_gzip
 }
 
 /// Returns the message as if it had been sent uncompressed, or `None` if it passes `limit`.

@@ -11,8 +11,8 @@ use super::deadline::{Deadline, until_the_end};
 use super::proto::{self, inference_server};
 use super::replies::{chunk, count, status, whole};
 use super::requests::{field_names, prompt_and_options};
-use crate::request::{Failure, Prompt};
-use crate::service::{ModelRegistry, Reply};
+use crate::request::{Failure, Prompt, Task};
+use crate::service::{Caller, ModelRegistry, ModelSpec, Reply, Service};
 
 pub struct Inference(pub Arc<ModelRegistry>);
 
@@ -47,8 +47,9 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::ApplyTemplateResponse>, Status> {
-        let service = self.0.resolve(request.get_ref().model.as_deref()).map_err(status)?;
-        let caller = super::caller(&request).map_err(status)?;
+        let model =
+            self.resolve(&request, request.get_ref().model.as_deref(), Some(Task::Generate));
+        let (caller, service) = model.await.map_err(status)?;
         let (Prompt::Chat(chat), _) = prompt_and_options(request.into_inner()).map_err(status)?
         else {
             return Err(status(Failure::invalid("messages", "must be set")));
@@ -62,15 +63,11 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::TokenizeRequest>,
     ) -> Result<Response<proto::TokenizeResponse>, Status> {
-        let caller = super::caller(&request).map_err(status)?;
-        let proto::TokenizeRequest { text, add_special_tokens } = request.into_inner();
-        let token_ids = self
-            .0
-            .resolve(None)
-            .map_err(status)?
-            .tokenize(&caller, text, add_special_tokens)
-            .await
-            .map_err(status)?;
+        let model = self.resolve(&request, request.get_ref().model.as_deref(), None);
+        let (caller, service) = model.await.map_err(status)?;
+        let proto::TokenizeRequest { text, add_special_tokens, .. } = request.into_inner();
+        let token_ids =
+            service.tokenize(&caller, text, add_special_tokens).await.map_err(status)?;
         Ok(Response::new(proto::TokenizeResponse { token_ids }))
     }
 
@@ -78,35 +75,48 @@ impl inference_server::Inference for Inference {
         &self,
         request: Request<proto::DetokenizeRequest>,
     ) -> Result<Response<proto::DetokenizeResponse>, Status> {
-        let caller = super::caller(&request).map_err(status)?;
-        let text = self
-            .0
-            .resolve(None)
-            .map_err(status)?
-            .detokenize(&caller, request.into_inner().token_ids)
-            .await
-            .map_err(status)?;
+        let model = self.resolve(&request, request.get_ref().model.as_deref(), None);
+        let (caller, service) = model.await.map_err(status)?;
+        let text =
+            service.detokenize(&caller, request.into_inner().token_ids).await.map_err(status)?;
         Ok(Response::new(proto::DetokenizeResponse { text }))
     }
 
     async fn get_model(
         &self,
-        _: Request<proto::GetModelRequest>,
+        request: Request<proto::GetModelRequest>,
     ) -> Result<Response<proto::GetModelResponse>, Status> {
-        let service = self.0.resolve(None).map_err(status)?;
+        let caller = super::caller(&request).map_err(status)?;
+        let spec = self.0.describe(&caller, request.get_ref().model.as_deref()).map_err(status)?;
+        let specs = self.0.specs().map_err(status)?;
+        let own_name =
+            |spec: &Arc<ModelSpec>| spec.names_for(&caller).find(|it| **it == spec.name).cloned();
         Ok(Response::new(proto::GetModelResponse {
-            name: service.model_name().to_owned(),
-            adapters: service.adapter_names().to_vec(),
-            vocab_size: count(service.limits().vocab_size),
-            max_sequence_tokens: count(service.limits().max_sequence_tokens),
+            name: spec.name.clone(),
+            adapters: spec.names_for(&caller).filter(|it| **it != spec.name).cloned().collect(),
+            vocab_size: count(spec.limits.vocab_size),
+            max_sequence_tokens: count(spec.limits.max_sequence_tokens),
+            models: specs.iter().filter_map(own_name).collect(),
         }))
     }
 }
 
 impl Inference {
+    async fn resolve<T: Sync>(
+        &self,
+        request: &Request<T>,
+        model: Option<&str>,
+        task: Option<Task>,
+    ) -> Result<(Caller, Service), Failure> {
+        let caller = super::caller(request)?;
+        let service = self.0.resolve(&caller, model, task).await?;
+        Ok((caller, service))
+    }
+
     async fn start(&self, request: Request<proto::GenerateRequest>) -> Result<Vec<Reply>, Failure> {
-        let service = self.0.resolve(request.get_ref().model.as_deref())?;
-        let (caller, request) = (super::caller(&request)?, request.into_inner());
+        let model =
+            self.resolve(&request, request.get_ref().model.as_deref(), Some(Task::Generate));
+        let ((caller, service), request) = (model.await?, request.into_inner());
         let names = field_names(&request);
         let (prompt, options) = prompt_and_options(request)?;
         service.generate_all(&caller, vec![prompt], &options).await.map_err(|failure| {

@@ -44,7 +44,7 @@ pub fn router(models: Arc<ModelRegistry>, max_body: usize) -> anyhow::Result<Rou
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let inference = InferenceServer::new(inference::Inference(models.clone()));
-    let inference = inference.max_decoding_message_size(max_body);
+    let inference = inference.max_decoding_message_size(max_body).send_compressed(Gzip);
     let routes = Routes::new(InterceptedService::new(inference, require_caller))
         .add_service(
             HealthServer::new(health::Health(models.clone()))

@@ -15,6 +15,7 @@ mod logprobs;
 mod openai;
 mod openapi;
 mod page;
+mod query;
 mod respond;
 mod routes;
 mod sse;
@@ -22,6 +23,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod timings;
+mod usage;
 
 use std::sync::Arc;
 

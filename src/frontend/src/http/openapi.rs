@@ -67,9 +67,16 @@ fn operation(route: &Route, path: &str, schemas: &mut SchemaGenerator) -> Value 
         let content = as_json(json!({"allOf": parts}));
         operation["requestBody"] = json!({"required": true, "content": content});
     }
-    if let Some(name) = path.split(['{', '}']).nth(1).map(|name| name.trim_start_matches('*')) {
-        operation["parameters"] =
-            json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+    let text = json!({"type": "string"});
+    let in_path = path.split(['{', '}']).nth(1).map(|name| {
+        json!({"name": name.trim_start_matches('*'), "in": "path", "required": true, "schema": text})
+    });
+    let in_query = route.parameters.iter().map(|(name, meaning)| {
+        json!({"name": name, "in": "query", "description": meaning, "schema": text})
+    });
+    let parameters = Vec::from_iter(in_path.into_iter().chain(in_query));
+    if !parameters.is_empty() {
+        operation["parameters"] = parameters.into();
     }
     operation
 }

@@ -11,7 +11,7 @@ use super::dialect::Dialect;
 use super::error::ApiError;
 use super::job::{Delivery, FieldNames, Job};
 use super::sse::{self, Frame};
-use crate::request::{Event, Failure};
+use crate::request::{Event, Failure, Task};
 use crate::service::{Caller, Reply};
 
 /// When a client leaves, the server drops this future or its stream, and with them the replies.
@@ -30,7 +30,9 @@ async fn answer<D: Dialect>(
     body: RawBody,
 ) -> Result<Response, ApiError> {
     let (models, reader) = (shared.models.clone(), caller.clone());
-    let read = body.read(models, move |body, it| Ok(D::read_for(&reader, &shared, body, it)));
+    let read = body.read(models, Some(Task::Generate), move |body, it| {
+        Ok(D::read_for(&reader, &shared, body, it))
+    });
     let (service, read) = read.await?;
     let (job, mut dialect) = read?;
     let Job { mut prompts, options, names, delivery, ignored_tools } = job;

@@ -15,7 +15,7 @@ use super::llama_server::{RawCompletion, props, slots, text};
 use super::openai::responses::{self, stored};
 use super::openai::{self, ChatCompletion, Choices, Responses, TextCompletion};
 use super::openapi::{self, Describe, describe};
-use super::{Shared, page, respond, status};
+use super::{Shared, page, query, respond, status, usage};
 use crate::telemetry::PoolMap;
 
 const STORED_RESPONSE: &[&str] = &["/v1/responses/{id}", "/responses/{id}"];
@@ -37,9 +37,9 @@ pub fn all() -> Vec<Route> {
         Route::get(&["/v1/responses/{id}/input_items", "/responses/{id}/input_items"], stored::input_items)
             .giving::<stored::ItemList>().summary("List the input of a stored response"),
         Route::get(&["/v1/models", "/models"], status::models)
-            .giving::<status::Models>().summary("List the model and its adapters"),
+            .giving::<status::Models>().summary("List the models and their adapters"),
         Route::get(&["/v1/models/{*id}"], status::model)
-            .giving::<status::Model>().summary("Describe the model or an adapter"),
+            .giving::<status::Model>().summary("Describe a model or an adapter"),
         // Anthropic.
         Route::generating::<Messages>(&["/v1/messages"])
             .summary("Answer a chat in Anthropic's dialect"),
@@ -55,16 +55,18 @@ pub fn all() -> Vec<Route> {
             .giving::<text::Detokenized>().summary("Turn tokens into text"),
         Route::post(&["/apply-template"], text::apply_template, openai::CHAT_FIELDS)
             .giving::<text::Rendered>().summary("Render a chat as its prompt"),
-        Route::get(&["/props"], props::props)
+        Route::get(&["/props"], props::props).taking(&[query::MODEL])
             .giving::<props::Props>().summary("Report the defaults and the chat template"),
-        Route::get(&["/slots"], slots::slots)
+        Route::get(&["/slots"], slots::slots).taking(&[query::MODEL])
             .giving::<Vec<slots::Slot>>().summary("Count the tokens of the open replies"),
         // The server itself.
+        Route::get(&["/v1/usage"], usage::usage).taking(usage::PARAMETERS)
+            .giving::<usage::UsageList>().summary("Report what was used, by day, tenant and model"),
         Route::get(&["/health", "/v1/health"], status::health).public()
             .giving::<status::Health>().summary("Say whether requests are welcome"),
         Route::get(&["/metrics"], status::metrics).public()
             .summary("Report metrics in Prometheus's format"),
-        Route::get(&["/pool"], status::pool).public()
+        Route::get(&["/pool"], status::pool).public().taking(&[query::MODEL])
             .giving::<PoolMap>().summary("Map the blocks and the state slots"),
         Route::get(&["/", "/page.css", "/page.js"], page::serve).public()
             .summary("Show the pools, the load and a chat box"),
@@ -78,6 +80,8 @@ pub struct Route {
     pub paths: &'static [&'static str],
     pub handler: MethodRouter<Shared>,
     pub summary: &'static str,
+    /// The name and meaning of each parameter in the query.
+    pub parameters: &'static [(&'static str, &'static str)],
     /// The request body's schema is the combination of these types.
     pub request: Vec<Describe>,
     /// The response schema. If unset, the reply is plain text.
@@ -114,7 +118,18 @@ impl Route {
     ) -> Self {
         let (request, reply, events, error) = (Vec::new(), None, None, describe::<ErrorBody>);
         let refuse = Some(ApiError::into_response_as::<ErrorBody> as _);
-        Self { method, paths, handler, summary: "", request, reply, events, error, refuse }
+        Self {
+            method,
+            paths,
+            handler,
+            summary: "",
+            parameters: &[],
+            request,
+            reply,
+            events,
+            error,
+            refuse,
+        }
     }
 
     fn public(self) -> Self {
@@ -123,6 +138,10 @@ impl Route {
 
     fn summary(self, summary: &'static str) -> Self {
         Self { summary, ..self }
+    }
+
+    fn taking(self, parameters: &'static [(&'static str, &'static str)]) -> Self {
+        Self { parameters, ..self }
     }
 
     fn giving<Reply: JsonSchema>(self) -> Self {

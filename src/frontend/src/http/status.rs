@@ -14,7 +14,8 @@ use serde::Serialize;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::service::{Caller, ModelRegistry, Service};
+use super::query::{self, Parameters};
+use crate::service::{Caller, ModelRegistry, ModelSpec};
 use crate::telemetry;
 
 #[derive(Serialize, JsonSchema)]
@@ -47,38 +48,49 @@ pub async fn health(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Hea
     Ok(Json(Health { status: "ok" }))
 }
 
-/// Lists the model, and then its adapters.
-pub async fn models(State(shared): State<Shared>) -> Result<Json<Models>, ApiError> {
-    let service = shared.models.resolve(None)?;
-    let adapters = service.adapter_names().iter().map(String::as_str);
-    let names = [service.model_name()].into_iter().chain(adapters);
-    let data = names.map(|name| describe(&service, name, shared.started)).collect();
+/// Lists each model that the caller may use, loaded or not, and after each its adapters.
+pub async fn models(
+    State(shared): State<Shared>,
+    Extension(caller): Extension<Caller>,
+) -> Result<Json<Models>, ApiError> {
+    let mut data = Vec::new();
+    for spec in shared.models.specs()? {
+        data.extend(spec.names_for(&caller).map(|name| describe(&spec, name, shared.started)));
+    }
     Ok(Json(Models { object: "list", data }))
 }
 
 pub async fn model(
-    State(shared): State<Shared>,
+    State(Shared { models, started, .. }): State<Shared>,
+    Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, ApiError> {
-    let service = shared.models.resolve(None)?;
-    let id = id.ok().filter(|id| service.has_name(id)).ok_or_else(|| service.unknown_model())?;
-    Ok(Json(describe(&service, &id, shared.started)))
+    let Path(id) = id.map_err(|_| models.unknown_model(&caller))?;
+    let spec = Some(models.describe(&caller, Some(&id))?).filter(|spec| spec.has_name(&id));
+    let spec = spec.ok_or_else(|| models.unknown_model(&caller))?;
+    Ok(Json(describe(&spec, &id, started)))
 }
 
-fn describe(service: &Service, id: &str, created: i64) -> Model {
-    let is_adapter = service.adapter_names().iter().any(|name| name == id);
+fn describe(spec: &ModelSpec, id: &str, created: i64) -> Model {
     Model {
         id: id.into(),
         object: "model",
         created,
         owned_by: "slabserve",
-        max_model_len: service.limits().max_sequence_tokens,
-        parent: is_adapter.then(|| service.model_name().into()),
+        max_model_len: spec.limits.max_sequence_tokens,
+        parent: spec.adapters.iter().any(|name| name == id).then(|| spec.name.clone()),
     }
 }
 
-pub async fn pool() -> Json<telemetry::PoolMap> {
-    Json(telemetry::pool_map())
+/// A model that is not loaded has empty pools.
+pub async fn pool(
+    State(models): State<Arc<ModelRegistry>>,
+    parameters: Parameters,
+) -> Json<telemetry::PoolMap> {
+    let specs = models.specs().unwrap_or_default();
+    let spec =
+        specs.iter().find(|it| query::model(&parameters).is_none_or(|name| it.has_name(name)));
+    Json(spec.and_then(|spec| telemetry::pool_map(&spec.name)).unwrap_or_default())
 }
 
 pub async fn metrics(

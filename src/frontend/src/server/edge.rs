@@ -1,4 +1,5 @@
-//! The middleware in front of both HTTP and gRPC: TLS, CORS and authentication.
+//! The middleware in front of both HTTP and gRPC: TLS, CORS, authentication, and the headers
+//! that report a tenant's limits.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,8 +17,14 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::http::IGNORED_TOOLS_HEADER;
-use crate::service::Tenants;
+use crate::service::{Allowance, Tenants};
 use crate::telemetry::{Origin, REQUEST_ID_HEADER};
+
+/// OpenAI's headers for the limit, what remains of it and when it is whole again.
+const REQUEST_HEADERS: [&str; 3] =
+    ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"];
+const TOKEN_HEADERS: [&str; 3] =
+    ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"];
 
 pub fn tls(certificates: &Path, key: &Path) -> Result<ServerConfig> {
     let unreadable = |flag: &str, path: &Path| format!("cannot read {flag} {}", path.display());
@@ -34,15 +41,13 @@ pub fn tls(certificates: &Path, key: &Path) -> Result<ServerConfig> {
 
 pub fn cors(origins: &[HeaderValue]) -> CorsLayer {
     let is_any = origins.iter().any(|origin| origin == "*");
+    let named = [REQUEST_ID_HEADER].into_iter().chain(REQUEST_HEADERS).chain(TOKEN_HEADERS);
+    let exposed = named.map(HeaderName::from_static).chain([RETRY_AFTER, IGNORED_TOOLS_HEADER]);
     CorsLayer::new()
         .allow_origin(if is_any { AllowOrigin::any() } else { origins.to_vec().into() })
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([
-            RETRY_AFTER,
-            IGNORED_TOOLS_HEADER,
-            HeaderName::from_static(REQUEST_ID_HEADER),
-        ])
+        .expose_headers(Vec::from_iter(exposed))
 }
 
 /// Gives the request a `Caller` if it is authenticated. Each API refuses the rest in its own error
@@ -54,13 +59,26 @@ pub async fn identify(
 ) -> Response {
     let origin = Origin::of(request.headers());
     let request_id = HeaderValue::from_str(&origin.request_id).expect("an id is plain text");
-    if let Some(mut caller) = tenants.identify(offered_keys(request.headers())) {
+    let caller = tenants.identify(offered_keys(request.headers()));
+    let tenant = caller.as_ref().map(|caller| caller.tenant.clone());
+    if let Some(mut caller) = caller {
         caller.origin = Some(origin);
         request.extensions_mut().insert(caller);
     }
     let mut response = next.run(request).await;
     response.headers_mut().insert(REQUEST_ID_HEADER, request_id);
+    if let Some(tenant) = tenant {
+        report(response.headers_mut(), REQUEST_HEADERS, tenant.request_allowance());
+        report(response.headers_mut(), TOKEN_HEADERS, tenant.token_allowance());
+    }
     response
+}
+
+fn report(headers: &mut HeaderMap, names: [&'static str; 3], allowance: Option<Allowance>) {
+    let Some(Allowance { limit, remaining, reset }) = allowance else { return };
+    let reset = HeaderValue::try_from(format!("{}s", reset.as_secs_f64().ceil()));
+    let values = [limit.into(), remaining.into(), reset.expect("a number is plain text")];
+    headers.extend(names.map(HeaderName::from_static).into_iter().zip(values));
 }
 
 fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {

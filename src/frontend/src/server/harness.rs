@@ -10,7 +10,7 @@ use tonic::transport::{Channel, Endpoint};
 use super::{ListenOptions, Server};
 use crate::grpc::proto::inference_client::InferenceClient;
 use crate::service::scripted::ScriptedEngine;
-use crate::service::{TenantOptions, Tenants};
+use crate::service::{ModelSpec, Service, TenantOptions, Tenants};
 
 pub const MAX_BODY: usize = 3 << 20;
 
@@ -35,7 +35,20 @@ pub fn options() -> ListenOptions {
 }
 
 pub fn tenants(options: TenantOptions) -> Arc<Tenants> {
-    Tenants::load(options).unwrap().into()
+    Tenants::load(&options, Arc::default()).unwrap().into()
+}
+
+impl Server {
+    /// Starts taking requests, for a model as a lone MODEL argument gives it.
+    pub fn open(&self, service: Service) {
+        let answers_to_any_name = service.adapter_names().is_empty();
+        self.open_as(ModelSpec { answers_to_any_name, ..service.spec() }, service);
+    }
+
+    pub fn open_as(&self, spec: ModelSpec, service: Service) {
+        self.models.insert(spec, service);
+        self.models.open_as_it_is();
+    }
 }
 
 pub async fn serve(engine: &Arc<ScriptedEngine>) -> (Server, Client) {

@@ -14,17 +14,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use axum::middleware::from_fn_with_state;
 use cross_site::{CrossSitePolicy, Refuse};
 use futures_util::{Stream, StreamExt};
 pub use options::ListenOptions;
 use port::{Port, Protocol, bind};
+use tokio::net::lookup_host;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::rustls::ServerConfig;
 use tokio_util::sync::CancellationToken;
 
-use crate::service::{ModelRegistry, Service, Tenants};
+use crate::service::{ModelRegistry, Tenants};
 use crate::{grpc, http};
 
 /// How long connections get to deliver their last frames once every reply has ended.
@@ -33,38 +35,29 @@ const FLUSH_TIME: Duration = Duration::from_secs(2);
 pub struct Server {
     pub http_address: SocketAddr,
     pub grpc_address: SocketAddr,
-    models: Arc<ModelRegistry>,
+    pub models: Arc<ModelRegistry>,
     options: ListenOptions,
     listeners: JoinSet<()>,
     stop_listening: CancellationToken,
 }
 
 impl Server {
-    /// Binds both ports and answers on them at once: "unavailable" until [`open`](Self::open).
+    /// Binds both ports and answers on them at once: "unavailable" until the registry is opened.
     pub async fn start(options: &ListenOptions, tenants: Arc<Tenants>) -> Result<Self> {
-        let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
-        let tls = tls.map(|(certificates, key)| edge::tls(certificates, key)).transpose()?;
+        let (tls, client_timeout) = (tls(options)?, Duration::from_secs(options.client_seconds));
         let http_port = bind(&options.host, options.port, "--port").await?;
         let grpc_port = bind(&options.host, options.grpc_port, "--grpc-port").await?;
         let mut server = Self {
             http_address: http_port.local_addr()?,
             grpc_address: grpc_port.local_addr()?,
-            models: ModelRegistry::new(options.body_memory).into(),
+            models: ModelRegistry::new(options.body_memory, client_timeout).into(),
             options: options.clone(),
             listeners: JoinSet::new(),
             stop_listening: CancellationToken::new(),
         };
 
-        let is_loopback = [server.http_address, server.grpc_address]
-            .iter()
-            .all(|address| address.ip().to_canonical().is_loopback());
-        let is_open = !is_loopback && !tenants.need_keys();
-        ensure!(
-            !is_open || options.no_auth,
-            "anyone who can reach --host {} could use the model: set --api-key or --tenants, \
-             or allow it with --no-auth",
-            options.host
-        );
+        let is_loopback = [server.http_address, server.grpc_address].iter().all(is_loopback);
+        let is_open = is_open_to_all(options, &tenants, is_loopback)?;
 
         let policy = Arc::new(CrossSitePolicy::new(options, is_loopback, tenants.need_keys()));
         let guard =
@@ -86,7 +79,7 @@ impl Server {
             let router = router
                 .layer(from_fn_with_state(Arc::default(), refusals::log))
                 .layer(from_fn_with_state(tenants.clone(), edge::identify));
-            let port = Port::new(router, protocol, tls.clone(), server.client_timeout());
+            let port = Port::new(router, protocol, tls.clone(), client_timeout);
             server.listeners.spawn(port.serve(listener, server.stop_listening.clone()));
         }
         tracing::info!("HTTP listening on {}", server.http_address);
@@ -101,9 +94,13 @@ impl Server {
         Ok(server)
     }
 
-    /// Starts taking requests.
-    pub fn open(&self, service: Service) {
-        self.models.insert(service.watching_readers(self.client_timeout()));
+    /// Fails where [`start`](Self::start) would, unless the cause is a port that is taken.
+    pub async fn check(options: &ListenOptions, tenants: &Tenants) -> Result<()> {
+        tls(options)?;
+        let addresses = lookup_host((options.host.as_str(), options.port)).await;
+        let mut addresses =
+            addresses.with_context(|| format!("cannot find --host {}", options.host))?;
+        is_open_to_all(options, tenants, addresses.all(|it| is_loopback(&it))).map(drop)
     }
 
     /// Serves until the first of `signals`, then refuses new work, lets open replies finish until
@@ -138,8 +135,25 @@ impl Server {
         }
         Ok(())
     }
+}
 
-    fn client_timeout(&self) -> Duration {
-        Duration::from_secs(self.options.client_seconds)
-    }
+fn tls(options: &ListenOptions) -> Result<Option<ServerConfig>> {
+    let files = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
+    files.map(|(certificates, key)| edge::tls(certificates, key)).transpose()
+}
+
+fn is_loopback(address: &SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+/// Fails if that was not asked for.
+fn is_open_to_all(options: &ListenOptions, tenants: &Tenants, is_loopback: bool) -> Result<bool> {
+    let is_open = !is_loopback && !tenants.need_keys();
+    ensure!(
+        !is_open || options.no_auth,
+        "anyone who can reach --host {} could use the model: set --api-key or --tenants, \
+         or allow it with --no-auth",
+        options.host
+    );
+    Ok(is_open)
 }

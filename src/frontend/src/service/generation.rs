@@ -9,7 +9,8 @@ use super::offload::WorkKind;
 use super::output_processor::OutputProcessor;
 use super::prepare::prepare;
 use super::reply::Accepted;
-use super::{Caller, Reply, Service, readers};
+use super::usage::Account;
+use super::{Caller, Reply, Service, check_task, readers};
 use crate::request::{Failure, Prompt, ReplyOptions, Request, Task};
 use crate::telemetry::RequestMeter;
 use crate::text::grammar::CompileBudget;
@@ -39,19 +40,26 @@ impl Service {
         options: &ReplyOptions,
     ) -> Result<Vec<Reply>, Failure> {
         let (Caller { tenant, origin, .. }, arrived) = (caller, Instant::now());
-        let start_meter = || RequestMeter::start(tenant.name.clone(), origin.clone(), arrived);
+        let start_meter = || {
+            RequestMeter::start(
+                tenant.name.clone(),
+                Some(self.settings.label()),
+                origin.clone(),
+                arrived,
+            )
+        };
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
-        let admit = || self.lifecycle.admit(self.engine.clone());
         // This guard is held until every reply has its own, so that a drain never sees a gap.
-        let mut request_guard = admit();
+        let mut request_guard = self.request_guard();
         let submitted = request_guard.guard(self.submit(caller, prompts, options)).await;
         caller.admission.release();
         match submitted.flatten() {
             Ok(accepted) => {
                 meters.resize_with(accepted.len(), start_meter);
                 let replies = accepted.into_iter().zip(meters);
-                let mut replies =
-                    replies.map(|(it, meter)| it.into_events(admit(), meter)).collect();
+                let mut replies = replies
+                    .map(|(it, meter)| it.into_events(self.request_guard(), meter))
+                    .collect();
                 if let Some(timeout) = self.reader_timeout {
                     replies = readers::watch_reader(replies, timeout);
                 }
@@ -74,9 +82,7 @@ impl Service {
         let tenant = &caller.tenant;
         self.lifecycle.check_accepting()?;
         self.engine.health()?;
-        if !self.limits().tasks.contains(&Task::Generate) {
-            return Err(Failure::invalid("model", "this model does not generate text"));
-        }
+        check_task(self.limits(), Task::Generate)?;
         if prompts.iter().any(Prompt::has_media) {
             let open = self.active_requests.count(tenant.id);
             caller.admission.queue_for_decoding(tenant, open, self.limits())?;
@@ -91,13 +97,14 @@ impl Service {
         let listings: Vec<_> =
             requests.iter().map(|it| self.active_requests.list(caller.key_scope(), it)).collect();
         let streams = self.engine.submit_all(requests).await?;
+        let account = Account::open(tenant.clone(), self.name_for(options));
         let parts = streams.into_iter().zip(output_processors).zip(listings);
         Ok(parts
             .map(|((tokens, output_processor), listing)| Accepted {
                 tokens,
                 output_processor,
                 listing,
-                tenant: tenant.clone(),
+                account: account.clone(),
             })
             .collect())
     }

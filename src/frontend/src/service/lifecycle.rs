@@ -7,6 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+use super::registry::InUse;
 use crate::request::{Engine, Failure};
 
 /// A stuck engine cannot report itself, so each open request checks on it this often.
@@ -35,7 +36,7 @@ impl Lifecycle {
         if *self.0.borrow() < Phase::Draining { Ok(()) } else { Err(shutting_down()) }
     }
 
-    pub fn admit(&self, engine: Arc<dyn Engine>) -> RequestGuard {
+    pub fn admit(&self, engine: Arc<dyn Engine>, in_use: Option<Arc<InUse>>) -> RequestGuard {
         let phase = self.0.subscribe();
         let revoked = async move {
             tokio::select! {
@@ -43,7 +44,15 @@ impl Lifecycle {
                 failure = engine_failure(&*engine) => failure,
             }
         };
-        RequestGuard { revoked: revoked.boxed() }
+        RequestGuard { revoked: revoked.boxed(), _in_use: in_use }
+    }
+
+    /// Waits for `work` as an open request, which a drain waits for too.
+    pub async fn until_closed<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            done = work => Ok(done),
+            () = closed(self.0.subscribe()) => Err(shutting_down()),
+        }
     }
 
     pub async fn drain(&self, notice: Duration, deadline: impl Future<Output = ()>) {
@@ -67,6 +76,7 @@ impl Lifecycle {
 /// Held by each open request. Draining waits for every guard to be dropped.
 pub struct RequestGuard {
     revoked: BoxFuture<'static, Failure>,
+    _in_use: Option<Arc<InUse>>,
 }
 
 impl RequestGuard {

@@ -29,6 +29,7 @@ mod tenants;
 mod tests;
 mod tools;
 mod unclosed_reasoning;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,14 +40,16 @@ use activity::ActiveRequests;
 pub use activity::Activity;
 pub use admission::Arrival;
 pub use cache_scope::KeyScope;
-use lifecycle::Lifecycle;
+use lifecycle::{Lifecycle, RequestGuard};
 use offload::WorkKind;
 use prepare::prepare;
 use prompt::Preprocessor;
-pub use registry::ModelRegistry;
+use registry::InUse;
+pub use registry::{ModelLoader, ModelRegistry, ModelSpec};
 pub use reply::Reply;
 pub use settings::Settings;
-pub use tenants::{Caller, TenantOptions, Tenants};
+pub use tenants::{Allowance, Caller, TenantOptions, Tenants, near_miss};
+pub use usage::{UsageCounts, UsageKey, UsageLog};
 
 use crate::media::Vision;
 use crate::request::{
@@ -55,15 +58,19 @@ use crate::request::{
 use crate::text::ModelText;
 use crate::text::grammar::CompileBudget;
 
+/// One loaded model. The registry gives each call a clone.
+#[derive(Clone)]
 pub struct Service {
     preprocessor: Preprocessor,
     engine: Arc<dyn Engine>,
-    settings: Settings,
+    settings: Arc<Settings>,
     /// Replaced by the registry's lifecycle when the model is registered.
     lifecycle: Lifecycle,
-    active_requests: ActiveRequests,
-    /// How long a reply may go unread, and how far a body may fall behind.
+    active_requests: Arc<ActiveRequests>,
+    /// How long a reply may go unread.
     reader_timeout: Option<Duration>,
+    /// Tells the registry that the model has a call. It must be dropped after `engine`.
+    in_use: Option<Arc<InUse>>,
 }
 
 impl Service {
@@ -81,10 +88,11 @@ impl Service {
         Ok(Self {
             preprocessor,
             engine,
-            settings,
+            settings: settings.into(),
             lifecycle,
             active_requests,
             reader_timeout: None,
+            in_use: None,
         })
     }
 
@@ -162,19 +170,6 @@ impl Service {
         &self.settings.adapters
     }
 
-    /// Whether `name` is the model's or one of its adapters'.
-    pub fn has_name(&self, name: &str) -> bool {
-        self.settings.is_model(name) || self.adapter_names().iter().any(|it| it == name)
-    }
-
-    /// The error for a model name that this service does not have.
-    pub fn unknown_model(&self) -> Failure {
-        let adapters = self.adapter_names().iter().cloned();
-        Failure::UnknownModel {
-            served: [self.model_name().into()].into_iter().chain(adapters).collect(),
-        }
-    }
-
     /// The name of what will answer a request: an adapter, or the model itself.
     pub fn name_for(&self, options: &ReplyOptions) -> &str {
         let adapter = self.settings.adapter_for(options);
@@ -199,6 +194,20 @@ impl Service {
         self.lifecycle.check_welcoming()?;
         self.engine.health()
     }
+
+    fn request_guard(&self) -> RequestGuard {
+        self.lifecycle.admit(self.engine.clone(), self.in_use.clone())
+    }
+}
+
+fn check_task(limits: Limits, task: Task) -> Result<(), Failure> {
+    if limits.tasks.contains(&task) {
+        return Ok(());
+    }
+    let deed = match task {
+        Task::Generate => "generate text",
+    };
+    Err(Failure::invalid("model", format!("this model does not {deed}")))
 }
 
 /// Adds the model's own sampling defaults to the server's, and checks them all once at start.

@@ -1,7 +1,6 @@
 //! A request that the engine has accepted, as a stream of events.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -13,7 +12,7 @@ use tokio::task::unconstrained;
 use super::activity::ActiveRequestGuard;
 use super::lifecycle::RequestGuard;
 use super::output_processor::OutputProcessor;
-use super::tenants::Tenant;
+use super::usage::Account;
 use crate::request::{
     Completion, Ending, Event, Failure, FinishReason, Output, Timings, TokenEvent, TokenStream,
 };
@@ -29,7 +28,7 @@ pub(super) struct Accepted {
     pub tokens: TokenStream,
     pub output_processor: OutputProcessor,
     pub listing: ActiveRequestGuard,
-    pub tenant: Arc<Tenant>,
+    pub account: Account,
 }
 
 impl Accepted {
@@ -38,9 +37,9 @@ impl Accepted {
         request_guard: RequestGuard,
         mut meter: RequestMeter,
     ) -> BoxStream<'static, Event> {
-        let Self { tokens, output_processor, listing, tenant } = self;
+        let Self { tokens, output_processor, listing, account } = self;
         meter.accepted(output_processor.usage());
-        tenant.rates.charge(output_processor.usage().prompt_tokens);
+        account.add_prompt(output_processor.usage().prompt_tokens);
         let (accepted_at, started_at) = (Instant::now(), Instant::now());
         let open = OpenReply {
             tokens,
@@ -48,7 +47,7 @@ impl Accepted {
             request_guard,
             meter: Some(meter),
             listing,
-            tenant,
+            account,
             accepted_at,
             started_at,
         };
@@ -58,6 +57,11 @@ impl Accepted {
 }
 
 impl Reply {
+    /// A reply that another server makes. Its last event must be `Finished` or `Failed`.
+    pub fn from_events(events: BoxStream<'static, Event>) -> Self {
+        Self(events)
+    }
+
     /// The events of all `replies` as they come, each with the index of its reply.
     pub fn interleave(replies: Vec<Self>) -> impl Stream<Item = (usize, Event)> + Unpin {
         let indexed = replies.into_iter().enumerate();
@@ -108,7 +112,7 @@ struct OpenReply {
     /// Taken when the reply ends. A reply that is dropped with it has been cancelled.
     meter: Option<RequestMeter>,
     listing: ActiveRequestGuard,
-    tenant: Arc<Tenant>,
+    account: Account,
     accepted_at: Instant,
     started_at: Instant,
 }
@@ -123,6 +127,7 @@ impl OpenReply {
                 let echo = self.output_processor.start(cached_tokens, prompt_logprobs);
                 let usage = self.output_processor.usage();
                 self.meter().started(usage);
+                self.account.add_cached(usage.cached_tokens);
                 let echo = echo.map(|echo| Event::Output(echo, usage));
                 return (Vec::from_iter(echo), Some(self));
             }
@@ -140,7 +145,7 @@ impl OpenReply {
         let usage = self.output_processor.usage();
         self.meter().token(usage);
         self.listing.count_token();
-        self.tenant.rates.charge(1);
+        self.account.add_completion(1);
         if self.output_processor.has_ended() {
             events.extend(self.finish(FinishReason::Stop));
             return (events, None);
@@ -181,6 +186,6 @@ impl Drop for OpenReply {
             unread += usize::from(matches!(event, TokenEvent::Token(_)));
         }
         meter.unread(unread);
-        self.tenant.rates.charge(unread);
+        self.account.add_completion(unread);
     }
 }

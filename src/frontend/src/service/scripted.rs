@@ -8,7 +8,7 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::{Service, Settings};
+use super::{ModelLoader, ModelSpec, Service, Settings};
 use crate::request::{
     Engine, Failure, FinishReason, Limits, Logprobs, Request, Task, Token, TokenEvent, TokenId,
     TokenStream,
@@ -135,5 +135,32 @@ impl Engine for ScriptedEngine {
 
     fn health(&self) -> Result<(), Failure> {
         self.illness.lock().unwrap().clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Service {
+    /// Describes this service as a model that loads at once and takes no memory.
+    pub fn spec(&self) -> ModelSpec {
+        ModelSpec {
+            name: self.model_name().into(),
+            aliases: Vec::new(),
+            adapters: self.adapter_names().into(),
+            answers_to_any_name: false,
+            limits: self.limits(),
+            idle_timeout: None,
+            version: String::new(),
+            memory: Default::default(),
+            loader: Arc::new(self.clone()),
+        }
+    }
+}
+
+impl ModelLoader for Service {
+    fn load(&self) -> BoxFuture<'_, anyhow::Result<Service>> {
+        ready(Ok(self.clone())).boxed()
+    }
+
+    fn health(&self) -> Result<(), Failure> {
+        self.engine.health()
     }
 }

@@ -1,13 +1,14 @@
 //! What the operator's flags add to each request.
 
 use crate::request::{AdapterId, Chat, Format, ReplyOptions, SamplingOptions, THINKING_SWITCHES};
+use crate::telemetry::ModelLabel;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The name that replies and `/v1/models` report.
     pub model_name: String,
-    /// The model's other names.
-    pub aliases: Vec<String>,
+    /// Whether the name is that of a table in the config file.
+    pub is_in_config: bool,
     /// The names of the engine's adapters, in the order of their ids.
     pub adapters: Vec<String>,
     /// The adapter for a request with no `model`.
@@ -29,6 +30,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn label(&self) -> ModelLabel {
+        ModelLabel { name: self.model_name.as_str().into(), is_on_all_series: self.is_in_config }
+    }
+
     pub(super) fn apply_to(&self, mut options: ReplyOptions) -> ReplyOptions {
         options.sampling = options.sampling.or(self.sampling.clone());
         if options.without_logprobs {
@@ -52,10 +57,6 @@ impl Settings {
         {
             chat.template_variables.entry(name).or_insert_with(|| value.clone());
         }
-    }
-
-    pub(super) fn is_model(&self, name: &str) -> bool {
-        self.model_name == name || self.aliases.iter().any(|alias| alias == name)
     }
 
     /// The registry has already refused a name that is neither an adapter's nor the model's.

@@ -50,6 +50,9 @@ pub const QUEUE_TIME: &str = "slabserve_queue_seconds";
 pub const TOTAL_TIME: &str = "slabserve_request_duration_seconds";
 pub const STEP_TOKENS: &str = "slabserve_step_tokens";
 
+/// The histograms that have the labels `tenant` and `model`.
+pub const LATENCIES: [&str; 4] = [FIRST_TOKEN_TIME, INTER_TOKEN_TIME, QUEUE_TIME, TOTAL_TIME];
+
 pub const HISTOGRAMS: [(&str, &str, &[f64]); 5] = [
     (FIRST_TOKEN_TIME, "Time from a request's arrival to its first token.", WAIT_BUCKETS),
     (INTER_TOKEN_TIME, "Time between two tokens of a reply.", GAP_BUCKETS),

@@ -3,8 +3,10 @@
 //!
 //! They are derived from the rendered page, so they cost the engine nothing and cannot disagree.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
+use super::ModelLabel;
 use super::catalog::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -55,53 +57,87 @@ const LLAMACPP: &[(&str, Source)] = &[
 ];
 
 /// Returns the alias series to append to the rendered metrics `page`.
-pub fn aliases(peer: Peer, page: &str, model_name: &str) -> String {
-    let escaped = model_name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    let (table, label) = match peer {
-        Peer::Vllm => (VLLM, Some(format!("model_name=\"{escaped}\""))),
-        Peer::Llamacpp => (LLAMACPP, None),
+pub fn aliases(peer: Peer, page: &str, models: &BTreeSet<ModelLabel>) -> String {
+    let (table, scopes) = match peer {
+        Peer::Vllm => (VLLM, models.iter().map(|model| Scope::of_model(page, model)).collect()),
+        Peer::Llamacpp => (LLAMACPP, vec![Scope { page, label: None, filter: String::new() }]),
     };
-    let sum = |name: &str| series(page, name).fold(0.0, |sum, (_, value)| sum + value);
-    let seconds = |name: &str| sum(&format!("{name}_sum"));
     let mut lines = String::new();
     for (alias, source) in table {
-        let plain = |value| vec![("", "", value)];
-        let (kind, ours, samples) = match *source {
-            Gauge(name) => ("gauge", name, plain(sum(name))),
-            Counter(name) => ("counter", name, plain(sum(name))),
-            Seconds(name) => ("counter", name, plain(seconds(name))),
-            Speed(name, time) => ("gauge", name, plain(per_second(sum(name), seconds(time)))),
-            Histogram(name) => ("histogram", name, histogram(page, name)),
+        let (kind, ours) = match *source {
+            Gauge(name) | Speed(name, _) => ("gauge", name),
+            Counter(name) | Seconds(name) => ("counter", name),
+            Histogram(name) => ("histogram", name),
         };
         _ = writeln!(lines, "# HELP {alias} From {ours}.\n# TYPE {alias} {kind}");
-        for (suffix, bound, value) in samples {
-            let labels = label.as_deref().into_iter().chain((!bound.is_empty()).then_some(bound));
-            let labels = Vec::from_iter(labels).join(",");
-            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
-            _ = writeln!(lines, "{alias}{suffix}{labels} {value}");
+        for scope in &scopes {
+            for (suffix, bound, value) in scope.samples(source) {
+                let labels =
+                    Vec::from_iter(scope.label.as_deref().into_iter().chain(bound)).join(",");
+                let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+                _ = writeln!(lines, "{alias}{suffix}{labels} {value}");
+            }
         }
     }
     lines
 }
 
-fn per_second(count: f64, seconds: f64) -> f64 {
-    if seconds > 0.0 { count / seconds } else { 0.0 }
+/// The series that add up to one series of each alias.
+struct Scope<'a> {
+    page: &'a str,
+    /// The alias's own label.
+    label: Option<String>,
+    /// What the labels of slabserve's series must contain.
+    filter: String,
 }
 
-fn histogram<'a>(page: &'a str, name: &str) -> Vec<(&'static str, &'a str, f64)> {
-    let mut samples = Vec::new();
-    for suffix in ["_bucket", "_sum", "_count"] {
-        let name = format!("{name}{suffix}");
-        samples.extend(series(page, &name).map(|(bound, value)| (suffix, bound, value)));
+/// The suffix of a series' name, its `le` label if it is a bucket, and its value.
+type Sample<'a> = (&'static str, Option<&'a str>, f64);
+
+impl<'a> Scope<'a> {
+    fn of_model(page: &'a str, model: &ModelLabel) -> Self {
+        let escaped = model.name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+        let filter = model.is_on_all_series.then(|| format!("model=\"{escaped}\""));
+        let label = Some(format!("model_name=\"{escaped}\""));
+        Self { page, label, filter: filter.unwrap_or_default() }
     }
-    samples
-}
 
-/// Returns the labels and value of each series of the metric `name`.
-fn series<'a>(page: &'a str, name: &str) -> impl Iterator<Item = (&'a str, f64)> {
-    page.lines().filter_map(move |line| {
-        let (labels, value) = line.strip_prefix(name)?.rsplit_once(' ')?;
-        let inside = || labels.strip_prefix('{')?.strip_suffix('}');
-        Some((if labels.is_empty() { labels } else { inside()? }, value.parse().ok()?))
-    })
+    fn samples(&self, source: &Source) -> Vec<Sample<'a>> {
+        let seconds = |name: &str| self.sum(&format!("{name}_sum"));
+        let value = match *source {
+            Gauge(name) | Counter(name) => self.sum(name),
+            Seconds(name) => seconds(name),
+            Speed(name, time) if seconds(time) > 0.0 => self.sum(name) / seconds(time),
+            Speed(..) => 0.0,
+            Histogram(name) => return self.histogram(name),
+        };
+        vec![("", None, value)]
+    }
+
+    fn histogram(&self, name: &str) -> Vec<Sample<'a>> {
+        let mut samples: Vec<Sample> = Vec::new();
+        for (labels, count) in self.series(&format!("{name}_bucket")) {
+            let bound = labels.rfind("le=\"").map(|at| &labels[at..]);
+            match samples.iter_mut().find(|sample| sample.1 == bound) {
+                Some(sample) => sample.2 += count,
+                None => samples.push(("_bucket", bound, count)),
+            }
+        }
+        samples.extend(["_sum", "_count"].map(|it| (it, None, self.sum(&format!("{name}{it}")))));
+        samples
+    }
+
+    fn sum(&self, name: &str) -> f64 {
+        self.series(name).fold(0.0, |sum, (_, value)| sum + value)
+    }
+
+    /// Returns the labels and value of each series of the metric `name`.
+    fn series(&self, name: &str) -> impl Iterator<Item = (&'a str, f64)> {
+        self.page.lines().filter_map(move |line| {
+            let (labels, value) = line.strip_prefix(name)?.rsplit_once(' ')?;
+            let inside = || labels.strip_prefix('{')?.strip_suffix('}');
+            let labels = if labels.is_empty() { labels } else { inside()? };
+            labels.contains(&self.filter).then_some((labels, value.parse().ok()?))
+        })
+    }
 }

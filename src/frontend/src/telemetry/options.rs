@@ -7,7 +7,7 @@ use reqwest::Url;
 use super::compat::Peer;
 use super::{LogFormat, exporter, otel_settings, traces};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Telemetry")]
 pub struct TelemetryOptions {
     /// Report metrics under these servers' names too
@@ -27,8 +27,8 @@ pub struct TelemetryOptions {
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl TelemetryOptions {
-    pub fn install(&self, model_name: &str) -> Result<Telemetry> {
-        exporter::install(&self.metrics_compat, model_name);
+    pub fn install(&self) -> Result<Telemetry> {
+        exporter::install(&self.metrics_compat);
         let variable = |name: &str| std::env::var(name).ok();
         let endpoint = otel_settings::traces_endpoint(self.otlp_endpoint.as_ref(), variable)?;
         let export = |url| traces::export_to(&url, otel_settings::service_name(variable));

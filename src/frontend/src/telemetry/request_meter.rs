@@ -7,6 +7,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 use opentelemetry::trace::{Span, SpanKind, Status, Tracer};
 use opentelemetry::{KeyValue, global};
 
+use super::labels::{ModelLabel, with_model};
 use super::{Origin, catalog, observe, refusals};
 use crate::request::{Failure, Usage};
 
@@ -14,6 +15,8 @@ use crate::request::{Failure, Usage};
 /// recorded.
 pub struct RequestMeter {
     tenant: Arc<str>,
+    /// A call that is refused before it is parsed has none.
+    model: Option<ModelLabel>,
     origin: Option<Origin>,
     arrived: Instant,
     accepted: bool,
@@ -29,11 +32,17 @@ pub struct RequestMeter {
 }
 
 impl RequestMeter {
-    pub fn start(tenant: Arc<str>, origin: Option<Origin>, arrived: Instant) -> Self {
+    pub fn start(
+        tenant: Arc<str>,
+        model: Option<ModelLabel>,
+        origin: Option<Origin>,
+        arrived: Instant,
+    ) -> Self {
         Self {
-            generated_tokens: counter!(catalog::GENERATED_TOKENS, "tenant" => tenant.clone()),
-            inter_token_time: histogram!(catalog::INTER_TOKEN_TIME),
+            generated_tokens: token_counter(catalog::GENERATED_TOKENS, &tenant, model.as_ref()),
+            inter_token_time: Histogram::noop(),
             tenant,
+            model,
             origin,
             arrived,
             accepted: false,
@@ -47,15 +56,18 @@ impl RequestMeter {
 
     pub fn accepted(&mut self, usage: Usage) {
         (self.accepted, self.usage) = (true, usage);
-        let prompt_tokens = counter!(catalog::PROMPT_TOKENS, "tenant" => self.tenant.clone());
+        let prompt_tokens =
+            token_counter(catalog::PROMPT_TOKENS, &self.tenant, self.model.as_ref());
         prompt_tokens.increment(usage.prompt_tokens as u64);
+        self.inter_token_time = self.latency(catalog::INTER_TOKEN_TIME);
     }
 
     /// Counts prefix cache hits from `usage`, as prompt tokens are, so that the hit rate stays
     /// correct when several choices read one prompt.
     pub fn started(&mut self, usage: Usage) {
         self.usage = usage;
-        counter!(catalog::CACHE_HIT_TOKENS).increment(usage.cached_tokens as u64);
+        counter!(catalog::CACHE_HIT_TOKENS, with_model(&[], self.model.as_ref()))
+            .increment(usage.cached_tokens as u64);
     }
 
     /// Records a generated token, which `usage` already includes.
@@ -66,8 +78,8 @@ impl RequestMeter {
         match self.last_token.replace(now) {
             Some(last) => observe(&self.inter_token_time, (now - last).as_secs_f64()),
             None => {
-                let waited = self.first_token.insert(now - self.arrived);
-                observe(&histogram!(catalog::FIRST_TOKEN_TIME), waited.as_secs_f64());
+                let waited = *self.first_token.insert(now - self.arrived);
+                observe(&self.latency(catalog::FIRST_TOKEN_TIME), waited.as_secs_f64());
             }
         }
     }
@@ -92,10 +104,16 @@ impl RequestMeter {
         };
     }
 
+    fn latency(&self, name: &'static str) -> Histogram {
+        let labels = self.model.as_ref().map(|model| model.of_latency(&self.tenant));
+        labels.map_or_else(Histogram::noop, |labels| histogram!(name, labels))
+    }
+
     fn log(&self, origin: &Origin, took: Duration) {
         tracing::info!(
             request_id = &*origin.request_id,
             tenant = &*self.tenant,
+            model = self.model.as_ref().map(|model| &*model.name),
             outcome = self.outcome.name(),
             reason = self.reason.as_deref(),
             prompt_tokens = self.usage.prompt_tokens,
@@ -119,6 +137,9 @@ impl RequestMeter {
             KeyValue::new("gen_ai.usage.input_tokens", self.usage.prompt_tokens as i64),
             KeyValue::new("gen_ai.usage.output_tokens", self.usage.completion_tokens as i64),
         ]);
+        if let Some(model) = &self.model {
+            span.set_attribute(KeyValue::new("gen_ai.response.model", model.name.clone()));
+        }
         if let Some(waited) = self.first_token {
             span.add_event_with_timestamp("first token", began + waited, Vec::new());
         }
@@ -131,9 +152,9 @@ impl RequestMeter {
 impl Drop for RequestMeter {
     fn drop(&mut self) {
         let took = self.arrived.elapsed();
-        self.outcome.counter(&self.tenant).increment(1);
+        self.outcome.counter(&self.tenant, self.model.as_ref()).increment(1);
         if self.accepted {
-            observe(&histogram!(catalog::TOTAL_TIME), took.as_secs_f64());
+            observe(&self.latency(catalog::TOTAL_TIME), took.as_secs_f64());
         }
         if let Some(origin) = &self.origin {
             // Refusals can come at any rate, so they have a log of their own that bounds it.
@@ -168,16 +189,21 @@ impl Outcome {
         }
     }
 
-    fn counter(self, tenant: &Arc<str>) -> Counter {
-        counter!(catalog::REQUESTS, "tenant" => tenant.clone(), "outcome" => self.name())
+    fn counter(self, tenant: &Arc<str>, model: Option<&ModelLabel>) -> Counter {
+        let own = [("tenant", tenant.clone()), ("outcome", self.name().into())];
+        counter!(catalog::REQUESTS, with_model(&own, model))
     }
 }
 
-/// Registers the tenant's series at zero.
-pub fn register_tenant(tenant: &Arc<str>) {
-    counter!(catalog::PROMPT_TOKENS, "tenant" => tenant.clone()).increment(0);
-    counter!(catalog::GENERATED_TOKENS, "tenant" => tenant.clone()).increment(0);
+fn token_counter(name: &'static str, tenant: &Arc<str>, model: Option<&ModelLabel>) -> Counter {
+    counter!(name, with_model(&[("tenant", tenant.clone())], model))
+}
+
+pub fn register_counters(tenant: &Arc<str>, model: Option<&ModelLabel>) {
+    for name in [catalog::PROMPT_TOKENS, catalog::GENERATED_TOKENS] {
+        token_counter(name, tenant, model).increment(0);
+    }
     for outcome in Outcome::ALL {
-        outcome.counter(tenant).increment(0);
+        outcome.counter(tenant, model).increment(0);
     }
 }

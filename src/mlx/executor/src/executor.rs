@@ -14,6 +14,7 @@ use slabserve_core::{
 use slabserve_kernels::{Backend, Batch, Gather, PendingTokens, Sampler, Slab, Stateful};
 use slabserve_models::Decoder;
 
+use crate::shared_backend::ReleaseOnDrop;
 use crate::vision::{VisionBatching, VisionEncoder};
 
 pub struct MlxExecutor {
@@ -27,6 +28,9 @@ pub struct MlxExecutor {
     sampler: Sampler,
     gather: Gather,
     backend: Backend,
+    /// What other models held when this one was loaded. MLX counts the whole process's memory.
+    others_bytes: usize,
+    _release: ReleaseOnDrop,
 }
 
 /// The arrays of a step that has not been released.
@@ -66,7 +70,7 @@ impl Executor for MlxExecutor {
     }
 
     fn peak_memory(&self) -> Result<usize> {
-        Ok(memory::peak_memory()?)
+        Ok(memory::peak_memory()?.saturating_sub(self.others_bytes))
     }
 
     fn forward(&mut self, input: &ForwardBatch) -> Result<StepId> {
@@ -166,6 +170,8 @@ impl MlxExecutor {
         mut model: Decoder,
         info: ModelInfo,
         batching: VisionBatching,
+        others_bytes: usize,
+        release: ReleaseOnDrop,
     ) -> Result<Self> {
         Ok(Self {
             steps: BTreeMap::new(),
@@ -177,6 +183,8 @@ impl MlxExecutor {
             model,
             info,
             backend,
+            others_bytes,
+            _release: release,
         })
     }
 

@@ -7,6 +7,7 @@
 
 mod executor;
 mod loader;
+mod shared_backend;
 mod vision;
 
 pub use loader::{AdapterConfig, ExecutorConfig, ExecutorLoader, LoadFormat};

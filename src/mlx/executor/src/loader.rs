@@ -9,6 +9,7 @@ use slabserve_models::{Decoder, ModelLoader, ModelSummary, Quantize};
 
 use crate::VisionBatching;
 use crate::executor::MlxExecutor;
+use crate::shared_backend::{ReleaseOnDrop, SharedBackend};
 
 #[derive(Clone, Debug)]
 pub struct ExecutorConfig {
@@ -54,19 +55,26 @@ pub struct ExecutorLoader {
     config: ExecutorConfig,
     model: ModelLoader,
     backend: Backend,
+    shared: SharedBackend,
     info: ModelInfo,
 }
 
 impl ExecutorLoader {
+    /// Models that are opened on one thread share its workers or its stream.
     pub fn open(dir: &Path, config: ExecutorConfig) -> Result<Self> {
         let ExecutorConfig { device, tuned, threads, .. } = config;
         let model = open_model(dir, &config)?;
         let float = model.float_on(device);
-        let backend = Backend::open(BackendConfig { device, tuned, threads, float })?;
-        Self::dry_run(model, backend, config)
+        let shared = SharedBackend::open(BackendConfig { device, tuned, threads, float })?;
+        let backend = shared.backend().clone().with_float(float);
+        let backend = backend.with_kv(config.kv).with_draft_room(config.max_draft_tokens);
+        let summary = model.dry_run(&backend)?;
+        summary.model.check_context(config.max_sequence_tokens.unwrap_or(summary.model.context))?;
+        let info = model_info(summary, model.float().bytes());
+        Ok(Self { config, model, backend, shared, info })
     }
 
-    /// Opens a draft model for this one, on the same threads or stream.
+    /// Opens a draft model for this one.
     pub fn open_draft(&self, dir: &Path) -> Result<Self> {
         let config = ExecutorConfig {
             quantize: None,
@@ -76,9 +84,7 @@ impl ExecutorLoader {
             vision: false,
             ..self.config.clone()
         };
-        let model = open_model(dir, &config)?;
-        let backend = self.backend.clone().with_float(model.float_on(config.device));
-        Self::dry_run(model, backend, config)
+        Self::open(dir, config)
     }
 
     pub fn info(&self) -> &ModelInfo {
@@ -92,7 +98,10 @@ impl ExecutorLoader {
 
     /// Reads the weights. The executor has no pools until its cache is allocated.
     pub fn load(&self) -> Result<Box<dyn Executor>> {
-        let Self { config, model, backend, info } = self;
+        let Self { config, model, backend, shared, info } = self;
+        let release = ReleaseOnDrop(shared.clone());
+        slabserve_kernels::synchronize()?;
+        let others_bytes = mlx_rs::memory::active_memory()?;
         mlx_rs::memory::set_cache_limit(config.mlx_cache_bytes)?;
         let model = model.load(backend)?;
         if let Some(context) = config.max_sequence_tokens.filter(|&tokens| tokens > info.context) {
@@ -103,15 +112,9 @@ impl ExecutorLoader {
             model,
             info.clone(),
             config.vision_batching,
+            others_bytes,
+            release,
         )?))
-    }
-
-    fn dry_run(model: ModelLoader, backend: Backend, config: ExecutorConfig) -> Result<Self> {
-        let backend = backend.with_kv(config.kv).with_draft_room(config.max_draft_tokens);
-        let summary = model.dry_run(&backend)?;
-        summary.model.check_context(config.max_sequence_tokens.unwrap_or(summary.model.context))?;
-        let info = model_info(summary, model.float().bytes());
-        Ok(Self { config, model, backend, info })
     }
 }
 

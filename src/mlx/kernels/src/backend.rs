@@ -140,6 +140,22 @@ impl Backend {
         Ok(memory::clear_cache()?)
     }
 
+    /// Also returns what the allocators below MLX have kept. It is slow, so it is for unloading.
+    pub fn release_memory(&self) -> Result<()> {
+        self.release_cache()?;
+        #[cfg(target_env = "gnu")]
+        {
+            unsafe extern "C" {
+                safe fn malloc_trim(keep: usize) -> std::ffi::c_int;
+            }
+            malloc_trim(0);
+        }
+        if self.device == Device::Gpu && is_cuda_library() {
+            cuda::release_freed_memory()?;
+        }
+        Ok(())
+    }
+
     /// Uploads a small weight vector, and evaluates it.
     pub(crate) fn vector(&self, values: &[f32], dtype: Dtype) -> Result<Array> {
         let vector = self

@@ -113,7 +113,7 @@ async fn a_flood_of_ids_is_refused_undecoded() {
     let request = GenerateRequest { stop_token_ids: ids.clone(), ..prompt("a") };
     let refusals = [
         inference.generate(request).await.unwrap_err(),
-        inference.detokenize(DetokenizeRequest { token_ids: ids }).await.unwrap_err(),
+        inference.detokenize(DetokenizeRequest { token_ids: ids, model: None }).await.unwrap_err(),
     ];
     for status in refusals {
         assert!(status.message().contains("more token ids than the limit"), "{status}");

@@ -109,14 +109,19 @@ async fn refusals_have_the_right_codes() {
 async fn tokenize_and_detokenize_undo_each_other() {
     let (_server, client) = serve(&ScriptedEngine::saying("")).await;
     let mut inference = client.inference();
-    let request = TokenizeRequest { text: "語 a".into(), add_special_tokens: true };
+    let request = TokenizeRequest { text: "語 a".into(), add_special_tokens: true, model: None };
     let token_ids = inference.tokenize(request).await.unwrap().into_inner().token_ids;
     assert_eq!(token_ids, [vec![BOS], ids("語 a")].concat());
-    let text =
-        inference.detokenize(DetokenizeRequest { token_ids }).await.unwrap().into_inner().text;
+    let text = inference
+        .detokenize(DetokenizeRequest { token_ids, model: None })
+        .await
+        .unwrap()
+        .into_inner()
+        .text;
     assert_eq!(text, "<s>語 a");
 
-    let outside = inference.detokenize(DetokenizeRequest { token_ids: vec![300] }).await;
+    let outside =
+        inference.detokenize(DetokenizeRequest { token_ids: vec![300], model: None }).await;
     assert_eq!(outside.unwrap_err().code(), Code::InvalidArgument);
 }
 
@@ -128,13 +133,14 @@ async fn health_follows_loading_and_the_engine() {
     let mut watch = health.watch(service("")).await.unwrap().into_inner();
     let mut next = async || watch.message().await.unwrap().unwrap().status();
     assert_eq!(next().await, ServingStatus::NotServing);
-    let loading = client.inference().get_model(GetModelRequest {}).await;
+    let loading = client.inference().get_model(GetModelRequest::default()).await;
     assert_eq!(loading.unwrap_err().code(), Code::Unavailable);
 
     let engine = ScriptedEngine::saying("");
     server.open(engine.service());
     assert_eq!(next().await, ServingStatus::Serving);
-    let model = client.inference().get_model(GetModelRequest {}).await.unwrap().into_inner();
+    let model =
+        client.inference().get_model(GetModelRequest::default()).await.unwrap().into_inner();
     assert_eq!((&*model.name, model.vocab_size, model.max_sequence_tokens), ("tiny", 300, 128));
 
     *engine.illness.lock().unwrap() = Some(Failure::Internal("dead".into()));

@@ -61,7 +61,8 @@ async fn a_template_is_applied_as_for_a_reply() {
     let (_server, client) = serve(&engine).await;
     let mut inference = client.inference();
     let text = inference.apply_template(chat("user")).await.unwrap().into_inner().prompt;
-    let tokens = inference.tokenize(TokenizeRequest { text, add_special_tokens: false }).await;
+    let tokens =
+        inference.tokenize(TokenizeRequest { text, add_special_tokens: false, model: None }).await;
     inference.generate(chat("user")).await.unwrap();
     assert_eq!(tokens.unwrap().into_inner().token_ids, engine.latest().await.request.prompt);
     let raw = inference.apply_template(prompt("a")).await;

@@ -24,7 +24,7 @@ use super::error::ApiError;
 use super::job::Job;
 use super::openapi::Describe;
 use super::sse::{self, Frame};
-use crate::request::{Ending, Failure, Output, Usage};
+use crate::request::{Ending, Failure, Output, Task, Usage};
 use crate::service::{Caller, ModelRegistry, Reply, Service};
 
 pub struct Messages {
@@ -97,7 +97,8 @@ pub async fn count_tokens(
 ) -> Response {
     let counted = async {
         models.check_loaded()?;
-        let (service, (chat, _)) = body?.read(models, |body, _| read_chat(body)).await?;
+        let (service, (chat, _)) =
+            body?.read(models, Some(Task::Generate), |body, _| read_chat(body)).await?;
         let input_tokens = service.count_tokens(&caller, chat).await?;
         Ok(Json(TokenCount { input_tokens }).into_response())
     };

@@ -3,6 +3,7 @@
 mod json;
 mod surrogates;
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use serde::Deserialize;
 
 use super::Shared;
 use super::error::ApiError;
-use crate::request::Failure;
+use crate::request::{Failure, Task};
 use crate::service::{Arrival, Caller, ModelRegistry, Service};
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
@@ -31,25 +32,38 @@ pub struct RawBody {
 }
 
 impl RawBody {
-    /// Finds the model that the body names and runs `reader`, off the async threads.
+    /// Finds the model that the body names, which must be able to do `task`, and runs `reader` off
+    /// the async threads.
     pub async fn read<T: Send + 'static>(
         self,
         models: Arc<ModelRegistry>,
+        task: Option<Task>,
         reader: impl FnOnce(&JsonBody, &Service) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<(Arc<Service>, T), Failure> {
+    ) -> Result<(Service, T), Failure> {
         let Self { mut bytes, arrival } = self;
-        let parse = move || {
+        let (registry, caller) = (models.clone(), arrival.caller.clone());
+        let read_if_loaded = move || {
             surrogates::replace_lone_surrogates(&mut bytes);
             let body = JsonBody::split(&bytes)?;
             // A `model` of another type is left for the API to refuse.
             let name = body.field("model").and_then(|it| String::deserialize(it).ok());
-            let service = models.resolve(name.as_deref())?;
-            let read = reader(&body, &service)?;
-            Ok((service, read))
+            Ok(match registry.resolve_if_loaded(&caller, name.as_deref(), task)? {
+                Some(service) => Break((reader(&body, &service)?, service)),
+                None => Continue((name, bytes, reader)),
+            })
         };
-        let parsed = arrival.caller.offload(parse).await;
+        let read = async {
+            let (name, bytes, reader) = match arrival.caller.offload(read_if_loaded).await? {
+                Break((read, service)) => return Ok((service, read)),
+                Continue(unread) => unread,
+            };
+            let service = models.resolve(&arrival.caller, name.as_deref(), task).await?;
+            let read = move || reader(&JsonBody::split(&bytes)?, &service).map(|it| (service, it));
+            arrival.caller.offload(read).await
+        };
+        let read = read.await;
         arrival.hand_over();
-        parsed
+        read
     }
 }
 

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::settings::GenerationSettings;
 use crate::http::error::ApiError;
+use crate::http::query::{self, Parameters};
 use crate::media::Vision;
-use crate::request::ReplyOptions;
-use crate::service::ModelRegistry;
+use crate::request::{ReplyOptions, Task};
+use crate::service::{Caller, ModelRegistry};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Props {
@@ -44,8 +45,12 @@ struct Modalities {
     audio: bool,
 }
 
-pub async fn props(State(models): State<Arc<ModelRegistry>>) -> Result<Json<Props>, ApiError> {
-    let service = models.resolve(None)?;
+pub async fn props(
+    State(models): State<Arc<ModelRegistry>>,
+    Extension(caller): Extension<Caller>,
+    parameters: Parameters,
+) -> Result<Json<Props>, ApiError> {
+    let service = models.resolve(&caller, query::model(&parameters), Some(Task::Generate)).await?;
     let (text, limits) = (service.text(), service.limits());
     let params = GenerationSettings::of(ReplyOptions::default(), &service)?;
     Ok(Json(Props {

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::extract::{RawQuery, State};
+use axum::extract::State;
 use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::http::error::ApiError;
+use crate::http::query::{self, Parameters};
+use crate::request;
 use crate::service::{Activity, Caller, ModelRegistry};
 
 #[derive(Serialize, JsonSchema)]
@@ -36,13 +38,12 @@ struct Progress {
 pub async fn slots(
     State(models): State<Arc<ModelRegistry>>,
     Extension(caller): Extension<Caller>,
-    RawQuery(query): RawQuery,
+    parameters: Parameters,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
-    let service = models.resolve(None)?;
+    let service =
+        models.resolve(&caller, query::model(&parameters), Some(request::Task::Generate)).await?;
     let (open, limits) = (service.activity(&caller), service.limits());
-    let mut parameters = query.iter().flat_map(|query| query.split('&'));
-    if open.len() >= limits.max_num_seqs && parameters.any(|it| it.starts_with("fail_on_no_slot="))
-    {
+    if open.len() >= limits.max_num_seqs && parameters.contains_key("fail_on_no_slot") {
         return Err(ApiError::unavailable("no slot available".into()));
     }
     let slot = |id| Slot {

@@ -12,7 +12,7 @@ use crate::http::error::ApiError;
 use crate::http::fields::required;
 use crate::http::fields::unsupported::refuse;
 use crate::http::openai::read_chat;
-use crate::request::{TokenId, Whole};
+use crate::request::{Task, TokenId, Whole};
 use crate::service::{Caller, ModelRegistry};
 
 #[derive(Deserialize, JsonSchema)]
@@ -42,7 +42,7 @@ pub async fn tokenize(
     Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Tokenized>, ApiError> {
-    let fields = body.read(models, |body, _| {
+    let fields = body.read(models, None, |body, _| {
         refuse(body, &[(&["parse_special"], &["true"])])?;
         body.parse()
     });
@@ -75,7 +75,8 @@ pub async fn detokenize(
     Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Detokenized>, ApiError> {
-    let (service, DetokenizeFields { tokens }) = body.read(models, |body, _| body.parse()).await?;
+    let (service, DetokenizeFields { tokens }) =
+        body.read(models, None, |body, _| body.parse()).await?;
     let ids = required("tokens", tokens)?.into_iter().map(|Whole(id)| id).collect();
     let content = service.detokenize(&caller, ids).await;
     let content = content.map_err(|failure| failure.rename_field("token_ids", "tokens"))?;
@@ -92,7 +93,8 @@ pub async fn apply_template(
     Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<Json<Rendered>, ApiError> {
-    let (service, (chat, _)) = body.read(models, |body, _| read_chat(body)).await?;
+    let (service, (chat, _)) =
+        body.read(models, Some(Task::Generate), |body, _| read_chat(body)).await?;
     let prompt = service.render(&caller, chat).await?;
     Ok(Json(Rendered { prompt }))
 }

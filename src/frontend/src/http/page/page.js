@@ -15,9 +15,11 @@ const whole = (number) => Math.round(number).toLocaleString("en");
 
 let samples = [];
 
-/** Returns a function that adds up a metric's series, or those that have one label. */
-function parseMetrics(text) {
-  const series = [...text.matchAll(/^(\w+)(\{.*\})? (\S+)$/gm)];
+/** Returns a function that adds up a metric's series for a model, or those that have one label. */
+function parseMetrics(text, model) {
+  const isOthers = (labels) =>
+    model && /[{,]model="/.test(labels) && !labels.includes(`model=${JSON.stringify(model)}`);
+  const series = [...text.matchAll(/^(\w+)(\{.*\})? (\S+)$/gm)].filter(([, , labels]) => !isOthers(labels));
   return (metric, label = "") =>
     series
       .filter(([, name, labels = ""]) => name === `slabserve_${metric}` && labels.includes(label))
@@ -57,9 +59,9 @@ function drawChart(section) {
   $(".scale", section).textContent = `0 to ${whole(top)}, last minute`;
 }
 
-function drawPool(section, { total, cells }, count) {
+function drawPool(section, { total, cells }, absence, count) {
   const sampled = cells.length < total ? `, of which ${whole(cells.length)} are shown` : "";
-  $("small", section).textContent = total ? `${whole(total)}${sampled}` : "this model has none";
+  $("small", section).textContent = total ? `${whole(total)}${sampled}` : absence;
   for (const state of Object.values(STATES)) {
     $(`.${state} b`, section).textContent = whole(count(`state="${state}"`));
   }
@@ -92,24 +94,25 @@ function showHealth(text, ready) {
   if (health.textContent === text) return;
   health.textContent = text;
   health.classList.toggle("ready", ready);
-  if (ready) showModel();
+  if (ready) showModels();
 }
 
 async function refresh() {
   const get = (path) => fetch(path, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-  const [health, metrics, pool] = await Promise.all(["health", "metrics", "pool"].map(get));
+  const model = pickedModel();
+  const query = model ? `?${new URLSearchParams({ model })}` : "";
+  const [health, metrics, pool] = await Promise.all(["health", "metrics", `pool${query}`].map(get));
   showHealth(health.ok ? "Ready" : await complaint(health), health.ok);
   $("#gauges").classList.toggle("stale", !metrics.ok);
-  if (!metrics.ok) return;
-  const sum = parseMetrics(await metrics.text());
+  if (!metrics.ok || model !== pickedModel()) return;
+  const sum = parseMetrics(await metrics.text(), model);
   record(sum);
   document.querySelectorAll(".chart").forEach(drawChart);
   if (!pool.ok) return;
   const { blocks, slots } = await pool.json();
-  // There are no pools until the model has loaded.
-  if (!blocks.total && !slots.total) return;
-  drawPool($("#blocks"), blocks, (label) => sum("kv_slab_blocks", label));
-  drawPool($("#slots"), slots, (label) => sum("state_slots", label));
+  const absence = blocks.total || slots.total ? "this model has none" : "none in memory";
+  drawPool($("#blocks"), blocks, absence, (label) => sum("kv_slab_blocks", label));
+  drawPool($("#slots"), slots, absence, (label) => sum("state_slots", label));
 }
 
 async function poll() {
@@ -139,9 +142,27 @@ async function api(path, options = {}) {
   return response;
 }
 
-async function showModel() {
-  const models = await api("v1/models").then((response) => response.json()).catch(() => null);
-  $("#model").textContent = models?.data[0]?.id ?? "";
+let models = [];
+
+/** The model whose gauges are shown. An adapter has those of its model. */
+function pickedModel() {
+  const picked = models.find(({ id }) => id === $("#picker").value);
+  return picked?.parent ?? picked?.id;
+}
+
+/** Shows a lone model's name, and a picker for several. */
+async function showModels() {
+  const listed = await api("v1/models").then((response) => response.json()).catch(() => null);
+  const names = (list) => JSON.stringify(list.map(({ id }) => id));
+  // New options would close a picker that is open.
+  if (names(listed?.data ?? []) === names(models)) return;
+  const picker = $("#picker");
+  const picked = picker.value;
+  models = listed?.data ?? [];
+  picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === picked)));
+  picker.hidden = models.length < 2;
+  $("#model").textContent = models.length === 1 ? models[0].id : "";
+  samples = [];
 }
 
 /** Yields the events of each read together, so that a fast stream costs one layout a read. */
@@ -182,7 +203,8 @@ function addTurns(content) {
 }
 
 async function streamInto(reply, messages, signal) {
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
+  const model = $("#picker").value || undefined;
+  const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
   const started = performance.now();
   let ending = "";
   const show = ({ error, choices, usage }) => {
@@ -255,6 +277,9 @@ $("#clear").addEventListener("click", () => {
   $("#turns").replaceChildren();
   showProblem("");
 });
-$("#key").addEventListener("change", showModel);
+$("#key").addEventListener("change", showModels);
+$("#picker").addEventListener("change", () => (samples = []));
+// A reload may have changed the models.
+$("#picker").addEventListener("focus", showModels);
 
 poll();

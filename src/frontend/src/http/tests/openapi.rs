@@ -7,7 +7,7 @@ use crate::server::harness::serve;
 const PATHS: &str = "/v1/chat/completions /chat/completions /v1/completions /v1/responses \
     /responses /v1/responses/{id} /responses/{id} /v1/responses/{id}/input_items \
     /responses/{id}/input_items /v1/models /models /v1/models/{id} /v1/messages /v1/messages/count_tokens \
-    /completion /completions /tokenize /detokenize /apply-template /props /slots /health \
+    /completion /completions /tokenize /detokenize /apply-template /props /slots /v1/usage /health \
     /v1/health /metrics /pool / /page.css /page.js /openapi.json";
 
 async fn document() -> Value {

@@ -72,7 +72,7 @@ async fn every_route_that_parses_is_refused_unread_past_the_rate_limit() {
     for status in refusals {
         assert!(status.message().contains("requests_per_minute"), "{status}");
     }
-    grpc.get_model(keyed("rare", GetModelRequest {})).await.unwrap();
+    grpc.get_model(keyed("rare", GetModelRequest::default())).await.unwrap();
 }
 
 #[tokio::test]
@@ -85,7 +85,8 @@ async fn unfinished_uploads_get_only_their_own_tenants_long_bodies_refused() {
 
     let text = "a".repeat(50_000);
     let by_grpc = async |key| {
-        let request = TokenizeRequest { text: text.clone(), add_special_tokens: false };
+        let request =
+            TokenizeRequest { text: text.clone(), add_special_tokens: false, model: None };
         client.inference().tokenize(keyed(key, request)).await
     };
     let in_chunks = async |key, text: &str| {

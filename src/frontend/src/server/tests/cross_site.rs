@@ -96,7 +96,8 @@ async fn every_route_and_port_refuses_a_foreign_host_in_its_own_error_format() {
     }
     let endpoint = Endpoint::new(format!("http://{}", server.grpc_address)).unwrap();
     let channel = endpoint.origin("http://a.example".parse().unwrap()).connect_lazy();
-    let status = InferenceClient::new(channel).get_model(GetModelRequest {}).await.unwrap_err();
+    let status =
+        InferenceClient::new(channel).get_model(GetModelRequest::default()).await.unwrap_err();
     assert_eq!(status.code(), Code::PermissionDenied);
 }
 

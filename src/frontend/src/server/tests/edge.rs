@@ -35,10 +35,10 @@ async fn both_ports_speak_tls_and_nothing_else() {
         ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)).domain_name("localhost");
     let endpoint = Endpoint::from_shared(format!("https://{}", server.grpc_address)).unwrap();
     let mut grpc = InferenceClient::new(endpoint.tls_config(tls).unwrap().connect_lazy());
-    assert_eq!(grpc.get_model(GetModelRequest {}).await.unwrap().into_inner().name, "tiny");
+    assert_eq!(grpc.get_model(GetModelRequest::default()).await.unwrap().into_inner().name, "tiny");
 
     assert!(plain.request(Method::GET, "/health").send().await.is_err());
-    assert!(plain.inference().get_model(GetModelRequest {}).await.is_err());
+    assert!(plain.inference().get_model(GetModelRequest::default()).await.is_err());
 }
 
 #[tokio::test]

@@ -33,7 +33,8 @@ fn padded(bytes: usize) -> Vec<u8> {
 }
 
 async fn tokenize(client: &Client, bytes: usize) -> Result<usize, tonic::Status> {
-    let request = TokenizeRequest { text: "a".repeat(bytes), add_special_tokens: false };
+    let request =
+        TokenizeRequest { text: "a".repeat(bytes), add_special_tokens: false, model: None };
     let response = client.inference().send_compressed(Gzip).tokenize(request).await?;
     Ok(response.into_inner().token_ids.len())
 }
@@ -61,7 +62,8 @@ async fn a_gzip_body_works_up_to_the_limit_once_expanded() {
     assert_eq!(tokenize(&client, 3).await.unwrap(), 3);
     let refusal = tokenize(&client, 100_001).await.unwrap_err();
     assert!(refusal.code() == Code::ResourceExhausted && refusal.message().contains("--max-body"));
-    let model = client.inference().send_compressed(Gzip).get_model(GetModelRequest {}).await;
+    let model =
+        client.inference().send_compressed(Gzip).get_model(GetModelRequest::default()).await;
     assert_eq!(model.unwrap().into_inner().name, "tiny");
     let mut health = HealthClient::new(client.channel.clone()).send_compressed(Gzip);
     health.check(HealthCheckRequest::default()).await.unwrap();
@@ -86,4 +88,17 @@ async fn expanded_and_stored_bytes_count_in_the_budget_for_bodies() {
     assert!(tokenize(&client, 100_000).await.unwrap_err().message().contains("--body-memory"));
     let next = json!({"input": "b", "previous_response_id": stored["id"]});
     assert_eq!(client.post("/v1/responses", &next).await.status(), 429);
+}
+
+#[tokio::test]
+async fn a_grpc_reply_is_compressed_only_if_its_request_was() {
+    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let accepting = client.inference().accept_compressed(Gzip);
+    for (mut grpc, is_gzip) in [(accepting.clone(), false), (accepting.send_compressed(Gzip), true)]
+    {
+        let reply =
+            grpc.tokenize(TokenizeRequest { text: "abc".into(), ..Default::default() }).await;
+        let (headers, reply, _) = reply.unwrap().into_parts();
+        assert_eq!((headers.contains_key("grpc-encoding"), reply.token_ids.len()), (is_gzip, 3));
+    }
 }

@@ -74,7 +74,7 @@ impl Admissions {
         let place = self.take_place(&arrival.caller.tenant, limits);
         *lock(&arrival.caller.admission.0) = Some(place.map_err(|it| arrival.refuse(it))?);
         arrival.grow_to(bytes)?;
-        arrival.caller.tenant.rates.admit().map_err(|it| arrival.refuse(it))?;
+        arrival.caller.tenant.admit().map_err(|it| arrival.refuse(it))?;
         Ok(arrival)
     }
 
@@ -143,7 +143,7 @@ impl Arrival {
 
     fn meter(&mut self) -> Option<RequestMeter> {
         let Caller { tenant, origin, .. } = &self.caller;
-        Some(RequestMeter::start(tenant.name.clone(), origin.clone(), self.began.take()?))
+        Some(RequestMeter::start(tenant.name.clone(), None, origin.clone(), self.began.take()?))
     }
 }
 

@@ -1,17 +1,19 @@
-//! The tenants file. Its errors name a line and never quote it, because it may hold a key.
+//! The `[tenants.NAME]` tables, of the tenants file and of the config file.
 
-use std::collections::HashSet;
-use std::num::NonZeroU32;
+use std::collections::{BTreeSet, HashSet};
+use std::num::{NonZeroU32, NonZeroU64};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use toml::de::{DeTable, DeValue};
 
 use super::near_miss::{TENANT_FIELDS, near_miss};
 use super::rates::RateLimits;
 use super::{KeyDigest, digest};
 use crate::request::{ServiceClass, Share};
+use crate::toml_file::TomlFile;
 
 const MAX_NAME_BYTES: usize = 128;
+const POSITIVE: &str = "a whole number, 1 or more";
 
 #[derive(Default)]
 pub struct Entry {
@@ -21,42 +23,47 @@ pub struct Entry {
     pub share: Share,
     pub class: ServiceClass,
     pub rates: RateLimits,
+    pub tokens_per_day: Option<NonZeroU64>,
+    pub models: Option<BTreeSet<String>>,
 }
 
-pub fn parse(text: &str) -> Result<Vec<Entry>> {
-    let line = |offset: usize| text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
-    let at = |offset, problem: &str| anyhow!("line {}: {problem}", line(offset));
-    let document = DeTable::parse(text);
-    let document = document.map_err(|it| at(it.span().map_or(0, |it| it.start), it.message()))?;
-    let tenants = document.get_ref().get("tenants").and_then(|it| it.get_ref().as_table());
-
-    let unknown = |offset, field: &str, known: &[&'static str]| match near_miss(field, known) {
-        Some(known) if known == field => Err(at(offset, &format!("{known} is in the wrong table"))),
-        Some(known) => Err(at(offset, &format!("unknown field {field:?}: did you mean {known}?"))),
-        None => {
-            tracing::warn!("ignoring line {} of the tenants file", line(offset));
-            Ok(())
-        }
-    };
-    for name in document.get_ref().keys().filter(|name| name.get_ref() != "tenants") {
-        unknown(name.span().start, name.get_ref(), &[&["tenants"], TENANT_FIELDS].concat())?;
+/// Adds the tenants of a file that holds nothing else.
+pub fn read_tenants_file(file: &TomlFile, entries: &mut Vec<Entry>) -> Result<()> {
+    let (document, before) = (file.parse()?, entries.len());
+    for name in document.keys().filter(|name| name.get_ref() != "tenants") {
+        unknown(file, name.span().start, name.get_ref(), &[&["tenants"], TENANT_FIELDS].concat())?;
     }
+    read_tables(file, &document, entries)?;
+    ensure!(
+        entries.len() > before,
+        "{}: it has no tenant: add [tenants.NAME] with keys = [\"...\"]",
+        file.path.display()
+    );
+    Ok(())
+}
 
-    let (mut entries, mut seen_keys) = (Vec::new(), HashSet::new());
-    for (name, settings) in tenants.into_iter().flatten() {
-        let in_tenant = |problem: &str| at(name.span().start, problem);
-        let settings = settings.get_ref().as_table();
+pub fn read_tables(file: &TomlFile, document: &DeTable, entries: &mut Vec<Entry>) -> Result<()> {
+    const EXPECTED: &str = "expected [tenants.NAME]";
+    let Some(tenants) = document.get("tenants") else { return Ok(()) };
+    let tables = tenants.get_ref().as_table();
+    let mut seen_keys: HashSet<_> = entries.iter().flat_map(|it| &it.keys).copied().collect();
+    let earlier_names: HashSet<_> = entries.iter().map(|it| it.name.clone()).collect();
+    for (name, settings) in tables.ok_or_else(|| file.error(tenants.span().start, EXPECTED))? {
+        let in_tenant = |problem: &str| file.error(name.span().start, problem);
         let mut entry = Entry::named(name.get_ref()).map_err(in_tenant)?;
-        for (field, value) in settings.ok_or_else(|| in_tenant("expected [tenants.NAME]"))? {
+        if earlier_names.contains(&entry.name) {
+            return Err(in_tenant("this tenant is in the config file too"));
+        }
+        for (field, value) in settings.get_ref().as_table().ok_or_else(|| in_tenant(EXPECTED))? {
             let (start, keys_before) = (field.span().start, entry.keys.len());
             match entry.set(field.get_ref(), value.get_ref()) {
                 Ok(true) => {}
-                Ok(false) => unknown(start, field.get_ref(), TENANT_FIELDS)?,
-                Err(wanted) => return Err(at(start, &format!("{field} must be {wanted}"))),
+                Ok(false) => unknown(file, start, field.get_ref(), TENANT_FIELDS)?,
+                Err(wanted) => return Err(file.error(start, format!("{field} must be {wanted}"))),
             }
             let new_keys: HashSet<_> = entry.keys[keys_before..].iter().copied().collect();
             if !new_keys.into_iter().all(|key| seen_keys.insert(key)) {
-                return Err(at(start, "a key is given twice"));
+                return Err(file.error(start, "a key is given twice"));
             }
         }
         if entry.keys.is_empty() {
@@ -64,8 +71,19 @@ pub fn parse(text: &str) -> Result<Vec<Entry>> {
         }
         entries.push(entry);
     }
-    ensure!(!entries.is_empty(), "it has no tenant: add [tenants.NAME] with keys = [\"...\"]");
-    Ok(entries)
+    Ok(())
+}
+
+fn unknown(file: &TomlFile, offset: usize, field: &str, known: &[&str]) -> Result<()> {
+    let problem = match near_miss(field, known) {
+        Some(known) if known == field => format!("{known} is in the wrong table"),
+        Some(known) => format!("unknown field {field:?}: did you mean {known}?"),
+        None => {
+            tracing::warn!("ignoring line {} of {}", file.line(offset), file.path.display());
+            return Ok(());
+        }
+    };
+    Err(file.error(offset, problem))
 }
 
 /// The error describes the value that was expected.
@@ -104,6 +122,14 @@ impl Entry {
             }
             "requests_per_minute" => self.rates.requests = Some(positive(value)?),
             "tokens_per_minute" => self.rates.tokens = Some(positive(value)?),
+            "tokens_per_day" => {
+                let tokens = whole(value).and_then(NonZeroU64::new);
+                self.tokens_per_day = Some(tokens.ok_or(POSITIVE)?);
+            }
+            "models" => {
+                let names = each_string(value, |name| Some(name.to_owned()));
+                self.models = Some(names.ok_or("a list of names")?.into_iter().collect());
+            }
             _ => return Ok(false),
         }
         Ok(true)
@@ -111,7 +137,7 @@ impl Entry {
 }
 
 /// A lone string counts as a list of one.
-fn each_string(value: &DeValue, read: fn(&str) -> Option<KeyDigest>) -> Option<Vec<KeyDigest>> {
+fn each_string<T>(value: &DeValue, read: fn(&str) -> Option<T>) -> Option<Vec<T>> {
     match value.as_array() {
         Some(items) => items.iter().map(|item| read(item.get_ref().as_str()?)).collect(),
         None => Some(vec![read(value.as_str()?)?]),
@@ -139,11 +165,15 @@ fn number(value: &DeValue) -> Option<f64> {
     }
 }
 
+fn whole(value: &DeValue) -> Option<u64> {
+    number(value).filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as u64)
+}
+
 /// Parses a whole number. Larger ones saturate at `u32::MAX`, which is as good as no limit.
 fn count(value: &DeValue) -> Option<u32> {
-    number(value).filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as u32)
+    whole(value).map(|it| it.try_into().unwrap_or(u32::MAX))
 }
 
 fn positive(value: &DeValue) -> Checked<NonZeroU32> {
-    count(value).and_then(NonZeroU32::new).ok_or("a whole number, 1 or more")
+    count(value).and_then(NonZeroU32::new).ok_or(POSITIVE)
 }

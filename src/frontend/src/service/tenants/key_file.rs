@@ -43,10 +43,9 @@ mod tests {
     fn load(bytes: &[u8]) -> anyhow::Result<Tenants> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
-        Tenants::load(TenantOptions {
-            api_key_file: Some(file.path().into()),
-            ..Default::default()
-        })
+        let options =
+            TenantOptions { api_key_file: Some(file.path().into()), ..Default::default() };
+        Tenants::load(&options, Default::default())
     }
 
     #[test]

@@ -10,20 +10,24 @@ pub const TENANT_FIELDS: &[&str] = &[
     "max_queued",
     "requests_per_minute",
     "tokens_per_minute",
+    "tokens_per_day",
+    "models",
 ];
 
 /// Whatever starts like this was meant as a limit, such as `requests_per_second`.
 const LIMIT_PREFIXES: [&str; 4] = ["maxconcur", "maxqueue", "requestsper", "tokensper"];
 
 /// The known field that `field` was probably meant to be.
-pub fn near_miss(field: &str, known: &[&'static str]) -> Option<&'static str> {
+pub fn near_miss<'a>(field: &str, known: &[&'a str]) -> Option<&'a str> {
     let field = letters(field);
-    known.iter().copied().find(|known| {
-        let known = letters(known);
+    let near = known.iter().filter_map(|&name| {
+        let known = letters(name);
         let starts_both = |prefix| field.starts_with(prefix) && known.starts_with(prefix);
-        strsim::osa_distance(&field, &known) <= known.len() / 4
-            || LIMIT_PREFIXES.into_iter().any(starts_both)
-    })
+        let distance = strsim::osa_distance(&field, &known);
+        let is_near = distance <= known.len() / 4 || LIMIT_PREFIXES.into_iter().any(starts_both);
+        is_near.then_some((distance, name))
+    });
+    near.min_by_key(|&(distance, _)| distance).map(|(_, name)| name)
 }
 
 /// Makes `maxQueued`, `max-queued` and `max_queued` equal.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
-use slabserve_engine::{Command, EngineHandle, Inbox};
+use slabserve_engine::{Command, EngineHandle, EngineId, EngineThread, Inbox, StepLoop};
 
 use crate::request::{Event, Failure, Prompt, ReplyOptions, Token, TokenEvent};
 use crate::service::scripted::LIMITS;
@@ -32,17 +32,18 @@ async fn a_hang_fails_everything() {
 }
 
 #[tokio::test]
-async fn a_breakdown_while_loading_is_the_error_of_starting() {
-    type Body = fn(&mut Inbox) -> Result<()>;
-    let cases: [(Body, _); _] = [
-        (|_| bail!("no such tensor"), "no such tensor"),
-        (|_| panic!("a fault in loading"), "panicked"),
-        (|_| Ok(()), "before it was ready"),
+async fn a_breakdown_while_loading_is_that_loads_error_and_the_thread_goes_on() {
+    type Load = fn() -> Result<StepLoop>;
+    let thread = EngineThread::spawn(ENDLESS_TIMEOUT).unwrap();
+    let cases: [(Load, _); _] = [
+        (|| bail!("no such tensor"), "no such tensor"),
+        (|| panic!("a fault in loading"), "panicked"),
     ];
-    for (body, cause) in cases {
-        let error = EngineHandle::spawn(ENDLESS_TIMEOUT, body).await.err().unwrap();
+    for (load, cause) in cases {
+        let error = thread.load(load).await.err().unwrap();
         assert!(error.to_string().contains(cause), "{error}");
     }
+    thread.stop().await.unwrap();
 }
 
 /// The engine breaks with one request running, one queued, and one that it has not yet answered.
@@ -51,12 +52,11 @@ async fn check_breakdown(
     cause: &str,
     fault: impl FnOnce() -> Result<()> + Send + 'static,
 ) {
-    let body = move |inbox: &mut Inbox| {
-        inbox.announce(LIMITS);
+    let body = move |inbox: &Inbox| {
         let mut submissions = std::iter::repeat_with(|| inbox.receive(true)).flatten();
         let mut open = Vec::new();
         for command in submissions.by_ref().take(2) {
-            let Command::Submit(mut call, admitted) = command else { bail!("not a request") };
+            let Command::Submit(_, mut call, admitted) = command else { bail!("not a request") };
             let events = call.remove(0).events;
             if open.is_empty() {
                 events.send(TokenEvent::Token(Token { id: b'a'.into(), logprobs: None }))?;
@@ -67,8 +67,9 @@ async fn check_breakdown(
         let _unanswered = submissions.next();
         fault()
     };
-    let engine = Arc::new(EngineHandle::spawn(timeout, body).await.unwrap());
-    let service = Service::new(fixtures::model(&[]), engine.clone(), Settings::default()).unwrap();
+    let thread = EngineThread::spawn_with(timeout, body).unwrap();
+    let engine = Arc::new(EngineHandle::new(thread.clone(), EngineId(0), LIMITS));
+    let service = Service::new(fixtures::model(&[]), engine, Settings::default()).unwrap();
     let (caller, options) = (Caller::default(), ReplyOptions::default());
     let ask = || service.generate(&caller, Prompt::Tokens(vec![1]), &options);
 
@@ -81,7 +82,7 @@ async fn check_breakdown(
         ("queued", queued.err()),
         ("new", ask().await.err()),
         ("health", service.health().err()),
-        ("stop", engine.stop().await.err()),
+        ("stop", thread.stop().await.err()),
     ];
     for (what, failure) in outcomes {
         let is_right = matches!(&failure, Some(Failure::Unavailable(why)) if why.contains(cause));

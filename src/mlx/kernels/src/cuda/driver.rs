@@ -56,7 +56,6 @@ pub fn device_attribute(attribute: c_int) -> Result<usize> {
 /// Makes the driver keep freed memory for the next step, whatever that step's size. By default it
 /// returns the memory to the system at every wait, and mapping it again costs milliseconds.
 pub fn keep_freed_memory() -> Result<()> {
-    type GetPool = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;
     type SetAttribute = unsafe extern "C" fn(*mut c_void, c_int, *mut u64) -> c_int;
     let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
     // SAFETY: these are the signatures in cuda.h, and the pointers are valid for the calls.
@@ -73,6 +72,24 @@ pub fn keep_freed_memory() -> Result<()> {
     }
     Ok(())
 }
+
+/// Returns to the system what [`keep_freed_memory`] has made the pool keep.
+pub fn release_freed_memory() -> Result<()> {
+    type TrimTo = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
+    let mut pool = ptr::null_mut();
+    // SAFETY: these are the signatures in cuda.h, and the pointers are valid for the calls.
+    unsafe {
+        if DRIVER.function::<GetPool>("cuDeviceGetDefaultMemPool")?(&mut pool, 0) == 0 {
+            // The pool holds a buffer until the host has seen its stream pass the free.
+            DRIVER.function::<unsafe extern "C" fn() -> c_int>("cuCtxSynchronize")?();
+            let status = DRIVER.function::<TrimTo>("cuMemPoolTrimTo")?(pool, 0);
+            ensure!(status == 0, "cannot shrink the GPU's memory pool: CUDA error {status}");
+        }
+    }
+    Ok(())
+}
+
+type GetPool = unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int;
 
 /// Host memory that kernels can read and write at the same address.
 pub struct Pinned {

@@ -15,7 +15,7 @@ use std::rc::Rc;
 pub use card::Card;
 #[cfg(test)]
 pub use compiler::compile_for;
-pub use driver::keep_freed_memory;
+pub use driver::{keep_freed_memory, release_freed_memory};
 pub use kernel::{Kernel, Source};
 pub use scratch::Scratch;
 pub use staging::PendingDownload;

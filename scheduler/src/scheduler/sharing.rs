@@ -1,0 +1,58 @@
+//! What the schedulers of one device's models tell each other, so that a tenant's weight and limits
+//! hold across them.
+
+use std::collections::BTreeMap;
+
+use super::Scheduler;
+use crate::ServiceClass::{Background, Foreground};
+use crate::{ServiceClass, TenantId};
+
+/// A tenant that has no sequence has no entry.
+pub type TenantLoads = BTreeMap<TenantId, TenantLoad>;
+
+/// One tenant's sequences on some number of models.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TenantLoad {
+    pub running: usize,
+    pub waiting: usize,
+    /// For each class, how many of the models have one running.
+    pub models: [usize; 2],
+}
+
+/// A model's claim on the device's time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeviceClaim {
+    pub class: ServiceClass,
+    /// The sum of the weights of the tenants that its next step would serve.
+    pub weight: f64,
+}
+
+impl Scheduler {
+    pub fn add_loads_to(&self, loads: &mut TenantLoads) {
+        self.waiting.add_loads_to(loads);
+    }
+
+    /// Replaces what this scheduler knows of the tenants' sequences on all other models.
+    pub fn set_loads_elsewhere(&mut self, loads: TenantLoads) {
+        if loads == self.loads_elsewhere {
+            return;
+        }
+        for &tenant in self.loads_elsewhere.keys().chain(loads.keys()) {
+            let load = loads.get(&tenant).copied().unwrap_or_default();
+            self.waiting.set_load_elsewhere(tenant, load);
+        }
+        self.loads_elsewhere = loads;
+    }
+
+    pub fn has_load_elsewhere(&self, tenant: TenantId) -> bool {
+        self.loads_elsewhere.contains_key(&tenant)
+    }
+
+    /// Admits what now fits, and returns `None` if even then no sequence can be stepped.
+    pub fn claim_device(&mut self) -> Option<DeviceClaim> {
+        self.admit_waiting();
+        let class = if self.has_foreground_running() { Foreground } else { Background };
+        let can_step = self.running.values().any(|it| !it.is_paused && !self.sits_out(it));
+        can_step.then(|| DeviceClaim { class, weight: self.waiting[class].running_weight() })
+    }
+}

@@ -1,0 +1,135 @@
+//! How models that are always busy share the device's time, and tenants their limits.
+
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt};
+use rand::SeedableRng;
+use slabserve_core::{CacheLayout, ModelInfo, StateKind, TenantId};
+
+use super::device::FakeDevice;
+use super::workload::{Rng, random_config, random_model, random_request};
+use crate::request::ServiceClass::{self, Background, Foreground};
+use crate::request::{Failure, Request, Sampling, Share, TokenStream};
+use crate::{EngineConfig, KvPoolSize};
+
+/// Sends its request again whenever that has ended.
+struct Client {
+    model: usize,
+    request: Request,
+    events: Option<TokenStream>,
+    replies: usize,
+}
+
+/// Two plain models. A step of the second takes five times as long.
+fn device(overlap: bool) -> FakeDevice {
+    let (mut device, mut rng) = (FakeDevice::new(), Rng::seed_from_u64(0));
+    for millis in [1, 5] {
+        let mut cache = CacheLayout::default();
+        cache.add(StateKind::PagedKv, 1);
+        let model = ModelInfo { cache, context: 100, ..random_model(&mut rng, 100) };
+        let mut config = EngineConfig {
+            max_num_seqs: 4,
+            max_queue: 100,
+            queue_timeout: Duration::MAX,
+            ..random_config(&mut rng, overlap)
+        };
+        (config.cache.kv_pool, config.speculation.ngram) = (Some(KvPoolSize::Tokens(600)), false);
+        device.load(config, (model, None), Duration::from_millis(millis), Rng::from_rng(&mut rng));
+    }
+    device
+}
+
+fn client(model: usize, tenant: u32, share: Share, class: ServiceClass) -> Client {
+    let mut rng = Rng::seed_from_u64(0);
+    let info = random_model(&mut rng, 100);
+    let request = Request {
+        tenant: TenantId(tenant),
+        share,
+        class,
+        prompt: vec![1],
+        images: Vec::new(),
+        max_tokens: 31,
+        stop_tokens: Vec::new(),
+        sampling: Sampling { seed: 0, ..Sampling::resolve(&Default::default()).unwrap() },
+        logits_processors: Default::default(),
+        ..random_request(&mut rng, &info, &[])
+    };
+    Client { model, request, events: None, replies: 0 }
+}
+
+fn weighing(weight: f64) -> Share {
+    Share { weight, ..Share::default() }
+}
+
+/// Returns the first model's share of the time.
+fn run(overlap: bool, clients: &mut [Client]) -> f64 {
+    let mut device = device(overlap);
+    // Replies that ended together would leave their model with nothing to run for a moment.
+    clients.iter_mut().enumerate().for_each(|(index, it)| it.request.max_tokens += 3 * index);
+    for _ in 0..4000 {
+        for Client { model, request, events, replies } in clients.iter_mut() {
+            let open =
+                events.get_or_insert_with(|| device.submit(*model, request.clone()).unwrap());
+            while let Some(event) = open.next().now_or_never() {
+                if event.is_none() {
+                    (*events, *replies) = (None, *replies + 1);
+                    break;
+                }
+            }
+        }
+        device.step();
+    }
+    let [first, second] = [0, 1].map(|model| device.models[model].busy_time());
+    first.div_duration_f64(first + second)
+}
+
+#[test]
+fn models_share_the_time_by_the_weights_of_their_tenants() {
+    let on = |model, tenant, weight| (model, tenant, weight, Foreground);
+    let cases: [(&[_], _); _] = [
+        (&[on(0, 0, 1.0), on(1, 1, 1.0)], 0.5),
+        (&[on(0, 0, 3.0), on(1, 1, 1.0)], 0.75),
+        // More requests gain a tenant nothing, and neither do more models.
+        (&[on(0, 0, 1.0), on(1, 1, 1.0), on(1, 1, 1.0), on(1, 1, 1.0), on(1, 1, 1.0)], 0.5),
+        (&[on(0, 0, 1.0), on(0, 1, 1.0), on(1, 1, 1.0)], 0.75),
+        (&[on(0, 0, 1.0), (1, 1, 100.0, Background)], 63.0 / 64.0),
+    ];
+    for overlap in [false, true] {
+        for (uses, expected) in cases {
+            // With two of each, a tenant never has nothing running.
+            let twice = uses.iter().chain(uses);
+            let new =
+                |&(model, tenant, weight, class)| client(model, tenant, weighing(weight), class);
+            let share = run(overlap, &mut Vec::from_iter(twice.map(new)));
+            let error = (1.0 - share) / (1.0 - expected) - 1.0;
+            assert!(error.abs() < 0.25 && (share - expected).abs() < 0.03, "{uses:?}: {share}");
+        }
+    }
+}
+
+#[test]
+fn a_tenant_at_its_limit_runs_on_each_of_its_models_in_turn() {
+    let share = Share { max_running: 1, ..Share::default() };
+    for overlap in [false, true] {
+        let mut clients = [0, 0, 0, 0, 1].map(|model| client(model, 0, share, Foreground));
+        run(overlap, &mut clients);
+        let busy: usize = clients[..4].iter().map(|client| client.replies).sum();
+        assert!(
+            busy > 50 && busy.abs_diff(clients[4].replies) <= 1,
+            "{busy}, {}",
+            clients[4].replies
+        );
+    }
+}
+
+#[test]
+fn a_tenants_queue_is_counted_over_all_models() {
+    let (mut device, share) =
+        (device(false), Share { weight: 1.0, max_running: 1, max_waiting: 1 });
+    let mut submit =
+        |model, tenant| device.submit(model, client(model, tenant, share, Foreground).request);
+    let _open = [submit(0, 0).unwrap(), submit(1, 0).unwrap(), submit(1, 1).unwrap()];
+    for model in [0, 1] {
+        assert_eq!(submit(model, 0).err(), Some(Failure::TenantQueueFull { limit: 1 }));
+    }
+}
