@@ -77,7 +77,12 @@ impl CallsInReasoning {
 
     /// Gives back the symbols that are certainly reasoning.
     pub fn push(&mut self, symbol: Symbol) -> Vec<Symbol> {
-        let mut reasoning = Vec::new();
+        let opens = self.openers.iter().any(|opener| symbol.is(opener));
+        // Calls that are invalid, or that the model has gone on to reason about, were drafts.
+        let is_draft =
+            |it: &Attempt| it.parser.is_in_text() && (it.sink.has_text() || !it.has_valid_calls());
+        let was_draft = opens && self.attempt.as_ref().is_some_and(is_draft);
+        let mut reasoning = if was_draft { self.release() } else { Vec::new() };
         if let Some(attempt) = &mut self.attempt {
             attempt.push(symbol);
             if attempt.sink.has_calls() || !attempt.sink.has_text() {
@@ -86,7 +91,7 @@ impl CallsInReasoning {
             reasoning = self.release();
             reasoning.pop();
         }
-        if self.openers.iter().any(|opener| symbol.is(opener)) {
+        if opens {
             self.attempt.insert(Attempt::new(&self.shape, self.check.clone())).push(symbol);
         } else {
             reasoning.push(symbol);

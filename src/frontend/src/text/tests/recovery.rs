@@ -176,6 +176,37 @@ fn gemma_may_write_its_arguments_loosely() {
 }
 
 #[test]
+fn gemma_may_leave_a_string_or_a_bracket_open() {
+    for arguments in [
+        r#"{days:2,city:<|"|>Oslo}"#,
+        r#"{city:<|"|>Oslo<|"|>,days:2"#,
+        "{city:Oslo,days:2}",
+        "{days:2,city:Oslo",
+    ] {
+        check(&GEMMA, &format!("<|tool_call>call:weather{arguments}<tool_call|>"), "", &[oslo()]);
+    }
+    let kept = json!({"city": "a}]", "days": 1e1, "warm": true});
+    check(
+        &GEMMA,
+        r#"<|tool_call>call:weather{city:<|"|>a}]<|"|>,days:1e1,warm:true}"#,
+        "",
+        &[kept],
+    );
+}
+
+#[test]
+fn a_draft_in_unclosed_reasoning_gives_way_to_the_call_after_it() {
+    let thought = |draft: &str| format!("<think>Try {draft} No.\n{}", HERMES.call);
+    for draft in [HERMES.call.replace("Oslo", "Rome"), HERMES.call.replace('2', "...")] {
+        let output = read_in(&HERMES, &offering(ToolChoice::Auto), &thought(&draft), false);
+        assert_eq!(calls(&output), [("weather", oslo())]);
+        assert_eq!((output.reasoning, &*output.text), (format!("Try {draft} No."), ""));
+    }
+    let invalid = tokens(&HERMES.model(), &thought(&HERMES.call.replace('2', "12")));
+    assert_eq!(calls(&strictly(&HERMES).parse(&invalid)), [("weather", oslo())]);
+}
+
+#[test]
 fn each_family_keeps_its_labels_out_of_the_reasoning_and_the_answer() {
     let granite = "<think></think> <response></response>";
     let older = "Here is my thought process: Here is my response:";

@@ -59,6 +59,12 @@ impl CallParser for Gemma {
         sink.hold(symbol);
     }
 
+    fn finish(&mut self, is_cut: bool, sink: &mut Sink) {
+        if let Self::Arguments(object) = self {
+            object.finish(is_cut, sink);
+        }
+    }
+
     fn is_in_text(&self) -> bool {
         matches!(self, Self::Text)
     }
@@ -70,6 +76,7 @@ pub(super) struct Object {
     literal: Literal,
     open_brackets: Vec<char>,
     place: Place,
+    is_after_digit: bool,
 }
 
 #[derive(Default)]
@@ -78,19 +85,43 @@ enum Place {
     Json,
     BeforeKey,
     BareKey(String),
-    Quoted,
+    /// A word, which is a string unless it is a constant.
+    BareValue(String),
+    /// With the text that may be the end of a call whose string was never closed.
+    Quoted(String),
 }
 
 impl Object {
     fn push(&mut self, symbol: Symbol, sink: &mut Sink) -> Progress {
         let letter = symbol.char_or_nul();
         let json = match &mut self.place {
-            Place::Quoted if !symbol.is(QUOTE) => escaped(symbol.spelling()),
-            Place::Quoted => self.go_to(Place::Json, "\""),
+            Place::Quoted(held) if symbol.is(CLOSE) || "}]".contains(letter) => {
+                held.extend(symbol.spelling());
+                String::new()
+            }
+            Place::Quoted(held) if !symbol.is(QUOTE) => {
+                escaped(take(held).chars().chain(symbol.spelling()))
+            }
+            Place::Quoted(held) => escaped(take(held).chars()) + &self.go_to(Place::Json, "\""),
+            Place::BareValue(word) if !symbol.is_marker() && !",}]".contains(letter) => {
+                word.push(letter);
+                String::new()
+            }
+            Place::BareValue(word) => {
+                let value = value_of(take(word).trim_end());
+                sink.arguments(self.go_to(Place::Json, &value).chars());
+                return self.push(symbol, sink);
+            }
             _ if self.literal.in_string() => {
                 self.go_to(Place::Json, &String::from_iter(symbol.spelling()))
             }
-            Place::Json | Place::BeforeKey if symbol.is(QUOTE) => self.go_to(Place::Quoted, "\""),
+            Place::Json | Place::BeforeKey if symbol.is(QUOTE) => {
+                self.go_to(Place::Quoted(String::new()), "\"")
+            }
+            _ if symbol.is(CLOSE) => {
+                self.close_brackets(sink);
+                return Progress::Broken;
+            }
             _ if symbol.is_marker() => return Progress::Broken,
             Place::BareKey(key) if letter == ':' => {
                 let key = escaped(take(key).trim_end().chars());
@@ -104,17 +135,41 @@ impl Object {
             Place::BeforeKey if !"\"'}".contains(letter) => {
                 self.go_to(Place::BareKey(letter.into()), "")
             }
+            // A letter after a digit is a number's exponent.
+            Place::Json if letter.is_alphabetic() && !self.is_after_digit => {
+                self.go_to(Place::BareValue(letter.into()), "")
+            }
             Place::Json | Place::BeforeKey => {
                 let place = self.place_after(letter);
                 self.go_to(place, &letter.to_string())
             }
         };
+        self.is_after_digit = letter.is_ascii_digit();
         sink.arguments(json.chars());
         if !self.literal.may_end() {
             return Progress::More;
         }
         sink.complete_call();
         Progress::Done
+    }
+
+    fn finish(&mut self, is_cut: bool, sink: &mut Sink) {
+        match take(&mut self.place) {
+            Place::Quoted(held) if !is_cut && held.ends_with(CLOSE) => {
+                sink.arguments(self.go_to(Place::Json, "\"").chars());
+                self.close_brackets(sink);
+            }
+            Place::Quoted(held) => sink.arguments(escaped(held.chars()).chars()),
+            Place::BareValue(word) => sink.arguments(word.chars()),
+            _ => {}
+        }
+    }
+
+    fn close_brackets(&mut self, sink: &mut Sink) {
+        while let Some(open) = self.open_brackets.pop() {
+            sink.arguments(self.go_to(Place::Json, if open == '{' { "}" } else { "]" }).chars());
+        }
+        sink.complete_call();
     }
 
     fn place_after(&mut self, letter: char) -> Place {
@@ -132,4 +187,9 @@ impl Object {
         self.place = place;
         text.chars().map(|letter| self.literal.push(letter)).collect()
     }
+}
+
+fn value_of(word: &str) -> String {
+    let is_constant = ["true", "false", "null", "True", "False", "None"].contains(&word);
+    if is_constant { word.to_owned() } else { format!("\"{}\"", escaped(word.chars())) }
 }
