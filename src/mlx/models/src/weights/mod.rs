@@ -114,7 +114,7 @@ impl<'a> Weights<'a> {
     /// Whether the checkpoint stores the two modules byte for byte alike.
     pub fn are_identical(&self, modules: [&str; 2]) -> Result<bool> {
         let WeightSource::Stored(checkpoint) = self.source else { return Ok(true) };
-        for part in ["weight", "scales", "biases"] {
+        for part in ["weight", "scales", "biases", "qweight", "weight_packed"] {
             let [a, b] = modules.map(|module| format!("{}{module}.{part}", self.prefix));
             if !checkpoint.are_identical(&a, &b)? {
                 return Ok(false);
