@@ -143,6 +143,7 @@ pub enum Kernels {
 pub enum KvCacheType {
     Auto,
     Q8,
+    Fp8,
     Q4,
 }
 

@@ -104,6 +104,7 @@ impl EngineArgs {
         let format = match self.kv_cache_type.iter().min().unwrap_or(&KvCacheType::Auto) {
             KvCacheType::Auto => KvFormat::Float,
             KvCacheType::Q8 => KvFormat::Q8,
+            KvCacheType::Fp8 => KvFormat::Fp8,
             KvCacheType::Q4 => KvFormat::Q4,
         };
         KvSettings { format, bound: self.max_kv_size }

@@ -2,7 +2,8 @@
 
 usage: drafts.py SLABSERVE FAMILY[:portable]...
 
-A GPU's sums depend on the batch, so logprobs may differ by 2e-3, and tokens after a near tie.
+The portable kernels' sums depend on the batch, so their logprobs may differ by 2e-3, and their
+tokens after a near tie. The tuned kernels must give the same bits.
 """
 
 import shutil
@@ -64,6 +65,7 @@ def check(binary: str, case: str) -> bool:
         pairs = (zip(a["token_logprobs"], b["token_logprobs"], strict=True) for a, b in same)
         error = max((abs(a - b) for pair in pairs for a, b in pair), default=0)
         passes &= len(same) >= len(plain) - 1 and error <= TOLERANCE and accepted > 0
+        passes &= kernels == "portable" or answers == plain
         print(
             f"{case:18} {way[0]:14} {len(same)} of {len(plain)} replies are the same, "
             f"error {error:.1e}, {accepted} of {verified} accepted"

@@ -102,8 +102,8 @@ impl DeviceProfile {
             overcommit: false,
             mlx_cache_bytes: 2048 * MIB,
             f32_activations: false,
-            // MLX queues hundreds of operations, and each has its output from the start.
-            live_activations: 160,
+            // Mostly the sampler's scratch, and the buffers that are kept for smaller steps.
+            live_activations: 18,
             // The driver's context and cuBLAS.
             program_bytes: 800 * MIB,
             tokenizer_bytes_per_token: 0,
@@ -115,8 +115,9 @@ impl DeviceProfile {
         max_batch_tokens: 512,
         // MLX would copy a slab to update it while a step in flight still holds it.
         overlap: false,
-        // Portable attention copies what it reads.
-        memory: MemoryPolicy { pool_percent: 50, ..Self::CUDA.memory },
+        // Portable attention copies what it reads. MLX queues hundreds of operations, and each has
+        // its output from the start.
+        memory: MemoryPolicy { pool_percent: 50, live_activations: 160, ..Self::CUDA.memory },
         ..Self::CUDA
     };
 }

@@ -11,7 +11,7 @@ use slabserve_core::{
     AdapterId, BlockCopy, Executor, ForwardBatch, Image, InputToken, ModelInfo, PoolSizes, Row,
     SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
 };
-use slabserve_kernels::{Backend, Batch, Gather, PendingTokens, Sampler, Slab, Stateful};
+use slabserve_kernels::{Backend, Batch, Device, Gather, PendingTokens, Sampler, Slab, Stateful};
 use slabserve_models::Decoder;
 
 use crate::shared_backend::ReleaseOnDrop;
@@ -66,6 +66,7 @@ impl Executor for MlxExecutor {
             let size = ByteSize(cache.bytes(sizes) as u64);
             format!("cannot allocate {size} for the pools; lower --kv-tokens, --kv-memory or --state-slots")
         })?;
+        self.rest_if_idle()?;
         Ok(memory::reset_peak_memory()?)
     }
 
@@ -93,7 +94,10 @@ impl Executor for MlxExecutor {
         if !input.logits_indices.is_empty() {
             step.logits = Some(self.logits(&step, &input.logits_indices)?);
         }
-        transforms::async_eval(step.logits.iter().chain(&step.fences))?;
+        // CUDA's kernels are already queued, and each evaluation leaves a gap between them.
+        if !self.backend.can_overlap() {
+            transforms::async_eval(step.logits.iter().chain(&step.fences))?;
+        }
 
         let id = StepId(self.next_step);
         self.next_step += 1;
@@ -106,7 +110,7 @@ impl Executor for MlxExecutor {
         step.sampled =
             step.logits.as_ref().map(|it| self.sampler.launch(it, inputs)).transpose()?;
         step.logits.take_if(|_| !step.has_drafts);
-        Ok(())
+        Ok(transforms::async_eval(&step.fences)?)
     }
 
     fn wait(&mut self, step: StepId) -> Result<Vec<Option<SampledToken>>> {
@@ -142,6 +146,8 @@ impl Executor for MlxExecutor {
 
     fn release(&mut self, step: StepId) {
         self.steps.remove(&step);
+        // A device that has failed says so again at the next step.
+        _ = self.rest_if_idle();
     }
 
     fn vision_cost(&self, tokens: usize) -> u64 {
@@ -153,7 +159,8 @@ impl Executor for MlxExecutor {
         plan: VisionPlan,
         image_of: &dyn Fn(SeqId, usize) -> Arc<Image>,
     ) -> Result<()> {
-        self.vision.as_mut().context(NO_VISION)?.run(plan, image_of)
+        self.vision.as_mut().context(NO_VISION)?.run(plan, image_of)?;
+        self.rest_if_idle()
     }
 
     fn warm_up_vision(&mut self) -> Result<()> {
@@ -232,6 +239,12 @@ impl MlxExecutor {
         let hidden = self.gather.rows(&step.hidden, &self.backend.upload(indices)?)?;
         let adapters = indices.iter().map(|&index| step.adapters[index as usize]).collect();
         self.model.logits(&hidden, &adapters)
+    }
+
+    /// On CUDA, a thread of MLX's spins from any work until the next full wait.
+    fn rest_if_idle(&self) -> Result<()> {
+        let rests = self.steps.is_empty() && self.backend.device() == Device::Gpu;
+        if rests { slabserve_kernels::synchronize() } else { Ok(()) }
     }
 
     /// MLX updates a portable slab in place only if no queued work still holds it.

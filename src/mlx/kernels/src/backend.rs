@@ -1,12 +1,13 @@
 //! The device, and which version of each operation runs on it.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Stored, Workers, node, with_stored};
-use crate::cuda::{self, Buffers, PendingDownload};
+use crate::cuda::{self, PendingDownload, Staging};
 use crate::device::{is_cuda_library, synchronize};
 use crate::tensor::dims;
 use crate::{Device, Float, KvSettings};
@@ -27,7 +28,7 @@ pub struct Backend {
 pub(crate) enum Kernels {
     Portable,
     Cpu(Arc<Workers>),
-    Cuda(Buffers),
+    Cuda(Rc<Staging>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +56,7 @@ impl Backend {
             cuda::keep_freed_memory()?;
         }
         let kernels = match device {
-            Device::Gpu if tuned && on_cuda => Kernels::Cuda(Buffers::new()?),
+            Device::Gpu if tuned && on_cuda => Kernels::Cuda(Rc::new(Staging::new()?)),
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
@@ -65,7 +66,7 @@ impl Backend {
     /// Takes the CUDA kernels whatever the device is, so that their launches can be recorded.
     #[cfg(test)]
     pub(crate) fn with_cuda_kernels(self) -> Result<Self> {
-        Ok(Self { device: Device::Gpu, kernels: Kernels::Cuda(Buffers::new()?), ..self })
+        Ok(Self { device: Device::Gpu, kernels: Kernels::Cuda(Rc::new(Staging::new()?)), ..self })
     }
 
     /// Reserves room in each state slot for drafts of up to `tokens`.
@@ -120,14 +121,14 @@ impl Backend {
     /// Uploads a step's ids or indices, as `[words]` of u32.
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
         match &self.kernels {
-            Kernels::Cuda(Buffers { staging, .. }) => staging.upload(words),
+            Kernels::Cuda(staging) => staging.upload(words),
             _ => Ok(Array::from_slice(words, &dims([words.len()]))),
         }
     }
 
     /// Starts evaluating `words`, which must be contiguous u32.
     pub(crate) fn download(&self, words: &Array) -> Result<Download> {
-        if let Kernels::Cuda(Buffers { staging, .. }) = &self.kernels {
+        if let Kernels::Cuda(staging) = &self.kernels {
             return staging.download(words).map(Download::Staged);
         }
         transforms::async_eval([words])?;
@@ -136,6 +137,8 @@ impl Backend {
 
     /// Returns freed buffers to the system.
     pub fn release_cache(&self) -> Result<()> {
+        // SAFETY: it takes nothing, and touches only this thread's idle buffers.
+        unsafe { mlx_sys::slab_cuda_free_buffers() };
         synchronize()?;
         Ok(memory::clear_cache()?)
     }

@@ -82,8 +82,10 @@ fn loaded_version() -> String {
 
 /// Waits until the device has finished all work and let go of its buffers.
 pub fn synchronize() -> Result<()> {
+    let wait =
+        if is_cuda_library() { mlx_sys::slab_cuda_synchronize } else { mlx_sys::mlx_synchronize };
     // SAFETY: the stream is alive for the call.
-    let status = unsafe { mlx_sys::mlx_synchronize(Stream::thread_local_or_default().as_ptr()) };
+    let status = unsafe { wait(Stream::thread_local_or_default().as_ptr()) };
     ensure!(status == 0, "the device failed");
     Ok(())
 }

@@ -1,4 +1,4 @@
-// Puts a function or a CUDA kernel of ours into the MLX graph, as an operation.
+// Makes a function or a CUDA kernel of ours an operation on MLX's arrays.
 #pragma once
 
 #include "mlx/c/array.h"
@@ -38,7 +38,12 @@ int slab_cpu_node(
     mlx_stream stream);
 
 #define SLAB_MAX_ARRAYS 16
-#define SLAB_MAX_SIZES 6
+#define SLAB_MAX_SIZES 12
+
+// How much of a matrix one bulk copy takes: some rows, and some chunks of 128 bytes.
+typedef struct {
+  unsigned rows, chunks;
+} slab_box;
 
 // `function` is a CUfunction. It takes the inputs, the outputs, and as many of `sizes` as it wants.
 typedef struct {
@@ -47,9 +52,12 @@ typedef struct {
   int sizes[SLAB_MAX_SIZES];
   // It may start before the kernel ahead of it has ended, and waits for that one itself.
   bool overlaps;
+  // Its first argument is two tensor maps, one for each of the first inputs whose box has rows.
+  bool takes_maps;
+  slab_box boxes[2];
 } slab_launch;
 
-// As slab_cpu_node, for at most SLAB_MAX_ARRAYS inputs and outputs together.
+// As slab_cpu_node, for at most SLAB_MAX_ARRAYS inputs and outputs together. It launches at once.
 int slab_cuda_node(
     mlx_array* results,
     const slab_launch* launch,
@@ -58,6 +66,12 @@ int slab_cuda_node(
     const slab_output* outputs,
     size_t output_count,
     mlx_stream stream);
+
+// Lets go of the buffers that are kept for outputs. MLX has them back after slab_cuda_synchronize.
+void slab_cuda_free_buffers(void);
+
+// As mlx_synchronize, for the CUDA library. It also puts that library's busy thread to sleep.
+int slab_cuda_synchronize(mlx_stream stream);
 
 #ifdef __cplusplus
 }

@@ -114,15 +114,19 @@ extern "C" int slab_cpu_node(
     size_t output_count,
     mlx_stream stream) {
   std::shared_ptr<void> state(function.state, function.drop);
-  try {
-    if (run_if_ready(results, function, inputs, input_count, outputs, output_count)) {
-      return 0;
+  return reporting_errors([&] {
+    if (run_if_ready(results, function, inputs, input_count, outputs, output_count)) return;
+    std::vector<mx::array> arrays;
+    for (size_t i = 0; i < input_count; i++) arrays.push_back(mlx_array_get_(inputs[i]));
+    std::vector<mx::Shape> shapes;
+    std::vector<mx::Dtype> dtypes;
+    for (size_t i = 0; i < output_count; i++) {
+      shapes.emplace_back(outputs[i].shape, outputs[i].shape + outputs[i].rank);
+      dtypes.push_back(mlx_dtype_to_cpp(outputs[i].dtype));
     }
-  } catch (const std::exception& error) {
-    mlx_error("%s", error.what());
-    return 1;
-  }
-  return add_node(results, inputs, input_count, outputs, output_count, [&] {
-    return std::make_shared<CpuNode>(mlx_stream_get_(stream), function.run, std::move(state));
+    const auto node = std::make_shared<CpuNode>(mlx_stream_get_(stream), function.run, std::move(state));
+    for (mx::array& made : mx::array::make_arrays(std::move(shapes), dtypes, node, arrays)) {
+      *results++ = mlx_array_new_(std::move(made));
+    }
   });
 }

@@ -1,120 +1,104 @@
-// The CUDA library exports neither its stream nor its allocator, and this file is also linked against
-// the other libraries. So it mirrors the few layouts that it needs, from MLX's version 0.32.2 and cuda.h.
+// Launches our kernels on MLX's stream as soon as they are asked for. Scheduling them as nodes of the
+// graph would take the host longer than a small model's step takes the device.
 
-#include <dlfcn.h>
-
-#include "bridge.h"
-#include "mlx/ops.h"
+#include "cuda_buffers.h"
+#include "mlx/transforms.h"
 #include "node.h"
 
 namespace {
 
-// MLX closes a batch of work after some operations, and holds all of a batch's arrays until it has
-// run. A launch of ours counts as one operation for each so many bytes that it makes.
-constexpr size_t BYTES_AN_OPERATION = 8 << 20;
+using namespace slab;
 
-// MLX keeps arrays as small as this in the host's memory, where each read would cross the bus.
-constexpr int SCALAR_BYTES = 8;
+// A stream belongs to one thread.
+thread_local Buffers buffers;
 
-// The start of mlx::core::cu::CommandEncoder.
-struct Encoder {
-  void *device, *stream, *graph;
-  std::shared_ptr<void> worker;
-  int operations;
-};
-
-// CUlaunchAttribute, as CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
-struct alignas(8) Overlap {
-  int id = 6, padding = 0, value[16] = {1};
-};
-
-// CUlaunchConfig.
-struct Config {
-  unsigned grid[3], block[3], shared_bytes;
-  void* stream;
-  Overlap* attributes;
-  unsigned attribute_count;
-};
-
-template <class Function>
-Function* loaded(const char* name) {
-  void* symbol = dlsym(RTLD_DEFAULT, name);
-  if (!symbol) throw std::runtime_error(std::string("the CUDA build of MLX should have loaded ") + name);
-  return reinterpret_cast<Function*>(symbol);
-}
-
-// As mlx::core::gpu_ptr. The array's own accessors would move it to the host.
-void* address_of(const mx::array& array) {
-  return *static_cast<char* const*>(array.buffer().ptr()) + array.offset();
-}
-
-// Joining no arrays allocates the result on the device and launches nothing.
-void allocate(mx::array& output, mx::Stream stream) {
-  if (output.nbytes() <= SCALAR_BYTES) {
-    mx::array larger({2 * SCALAR_BYTES}, mx::uint8, nullptr, {});
-    allocate(larger, stream);
-    const mx::array::Flags flags{.contiguous = true, .row_contiguous = true, .col_contiguous = false};
-    return output.copy_shared_buffer(larger, output.strides(), flags, output.size());
-  }
-  static thread_local std::shared_ptr<mx::Primitive> join;
-  if (!join || join->stream() != stream) {
-    join = mx::concatenate({output, output}, 0, stream).primitive_ptr();
-  }
-  std::vector<mx::array> outputs{output};
-  join->eval_gpu({}, outputs);
-}
-
-mx::array contiguous_copy(const mx::array& input, mx::Stream stream) {
-  std::vector<mx::array> copy{mx::contiguous(input, false, stream)};
-  copy[0].primitive().eval_gpu({input}, copy);
-  return copy[0];
-}
-
-class CudaNode : public mx::Primitive {
+// The primitive of an array whose work is already on the stream. To MLX the array is still lazy, so
+// evaluating it waits for that work.
+class Launched : public mx::Primitive {
  public:
-  CudaNode(mx::Stream stream, const slab_launch& launch) : Primitive(stream), launch_(launch) {}
+  using Primitive::Primitive;
 
-  void eval_gpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
-    static auto* encoder_of = loaded<Encoder&(mx::Stream)>("_ZN3mlx4core2cu19get_command_encoderENS0_6StreamE");
-    static auto* launch = loaded<int(const Config*, void*, void**, void**)>("cuLaunchKernelEx");
-    static thread_local size_t uncounted_bytes = 0;
+  static std::shared_ptr<mx::Primitive> on(mx::Stream stream) {
+    static thread_local std::shared_ptr<mx::Primitive> last;
+    if (!last || last->stream() != stream) last = std::make_shared<Launched>(stream);
+    return last;
+  }
 
-    void *addresses[SLAB_MAX_ARRAYS], *arguments[SLAB_MAX_ARRAYS + SLAB_MAX_SIZES];
-    size_t count = 0;
-    for (size_t given = inputs.size(); count < given; count++) {
-      const bool is_strided = !inputs[count].flags().row_contiguous;
-      // As one more input, the copy is kept until the kernel has run.
-      if (is_strided) const_cast<std::vector<mx::array>&>(inputs).push_back(contiguous_copy(inputs[count], stream()));
-      addresses[count] = address_of(is_strided ? inputs.back() : inputs[count]);
-    }
-    for (mx::array& output : outputs) {
-      allocate(output, stream());
-      addresses[count++] = address_of(output);
-      uncounted_bytes += output.nbytes();
-    }
-    for (size_t i = 0; i < count; i++) arguments[i] = &addresses[i];
-    for (int& size : launch_.sizes) arguments[count++] = &size;
-
-    Encoder& encoder = encoder_of(stream());
-    encoder.operations += uncounted_bytes / BYTES_AN_OPERATION;
-    uncounted_bytes %= BYTES_AN_OPERATION;
-    Overlap overlap;
-    const Config config{{launch_.blocks[0], launch_.blocks[1], 1}, {launch_.threads, 1, 1},
-                        launch_.shared_bytes, encoder.stream, &overlap, launch_.overlaps};
-    if (const int status = launch(&config, launch_.function, arguments, nullptr)) {
-      throw std::runtime_error("a kernel did not start: CUDA error " + std::to_string(status));
-    }
+  // MLX keeps a node's inputs until the stream has reached it.
+  void eval_gpu(const std::vector<mx::array>& inputs, std::vector<mx::array>&) override {
+    const_cast<std::vector<mx::array>&>(inputs).push_back(buffers.hand_over());
   }
 
   void eval_cpu(const std::vector<mx::array>&, std::vector<mx::array>&) override {
     throw std::invalid_argument("a CUDA kernel was put on a CPU stream");
   }
 
-  const char* name() const override { return "CudaNode"; }
-
- private:
-  slab_launch launch_;
+  const char* name() const override { return "Launched"; }
 };
+
+// Puts the operations of MLX's own that `array` needs on the stream.
+void launch_graph(mx::array array, mx::Stream stream) {
+  if (array.status() != mx::array::Status::unscheduled) {
+    if (array.event().valid() && array.event().stream() != stream) array.wait();
+    return;
+  }
+  mx::Primitive& primitive = array.primitive();
+  if (primitive.stream() != stream) return array.eval();
+  if (typeid(primitive) == typeid(Launched)) return;
+
+  for (const mx::array& input : array.inputs()) launch_graph(input, stream);
+  std::vector<mx::array> outputs = array.outputs();
+  primitive.eval_gpu(array.inputs(), outputs);
+  for (const mx::array& input : array.inputs()) buffers.hold(input);
+  array.detach();
+  for (const mx::array& output : outputs) {
+    output.primitive_ptr() = Launched::on(stream);
+    buffers.hold_new(output);
+  }
+}
+
+// Makes MLX close a batch of work, which frees what is held once it has run. With ten batches in
+// flight, this waits for one.
+void close_batch(mx::Stream stream) {
+  encoder_of(stream).operations = std::numeric_limits<int>::max() / 2;
+  mx::async_eval({mx::array({}, mx::uint8, Launched::on(stream), {})});
+}
+
+// Describes a matrix as rows of 128-byte chunks, which a bulk copy swizzles as cuda/panels.cuh expects.
+void describe(TensorMap& map, const mx::array& matrix, void* address, slab_box box) {
+  using Encode = int(TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+                     const uint32_t*, int, int, int, int);
+  static auto* encode = loaded<Encode>("cuTensorMapEncodeTiled");
+  constexpr int BYTES = 0, NO_INTERLEAVE = 0, SWIZZLE_128 = 3, L2_FETCHES_256 = 3, FILL_WITH_ZEROS = 0;
+  constexpr uint32_t CHUNK = 128;
+  const uint64_t rows = matrix.shape(0), row_bytes = matrix.nbytes() / rows;
+  const uint64_t sizes[] = {CHUNK, rows, row_bytes / CHUNK}, strides[] = {row_bytes, CHUNK};
+  const uint32_t taken[] = {CHUNK, box.rows, box.chunks}, steps[] = {1, 1, 1};
+  if (const int status = encode(&map, BYTES, 3, address, sizes, strides, taken, steps, NO_INTERLEAVE, SWIZZLE_128,
+                                L2_FETCHES_256, FILL_WITH_ZEROS)) {
+    throw std::runtime_error("a matrix has no tensor map: CUDA error " + std::to_string(status));
+  }
+}
+
+void launch_kernel(slab_launch launch, const std::vector<mx::array>& arrays, mx::Stream stream) {
+  static auto* start = loaded<int(const Config*, void*, void**, void**)>("cuLaunchKernelEx");
+  void *addresses[SLAB_MAX_ARRAYS], *arguments[1 + SLAB_MAX_ARRAYS + SLAB_MAX_SIZES], **argument = arguments;
+  TensorMap maps[2];
+  if (launch.takes_maps) *argument++ = maps;
+  for (size_t i = 0; i < arrays.size(); i++) {
+    addresses[i] = address_of(arrays[i]);
+    *argument++ = &addresses[i];
+    if (i < 2 && launch.boxes[i].rows > 0) describe(maps[i], arrays[i], addresses[i], launch.boxes[i]);
+  }
+  for (int& size : launch.sizes) *argument++ = &size;
+
+  Overlap overlap;
+  const Config config{{launch.blocks[0], launch.blocks[1], 1}, {launch.threads, 1, 1},
+                      launch.shared_bytes, encoder_of(stream).stream, &overlap, launch.overlaps};
+  if (const int status = start(&config, launch.function, arguments, nullptr)) {
+    throw std::runtime_error("a kernel did not start: CUDA error " + std::to_string(status));
+  }
+}
 
 } // namespace
 
@@ -125,8 +109,42 @@ extern "C" int slab_cuda_node(
     size_t input_count,
     const slab_output* outputs,
     size_t output_count,
-    mlx_stream stream) {
-  return add_node(results, inputs, input_count, outputs, output_count, [&] {
-    return std::make_shared<CudaNode>(mlx_stream_get_(stream), *launch);
+    mlx_stream handle) {
+  return reporting_errors([&] {
+    const mx::Stream stream = mlx_stream_get_(handle);
+    if (buffers.holds_too_much()) close_batch(stream);
+    std::vector<mx::array> arrays;
+    arrays.reserve(input_count + output_count);
+    for (size_t i = 0; i < input_count; i++) {
+      mx::array& input = arrays.emplace_back(mlx_array_get_(inputs[i]));
+      launch_graph(input, stream);
+      if (!input.flags().row_contiguous) launch_graph(input = mx::contiguous(input, false, stream), stream);
+    }
+    for (size_t i = 0; i < output_count; i++) {
+      const mx::Shape shape(outputs[i].shape, outputs[i].shape + outputs[i].rank);
+      arrays.push_back(mx::array(shape, mlx_dtype_to_cpp(outputs[i].dtype), Launched::on(stream), {}));
+      buffers.allocate(arrays.back(), stream);
+    }
+    launch_kernel(*launch, arrays, stream);
+    for (const mx::array& array : arrays) buffers.hold(array);
+    for (size_t i = 0; i < output_count; i++) results[i] = mlx_array_new_(std::move(arrays[input_count + i]));
+  });
+}
+
+extern "C" void slab_cuda_free_buffers(void) {
+  buffers.trim(0);
+}
+
+extern "C" int slab_cuda_synchronize(mlx_stream handle) {
+  return reporting_errors([&] {
+    const mx::Stream stream = mlx_stream_get_(handle);
+    mx::synchronize(stream);
+    if (stream.device != mx::Device::gpu) return;
+    buffers.hand_over();
+    // The worker sleeps only while it has seen no batch at all, and spins otherwise. All are done
+    // now, so it can count from zero again.
+    Worker& worker = *encoder_of(stream).worker;
+    const std::lock_guard lock(worker.mutex);
+    worker.committed_batch = worker.signaled_batch = 0;
   });
 }

@@ -15,6 +15,10 @@ pub struct ByRow {
 }
 
 impl ActivationOp for ByRow {
+    fn kind(&self) -> Activation {
+        self.activation
+    }
+
     fn apply(&self, x: &Array) -> Result<Array> {
         let Self { activation, width, workers } = self.clone();
         let inputs = activation.inputs(width);

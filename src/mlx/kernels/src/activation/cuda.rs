@@ -10,7 +10,7 @@ const THREADS: usize = 256;
 
 pub struct Fused {
     kernel: Kernel<1, 1>,
-    inputs: usize,
+    activation: Activation,
     width: usize,
     blocks_a_token: usize,
 }
@@ -40,13 +40,18 @@ impl Fused {
             ..Source::default()
         })?;
         let blocks_a_token = (width * float.bytes()).div_ceil(16 * THREADS);
-        Ok(Self { kernel, inputs: activation.inputs(width), width, blocks_a_token })
+        Ok(Self { kernel, activation, width, blocks_a_token })
     }
 }
 
 impl ActivationOp for Fused {
+    fn kind(&self) -> Activation {
+        self.activation
+    }
+
     fn apply(&self, x: &Array) -> Result<Array> {
-        ensure!(x.shape()[1..] == dims([self.inputs]), "cannot activate {:?}", x.shape());
+        let inputs = self.activation.inputs(self.width);
+        ensure!(x.shape()[1..] == dims([inputs]), "cannot activate {:?}", x.shape());
         let tokens = x.dim(0) as usize;
         let output = (&dims([tokens, self.width])[..], x.dtype());
         self.kernel.launch([tokens, self.blocks_a_token], [x], [output]).map(|[y]| y)

@@ -13,6 +13,8 @@ use crate::Backend;
 use crate::backend::Kernels;
 
 pub trait ActivationOp {
+    fn kind(&self) -> Activation;
+
     /// `[tokens, width]`, or twice as wide if the activation is gated, to `[tokens, width]`.
     fn apply(&self, x: &Array) -> Result<Array>;
 }

@@ -8,6 +8,10 @@ use super::{Activation, ActivationFn, ActivationOp};
 pub struct Composed(pub Activation);
 
 impl ActivationOp for Composed {
+    fn kind(&self) -> Activation {
+        self.0
+    }
+
     fn apply(&self, x: &Array) -> Result<Array> {
         let y = match self.0 {
             Activation::Plain(function) => activated(function, x)?,

@@ -6,6 +6,8 @@
 
 use half::bf16;
 
+use crate::quantized::numbers::{FP8_MAX, from_fp8, to_fp8};
+
 /// The largest transform that fits a CUDA warp, whose lanes hold four results each.
 const MAX_HADAMARD: usize = 128;
 
@@ -15,29 +17,33 @@ pub enum KvFormat {
     #[default]
     Float,
     Q8,
+    /// E4M3.
+    Fp8,
     Q4,
 }
 
-/// Element `x` is kept as the code nearest to `x / scale + middle`. The scale is a bf16.
+/// Element `x` is kept as the code nearest to `x / scale + middle`, or as the FP8 float
+/// nearest to `x / scale`. The scale is a bf16.
 #[derive(Clone, Copy)]
 pub struct Codes {
     pub bits: usize,
+    pub is_fp8: bool,
 }
 
 impl KvFormat {
     pub(super) fn codes(self) -> Option<Codes> {
         match self {
             Self::Float => None,
-            Self::Q8 => Some(Codes { bits: 8 }),
-            Self::Q4 => Some(Codes { bits: 4 }),
+            Self::Q8 | Self::Fp8 => Some(Codes { bits: 8, is_fp8: self == Self::Fp8 }),
+            Self::Q4 => Some(Codes { bits: 4, is_fp8: false }),
         }
     }
 }
 
 impl Codes {
-    /// The number of codes on each side of zero.
+    /// How far the codes reach on each side of zero.
     pub const fn half(self) -> f32 {
-        (1 << (self.bits - 1)) as f32
+        if self.is_fp8 { FP8_MAX } else { (1 << (self.bits - 1)) as f32 }
     }
 
     pub const fn middle(self) -> f32 {
@@ -59,7 +65,16 @@ impl Codes {
 
     #[inline(always)]
     pub fn encode(self, element: f32, scale: f32) -> u8 {
+        if self.is_fp8 {
+            return to_fp8(element / scale);
+        }
         (element / scale + self.half()).min(2.0 * self.half() - 1.0) as u8
+    }
+
+    /// What the scale multiplies.
+    #[inline(always)]
+    pub fn decode(self, code: i32) -> f32 {
+        if self.is_fp8 { from_fp8(code as u8) } else { code as f32 - self.middle() }
     }
 }
 
@@ -108,11 +123,11 @@ mod tests {
         for (dim, bits) in [10, 64, 96, 512].into_iter().flat_map(|dim| [(dim, 4), (dim, 8)]) {
             for spread in [0.0, 1e-20, 1.0, 1e9] {
                 let vector = Vec::from_iter((0..dim).map(|_| spread * rng.random_range(-1.0..1.0)));
-                let (codes, mut kept) = (Codes { bits }, vector.clone());
+                let (codes, mut kept) = (Codes { bits, is_fp8: false }, vector.clone());
                 hadamard(&mut kept);
                 let scale = codes.scale_of(&kept).to_f32();
                 for element in &mut kept {
-                    *element = (f32::from(codes.encode(*element, scale)) - codes.middle()) * scale;
+                    *element = codes.decode(codes.encode(*element, scale).into()) * scale;
                 }
                 hadamard(&mut kept);
                 let squares = kept.iter().zip(&vector).map(|(a, b)| f64::from(a - b).powi(2));
@@ -123,6 +138,6 @@ mod tests {
                 );
             }
         }
-        assert!(Codes { bits: 8 }.scale_of(&[1.0, f32::NAN, 2.0]).is_nan());
+        assert!(Codes { bits: 8, is_fp8: false }.scale_of(&[1.0, f32::NAN, 2.0]).is_nan());
     }
 }

@@ -5,7 +5,7 @@
 //! also see the rest of their span.
 
 mod cpu;
-mod cuda;
+pub(crate) mod cuda;
 mod format;
 mod portable;
 mod reach;

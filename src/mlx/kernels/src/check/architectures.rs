@@ -7,16 +7,16 @@ use anyhow::Result;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use super::{CHECKS, CheckContext, attention, mlx_alone};
+use super::{CHECKS, CheckContext, attention, invariance, mlx_alone};
 use crate::cuda::recording::{self, Text};
 use crate::cuda::{Card, compile_for};
 use crate::{AttentionSpec, Backend, BackendConfig, Device, Float, KvFormat};
 
-/// The A100; the A10 and RTX 30; the L4, L40S and RTX 40; and the RTX 50.
-const CARDS: [Card; 4] = [card(80, 163), card(86, 99), card(89, 99), card(120, 99)];
+/// The A100; the A10 and RTX 30; the L4, L40S and RTX 40; the H100; and the RTX 50.
+const CARDS: [Card; 5] = [card(80, 163), card(86, 99), card(89, 99), card(90, 227), card(120, 99)];
 
 const fn card(arch: usize, kibibytes: usize) -> Card {
-    Card { arch, shared_bytes: kibibytes << 10, is_capped: false }
+    Card { arch, shared_bytes: kibibytes << 10, multiprocessors: 100, is_capped: false }
 }
 
 fn launched_by(card: Card, run: impl FnOnce(&mut CheckContext) -> Result<()>) -> Vec<Text> {
@@ -71,10 +71,12 @@ fn every_kernel_compiles_for_every_card() {
     let _alone = mlx_alone();
     let mut all = launched_by(CARDS[1], |it| CHECKS.iter().try_for_each(|(_, check)| check(it)));
     all.sort_by_key(|&(name, _)| name);
+    // Which matmuls run depends on the card.
+    let matmuls = CARDS.map(|card| launched_by(card, invariance::check));
     let mut missed = source_files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     missed.retain(|file| {
         let code = fs::read_to_string(file).unwrap();
-        !all.iter().any(|(_, text)| text.contains(&code))
+        !all.iter().chain(matmuls.iter().flatten()).any(|(_, text)| text.contains(&code))
     });
     assert!(missed.is_empty(), "no check launches {missed:#?}");
 
@@ -86,6 +88,8 @@ fn every_kernel_compiles_for_every_card() {
                 Vec::from_iter(kernels.map(|it| it[index * it.len() / CARDS.len()].clone()));
             texts.push(attention_on(card, &AttentionSpec::plain(2, 1, 256), KvFormat::Float));
             texts.push(attention_on(card, &deepseek(), KvFormat::Q8));
+            let own = matmuls[index].iter().filter(|(name, _)| ["gemm", "quantize"].contains(name));
+            texts.extend(own.step_by(if card.is_hopper() { 3 } else { 7 }).cloned());
             threads.spawn(move || {
                 for (name, text) in texts {
                     compile_for(card, name, &text).unwrap();

@@ -67,6 +67,8 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
             .kept_as(KvFormat::Q4, Some(5)),
         Case::of(AttentionSpec { window: Some(70), ..plain(4, 1, 48) }, 100)
             .kept_as(KvFormat::Float, Some(20)),
+        Case::of(plain(4, 2, 32), 100).kept_as(KvFormat::Fp8, None),
+        Case::of(plain(2, 1, 10), 100).kept_as(KvFormat::Fp8, None),
         Case::of(latent(3, 6, 20), 100),
         Case { has_reader: true, ..Case::of(gemma4.clone(), 40) },
         Case { has_reader: true, ..Case::of(sliding.clone(), 100).kept_as(KvFormat::Q8, None) },
@@ -97,10 +99,7 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
     // Each case compiles its own kernels, and the types share nearly all of their code.
     large.truncate(if context.tuned.float() == Float::Bf16 { large.len() } else { 1 });
 
-    let mut cases = context.cases(small.into_iter().chain(kept), large);
-    // The CUDA kernels refuse bidirectional spans.
-    cases.retain(|case| !case.has_images || context.tuned.device() == crate::Device::Cpu);
-    for case in cases {
+    for case in context.cases(small.into_iter().chain(kept), large) {
         let (steps, blocks) = random_steps(context, &case);
         let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
         let KvSettings { format, bound } = case.kv;
@@ -121,6 +120,7 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
                 continue;
             }
             KvFormat::Q8 => 0.02,
+            KvFormat::Fp8 => 0.08,
             KvFormat::Q4 => 0.25,
         };
         // An element's last bit may change its code, so two versions can differ by a whole code.

@@ -8,6 +8,7 @@ mod architectures;
 mod attention;
 mod dense;
 mod head_matrices;
+mod invariance;
 mod low_rank;
 mod patches;
 mod quantized;
@@ -34,7 +35,7 @@ const CACHE_BYTES: usize = 1 << 30;
 pub struct Finding {
     pub case: String,
     /// The largest difference over the largest reference value; for the sampler, the number of
-    /// wrong rows.
+    /// wrong rows; for invariance, the number of values that differ.
     pub error: f32,
     pub tolerance: f32,
 }
@@ -48,7 +49,7 @@ impl Finding {
 
 type Check = fn(&mut CheckContext) -> Result<()>;
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
     ("dense", dense::check),
     ("quantized", quantized::check),
     ("adapters", low_rank::check),
@@ -56,6 +57,7 @@ const CHECKS: [(&str, Check); 7] = [
     ("patches", patches::check),
     ("recurrent", recurrent::check),
     ("sampler", sampler::check),
+    ("invariance", invariance::check),
 ];
 
 /// The names by which [`run`] may be limited to some of the kernels.
@@ -142,17 +144,22 @@ impl CheckContext<'_> {
             return compute(&self.tuned).map(drop);
         }
         let reference = values(reference)?;
-        let rounding = match self.tuned.activations() {
-            Dtype::Bfloat16 => half::bf16::EPSILON.to_f32() / 2.0,
-            Dtype::Float16 => half::f16::EPSILON.to_f32() / 2.0,
-            _ => F32_TOLERANCE,
-        };
         let portable = distance(&values(compute(&self.portable)?)?, &reference);
         // A portable version that is wrong must not excuse a tuned one.
-        let tolerance = if portable < 0.05 { rounding.max(2.0 * portable) } else { f32::NAN };
+        let tolerance =
+            if portable < 0.05 { self.rounding().max(2.0 * portable) } else { f32::NAN };
         let error = distance(&values(compute(&self.tuned)?)?, &reference);
         self.record(case, error, tolerance);
         Ok(())
+    }
+
+    /// The error of one rounding of the tuned kernels' results.
+    fn rounding(&self) -> f32 {
+        match self.tuned.activations() {
+            Dtype::Bfloat16 => half::bf16::EPSILON.to_f32() / 2.0,
+            Dtype::Float16 => half::f16::EPSILON.to_f32() / 2.0,
+            _ => F32_TOLERANCE,
+        }
     }
 
     fn record(&mut self, case: String, error: f32, tolerance: f32) {

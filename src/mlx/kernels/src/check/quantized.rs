@@ -1,14 +1,17 @@
 //! Quantised matmuls. The reference is a plain matmul with the dequantised weights.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mlx_rs::Array;
 use rand::RngExt;
+use rand::seq::SliceRandom;
 
 use super::dense::{every_expert, weight};
 use super::{CheckContext, F32_TOLERANCE, Matrix, distance, values};
+use crate::quantized::numbers::{FP8_MAX, from_fp8, to_fp8};
 use crate::tensor::dims;
 use crate::{
-    Activation, Backend, Device, Expert, Factors, Float, Format, GgmlType, Routing, Scheme, Tensor,
+    Activation, Backend, Codes, Device, Expert, Factors, Float, Format, GgmlType, Quantized,
+    Routing, Scheme, Tensor,
 };
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
@@ -74,9 +77,10 @@ fn matmul(
     let parts = parts.map(|(format, rows)| quantized(context, format, rows, inputs));
     let bias = (rows % 2 == 1).then(|| context.vector(rows, 1.0));
     let counts = context.cases([1, 2, 3, 4, 7, 50], [13, 32, 100, 300, 1100]);
-    let xs: Vec<_> =
-        counts.into_iter().map(|tokens| whole_blocks(context, tokens, inputs)).collect();
-    let ragged = context.matrix(5, inputs, 1.0);
+    let is_fp8 = rounds_to_fp8(context, &parts);
+    let exact = if is_fp8 { fp8_tokens } else { whole_blocks };
+    let xs: Vec<_> = counts.into_iter().map(|tokens| exact(context, tokens, inputs)).collect();
+    let ragged = if is_fp8 { exact(context, 5, inputs) } else { context.matrix(5, inputs, 1.0) };
     let ids: Vec<_> = (0..20).map(|_| context.rng.random_range(0..rows as u32)).collect();
 
     let compute = |backend: &Backend| {
@@ -116,7 +120,10 @@ fn experts(
         down: quantized(context, formats[2], hidden, width),
         biases: (count < 5).then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
     };
-    let experts: Vec<_> = (0..count).map(expert).collect();
+    let mut experts: Vec<_> = (0..count).map(expert).collect();
+    for expert in experts.iter_mut().step_by(2).filter(|_| count == 5) {
+        expert.down = sorted(context, &expert.down)?;
+    }
     let inputs = context.cases([1, 5, 40], [12, 90, 700]).into_iter();
     let inputs = Vec::from_iter(
         inputs.map(|it| (context.matrix(it, hidden, 2.0), context.matrix(it, count, 3.0))),
@@ -134,6 +141,12 @@ fn experts(
             .collect()
     };
     let case = format!("{count} experts in {}", formats.map(name).join(", "));
+    if rounds_to_fp8(context, &Vec::from_iter(experts[0].matrices().cloned())) {
+        let (got, want) = (values(grouped(&context.tuned)?)?, values(one_by_one(&context.tuned)?)?);
+        // One by one, the shares and the products are rounded too.
+        context.record(case, distance(&got, &want), 4.0 * context.rounding());
+        return Ok(());
+    }
     if context.tuned.device() == Device::Gpu {
         return context.compare_with(case, one_by_one(&context.reference)?, grouped);
     }
@@ -166,6 +179,36 @@ fn whole_blocks(context: &mut CheckContext, tokens: usize, width: usize) -> Matr
         values.extend(block.map(|whole| f32::from(whole) * scale));
     }
     Matrix { values, width }
+}
+
+/// Random codes of the same format, whose columns are in a random order, as with GPTQ's act-order.
+fn sorted(context: &mut CheckContext, like: &Tensor) -> Result<Tensor> {
+    let mut order = Vec::from_iter(0..like.width() as u32);
+    order.shuffle(&mut context.rng);
+    let format = like.format().context("only quantised columns are sorted")?;
+    let codes = Codes::Random { seed: context.rng.random(), spread: 0.2 };
+    Tensor::from_codes(
+        &like.shape,
+        like.float,
+        Quantized { format, codes, order: Some(order.into()) },
+    )
+}
+
+/// Whether a GPU may round the activations of these matrices to FP8.
+fn rounds_to_fp8(context: &CheckContext, parts: &[Tensor]) -> bool {
+    let is_fp8 = |part: &Tensor| matches!(part.scheme(), Some(Scheme::Fp8 { .. }));
+    context.tuned.device() == Device::Gpu && parts.iter().any(is_fp8)
+}
+
+/// Makes tokens of FP8 floats that reach the largest, times a power of two, which lose nothing.
+fn fp8_tokens(context: &mut CheckContext, tokens: usize, width: usize) -> Matrix {
+    let mut x = context.matrix(tokens, width, FP8_MAX);
+    for token in x.values.chunks_mut(width) {
+        token[context.rng.random_range(0..width)] = FP8_MAX;
+        let scale = 0.5f32.powi(context.rng.random_range(8..11));
+        token.iter_mut().for_each(|value| *value = from_fp8(to_fp8(*value)) * scale);
+    }
+    x
 }
 
 fn name(format: Option<Format>) -> String {

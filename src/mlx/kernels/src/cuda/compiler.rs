@@ -44,7 +44,7 @@ pub fn compile_for(card: Card, name: &str, text: &str) -> Result<Vec<u8>> {
     type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
     let (prefix, code) = if card.is_capped { ("compute", "PTX") } else { ("sm", "CUBIN") };
-    let target = format!("{prefix}_{}", card.arch);
+    let target = format!("{prefix}_{}{}", card.arch, if card.is_hopper() { "a" } else { "" });
     let architecture = CString::new(format!("--gpu-architecture={target}"))?;
     let options = [architecture.as_ptr(), c"--device-as-default-execution-space".as_ptr()];
     let (text, file) = (CString::new(text)?, CString::new(format!("{name}.cu"))?);

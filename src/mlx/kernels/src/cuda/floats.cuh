@@ -27,3 +27,23 @@ struct F16 {
   }
 };
 
+// An E4M3 code, placed in the lowest exponents of an f32, is this many times too small.
+constexpr float FP8_GAIN = 0x1p120f, LARGEST_FP8 = 448;
+
+__device__ inline float widen_fp8(unsigned code) { return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * FP8_GAIN; }
+
+// The nearest E4M3 codes of two floats, the first in the low byte.
+__device__ inline unsigned narrow_to_fp8(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto narrow = [](float x) {
+    const unsigned bits = __float_as_uint(fminf(fabsf(x), LARGEST_FP8) / FP8_GAIN);
+    return (bits + 0x7ffff + (bits >> 20 & 1)) >> 20 | __float_as_uint(x) >> 31 << 7;
+  };
+  return narrow(low) | narrow(high) << 8;
+#endif
+}
+

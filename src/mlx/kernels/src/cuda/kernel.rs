@@ -1,12 +1,14 @@
-//! CUDA source as an operation in the MLX graph.
+//! CUDA source as an operation on MLX's arrays and stream.
 //!
 //! MLX's own custom kernels build and hash their whole text at each launch, and cannot overlap.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype, Stream};
-use mlx_sys::{self as sys, SLAB_MAX_ARRAYS, SLAB_MAX_SIZES, slab_launch, slab_output};
+use mlx_sys::{self as sys, SLAB_MAX_ARRAYS, SLAB_MAX_SIZES, slab_box, slab_launch, slab_output};
 
 use super::Card;
 use super::compiler::compile;
@@ -26,8 +28,12 @@ pub struct Source<'a> {
     pub constants: &'a [String],
     /// `run` also takes the second dimension of the first input, so one text serves all widths.
     pub takes_width: bool,
+    /// `run` first takes the tensor maps of [`Kernel::launch_mapped`].
+    pub takes_maps: bool,
     /// `run` calls `await_inputs` itself, having read what no recent kernel writes.
     pub starts_early: bool,
+    /// It starts only once the card is idle, so that its blocks spread evenly over it.
+    pub starts_alone: bool,
     /// The size of the dynamic shared memory.
     pub shared_bytes: usize,
     /// Limits registers so that this many blocks fit a multiprocessor.
@@ -37,13 +43,17 @@ pub struct Source<'a> {
 pub struct Kernel<const IN: usize, const OUT: usize> {
     name: &'static str,
     /// All of the text before the entry point's parameters.
-    head: String,
+    head: Rc<str>,
     takes_width: bool,
     starts_early: bool,
     launch: slab_launch,
     /// One function for each set of array types, so that the compiler checks them against `run`.
     compiled: RefCell<Vec<(Types<IN, OUT>, Function)>>,
 }
+
+/// How much of an input one bulk copy takes: some rows, and some chunks of 128 bytes. Without rows,
+/// the input gets no tensor map.
+pub type TensorBox = slab_box;
 
 /// The types of the inputs and of the outputs.
 type Types<const IN: usize, const OUT: usize> = ([Dtype; IN], [Dtype; OUT]);
@@ -57,7 +67,9 @@ impl Default for Source<'_> {
             threads: 256,
             constants: &[],
             takes_width: false,
+            takes_maps: false,
             starts_early: false,
+            starts_alone: false,
             shared_bytes: 0,
             resident_blocks: 1,
         }
@@ -72,24 +84,25 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         let constants: String =
             source.constants.iter().map(|each| format!("constexpr auto {each};\n")).collect();
         let (floats, prelude) = (include_str!("floats.cuh"), include_str!("prelude.cuh"));
-        let float = type_name(source.float.dtype());
-        let head = format!(
+        let (float, is_bf16) = (type_name(source.float.dtype()), source.float == Float::Bf16);
+        let head = shared(format!(
             "namespace slab {{\n{floats}using T = {float};\nconstexpr int THREADS = {threads};\n\
-             {constants}{prelude}{code}\
+             constexpr bool IS_BF16 = {is_bf16};\n{constants}{prelude}{code}\
              extern \"C\" __global__ void __launch_bounds__({threads}, {resident_blocks}) slab_{name}"
-        );
+        ));
         let card = Card::get()?;
         ensure!(source.shared_bytes <= card.shared_bytes, "{name} needs too much shared memory");
         let launch = slab_launch {
             threads: threads.try_into()?,
             shared_bytes: source.shared_bytes.try_into()?,
-            overlaps: card.arch >= Card::HOPPER,
+            takes_maps: source.takes_maps,
+            overlaps: card.arch >= Card::HOPPER && !source.starts_alone,
             ..slab_launch::default()
         };
         Ok(Self { name, head, takes_width, starts_early, launch, compiled: RefCell::default() })
     }
 
-    /// Returns lazy arrays, which a grid of `blocks` fills when they are evaluated.
+    /// Queues a grid of `blocks` at once. Evaluating a result waits for it.
     pub fn launch(
         &self,
         blocks: [usize; 2],
@@ -109,6 +122,18 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         outputs: [(&[i32], Dtype); OUT],
         sizes: &[usize],
     ) -> Result<[Array; OUT]> {
+        self.launch_mapped(blocks, inputs, outputs, sizes, Default::default())
+    }
+
+    /// Launches with a tensor map for each of the first two inputs, which are matrices.
+    pub fn launch_mapped(
+        &self,
+        blocks: [usize; 2],
+        inputs: [&Array; IN],
+        outputs: [(&[i32], Dtype); OUT],
+        sizes: &[usize],
+        boxes: [TensorBox; 2],
+    ) -> Result<[Array; OUT]> {
         ensure!(sizes.len() <= SLAB_MAX_SIZES as usize, "{} has too many sizes", self.name);
         let types = (inputs.map(Array::dtype), outputs.map(|(_, dtype)| dtype));
         #[cfg(test)]
@@ -119,6 +144,7 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
         let mut launch = slab_launch {
             function: self.function(types, sizes.len())?.0,
             blocks: [blocks[0].try_into()?, blocks[1].try_into()?],
+            boxes,
             ..self.launch
         };
         for (argument, &size) in launch.sizes.iter_mut().zip(sizes) {
@@ -156,7 +182,9 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
     }
 
     fn text(&self, (inputs, outputs): Types<IN, OUT>, sizes: usize) -> String {
-        let types = (inputs.iter().map(|&it| format!("const {}*", type_name(it))))
+        let maps = self.launch.takes_maps.then(|| "const __grid_constant__ TensorMaps".to_owned());
+        let types = (maps.into_iter())
+            .chain(inputs.iter().map(|&it| format!("const {}*", type_name(it))))
             .chain(outputs.iter().map(|&it| format!("{}*", type_name(it))))
             .chain(std::iter::repeat_n("int".into(), sizes));
         let (parameters, arguments): (Vec<_>, Vec<_>) =
@@ -166,6 +194,18 @@ impl<const IN: usize, const OUT: usize> Kernel<IN, OUT> {
             (&self.head, parameters.join(", "), arguments.join(", "));
         format!("{head}({parameters}) {{ {wait} run({arguments}); }}\n}}\n")
     }
+}
+
+/// Returns the one copy of this text. Every layer has the same kernels.
+fn shared(text: String) -> Rc<str> {
+    thread_local! {
+        static TEXTS: RefCell<HashSet<Rc<str>>> = RefCell::default();
+    }
+    TEXTS.with_borrow_mut(|texts| {
+        let text = texts.get(&*text).cloned().unwrap_or_else(|| text.into());
+        texts.insert(text.clone());
+        text
+    })
 }
 
 fn type_name(dtype: Dtype) -> &'static str {

@@ -24,6 +24,15 @@ struct alignas(sizeof(Element) * COUNT > 16 ? 16 : sizeof(Element) * COUNT) Pack
   Element at[COUNT];
 };
 
+// The driver's description of a matrix for bulk copies. A launch can describe its first two inputs.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+struct TensorMaps {
+  TensorMap of_input[2];
+};
+
 // How many of a row's elements fit a 16-byte load, if all rows stay aligned.
 constexpr int pack_size(int width) { return width % (16 / sizeof(T)) == 0 ? 16 / sizeof(T) : 1; }
 

@@ -3,7 +3,7 @@
 //! MLX's own way is managed memory: each new array costs a page fault on the GPU, and reading one
 //! costs an allocation and a blocking copy. Here a kernel copies to or from a pinned buffer.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -17,6 +17,7 @@ use crate::tensor::dims;
 
 /// This covers several steps, so that a buffer is long idle when it is reused.
 const BUFFERS: usize = 64;
+const TOLD_TOGETHER: usize = BUFFERS / 4;
 const MIN_WORDS: usize = 1 << 16;
 const THREADS: usize = 256;
 /// An address reaches the kernel as two `int`s.
@@ -27,6 +28,7 @@ pub struct Staging {
     to_host: Kernel<1, 1>,
     /// The pinned buffers, least recently used first.
     buffers: RefCell<VecDeque<Buffer>>,
+    uploads: Cell<usize>,
 }
 
 struct Buffer {
@@ -53,7 +55,7 @@ impl Staging {
             ..Source::default()
         };
         let (to_device, to_host) = (Kernel::new(source)?, Kernel::new(source)?);
-        Ok(Self { to_device, to_host, buffers: RefCell::default() })
+        Ok(Self { to_device, to_host, buffers: RefCell::default(), uploads: Cell::new(0) })
     }
 
     pub fn upload(&self, words: &[u32]) -> Result<Array> {
@@ -61,7 +63,14 @@ impl Staging {
         let mut buffer = self.take_buffer(count)?;
         buffer.idle()?[..count].copy_from_slice(words);
         let uploaded = buffer.copy(&self.to_device, [], count, (&dims([count]), Dtype::Uint32))?;
-        self.buffers.borrow_mut().push_back(buffer);
+        let mut buffers = self.buffers.borrow_mut();
+        buffers.push_back(buffer);
+        self.uploads.set(self.uploads.get() + 1);
+        // Evaluating an array waits for all that was queued by then. So MLX is told of these copies
+        // now, long before their buffers are needed again.
+        if self.uploads.get().is_multiple_of(TOLD_TOGETHER) {
+            transforms::async_eval(buffers.iter().filter_map(|it| it.last_use.as_ref()))?;
+        }
         Ok(uploaded)
     }
 

@@ -2,17 +2,17 @@
 // row of blocks for each token.
 
 __device__ void run(const T* outputs, const float* shares, T* y, int width) {
-  using Packed = Pack<T, 8>;
-  const int packs = width / 8, pack = blockIdx.y * THREADS + threadIdx.x;
+  using Packed = Pack<T, PACK>;
+  const int packs = width / PACK, pack = blockIdx.y * THREADS + threadIdx.x;
   if (pack >= packs) return;
-  float sums[8] = {};
+  float sums[PACK] = {};
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; rank++) {
     const size_t pair = size_t(blockIdx.x) * CHOSEN + rank;
     const Packed output = reinterpret_cast<const Packed*>(outputs)[pair * packs + pack];
-    for (int i = 0; i < 8; i++) sums[i] += float(output.at[i]) * shares[pair];
+    for (int i = 0; i < PACK; i++) sums[i] += float(output.at[i]) * shares[pair];
   }
   Packed result;
-  for (int i = 0; i < 8; i++) result.at[i] = T(sums[i]);
+  for (int i = 0; i < PACK; i++) result.at[i] = T(sums[i]);
   reinterpret_cast<Packed*>(y)[size_t(blockIdx.x) * packs + pack] = result;
 }

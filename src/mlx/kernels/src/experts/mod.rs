@@ -55,12 +55,11 @@ impl Backend {
             experts.iter().all(|expert| formats(expert) == formats(&experts[0])),
             "the experts of a layer must all be quantised alike"
         );
-        let has_orders = experts.iter().flat_map(Expert::matrices).any(|it| it.order().is_some());
         Ok(match &self.kernels {
             Kernels::Cpu(workers) => {
                 Box::new(Arc::new(cpu::ByExpert::load(experts, routing, activation, workers)?))
             }
-            Kernels::Cuda(_) if !has_orders && cuda::Grouped::suits(self, experts)? => {
+            Kernels::Cuda(_) if cuda::Grouped::suits(experts)? => {
                 Box::new(cuda::Grouped::load(self, experts, routing, activation)?)
             }
             _ => Box::new(portable::Stacked::load(self, experts, routing, activation)?),

@@ -1,6 +1,7 @@
 //! A small matrix for each attention head, which takes that head to or from a latent.
 
 mod cpu;
+mod cuda;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -33,8 +34,8 @@ impl Backend {
             Kernels::Cpu(workers) => with_stored!(self.float(), |W| {
                 Box::new(cpu::Panels::<W>::load(weights, workers.clone())?)
             }),
-            // On CUDA, MLX's batched matmul already uses cuBLAS.
-            _ => Box::new(portable::Batched::load(self, weights)?),
+            Kernels::Cuda(_) => Box::new(cuda::Stacked::load(self, weights)?),
+            Kernels::Portable => Box::new(portable::Batched::load(self, weights)?),
         })
     }
 }

@@ -6,7 +6,7 @@ use crate::Backend;
 use crate::tensor::dims;
 
 /// `[heads, inputs, outputs]`.
-pub struct Batched(Array);
+pub struct Batched(pub Array);
 
 impl Batched {
     pub fn load(backend: &Backend, weights: &HeadWeights) -> Result<Self> {

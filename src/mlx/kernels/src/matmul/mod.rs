@@ -8,6 +8,7 @@ mod fp8;
 mod integer;
 mod packed;
 mod portable;
+mod reading;
 mod sorted;
 
 use anyhow::{Result, bail, ensure};
@@ -18,16 +19,22 @@ pub(crate) use portable::stack;
 pub(crate) use sorted::upload_order;
 
 use crate::backend::Kernels;
-use crate::{Backend, Tensor};
+use crate::cuda::Card;
+use crate::{ActivationOp, Backend, Tensor};
 
 pub trait Matrix {
     /// `[tokens, inputs]` to `[tokens, outputs]`: `x · Wᵀ + bias`.
     fn apply(&self, x: &Array) -> Result<Array>;
 
-    /// Like `apply`, for where a small error is costly: a kernel that quantises `x`
-    /// corrects for that.
+    /// Like `apply`, for where a small error is costly: a kernel that rounds `x` to whole
+    /// numbers corrects for that. FP8 tensor cores do not, as in vLLM.
     fn apply_finely(&self, x: &Array) -> Result<Array> {
         self.apply(x)
+    }
+
+    /// The activation of `apply`'s result. A kernel may fuse the two, but gives the same bits.
+    fn apply_activated(&self, x: &Array, activation: &dyn ActivationOp) -> Result<Array> {
+        activation.apply(&self.apply(x)?)
     }
 
     /// `[tokens]` of u32 to `[tokens, inputs]`: those rows of `W`.
@@ -62,6 +69,7 @@ impl Backend {
             (Kernels::Cpu(_), None) => width * tensor.float.bytes(),
             (_, None) => width * self.float().bytes(),
             (Kernels::Cpu(_), Some(format)) => format.row_bytes(width),
+            (Kernels::Cuda(_), format) => cuda::Layout::new(self, format, width).row_bytes(),
             (_, Some(format)) => Packed::row_bytes(self, format, width),
         };
         (tensor.element_count() / width).saturating_mul(row_bytes)
@@ -73,15 +81,16 @@ impl Backend {
                 product: product(parts, bias, workers)?,
                 workers: workers.clone(),
             }),
-            (Kernels::Cuda(buffers), Some(_)) => {
-                let weights = cuda::Weights::load(self, parts)?;
-                Box::new(cuda::Quantized::new(self, weights, bias, buffers.scratch.clone())?)
+            // Before Ampere we have no kernel on tensor cores, and MLX's are many times faster.
+            (Kernels::Cuda(_), None) if Card::get()?.arch < Card::AMPERE => {
+                Box::new(portable::Dense::load(self, parts, bias)?)
+            }
+            (Kernels::Cuda(_), _) => {
+                let weights = cuda::Weights::load(self, parts, 1)?;
+                Box::new(cuda::Matmul::new(self, weights, bias, cuda::Stacking::None)?)
             }
             (Kernels::Portable, Some(_)) => {
                 Box::new(packed::Linear::new(self, Packed::load(self, parts)?, bias)?)
-            }
-            (Kernels::Cuda(_), None) => {
-                Box::new(cuda::Floats::new(self, portable::Dense::load(self, parts, bias)?)?)
             }
             (Kernels::Portable, None) => Box::new(portable::Dense::load(self, parts, bias)?),
         })

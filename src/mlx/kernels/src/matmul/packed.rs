@@ -1,35 +1,28 @@
 //! Quantised weights as MLX's own operations take them.
 
 use std::ffi::{CStr, c_int};
-use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
-use mlx_rs::{Array, Dtype, Stream, ops, random};
+use mlx_rs::{Array, Dtype, Stream, ops};
 use mlx_sys::{self as sys, mlx_array, mlx_optional_dtype, mlx_optional_int};
 
 use super::Matrix;
-use super::cpu::{rows_of_parts, share};
+use super::reading::Reading;
 use crate::device::is_cuda_library;
 use crate::quantized::Rows;
 use crate::quantized::numbers::{exponent_of, from_fp8, to_fp8};
 use crate::tensor::dims;
-use crate::{Backend, Codes, Device, Factors, Float, Format, Origin, Scheme, Tensor};
-
-/// A thread reads about this many weights at a time.
-const PIECE_WEIGHTS: usize = 1 << 20;
-
-/// A GPU generates random matrices of more weights than this itself.
-const INVENTS_ABOVE: usize = 1 << 22;
+use crate::{Backend, Device, Factors, Float, Format, Scheme, Tensor};
 
 pub struct Packed {
     scheme: Scheme,
     form: Form,
     /// `[outputs, words]` of u32, or for [`Form::Table`] `[outputs, bytes]`.
-    pub codes: Array,
+    codes: Array,
     /// `[outputs, groups]`.
-    pub scales: Array,
-    pub biases: Option<Array>,
+    scales: Array,
+    biases: Option<Array>,
     /// `[outputs, 1]`: what multiplies nvfp4's scales.
     units: Option<Array>,
     /// Set on CUDA, where MLX's quantised matmuls take over a minute to compile and are then slower
@@ -80,16 +73,15 @@ impl Packed {
     pub fn load(backend: &Backend, parts: &[Tensor]) -> Result<Self> {
         let format = parts[0].format().context("this matrix is not quantised")?;
         let (scheme, float) = (format.scheme, float_of_factors(backend, format));
-        let (rows, inputs) = (parts.iter().map(|part| part.shape[0]).sum(), parts[0].shape[1]);
+        let ((read, reading), inputs) = (Reading::of(backend, parts)?, parts[0].shape[1]);
         let [bytes, groups] = [inputs * scheme.bits() / 8, inputs / scheme.group(inputs)];
-        let shapes = [dims([rows, bytes]), dims([rows, groups])];
+        let shapes = [dims([reading.count, bytes]), dims([reading.count, groups])];
         let on_gpu = backend.device() == Device::Gpu;
-        let can_invent = scheme.is_affine() || scheme == Scheme::Mxfp4;
-        let invents = on_gpu && can_invent && rows * inputs > INVENTS_ABOVE;
-        let (codes, scales, biases, units) = match random_source(&parts[0]).filter(|_| invents) {
-            Some((seed, spread)) => invent(scheme, parts[0].float, seed, spread, shapes)?,
-            None => upload(read(parts, rows)?, scheme, float.is_none(), shapes),
-        };
+        let (codes, scales, biases, units) = upload(read, scheme, float.is_none(), shapes);
+        let (codes, scales) = (reading.codes(codes)?, reading.factors(scales)?);
+        let [biases, units] =
+            [biases, units].map(|it| it.map(|it| reading.factors(it)).transpose());
+        let (biases, units) = (biases?, units?);
         let (form, dtype) = (Form::of(backend, scheme, float, inputs)?, float.map(Float::dtype));
         let packed = Self {
             scheme,
@@ -323,58 +315,6 @@ fn call(operation: impl FnOnce(*mut mlx_array, sys::mlx_stream) -> c_int) -> Res
 
 fn or_none(array: Option<&Array>) -> mlx_array {
     array.map_or(mlx_array { ctx: null_mut() }, Array::as_ptr)
-}
-
-/// Reads the parts on all cores, since quantising a large model takes one core minutes.
-fn read(parts: &[Tensor], rows: usize) -> Result<Rows> {
-    let step = PIECE_WEIGHTS.div_ceil(parts[0].shape[1]);
-    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let threads = cores.min(rows.div_ceil(step));
-    let read_share = |thread| {
-        let (own, mut read) = (share(0..rows, threads, thread), Rows::default());
-        for start in own.clone().step_by(step) {
-            for (part, wanted) in rows_of_parts(parts, start..own.end.min(start + step)) {
-                part.read_codes(wanted, &mut read)?;
-            }
-        }
-        anyhow::Ok(read)
-    };
-    std::thread::scope(|scope| {
-        let readers = Vec::from_iter((0..threads).map(|it| scope.spawn(move || read_share(it))));
-        let mut all = Rows::default();
-        for reader in readers {
-            all.append(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(all)
-    })
-}
-
-fn random_source(tensor: &Tensor) -> Option<(u64, f32)> {
-    let Origin::Quantized { whole, first } = &tensor.origin else { return None };
-    let Codes::Random { seed, spread } = whole.codes else { return None };
-    Some((seed ^ ((*first as u64) << 32), spread))
-}
-
-/// Generates random codes, scales and biases on the device. The host would be slow to
-/// make and send them.
-fn invent(
-    scheme: Scheme,
-    float: Float,
-    seed: u64,
-    spread: f32,
-    [bytes, groups]: [[i32; 2]; 2],
-) -> Result<Arrays> {
-    let (key, other_key) = (random::key(seed)?, random::key(!seed)?);
-    let packed = random::randint::<_, u8>(0, 256, &bytes, &key)?;
-    let [scale, bias] = scheme.factors_to_span(spread);
-    if scheme == Scheme::Mxfp4 {
-        let top = i32::from(exponent_of(scale));
-        let exponents = random::randint::<_, u8>(top - 1, top + 1, &groups, &other_key)?;
-        return Ok((packed, exponents, None, None));
-    }
-    let sizes = random::uniform::<_, f32>(0.5, 1.0, &groups, &other_key)?;
-    let times = |factor| sizes.multiply(Array::from_f32(factor))?.as_dtype(float.dtype());
-    Ok((packed, times(scale)?, Some(times(bias)?), None))
 }
 
 impl Linear {

@@ -7,9 +7,9 @@ use crate::tensor::dims;
 use crate::{Backend, Device, Gather, Origin, Tensor};
 
 pub struct Dense {
-    pub weight: Array,
+    weight: Array,
     transposed: Array,
-    pub bias: Option<Array>,
+    bias: Option<Array>,
     gather: Gather,
     activations: Dtype,
 }

@@ -1,44 +1,41 @@
-// One block for each piece and head. Each warp has 16 queries, and all share the keys, which arrive
-// four pages at a time. HEAD_DIM is USED_DIM rounded up to 16, and the rest is zeros.
+// One block for each piece and head. Its queries share the keys, which arrive a tile at a time.
+// HEAD_DIM is USED_DIM rounded up to 16, and the rest is zeros.
 
-constexpr int WARPS = THREADS / WARP, TILE_KEYS = WARPS * BLOCK_TOKENS, WIDTH = HEADS * USED_DIM;
+constexpr int WIDTH = HEADS * USED_DIM;
 
 struct alignas(16) Piece {
   int first_query, end_query, first_key, end_key;
 };
 
-// One warp loads a page of keys and values.
-__device__ inline void load_page(Tile& page, const T* keys, int first, int end) {
-#pragma unroll
-  for (int round = 0; round < STEPS; round++) {
-    const int element = (round * WARP + threadIdx.x % WARP) * 8;
-    const int key = element / HEAD_DIM, column = element % HEAD_DIM;
+__device__ inline void load_tile(Tile& tile, const T* keys, int first, int end) {
+  for_each_run<HEAD_DIM>([&](int key, int column) {
     const bool exists = first + key < end && column < USED_DIM;
     const T* from = exists ? keys + size_t(first + key) * 3 * WIDTH + column : keys;
-    copy_async(&page.keys[key][column], from, exists);
-    copy_async(&page.values[key][column], from + WIDTH, exists);
-  }
+    copy_async(tile.keys.at(key, column), from, exists);
+    copy_async(tile.values.at(key, column), from + WIDTH, exists);
+  });
 }
 
 __device__ void run(const T* qkv, const unsigned* table, T* results) {
-  __shared__ __align__(16) char memory[2 * WARPS * sizeof(Tile)];
-  const auto stages = reinterpret_cast<Tile(*)[WARPS]>(memory);
+  extern __shared__ __align__(1024) char memory[];
+  Tile* stages = reinterpret_cast<Tile*>(memory);
   const Piece* pieces = reinterpret_cast<const Piece*>(table);
   const Piece piece = pieces[blockIdx.x];
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, head_at = blockIdx.y * USED_DIM;
-  const auto query_of = [&](int h) { return piece.first_query + warp * 16 + lane / 4 + 8 * h; };
+  const auto query_of = [&](int h) { return piece.first_query + warp * WARP_QUERIES + lane / 4 + 8 * h; };
   const auto load = [&](int tile, int stage) {
-    if (tile < piece.end_key) load_page(stages[stage][warp], qkv + WIDTH + head_at, tile + warp * BLOCK_TOKENS, piece.end_key);
+    if (tile < piece.end_key) load_tile(stages[stage], qkv + WIDTH + head_at, tile, piece.end_key);
     end_copy_group();
   };
   load(piece.first_key, 0);
 
   Softmax softmax;
+  softmax.clear();
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const T* query = qkv + size_t(min(query_of(h), piece.end_query - 1)) * 3 * WIDTH + head_at;
 #pragma unroll
-    for (int i = 0; i < 2 * STEPS; i++) {
+    for (int i = 0; i < 2 * QUERY_STEPS; i++) {
       softmax.queries[i / 2][h + i % 2 * 2] = i * 8 < USED_DIM ? reinterpret_cast<const unsigned*>(query)[i * 4 + lane % 4] : 0;
     }
   }
@@ -46,9 +43,11 @@ __device__ void run(const T* qkv, const unsigned* table, T* results) {
   for (int tile = piece.first_key, stage = 0; tile < piece.end_key; tile += TILE_KEYS, stage ^= 1) {
     load(tile + TILE_KEYS, stage ^ 1);
     await_all_but_last_group();
+    publish_panels();
     __syncthreads();
-    softmax.take<WARPS>(stages[stage], 0, [&](float dot, int key, int) {
-      return tile + key < piece.end_key ? dot * (SCALE * LOG2_E) : -infinity();
+    softmax.take(stages[stage], 0, true, SCALE * LOG2_E, [&](Softmax::Scores& scores) {
+      if (tile + TILE_KEYS <= piece.end_key) return;
+      Softmax::for_each(scores, [&](float& score, int key, int) { score = tile + key < piece.end_key ? score : -infinity(); });
     });
     __syncthreads();
   }
@@ -60,7 +59,8 @@ __device__ void run(const T* qkv, const unsigned* table, T* results) {
     unsigned* pairs = reinterpret_cast<unsigned*>(results + size_t(query_of(h) - pieces[0].first_query) * WIDTH + head_at);
 #pragma unroll
     for (int i = 0; i < USED_DIM / 8; i++) {
-      pairs[i * 4 + lane % 4] = narrow_pair(softmax.sums[i][2 * h] * scale, softmax.sums[i][2 * h + 1] * scale);
+      const float2 sums = softmax.pair(h, i);
+      pairs[i * 4 + lane % 4] = narrow_pair(sums.x * scale, sums.y * scale);
     }
   }
 }

@@ -2,15 +2,15 @@ use anyhow::Result;
 use mlx_rs::Array;
 
 use super::{PatchKernel, PatchSpec, Prepared, Run, all_queries, pieces};
+use crate::attention::cuda::softmax;
 use crate::cuda::{Card, Kernel, Source};
 use crate::tensor::dims;
 use crate::{Backend, Float};
 
-/// Four warps take sixteen queries each.
-const PIECE_QUERIES: usize = 64;
+const TILE_KEYS: usize = 64;
 
-/// Wider heads would not fit the shared memory that a kernel gets without asking.
-const MAX_HEAD_DIM: usize = 80;
+/// The sums of wider heads would not fit in registers.
+const MAX_HEAD_DIM: usize = 128;
 
 pub struct Flash {
     backend: Backend,
@@ -32,23 +32,20 @@ impl Flash {
             format!("HEADS = {}", spec.heads),
             format!("USED_DIM = {}", spec.head_dim),
             format!("HEAD_DIM = {}", spec.head_dim.next_multiple_of(16)),
-            "VALUE_DIM = HEAD_DIM, QUERY_DIM = HEAD_DIM, SLICES = 1, BLOCK_TOKENS = 16".into(),
+            "VALUE_DIM = HEAD_DIM, QUERY_DIM = HEAD_DIM, SLICE = HEAD_DIM".into(),
+            format!("TILE_KEYS = {TILE_KEYS}"),
             format!("FREQUENCIES = {}", spec.frequencies),
             format!("SCALE = {:e}f", spec.scale()),
-            format!("IS_BF16 = {}", backend.float() == Float::Bf16),
         ];
         let base = Source { float: backend.float(), constants, ..Source::default() };
         let code = include_str!("prepare.cu");
         let prepare = Kernel::new(Source { name: "rotate_patches", code, ..base })?;
-        let code = concat!(
-            include_str!("../cuda/tensor_cores.cuh"),
-            include_str!("../attention/cuda/softmax.cuh"),
-            include_str!("attend.cu")
-        );
+        let code = &(softmax::code(backend.float(), TILE_KEYS)? + include_str!("attend.cu"));
         let attend = Source {
             name: "attend_patches",
             code,
-            threads: 2 * PIECE_QUERIES,
+            threads: softmax::THREADS,
+            shared_bytes: 2 * softmax::tile_bytes(TILE_KEYS, spec.head_dim, spec.head_dim),
             resident_blocks: 3,
             ..base
         };
@@ -67,7 +64,7 @@ impl PatchKernel for Flash {
         let words = |Run { queries, keys }| {
             [queries.start, queries.end, keys.start, keys.end].map(|it| it as u32)
         };
-        let pieces: Vec<_> = pieces(runs, PIECE_QUERIES).map(words).collect();
+        let pieces: Vec<_> = pieces(runs, softmax::QUERIES).map(words).collect();
         let table = self.backend.upload(pieces.as_flattened())?;
         let shape = dims([all_queries(runs).len(), self.spec.width()]);
         let (blocks, outputs) =

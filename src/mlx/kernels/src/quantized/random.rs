@@ -12,7 +12,7 @@ const MOST_UNITS: f32 = 32.0;
 
 impl Scheme {
     /// The scale and the bias with which random codes lie within about `spread` of zero.
-    pub(crate) fn factors_to_span(self, spread: f32) -> [f32; 2] {
+    fn factors_to_span(self, spread: f32) -> [f32; 2] {
         match self {
             Self::Affine { bits, .. } => [2.0 * spread / ((1 << bits) - 1) as f32, -spread],
             Self::Mxfp4 => [power_of_two(exponent_of(spread / 3.0)), 0.0],

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use mlx_rs::Array;
-use slabserve_kernels::{AdapterChoices, LowRank, Matrix};
+use slabserve_kernels::{ActivationOp, AdapterChoices, LowRank, Matrix};
 
 /// One or more projections of the same input, and what adapters add to them.
 pub struct Linear {
@@ -11,6 +11,18 @@ pub struct Linear {
 impl Linear {
     pub fn apply(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
         self.adapt(x, self.matrix.apply(x)?, adapters)
+    }
+
+    pub fn apply_activated(
+        &self,
+        x: &Array,
+        activation: &dyn ActivationOp,
+        adapters: &AdapterChoices,
+    ) -> Result<Array> {
+        match self.updates {
+            Some(_) => activation.apply(&self.apply(x, adapters)?),
+            None => self.matrix.apply_activated(x, activation),
+        }
     }
 
     /// See [`Matrix::apply_finely`].

@@ -1,4 +1,4 @@
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use mlx_rs::Array;
 use slabserve_kernels::{Activation, ActivationFn, ActivationOp, AdapterChoices};
 
@@ -27,7 +27,8 @@ impl Mlp {
     }
 
     fn adapted(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
-        self.down_proj.apply(&self.activation.apply(&self.up_proj.apply(x, adapters)?)?, adapters)
+        let activated = self.up_proj.apply_activated(x, &*self.activation, adapters)?;
+        self.down_proj.apply(&activated, adapters)
     }
 
     /// Loads two linear layers with an activation function between them.
@@ -38,6 +39,10 @@ impl Mlp {
         function: ActivationFn,
         biased: bool,
     ) -> Result<Self> {
+        ensure!(
+            !weights.has("act.scales"),
+            "AWQ's scaled activations (`act.scales`) are not supported; use a GPTQ or GGUF copy"
+        );
         let up = weights.projection(up, [width, inputs], biased)?;
         let down = weights.projection(down, [outputs, width], biased)?;
         Self::new(weights, &[up], Activation::Plain(function), down)

@@ -46,8 +46,9 @@ pub fn paged(backend: &Backend, spec: AttentionSpec, workers: Arc<Workers>) -> B
         KvFormat::Float => with_stored!(backend.float(), |W| {
             Paged::boxed(backend, spec, Floats::<W>(rows, PhantomData), workers)
         }),
-        KvFormat::Q8 => Paged::boxed(backend, spec, QuantizedPages::<8>(rows), workers),
-        KvFormat::Q4 => Paged::boxed(backend, spec, QuantizedPages::<4>(rows), workers),
+        KvFormat::Q8 => Paged::boxed(backend, spec, QuantizedPages::<8, false>(rows), workers),
+        KvFormat::Fp8 => Paged::boxed(backend, spec, QuantizedPages::<8, true>(rows), workers),
+        KvFormat::Q4 => Paged::boxed(backend, spec, QuantizedPages::<4, false>(rows), workers),
     }
 }
 

@@ -87,12 +87,12 @@ impl<W: Stored> Pages for Floats<W> {
 
 /// Quantised pages: the scales of the keys and of the values, then the panels as codes. With four
 /// bits, columns `c` and `c + 8` share a byte.
-pub struct QuantizedPages<const BITS: usize>(pub Rows);
+pub struct QuantizedPages<const BITS: usize, const IS_FP8: bool>(pub Rows);
 
 type Scales = [[bf16; BLOCK_TOKENS]; 2];
 
-impl<const BITS: usize> QuantizedPages<BITS> {
-    const CODES: Codes = Codes { bits: BITS };
+impl<const BITS: usize, const IS_FP8: bool> QuantizedPages<BITS, IS_FP8> {
+    const CODES: Codes = Codes { bits: BITS, is_fp8: IS_FP8 };
     const ROW_BYTES: usize = PANEL * BITS / 8;
 
     #[inline(always)]
@@ -111,7 +111,7 @@ impl<const BITS: usize> QuantizedPages<BITS> {
             }
         }
         for column in 0..PANEL {
-            lanes.0[column] = (codes[column] as f32 - Self::CODES.middle()) * scales[column];
+            lanes.0[column] = Self::CODES.decode(codes[column]) * scales[column];
         }
     }
 
@@ -127,7 +127,7 @@ impl<const BITS: usize> QuantizedPages<BITS> {
     }
 }
 
-impl<const BITS: usize> Pages for QuantizedPages<BITS> {
+impl<const BITS: usize, const IS_FP8: bool> Pages for QuantizedPages<BITS, IS_FP8> {
     type Element = f32;
 
     #[inline(always)]

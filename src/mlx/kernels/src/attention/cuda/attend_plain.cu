@@ -1,5 +1,5 @@
 // Paged attention for f32 and for head sizes that tensor cores cannot take: one warp for each
-// query, with an online softmax over 32 keys at a time. Pieces are never split.
+// query, with an online softmax over a tile of 32 keys at a time. Pieces are never split.
 
 constexpr int COLUMNS = (VALUE_DIM + WARP - 1) / WARP;
 
@@ -15,20 +15,22 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
 
   float highest = HAS_SINKS ? sinks[piece.head(query, kv_head)] * LOG2_E : LOWEST_SCORE;
   float total = HAS_SINKS, sums[COLUMNS] = {};
-  for (int first = piece.first_key; first <= position; first += WARP) {
-    const int key = min(first + lane, position), place = key % BLOCK_TOKENS;
+  for (int first = piece.first_key; first < piece.end_key; first = piece.after(first)) {
+    const int key = first + lane, place = key % BLOCK_TOKENS;
+    const bool sees = piece.is_visible(key, position);
     const Page* page = page_of(key);
     float dot = 0;
     for (int i = 0; i < HEAD_DIM; i++) dot += float(vector[i]) * page->keys[place].at(i, page->scale(0, place));
     for (int i = HEAD_DIM; i < QUERY_DIM; i++) dot += float(vector[i]) * page->values[place].at(i - HEAD_DIM, page->scale(1, place));
-    const float score = score_of(dot, piece.position_of_key(first + lane), position);
+    const float score = sees ? __fmul_rn(capped(dot), SCORE_FACTOR) : -infinity();
 
     const float raised = fmaxf(highest, warp_reduce(score, Max()));
     const float weight = exp2f(score - raised), shrink = exp2f(highest - raised);
     highest = raised;
     total = total * shrink + warp_reduce(weight, Sum());
     for (float& sum : sums) sum *= shrink;
-    for (int j = 0; j < min(WARP, position + 1 - first); j++) {
+    for (unsigned seen = __ballot_sync(ALL_LANES, sees); seen != 0; seen &= seen - 1) {
+      const int j = __ffs(seen) - 1;
       const Page* page = page_of(first + j);
       const int place = (first + j) % BLOCK_TOKENS;
       const float share = __shfl_sync(ALL_LANES, weight, j), scale = page->scale(1, place);

@@ -4,7 +4,7 @@
 constexpr int GROUP = HEADS / KV_HEADS;
 // With latent attention (MLA), each query has a tail, which is scored against the values.
 constexpr int QUERY_DIM = HEAD_DIM + (LATENT ? VALUE_DIM : 0);
-constexpr float HALF_OF_CODES = (1 << BITS) / 2;
+constexpr float HALF_OF_CODES = IS_FP8 ? LARGEST_FP8 : (1 << BITS) / 2;
 
 // One stored key or value. With four bits, the even element of each pair is in the low
 // half of a byte.
@@ -14,6 +14,7 @@ struct StoredVector {
 
   __device__ float at(int i, float scale) const {
     if (BITS == 0) return float(reinterpret_cast<const T*>(bytes)[i]);
+    if (IS_FP8) return widen_fp8(bytes[i]) * scale;
     const int code = BITS == 8 ? bytes[i] : bytes[i / 2] >> i % 2 * 4 & 15;
     return (code - (HALF_OF_CODES - 0.5f)) * scale;
   }

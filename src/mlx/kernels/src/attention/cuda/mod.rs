@@ -1,12 +1,13 @@
 //! Two launches a layer: `store.cu` rotates and writes the slab, then `attend.cu` reads it.
 
 mod pieces;
+pub mod softmax;
 
 use std::sync::Once;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
-use pieces::TileLimits;
+use pieces::{LONGEST_SEGMENT, SEGMENTS_A_DOUBLING, SHORTEST_SEGMENT, TileLimits, WANTED_BLOCKS};
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, StateKind};
 
 use super::format::hadamard_size;
@@ -15,12 +16,11 @@ use crate::batch::PagedRow;
 use crate::cuda::{Card, Kernel, Source};
 use crate::slab::FENCE;
 use crate::tensor::dims;
-use crate::{Backend, Batch, Float, Slab, Stateful};
+use crate::{Backend, Batch, Float, KvFormat, Slab, Stateful};
 
 const STORE_WARPS: usize = 8;
-const ATTEND_WARPS: usize = 4;
-/// The queries that each warp of `attend.cu` takes.
-const WARP_QUERIES: usize = 16;
+/// The most columns of values whose sums a block of `attend.cu` keeps in registers.
+const MAX_SLICE: usize = 128;
 const PADDING_SLOT: u32 = u32::MAX;
 
 pub struct Paged {
@@ -47,7 +47,7 @@ impl Paged {
     pub fn new(backend: &Backend, spec: AttentionSpec) -> Result<Self> {
         let float = backend.float();
         let constants = &constants(backend, &spec);
-        let base = Source { float, constants, threads: 32 * ATTEND_WARPS, ..Source::default() };
+        let base = Source { float, constants, threads: softmax::THREADS, ..Source::default() };
 
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
         let store = Kernel::new(Source { name: "store", code, threads: 32 * STORE_WARPS, ..base })?;
@@ -55,8 +55,8 @@ impl Paged {
         let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
         let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 
-        let (attend, grain) = match stage_pages(Card::get()?, float, &spec) {
-            Some(pages) => tensor_core_kernel(base, &spec, pages)?,
+        let (attend, grain) = match tile_keys(backend, &spec)? {
+            Some(keys) => tensor_core_kernel(base, backend, &spec, keys)?,
             None => plain_kernel(base)?,
         };
 
@@ -91,8 +91,6 @@ impl Paged {
     }
 
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
-        let is_causal = rows.iter().all(|row| row.bidirectional.is_empty());
-        ensure!(is_causal, "bidirectional spans need --kernels portable on a GPU");
         if !self.grain.splits_keys {
             self.warn_of_plain_kernel();
         }
@@ -103,8 +101,7 @@ impl Paged {
             slots: self.backend.upload(&slots)?,
             pieces: self.backend.upload(&pieces.words)?,
             piece_count: pieces.count,
-            // Rounding up keeps the sizes few, so that one step's buffers fit the next.
-            partials: pieces.partials.next_power_of_two(),
+            partials: pieces.partials,
         })
     }
 }
@@ -185,42 +182,49 @@ impl Attention for Paged {
 
 fn tensor_core_kernel(
     base: Source,
+    backend: &Backend,
     spec: &AttentionSpec,
-    pages: usize,
+    keys: usize,
 ) -> Result<(Kernel<4, 3>, TileLimits)> {
-    let shared_bytes = shared_bytes(spec, pages);
-    let sizes = [format!("PAGES = {pages}, SHARED_BYTES = {shared_bytes}")];
+    let shared_bytes = shared_bytes(backend, spec, keys);
+    let sizes = [
+        format!("TILE_KEYS = {keys}, SLICE = {}, SHARED_BYTES = {shared_bytes}", slice(spec)),
+        format!("SHORTEST_SEGMENT = {SHORTEST_SEGMENT}, LONGEST_SEGMENT = {LONGEST_SEGMENT}"),
+        format!("SEGMENTS_A_DOUBLING = {SEGMENTS_A_DOUBLING}, FIRST_BLOCKS = {WANTED_BLOCKS}"),
+    ];
     let kernel = Kernel::new(Source {
         name: "attend",
-        code: concat!(
+        code: &[
             include_str!("layout.cuh"),
             include_str!("piece.cuh"),
-            include_str!("../../cuda/tensor_cores.cuh"),
-            include_str!("softmax.cuh"),
+            &softmax::code(base.float, keys)?,
             include_str!("tiles.cuh"),
-            include_str!("attend.cu")
-        ),
+            include_str!("attend.cu"),
+        ]
+        .concat(),
         constants: &[base.constants, &sizes].concat(),
+        starts_early: true,
         shared_bytes,
-        resident_blocks: if spec.query_dim() <= 128 { 3 } else { 1 },
+        resident_blocks: if spec.query_dim() <= 64 { 3 } else { 2 },
         ..base
     })?;
-    let (queries, slices) = (ATTEND_WARPS * WARP_QUERIES, spec.value_dim() / slice(spec));
-    Ok((kernel, TileLimits { queries, splits_keys: true, slices }))
+    let (queries, slices) = (softmax::QUERIES, spec.value_dim() / slice(spec));
+    Ok((kernel, TileLimits { queries, keys, splits_keys: true, slices }))
 }
 
 fn plain_kernel(base: Source) -> Result<(Kernel<4, 3>, TileLimits)> {
     let code = concat!(
+        "constexpr int TILE_KEYS = WARP;\n",
         include_str!("layout.cuh"),
         include_str!("piece.cuh"),
         include_str!("attend_plain.cu")
     );
     let kernel = Kernel::new(Source { name: "attend_plain", code, ..base })?;
-    Ok((kernel, TileLimits { queries: ATTEND_WARPS, splits_keys: false, slices: 1 }))
+    Ok((kernel, TileLimits { queries: base.threads / 32, keys: 32, splits_keys: false, slices: 1 }))
 }
 
 fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
-    let (float, reach) = (backend.float(), backend.reach(spec));
+    let reach = backend.reach(spec);
     let distance = |window: Option<usize>| window.unwrap_or(0).min(i32::MAX as usize);
     vec![
         format!("BLOCK_TOKENS = {BLOCK_TOKENS}"),
@@ -232,6 +236,7 @@ fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
         format!("LATENT = {}", spec.latent.is_some()),
         format!("SLICES = {}", spec.value_dim() / slice(spec)),
         format!("BITS = {}", backend.kv().format.codes().map_or(0, |codes| codes.bits)),
+        format!("IS_FP8 = {}", backend.kv().format == KvFormat::Fp8),
         format!("KEY_HADAMARD = {}", hadamard_size(spec.head_dim)),
         format!("VALUE_HADAMARD = {}", hadamard_size(spec.value_dim())),
         format!("BLOCK_BYTES = {}", backend.block_bytes(spec)),
@@ -244,7 +249,6 @@ fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
         format!("NORMALISES = {}", spec.head_norms.is_some()),
         format!("NORMALISES_VALUES = {}", spec.head_norms.iter().any(|it| it.value.is_some())),
         format!("EPS = {:e}", spec.head_norms.as_ref().map_or(0.0, |norms| norms.eps)),
-        format!("IS_BF16 = {}", float == Float::Bf16),
         format!("PARTIAL_WORDS = {}", partial_words(spec)),
     ]
 }
@@ -255,23 +259,31 @@ fn partial_words(spec: &AttentionSpec) -> usize {
 
 /// How many columns of the values one block of `attend.cu` adds up.
 fn slice(spec: &AttentionSpec) -> usize {
-    spec.latent.map_or(spec.head_dim, hadamard_size)
+    let dim = spec.value_dim();
+    if dim <= MAX_SLICE { dim } else { hadamard_size(dim) }
 }
 
-/// How many pages `attend.cu` loads at a time: one for each warp if they fit the card's shared
-/// memory, or else half as many. `None` if it cannot take these heads at all.
-fn stage_pages(card: Card, float: Float, spec: &AttentionSpec) -> Option<usize> {
+/// How many keys `attend.cu` takes at a time: the most with which two blocks share a multiprocessor,
+/// or else one fits. `None` if it cannot take these heads at all.
+fn tile_keys(backend: &Backend, spec: &AttentionSpec) -> Result<Option<usize>> {
+    let (card, dim) = (Card::get()?, spec.value_dim());
     let suits = card.arch >= Card::AMPERE
-        && float != Float::F32
+        && backend.float() != Float::F32
         && spec.head_dim.is_multiple_of(16)
-        && spec.value_dim().is_multiple_of(16);
-    let fits = |&pages: &usize| suits && shared_bytes(spec, pages) <= card.shared_bytes;
-    [ATTEND_WARPS, ATTEND_WARPS / 2].into_iter().find(fits)
+        && dim.is_multiple_of(if dim <= MAX_SLICE { 16 } else { softmax::PANEL_WIDTH });
+    let choices = [(64, 2), (32, 2), (64, 1), (32, 1), (16, 1)];
+    let fits = |&(keys, blocks): &(usize, usize)| {
+        suits && shared_bytes(backend, spec, keys) <= card.shared_bytes_of(blocks)
+    };
+    Ok(choices.into_iter().find(fits).map(|(keys, _)| keys))
 }
 
-/// The size of `Shared` in `attend.cu`: two stages of padded pages, which the warps' partial
-/// results later replace.
-fn shared_bytes(spec: &AttentionSpec, pages: usize) -> usize {
-    let page = BLOCK_TOKENS * (spec.head_dim + spec.value_dim() + 16) * size_of::<u16>();
-    (2 * pages * page).max(ATTEND_WARPS * WARP_QUERIES * partial_words(spec) * size_of::<f32>())
+/// The size of `Shared` in `attend.cu`, and of the codes after it.
+fn shared_bytes(backend: &Backend, spec: &AttentionSpec, keys: usize) -> usize {
+    let tile = softmax::tile_bytes(keys, spec.head_dim, spec.latent.unwrap_or(slice(spec)));
+    let stages = match backend.kv().format.codes() {
+        Some(_) => tile + 2 * backend.block_bytes(spec) / spec.kv_heads * (keys / BLOCK_TOKENS),
+        None => 2 * tile,
+    };
+    stages + softmax::QUERIES * partial_words(spec) * size_of::<f32>()
 }

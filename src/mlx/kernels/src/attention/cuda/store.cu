@@ -26,7 +26,10 @@ __device__ void write(Element element, float* x, T* query, StoredVector<DIM>* ke
     unsigned largest = 0;
     for (int i = lane; i < DIM; i += WARP) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffff);
     const Bf16 scale(__uint_as_float(warp_reduce(largest, Max())) / HALF_OF_CODES);
-    const auto code = [&](int i) { return unsigned(fminf(fmaxf(x[i] / float(scale) + HALF_OF_CODES, 0), 2 * HALF_OF_CODES - 1)); };
+    const auto code = [&](int i) {
+      const float steps = x[i] / float(scale);
+      return IS_FP8 ? narrow_to_fp8(steps, 0) : unsigned(fminf(fmaxf(steps + HALF_OF_CODES, 0), 2 * HALF_OF_CODES - 1));
+    };
     for (int i = lane; i < DIM * BITS / 8; i += WARP) kept->bytes[i] = BITS == 8 ? code(i) : code(2 * i) | code(2 * i + 1) << 4;
     if (lane == 0) *kept_scale = scale;
   }

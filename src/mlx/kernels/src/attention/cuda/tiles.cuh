@@ -1,51 +1,45 @@
-// Loads a page from the slab into a tile of shared memory that tensor cores can read. One warp runs
-// each function.
+// Loads pages from the slab into a tile of shared memory that tensor cores can read. Each warp loads
+// its own keys, of which those before `end` are written. Other slots may hold anything, and a weight
+// of zero would not cancel NaN, so they become zeros.
 
-// A page of codes, as it is in the slab.
+constexpr int TILE_PAGES = TILE_KEYS / BLOCK_TOKENS, PAGE_WARPS = WARPS / TILE_PAGES;
+
+// A tile's pages of codes, as they are in the slab.
 struct Codes {
-  uint4 words[PAGE_BYTES / sizeof(uint4)];
+  uint4 words[TILE_PAGES][PAGE_BYTES / sizeof(uint4)];
 };
 
-// Calls visit(token, column) for each run of eight elements that falls to this lane.
-template <int DIM, class Visit>
-__device__ void for_each_run(Visit visit) {
-#pragma unroll
-  for (int round = 0; round < DIM / 16; round++) {
-    const int element = (round * WARP + threadIdx.x % WARP) * 8;
-    visit(element / DIM, element % DIM);
-  }
-}
-
-// Slots past the end may hold anything, and a weight of zero would not cancel NaN.
-template <int DIM>
-__device__ void load_side(T (*rows)[DIM + 8], const StoredVector<DIM>* kept, int filled) {
-  for_each_run<DIM>([&](int token, int column) {
-    copy_async(&rows[token][column], reinterpret_cast<const T*>(kept) + token * DIM + column, token < filled);
+template <int DIM, int KEPT>
+__device__ void load_side(Panels<DIM>& panels, const StoredVector<KEPT>* kept, int first_column, int end) {
+  for_each_run<DIM>([&](unsigned key, unsigned column) {
+    copy_async(panels.at(key, column), reinterpret_cast<const T*>(kept) + first_column + key % BLOCK_TOKENS * KEPT + column, int(key) < end);
   });
 }
 
-__device__ inline void start_loading(Tile& tile, const Page* page, int filled) {
-  load_side<HEAD_DIM>(tile.keys, page->keys, filled);
-  load_side<VALUE_DIM>(tile.values, page->values, filled);
+__device__ inline void start_loading(Tile& tile, const Page* page, int first_column, int end) {
+  load_side(tile.keys, page->keys, 0, end);
+  load_side(tile.values, page->values, first_column, end);
 }
 
-__device__ inline void start_loading(Codes& codes, const Page* page, int filled) {
+__device__ inline void start_loading(Codes& codes, const Page* page, int, int end) {
+  const int index = threadIdx.x / WARP / PAGE_WARPS;
 #pragma unroll
-  for (int i = threadIdx.x % WARP; i < PAGE_BYTES / 16; i += WARP) {
-    copy_async(reinterpret_cast<T*>(&codes.words[i]), reinterpret_cast<const T*>(page) + 8 * i, filled > 0);
+  for (int i = threadIdx.x % (PAGE_WARPS * WARP); i < PAGE_BYTES / 16; i += PAGE_WARPS * WARP) {
+    copy_async(&codes.words[index][i], reinterpret_cast<const uint4*>(page) + i, index * BLOCK_TOKENS < end);
   }
 }
 
-template <int DIM>
-__device__ void decode_side(T (*rows)[DIM + 8], const StoredVector<DIM>* kept, const Bf16* scales, int filled) {
-  for_each_run<DIM>([&](int token, int column) {
-    const float scale = token < filled ? float(scales[token]) : 0, offset = -(32768 + HALF_OF_CODES - 0.5f) * scale;
+template <int DIM, int KEPT>
+__device__ void decode_side(Panels<DIM>& panels, const StoredVector<KEPT>* kept, const Bf16* scales, int first_column, int end) {
+  for_each_run<DIM>([&](unsigned key, unsigned column) {
+    const float scale = int(key) < end ? float(scales[key % BLOCK_TOKENS]) : 0, offset = -(32768 + HALF_OF_CODES - 0.5f) * scale;
     // Placed in the second byte of the float 32768, a code adds its value to it. A conversion
     // instruction would be slower.
     const auto at = [&](unsigned word, int byte) {
+      if (IS_FP8) return widen_fp8(word >> 8 * byte) * scale;
       return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | byte << 4)), scale, offset);
     };
-    const unsigned char* bytes = kept[token].bytes + column * BITS / 8;
+    const unsigned char* bytes = kept[key % BLOCK_TOKENS].bytes + (first_column + column) * BITS / 8;
     Pack<unsigned, 4> pairs;
     if constexpr (BITS == 8) {
       const auto words = *reinterpret_cast<const Pack<unsigned, 2>*>(bytes);
@@ -56,15 +50,14 @@ __device__ void decode_side(T (*rows)[DIM + 8], const StoredVector<DIM>* kept, c
 #pragma unroll
       for (int i = 0; i < 4; i++) pairs.at[i] = narrow_pair(at(word & 0x0f0f0f0f, i), at(word >> 4 & 0x0f0f0f0f, i));
     }
-    *reinterpret_cast<Pack<unsigned, 4>*>(&rows[token][column]) = pairs;
+    *reinterpret_cast<Pack<unsigned, 4>*>(panels.at(key, column)) = pairs;
   });
 }
 
-__device__ inline void decode(Tile& tile, const Codes& codes, int filled) {
-  const Page& page = reinterpret_cast<const Page&>(codes);
-  __syncwarp();
-  decode_side<HEAD_DIM>(tile.keys, page.keys, page.scales(), filled);
-  decode_side<VALUE_DIM>(tile.values, page.values, page.scales() + BLOCK_TOKENS, filled);
+__device__ inline void decode(Tile& tile, const Codes& codes, int first_column, int end) {
+  const Page& page = reinterpret_cast<const Page&>(codes.words[threadIdx.x / WARP / PAGE_WARPS]);
+  decode_side(tile.keys, page.keys, page.scales(), 0, end);
+  decode_side(tile.values, page.values, page.scales() + BLOCK_TOKENS, first_column, end);
 }
 
 // Undoes the Hadamard transform (see hadamard), where each lane holds four consecutive

@@ -54,8 +54,12 @@ impl Codec {
         let (turned, half) =
             (self.hadamard(&vectors.as_dtype(Dtype::Float32)?)?, Array::from_f32(codes.half()));
         let scales = turned.abs()?.max_axis(-1, true)?.divide(&half)?.as_dtype(Dtype::Bfloat16)?;
-        let steps = turned.divide(&scales)?.add(&half)?.floor()?;
-        let mut bytes = ops::clip(&steps, (0.0, 2.0 * codes.half() - 1.0))?;
+        let steps = turned.divide(&scales)?;
+        let mut bytes = if codes.is_fp8 {
+            steps.to_fp8()?
+        } else {
+            ops::clip(&steps.add(&half)?.floor()?, (0.0, 2.0 * codes.half() - 1.0))?
+        };
         if codes.bits == 4 {
             let halves = bytes.split_equal(2, -1)?;
             bytes = halves[1].multiply(Array::from_f32(16.0))?.add(&halves[0])?;
@@ -70,13 +74,16 @@ impl Codec {
     pub fn decode(&self, kept: &Array, dtype: Dtype) -> Result<Array> {
         let Self::Quantized { codes, .. } = self else { return Ok(kept.as_dtype(dtype)?) };
         let parts = kept.split_at_indices(&[kept.dim(-1) - 2], -1)?;
+        let scales = parts[1].contiguous()?.view_dtype(Dtype::Bfloat16)?;
+        if codes.is_fp8 {
+            return Ok(parts[0].from_fp8(Dtype::Float32)?.multiply(scales)?.as_dtype(dtype)?);
+        }
         let mut steps = parts[0].as_dtype(Dtype::Float32)?;
         if codes.bits == 4 {
             let sixteen = Array::from_f32(16.0);
             let high = steps.divide(&sixteen)?.floor()?;
             steps = ops::concatenate(&[steps.subtract(high.multiply(&sixteen)?)?, high], -1)?;
         }
-        let scales = parts[1].contiguous()?.view_dtype(Dtype::Bfloat16)?;
         Ok(steps.subtract(Array::from_f32(codes.middle()))?.multiply(scales)?.as_dtype(dtype)?)
     }
 }

@@ -1,120 +1,101 @@
-// Loads weights, packed as MLX packs them, into a tensor core's first operand. BITS is 16
-// for unquantised weights. A lane loads one piece of a row at a time, and four lanes make
-// a step along it.
+// How a matrix lies in memory. FORM indexes the enum below.
 //
-// The order of a sum does not matter, so a lane gives the tensor core whichever eight neighbouring
-// weights it has, an octet, and the same eight of the activations.
+// Floats, and FP8 for FP8 tensor cores, are plain rows. Other codes are packed in the order in which
+// a tensor core takes them. A strip is 16 rows, a chunk is the inputs that fill a panel's row, and a
+// unit is one chunk of one strip: its codes, and then its factors. Block FP8 has plain rows, and
+// units that hold only factors.
 
-constexpr int PIECE = BITS == 16 ? 8 : BITS == 8 ? 16 : 32;
-constexpr int OCTETS = PIECE / 8, WORDS = PIECE * BITS / 32, WARPS = THREADS / WARP;
+enum class Form { Floats, Fp8, BlockFp8, Affine, Table, WidenedFp8 };
 
-__device__ inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
-  if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
+constexpr bool IS_FP8 = Form(FORM) == Form::Fp8 || Form(FORM) == Form::BlockFp8;
+constexpr bool IS_PACKED = Form(FORM) >= Form::Affine;
+constexpr int STRIP = 16, CHUNK = IS_FP8 ? 128 : IS_PACKED ? 64 : 128 / sizeof(T);
 
-constexpr unsigned twice(unsigned bf16, unsigned f16) { return (IS_BF16 ? bf16 : f16) * 0x10001; }
+// A lane has 16 pairs of codes. Their low bits lie in one plane of words, and any others in a second.
+constexpr int PAIRS = 16, LOW_BITS = BITS >= 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH_BITS = IS_PACKED ? BITS - LOW_BITS : 0;
+constexpr int GROUPS = GROUP < CHUNK ? CHUNK / GROUP : 1, KINDS = HAS_OFFSETS ? 2 : 1;
 
-// (a & b) | c in one instruction, which the compiler splits if both are constants.
-__device__ inline unsigned and_or(unsigned a, unsigned b, unsigned c) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-struct Piece {
-  unsigned words[WORDS];
-  // A scale and a bias, or mxfp4's exponent.
-  unsigned factors;
-
-  // Codes become floats by landing in the low bits of a power of two. A conversion would be slower.
-  __device__ unsigned pair(int octet, int index) const {
-    if constexpr (BITS == 16) {
-      return words[index];
-    } else if constexpr (BITS == 4) {
-      const unsigned codes = __byte_perm(words[octet], words[octet] >> 4, index | (4 + index) << 8);
-      if constexpr (IS_FP4) {
-        // The code goes in the lowest exponents, where a float's subnormals are spaced as
-        // fp4's are.
-        const unsigned tiny = and_or(codes << 12, 0x80008000, (codes & 0x70007) << (IS_BF16 ? 6 : 9));
-        const float scale = __uint_as_float(factors << 23);
-        return pair_fma(pair_fma(tiny, twice(0x7e80, 0x7400), 0), narrow_pair(scale, scale), 0);
-      }
-      constexpr unsigned BASE = twice(0x4300, 0x6400), ONE = twice(0x3f80, 0x3c00);
-      const unsigned whole = pair_fma(and_or(codes, 0xf000f, BASE), ONE, BASE | 0x80008000);
-      return pair_fma(whole, __byte_perm(factors, 0, 0x1010), __byte_perm(factors, 0, 0x3232));
-    } else {
-      const auto both = reinterpret_cast<const Pack<T, 2>&>(factors);
-      const float scale = both.at[0], offset = float(both.at[1]) - (BITS == 8 ? 32768 : 1 << BITS) * scale;
-      const int first = octet * 8 + index * 2;
-      return narrow_pair(fmaf(raised(first), scale, offset), fmaf(raised(first + 1), scale, offset));
-    }
-  }
-
-  __device__ float raised(int code) const {
-    const int word = code * BITS / 32, shift = code * BITS % 32;
-    if (BITS == 8) return __uint_as_float(__byte_perm(words[word], 0x47000000, 0x7404 | shift << 1));
-    const unsigned low = __funnelshift_r(words[word], words[word + 1 < WORDS ? word + 1 : word], shift);
-    return __uint_as_float(and_or(low << (23 - BITS), ((1 << BITS) - 1) << (23 - BITS), (127 + BITS) << 23));
-  }
+// The scales and offsets of a lane's two rows.
+struct alignas(2 * sizeof(T) * GROUPS * KINDS > 16 ? 16 : 2 * sizeof(T) * GROUPS * KINDS) Factors {
+  Pack<T, 2> of[GROUPS][KINDS];
 };
 
-struct WeightRow {
-  const unsigned* words;
-  const unsigned char* factors;
+constexpr int RUN = LOW_BITS > 4 ? 4 : LOW_BITS;
+using LowWords = Pack<unsigned, RUN>;
+using HighWords = Pack<unsigned, HIGH_BITS ? HIGH_BITS : 1>;
 
-  WeightRow() = default;
-  __device__ WeightRow(const void* codes, const void* all_factors, size_t row, int inputs)
-      : words(static_cast<const unsigned*>(codes) + row * (inputs / PIECE * WORDS)),
-        factors(static_cast<const unsigned char*>(all_factors) + row * (inputs / GROUP * (IS_FP4 ? 1 : 4))) {}
+struct Unit {
+  unsigned char bytes[IS_PACKED ? BITS * 4 * WARP + 8 * sizeof(Factors) : STRIP * sizeof(float)];
 
-  // Loads a piece, or zeros unless it `exists`. It avoids __ldg, which the compiler would
-  // move past await_inputs.
-  __device__ Piece load(unsigned piece, bool exists) const {
-    Piece loaded = {};
-    if (!exists) return loaded;
-    unsigned(&to)[WORDS] = loaded.words;
-    if constexpr (WORDS == 4) {
-      // Each weight is used once, so it should not displace the activations from the cache.
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(words + piece * WORDS));
-    } else {
+  __device__ LowWords& low(int lane, int run) { return reinterpret_cast<LowWords*>(bytes)[run * WARP + lane]; }
+  __device__ HighWords& high(int lane) { return reinterpret_cast<HighWords*>(bytes + LOW_BITS * 4 * WARP)[lane]; }
+  __device__ Factors& factors(int lane) { return reinterpret_cast<Factors*>(bytes + BITS * 4 * WARP)[lane / 4]; }
+  // Block FP8 keeps its sums in units of the current block's scale. This is the ratio of that scale
+  // to the next block's, or the last scale itself.
+  __device__ float& ratio(int row) { return reinterpret_cast<float*>(bytes)[row]; }
+};
+
+constexpr bool HAS_UNITS = IS_PACKED || Form(FORM) == Form::BlockFp8;
+static_assert(!HAS_UNITS || sizeof(Unit) == UNIT_BYTES);
+
+// Where in a unit the first code of a lane's pair belongs. The second is the next input's.
+__device__ inline int row_of_pair(int lane, int pair) { return lane / 4 + pair % 2 * 8; }
+__device__ inline int input_of_pair(int lane, int pair) { return pair / 2 * 8 + lane % 4 * 2; }
+
+// One lane's share of a unit.
+struct Codes {
+  LowWords low[LOW_BITS / RUN];
+  HighWords high;
+  Factors factors;
+
+  Codes() = default;
+  __device__ Codes(Unit& unit, int lane) : factors(unit.factors(lane)) {
 #pragma unroll
-      for (int i = 0; i < WORDS; i++) to[i] = words[piece * WORDS + i];
-    }
-    if constexpr (IS_FP4) loaded.factors = factors[piece];
-    else if constexpr (BITS < 16) loaded.factors = reinterpret_cast<const unsigned*>(factors)[piece / (GROUP / PIECE)];
-    return loaded;
+    for (int run = 0; run < LOW_BITS / RUN; run++) low[run] = unit.low(lane, run);
+    if (HIGH_BITS > 0) high = unit.high(lane);
+  }
+
+  __device__ unsigned& low_word(int pair) { return low[pair * LOW_BITS / 16 / RUN].at[pair * LOW_BITS / 16 % RUN]; }
+  __device__ unsigned& high_word(int pair) { return high.at[pair * HIGH_BITS / 16]; }
+
+  // The pair's codes are in the low bits of each half, under bits that mean nothing.
+  __device__ unsigned pair_of(int pair) {
+    const unsigned lows = low_word(pair) >> pair * LOW_BITS % 16;
+    if (HIGH_BITS == 0) return lows;
+    constexpr unsigned MASK = ((1 << LOW_BITS) - 1) * 0x10001;
+    const int shift = pair * HIGH_BITS % 16 - LOW_BITS;
+    return lows & MASK | (shift < 0 ? high_word(pair) << -shift : high_word(pair) >> shift) & ~MASK;
   }
 };
 
-// Half an octet of two rows, as a tensor core takes them.
-struct Operand {
-  unsigned pairs[4];
+// Affine codes count from the middle of their range, so that rounding an offset costs little.
+constexpr int MIDDLE = 1 << (BITS - 1);
+// A widened FP8 code is too small by this, which its scale makes up for.
+constexpr float WIDENED_GAIN = sizeof(T) == 2 && !IS_BF16 ? 0x1p8f : FP8_GAIN;
 
-  Operand() = default;
-  __device__ Operand(const Piece& upper, const Piece& lower, int octet, int half)
-      : pairs{upper.pair(octet, 2 * half), lower.pair(octet, 2 * half), upper.pair(octet, 2 * half + 1), lower.pair(octet, 2 * half + 1)} {}
-};
+// One of a stack's matrices, for kernels that read a weight at a time.
+struct Matrix {
+  const void* plain;
+  const void* units;
+  int index, outputs, inputs;
 
-// The rows of the result that a block makes, all with one matrix of a stack.
-struct Tile {
-  int matrix, count, first;
-  const unsigned* order;
-
-  // If GROUPED, `table` is as group.cu writes it.
-  __device__ Tile(const unsigned* table, int tokens, int size) {
-    if (GROUPED) {
-      const uint4 entry = reinterpret_cast<const uint4*>(table)[blockIdx.x];
-      matrix = entry.x, first = entry.y, count = entry.z, order = table + 4 * gridDim.x;
-    } else {
-      matrix = 0, first = blockIdx.x * size, count = min(size, tokens - first);
+  __device__ float at(int output, int input) const {
+    const size_t row = size_t(index) * outputs + output;
+    const int chunks = (inputs + CHUNK - 1) / CHUNK;
+    Unit* strip = static_cast<Unit*>(const_cast<void*>(units)) + (size_t(index) * ((outputs + STRIP - 1) / STRIP) + output / STRIP) * chunks;
+    if (Form(FORM) == Form::Floats) return static_cast<const T*>(plain)[row * inputs + input];
+    if (IS_FP8) {
+      float scale = Form(FORM) == Form::Fp8 ? static_cast<const float*>(units)[row] : 1;
+      for (int chunk = chunks - 1; HAS_UNITS && chunk >= input / CHUNK; chunk--) scale *= strip[chunk].ratio(output % STRIP);
+      return widen_fp8(static_cast<const unsigned char*>(plain)[row * inputs + input]) * scale;
     }
-  }
-
-  // Indices past the end repeat the last row.
-  __device__ unsigned row(int index) const {
-    const int place = first + min(index, count - 1);
-    return GROUPED ? order[place] : place;
+    const int lower = output % STRIP / 8, column = input % CHUNK;
+    Codes codes(strip[input / CHUNK], output % 8 * 4 + column % 8 / 2);
+    const unsigned code = codes.pair_of(column / 8 * 2 + lower) >> input % 2 * 16 & (1 << BITS) - 1;
+    const auto factors = codes.factors.of[column * GROUPS / CHUNK];
+    const float level = Form(FORM) == Form::Affine ? int(code) - MIDDLE
+                        : Form(FORM) == Form::Table ? int((code < 8 ? LOW_LEVELS : HIGH_LEVELS) >> code % 8 * 8 & 255) - 128
+                                                    : widen_fp8(code) / WIDENED_GAIN;
+    return fmaf(level, factors[0].at[lower], HAS_OFFSETS ? float(factors[KINDS - 1].at[lower]) : 0);
   }
 };

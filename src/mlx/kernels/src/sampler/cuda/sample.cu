@@ -127,11 +127,16 @@ __device__ void run(const T* all_logits, const unsigned* table, unsigned* record
   const Entry entry = reinterpret_cast<const Entry*>(table + 1)[blockIdx.x];
   uint2* record = reinterpret_cast<uint2*>(records + blockIdx.x * table[0]);
 
-  Ranked best = raw.best_under(~Ranked(0));
-  unsigned token = min(~unsigned(best), VOCABULARY - 1u);
-  const float highest = float(raw.logits[token]);
-  float total = 0, surprise = 0;
-  raw.each([&](unsigned, float logit) { total += __expf(logit - highest); });
+  float highest = -infinity(), total = 0, surprise = 0;
+  raw.each([&](unsigned, float logit) { highest = fmaxf(highest, logit); });
+  highest = block_reduce(highest, Max());
+  unsigned token = VOCABULARY - 1;
+  raw.each([&](unsigned id, float logit) {
+    total += __expf(logit - highest);
+    if (logit == highest) token = min(token, id);
+  });
+  token = block_reduce(token, Min());
+  Ranked best = Ranked(rank_of(highest)) << 32 | ~token;
   const float log_total = logf(block_reduce(total, Sum()));
 
   if (isnan(log_total)) {
