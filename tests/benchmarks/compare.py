@@ -1,7 +1,7 @@
 """Compares slabserve with its peers on the CPU, and plots throughput against latency.
 
-Exits with 1 if a target is missed. Needs matplotlib. The servers take turns, because a machine's
-speed drifts, and each figure is the median of the rounds.
+Exits with 1 if a target is missed. Needs matplotlib and gguf. The servers take turns, because a
+machine's speed drifts, and each figure is the median of the rounds.
 """
 
 import argparse
@@ -23,12 +23,20 @@ class Weights:
     peer_kind: str | None
     targets: dict[int, float]
     """The least ratio of throughputs, by the number of clients."""
+    same_file: bool = False
+    """Whether slabserve serves the peer's GGUF file too."""
+    wide: bool = False
+    """SmolLM2's rows are too short for most K-quants, so this takes random weights in wider ones."""
 
 
 WEIGHTS = {
     "16-bit": Weights([], None, {1: 1.5, 16: 2.0}),
     "8-bit": Weights(["--quantize", "q8"], "Q8_0", {1: 1.2, 16: 2.0}),
     "4-bit": Weights(["--quantize", "q4"], "Q4_0", {1: 1.2, 16: 2.0}),
+    "Q4_0": Weights([], "Q4_0", {1: 1.3, 16: 2.0}, same_file=True),
+    "Q4_K_M": Weights([], "Q4_K_M", {1: 1.3, 16: 2.0}, same_file=True),
+    "wide-Q4_0": Weights([], "Q4_0", {1: 1.3, 16: 2.0}, same_file=True, wide=True),
+    "wide-Q4_K_M": Weights([], "Q4_K_M", {1: 1.3, 16: 2.0}, same_file=True, wide=True),
 }
 SERVERS = ["slabserve", "llama-server"]
 
@@ -61,10 +69,11 @@ def take_turns(
 def throughput(options: argparse.Namespace, name: str, folder: Path) -> tuple[Curves, bool]:
     weights, gguf, met = WEIGHTS[name], options.gguf, True
     if weights.peer_kind:
-        gguf = peers.quantized(options.llama, gguf, weights.peer_kind, folder)
+        gguf = peers.quantized(options.llama, gguf, weights.peer_kind, folder, wide=weights.wide)
+    model = [gguf] if weights.same_file else []
     curves: Curves = {server: [] for server in SERVERS}
     with (
-        serve(options.binary, *own_flags(options), *weights.flags) as own,
+        serve(options.binary, *model, *own_flags(options), *weights.flags) as own,
         peers.llama_server(options.llama, gguf, f"-np 16 -c 8192 -t {options.threads}") as peer,
     ):
         for server in (own, peer):
@@ -127,6 +136,7 @@ def main() -> bool:
     parser.add_argument("llama", type=Path, help="the folder of llama-server and llama-quantize")
     parser.add_argument("gguf", type=Path, help="SmolLM2-135M-Instruct in f16")
     parser.add_argument("--weights", nargs="*", choices=WEIGHTS, default=list(WEIGHTS))
+    parser.add_argument("--files", type=Path, help="keep the quantised files here, and reuse them")
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
@@ -135,8 +145,9 @@ def main() -> bool:
     parser.add_argument("--plot", type=Path, default=Path("throughput.png"))
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        results = {name: throughput(options, name, Path(folder)) for name in options.weights}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.files or Path(temporary)
+        results = {name: throughput(options, name, folder) for name in options.weights}
     charts = {name: curves for name, (curves, _) in results.items()}
     if options.mlx_lm and "16-bit" in charts:
         model = subprocess.check_output([options.binary, "download"], text=True).strip()

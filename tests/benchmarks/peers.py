@@ -4,6 +4,7 @@ import itertools
 import socket
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,12 +44,60 @@ def is_ready(server: Daemon) -> bool:
     return False
 
 
-def quantized(programs: Path, model: Path, kind: str, folder: Path) -> Path:
-    made = folder / f"{kind}.gguf"
-    subprocess.run(
-        [programs / "llama-quantize", model, made, kind], check=True, capture_output=True
-    )
+def quantized(programs: Path, model: Path, kind: str, folder: Path, *, wide: bool) -> Path:
+    """Quantises SmolLM2, or a wider model with its tokenizer, unless the folder has the result."""
+    made = folder / f"{'wide' if wide else 'smollm2'}-{kind}.gguf"
+    if not made.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            plain, result = Path(temporary, "plain.gguf"), Path(temporary, "result.gguf")
+            if wide:
+                write_wide(model, plain)
+            command = [str(programs / "llama-quantize"), str(plain if wide else model), str(result)]
+            subprocess.run([*command, kind], check=True, capture_output=True)
+            result.rename(made)
     return made
+
+
+def write_wide(model: Path, path: Path) -> None:
+    """Four layers as wide as Llama 3.2 1B's, with random weights and the model's other settings."""
+    import gguf
+    import numpy as np
+
+    hidden, mlp, keys, layers = 2048, 8192, 512, 4
+    changed = {
+        "llama.block_count": layers,
+        "llama.embedding_length": hidden,
+        "llama.feed_forward_length": mlp,
+        "llama.attention.head_count": hidden // 64,
+        "llama.attention.head_count_kv": keys // 64,
+    }
+    fields, writer = gguf.GGUFReader(model).fields, gguf.GGUFWriter(path, "llama")
+    for name, field in fields.items():
+        if name.startswith(("llama.", "tokenizer.")):
+            writer.add_key_value(name, changed.get(name, field.contents()), *field.types[:2])
+    of_layer: dict[str, tuple[int, ...]] = {
+        "attn_norm": (hidden,),
+        "attn_q": (hidden, hidden),
+        "attn_k": (keys, hidden),
+        "attn_v": (keys, hidden),
+        "attn_output": (hidden, hidden),
+        "ffn_norm": (hidden,),
+        "ffn_gate": (mlp, hidden),
+        "ffn_up": (mlp, hidden),
+        "ffn_down": (hidden, mlp),
+    }
+    shapes = {f"blk.{at}.{name}": it for at in range(layers) for name, it in of_layer.items()}
+    vocabulary = len(fields["tokenizer.ggml.tokens"].data)
+    shapes |= {"token_embd": (vocabulary, hidden), "output_norm": (hidden,)}
+    rng = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = rng.standard_normal(shape, np.float32)
+        is_norm = len(shape) == 1
+        writer.add_tensor(f"{name}.weight", values if is_norm else (values / 50).astype(np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def mlx_lm(folder: str) -> tuple[float, float]:

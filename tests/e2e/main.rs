@@ -18,6 +18,7 @@ mod command_line;
 mod deepseek;
 mod estimate;
 mod families;
+mod formats;
 mod harness;
 mod hybrid_accuracy;
 mod image_input;

@@ -26,7 +26,7 @@ async fn errors(daemon: &Daemon, cases: &[Case]) -> Vec<f32> {
     places().zip(replies).map(error).collect()
 }
 
-fn worst(errors: Vec<f32>) -> f32 {
+pub fn worst(errors: Vec<f32>) -> f32 {
     errors.into_iter().max_by(f32::total_cmp).unwrap()
 }
 
@@ -119,29 +119,22 @@ async fn quantising_at_load_stays_near_the_plain_model() {
 }
 
 #[tokio::test]
-async fn fp8_gives_one_answer_with_both_kinds_of_kernels() {
-    for family in ["llama-biased", "qwen3_5_moe"] {
+async fn both_kinds_of_kernels_round_a_model_to_the_same_weights() {
+    for (family, target, format, tolerance) in [
+        ("qwen3_5_moe", "q4", "4-bit", ROUNDED_TOLERANCE),
+        ("qwen3_5_moe", "fp8", "fp8", TOLERANCE),
+        ("llama-biased", "fp8", "fp8", TOLERANCE),
+    ] {
         let (model, request) = (Folder::tiny(family), greedy(prompt(30, 0), 1));
-        let portable = Daemon::serve(&model, "--quantize fp8 --kernels portable").await;
+        let flags = format!("--quantize {target}");
+        let portable = Daemon::serve(&model, &format!("{flags} --kernels portable")).await;
         let best = portable.generate(&request).await.logprobs[0].top[0].clone();
-        let tuned = Daemon::serve(&model, "--quantize fp8").await;
+        let tuned = Daemon::serve(&model, &flags).await;
         let actual = &tuned.generate(&request).await.logprobs[0];
         let error = reference::error_at(actual, [(best.token_id, best.logprob)].into_iter());
-        assert!(error < TOLERANCE, "{family}: {error}");
-        assert_mentions(&tuned.process.log(), &["fp8"]);
+        assert!(error < tolerance, "{family} {flags}: {error}");
+        assert_mentions(&tuned.process.log(), &[format]);
     }
-}
-
-#[tokio::test]
-async fn both_kinds_of_kernels_round_a_model_to_the_same_4_bits() {
-    let (model, request) = (Folder::tiny("qwen3_5_moe"), greedy(prompt(30, 0), 1));
-    let portable = Daemon::serve(&model, "--quantize q4 --kernels portable").await;
-    let best = portable.generate(&request).await.logprobs[0].top[0].clone();
-    let tuned = Daemon::serve(&model, "--quantize q4").await;
-    let actual = &tuned.generate(&request).await.logprobs[0];
-    let error = reference::error_at(actual, [(best.token_id, best.logprob)].into_iter());
-    assert!(error < ROUNDED_TOLERANCE, "{error}");
-    assert_mentions(&tuned.process.log(), &["4-bit"]);
 }
 
 #[tokio::test]

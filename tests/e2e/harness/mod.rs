@@ -5,6 +5,7 @@ mod config;
 mod daemon;
 mod drafts;
 mod folder;
+pub mod formats;
 pub mod images;
 mod metrics;
 mod mixed_batch;
