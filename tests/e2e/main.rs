@@ -45,3 +45,4 @@ mod structured;
 mod telemetry;
 mod tenants;
 mod terminal;
+mod usage;

@@ -9,7 +9,7 @@ mod table;
 mod tests;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -23,7 +23,7 @@ use super::model::ModelOptions;
 use config::{Config, ModelConfig};
 use models::Models;
 use slabserve_frontend::server::{ListenOptions, Server};
-use slabserve_frontend::service::{ModelRegistry, TenantOptions, Tenants};
+use slabserve_frontend::service::{ModelRegistry, TenantOptions, Tenants, UsageLog};
 use slabserve_frontend::telemetry::{self, LogFormat, TelemetryOptions};
 use slabserve_frontend::toml_file::TomlFile;
 
@@ -38,6 +38,10 @@ pub struct Options {
     /// Check the settings, say how memory would be divided, and serve nothing
     #[arg(long)]
     check_config: bool,
+
+    /// Keep usage in this folder, so that it and the daily budgets outlast the process
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
 
     #[command(flatten)]
     listen: ListenOptions,
@@ -88,7 +92,8 @@ pub async fn run(command_line: Options) -> Result<()> {
 
     let _telemetry = options.telemetry.install()?;
     config.models.iter().for_each(|model| telemetry::register_model(&model.settings.label()));
-    let tenants = Arc::new(Tenants::load(&options.tenants, Arc::default())?);
+    let usage = usage_log(options.state_dir.as_deref())?;
+    let tenants = Arc::new(Tenants::load(&options.tenants, usage.clone())?);
     let (reloaded, wanted) = watch::channel(Vec::new());
     let hangups = arrivals(SignalKind::hangup())?;
     tokio::spawn(reread_on(hangups, command_line, config.clone(), tenants.clone(), reloaded));
@@ -101,9 +106,27 @@ pub async fn run(command_line: Options) -> Result<()> {
     tracing::info!("serving {}", names(&server.models));
     let thread = models.thread();
     let reloads = tokio::spawn(reload_models(models, wanted, server.models.clone()));
-    server.run_until(stop_signals).await?;
+    let ended = server.run_until(stop_signals).await;
     reloads.abort();
+    if let Err(error) = usage.flush() {
+        tracing::error!("the usage that could not be written is lost: {error}");
+    }
+    ended?;
     Ok(thread.stop().await?)
+}
+
+fn usage_log(dir: Option<&Path>) -> Result<Arc<UsageLog>> {
+    /// The signal for a file that passes `ulimit -f`, on Linux and macOS.
+    const SIGXFSZ: i32 = 25;
+    let Some(dir) = dir else {
+        tracing::info!(
+            "without --state-dir, usage and daily budgets last only as long as this process"
+        );
+        return Ok(Arc::default());
+    };
+    // Once it has a handler, the write fails as on a full disk, and the process goes on.
+    drop(signal(SignalKind::from_raw(SIGXFSZ))?);
+    UsageLog::open(dir)
 }
 
 async fn check(config: &Config) -> Result<()> {

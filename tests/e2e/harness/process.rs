@@ -84,6 +84,10 @@ impl Process {
         system.process(pid).unwrap().memory() as f64 / 1024.0
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn terminate(&self) {
         self.signal("TERM");
     }
