@@ -16,7 +16,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use client::Client;
 pub use options::BenchOptions;
+pub(crate) use options::base_url;
 use report::Report;
+pub(crate) use sse::event_data;
 use workload::Workload;
 
 const PROGRESS_TEMPLATE: &str = "{wide_bar} {pos}/{len} requests, {elapsed} ({eta} left)";

@@ -78,7 +78,7 @@ impl BenchOptions {
 }
 
 /// The URL up to and including `/v1`.
-fn base_url(text: &str) -> Result<String, &'static str> {
+pub fn base_url(text: &str) -> Result<String, &'static str> {
     if !reqwest::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
         return Err("expected a URL such as http://127.0.0.1:8080");
     }

@@ -1,7 +1,8 @@
-//! `slabserve chat`: a conversation in the terminal, through the same service as any other.
+//! `slabserve chat`: a conversation in the terminal, with a model in this process or in a daemon.
 
 use std::future::pending;
 use std::io::{self, IsTerminal, Write};
+use std::pin::pin;
 
 use anyhow::{Result, bail};
 use rustyline::error::ReadlineError;
@@ -10,12 +11,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 
 use super::attachments::{self, AttachmentFlags};
+use super::flags::Flag;
 use super::model::ModelOptions;
 use super::printer::Printer;
+use super::remote::Remote;
 use slabserve_frontend::request::{
     Chat, Ending, Failure, FinishReason, MediaKind, Message, Prompt, ReplyOptions, Role,
 };
-use slabserve_frontend::service::{Caller, Service};
+use slabserve_frontend::service::{Caller, Reply, Service};
 
 const HELP: &str = "Ctrl-C stops a reply, /image FILE or /video FILE goes with the next question, /clear forgets the conversation, Ctrl-D or /exit leaves";
 
@@ -28,15 +31,32 @@ pub struct Options {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
 
+    /// Talk to the daemon at this address, and load nothing. MODEL is then one of its names
+    #[arg(long, value_parser = crate::bench::base_url)]
+    url: Option<String>,
+
+    /// The key for --url
+    #[arg(long, value_name = "KEY", env = "SLABSERVE_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+
     #[command(flatten)]
     attachments: AttachmentFlags,
 
     #[command(flatten)]
     model: ModelOptions,
+
+    /// The flags that were set, as opposed to defaults.
+    #[arg(skip)]
+    pub given: Vec<Flag>,
+}
+
+enum Model {
+    Local(Box<Service>),
+    Remote(Remote),
 }
 
 struct Conversation {
-    service: Service,
+    model: Model,
     system: Option<Message>,
     /// Each turn is a question and its answer.
     turns: Vec<[Message; 2]>,
@@ -44,17 +64,54 @@ struct Conversation {
     begun: Message,
 }
 
-pub async fn run(Options { system, attachments, model }: Options) -> Result<()> {
-    let begun = attachments.read()?;
+pub async fn run(
+    Options { system, url, api_key, attachments, model, given }: Options,
+) -> Result<()> {
+    let (begun, system) =
+        (attachments.read()?, system.map(|text| Message::new(Role::System, text)));
+    let hold = async |model| {
+        Conversation { model, system, turns: Vec::new(), begun }
+            .hold(io::stdin().is_terminal())
+            .await
+    };
+    if let Some(url) = url {
+        return hold(Model::Remote(Remote::connect(&url, api_key, &given).await?)).await;
+    }
     let (service, engine) = model.load_for_terminal().await?;
     if let Some(problem) = service.chat_problem() {
         bail!("{problem}. Pass one with --chat-template-file");
     }
-    let system = system.map(|text| Message::new(Role::System, text));
-    Conversation { service, system, turns: Vec::new(), begun }
-        .hold(io::stdin().is_terminal())
-        .await?;
+    hold(Model::Local(service.into())).await?;
     Ok(engine.stop().await?)
+}
+
+impl Model {
+    fn context(&self) -> usize {
+        match self {
+            Self::Local(service) => service.limits().max_sequence_tokens,
+            Self::Remote(remote) => remote.context,
+        }
+    }
+
+    /// Errors other than length are reported when the question is sent.
+    async fn fits(&self, chat: Chat, limit: usize) -> bool {
+        match self {
+            Self::Local(service) => {
+                service.count_tokens(&Caller::default(), chat).await.is_ok_and(|it| it <= limit)
+            }
+            Self::Remote(remote) => remote.fits(&chat, limit).await.unwrap_or(true),
+        }
+    }
+
+    async fn generate(&self, chat: Chat) -> Result<Vec<Reply>> {
+        let (caller, options) = (Caller::default(), ReplyOptions::default());
+        Ok(match self {
+            Self::Local(service) => {
+                service.generate_all(&caller, vec![Prompt::Chat(chat)], &options).await?
+            }
+            Self::Remote(remote) => vec![remote.generate(&chat).await?],
+        })
+    }
 }
 
 fn attachment_command(line: &str) -> Option<(MediaKind, &str)> {
@@ -110,13 +167,14 @@ impl Conversation {
         let mut question = std::mem::replace(&mut self.begun, Message::new(Role::User, ""));
         question.content += words;
         let forgotten = self.turns_to_forget(&question).await;
-        let prompt = Prompt::Chat(self.chat(forgotten, &question));
-        let replies = self
-            .service
-            .generate_all(&Caller::default(), vec![prompt], &ReplyOptions::default())
-            .await?;
+        let mut interrupt = pin!(interrupt);
+        let replies = tokio::select! {
+            biased;
+            replies = self.model.generate(self.chat(forgotten, &question)) => replies?,
+            _ = &mut interrupt => return Ok(()),
+        };
         if forgotten > 0 {
-            let (context, all) = (self.service.limits().max_sequence_tokens, self.turns.len());
+            let (context, all) = (self.model.context(), self.turns.len());
             let cause = format!("the context of {context} tokens is full");
             writeln!(io::stderr(), "[{cause}: forgetting the oldest {forgotten} of {all} turns]")?;
             self.turns.drain(..forgotten);
@@ -133,12 +191,13 @@ impl Conversation {
     }
 
     async fn turns_to_forget(&self, question: &Message) -> usize {
-        let context = self.service.limits().max_sequence_tokens;
+        let context = self.model.context();
         for forgotten in 0..self.turns.len() {
-            // Errors other than length are reported when the question is sent.
-            let tokens =
-                self.service.count_tokens(&Caller::default(), self.chat(forgotten, question)).await;
-            if tokens.is_ok_and(|tokens| tokens <= context - context / REPLY_SHARE) {
+            if self
+                .model
+                .fits(self.chat(forgotten, question), context - context / REPLY_SHARE)
+                .await
+            {
                 return forgotten;
             }
         }

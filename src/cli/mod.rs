@@ -11,6 +11,7 @@ mod generate;
 mod llama;
 mod model;
 mod printer;
+mod remote;
 mod replies;
 mod serve;
 #[cfg(test)]
@@ -96,10 +97,11 @@ impl Arguments {
         let words = [PROGRAM.into()].into_iter().chain(translation.words);
         let matches = Self::command().get_matches_from(words);
         let mut arguments = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        if let (Command::Serve(options), Some((_, matches))) =
-            (&mut arguments.command, matches.subcommand())
-        {
-            options.given = flags::given::<serve::Options>(matches);
+        let (_, matches) = matches.subcommand().expect("a command is required");
+        match &mut arguments.command {
+            Command::Serve(options) => options.given = flags::given::<serve::Options>(matches),
+            Command::Chat(options) => options.given = flags::given::<chat::Options>(matches),
+            _ => {}
         }
         (arguments, translation.ignored)
     }

@@ -79,7 +79,7 @@ fn end_reasoning(is_reasoning: &mut bool) -> io::Result<()> {
 }
 
 /// Escapes control characters for a terminal, which would otherwise act on them.
-fn shown(text: &str, interactive: bool) -> Cow<'_, str> {
+pub fn shown(text: &str, interactive: bool) -> Cow<'_, str> {
     let spell = |c: char| match c {
         '\n' | '\t' => c.to_string(),
         '\r' => String::new(),

@@ -6,7 +6,8 @@ use std::process::Command;
 use slabserve_frontend::grpc::proto::{GenerateRequest, Message};
 
 use crate::harness::{
-    Daemon, Ended, Folder, Process, ROOM_FOR_ENDLESS, Terminal, assert_mentions, greedy, slabserve,
+    ConfigFile, Daemon, Ended, Folder, Process, ROOM_FOR_ENDLESS, Terminal, assert_mentions,
+    greedy, model_table, slabserve,
 };
 
 const PROMPT: &str = "> ";
@@ -100,4 +101,36 @@ async fn a_full_context_is_explained_and_survived() {
     let ended = piped("--ctx-size 96 --choice yes", &lines).await;
     assert_eq!(ended.stdout, "yes\n".repeat(7));
     assert_mentions(&ended.stderr, &["96 tokens is full: forgetting", "[not sent: ", "too long"]);
+}
+
+#[tokio::test]
+async fn a_chat_with_a_daemon_says_and_forgets_what_a_local_one_does() {
+    let (lines, flags) = ("Hello there\n".repeat(6), "-n 12 --ignore-eos --system Hi");
+    let local = piped(&format!("--ctx-size 160 {flags}"), &lines).await;
+    assert_mentions(&local.stderr, &["forgetting the oldest"]);
+
+    let (first, llama) = (Folder::tiny("qwen2"), Folder::tiny("llama").with_text("input", &lines));
+    let tables =
+        [model_table("first", &first, ""), model_table("\"a&b\"", &llama, "ctx_size = 160")];
+    let daemon = ConfigFile::new(&[&tables.concat(), "[tenants.a]\nkeys = 'sk-a'"]).serve().await;
+    let chat = async |more: &str| {
+        let mut command = slabserve(&format!("chat --url {} --temp 0 {flags} {more}", daemon.url));
+        let input = File::open(llama.file("input")).unwrap();
+        Process::reading(command.env("NO_PROXY", "*"), input).ended().await
+    };
+    let remote = chat("a&b --api-key sk-a").await;
+    assert_eq!((remote.code, &remote.stdout), (Some(0), &local.stdout), "{remote:?}");
+    assert_eq!(
+        remote.stderr.matches("forgetting").count(),
+        local.stderr.matches("forgetting").count()
+    );
+
+    for (more, mention) in [
+        ("a&b", "--api-key"),
+        ("absent --api-key sk-a", "only first, a&b"),
+        ("--api-key sk-a --kv-tokens 64", "--kv-tokens"),
+    ] {
+        let ended = chat(more).await;
+        assert!(ended.code == Some(1) && ended.stderr.contains(mention), "{ended:?}");
+    }
 }
