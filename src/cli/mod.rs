@@ -4,6 +4,7 @@ mod attachments;
 mod chat;
 mod check;
 mod columns;
+mod downloads;
 mod draft;
 mod estimate;
 mod flags;
@@ -49,6 +50,10 @@ enum Command {
     Chat(chat::Options),
     /// Fetch a model and print its folder
     Download(model::Source),
+    /// List the downloaded models
+    List(downloads::Cache),
+    /// Delete downloaded models
+    Remove(downloads::RemoveOptions),
     /// Say how much memory a model would take, from its config alone
     Estimate(estimate::Options),
     /// Put load on any OpenAI-style server and report its speed
@@ -123,6 +128,8 @@ impl Command {
             Self::Download(source) => {
                 Ok(writeln!(io::stdout(), "{}", source.locate().await?.display())?)
             }
+            Self::List(cache) => downloads::list(&cache),
+            Self::Remove(options) => downloads::remove(&options),
             Self::Estimate(options) => estimate::run(options).await,
             Self::Bench(options) => bench::run(options).await,
             Self::Check(options) => check::run(options),

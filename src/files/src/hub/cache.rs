@@ -20,8 +20,8 @@ use super::source::RepoId;
 use crate::shards::INDEX;
 
 pub struct RepoCache {
-    root: PathBuf,
-    locks: PathBuf,
+    pub root: PathBuf,
+    pub locks: PathBuf,
 }
 
 impl RepoCache {

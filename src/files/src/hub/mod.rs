@@ -5,6 +5,7 @@
 
 mod cache;
 mod download;
+mod inventory;
 mod listing;
 mod progress;
 mod rate_limit;
@@ -23,6 +24,7 @@ use tracing::{debug, info, warn};
 
 use cache::RepoCache;
 use download::download;
+pub use inventory::{Download, Inventory};
 use settings::HubSettings;
 use source::{ModelSource, RepoId};
 
