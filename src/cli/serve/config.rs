@@ -51,7 +51,7 @@ impl Config {
     pub fn read_again(&self, command_line: &Options) -> Result<Self> {
         let Some(TomlFile { path, .. }) = &command_line.config else { return Ok(self.clone()) };
         let config = Self::of_file(&TomlFile::read(path)?, command_line, Some(&self.fixed))?;
-        // An editor may have emptied the file for a moment.
+        // An editor may have written only the start of the file so far.
         ensure!(
             config.has_model_tables() || !self.has_model_tables(),
             "{}: it has no [models.NAME]",
@@ -68,6 +68,12 @@ impl Config {
         let (document, command) = (file.parse()?, flags::command::<Options>());
         let (mut in_file, mut tables, mut tenants) = (Vec::new(), Vec::new(), Vec::new());
         let mut server_offset = 0;
+        let has_model = command_line.given.iter().any(|flag| flag.name == "model");
+        ensure!(
+            has_model || !document.is_empty(),
+            "{}: it has no [models.NAME]",
+            file.path.display()
+        );
         for section in entries(file, &document) {
             match section.key {
                 "server" => (server_offset, in_file) = (section.offset, server_flags(section)?),

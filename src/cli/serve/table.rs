@@ -138,7 +138,11 @@ impl<'a> Entry<'a> {
                 let (name, dir) = text.split_at(text.find('=').map_or(0, |at| at + 1));
                 [name.into(), self.path(dir).into_os_string()].into_iter().collect()
             }
-            _ => text.into(),
+            _ => {
+                let words = arg.get_possible_values();
+                let word = words.iter().find(|word| word.matches(text, true));
+                word.map_or(text, |word| word.get_name()).into()
+            }
         })
     }
 }

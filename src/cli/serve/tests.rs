@@ -56,6 +56,8 @@ fn read(text: &str, more: &str) -> Result<Config, String> {
 #[test]
 fn every_kind_of_value_is_read_however_the_file_was_saved() {
     let untidy = format!("\u{feff}{FULL}").replace('\n', " \r\n").replace("kv_tokens", "KV-Tokens");
+    let untidy =
+        untidy.replace("version = 1", "version = '1'").replace("port", "device = 'CPU'\nport");
     let utf16 = Vec::from_iter(untidy.encode_utf16().flat_map(u16::to_le_bytes));
     for bytes in [FULL.as_bytes(), untidy.as_bytes(), &utf16] {
         let dir = TempDir::new().unwrap();
@@ -173,7 +175,9 @@ fn a_reload_keeps_what_needs_a_restart_and_never_falls_back_on_the_default_model
         (options.listen.port, engine.hardware.threads(), engine.parallel),
         (9000, 2, Some(4))
     );
-    assert!(again("").is_err_and(|error| error.to_string().ends_with("it has no [models.NAME]")));
+    for refused in [again("[server]"), Config::read(&command_line(&dir, "", ""))] {
+        assert!(refused.is_err_and(|error| error.to_string().ends_with("it has no [models.NAME]")));
+    }
 }
 
 #[test]

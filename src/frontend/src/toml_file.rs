@@ -5,10 +5,10 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow};
-use toml::de::DeTable;
+use toml::de::{DeTable, DeValue};
 
 /// The newest format of the config and tenants files. A file that names none has this one.
-const VERSION: u64 = 1;
+const VERSION: u32 = 1;
 
 #[derive(Clone)]
 pub struct TomlFile {
@@ -27,9 +27,15 @@ impl TomlFile {
         let mut document = document
             .map_err(|it| self.error(it.span().map_or(0, |it| it.start), it.message()))?
             .into_inner();
-        if let Some(version) = document.get("version").filter(|it| it.get_ref().is_integer()) {
-            let number = version.get_ref().as_integer().and_then(|it| it.as_str().parse().ok());
-            if number != Some(VERSION) {
+        let number = |value: &DeValue| match value {
+            DeValue::Integer(it) => it.as_str().parse::<f64>().ok(),
+            DeValue::Float(it) => it.as_str().parse().ok(),
+            other => other.as_str()?.parse().ok(),
+        };
+        if let Some(version) = document.get("version")
+            && let Some(number) = number(version.get_ref())
+        {
+            if number != f64::from(VERSION) {
                 let problem = format!("this slabserve reads only version {VERSION} of the file");
                 return Err(self.error(version.span().start, problem));
             }
