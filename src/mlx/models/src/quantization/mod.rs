@@ -19,7 +19,7 @@ const GROUPS: [usize; 2] = [64, 32];
 const ROUTERS: [&str; 5] = ["gate", "router", "router.layer", "router.proj", "shared_expert_gate"];
 
 /// What `q4` gives to the head and the value projections. Of SmolLM2's weights they are a quarter,
-/// and at 4 bits they make half of its error.
+/// and at 4 bits they make about half of its error.
 const FINER_BITS: usize = 6;
 
 /// From this hidden size on, a value projection has the format of the queries and keys. A GPU's
@@ -69,18 +69,19 @@ impl Quantization {
                 .map(|&group| Ok(Scheme::affine(bits, group)?.in_model_of(float)))
                 .collect()
         };
-        let (base, finer) = match target {
-            Quantize::Q8 => return Ok(Self::of_all(affine(8)?)),
-            Quantize::Q4 => (
-                Self { values: affine(FINER_BITS)?, ..Self::of_all(affine(4)?) },
-                affine(FINER_BITS)?,
-            ),
+        Ok(match target {
+            Quantize::Q8 => Self::of_all(affine(8)?),
+            Quantize::Q4 => {
+                let finer = affine(FINER_BITS)?;
+                let (values, head) = (finer.clone(), finer.clone());
+                Self { values, head, tied: finer, ..Self::of_all(affine(4)?) }
+            }
             Quantize::Fp8 => {
                 let formats = vec![Scheme::Fp8 { group: None }.in_model_of(float)];
-                (Self::of_layers(formats.clone()), formats)
+                // FP8's three bits of mantissa are too few for a matrix that is used at both ends.
+                Self { head: formats.clone(), tied: affine(8)?, ..Self::of_layers(formats) }
             }
-        };
-        Ok(Self { head: finer.clone(), tied: finer, ..base })
+        })
     }
 
     /// Leaves the embedding and the head plain.
