@@ -75,13 +75,9 @@ impl Engines {
         Ok(())
     }
 
-    /// The engine that has waited longest admits first, so a tenant that is at its `max_running`
-    /// runs on each of its models in turn.
     fn claims(&mut self, now: Instant) -> Result<Vec<(EngineId, DeviceClaim)>> {
-        let mut awake = Vec::from_iter(self.awake());
-        awake.sort_by_key(|id| self.engines[id].last_turn);
-        let mut claims = Vec::with_capacity(awake.len());
-        for id in awake {
+        let mut claims = Vec::new();
+        for id in self.admission_order() {
             let entry = self.briefed(id);
             claims.extend(entry.step_loop.claim_device(now).map(|claim| (id, claim)));
             if entry.step_loop.is_idle() {
@@ -89,6 +85,14 @@ impl Engines {
             }
         }
         Ok(claims)
+    }
+
+    /// The engine that has waited longest admits first, so a tenant that is at its `max_running`
+    /// runs on each of its models in turn.
+    fn admission_order(&self) -> Vec<EngineId> {
+        let mut awake = Vec::from_iter(self.awake());
+        awake.sort_by_key(|id| self.engines[id].last_turn);
+        awake
     }
 
     fn charge(&mut self, id: EngineId, time: Duration, shares: &Shares) {
@@ -114,6 +118,10 @@ impl Engines {
         for command in commands {
             match command {
                 Command::Submit(id, call, admitted) => {
+                    // A submission admits too, so a stream of them could otherwise keep every place.
+                    for earlier in self.admission_order().into_iter().take_while(|&it| it != id) {
+                        self.briefed(earlier).step_loop.requests.scheduler.claim_device();
+                    }
                     _ = admitted.send(self.briefed(id).wake().submit(call));
                 }
                 Command::Cancel(id, seq) => _ = self.entry(id).wake().requests.cancel(seq),

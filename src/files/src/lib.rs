@@ -15,3 +15,4 @@ pub use json::read_json;
 pub use safetensors::Dtype;
 pub use shards::Shards;
 pub use tensors::{StoredTensor, read_headers};
+pub mod gguf;

@@ -12,7 +12,7 @@ use crate::request::ServiceClass::{self, Background, Foreground};
 use crate::request::{Failure, Request, Sampling, Share, TokenStream};
 use crate::{EngineConfig, KvPoolSize};
 
-/// Sends its request again whenever that has ended.
+/// Sends its request again as soon as that has ended, before the next step.
 struct Client {
     model: usize,
     request: Request,
@@ -26,7 +26,8 @@ fn device(overlap: bool) -> FakeDevice {
     for millis in [1, 5] {
         let mut cache = CacheLayout::default();
         cache.add(StateKind::PagedKv, 1);
-        let model = ModelInfo { cache, context: 100, ..random_model(&mut rng, 100) };
+        let model =
+            ModelInfo { cache, context: 100, short_context: None, ..random_model(&mut rng, 100) };
         let mut config = EngineConfig {
             max_num_seqs: 4,
             max_queue: 100,
@@ -48,7 +49,7 @@ fn client(model: usize, tenant: u32, share: Share, class: ServiceClass) -> Clien
         class,
         prompt: vec![1],
         images: Vec::new(),
-        max_tokens: 31,
+        max_tokens: 20,
         stop_tokens: Vec::new(),
         sampling: Sampling { seed: 0, ..Sampling::resolve(&Default::default()).unwrap() },
         logits_processors: Default::default(),
@@ -64,16 +65,13 @@ fn weighing(weight: f64) -> Share {
 /// Returns the first model's share of the time.
 fn run(overlap: bool, clients: &mut [Client]) -> f64 {
     let mut device = device(overlap);
-    // Replies that ended together would leave their model with nothing to run for a moment.
-    clients.iter_mut().enumerate().for_each(|(index, it)| it.request.max_tokens += 3 * index);
     for _ in 0..4000 {
         for Client { model, request, events, replies } in clients.iter_mut() {
-            let open =
-                events.get_or_insert_with(|| device.submit(*model, request.clone()).unwrap());
+            let mut submit = || device.submit(*model, request.clone()).unwrap();
+            let open = events.get_or_insert_with(&mut submit);
             while let Some(event) = open.next().now_or_never() {
                 if event.is_none() {
-                    (*events, *replies) = (None, *replies + 1);
-                    break;
+                    (*open, *replies) = (submit(), *replies + 1);
                 }
             }
         }
@@ -96,11 +94,9 @@ fn models_share_the_time_by_the_weights_of_their_tenants() {
     ];
     for overlap in [false, true] {
         for (uses, expected) in cases {
-            // With two of each, a tenant never has nothing running.
-            let twice = uses.iter().chain(uses);
             let new =
                 |&(model, tenant, weight, class)| client(model, tenant, weighing(weight), class);
-            let share = run(overlap, &mut Vec::from_iter(twice.map(new)));
+            let share = run(overlap, &mut Vec::from_iter(uses.iter().map(new)));
             let error = (1.0 - share) / (1.0 - expected) - 1.0;
             assert!(error.abs() < 0.25 && (share - expected).abs() < 0.03, "{uses:?}: {share}");
         }

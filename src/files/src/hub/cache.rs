@@ -161,3 +161,13 @@ pub fn create_parent(path: &Path) -> Result<()> {
     fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {} (see --models-dir)", folder.display()))
 }
+/// Names what is in `folder`, and in its subfolders down to `depth`.
+pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
+    for name in if depth > 0 { names.clone() } else { Vec::new() } {
+        let inner = files_under(&folder.join(&name), depth - 1);
+        names.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
+    }
+    names
+}
