@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::startup::EngineArgs;
+use crate::startup::{self, EngineArgs};
 use slabserve_files::hub::{self, HubOptions};
 use slabserve_frontend::request::TokenId;
 use slabserve_frontend::text::{Tokenizer, Vocabulary};
@@ -12,9 +12,9 @@ use slabserve_frontend::text::{Tokenizer, Vocabulary};
 /// Locates the draft model, and replaces its name in `options` with its folder.
 pub async fn locate(options: &mut EngineArgs, hub: &HubOptions) -> Result<()> {
     if let Some(model) = &mut options.drafts.draft_model {
-        // `--revision` applies to the target model only.
-        let hub = HubOptions { revision: None, ..hub.clone() };
-        let found = hub::locate(&model.to_string_lossy(), &hub).await;
+        // `--revision` and `--hf-file` apply to the target model only.
+        let hub = HubOptions { revision: None, hf_file: None, ..hub.clone() };
+        let found = hub::locate(&model.to_string_lossy(), &hub, startup::check).await;
         *model = found.context("cannot use the draft model")?;
     }
     Ok(())

@@ -21,7 +21,7 @@ use slabserve_frontend::text::ModelText;
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Source {
-    #[arg(value_name = "MODEL", help = format!("A hub id or a folder [default: {DEFAULT_MODEL}]"))]
+    #[arg(value_name = "MODEL", help = format!("A hub id (org/name or org/name:QUANT), a folder or a GGUF file [default: {DEFAULT_MODEL}]"))]
     named: Option<String>,
 
     /// The model, as an alternative to the MODEL argument
@@ -61,7 +61,7 @@ impl Source {
     }
 
     pub async fn locate(&self) -> Result<PathBuf> {
-        hub::locate(self.name(), &self.hub).await
+        hub::locate(self.name(), &self.hub, startup::check).await
     }
 }
 

@@ -21,6 +21,7 @@ use slabserve_engine::{
 };
 use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
 use slabserve_frontend::telemetry::{EngineMeter, ModelLabel};
+use slabserve_frontend::text::Tokenizer;
 use slabserve_kernels::Device;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -122,6 +123,12 @@ impl SharedDevice {
         let measured = memory::measure(args.hardware.device())?;
         Ok(*self.memory.get_or_init(|| measured))
     }
+}
+
+/// Fails if a model could not be served. It needs neither the weights nor the device.
+pub fn check(dir: &Path) -> Result<()> {
+    slabserve_executor::check_model(dir)?;
+    Tokenizer::load(dir).map(drop)
 }
 
 /// Says what serving a model would take. It needs neither the weights nor the device, and `free`

@@ -1,5 +1,7 @@
 //! A model that cannot be served ends the process with an error that names the cause.
 
+use std::path::Path;
+
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -12,7 +14,7 @@ fn llama() -> Folder {
     Folder::tiny("llama")
 }
 
-pub async fn assert_refused(model: Folder, flags: &str, mentions: &[&str]) {
+pub async fn assert_refused(model: impl AsRef<Path>, flags: &str, mentions: &[&str]) {
     let mut process = Process::spawn(Daemon::command(flags).arg(model.as_ref()));
     eventually(async || {
         let log = process.log();

@@ -26,8 +26,8 @@ async fn what_cannot_work_stops_the_start_and_says_why() {
     let model = Folder::tiny("llama").with_text("broken", "{% if %}");
     let gguf = Folder::tiny("llama").without(WEIGHTS).with_text("q4.gguf", "");
     let cases = [
-        (&gguf, "-m q4.gguf", 1, "converted from"),
-        (&gguf, "-m .", 1, "converted from"),
+        (&gguf, "-m q4.gguf", 1, "q4.gguf is not a valid GGUF file"),
+        (&gguf, "-m .", 1, "q4.gguf is not a valid GGUF file"),
         (&model, "-m . --rope-scale 2", 2, "--rope-scale is not supported"),
         (&model, "-m . --chat-template-file broken", 1, "does not compile"),
         (&model, "-m . --chat-template-file absent", 2, "--chat-template-file"),

@@ -31,6 +31,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (
         Same,
         "-m --model _ $MODEL | -a --alias _ $ALIAS | --host _ $HOST | --port _ $PORT
+         | -hff --hf-file _ $HF_FILE
          | --offline $OFFLINE | --temperature --temp _ $TEMPERATURE | --top-k _ $TOP_K
          | --top-p _ $TOP_P | --min-p _ $MIN_P | --repeat-penalty _ $REPEAT_PENALTY
          | --presence-penalty _ $PRESENCE_PENALTY | --frequency-penalty _ $FREQUENCY_PENALTY
@@ -55,9 +56,9 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Renamed("--tls-cert"), "--ssl-cert-file _ $SSL_CERT_FILE"),
     (Renamed("--cors-origin"), "--cors-origins _ $CORS_ORIGINS"),
     (Renamed("--help"), "--usage"),
-    (Rewritten(without_quant), "-hf -hfr --hf-repo _ $HF_REPO"),
+    (Renamed("--model"), "-hf -hfr --hf-repo _ $HF_REPO"),
     (
-        Rewritten(draft_repo),
+        Renamed("--draft-model"),
         "-hfd -hfrd --hf-repo-draft --spec-draft-hf _ $SPEC_DRAFT_HF_REPO $HFD_REPO",
     ),
     (Rewritten(spec_type), "--spec-type _ $SPEC_TYPE"),
@@ -68,8 +69,8 @@ pub const TABLE: &[(Treatment, &str)] = &[
     (Rewritten(thinking), "-rea --reasoning _ $REASONING"),
     (Rewritten(effort), "--reasoning-effort _ $REASONING_EFFORT"),
     (
-        Refused("slabserve reads safetensors, so give -m the hub id or the folder of the original"),
-        "-hff --hf-file _ $HF_FILE | -mu --model-url _ $MODEL_URL | --ple --shard _ $SHARD
+        Refused("give -m a GGUF file, a folder or a hub id, such as org/name:Q4_K_M"),
+        "-mu --model-url _ $MODEL_URL | --ple --shard _ $SHARD
          | -dr --docker-repo _ $DOCKER_REPO | --embd-gemma-default | --fim-qwen-* | --gpt-oss-*
          | --vision-gemma-*",
     ),
@@ -174,15 +175,6 @@ pub const TABLE: &[(Treatment, &str)] = &[
          --embd-normalize --dynatemp-exp --adaptive-decay --reasoning-budget-message _",
     ),
 ];
-
-/// A suffix such as `:Q4_K_M` picks among GGUF files.
-fn without_quant(repo: &str) -> Option<(&'static str, String)> {
-    Some(("--model", repo.split_once(':').map_or(repo, |(repo, _)| repo).into()))
-}
-
-fn draft_repo(repo: &str) -> Option<(&'static str, String)> {
-    without_quant(repo).map(|(_, repo)| ("--draft-model", repo))
-}
 
 /// Every n-gram type maps to `ngram`. A draft model needs no type, and draft heads are not used.
 fn spec_type(list: &str) -> Option<(&'static str, String)> {

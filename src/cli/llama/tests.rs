@@ -31,7 +31,8 @@ fn flags_become_ours_or_are_ignored() {
         ("org/name --port 1", "serve org/name --port=1", ""),
         ("-m a/b -c 512 -np 4", "serve --model=a/b --ctx-size=512 --parallel=4", ""),
         ("-b 64 -t 2 -a x", "serve --batch-size=64 --threads=2 --alias=x", ""),
-        ("-hf a/b:Q4_K_M --n-parallel=2", "serve --model=a/b --parallel=2", ""),
+        ("-hf a/b:Q4_K_M --n-parallel=2", "serve --model=a/b:Q4_K_M --parallel=2", ""),
+        ("-hf a/b -hff c.gguf", "serve --model=a/b --hf-file=c.gguf", ""),
         ("-t -1 -np -1 -c 0 -b 0 --predict -2", "serve --n-predict=-1", ""),
         ("-n 0 --top_k -1 --min_tokens 2", "serve --n-predict=0 --top-k=-1 --min-tokens 2", ""),
         ("-dev none --no-cache-prompt", "serve --device=cpu --no-prefix-cache", ""),
@@ -43,7 +44,7 @@ fn flags_become_ours_or_are_ignored() {
         ("-fa on a/b", "serve a/b", "-fa"),
         ("-fa a/b", "serve a/b", "-fa"),
         ("--draft 4 -md y --draft-min 1", "serve --draft-max=4 --draft-model=y", "--draft-min"),
-        ("-hfd a/b:Q8_0 --spec-draft-n-max 2", "serve --draft-model=a/b --draft-max=2", ""),
+        ("-hfd a/b:Q8_0 --spec-draft-n-max 2", "serve --draft-model=a/b:Q8_0 --draft-max=2", ""),
         ("--spec-type draft-simple,ngram-mod", "serve --spec-type=ngram", ""),
         ("--spec-type draft-mtp", "serve --spec-type=none", ""),
         ("chat --spec-default", "chat --spec-type=ngram", ""),
@@ -83,7 +84,7 @@ fn what_would_change_answers_or_security_is_refused_without_its_value() {
     let cases = ["--control-vector", "--rope-scale", "--samplers"];
     let lines = cases.map(|flag| (format!("{flag} secret"), flag));
     for (line, name) in
-        lines.into_iter().chain([("LLAMA_ARG_HF_FILE=secret".into(), "LLAMA_ARG_HF_FILE")])
+        lines.into_iter().chain([("LLAMA_ARG_MODEL_URL=secret".into(), "LLAMA_ARG_MODEL_URL")])
     {
         let error = translated(&line).unwrap_err().to_string();
         assert!(error.starts_with(&format!("{name} is not supported: ")), "{error}");

@@ -6,6 +6,7 @@ mod daemon;
 mod drafts;
 mod folder;
 pub mod formats;
+pub mod gguf;
 pub mod images;
 mod metrics;
 mod mixed_batch;

@@ -7,6 +7,7 @@
 //!   trees/<commit>.json                  the listing
 //!   blobs/<hash>                         contents; `<hash>.incomplete` until checked
 //!   snapshots/<commit>/<file>            links to blobs: the folder a model is loaded from
+//!   headers/<commit>/<file>              the start of a GGUF file, to check it by
 //! ```
 
 use std::fs;
@@ -15,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::listing::{ListedFile, Listing, is_commit};
-use super::selection::{OPTIONAL, essential_files, weight_files};
+use super::selection::{OPTIONAL, essential_files, gguf_files, weight_files};
 use super::source::RepoId;
 use crate::shards::INDEX;
 
@@ -66,7 +67,10 @@ pub struct Snapshot<'a> {
 }
 
 /// The files that a snapshot lacks.
+#[derive(Default)]
 pub struct MissingFiles {
+    /// The GGUF file that is the model, if its folder is not.
+    pub gguf: Option<String>,
     /// The config, the tokenizer and the weights.
     pub essential: Vec<String>,
     /// Other files that the listing names. They hold stop tokens, templates and image sizes.
@@ -91,14 +95,35 @@ impl Snapshot<'_> {
         self.cache.root.join("snapshots").join(&self.commit)
     }
 
-    pub fn missing_files(&self) -> Result<MissingFiles> {
+    /// Returns the folder of the headers of GGUF files, which are fetched before their weights.
+    pub fn headers(&self) -> PathBuf {
+        self.cache.root.join("headers").join(&self.commit)
+    }
+
+    pub fn save_header(&self, name: &str, header: &[u8]) -> Result<()> {
+        self.cache.write_atomically(&self.headers().join(name), header)
+    }
+
+    pub fn missing_files(&self, tag: Option<&str>) -> Result<MissingFiles> {
         let listing = fs::read(self.listing_path()).ok().and_then(|json| Listing::from_json(&json));
-        let available = listing.as_ref().map_or_else(|| self.files_present(), Listing::names);
+        let present = || files_under(&self.folder(), 1);
+        let available = listing.as_ref().map_or_else(present, Listing::names);
         let is_listed = |name: &str| listing.as_ref().is_none_or(|l| l.get(name).is_some());
         let lacks = |name: &String| match &listing {
             Some(listing) => !listing.get(name).is_some_and(|file| self.holds(name, file)),
             None => !self.folder().join(name).is_file(),
         };
+
+        let Ok(gguf) = gguf_files(&available, tag) else {
+            // The repository may have gained the file since.
+            let essential = vec![format!("a GGUF file for `{}`", tag.unwrap_or("latest"))];
+            return Ok(MissingFiles { essential, ..MissingFiles::default() });
+        };
+        if let Some(mut essential) = gguf {
+            let gguf = essential.first().cloned();
+            essential.retain(lacks);
+            return Ok(MissingFiles { gguf, essential, ..MissingFiles::default() });
+        }
 
         let mut essential = essential_files(&available).map(String::from).to_vec();
         let index = INDEX.to_owned();
@@ -112,7 +137,7 @@ impl Snapshot<'_> {
         let optional = optional.filter(|name| lacks(name) && !essential.contains(name)).collect();
         let (listed, unknown) =
             if listing.is_some() { (optional, Vec::new()) } else { (Vec::new(), optional) };
-        Ok(MissingFiles { essential, listed, unknown })
+        Ok(MissingFiles { gguf: None, essential, listed, unknown })
     }
 
     pub fn holds(&self, name: &str, file: &ListedFile) -> bool {
@@ -145,11 +170,17 @@ impl Snapshot<'_> {
     fn listing_path(&self) -> PathBuf {
         self.cache.root.join("trees").join(format!("{}.json", self.commit))
     }
+}
 
-    fn files_present(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+/// Names what is in `folder`, and in its subfolders down to `depth`.
+pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
+    for name in if depth > 0 { names.clone() } else { Vec::new() } {
+        let inner = files_under(&folder.join(&name), depth - 1);
+        names.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
     }
+    names
 }
 
 pub fn has_size(path: &Path, size: u64) -> bool {
@@ -160,14 +191,4 @@ pub fn create_parent(path: &Path) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)
         .with_context(|| format!("cannot create {} (see --models-dir)", folder.display()))
-}
-/// Names what is in `folder`, and in its subfolders down to `depth`.
-pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
-    for name in if depth > 0 { names.clone() } else { Vec::new() } {
-        let inner = files_under(&folder.join(&name), depth - 1);
-        names.extend(inner.iter().map(|inner| format!("{name}/{inner}")));
-    }
-    names
 }

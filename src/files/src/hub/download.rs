@@ -1,5 +1,6 @@
 //! Downloads the files that a snapshot needs for serving.
 
+use std::fmt;
 use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,16 +9,27 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{TryStreamExt, stream};
 
 use super::cache::{RepoCache, Snapshot, create_parent, has_size};
+use super::gguf_header::fetch_header;
 use super::listing::{ListedFile, Listing};
 use super::progress::Progress;
 use super::remote::Remote;
-use super::selection::{OPTIONAL, essential_files, weight_files};
+use super::selection::{OPTIONAL, essential_files, gguf_files, weight_files};
 use super::settings::HubSettings;
 use super::source::RepoId;
 use super::transfer::Transfer;
 
 const FILES_AT_ONCE: usize = 4;
 const LOCK_POLL: Duration = Duration::from_millis(100);
+
+/// Marks the error of a model that failed its check, which is no failure to download.
+#[derive(Debug)]
+pub struct Unservable(String);
+
+impl fmt::Display for Unservable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} cannot be served, so its weights were not downloaded", self.0)
+    }
+}
 
 pub async fn download(
     repo: &RepoId,
@@ -30,34 +42,25 @@ pub async fn download(
     let snapshot = cache.snapshot(&remote.commit_of(revision).await?);
     let listing = remote.list(snapshot.commit()).await?;
     let available = listing.names();
-    check_is_servable(repo, &available)?;
+    let gguf = gguf_files(&available, settings.tag.as_deref())?;
+    if gguf.is_none() {
+        check_is_servable(repo, &available)?;
+    }
     snapshot.record(revision, &listing)?;
 
-    let download = Download { remote, cache, snapshot, listing, settings, progress };
-    if settings.config_only {
-        return download.fetch("config.json").await.map(|()| download.snapshot.folder());
+    let download = Download { repo, remote, cache, snapshot, listing, settings, progress };
+    match gguf {
+        Some(splits) => download.gguf(&splits).await,
+        None => download.safetensors(&available).await,
     }
-    // The small files come first: the index among them names the weights.
-    download.fetch_all(&[&essential_files(&available)[..], &OPTIONAL[..]].concat()).await?;
-
-    let folder = download.snapshot.folder();
-    let weights = weight_files(&folder, &available)?;
-    let weights: Vec<&str> = weights.iter().map(String::as_str).collect();
-    let mut absent = weights.clone();
-    absent.retain(|name| download.listing.get(name).is_none());
-    ensure!(absent.is_empty(), "the repository {repo} lacks {}", absent.join(", "));
-    download.fetch_all(&weights).await?;
-    Ok(folder)
 }
 
 fn check_is_servable(repo: &RepoId, available: &[String]) -> Result<()> {
-    let has_any = |extension| available.iter().any(|name| name.ends_with(extension));
-    let remedy = if has_any(".gguf") {
-        "It holds GGUF files: use the model they were converted from, which its page names"
-    } else {
-        "Use a safetensors copy, or load it in transformers and call save_pretrained"
-    };
-    ensure!(has_any(".safetensors"), "{repo} has no safetensors weights. {remedy}");
+    ensure!(
+        available.iter().any(|name| name.ends_with(".safetensors")),
+        "{repo} has no safetensors or GGUF weights. Use a copy in one of those formats, or load \
+         it in transformers and call save_pretrained"
+    );
     for name in essential_files(available) {
         ensure!(
             available.iter().any(|file| file == name),
@@ -68,6 +71,7 @@ fn check_is_servable(repo: &RepoId, available: &[String]) -> Result<()> {
 }
 
 struct Download<'a> {
+    repo: &'a RepoId,
     remote: Remote<'a>,
     cache: &'a RepoCache,
     snapshot: Snapshot<'a>,
@@ -77,8 +81,57 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    async fn fetch_all(&self, names: &[&str]) -> Result<()> {
-        let fetches: Vec<_> = names.iter().map(|name| Ok(self.fetch(name))).collect();
+    /// Returns the model's folder.
+    async fn safetensors(&self, available: &[String]) -> Result<PathBuf> {
+        let folder = self.snapshot.folder();
+        if self.settings.config_only {
+            return self.fetch("config.json").await.map(|()| folder);
+        }
+        // The small files come first: the index among them names the weights.
+        self.fetch_all(&[&essential_files(available)[..], &OPTIONAL[..]].concat()).await?;
+        let weights = weight_files(&folder, available)?;
+        if !self.holds_all(&weights)? {
+            self.check(folder.clone()).await?;
+        }
+        self.fetch_all(&weights).await.map(|()| folder)
+    }
+
+    /// Returns the first of the model's files.
+    async fn gguf(&self, splits: &[String]) -> Result<PathBuf> {
+        if !self.holds_all(splits)? {
+            for name in splits {
+                let size = self.listed(name)?.size;
+                let header = fetch_header(&self.remote, self.snapshot.commit(), name, size).await;
+                let header = header.with_context(|| format!("cannot read the header of {name}"))?;
+                self.snapshot.save_header(name, &header)?;
+            }
+            let headers = self.snapshot.headers().join(&splits[0]);
+            if self.settings.config_only {
+                return Ok(headers);
+            }
+            self.check(headers).await?;
+        }
+        self.fetch_all(splits).await.map(|()| self.snapshot.folder().join(&splits[0]))
+    }
+
+    /// Fails if the repository lacks one of the files.
+    fn holds_all(&self, names: &[String]) -> Result<bool> {
+        let holds = |name: &String| Ok(self.snapshot.holds(name, self.listed(name)?));
+        Ok(!names.iter().map(holds).collect::<Result<Vec<_>>>()?.contains(&false))
+    }
+
+    fn listed(&self, name: &str) -> Result<&ListedFile> {
+        self.listing.get(name).with_context(|| format!("the repository {} lacks {name}", self.repo))
+    }
+
+    async fn check(&self, model: PathBuf) -> Result<()> {
+        let Some(check) = self.settings.check else { return Ok(()) };
+        let verdict = tokio::task::spawn_blocking(move || check(&model)).await?;
+        verdict.context(Unservable(self.repo.to_string()))
+    }
+
+    async fn fetch_all(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        let fetches: Vec<_> = names.iter().map(|name| Ok(self.fetch(name.as_ref()))).collect();
         stream::iter(fetches).try_buffer_unordered(FILES_AT_ONCE).try_collect().await
     }
 

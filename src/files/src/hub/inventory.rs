@@ -131,7 +131,7 @@ impl Repo {
 
     fn has_whole_folder(&self) -> bool {
         files_under(&self.cache.root.join("snapshots"), 0).iter().any(|commit| {
-            let missing = self.cache.snapshot(commit).missing_files();
+            let missing = self.cache.snapshot(commit).missing_files(None);
             missing.is_ok_and(|it| it.required().is_empty())
         })
     }

@@ -1,10 +1,12 @@
-//! Turns the MODEL argument into a folder that holds a complete model, downloading what it lacks.
+//! Turns the MODEL argument into a complete model, a folder or a GGUF file, downloading what it
+//! lacks.
 //!
 //! The cache is consulted before the network, so a model that is all there needs no connection.
 //! A file has its real name only once it is whole and checked, so any download may be killed.
 
 mod cache;
 mod download;
+mod gguf_header;
 mod inventory;
 mod listing;
 mod progress;
@@ -23,10 +25,12 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::{debug, info, warn};
 
 use cache::RepoCache;
-use download::download;
+use download::{Unservable, download};
 pub use inventory::{Download, Inventory};
 use settings::HubSettings;
 use source::{ModelSource, RepoId};
+
+use crate::gguf;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -41,35 +45,51 @@ pub struct HubOptions {
     #[arg(long)]
     pub revision: Option<String>,
 
+    /// GGUF file to use from a hub model, as an alternative to org/name:QUANT
+    #[arg(long, value_name = "FILE")]
+    pub hf_file: Option<String>,
+
     /// Never use the network (also HF_HUB_OFFLINE=1)
     #[arg(long)]
     pub offline: bool,
 
-    /// Fetch only `config.json`.
+    /// Fetch only `config.json`, or the header of a GGUF file.
     #[arg(skip)]
     pub config_only: bool,
 }
 
-/// Returns the folder of `model`, which is a folder itself or a hub id.
-pub async fn locate(model: &str, options: &HubOptions) -> Result<PathBuf> {
+/// Says whether a model could be served, from its small files or its GGUF header.
+pub type Check = fn(&Path) -> Result<()>;
+
+/// Returns the folder or the GGUF file of `model`, which is one of those itself or a hub id. No
+/// weights are downloaded unless they pass `check`.
+pub async fn locate(model: &str, options: &HubOptions, check: Check) -> Result<PathBuf> {
     match ModelSource::identify(model, options.models_dir.as_deref())? {
-        ModelSource::Folder(folder) => check_folder(model, &folder, options).map(|()| folder),
-        ModelSource::Hub(repo) => {
-            let settings = HubSettings::new(options, |name| std::env::var(name).ok())?;
+        ModelSource::Folder(path) | ModelSource::Gguf(path) => {
+            check_local(model, &path, options).map(|()| path)
+        }
+        ModelSource::Hub(repo, tag) => {
+            let mut settings = HubSettings::new(options, |name| std::env::var(name).ok())?;
+            (settings.tag, settings.check) = (settings.tag.or(tag), Some(check));
             locate_on_hub(&repo, &settings).await
         }
     }
 }
 
-fn check_folder(model: &str, folder: &Path, options: &HubOptions) -> Result<()> {
-    let shown = folder.display();
+fn check_local(model: &str, path: &Path, options: &HubOptions) -> Result<()> {
+    let (shown, kind) = (path.display(), if gguf::is_gguf(path) { "file" } else { "folder" });
+    for (flag, value) in [("--revision", &options.revision), ("--hf-file", &options.hf_file)] {
+        ensure!(
+            value.is_none(),
+            "{flag} applies only to hub models, but {model} is the {kind} {shown}"
+        );
+    }
     ensure!(
-        options.revision.is_none(),
-        "--revision applies only to hub models, but {model} is the folder {shown}"
+        gguf::is_gguf(path) || path.join("config.json").is_file(),
+        "{shown} holds no model: it has no config.json and no GGUF file"
     );
-    ensure!(folder.join("config.json").is_file(), "{shown} holds no model: it has no config.json");
-    if folder != Path::new(model) {
-        info!("using the folder {shown} for {model}");
+    if path != Path::new(model) {
+        info!("using the {kind} {shown} for {model}");
     }
     Ok(())
 }
@@ -87,20 +107,27 @@ async fn locate_on_hub(repo: &RepoId, settings: &HubSettings) -> Result<PathBuf>
     let mut revision = settings.revision.clone();
 
     if let Some(snapshot) = cache.snapshot_of(&settings.revision) {
-        if settings.config_only && snapshot.folder().join("config.json").is_file() {
+        let tag = settings.tag.as_deref();
+        let mut files = snapshot.missing_files(tag)?;
+        let is_folder = tag.is_none() && files.gguf.is_none();
+        if settings.config_only && is_folder && snapshot.folder().join("config.json").is_file() {
             return Ok(snapshot.folder());
         }
-        let mut files = snapshot.missing_files()?;
+        if let Some(first) = files.gguf.as_ref().filter(|_| settings.config_only)
+            && gguf::splits(first).iter().all(|name| snapshot.headers().join(name).is_file())
+        {
+            return Ok(snapshot.headers().join(first));
+        }
         let may_ask = !settings.offline && !may_be_typo;
         if may_ask && files.required().is_empty() && !files.unknown.is_empty() {
             fetch_unlisted(repo, snapshot.commit(), &cache, settings).await;
-            files = snapshot.missing_files()?;
+            files = snapshot.missing_files(tag)?;
         }
         if files.required().is_empty() {
             if !files.unknown.is_empty() {
                 warn!("the cached {repo} may be incomplete: no {}", files.unknown.join(", "));
             }
-            return Ok(snapshot.folder());
+            return Ok(files.gguf.map_or(snapshot.folder(), |file| snapshot.folder().join(file)));
         }
         if files.essential.is_empty() {
             // The branch may have moved, and a small file should not bring new weights with it.
@@ -113,22 +140,24 @@ async fn locate_on_hub(repo: &RepoId, settings: &HubSettings) -> Result<PathBuf>
         );
     }
 
+    let model = settings.tag.as_ref().map_or(repo.to_string(), |tag| format!("{repo}:{tag}"));
     if may_be_typo {
         bail!(
             "{shortfall}. The hub is not asked, because `{}` is a local folder. If you mean the \
-             hub model, run `slabserve download {repo}` from another folder",
+             hub model, run `slabserve download {model}` from another folder",
             repo.owner
         );
     }
     if settings.offline {
         bail!(
-            "{shortfall}. Run `slabserve download {repo}` with a network, and without --offline \
+            "{shortfall}. Run `slabserve download {model}` with a network, and without --offline \
              or HF_HUB_OFFLINE"
         );
     }
-    download(repo, &revision, &cache, settings)
-        .await
-        .with_context(|| format!("{shortfall}, and the download failed"))
+    match download(repo, &revision, &cache, settings).await {
+        Err(error) if error.is::<Unservable>() => Err(error),
+        outcome => outcome.with_context(|| format!("{shortfall}, and the download failed")),
+    }
 }
 
 /// Another tool may have fetched the weights but saved no listing, so nothing shows whether a file

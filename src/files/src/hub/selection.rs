@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::listing::stays_inside;
+use crate::gguf;
 use crate::shards::{INDEX, SINGLE, Shards};
 
 /// The config and the tokenizer of a repository that has the `available` files.
@@ -42,4 +43,15 @@ pub fn weight_files(folder: &Path, available: &[String]) -> Result<Vec<String>> 
         );
     }
     Ok(if files.is_empty() { vec![SINGLE.to_owned()] } else { files.into_iter().collect() })
+}
+
+/// Where there are both, safetensors are used unless a tag asks for GGUF.
+pub fn holds_only_gguf(available: &[String]) -> bool {
+    available.iter().any(|name| gguf::has_extension(name))
+        && !available.iter().any(|name| name.ends_with(".safetensors"))
+}
+
+/// The GGUF files that `tag` picks, or `None` if the model is the repository's safetensors.
+pub fn gguf_files(available: &[String], tag: Option<&str>) -> Result<Option<Vec<String>>> {
+    (tag.is_some() || holds_only_gguf(available)).then(|| gguf::choose(available, tag)).transpose()
 }

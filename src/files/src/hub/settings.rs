@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::HubOptions;
 use super::listing::stays_inside;
+use super::{Check, HubOptions};
 
 /// These settings are not `Debug`, because they hold the token.
 pub struct HubSettings {
@@ -14,6 +14,9 @@ pub struct HubSettings {
     pub revision: String,
     pub offline: bool,
     pub config_only: bool,
+    /// The name of a quantisation or a file, which picks among GGUF files.
+    pub tag: Option<String>,
+    pub check: Option<Check>,
     /// The hub's URL, with no trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
@@ -64,6 +67,8 @@ impl HubSettings {
             cache_dir,
             revision: revision.to_owned(),
             config_only: options.config_only,
+            tag: options.hf_file.clone(),
+            check: None,
             offline: options.offline || is_on("HF_HUB_OFFLINE"),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token,

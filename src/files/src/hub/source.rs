@@ -1,47 +1,64 @@
-//! Tells a folder from a hub id. Only what has the form `org/name` is sent to the hub.
+//! Tells a folder or a file from a hub id. Only what has the form `org/name` is sent to the hub.
 
 use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-const NOT_GGUF: &str = "and slabserve reads safetensors. Give the hub id or the folder of the model \
-                        it was converted from";
+use super::cache::files_under;
+use super::selection::holds_only_gguf;
+use crate::gguf;
+
+/// Ollama writes one of these before a hub id.
+const HOSTS: [&str; 2] = ["hf.co/", "huggingface.co/"];
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ModelSource {
     Folder(PathBuf),
-    Hub(RepoId),
+    Gguf(PathBuf),
+    /// A repository, and the tag after its colon, which picks among its GGUF files.
+    Hub(RepoId, Option<String>),
 }
 
 impl ModelSource {
     pub fn identify(model: &str, models_dir: Option<&Path>) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {
-            let holds = |kind| {
-                let mut files = path.read_dir().into_iter().flatten().flatten();
-                files.any(|file| extension(&file.path()) == kind)
-            };
-            ensure!(holds("safetensors") || !holds("gguf"), "{model} holds GGUF files, {NOT_GGUF}");
-            return Ok(Self::Folder(path.to_owned()));
+            let files = files_under(path, 0);
+            if !holds_only_gguf(&files) {
+                return Ok(Self::Folder(path.to_owned()));
+            }
+            let chosen = gguf::choose(&files, None).with_context(|| format!("cannot use {model}"));
+            return Ok(Self::Gguf(path.join(&chosen?[0])));
         }
-        ensure!(extension(path) != "gguf", "{model} is a GGUF file, {NOT_GGUF}");
-        ensure!(
-            !path.exists(),
-            "{model} is a file. Give the folder that holds config.json, tokenizer.json and the \
-             safetensors weights"
-        );
+        if path.exists() {
+            ensure!(
+                path.is_file() && (gguf::has_extension(model) || gguf::has_magic(path)),
+                "{model} is a file, but not GGUF. Give the folder that holds config.json, \
+                 tokenizer.json and the safetensors weights"
+            );
+            return Ok(Self::Gguf(path.to_owned()));
+        }
 
         // The whole name must match, because two organisations may each have a model of one name.
-        if let Some(folder) = models_dir.map(|dir| dir.join(model))
-            && folder.join("config.json").is_file()
-        {
-            return Ok(Self::Folder(folder));
+        match models_dir.map(|dir| dir.join(model)) {
+            Some(folder) if folder.join("config.json").is_file() => {
+                return Ok(Self::Folder(folder));
+            }
+            Some(file) if gguf::has_magic(&file) => return Ok(Self::Gguf(file)),
+            _ => {}
         }
-        match RepoId::parse(model) {
-            Some(repo) if extension(path) != "safetensors" => Ok(Self::Hub(repo)),
-            _ => bail!("there is no folder `{model}`, and it is not a hub id (org/name)"),
+        let id = HOSTS.iter().find_map(|host| model.strip_prefix(host)).unwrap_or(model);
+        let (id, tag) = id.split_once(':').map_or((id, None), |(id, tag)| (id, Some(tag)));
+        ensure!(tag.is_some() || !gguf::has_extension(id), "there is no GGUF file `{model}`");
+        match RepoId::parse(id) {
+            Some(repo) if extension(path) != "safetensors" && tag != Some("") => {
+                Ok(Self::Hub(repo, tag.map(String::from)))
+            }
+            _ => bail!(
+                "there is no folder `{model}`, and it is not a hub id (org/name or org/name:QUANT)"
+            ),
         }
     }
 }

@@ -7,10 +7,11 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use slabserve_files::gguf::{Gguf, is_gguf};
 use slabserve_files::read_json;
 use tokenizers::AddedToken;
 
-use super::{Tokenizer, tekken};
+use super::{Tokenizer, gguf, tekken};
 use crate::request::{SamplingOptions, TokenId, Whole, in_plain_words};
 
 const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
@@ -25,6 +26,15 @@ pub struct Configs {
 
 impl Configs {
     pub fn read(dir: &Path) -> Result<Self> {
+        if is_gguf(dir) {
+            let Gguf { metadata, .. } = &Gguf::open(dir)?;
+            return Ok(Self {
+                model: Value::Null,
+                generation: gguf::generation_config(metadata)?,
+                tokenizer: gguf::tokenizer_config(metadata)?,
+                special_tokens_map: Value::Null,
+            });
+        }
         let mut special_tokens_map = read_optional_json(&dir.join("special_tokens_map.json"))?;
         if special_tokens_map.is_null() && tekken::find(dir).is_some() {
             special_tokens_map = json!({"bos_token": tekken::BOS, "eos_token": tekken::EOS});
@@ -168,14 +178,19 @@ fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
 }
 
 fn read_optional_json(path: &Path) -> Result<Value> {
-    if matches!(path.try_exists(), Ok(false)) { Ok(Value::Null) } else { read_json(path) }
+    if path.metadata().is_err_and(|it| is_absence(&it)) { Ok(Value::Null) } else { read_json(path) }
+}
+
+/// A model that is a GGUF file has none of a folder's files.
+fn is_absence(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }
 
 /// The file without its byte-order mark, or `None` if it does not exist.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
     match std::fs::read_to_string(path) {
         Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if is_absence(&error) => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
 }

@@ -1,5 +1,5 @@
-//! Converts text to tokens and back. This module knows a model's folder, but nothing of engines or
-//! APIs.
+//! Converts text to tokens and back. This module knows a model's folder or GGUF file, but
+//! nothing of engines or APIs.
 //!
 //! In: [`ChatTemplate`], then [`Tokenizer`]. Out: [`Detokenizer`], [`ReplyParser`], then
 //! [`StopMatcher`]. In between, [`grammar`] says which tokens may be drawn.
@@ -10,6 +10,7 @@ mod detokenizer;
 mod escape;
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod gguf;
 pub mod grammar;
 mod reply;
 mod schema_types;

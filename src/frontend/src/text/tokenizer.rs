@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use slabserve_files::gguf::{Gguf, is_gguf};
 use tokenizers::{AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
 use super::config::{Configs, read_text};
 use super::escape::{is_escape, unescape, unescape_normalized};
-use super::{Vocabulary, tekken};
+use super::{Vocabulary, gguf, tekken};
 use crate::request::TokenId;
 
 /// Tokenising takes about a hundred times the text's size in memory, so longer texts are first
@@ -40,8 +41,14 @@ pub enum EncodeError {
 }
 
 impl Tokenizer {
-    /// Loads the tokenizer of the model in `dir`.
+    /// Loads the tokenizer of the model in `dir`, which may also be a GGUF file.
     pub fn load(dir: &Path) -> anyhow::Result<Self> {
+        if is_gguf(dir) {
+            let json = gguf::tokenizer_json(&Gguf::open(dir)?.metadata)?;
+            return Self::parse(&json, Vec::new()).map_err(|error| {
+                anyhow!("cannot load the tokenizer of {}: {error}", dir.display())
+            });
+        }
         let tekken = tekken::find(dir);
         let path = &tekken.clone().unwrap_or_else(|| dir.join("tokenizer.json"));
         let mut json =

@@ -10,6 +10,6 @@ mod loader;
 mod shared_backend;
 mod vision;
 
-pub use loader::{AdapterConfig, ExecutorConfig, ExecutorLoader, LoadFormat};
+pub use loader::{AdapterConfig, ExecutorConfig, ExecutorLoader, LoadFormat, check_model};
 pub use slabserve_models::Quantize;
 pub use vision::VisionBatching;

@@ -1,4 +1,4 @@
-//! Opens a model folder on a device: first a dry run that describes the model, then its weights.
+//! Opens a model on a device: first a dry run that describes the model, then its weights.
 
 use std::path::{Path, PathBuf};
 
@@ -118,13 +118,21 @@ impl ExecutorLoader {
     }
 }
 
+/// Fails if the model could not be run, which its config or its GGUF header is enough to tell.
+pub fn check_model(dir: &Path) -> Result<()> {
+    let model = open_stored_or_random(dir)?.without_vision();
+    Backend::for_dry_run(model.float())?.map_or(Ok(()), |it| model.dry_run(&it).map(drop))
+}
+
+fn open_stored_or_random(dir: &Path) -> Result<ModelLoader> {
+    ModelLoader::open(dir).or_else(|_| ModelLoader::with_random_weights(dir))
+}
+
 fn open_model(dir: &Path, config: &ExecutorConfig) -> Result<ModelLoader> {
     let model = match config.load_format {
         LoadFormat::Stored => ModelLoader::open(dir),
         LoadFormat::Random => ModelLoader::with_random_weights(dir),
-        LoadFormat::StoredOrRandom => {
-            ModelLoader::open(dir).or_else(|_| ModelLoader::with_random_weights(dir))
-        }
+        LoadFormat::StoredOrRandom => open_stored_or_random(dir),
     }?;
     let model = if config.vision { model } else { model.without_vision() };
     let add =

@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Stored, Workers, node, with_stored};
 use crate::cuda::{self, PendingDownload, Staging};
-use crate::device::{is_cuda_library, synchronize};
+use crate::device::{self, is_cuda_library, synchronize};
 use crate::tensor::dims;
 use crate::{Device, Float, KvSettings};
 
@@ -61,6 +61,13 @@ impl Backend {
             _ => Kernels::Portable,
         };
         Ok(Self { device, float, kv: KvSettings::default(), kernels, draft_room: 0 })
+    }
+
+    /// Returns a backend on which a model can be built but not run. It leaves the process's device
+    /// as it is. The CUDA build of MLX makes no array without a card, and then there is none.
+    pub fn for_dry_run(float: Float) -> Result<Option<Self>> {
+        let (device, kv, kernels) = (Device::Cpu, KvSettings::default(), Kernels::Portable);
+        Ok(device::prepare_library()?.then_some(Self { device, float, kv, kernels, draft_room: 0 }))
     }
 
     /// Takes the CUDA kernels whatever the device is, so that their launches can be recorded.

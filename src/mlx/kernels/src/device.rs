@@ -24,9 +24,8 @@ impl Device {
 
     /// Makes this the device of all later operations.
     pub(crate) fn activate(self) -> Result<()> {
-        check_version(&loaded_version())?;
         ensure!(
-            gpu_count() > 0 || !is_cuda_library(),
+            prepare_library()?,
             "the CUDA build of MLX is loaded, but it finds no GPU: check `nvidia-smi` and \
              CUDA_VISIBLE_DEVICES, or build without `--features cuda` to run on the CPU"
         );
@@ -36,8 +35,6 @@ impl Device {
              build with `--features cuda` or put the CUDA build's mlx/lib on LD_LIBRARY_PATH; \
              otherwise pass `--device cpu`"
         );
-        // The first checked call makes mlx-rs replace the C API's error handler, which would exit.
-        memory::active_memory()?;
         match self {
             Self::Gpu => mlx_rs::Device::set_default(&mlx_rs::Device::gpu()),
             Self::Cpu => {
@@ -54,6 +51,17 @@ impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str(if *self == Self::Cpu { "CPU" } else { "GPU" })
     }
+}
+
+/// Returns whether the loaded library can be used at all.
+pub(crate) fn prepare_library() -> Result<bool> {
+    check_version(&loaded_version())?;
+    if gpu_count() == 0 && is_cuda_library() {
+        return Ok(false);
+    }
+    // The first checked call makes mlx-rs replace the C API's error handler, which would exit.
+    memory::active_memory()?;
+    Ok(true)
 }
 
 /// Refuses any MLX but the pinned one. `LD_LIBRARY_PATH` can load any version, and the CUDA bridge

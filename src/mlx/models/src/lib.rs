@@ -9,6 +9,7 @@ mod checkpoint;
 mod config;
 mod decoder;
 mod families;
+mod gguf;
 mod layers;
 mod quantization;
 mod vision;
@@ -20,6 +21,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 pub use decoder::Decoder;
 pub use quantization::Quantize;
+use slabserve_files::gguf::is_gguf;
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
 pub use vision::{ImageEncoding, VisionTower};
@@ -28,10 +30,11 @@ use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::ModelConfig;
 use crate::families::LoadFn;
+use crate::gguf::GgufCheckpoint;
 use crate::quantization::{Declared, Quantization};
 use crate::weights::{WeightSource, WeightStats, Weights};
 
-/// A model folder whose family is known and whose file headers are sound, with no weight read yet.
+/// A model whose family is known and whose file headers are sound, with no weight read yet.
 pub struct ModelLoader {
     config: ModelConfig,
     load_fn: LoadFn,
@@ -53,7 +56,13 @@ pub struct ModelSummary {
 }
 
 impl ModelLoader {
+    /// Opens a folder, or a GGUF file.
     pub fn open(dir: &Path) -> Result<Self> {
+        if is_gguf(dir) {
+            let (config, checkpoint) = GgufCheckpoint::open(dir)?;
+            let source = WeightSource::Gguf(checkpoint);
+            return Ok(Self { source, ..Self::of_config(config)? });
+        }
         let config = ModelConfig::read(dir)?;
         let load_fn = families::find_load_fn(&config)?;
         let declared = Declared::read(&config)?;
@@ -78,7 +87,14 @@ impl ModelLoader {
 
     /// Opens a model that has random weights, and so needs no file but `config.json`.
     pub fn with_random_weights(dir: &Path) -> Result<Self> {
-        let config = ModelConfig::read(dir)?;
+        Self::of_config(if is_gguf(dir) {
+            GgufCheckpoint::open(dir)?.0
+        } else {
+            ModelConfig::read(dir)?
+        })
+    }
+
+    fn of_config(config: ModelConfig) -> Result<Self> {
         Ok(Self {
             load_fn: families::find_load_fn(&config)?,
             source: WeightSource::Random(config.float()),
@@ -99,8 +115,7 @@ impl ModelLoader {
     /// Quantises plain matrices as they load, unless the checkpoint is quantised already.
     pub fn quantized(mut self, target: Option<Quantize>) -> Result<Self> {
         let Some(target) = target else { return Ok(self) };
-        let is_stored_so = matches!(&self.source, WeightSource::Stored(it) if it.is_quantized());
-        if is_stored_so || !self.quantization.is_none() {
+        if self.source.is_quantized() || !self.quantization.is_none() {
             tracing::warn!("the checkpoint is already quantised, so --quantize changes nothing");
         } else {
             self.quantization = Quantization::to(target, self.float())?;
@@ -122,8 +137,12 @@ impl ModelLoader {
     /// Returns the type to open a backend with on `device`. A GPU computes in this type, a CPU in
     /// f32.
     pub fn float_on(&self, device: Device) -> Float {
+        // A quantised GGUF file does not say what the model was trained in, so it may need the range.
+        let is_unknown = matches!(&self.source, WeightSource::Gguf(it) if it.is_quantized());
         match (self.float(), device) {
-            (Float::F16, Device::Gpu) if families::overflows_f16(&self.config) => Float::Bf16,
+            (Float::F16, Device::Gpu) if is_unknown || families::overflows_f16(&self.config) => {
+                Float::Bf16
+            }
             (float, _) => float,
         }
     }
@@ -181,8 +200,11 @@ impl ModelLoader {
 
     fn build(&self, backend: &Backend, dry_run: Option<&RefCell<WeightStats>>) -> Result<Decoder> {
         let Self { config, load_fn, source, quantization, adapters, .. } = self;
-        let model =
-            load_fn(config, &Weights::new(source, quantization, adapters, backend, dry_run))?;
+        let weights = Weights::new(source, quantization, adapters, backend, dry_run);
+        let model = load_fn(config, &weights).map_err(|error| match source {
+            WeightSource::Gguf(_) => error.context("with the GGUF metadata as config.json"),
+            _ => error,
+        })?;
         adapters.iter().try_for_each(Adapter::check_all_is_applied)?;
         Ok(model)
     }

@@ -90,9 +90,6 @@ async fn names_from_the_hub_or_an_index_cannot_leave_the_cache() {
 
 #[tokio::test]
 async fn a_repository_that_cannot_be_served_is_refused_before_any_download() {
-    let gguf = Fixture::new(&["tiny-Q4_K_M.gguf"]).await;
-    assert_mentions(&gguf.error().await, &["no safetensors", "GGUF"]);
-
     let pickled = Fixture::new(&["pytorch_model.bin"]).await;
     assert_mentions(&pickled.error().await, &["no safetensors", "save_pretrained"]);
 
@@ -100,7 +97,17 @@ async fn a_repository_that_cannot_be_served_is_refused_before_any_download() {
     untokenized.hub.state().files.remove("tokenizer.json");
     assert_mentions(&untokenized.error().await, &["no tokenizer.json"]);
 
-    assert!([gguf, pickled, untokenized].iter().all(|s| s.hub.state().downloads.is_empty()));
+    assert!([pickled, untokenized].iter().all(|s| s.hub.state().downloads.is_empty()));
+}
+
+#[tokio::test]
+async fn a_config_that_fails_its_check_costs_no_weights() {
+    let mut fixture = Fixture::single_file().await;
+    fixture.settings.check = Some(|folder| anyhow::bail!("{:?}", names_in(folder)));
+    let error = fixture.error().await;
+    assert_mentions(&error, &["cannot be served", r#"["config.json", "tokenizer.json"]"#]);
+    assert!(!error.contains("download failed"), "{error}");
+    assert!(fixture.hub.offsets("model.safetensors").is_empty());
 }
 
 #[tokio::test]

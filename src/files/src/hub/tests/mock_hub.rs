@@ -40,6 +40,7 @@ pub struct HubState {
     pub requests: usize,
     /// Each download, with the offset it asked for.
     pub downloads: Vec<(String, usize)>,
+    pub bytes_asked_for: usize,
 }
 
 /// Requests whose path holds `path` get a 429 with `header`, for `lasts` after the first of them.
@@ -95,7 +96,7 @@ impl MockHub {
 
 /// As on the real hub, only weights are listed with a SHA-256.
 fn is_large(name: &str) -> bool {
-    name.ends_with(".safetensors")
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
 }
 
 pub fn blob_name(name: &str, content: &[u8]) -> String {
@@ -166,15 +167,18 @@ async fn file(
     if method == Method::HEAD {
         return content.into_response();
     }
-    let mut offset = sent.get(RANGE).map_or(0, |range| {
-        range.to_str().unwrap()["bytes=".len()..].split('-').next().unwrap().parse().unwrap()
+    let size = content.len();
+    let (mut offset, mut end) = sent.get(RANGE).map_or((0, size), |range| {
+        let (first, last) = range.to_str().unwrap()["bytes=".len()..].split_once('-').unwrap();
+        (first.parse().unwrap(), last.parse().map_or(size, |last: usize| size.min(last + 1)))
     });
     state.downloads.push((name.clone(), offset));
+    state.bytes_asked_for += end.saturating_sub(offset);
 
     let fault = state.faults.get_mut(&name).and_then(VecDeque::pop_front);
     match fault {
         Some(Fault::Status(status)) => return status.into_response(),
-        Some(Fault::IgnoreRange) => offset = 0,
+        Some(Fault::IgnoreRange) => (offset, end) = (0, size),
         Some(Fault::Corrupt) => content[offset] ^= 1,
         _ => {}
     }
@@ -182,7 +186,7 @@ async fn file(
     if is_large(&name) {
         headers.insert("x-linked-size", content.len().into());
     }
-    let mut part = content.split_off(offset);
+    let mut part = content[offset..end].to_vec();
     headers.insert(CONTENT_LENGTH, part.len().into());
     if let Some(Fault::DropAfter(count) | Fault::StallAfter(count)) = fault {
         part.truncate(count);
@@ -196,6 +200,6 @@ async fn file(
         Vec::new()
     });
     let body = Body::from_stream(stream::iter([part]).chain(ending).map(std::io::Result::Ok));
-    let status = if offset > 0 { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
+    let status = if end - offset < size { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
     (status, headers, body).into_response()
 }

@@ -1,4 +1,5 @@
 mod fetching;
+mod gguf;
 mod mock_hub;
 mod naming;
 mod offline;

@@ -19,14 +19,15 @@ async fn a_folder_is_used_as_it_is() {
     write(&folder.path().join("config.json"), b"{}");
     let model = folder.path().to_str().unwrap().to_owned();
     // Spawned, because callers need the future to be `Send`.
-    let found = tokio::spawn(async move { locate(&model, &HubOptions::default()).await });
+    let found =
+        tokio::spawn(async move { locate(&model, &HubOptions::default(), |_| Ok(())).await });
     assert_eq!(found.await.unwrap().unwrap(), folder.path());
 }
 
 #[test]
 fn only_a_well_formed_id_goes_to_the_hub() {
     for id in [DEFAULT_MODEL, "Qwen/Qwen2.5-0.5B", "a_b/c-GGUF"] {
-        assert!(matches!(ModelSource::identify(id, None), Ok(ModelSource::Hub(_))), "{id}");
+        assert!(matches!(ModelSource::identify(id, None), Ok(ModelSource::Hub(..))), "{id}");
     }
     let paths = ["./gone", "../gone", "/gone/model", "~/gone", "a/b/c", "gone/", "gone", ""];
     for path in paths.into_iter().chain(["gone/model.safetensors", "a/b?c", "a--b/c"]) {
@@ -37,13 +38,43 @@ fn only_a_well_formed_id_goes_to_the_hub() {
 #[test]
 fn a_file_is_refused_with_what_to_give_instead() {
     let folder = TempDir::new().unwrap();
-    for (name, advice) in [("model.safetensors", "Give the folder"), ("q4.GGUF", "converted from")]
-    {
-        let file = folder.path().join(name);
-        write(&file, b"");
-        assert_mentions(&refusal(file.to_str().unwrap()), &[name, advice]);
+    let file = folder.path().join("model.safetensors");
+    write(&file, b"");
+    assert_mentions(&refusal(file.to_str().unwrap()), &["model.safetensors", "Give the folder"]);
+    assert_mentions(&refusal("gone/q4.gguf"), &["no GGUF file"]);
+}
+
+#[test]
+fn a_gguf_file_is_found_by_its_name_its_first_bytes_or_its_folder() {
+    let dir = TempDir::new().unwrap();
+    let identify = |path: &Path| ModelSource::identify(path.to_str().unwrap(), None).unwrap();
+    for (name, bytes) in [("m-F16.GGUF", ""), ("sha256-0a1b", "GGUF"), ("m-Q8_0.gguf", "GGUF")] {
+        let file = dir.path().join(name);
+        write(&file, bytes.as_bytes());
+        assert_eq!(identify(&file), ModelSource::Gguf(file));
     }
-    assert_mentions(&refusal("gone/q4.gguf"), &["GGUF"]);
+    let chosen = ModelSource::Gguf(dir.path().join("m-Q8_0.gguf"));
+    assert_eq!(identify(dir.path()), chosen);
+    assert_eq!(ModelSource::identify("m-Q8_0.gguf", Some(dir.path())).unwrap(), chosen);
+
+    write(&dir.path().join("model.safetensors"), b"");
+    assert_eq!(identify(dir.path()), ModelSource::Folder(dir.path().into()));
+}
+
+#[test]
+fn a_tag_is_read_as_llama_server_and_ollama_write_it() {
+    for (model, tag) in [
+        ("acme/tiny:Q4_K_M", Some("Q4_K_M")),
+        ("hf.co/acme/tiny:Q4_K_M", Some("Q4_K_M")),
+        ("huggingface.co/acme/tiny:m.gguf", Some("m.gguf")),
+        ("hf.co/acme/tiny", None),
+    ] {
+        let expected = ModelSource::Hub(RepoId::parse(REPO).unwrap(), tag.map(String::from));
+        assert_eq!(ModelSource::identify(model, None).unwrap(), expected);
+    }
+    for model in ["llama3:8b", "acme/tiny:"] {
+        assert_mentions(&refusal(model), &["org/name:QUANT"]);
+    }
 }
 
 #[test]
@@ -53,11 +84,11 @@ fn a_folder_in_the_models_dir_must_match_the_whole_name() {
     write(&dir.path().join("tiny/config.json"), b"{}");
     assert_eq!(identify("tiny"), ModelSource::Folder(dir.path().join("tiny")));
     fs::create_dir_all(dir.path().join(REPO)).unwrap();
-    assert!(matches!(identify(REPO), ModelSource::Hub(_)));
+    assert!(matches!(identify(REPO), ModelSource::Hub(..)));
 
     write(&dir.path().join(REPO).join("config.json"), b"{}");
     assert_eq!(identify(REPO), ModelSource::Folder(dir.path().join(REPO)));
-    assert!(matches!(identify("other/tiny"), ModelSource::Hub(_)));
+    assert!(matches!(identify("other/tiny"), ModelSource::Hub(..)));
 }
 
 /// Tests run in the crate's folder, which has `src`.
@@ -113,10 +144,9 @@ fn the_environment_can_turn_the_network_off_or_point_at_a_mirror() {
 #[test]
 fn a_revision_cannot_leave_the_cache() {
     let options = HubOptions {
-        config_only: false,
         models_dir: Some("/flag".into()),
         revision: Some("../../x".into()),
-        offline: false,
+        ..Default::default()
     };
     assert!(HubSettings::new(&options, |_| None).is_err());
 }
@@ -125,7 +155,7 @@ fn a_revision_cannot_leave_the_cache() {
 async fn a_folder_without_a_config_is_refused() {
     let folder = TempDir::new().unwrap();
     let model = folder.path().to_str().unwrap();
-    let error = locate(model, &HubOptions::default()).await.unwrap_err();
+    let error = locate(model, &HubOptions::default(), |_| Ok(())).await.unwrap_err();
     assert_mentions(&error.to_string(), &[model, "config.json"]);
 }
 
@@ -136,13 +166,13 @@ async fn a_folder_has_no_revisions() {
     write(&folder.join("config.json"), b"{}");
     let folder = folder.to_str().unwrap();
     let options = HubOptions {
-        config_only: false,
         models_dir: Some(dir.path().into()),
         revision: Some("v2".into()),
         offline: true,
+        ..Default::default()
     };
     for model in [folder, REPO] {
-        let error = locate(model, &options).await.unwrap_err();
+        let error = locate(model, &options, |_| Ok(())).await.unwrap_err();
         assert_mentions(&error.to_string(), &["--revision", folder]);
     }
 }

@@ -15,7 +15,9 @@ const IDLE: Duration = Duration::from_secs(60);
 
 /// Every engine that was loaded, with its name and version.
 #[derive(Clone, Default)]
-struct Device(Arc<Mutex<Vec<(String, Weak<ScriptedEngine>)>>>);
+struct Device(Arc<Mutex<Vec<LoadedEngine>>>);
+
+type LoadedEngine = (String, Weak<ScriptedEngine>);
 
 struct Loader {
     device: Device,

@@ -41,6 +41,8 @@ pub enum Codes {
     Tables(Box<Tables>),
     /// Blocks that hold both, as GGUF files have them.
     Ggml(GgmlType, Bytes),
+    /// These rows of a matrix in the same format.
+    Reordered(Tensor, Vec<usize>),
     /// Quantised from this matrix as it is read.
     Rounded(Tensor),
     /// Random codes, for values within about `spread` of zero.
@@ -130,6 +132,9 @@ impl Tensor {
             Codes::Tables(tables) => tables.read(whole, rows, width, into)?,
             Codes::Ggml(kind, bytes) => {
                 kind.read(bytes, rows.start * width..rows.end * width, into)?
+            }
+            Codes::Reordered(stored, order) => {
+                order[rows].iter().try_for_each(|&row| stored.read_codes(row..row + 1, into))?;
             }
             Codes::Rounded(plain) => {
                 let values = plain.read::<f32>(rows.start * width..rows.end * width)?;

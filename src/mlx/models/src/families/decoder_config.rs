@@ -13,7 +13,7 @@ use crate::decoder::{Branch, Layer};
 use crate::layers::{EmbeddingAndHead, MropeSections, NoNorm, PostNormed, Rotary};
 use crate::weights::Weights;
 
-const MAX_LAYERS: usize = 1024;
+pub const MAX_LAYERS: usize = 1024;
 
 /// The settings of a decoder. They start as Llama's, and a family changes what differs.
 pub struct DecoderConfig {

@@ -2,7 +2,7 @@
 //! The dense models are otherwise Llama. The hybrids have Mamba-2 in most layers and attention in
 //! the others, each followed by a shared MLP and perhaps experts.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use slabserve_kernels::{Backend, Routing};
 
@@ -64,7 +64,7 @@ struct MlpFields {
     num_local_experts: Option<u16>,
     num_experts_per_tok: Option<usize>,
     intermediate_size: Size,
-    shared_intermediate_size: Option<Size>,
+    shared_intermediate_size: Option<Size<0>>,
 }
 
 /// The dense models always have RoPE, though their configs have no `position_embedding_type`.
@@ -136,15 +136,17 @@ fn mamba_config(fields: MambaFields, decoder: &DecoderConfig) -> Result<MambaCon
 fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn Layer>> {
     let width = fields.shared_intermediate_size.map_or(1024, |size| size.0);
     // MLX's converter gives the shared MLP the usual names if there are no experts.
-    let shared_expert = if block.has_under("mlp") {
-        Mlp::swiglu(&block.at("mlp"), [hidden, width])?
+    let shared_expert = if width == 0 {
+        None
+    } else if block.has_under("mlp") {
+        Some(Mlp::swiglu(&block.at("mlp"), [hidden, width])?)
     } else {
         let names = ["input_linear", "output_linear"];
-        Box::new(Mlp::fused(&block.at("shared_mlp"), names, [hidden, width])?)
+        Some(Box::new(Mlp::fused(&block.at("shared_mlp"), names, [hidden, width])?) as _)
     };
     let experts = usize::from(fields.num_local_experts.unwrap_or(8));
     if experts == 0 {
-        return Ok(shared_expert);
+        return shared_expert.context("shared_intermediate_size is 0, and there are no experts");
     }
     let routing = Routing::softmax(fields.num_experts_per_tok.unwrap_or(2), true);
     let config = MoeConfig { hidden, experts, width: fields.intermediate_size.0, routing };
@@ -152,5 +154,5 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     let router = weights.linear("router.layer", [experts, hidden], false)?;
     let experts = config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?;
     let routed = SparseMoe::new(&weights, router, experts);
-    Ok(Box::new(SparseMoe { shared_expert: Some(shared_expert), ..routed }))
+    Ok(Box::new(SparseMoe { shared_expert, ..routed }))
 }

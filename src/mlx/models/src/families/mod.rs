@@ -5,6 +5,7 @@ mod decoder_config;
 mod deepseek_v2;
 mod deepseek_v3;
 mod gemma;
+mod gemma1;
 mod gemma4;
 mod glm4;
 mod glm4_moe;
@@ -32,6 +33,7 @@ mod smollm3;
 mod starcoder2;
 
 use anyhow::{Context, Result};
+pub use decoder_config::MAX_LAYERS;
 
 use crate::Decoder;
 use crate::config::ModelConfig;
@@ -43,6 +45,7 @@ const FAMILIES: &[(&str, LoadFn)] = &[
     ("cohere2", cohere2::load),
     ("deepseek_v2", deepseek_v2::load),
     ("deepseek_v3", deepseek_v3::load),
+    ("gemma", gemma1::load),
     ("gemma2", gemma::load_gemma2),
     ("gemma3", gemma::load_gemma3),
     ("gemma3_text", gemma::load_gemma3),

@@ -29,6 +29,8 @@ struct RopeFields {
     rope_parameters: Option<Parameters>,
     partial_rotary_factor: Option<f64>,
     original_max_position_embeddings: Option<f64>,
+    /// A GGUF file has a divisor for each frequency, in place of Llama 3's scaling or Gemma 4's.
+    rope_freqs: Option<Vec<f64>>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -130,8 +132,12 @@ impl Rotary {
             fields.original_max_position_embeddings.or(rope.original_max_position_embeddings);
         let trained = trained.unwrap_or(context as f64);
 
-        let plain: Vec<_> =
-            (0..head_dim / 2).map(|i| theta.powf(-2.0 * i as f64 / head_dim as f64)).collect();
+        let (pairs, divisors) = (head_dim / 2, fields.rope_freqs);
+        let divisors = divisors.unwrap_or_else(|| vec![1.0; pairs]);
+        ensure!(divisors.len() == pairs, "rope_freqs has {} entries, not {pairs}", divisors.len());
+        let plain: Vec<_> = (0..pairs)
+            .map(|i| theta.powf(-2.0 * i as f64 / head_dim as f64) / divisors[i])
+            .collect();
         let factor = rope.factor.context("the rope scaling in config.json has no factor");
         let rope_type = rope.rope_type.as_deref().or(rope.older_type.as_deref());
         // Dynamic scaling begins only past max_position_embeddings. From there on the frequencies

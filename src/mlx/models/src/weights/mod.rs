@@ -17,10 +17,12 @@ use slabserve_kernels::{
 
 use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
+use crate::gguf::GgufCheckpoint;
 use crate::quantization::Quantization;
 
 pub enum WeightSource {
     Stored(Checkpoint),
+    Gguf(GgufCheckpoint),
     Random(Float),
 }
 
@@ -42,7 +44,16 @@ impl WeightSource {
     pub fn float(&self) -> Float {
         match self {
             Self::Stored(checkpoint) => checkpoint.float(),
+            Self::Gguf(checkpoint) => checkpoint.float(),
             Self::Random(float) => *float,
+        }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        match self {
+            Self::Stored(checkpoint) => checkpoint.is_quantized(),
+            Self::Gguf(checkpoint) => checkpoint.is_quantized(),
+            Self::Random(_) => false,
         }
     }
 }
@@ -81,8 +92,12 @@ impl<'a> Weights<'a> {
     /// Returns a stored tensor's shape, which tells layouts apart. Random weights have no stored
     /// tensor.
     pub fn shape_of(&self, name: &str) -> Option<&'a [usize]> {
-        let WeightSource::Stored(checkpoint) = self.source else { return None };
-        checkpoint.shape_of(&format!("{}{name}", self.prefix))
+        let name = format!("{}{name}", self.prefix);
+        match self.source {
+            WeightSource::Stored(checkpoint) => checkpoint.shape_of(&name),
+            WeightSource::Gguf(checkpoint) => checkpoint.shape_of(&name),
+            WeightSource::Random(_) => None,
+        }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -92,11 +107,14 @@ impl<'a> Weights<'a> {
     /// Whether any tensor is under `path`. Layouts are told apart by modules, not single tensors,
     /// so that the error for a missing tensor names the right one.
     pub fn has_under(&self, path: &str) -> bool {
-        let WeightSource::Stored(checkpoint) = self.source else { return false };
-        checkpoint.has_prefix(&self.at(path).prefix)
+        match self.source {
+            WeightSource::Stored(checkpoint) => checkpoint.has_prefix(&self.at(path).prefix),
+            WeightSource::Gguf(checkpoint) => checkpoint.has_prefix(&self.at(path).prefix),
+            WeightSource::Random(_) => false,
+        }
     }
 
-    /// See [`Checkpoint::find_prefix`]. Random weights have no names to search.
+    /// See [`Checkpoint::find_prefix`]. Only safetensors vary in how they nest their modules.
     pub fn find_prefix(&self, part: &str, sibling: &str) -> Option<&'a str> {
         let WeightSource::Stored(checkpoint) = self.source else { return None };
         checkpoint.find_prefix(part, sibling)
@@ -105,10 +123,13 @@ impl<'a> Weights<'a> {
     /// The weights of the module that has `part`, wherever the checkpoint nests it. Random weights
     /// have every module, under the name `default`.
     pub fn find_module(&self, part: &str, sibling: &str, default: &str) -> Option<Self> {
-        if matches!(self.source, WeightSource::Random(_)) {
-            return Some(self.at(default));
+        match self.source {
+            WeightSource::Stored(checkpoint) => {
+                Some(Self { prefix: checkpoint.find_prefix(part, sibling)?.to_owned(), ..*self })
+            }
+            WeightSource::Gguf(_) => self.has_under(default).then(|| self.at(default)),
+            WeightSource::Random(_) => Some(self.at(default)),
         }
-        Some(Self { prefix: self.find_prefix(part, sibling)?.to_owned(), ..*self })
     }
 
     /// Whether the checkpoint stores the two modules byte for byte alike.
@@ -127,6 +148,9 @@ impl<'a> Weights<'a> {
         let name = format!("{}{name}", self.prefix);
         match *self.source {
             WeightSource::Stored(ref checkpoint) => checkpoint.tensor(&name, shape),
+            WeightSource::Gguf(ref checkpoint) => {
+                checkpoint.tensor(&name, shape, self.dry_run.is_some())
+            }
             WeightSource::Random(float) => {
                 let mut hasher = DefaultHasher::new();
                 name.hash(&mut hasher);
