@@ -110,7 +110,7 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --spec-synth-len _ $SPEC_SYNTH_LEN | --spec-synth-rates _ $SPEC_SYNTH_RATES",
     ),
     (
-        Refused("slabserve generates text with one model, at the usual paths"),
+        Refused("slabserve generates text, at the usual paths; --config serves several models"),
         "--embedding --embeddings $EMBEDDINGS | --rerank --reranking $RERANKING | --tts-* _
          | --models-preset _ $MODELS_PRESET | --api-prefix _ $API_PREFIX | --connect $CONNECT",
     ),
