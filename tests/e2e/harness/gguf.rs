@@ -22,7 +22,7 @@ pub struct Gguf {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    fixtures().join("gguf").join(name)
+    fixtures().join("gguf-files").join(name)
 }
 
 /// Returns the name of each model and of each of its files.

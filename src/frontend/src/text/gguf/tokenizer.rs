@@ -112,9 +112,10 @@ fn listed_merges<'a>(metadata: &'a Metadata, ids: &Ids) -> Result<Vec<[&'a str; 
 fn merges_by_score<'a>(tokens: &Tokens<'a>, ids: &Ids) -> Vec<[&'a str; 2]> {
     let scores = tokens.metadata.numbers("tokenizer.ggml.scores").unwrap_or_default();
     let score = |id: TokenId| scores.get(id as usize).copied().unwrap_or(0.0);
-    let mut pieces = Vec::from_iter(tokens.all().filter_map(|(id, piece, kind)| {
-        (kind == TokenType::Normal && piece.len() <= MAX_PIECE_BYTES).then(|| (score(id), piece))
-    }));
+    let usable = tokens
+        .all()
+        .filter(|&(_, piece, kind)| kind == TokenType::Normal && piece.len() <= MAX_PIECE_BYTES);
+    let mut pieces = Vec::from_iter(usable.map(|(id, piece, _)| (score(id), piece)));
     // A file that was made from `tokenizer.json` has one score for all, and its ids give the order.
     if pieces.iter().any(|(score, _)| *score != pieces[0].0) {
         // Runs of spaces tie. SentencePiece then joins the leftmost pair, which grows the longest.

@@ -47,7 +47,7 @@ fn unfused<'a>(
     name: Name<'a>,
     view: &View,
 ) -> Result<Vec<(&'a str, View)>> {
-    fn named<'a, const N: usize>(names: [&'a str; N], views: [View; N]) -> Vec<(&'a str, View)> {
+    fn named<const N: usize>(names: [&str; N], views: [View; N]) -> Vec<(&str, View)> {
         names.into_iter().zip(views).collect()
     }
     let is_fused_in_family = architecture.converted.contains(&Converted::KeepsQkvFused);
