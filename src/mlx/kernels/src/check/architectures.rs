@@ -7,10 +7,10 @@ use anyhow::Result;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use super::{CHECKS, CheckContext, attention, invariance, mlx_alone};
+use super::{CHECKS, CheckContext, attention, dense, invariance, mlx_alone};
 use crate::cuda::recording::{self, Text};
 use crate::cuda::{Card, compile_for};
-use crate::{AttentionSpec, Backend, BackendConfig, Device, Float, KvFormat};
+use crate::{AttentionSpec, Backend, BackendConfig, Device, Float, KvFormat, Scheme};
 
 /// The A100; the A10 and RTX 30; the L4, L40S and RTX 40; the H100; and the RTX 50.
 const CARDS: [Card; 5] = [card(80, 163), card(86, 99), card(89, 99), card(90, 227), card(120, 99)];
@@ -39,6 +39,15 @@ fn launched_by(card: Card, run: impl FnOnce(&mut CheckContext) -> Result<()>) ->
 fn attention_on(card: Card, spec: &AttentionSpec, format: KvFormat) -> Text {
     let texts = launched_by(card, |context| attention::launch(context, spec.clone(), format));
     texts.into_iter().find(|(name, _)| name.starts_with("attend")).unwrap()
+}
+
+/// Launches the kernels that no check does in bf16.
+fn launch_the_rest(context: &mut CheckContext) -> Result<()> {
+    let packed = dense::weight(context, 16, 64).quantized(Scheme::affine(4, 64)?);
+    let backend = context.tuned.clone().with_float(Float::F32);
+    let x = context.matrix(1, 64, 1.0).on(&backend)?;
+    backend.matrix(&[packed], None)?.apply(&x)?;
+    backend.gather()?.rows(&x, &backend.upload(&[0])?).map(drop)
 }
 
 fn deepseek() -> AttentionSpec {
@@ -70,6 +79,7 @@ fn common_heads_take_tensor_cores_on_every_card() {
 fn every_kernel_compiles_for_every_card() {
     let _alone = mlx_alone();
     let mut all = launched_by(CARDS[1], |it| CHECKS.iter().try_for_each(|(_, check)| check(it)));
+    all.extend(launched_by(CARDS[1], launch_the_rest));
     all.sort_by_key(|&(name, _)| name);
     // Which matmuls run depends on the card.
     let matmuls = CARDS.map(|card| launched_by(card, invariance::check));
