@@ -32,7 +32,7 @@ SERVERS = 8
 F32_TOLERANCE = 2e-3
 # A portable version that is wrong must not excuse a tuned one. Only its mean error is bounded, because
 # rounding can send a token to another expert.
-PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "fp8": 0.5, "q4": 1.0}
+PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "fp8": 0.25, "q4": 1.0}
 # transformers' own bf16 misses the usual bound on these, so its error is allowed too. The figure comes
 # from transformers_bf16.py.
 WORST_OF_TRANSFORMERS = {"olmo2": 0.27}
