@@ -18,7 +18,7 @@ fn each_kind_of_device_has_its_documented_defaults() {
         (Device::Cpu, true, cpu),
         (Device::Cpu, false, cpu),
         (Device::Gpu, true, ((256, 1024, 2048), (true, true), (10_000, 8192), (92, 100))),
-        (Device::Gpu, false, ((256, 512, 2048), (false, true), (10_000, 8192), (92, 50))),
+        (Device::Gpu, false, ((256, 512, 2048), (true, true), (10_000, 8192), (92, 50))),
     ] {
         let (engine, executor) = resolve("", device, is_tuned);
         let actual = (

@@ -113,8 +113,6 @@ impl DeviceProfile {
     /// Any GPU with the portable kernels, which includes every Mac.
     pub const PORTABLE_GPU: Self = Self {
         max_batch_tokens: 512,
-        // MLX would copy a slab to update it while a step in flight still holds it.
-        overlap: false,
         // Portable attention copies what it reads. MLX queues hundreds of operations, and each has
         // its output from the start.
         memory: MemoryPolicy { pool_percent: 50, live_activations: 160, ..Self::CUDA.memory },

@@ -95,7 +95,7 @@ impl Executor for MlxExecutor {
             step.logits = Some(self.logits(&step, &input.logits_indices)?);
         }
         // CUDA's kernels are already queued, and each evaluation leaves a gap between them.
-        if !self.backend.can_overlap() {
+        if !self.backend.launches_at_once() {
             transforms::async_eval(step.logits.iter().chain(&step.fences))?;
         }
 
@@ -117,7 +117,7 @@ impl Executor for MlxExecutor {
         let step = self.steps.get_mut(&step).context(UNKNOWN_STEP)?;
         let sampled = step.sampled.take().map(PendingTokens::read).transpose()?;
         transforms::eval(&std::mem::take(&mut step.fences))?;
-        self.let_go_of_slabs()?;
+        self.check_cpu_stream()?;
         Ok(sampled.unwrap_or_default())
     }
 
@@ -140,7 +140,7 @@ impl Executor for MlxExecutor {
     ) -> Result<Vec<Option<SampledToken>>> {
         let logits = self.logits(self.step(step)?, logits_indices)?;
         let sampled = self.sampler.launch(&logits, inputs)?.read()?;
-        self.let_go_of_slabs()?;
+        self.check_cpu_stream()?;
         Ok(sampled)
     }
 
@@ -247,9 +247,9 @@ impl MlxExecutor {
         if rests { slabserve_kernels::synchronize() } else { Ok(()) }
     }
 
-    /// MLX updates a portable slab in place only if no queued work still holds it.
-    fn let_go_of_slabs(&self) -> Result<()> {
-        if self.backend.can_overlap() { Ok(()) } else { slabserve_kernels::synchronize() }
+    /// A CPU kernel that has failed may say so only when its whole stream is waited for.
+    fn check_cpu_stream(&self) -> Result<()> {
+        if self.backend.device() == Device::Cpu { slabserve_kernels::synchronize() } else { Ok(()) }
     }
 }
 

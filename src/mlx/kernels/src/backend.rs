@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
+use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Stored, Workers, node, with_stored};
@@ -107,9 +108,8 @@ impl Backend {
         !matches!(self.kernels, Kernels::Portable)
     }
 
-    /// Whether a step may be launched while the last one is still running. On a CPU there is
-    /// nothing to gain, and a step in flight would make MLX copy a portable slab to update it.
-    pub fn can_overlap(&self) -> bool {
+    /// Whether kernels are queued on the device as they are called, and not when MLX evaluates them.
+    pub fn launches_at_once(&self) -> bool {
         matches!(self.kernels, Kernels::Cuda(_))
     }
 
@@ -131,6 +131,12 @@ impl Backend {
             Kernels::Cuda(staging) => staging.upload(words),
             _ => Ok(Array::from_slice(words, &dims([words.len()]))),
         }
+    }
+
+    /// Uploads indices that large operations read. On CUDA, MLX keeps an array of up to two words
+    /// in the host's memory, and each block of threads would fetch it from there.
+    pub(crate) fn upload_indices(&self, indices: &[u32]) -> Result<Array> {
+        Ok(self.upload(&[indices, &[0; 2]].concat())?.try_index(..indices.len() as i32)?)
     }
 
     /// Starts evaluating `words`, which must be contiguous u32.

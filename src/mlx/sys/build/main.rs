@@ -38,6 +38,7 @@ fn build() -> Result<()> {
         .includes([&mlx.join("include"), &c_api, Path::new("native")])
         .file(single_unit(&c_api, &out)?)
         .files(["native/cpu_node.cpp", "native/cuda_node.cpp", "native/gaps.cpp"])
+        .file("native/in_place.cpp")
         .try_compile("mlxc")
         .context(NEED_COMPILER)?;
 

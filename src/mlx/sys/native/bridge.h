@@ -37,6 +37,9 @@ int slab_cpu_node(
     size_t output_count,
     mlx_stream stream);
 
+// Makes a version of a lazy scatter that writes into its target's own buffer, whoever else holds it.
+int slab_in_place(mlx_array* result, mlx_array scatter);
+
 #define SLAB_MAX_ARRAYS 16
 #define SLAB_MAX_SIZES 12
 

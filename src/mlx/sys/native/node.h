@@ -1,4 +1,4 @@
-// What the two kinds of node share.
+// What all kinds of node share.
 #pragma once
 
 #include "bridge.h"

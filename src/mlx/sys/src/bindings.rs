@@ -3894,6 +3894,7 @@ unsafe extern "C" {
         output_count: usize,
         stream: mlx_stream,
     ) -> ::core::ffi::c_int;
+    pub fn slab_in_place(result: *mut mlx_array, scatter: mlx_array) -> ::core::ffi::c_int;
     pub fn slab_cuda_node(
         results: *mut mlx_array,
         launch: *const slab_launch,

@@ -58,7 +58,7 @@ impl Backend {
         width: usize,
     ) -> Result<Box<dyn ActivationOp>> {
         Ok(match &self.kernels {
-            Kernels::Portable => Box::new(portable::Composed(activation)),
+            Kernels::Portable => Box::new(portable::Composed::new(self, activation)),
             Kernels::Cuda(_) => Box::new(cuda::Fused::new(self.float(), activation, width)?),
             Kernels::Cpu(workers) => {
                 Box::new(cpu::ByRow { activation, width, workers: workers.clone() })

@@ -4,32 +4,51 @@ use anyhow::Result;
 use mlx_rs::{Array, ops};
 
 use super::{Activation, ActivationFn, ActivationOp};
+use crate::Backend;
+use crate::fused::Fused;
 
-pub struct Composed(pub Activation);
+pub struct Composed {
+    kind: Activation,
+    /// Takes the gates and the values. An activation without gates takes its input as both.
+    function: Fused<2>,
+}
+
+impl Composed {
+    pub fn new(backend: &Backend, kind: Activation) -> Self {
+        let function = backend.fused(move |[x, up]| {
+            let y = match kind {
+                Activation::Plain(function) => activated(function, x)?,
+                Activation::Capped(cap) => {
+                    ops::tanh(x.divide(number(cap))?)?.multiply(number(cap))?
+                }
+                Activation::Gated(function) => activated(function, x)?.multiply(up)?,
+                Activation::Clamped { steepness, limit, .. } => {
+                    let gate = ops::minimum(x, number(limit))?;
+                    let up = ops::maximum(ops::minimum(up, number(limit))?, number(-limit))?;
+                    let opened = ops::sigmoid(gate.multiply(number(steepness))?)?.multiply(gate)?;
+                    opened.multiply(up.add(number(1.0))?)?
+                }
+            };
+            Ok(y.as_dtype(x.dtype())?)
+        });
+        Self { kind, function }
+    }
+}
 
 impl ActivationOp for Composed {
     fn kind(&self) -> Activation {
-        self.0
+        self.kind
     }
 
     fn apply(&self, x: &Array) -> Result<Array> {
-        let y = match self.0 {
-            Activation::Plain(function) => activated(function, x)?,
-            Activation::Capped(cap) => ops::tanh(x.divide(number(cap))?)?.multiply(number(cap))?,
-            Activation::Gated(function) => {
-                let halves = x.split_equal(2, 1)?;
-                activated(function, &halves[0])?.multiply(&halves[1])?
+        let halves = match self.kind {
+            Activation::Plain(_) | Activation::Capped(_) => return self.function.apply([x, x]),
+            Activation::Clamped { interleaved: true, .. } => {
+                x.reshape(&[-1, 2])?.split_equal(2, 1)?
             }
-            Activation::Clamped { steepness, limit, interleaved } => {
-                let rows = if interleaved { x.reshape(&[-1, 2])? } else { x.clone() };
-                let halves = rows.split_equal(2, 1)?;
-                let gate = ops::minimum(&halves[0], number(limit))?;
-                let up = ops::maximum(ops::minimum(&halves[1], number(limit))?, number(-limit))?;
-                let opened = ops::sigmoid(gate.multiply(number(steepness))?)?.multiply(gate)?;
-                opened.multiply(up.add(number(1.0))?)?.reshape(&[x.dim(0), -1])?
-            }
+            Activation::Gated(_) | Activation::Clamped { .. } => x.split_equal(2, 1)?,
         };
-        Ok(y.as_dtype(x.dtype())?)
+        Ok(self.function.apply([&halves[0], &halves[1]])?.reshape(&[x.dim(0), -1])?)
     }
 }
 

@@ -211,7 +211,7 @@ fn distance(got: &[f32], want: &[f32]) -> f32 {
 
 /// Runs tests that use MLX one at a time. Otherwise one could be handed another's error.
 #[cfg(test)]
-fn mlx_alone() -> std::sync::MutexGuard<'static, ()> {
+pub(crate) fn mlx_alone() -> std::sync::MutexGuard<'static, ()> {
     static MLX: std::sync::Mutex<()> = std::sync::Mutex::new(());
     MLX.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }

@@ -6,6 +6,8 @@ use mlx_rs::{Array, Dtype, ops};
 
 use super::{ConvForm, ConvKernel, ConvSpec};
 use crate::batch::RecurrentRow;
+use crate::fused::Fused;
+use crate::selection::Selection;
 use crate::slots::Slots;
 use crate::tensor::dims;
 use crate::{Backend, Batch, Slab};
@@ -15,13 +17,15 @@ pub struct Windows {
     weights: Array,
     bias: Array,
     form: ConvForm,
+    /// Takes the sums, the bias and the gates.
+    activation: Fused<3>,
 }
 
 struct Tables {
     slots: Slots,
-    /// `[tokens, taps]` and `[rows, lines of a slot]` of indices into the states and inputs.
-    windows: Array,
-    kept: Array,
+    /// Lines of the states and inputs: each token's taps, and those that each row's slot keeps.
+    windows: Selection,
+    kept: Selection,
 }
 
 impl Windows {
@@ -30,7 +34,13 @@ impl Windows {
             .vector(&spec.weights, Dtype::Float32)?
             .reshape(&dims([spec.taps(), spec.channels]))?;
         let bias = backend.vector(&spec.bias, Dtype::Float32)?;
-        Ok(Self { backend: backend.clone(), weights, bias, form: spec.form })
+        let form = spec.form;
+        let activation = backend.fused(move |[sums, bias, gates]| {
+            let y = sums.add(bias)?;
+            let factor = if form == ConvForm::Silu { ops::sigmoid(&y)? } else { gates.clone() };
+            Ok(y.multiply(factor)?.as_dtype(gates.dtype())?)
+        });
+        Ok(Self { backend: backend.clone(), weights, bias, form, activation })
     }
 
     fn tables(&self, rows: &[RecurrentRow], tokens: usize) -> Result<Tables> {
@@ -48,8 +58,8 @@ impl Windows {
         windows.resize(tokens * taps, 0);
         Ok(Tables {
             slots: Slots::new(&self.backend, rows)?,
-            windows: self.backend.upload(&windows)?.reshape(&dims([tokens, taps]))?,
-            kept: self.backend.upload(&kept)?.reshape(&dims([rows.len(), lines]))?,
+            windows: Selection::new(&self.backend, &windows)?,
+            kept: Selection::new(&self.backend, &kept)?,
         })
     }
 }
@@ -59,23 +69,19 @@ impl ConvKernel for Windows {
         let (rows, channels) =
             (batch.recurrent_rows(slab, self.backend.draft_room)?, self.bias.dim(0));
         let tables = batch.tables(self.weights.dim(0), || self.tables(rows, batch.tokens()))?;
-        let part = |n: i32| {
-            input.try_index((.., n * channels..(n + 1) * channels))?.as_dtype(Dtype::Float32)
-        };
-        let x = match self.form {
-            ConvForm::Silu => part(0)?,
-            ConvForm::Gated => part(0)?.multiply(part(2)?)?,
-        };
+        let part = |n: i32| input.try_index((.., n * channels..(n + 1) * channels));
+        let first = part(0)?;
+        let mut x = first.as_dtype(Dtype::Float32)?;
+        let mut gates = first;
+        if self.form == ConvForm::Gated {
+            (x, gates) = (x.multiply(part(2)?)?, part(1)?);
+        }
 
-        let history =
-            ops::concatenate(&[tables.slots.read(slab)?.reshape(&[-1, channels])?, x], 0)?;
-        tables.slots.write(slab, &history.take_axis(&tables.kept, 0)?)?;
-        let products = history.take_axis(&tables.windows, 0)?.multiply(&self.weights)?;
-        let y = products.sum_axis(1, false)?.add(&self.bias)?;
-        let factor = match self.form {
-            ConvForm::Silu => ops::sigmoid(&y)?,
-            ConvForm::Gated => part(1)?,
-        };
-        Ok(y.multiply(factor)?.as_dtype(input.dtype())?)
+        let states = tables.slots.read(slab)?;
+        let history = ops::concatenate(&[states.reshape(&[-1, channels])?, x], 0)?;
+        tables.slots.write(slab, &tables.kept.of(&history)?.reshape(states.shape())?)?;
+        let windows = tables.windows.of(&history)?.reshape(&[input.dim(0), -1, channels])?;
+        let sums = windows.multiply(&self.weights)?.sum_axis(1, false)?;
+        self.activation.apply([&sums, &self.bias, &gates])
     }
 }

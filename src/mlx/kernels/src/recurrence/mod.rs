@@ -12,7 +12,7 @@
 //! ```
 //!
 //! Draft tokens are not applied to the stored `S`. The slot keeps a note of each one's `decay`, `k`
-//! and `u`, and the next row replays those that were accepted. That gives exactly the same `S`.
+//! and `u`, and the next row replays those that were accepted. That gives the same `S`.
 
 mod cpu;
 mod cuda;
@@ -88,7 +88,7 @@ impl Backend {
         let [least, most] = spec.step_limits;
         ensure!(least <= most && most.is_finite(), "the limits of the time step are out of order");
         let version: Box<dyn RecurrenceKernel> = match &self.kernels {
-            Kernels::Portable => Box::new(portable::Stepped::new(self, spec.clone())?),
+            Kernels::Portable => Box::new(portable::Grouped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
             Kernels::Cpu(workers) => Box::new(cpu::ByPanel {
                 spec: spec.clone().into(),
@@ -151,6 +151,11 @@ impl RecurrenceSpec {
 
     fn group(&self) -> usize {
         self.heads.len() / self.key_heads
+    }
+
+    /// The size of a draft token's note, where it is not padded.
+    fn note_floats(&self) -> usize {
+        1 + self.key_dim + self.value_dim
     }
 
     fn value_panels(&self) -> usize {

@@ -54,7 +54,8 @@ impl Codec {
         let (turned, half) =
             (self.hadamard(&vectors.as_dtype(Dtype::Float32)?)?, Array::from_f32(codes.half()));
         let scales = turned.abs()?.max_axis(-1, true)?.divide(&half)?.as_dtype(Dtype::Bfloat16)?;
-        let steps = turned.divide(&scales)?;
+        // A vector of zeros has a scale of zero, and a GPU would keep the quotient as FP8's NaN.
+        let steps = turned.divide(ops::maximum(&scales, Array::from_f32(f32::MIN_POSITIVE))?)?;
         let mut bytes = if codes.is_fp8 {
             steps.to_fp8()?
         } else {
