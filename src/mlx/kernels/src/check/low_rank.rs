@@ -5,7 +5,7 @@ use rand::RngExt;
 use slabserve_core::AdapterId;
 
 use super::CheckContext;
-use crate::{Origin, Tensor, Update};
+use crate::{Activation, Origin, Tensor, Update};
 
 /// The outputs of three fused projections, their inputs, and the tokens of each batch.
 type Case = ([usize; 3], usize, &'static [usize]);
@@ -32,10 +32,13 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         let batches = Vec::from_iter(batches.iter().map(&mut batch));
         context.compare(format!("adapters from {inputs} to {outputs}"), |backend| {
             let low_rank = backend.low_rank([outputs, inputs], &adapters)?;
+            let swiglu = backend.activation(Activation::SWIGLU, outputs / 2)?;
             let mut sums = Vec::new();
             for (x, y, choices) in &batches {
+                let (x, y) = (x.on(backend)?, y.on(backend)?);
                 let choices = choices.iter().copied().collect();
-                sums.push(low_rank.add(&x.on(backend)?, y.on(backend)?, &choices)?);
+                sums.push(low_rank.add(&x, y.clone(), &choices)?);
+                sums.push(low_rank.add_activated(&x, &y, &choices, &*swiglu)?);
             }
             Ok(sums)
         })?;

@@ -16,6 +16,16 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+// Lets the next kernel start now, which await_inputs does in any case.
+__device__ inline void start_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Brings a line into the device's cache.
+__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 
 // Elements that one instruction loads.

@@ -15,9 +15,10 @@ use mlx_rs::Array;
 
 use crate::backend::Kernels;
 use crate::cpu::with_stored;
+use crate::cuda::Card;
 use crate::matmul::stack;
 use crate::tensor::dims;
-use crate::{Backend, Float, Origin, Tensor};
+use crate::{ActivationOp, Backend, Float, Origin, Tensor};
 
 /// One adapter's change to one projection: `scale · x · downᵀ · upᵀ`.
 pub struct Update {
@@ -38,19 +39,52 @@ pub struct LowRank {
 
 trait LoraKernel {
     fn add(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<Array>;
+
+    /// A kernel may fuse the two, but gives the same bits.
+    fn add_activated(
+        &self,
+        x: &Array,
+        y: &Array,
+        choices: &AdapterChoices,
+        activation: &dyn ActivationOp,
+    ) -> Result<Array> {
+        activation.apply(&self.add(x, y, choices)?)
+    }
 }
 
 impl LowRank {
+    /// Whether any of these tokens has an update here.
+    pub fn applies_to(&self, choices: &AdapterChoices) -> bool {
+        choices.adapters().any(|adapter| self.updates.get(adapter) == Some(&true))
+    }
+
     /// Adds the updates to `y`, the base matmul's result for `x`. Tokens without one keep
     /// their bits.
     pub fn add(&self, x: &Array, y: Array, choices: &AdapterChoices) -> Result<Array> {
-        if !choices.adapters().any(|adapter| self.updates.get(adapter) == Some(&true)) {
+        if !self.applies_to(choices) {
             return Ok(y);
         }
+        self.check_shapes(x, &y, choices)?;
+        self.kernel.add(x, &y, choices)
+    }
+
+    /// The activation of [`Self::add`]'s result.
+    pub fn add_activated(
+        &self,
+        x: &Array,
+        y: &Array,
+        choices: &AdapterChoices,
+        activation: &dyn ActivationOp,
+    ) -> Result<Array> {
+        self.check_shapes(x, y, choices)?;
+        self.kernel.add_activated(x, y, choices, activation)
+    }
+
+    fn check_shapes(&self, x: &Array, y: &Array, choices: &AdapterChoices) -> Result<()> {
         let ([outputs, inputs], tokens) = (self.shape, choices.tokens());
         let fits = x.shape() == dims([tokens, inputs]) && y.shape() == dims([tokens, outputs]);
         ensure!(fits, "cannot adapt {:?} to {:?}", x.shape(), y.shape());
-        self.kernel.add(x, &y, choices)
+        Ok(())
     }
 }
 
@@ -65,10 +99,10 @@ impl Backend {
             Kernels::Cpu(workers) => with_stored!(self.float(), |W| {
                 Box::new(cpu::Panels::<W>::new(shape, &read(1)?, workers.clone()))
             }),
-            Kernels::Cuda(_) => {
-                Box::new(cuda::OneLaunch::load(self, shape, &read(cuda::RANK_MULTIPLE)?)?)
+            Kernels::Cuda(_) if Card::get()?.arch >= Card::AMPERE => {
+                Box::new(cuda::TensorCores::load(self, shape, &read(cuda::RANK_MULTIPLE)?)?)
             }
-            Kernels::Portable => Box::new(portable::Grouped::load(self, shape, &read(1)?)?),
+            _ => Box::new(portable::Grouped::load(self, shape, &read(1)?)?),
         };
         Ok(LowRank { kernel, updates: adapters.iter().map(|it| !it.is_empty()).collect(), shape })
     }

@@ -19,8 +19,8 @@ impl Linear {
         activation: &dyn ActivationOp,
         adapters: &AdapterChoices,
     ) -> Result<Array> {
-        match self.updates {
-            Some(_) => activation.apply(&self.apply(x, adapters)?),
+        match self.updates.as_ref().filter(|updates| updates.applies_to(adapters)) {
+            Some(updates) => updates.add_activated(x, &self.matrix.apply(x)?, adapters, activation),
             None => self.matrix.apply_activated(x, activation),
         }
     }

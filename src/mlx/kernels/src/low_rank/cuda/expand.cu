@@ -1,0 +1,76 @@
+// A warp takes a tile from its ranks up to a group of outputs, and adds that to `y`. With GATED, it
+// also takes the group that those gate, and stores their SwiGLU.
+
+constexpr int PARTS = GATED ? 2 : 1, WIDTH = OUTPUTS / PARTS, GROUPS = (WIDTH + GROUP - 1) / GROUP;
+constexpr int WARPS = THREADS / WARP, STEP_RANKS = 32 / sizeof(T), OWN = GROUP / 4;
+
+using Words = Pack<unsigned, 2>;
+// One step's ranks of each output of a group.
+using Step = Words[GROUP][4];
+// Product j has outputs 2j and 2j + 1 of every eight, so that a lane ends with eight neighbours.
+using Sums = float[OWN / 2][4];
+
+__device__ inline void multiply(Sums& sums, const T* low, const Step& weights) {
+  const int row = threadIdx.x % WARP / 4, column = threadIdx.x % 4;
+#pragma unroll
+  for (int slice = 0; slice < SLICES; slice++) {
+    const auto of_token = [&](int token) { return reinterpret_cast<const Words*>(low + low_at(slice, token))[column]; };
+    const Words upper = of_token(row), lower = of_token(row + 8);
+#pragma unroll
+    for (int j = 0; j < OWN / 2; j++) {
+      const Words own = weights[row / 2 * OWN + 2 * j + row % 2][column];
+      multiply_step(sums[j], upper.at, lower.at, own.at);
+    }
+  }
+}
+
+__device__ inline void store(T* row, int first, const Pack<T, OWN>& pack) {
+  if (WIDTH % OWN == 0) {
+    if (first < WIDTH) *reinterpret_cast<Pack<T, OWN>*>(row + first) = pack;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    if (first + i < WIDTH) row[first + i] = pack.at[i];
+  }
+}
+
+__device__ void run(const T* y, const T* low, const T* up, const unsigned* index, const unsigned* tiles, const unsigned* fence, T* result) {
+  const int first_group = blockIdx.x * WARPS + threadIdx.x / WARP, row = threadIdx.x % WARP / 4;
+  const Tile& tile = reinterpret_cast<const Tile*>(tiles)[blockIdx.y];
+  const Adapter own = adapter_of(tile, index);
+  const size_t tokens[] = {tile.tokens[row], tile.tokens[row + 8]};
+  const int count = tile.count;
+  const auto steps_of = [&](int group) { return reinterpret_cast<const Step*>(up) + own.first_step + group * own.steps; };
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) {
+    const int group = part * GROUPS + min(first_group, GROUPS - 1);
+    prefetch_line(steps_of(group)[0][threadIdx.x % WARP]), prefetch_line(index + own.starts + group);
+  }
+  await_inputs();
+
+#pragma unroll 1
+  for (int group = first_group; group < GROUPS; group += gridDim.x * WARPS) {
+    const int first = group * GROUP + threadIdx.x % 4 * OWN;
+    Pack<T, OWN> values[PARTS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * PARTS; i++) values[i / 2][i % 2] = load_pack<WIDTH, OWN>(y + tokens[i % 2] * OUTPUTS + i / 2 * WIDTH, first);
+    Sums sums[PARTS] = {};
+#pragma unroll 1
+    for (int step = 0; step < own.steps; step++) {
+#pragma unroll
+      for (int part = 0; part < PARTS; part++) {
+        const int place = part * GROUPS + group;
+        multiply(sums[part], low + index[own.starts + place] + step * STEP_RANKS, steps_of(place)[step]);
+      }
+    }
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const auto sum = [&](int part, int i) { return T(float(values[part][h].at[i]) + sums[part][i / 2][2 * h + i % 2]); };
+      Pack<T, OWN> pack;
+#pragma unroll
+      for (int i = 0; i < OWN; i++) pack.at[i] = GATED ? T(silu(sum(0, i)) * sum(PARTS - 1, i)) : sum(0, i);
+      if (row + 8 * h < count) store(result + tokens[h] * WIDTH, first, pack);
+    }
+  }
+}
