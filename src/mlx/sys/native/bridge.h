@@ -41,7 +41,7 @@ int slab_cpu_node(
 int slab_in_place(mlx_array* result, mlx_array scatter);
 
 #define SLAB_MAX_ARRAYS 16
-#define SLAB_MAX_SIZES 12
+#define SLAB_MAX_SIZES 16
 
 // How much of a matrix one bulk copy takes: some rows, and some chunks of 128 bytes.
 typedef struct {

@@ -9,6 +9,8 @@ struct Tile {
 __device__ void run(const T* input, const float* weights, const float* bias, const unsigned* tiles,
                     const float* slab, const unsigned* fence, T* output, unsigned* next_fence, int columns) {
   const int channel = blockIdx.y * THREADS + threadIdx.x;
+  for (int tap = 0; blockIdx.x == 0 && channel < CHANNELS && tap <= TAPS; tap++) prefetch_line((tap < TAPS ? weights + tap * CHANNELS : bias) + channel);
+  await_inputs();
   if (channel >= CHANNELS) return;
   const Tile tile = reinterpret_cast<const Tile*>(tiles)[blockIdx.x];
   const RecurrentRow row = tile.row;

@@ -36,6 +36,7 @@ impl Tiles {
                 format!("TILE_TOKENS = {TILE_TOKENS}"),
             ],
             takes_width: true,
+            starts_early: true,
             ..Source::default()
         })?;
         let (weights, bias) = (

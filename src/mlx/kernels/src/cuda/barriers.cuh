@@ -22,6 +22,13 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
 
+  __device__ bool has_passed(int parity) const {
+    int passed;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+                 : "=r"(passed) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return passed;
+  }
+
   __device__ void wait(int parity) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"

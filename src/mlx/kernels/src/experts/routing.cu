@@ -15,7 +15,7 @@ __device__ void run(const T* logits, const float* correction, const float* scale
   __shared__ float ratings[THREADS], of_group[GROUPS], best;
   const bool exists = threadIdx.x < EXPERTS;
   const int id = exists ? threadIdx.x : 0;
-  const float logit = float(logits[size_t(blockIdx.x) * EXPERTS + id]);
+  const float logit = float(logits[size_t(blockIdx.x) * EXPERTS + id]), scale = scales[id];
   float score = 1 / (1 + expf(-logit));
   ratings[threadIdx.x] = ordered(SIGMOID ? score + correction[id] : logit);
   __syncthreads();
@@ -42,6 +42,6 @@ __device__ void run(const T* logits, const float* correction, const float* scale
   if (rank < CHOSEN) {
     const size_t place = size_t(blockIdx.x) * CHOSEN + rank;
     ids[place] = id;
-    shares[place] = (RENORMALISES || !SIGMOID ? score / (sum + (RENORMALISES ? float(EPS) : 0)) : score) * scales[id];
+    shares[place] = (RENORMALISES || !SIGMOID ? score / (sum + (RENORMALISES ? float(EPS) : 0)) : score) * scale;
   }
 }

@@ -4,6 +4,8 @@ constexpr int ROUNDS = (GROUP + TEAM - 1) / TEAM;
 
 __device__ void run(const T* projected, const T* x, const float* weight, T* y, int columns) {
   const int first = (blockIdx.y * (THREADS / TEAM) + threadIdx.x / TEAM) * GROUP;
+  if (blockIdx.x == 0) prefetch_line(weight + min(first + threadIdx.x % TEAM * 32 % GROUP, WIDTH - 1));
+  await_inputs();
   if (first >= WIDTH) return;
   const size_t token = blockIdx.x;
   float values[ROUNDS], gates[ROUNDS], squares = 0;

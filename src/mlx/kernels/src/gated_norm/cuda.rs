@@ -31,6 +31,7 @@ impl Grouped {
                 format!("GATES_FIRST = {}", spec.gates_first),
             ],
             takes_width: true,
+            starts_early: true,
             ..Source::default()
         })?;
         Ok(Self {

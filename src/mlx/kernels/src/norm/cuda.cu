@@ -7,6 +7,8 @@ using Packed = Pack<T, PACK>;
 // To add nothing, pass one array as `delta` and `nothing`: a second kernel takes seconds
 // to compile.
 __device__ void run(const T* x, const T* delta, const T* nothing, const float* weight, T* sum, T* normed) {
+  for (int at = threadIdx.x * 32; blockIdx.x == 0 && at < (1 + CENTRES) * WIDTH; at += THREADS * 32) prefetch_line(weight + at);
+  await_inputs();
   const size_t row = size_t(blockIdx.x) * PACKS;
   Packed values[ROUNDS];
   Pack<float, PACK> weights[ROUNDS];

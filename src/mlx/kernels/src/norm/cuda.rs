@@ -26,6 +26,7 @@ impl Fused {
                 format!("EPS = {eps:e}"),
                 format!("CENTRES = {}", bias.is_some()),
             ],
+            starts_early: true,
             ..Source::default()
         })?;
         let nothing = backend.vector(&[0.0; 8], backend.activations())?;

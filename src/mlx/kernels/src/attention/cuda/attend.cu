@@ -128,9 +128,7 @@ __device__ inline void prefetch(const Piece& piece, int kv_head, const T* slab, 
   const unsigned blocks[] = {piece.block_of(piece.first_key + own_page, tables), piece.block_of(second + own_page, tables)};
   for (const unsigned block : blocks) {
     const char* page = reinterpret_cast<const char*>(page_at(slab, block, kv_head));
-    for (int at = threadIdx.x % (PAGE_WARPS * WARP) * 128; at < PAGE_BYTES; at += PAGE_WARPS * WARP * 128) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(page + at));
-    }
+    for (int at = threadIdx.x % (PAGE_WARPS * WARP) * 128; at < PAGE_BYTES; at += PAGE_WARPS * WARP * 128) prefetch_line(page + at);
   }
 }
 
@@ -187,9 +185,9 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   __syncthreads();
   bool is_last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
-    is_last = atomicInc(const_cast<unsigned*>(tables) + piece.counters_at + slice, piece.splits - 1) == piece.splits - 1;
-    if (is_last) __threadfence();
+    unsigned finished;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(finished) : "l"(tables + piece.counters_at + slice), "r"(piece.splits - 1) : "memory");
+    is_last = finished == piece.splits - 1;
   }
   if (!__syncthreads_or(is_last)) return;
 

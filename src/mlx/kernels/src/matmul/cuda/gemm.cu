@@ -230,7 +230,7 @@ __device__ inline void multiply_tiles(Ring ring, Shared& shared, const Shape& sh
 // For FP8 with a scale for each row, `units` holds those scales.
 template <class... Sizes>
 __device__ void run(const TensorMaps& maps, const void* plain, const void* x, const void* units, const T* bias,
-                    const void* token_scales, const unsigned* table, T* y, Sizes... sizes) {
+                    const void* token_scales, const unsigned* table, const void* next, T* y, Sizes... sizes) {
   extern __shared__ __align__(1024) char memory[];
   const Shape shape{sizes...};
   Shared& shared = *reinterpret_cast<Shared*>(memory + shape.stages * shape.stage_bytes());
@@ -241,7 +241,7 @@ __device__ void run(const TensorMaps& maps, const void* plain, const void* x, co
   publish_panels();
   __syncthreads();
 
-  const Ring ring{memory, shared.filled, shared.emptied, shape.stage_bytes(), shape.stages};
+  Ring ring{memory, shared.filled, shared.emptied, shape.stage_bytes(), shape.stages};
   const int role = __shfl_sync(ALL_LANES, threadIdx.x, 0);
   // The widest tiles of packed weights need some of the loaders' registers.
   constexpr bool TRADES_REGISTERS = WGMMA && IS_PACKED && TOKENS > 192 && THREADS == 3 * HALF_THREADS;
@@ -250,8 +250,12 @@ __device__ void run(const TensorMaps& maps, const void* plain, const void* x, co
     // No recent kernel writes the weights, so the first stages fill while the kernel ahead still runs.
     const bool takes_weights = role >= THREADS - LOADERS;
     if (GROUPED || !takes_weights) await_inputs();
-    if (takes_weights) load_weights(ring, shape, table, maps.of_input[0], static_cast<const char*>(plain), static_cast<const Unit*>(units));
-    else load_tokens(ring, shape, table, maps.of_input[1], static_cast<const char*>(x));
+    if (!takes_weights) return load_tokens(ring, shape, table, maps.of_input[1], static_cast<const char*>(x));
+    const unsigned began = clock();
+    const int loaded = load_weights(ring, shape, table, maps.of_input[0], static_cast<const char*>(plain), static_cast<const Unit*>(units));
+    if constexpr (PREFETCHES) {
+      if (threadIdx.x % LOADERS == 0) prefetch_next(ring, static_cast<const char*>(next), shape.next_bytes, began, loaded);
+    }
   } else if (role < shape.halves * HALF_THREADS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     await_inputs();

@@ -21,6 +21,11 @@ const MAX_STAGES: usize = 16;
 /// A smaller stage costs more in barriers than it gains in depth.
 const STAGE_BYTES: usize = 24 << 10;
 
+/// Only tiles of up to this many tokens leave the memory idle. See `prefetch.cuh`.
+const PREFETCH_TOKENS: usize = 32;
+/// More would push what was prefetched out of the cache again.
+const PREFETCH_BYTES: usize = 24 << 20;
+
 pub struct Gemm {
     layout: Layout,
     card: Card,
@@ -36,7 +41,7 @@ struct Variant {
     unrolled: usize,
     /// The shared memory for stages.
     ring_bytes: usize,
-    kernel: Kernel<6, 1>,
+    kernel: Kernel<7, 1>,
 }
 
 impl Gemm {
@@ -108,12 +113,15 @@ impl Gemm {
             rows: if self.is_bulk && is_mapped { rows as u32 } else { 0 },
             chunks: chunks as u32,
         };
+        let next = product.next.filter(|_| x.dim(0) as usize <= PREFETCH_TOKENS);
+        let next_bytes = next.map_or(0, |next| next.nbytes().min(PREFETCH_BYTES));
+        let tile = [is_gated.into(), token_tiles, halves, rows, chunks, stages, next_bytes];
+        let Product { bias, table, .. } = *product;
         let [y] = variant.kernel.launch_mapped(
             [blocks, 1],
-            [&weights.plain, x, &weights.units, product.bias, token_scales, product.table],
+            [&weights.plain, x, &weights.units, bias, token_scales, table, next.unwrap_or(table)],
             [(&product.shape(), self.layout.float.dtype())],
-            &[&product.sizes()[..], &[is_gated.into(), token_tiles, halves, rows, chunks, stages]]
-                .concat(),
+            &[&product.sizes()[..], &tile].concat(),
             [boxed(!self.layout.is_packed(), rows), boxed(!self.is_grouped, variant.tokens)],
         )?;
         Ok(y)
@@ -170,6 +178,7 @@ impl Gemm {
         let own = [
             format!("TOKENS = {tokens}, UNROLLED = {unrolled}, TAIL_BYTES = {tail_bytes}"),
             format!("BULK = {is_bulk}, WGMMA = {}", self.has_wgmma(tokens)),
+            format!("PREFETCHES = {}", is_bulk && tokens <= PREFETCH_TOKENS),
         ];
         // Threads that copy are more than those that only start bulk copies.
         let loaders = if is_bulk && !is_grouped && tokens <= 192 { 64 } else { HALF_THREADS };
@@ -184,6 +193,7 @@ impl Gemm {
                 include_str!("decode.cuh"),
                 include_str!("tokens.cuh"),
                 include_str!("stages.cuh"),
+                include_str!("prefetch.cuh"),
                 include_str!("gemm.cu"),
             ]
             .concat(),

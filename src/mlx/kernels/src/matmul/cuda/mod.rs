@@ -1,13 +1,16 @@
 //! CUDA matmuls. MLX's own change their order of summing with the number of tokens.
 
 mod gemm;
+mod order;
 mod weights;
 
+use std::rc::Rc;
 use std::sync::Once;
 
 use anyhow::{Result, ensure};
 use gemm::Gemm;
 use mlx_rs::{Array, Dtype};
+use order::Place;
 pub use weights::{Layout, Weights};
 
 use crate::cuda::{Kernel, Source};
@@ -29,6 +32,7 @@ pub struct Matmul {
     kernel: MatmulKernel,
     quantize: Option<Kernel<1, 2>>,
     rows: Kernel<3, 1>,
+    place: Rc<Place>,
 }
 
 enum MatmulKernel {
@@ -69,6 +73,8 @@ struct Product<'a> {
     rows: usize,
     /// The first half of the outputs gates the second, as in SwiGLU.
     is_gated: bool,
+    /// The weights that the next matmul is likely to read.
+    next: Option<&'a Array>,
 }
 
 impl Matmul {
@@ -107,7 +113,9 @@ impl Matmul {
         };
         let code = concat!(include_str!("weights.cuh"), include_str!("rows.cu"));
         let unused = |dtype| backend.vector(&[0.0; 8], dtype);
+        let is_read_whole = Gemm::suits(layout)? && stacking != Stacking::Experts;
         Ok(Self {
+            place: Place::new(is_read_whole.then(|| weights.words()).transpose()?),
             weights,
             bias: bias.map(|bias| backend.vector(&bias, float.dtype())).transpose()?,
             unused: [unused(float.dtype())?, unused(Dtype::Float32)?, unused(Dtype::Uint32)?],
@@ -143,6 +151,7 @@ impl Matmul {
         });
         let quantized = quantized.transpose()?;
         let (x, scales) = quantized.as_ref().map_or((x, no_scales), |[x, scales]| (x, scales));
+        let next = self.place.launch();
         let mut product = Product {
             weights,
             bias: self.bias.as_ref().unwrap_or(no_bias),
@@ -152,6 +161,7 @@ impl Matmul {
             table: tiles.and_then(|tiles| tiles.table.as_ref()).unwrap_or(no_table),
             rows: tiles.map_or(x.dim(0) as usize, |tiles| tiles.rows),
             is_gated: false,
+            next: next.as_deref().and_then(Place::weights),
         };
         let y = match &self.kernel {
             MatmulKernel::TensorCores(gemm) => {

@@ -10,7 +10,7 @@ constexpr bool BULK_TOKENS = BULK && !GROUPED;
 // Mirrors the sizes that gemm.rs passes.
 struct Shape {
   int outputs, inputs, tokens, fan, is_biased, is_sorted, is_gated;
-  int token_tiles, halves, rows, chunks, stages;
+  int token_tiles, halves, rows, chunks, stages, next_bytes;
 
   __device__ int all_chunks() const { return (inputs + CHUNK - 1) / CHUNK; }
   __device__ int row_bytes() const { return IS_FP8 ? inputs : inputs * sizeof(T); }
@@ -56,6 +56,9 @@ struct Ring {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 
+  // Whether the stage that was filled last has been multiplied.
+  __device__ bool is_drained() const { return stage > 0 ? emptied[stage - 1].has_passed(parity) : emptied[stages - 1].has_passed(parity ^ 1); }
+
   // Calls load(stage, first chunk, barrier) for each stage of a tile, once that stage is free.
   template <class Load>
   __device__ void fill(const Shape& shape, Load load) {
@@ -98,11 +101,13 @@ struct RowCopier {
 };
 
 // Units past a strip's end are the next strip's, or padding. They meet tokens that are zero.
-__device__ inline void load_weights(Ring ring, const Shape& shape, const unsigned* table, const TensorMap& map, const char* plain, const Unit* units) {
+// Returns the bytes of its bulk copies.
+__device__ inline int load_weights(Ring& ring, const Shape& shape, const unsigned* table, const TensorMap& map, const char* plain, const Unit* units) {
   const int loader = threadIdx.x % LOADERS, strips = shape.rows / STRIP, all_strips = (shape.outputs + STRIP - 1) / STRIP;
   // Weights that are read once should not displace what the small kernels between matmuls read.
   const Eviction eviction = shape.token_tiles == 1 || GROUPED && TOKENS <= 32 ? Eviction::First : Eviction::Normal;
-  if (BULK && loader >= WARP) return;
+  int loaded = 0;
+  if (BULK && loader >= WARP) return 0;
   for_each_tile(shape, table, [&](const Tile& tile) {
     const int strip = BULK ? loader : loader / PANEL_PARTS, first_of_matrix = tile.tokens.matrix * shape.outputs;
     const int own_strip = min(tile.first_row(shape, strip / strips) / STRIP + strip % strips, all_strips - 1);
@@ -112,6 +117,7 @@ __device__ inline void load_weights(Ring ring, const Shape& shape, const unsigne
     if constexpr (BULK) {
       ring.fill(shape, [&](char* stage, int chunk, Barrier& filled) {
         if (loader == 0) filled.arrive_after(shape.weight_bytes());
+        loaded += shape.weight_bytes();
         if (!IS_PACKED && loader < shape.halves) {
           copy_box(stage + shape.token_bytes() + loader * shape.half_bytes(), map, first_of_matrix + tile.first_row(shape, loader), chunk, filled, eviction);
         }
@@ -139,6 +145,7 @@ __device__ inline void load_weights(Ring ring, const Shape& shape, const unsigne
     }
   });
   await_copies();
+  return loaded;
 }
 
 // A token's sums depend on no other's, so rows past the tile's end may hold anything.

@@ -181,6 +181,13 @@ impl Weights {
         plain.eval()?;
         Ok(Self { layout, outputs, width, units: plain.clone(), plain })
     }
+
+    /// The memory of the codes or floats, as another type.
+    pub fn words(&self) -> Result<Array> {
+        let words = self.plain.view_dtype(Dtype::Uint32)?;
+        words.eval()?;
+        Ok(words)
+    }
 }
 
 /// Appends zeros to each row, up to this width.
