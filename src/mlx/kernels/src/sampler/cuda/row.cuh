@@ -15,6 +15,12 @@ __device__ inline unsigned rank_of(float logit) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
+// A part of a row: its highest logit, the first token that has it, and the weight of all beside that.
+struct Summary {
+  float highest, total;
+  unsigned token;
+};
+
 template <class Element>
 struct Row {
   static constexpr int WIDEST = 16 / sizeof(Element), PACK = VOCABULARY % WIDEST == 0 ? WIDEST : 1;

@@ -122,22 +122,18 @@ __device__ float sample_token(const float* adjusted, float* spare, const Sampler
   return (logf(total) - (adjusted[token] - band.ceiling) * sharpness) / logf(2);
 }
 
-__device__ void run(const T* all_logits, const unsigned* table, unsigned* records, float* scratch) {
+__device__ void run(const T* all_logits, const float* summaries, const unsigned* table, unsigned* records, float* scratch) {
   const Row<T> raw = {all_logits + size_t(blockIdx.x) * VOCABULARY};
   const Entry entry = reinterpret_cast<const Entry*>(table + 1)[blockIdx.x];
   uint2* record = reinterpret_cast<uint2*>(records + blockIdx.x * table[0]);
 
-  float highest = -infinity(), total = 0, surprise = 0;
-  raw.each([&](unsigned, float logit) { highest = fmaxf(highest, logit); });
-  highest = block_reduce(highest, Max());
-  unsigned token = VOCABULARY - 1;
-  raw.each([&](unsigned id, float logit) {
-    total += __expf(logit - highest);
-    if (logit == highest) token = min(token, id);
-  });
-  token = block_reduce(token, Min());
+  static_assert(WARP % PARTS == 0);
+  const Summary part = reinterpret_cast<const Summary*>(summaries)[blockIdx.x * PARTS + threadIdx.x % PARTS];
+  const float highest = warp_reduce<PARTS>(part.highest, Max());
+  const float log_total = logf(warp_reduce<PARTS>(__fmul_rn(part.total, __expf(part.highest - highest)), Sum()));
+  unsigned token = warp_reduce<PARTS>(part.highest == highest ? part.token : VOCABULARY - 1u, Min());
   Ranked best = Ranked(rank_of(highest)) << 32 | ~token;
-  const float log_total = logf(block_reduce(total, Sum()));
+  float surprise = 0;
 
   if (isnan(log_total)) {
     token = 0;
