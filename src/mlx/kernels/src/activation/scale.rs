@@ -1,10 +1,8 @@
-//! Multiplying by a constant, by a sigmoid or by a function of the position.
+//! Multiplying by a constant or by a function of the position.
 
 use anyhow::Result;
 use mlx_rs::{Array, Dtype, ops};
 
-use crate::backend::Kernels;
-use crate::cpu::{math, node, vectorized};
 use crate::tensor::dims;
 use crate::{Backend, Batch};
 
@@ -57,27 +55,5 @@ impl Backend {
     pub fn scale(&self, factor: f32) -> Result<Scale> {
         // The factor stays in f32, because a 16-bit one would put the same error on every layer.
         Ok(Scale((factor != 1.0).then(|| self.vector(&[factor], Dtype::Float32)).transpose()?))
-    }
-
-    /// `x * sigmoid(gates)`, with a gate for each element or one for each token.
-    pub fn sigmoid_gate(&self, x: &Array, gates: &Array) -> Result<Array> {
-        let Kernels::Cpu(workers) = &self.kernels else {
-            return Ok(x.multiply(ops::sigmoid(gates)?)?);
-        };
-        let (workers, width, gate_count) =
-            (workers.clone(), x.dim(1) as usize, gates.dim(1) as usize);
-        let [y] = node([x, gates], [(x.shape(), Dtype::Float32)], move |[x, gates], [y]| {
-            let (x, gates) = (x.read::<f32>(), gates.read::<f32>());
-            workers.fill_rows(y.write(), width, |token, y: &mut [f32]| {
-                match &gates[token * gate_count..][..gate_count] {
-                    &[gate] => y.fill(gate),
-                    gates => y.copy_from_slice(gates),
-                }
-                vectorized!(|_simd| for (y, x) in y.iter_mut().zip(&x[token * width..]) {
-                    *y = x * math::sigmoid(*y);
-                });
-            });
-        })?;
-        Ok(y)
     }
 }

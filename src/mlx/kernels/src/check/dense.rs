@@ -117,8 +117,8 @@ fn gate(context: &mut CheckContext, width: usize) -> Result<()> {
         let (gated, one_each) = (backend.swiglu(width)?.apply(&both)?, narrow.on(backend)?);
         Ok(vec![
             gated,
-            backend.sigmoid_gate(&both, &both)?,
-            backend.sigmoid_gate(&both, &one_each)?,
+            backend.sigmoid_gate()?.apply(&both, &both)?,
+            backend.sigmoid_gate()?.apply(&both, &one_each)?,
         ])
     })
 }

@@ -84,5 +84,5 @@ fn load_moe(mlp: &Weights, fields: &Fields, hidden: usize) -> Result<Box<dyn Lay
     let (steepness, limit) = (fields.swiglu_alpha.0, fields.swiglu_limit.0);
     let activation = Activation::Clamped { steepness, limit, interleaved };
     let router = mlp.linear("router", [count, hidden], true)?;
-    Ok(Box::new(SparseMoe::new(mlp, router, mlp.experts(&experts, routing, activation)?)))
+    Ok(Box::new(SparseMoe::new(router, mlp.experts(&experts, routing, activation)?)))
 }

@@ -153,6 +153,6 @@ fn load_mlp(block: &Weights, fields: MlpFields, hidden: usize) -> Result<Box<dyn
     let weights = block.at("block_sparse_moe");
     let router = weights.linear("router.layer", [experts, hidden], false)?;
     let experts = config.load_experts(&weights, ["input_linear.weight", "output_linear.weight"])?;
-    let routed = SparseMoe::new(&weights, router, experts);
+    let routed = SparseMoe::new(router, experts);
     Ok(Box::new(SparseMoe { shared_expert, ..routed }))
 }

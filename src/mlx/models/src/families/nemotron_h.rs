@@ -178,7 +178,7 @@ impl MlpConfig {
         Ok(Box::new(SparseMoe {
             latent: latent.transpose()?,
             shared_expert: Some(self.load(&weights.at("shared_experts"), shared_width)?),
-            ..SparseMoe::new(weights, router, experts)
+            ..SparseMoe::new(router, experts)
         }))
     }
 }

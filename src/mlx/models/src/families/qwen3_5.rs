@@ -11,8 +11,8 @@ use crate::Decoder;
 use crate::config::{ModelConfig, Size};
 use crate::decoder::Layer;
 use crate::layers::{
-    AttentionConfig, LayerKind, Mlp, MoeConfig, MropeSections, Rotary, SelfAttention, SparseLayers,
-    SparseMoe, is_raw_conv, layers_of_kind, load_delta_net,
+    AttentionConfig, LayerKind, Mlp, MoeConfig, MropeSections, OutputGate, Rotary, SelfAttention,
+    SparseLayers, SparseMoe, is_raw_conv, layers_of_kind, load_delta_net,
 };
 use crate::vision;
 use crate::weights::Weights;
@@ -88,9 +88,10 @@ fn load_moe(weights: &Weights, fields: ExpertFields, hidden: usize) -> Result<Bo
     };
     let routed = config.load(weights)?;
     let sizes = [hidden, fields.shared_expert_intermediate_size.0];
+    let gate = weights.linear("shared_expert_gate", [1, hidden], false)?;
     Ok(Box::new(SparseMoe {
         shared_expert: Some(Mlp::swiglu(&weights.at("shared_expert"), sizes)?),
-        shared_expert_gate: Some(weights.linear("shared_expert_gate", [1, hidden], false)?),
+        shared_expert_gate: Some(OutputGate::new(weights, gate)?),
         ..routed
     }))
 }

@@ -3,8 +3,8 @@ use mlx_rs::Array;
 use serde::Deserialize;
 use slabserve_kernels::{Attention, AttentionSpec, Backend, HeadNorms, QueryScale, Stateful};
 
-use super::Linear;
 use super::qkv::{QkChange, QkForm};
+use super::{Linear, OutputGate};
 use crate::config::{ModelConfig, Size};
 use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
@@ -18,7 +18,7 @@ pub struct SelfAttention {
     attention: Box<dyn Attention>,
     uses_second_rope: bool,
     shared_slab: Option<usize>,
-    gate_proj: Option<Linear>,
+    gate_proj: Option<OutputGate>,
     o_proj: Linear,
     backend: Backend,
 }
@@ -38,7 +38,7 @@ impl Layer for SelfAttention {
         };
         let mut attended = self.attention.apply(&qkv, &rotations, batch, slab)?;
         if let Some(gate_proj) = &self.gate_proj {
-            attended = self.backend.sigmoid_gate(&attended, &gate_proj.apply(x, adapters)?)?;
+            attended = gate_proj.apply(x, &attended, adapters)?;
         }
         self.o_proj.apply(&attended, adapters)
     }
@@ -158,7 +158,10 @@ impl SelfAttention {
             uses_second_rope: config.uses_second_rope,
             shared_slab: config.shared_slab,
             attention: weights.backend.attention(spec)?,
-            gate_proj: config.gated.then(|| weights.fuse(&gates)).transpose()?,
+            gate_proj: config
+                .gated
+                .then(|| OutputGate::new(weights, weights.fuse(&gates)?))
+                .transpose()?,
             o_proj: weights.linear(
                 config.o_name,
                 [config.hidden, heads * head_dim],

@@ -1,9 +1,9 @@
 use anyhow::{Result, ensure};
 use mlx_rs::Array;
 use serde::Deserialize;
-use slabserve_kernels::{Activation, Backend, Expert, Experts, Routing, Tensor};
+use slabserve_kernels::{Activation, Expert, Experts, Routing, Tensor};
 
-use super::{Linear, Mlp};
+use super::{Linear, Mlp, OutputGate};
 use crate::config::Size;
 use crate::decoder::{ForwardContext, Layer};
 use crate::weights::Weights;
@@ -16,8 +16,7 @@ pub struct SparseMoe {
     /// The projections to and from a narrower space in which the routed experts work.
     pub latent: Option<[Linear; 2]>,
     pub shared_expert: Option<Box<dyn Layer>>,
-    pub shared_expert_gate: Option<Linear>,
-    pub backend: Backend,
+    pub shared_expert_gate: Option<OutputGate>,
 }
 
 impl Layer for SparseMoe {
@@ -33,7 +32,7 @@ impl Layer for SparseMoe {
         let Some(shared_expert) = &self.shared_expert else { return Ok(routed) };
         let mut shared = shared_expert.forward(x, ctx)?;
         if let Some(gate) = &self.shared_expert_gate {
-            shared = self.backend.sigmoid_gate(&shared, &gate.apply(x, adapters)?)?;
+            shared = gate.apply(x, &shared, adapters)?;
         }
         Ok(routed.add(shared)?)
     }
@@ -41,16 +40,8 @@ impl Layer for SparseMoe {
 
 impl SparseMoe {
     /// Makes a layer with no shared expert.
-    pub fn new(weights: &Weights, router: Linear, experts: Box<dyn Experts>) -> Self {
-        let backend = weights.backend.clone();
-        Self {
-            router,
-            experts,
-            latent: None,
-            shared_expert: None,
-            shared_expert_gate: None,
-            backend,
-        }
+    pub fn new(router: Linear, experts: Box<dyn Experts>) -> Self {
+        Self { router, experts, latent: None, shared_expert: None, shared_expert_gate: None }
     }
 }
 
@@ -81,7 +72,7 @@ impl MoeConfig {
     pub fn load(&self, weights: &Weights) -> Result<SparseMoe> {
         let router = weights.linear("gate", [self.experts, self.hidden], false)?;
         let experts = self.load_experts(weights, ["experts.gate_up_proj", "experts.down_proj"])?;
-        Ok(SparseMoe::new(weights, router, experts))
+        Ok(SparseMoe::new(router, experts))
     }
 
     /// Loads experts that are gated by SiLU.
