@@ -33,9 +33,10 @@ F32_TOLERANCE = 2e-3
 # A portable version that is wrong must not excuse a tuned one. Only its mean error is bounded, because
 # rounding can send a token to another expert.
 PORTABLE_MEAN = {"auto": 0.25, "q8": 0.25, "fp8": 0.25, "q4": 1.0}
-# transformers' own bf16 misses the usual bound on these, so its error is allowed too. The figure comes
+# transformers' own bf16 misses the usual bound on these, so its error is allowed too. The figures come
 # from transformers_bf16.py.
 WORST_OF_TRANSFORMERS = {"olmo2": 0.27}
+MEAN_OF_TRANSFORMERS = {"qwen3_next": 0.28}
 # Plain attention, windows, shared KV, sinks, a latent and a hybrid.
 WITH_QUANTISED_KV = {"llama", "gemma3", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_next"}
 
@@ -160,7 +161,8 @@ def tolerance(run: Run, portable: Errors) -> Errors:
     if run.dtype == "f32":
         return Errors(F32_TOLERANCE, F32_TOLERANCE)
     if run.kernels == "portable":
-        return Errors(math.inf, PORTABLE_MEAN[run.kv])
+        mean = max(PORTABLE_MEAN[run.kv], MEAN_OF_TRANSFORMERS.get(run.family.name, 0))
+        return Errors(math.inf, mean)
     worst = max(2 * portable.worst, WORST_OF_TRANSFORMERS.get(run.family.name, 0))
     return Errors(worst, 2 * portable.mean)
 
