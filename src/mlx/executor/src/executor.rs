@@ -110,6 +110,10 @@ impl Executor for MlxExecutor {
         step.sampled =
             step.logits.as_ref().map(|it| self.sampler.launch(it, inputs)).transpose()?;
         step.logits.take_if(|_| !step.has_drafts);
+        // One stream runs in order, so once the tokens have come, the slabs are written too.
+        if step.sampled.is_some() && self.backend.launches_at_once() {
+            step.fences.clear();
+        }
         Ok(transforms::async_eval(&step.fences)?)
     }
 
