@@ -7,7 +7,7 @@ constexpr int WARPS = THREADS / WARP, STEP_RANKS = 32 / sizeof(T), OWN = GROUP /
 using Words = Pack<unsigned, 2>;
 // One step's ranks of each output of a group.
 using Step = Words[GROUP][4];
-// Product j has outputs 2j and 2j + 1 of every eight, so that a lane ends with eight neighbours.
+// Product j has outputs 2j and 2j + 1 of every OWN, so that a lane ends with OWN neighbours.
 using Sums = float[OWN / 2][4];
 
 __device__ inline void multiply(Sums& sums, const T* low, const Step& weights) {
@@ -22,6 +22,13 @@ __device__ inline void multiply(Sums& sums, const T* low, const Step& weights) {
       multiply_step(sums[j], upper.at, lower.at, own.at);
     }
   }
+}
+
+// Rounding two floats at once is four times as quick.
+__device__ inline Pack<T, 2> rounded(float first, float second) {
+  if constexpr (sizeof(T) == 4) return {first, second};
+  const unsigned pair = narrow_pair(first, second);
+  return reinterpret_cast<const Pack<T, 2>&>(pair);
 }
 
 __device__ inline void store(T* row, int first, const Pack<T, OWN>& pack) {
@@ -45,7 +52,7 @@ __device__ void run(const T* y, const T* low, const T* up, const unsigned* index
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
     const int group = part * GROUPS + min(first_group, GROUPS - 1);
-    prefetch_line(steps_of(group)[0][threadIdx.x % WARP]), prefetch_line(index + own.starts + group);
+    prefetch_line(steps_of(group)[0][threadIdx.x % WARP * GROUP / WARP]), prefetch_line(index + own.starts + group);
   }
   await_inputs();
 
@@ -66,10 +73,17 @@ __device__ void run(const T* y, const T* low, const T* up, const unsigned* index
     }
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      const auto sum = [&](int part, int i) { return T(float(values[part][h].at[i]) + sums[part][i / 2][2 * h + i % 2]); };
       Pack<T, OWN> pack;
 #pragma unroll
-      for (int i = 0; i < OWN; i++) pack.at[i] = GATED ? T(silu(sum(0, i)) * sum(PARTS - 1, i)) : sum(0, i);
+      for (int j = 0; j < OWN / 2; j++) {
+        const auto sum = [&](int part) {
+          const T* base = &values[part][h].at[2 * j];
+          return rounded(base[0] + sums[part][j][2 * h], base[1] + sums[part][j][2 * h + 1]);
+        };
+        const Pack<T, 2> own = sum(0), gated = sum(PARTS - 1);
+        const Pack<T, 2> pair = GATED ? rounded(silu(own.at[0]) * gated.at[0], silu(own.at[1]) * gated.at[1]) : own;
+        pack.at[2 * j] = pair.at[0], pack.at[2 * j + 1] = pair.at[1];
+      }
       if (row + 8 * h < count) store(result + tokens[h] * WIDTH, first, pack);
     }
   }

@@ -15,13 +15,13 @@ pub const RANK_MULTIPLE: usize = 16;
 
 /// The most ranks of one adapter in one fused matmul.
 const MAX_RANKS: usize = 2048;
-/// The outputs that a warp of `expand.cu` takes.
-const GROUP: usize = 32;
+/// The outputs that a warp of `expand.cu` takes: a whole line of the cache.
+const GROUP: usize = 64;
 const EXPAND_WARPS: usize = 4;
 /// About as many blocks of `expand.cu` as a large GPU runs at once.
 const EXPAND_BLOCKS: usize = 132 * RESIDENT_THREADS / (32 * EXPAND_WARPS);
 /// Both kernels wait for memory, so registers are limited to let this many share a multiprocessor.
-const RESIDENT_THREADS: usize = 640;
+const RESIDENT_THREADS: usize = 384;
 /// Inputs are cut into slices of about this many, each with ranks of its own, so that blocks are brief.
 const SLICE_INPUTS: usize = 2048;
 const MAX_SLICES: usize = 4;
