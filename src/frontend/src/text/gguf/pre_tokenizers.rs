@@ -52,6 +52,21 @@ const DEEPSEEK_V3: &str = concat!(
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
+/// Its words are of the letters that have a case, less a few ranges.
+const DEEPSEEK_LLM: &[&str] = &[
+    r"[\r\n]",
+    concat!(
+        r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}",
+        r"\x{2d00}-\x{2d2d}\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1dfff}]]+",
+    ),
+    r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
+    r"\s+$",
+    DEEPSEEK_SCRIPTS,
+    r"\p{N}+",
+];
+
+const DEEPSEEK_SCRIPTS: &str = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+";
+
 const fn plain(names: &'static [&str], patterns: &'static [&str]) -> PreTokenizer {
     PreTokenizer { names, patterns, ignore_merges: false, adds_bos: false }
 }
@@ -76,8 +91,9 @@ const PRE_TOKENIZERS: &[PreTokenizer] = &[
     ),
     plain(
         &["deepseek-coder"],
-        &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}"],
+        &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_SCRIPTS, r"\p{N}"],
     ),
+    plain(&["deepseek-llm"], DEEPSEEK_LLM),
     plain(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"]),
 ];
 
@@ -115,6 +131,7 @@ mod tests {
             ("tekken", "i|Phone|'S| |1|2|3|4|5|e\u{301}|!\n|中文"),
             ("deepseek-v3", "iPhone|'S| |123|45|e\u{301}|!\n|中文"),
             ("deepseek-coder", "iPhone|'|S| |1|2|3|4|5|e|\u{301}|!|\n|中文"),
+            ("deepseek-llm", "iPhone|'|S| |12345|e|\u{301}|!|\n|中文"),
             ("default", "iPhone|'|S| |123|45|e|\u{301}|!|\n|中文"),
         ] {
             let mut text = PreTokenizedString::from(words.replace('|', ""));
