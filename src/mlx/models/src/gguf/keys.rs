@@ -45,6 +45,18 @@ pub struct Keys<'a> {
     has_weights: bool,
 }
 
+/// The sizes of a Mamba or Gated DeltaNet layer.
+#[derive(Clone, Copy)]
+pub struct Ssm {
+    pub heads: usize,
+    /// The width of all the heads' values.
+    pub width: usize,
+    /// Each group of heads shares its keys.
+    pub groups: usize,
+    pub state: usize,
+    pub taps: usize,
+}
+
 impl<'a> Keys<'a> {
     pub fn new(
         architecture: &'static str,
@@ -94,6 +106,16 @@ impl<'a> Keys<'a> {
 
     pub fn kv_heads(&self) -> Result<usize> {
         self.size_or("attention.head_count_kv", self.size_or("attention.head_count", 0)?)
+    }
+
+    pub fn ssm(&self) -> Result<Ssm> {
+        let (heads, width) = (self.size("ssm.time_step_rank")?, self.size("ssm.inner_size")?);
+        let (groups, state) = (self.size("ssm.group_count")?, self.size("ssm.state_size")?);
+        ensure!(
+            heads.is_multiple_of(groups) && width.is_multiple_of(heads),
+            "{width} values do not make {heads} heads in {groups} groups"
+        );
+        Ok(Ssm { heads, width, groups, state, taps: self.size("ssm.conv_kernel")? })
     }
 
     /// Finds a tensor outside the layers, or else in the first layer that has it.

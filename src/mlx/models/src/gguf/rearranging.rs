@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::architectures::{Architecture, Converted};
-use super::keys::Keys;
+use super::keys::{Keys, Ssm};
 use super::names::Name;
 use super::view::View;
 
@@ -69,7 +69,9 @@ fn unfused<'a>(
             let DeltaNet { heads, key_heads, .. } = DeltaNet::read(keys)?;
             view.ensure_size(0, 2 * heads)?;
             let share = heads / key_heads;
-            let half = |half| view.reordered(heads, |head| head + (head / share + half) * share);
+            let half = |half: usize| {
+                view.reordered(heads, move |head| head + (head / share + half) * share)
+            };
             named(["ssm_beta", "ssm_alpha"], [0, 1].map(half))
         }
         module => vec![(module, view.clone())],
@@ -82,7 +84,7 @@ fn in_halves(view: &View, head_dim: usize) -> Result<View> {
     let (rows, half) = (view.shape()[0], head_dim / 2);
     ensure!(half > 0 && head_dim == 2 * half, "heads of {head_dim} cannot be rotated");
     view.ensure_size(0, rows.next_multiple_of(head_dim))?;
-    Ok(view.reordered(rows, |row| {
+    Ok(view.reordered(rows, move |row| {
         let within = row % head_dim;
         row - within + within % half * 2 + within / half
     }))
@@ -99,13 +101,8 @@ struct DeltaNet {
 
 impl DeltaNet {
     fn read(keys: &Keys) -> Result<Self> {
-        let (key_heads, heads) = (keys.size("ssm.group_count")?, keys.size("ssm.time_step_rank")?);
-        let values = keys.size("ssm.inner_size")?;
-        ensure!(
-            heads.is_multiple_of(key_heads) && values.is_multiple_of(heads),
-            "{values} values do not make {heads} heads in {key_heads} groups"
-        );
-        Ok(Self { key_heads, heads, values, keys: 2 * key_heads * keys.size("ssm.state_size")? })
+        let Ssm { heads, width, groups, state, .. } = keys.ssm()?;
+        Ok(Self { key_heads: groups, heads, values: width, keys: 2 * groups * state })
     }
 
     /// The file's value heads cycle through the key heads. The family's are grouped by key head.
@@ -126,7 +123,7 @@ impl DeltaNet {
             _ => return Ok(view),
         };
         view.ensure_size(0, before + heads * width)?;
-        Ok(view.reordered(before + heads * width, |row| match row.checked_sub(before) {
+        Ok(view.reordered(before + heads * width, move |row| match row.checked_sub(before) {
             Some(row) => before + transposed(row, [key_heads, share], width),
             None => row,
         }))

@@ -49,14 +49,14 @@ pub fn qwen3_moe(_: &Keys) -> Result<Value> {
 }
 
 pub fn qwen3_5(keys: &Keys) -> Result<Value> {
-    let heads = keys.size("ssm.time_step_rank")?;
+    let ssm = keys.ssm()?;
     Ok(json!({
         "layer_types": keys.layer_types("ssm_a"),
-        "linear_num_value_heads": heads,
-        "linear_value_head_dim": keys.size("ssm.inner_size")? / heads,
-        "linear_num_key_heads": keys.size("ssm.group_count")?,
-        "linear_key_head_dim": keys.size("ssm.state_size")?,
-        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel")?,
+        "linear_num_value_heads": ssm.heads,
+        "linear_value_head_dim": ssm.width / ssm.heads,
+        "linear_num_key_heads": ssm.groups,
+        "linear_key_head_dim": ssm.state,
+        "linear_conv_kernel_dim": ssm.taps,
         "shared_expert_intermediate_size": keys.outputs("ffn_up_shexp.weight"),
     }))
 }
@@ -143,6 +143,7 @@ pub fn granite(keys: &Keys) -> Result<Value> {
     ensure_whole_heads_rotate(keys)?;
     let (hidden, has_rope) =
         (keys.size("embedding_length")?, keys.get("rope.scaling.finetuned")? != false);
+    let ssm = keys.has("ssm_a").then(|| keys.ssm()).transpose()?;
     let shared_width = keys.outputs("ffn_up_shexp.weight").max(keys.outputs("ffn_up.weight"));
     Ok(json!({
         "model_type": (!has_rope).then_some("granitemoehybrid"),
@@ -154,24 +155,24 @@ pub fn granite(keys: &Keys) -> Result<Value> {
         "logits_scaling": keys.get("logit_scale")?,
         "num_local_experts": keys.or("expert_count", 0)?,
         "shared_intermediate_size": shared_width,
-        "mamba_n_heads": keys.or("ssm.time_step_rank", 1)?,
-        "mamba_expand": ratio(keys.size_or("ssm.inner_size", hidden)?, hidden),
-        "mamba_n_groups": keys.get("ssm.group_count")?,
-        "mamba_d_state": keys.get("ssm.state_size")?,
-        "mamba_d_conv": keys.get("ssm.conv_kernel")?,
+        "mamba_n_heads": ssm.map_or(1, |it| it.heads),
+        "mamba_expand": ratio(ssm.map_or(hidden, |it| it.width), hidden),
+        "mamba_n_groups": ssm.map(|it| it.groups),
+        "mamba_d_state": ssm.map(|it| it.state),
+        "mamba_d_conv": ssm.map(|it| it.taps),
         "mamba_conv_bias": keys.has("ssm_conv1d.bias"),
         "mamba_proj_bias": keys.has("ssm_in.bias"),
     }))
 }
 
 pub fn mamba2(keys: &Keys) -> Result<Value> {
-    let heads = keys.size("ssm.time_step_rank")?;
+    let ssm = keys.ssm()?;
     Ok(json!({
-        "num_heads": heads,
-        "head_dim": keys.size("ssm.inner_size")? / heads,
-        "n_groups": keys.size("ssm.group_count")?,
-        "state_size": keys.size("ssm.state_size")?,
-        "conv_kernel": keys.size("ssm.conv_kernel")?,
+        "num_heads": ssm.heads,
+        "head_dim": ssm.width / ssm.heads,
+        "n_groups": ssm.groups,
+        "state_size": ssm.state,
+        "conv_kernel": ssm.taps,
         "use_conv_bias": keys.has("ssm_conv1d.bias"),
         "use_bias": keys.has("ssm_in.bias"),
         "layer_norm_epsilon": keys.get(RMS_EPSILON)?,
@@ -213,7 +214,7 @@ pub fn lfm2(keys: &Keys) -> Result<Value> {
     }))
 }
 
-/// GLM-4.7-Flash and Kimi K2 also have this architecture.
+/// GLM-4.7-Flash also has this architecture.
 pub fn deepseek(keys: &Keys) -> Result<Value> {
     // A file that has `attn_kv_b` whole gives a head's sizes under the usual keys.
     let of_head = |key: &str| keys.size_or(&format!("{key}_mla"), keys.size(key)?);

@@ -16,8 +16,9 @@ pub struct View {
     /// The number of rows in the file. A row is one step along the first dimension.
     stored_rows: usize,
     row_bytes: usize,
-    /// The stored row of each row, if they are not in order.
-    row_order: Option<Vec<usize>>,
+    /// The stored row of each row, if they are not in order. A list could be huge, since the shape
+    /// is not checked until the tensor is read.
+    row_order: Option<Arc<dyn Fn(usize) -> usize + Send + Sync>>,
     /// The input that each stored column takes, if they are not in order.
     pub input_order: Option<Arc<[u32]>>,
     /// This is applied to each value.
@@ -98,8 +99,12 @@ impl View {
     }
 
     /// Makes a view of `count` rows, of which each is the stored row that `source` gives.
-    pub fn reordered(&self, count: usize, source: impl Fn(usize) -> usize) -> Self {
-        let mut view = Self { row_order: Some((0..count).map(source).collect()), ..self.clone() };
+    pub fn reordered(
+        &self,
+        count: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let mut view = Self { row_order: Some(Arc::new(source)), ..self.clone() };
         view.shape[0] = count;
         view
     }
@@ -129,8 +134,9 @@ impl View {
             }
             // Blocks span columns, so those stay where they are, and the inputs are reordered.
             (Some(format), _) => {
-                let codes = match self.row_order.clone() {
-                    Some(rows) => {
+                let codes = match self.row_order.as_deref() {
+                    Some(source) => {
+                        let rows = (0..self.shape[0]).map(source).collect();
                         let stored = [&[self.stored_rows][..], &self.shape[1..]].concat();
                         Codes::Reordered(self.unread(&stored, float)?, rows)
                     }
@@ -150,7 +156,7 @@ impl View {
         let stored = self.bytes.read(0..self.stored_rows * self.row_bytes)?;
         let ([_, size], mut bytes) = (self.kind.block(), vec![0; self.shape[0] * self.row_bytes]);
         for (index, row) in bytes.chunks_mut(self.row_bytes).enumerate() {
-            let source = self.row_order.as_ref().map_or(index, |order| order[index]);
+            let source = self.row_order.as_ref().map_or(index, |source| source(index));
             let source = &stored[source * self.row_bytes..][..self.row_bytes];
             row.copy_from_slice(source);
             let inputs = self.input_order.as_deref().unwrap_or_default();
