@@ -9,8 +9,8 @@ use crate::harness::adapters::{flags, picking};
 use crate::harness::formats::{Layout, Written};
 use crate::harness::reference::{TOLERANCE, error_at};
 use crate::harness::{
-    Daemon, Folder, MixedBatch, Process, Reply, WEIGHTS, assert_identical, assert_mentions, greedy,
-    prompt, repetitive, slabserve,
+    Daemon, Folder, MixedBatch, Process, Reply, Tensor, WEIGHTS, assert_identical, assert_mentions,
+    greedy, prompt, repetitive, slabserve,
 };
 use crate::quantized::{ROUNDED_TOLERANCE, with_stored, worst};
 
@@ -98,6 +98,25 @@ async fn adapters_apply_and_no_batch_or_draft_changes_a_bit() {
         let daemon = Daemon::serve(&model, "--spec-type ngram --batch-size 37 --threads 3").await;
         mixed_batch.check(&daemon, format).await;
     }
+}
+
+/// The scales are powers of two, so that undoing them is exact.
+#[tokio::test]
+async fn awq_scales_of_an_activation_are_divided_out() {
+    let scale = |input: usize| [0.5, 4.0, 1.0][input % 3];
+    let scaled = Folder::tiny("starcoder2").with_tensors(|all| {
+        let down = all.get_mut("model.layers.1.mlp.c_proj.weight").unwrap();
+        let width = down.shape[1];
+        down.values.iter_mut().enumerate().for_each(|(at, it)| *it *= scale(at % width));
+        let (values, dtype) = ((0..width).map(scale).collect(), down.dtype);
+        all.insert(
+            "model.layers.1.mlp.act.scales".into(),
+            Tensor { shape: vec![width], values, dtype },
+        );
+    });
+    let request = greedy(prompt(9, 0), 4);
+    let expected = Daemon::serve(&Folder::tiny("starcoder2"), "").await.generate(&request).await;
+    assert_identical(&Daemon::serve(&scaled, "").await.generate(&request).await, &expected, "AWQ");
 }
 
 /// Older tools keep their settings in a file of their own.

@@ -56,4 +56,9 @@ impl Backend {
         // The factor stays in f32, because a 16-bit one would put the same error on every layer.
         Ok(Scale((factor != 1.0).then(|| self.vector(&[factor], Dtype::Float32)).transpose()?))
     }
+
+    /// Multiplies each column by a constant of its own.
+    pub fn scale_columns(&self, factors: &[f32]) -> Result<Scale> {
+        Ok(Scale(Some(self.vector(factors, Dtype::Float32)?)))
+    }
 }

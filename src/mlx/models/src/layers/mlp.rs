@@ -1,6 +1,6 @@
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use mlx_rs::Array;
-use slabserve_kernels::{Activation, ActivationFn, ActivationOp, AdapterChoices};
+use slabserve_kernels::{Activation, ActivationFn, ActivationOp, AdapterChoices, Scale};
 
 use super::Linear;
 use crate::decoder::{ForwardContext, Layer};
@@ -10,6 +10,7 @@ use crate::weights::{Projection, Weights};
 pub struct Mlp {
     up_proj: Linear,
     activation: Box<dyn ActivationOp>,
+    activation_scale: Scale,
     down_proj: Linear,
 }
 
@@ -28,7 +29,7 @@ impl Mlp {
 
     fn adapted(&self, x: &Array, adapters: &AdapterChoices) -> Result<Array> {
         let activated = self.up_proj.apply_activated(x, &*self.activation, adapters)?;
-        self.down_proj.apply(&activated, adapters)
+        self.down_proj.apply(&self.activation_scale.apply(activated)?, adapters)
     }
 
     /// Loads two linear layers with an activation function between them.
@@ -39,13 +40,16 @@ impl Mlp {
         function: ActivationFn,
         biased: bool,
     ) -> Result<Self> {
-        ensure!(
-            !weights.has("act.scales"),
-            "AWQ's scaled activations (`act.scales`) are not supported; use a GPTQ or GGUF copy"
-        );
         let up = weights.projection(up, [width, inputs], biased)?;
         let down = weights.projection(down, [outputs, width], biased)?;
-        Self::new(weights, &[up], Activation::Plain(function), down)
+        let mut mlp = Self::new(weights, &[up], Activation::Plain(function), down)?;
+        // With no gate, AWQ has no matrix to fold the scales of `down`'s inputs into.
+        if weights.has("act.scales") {
+            let factors =
+                Vec::from_iter(weights.values("act.scales", &[width])?.into_iter().map(f32::recip));
+            mlp.activation_scale = weights.backend.scale_columns(&factors)?;
+        }
+        Ok(mlp)
     }
 
     /// Loads an MLP that computes `down(activation(gate(x)) * up(x))`.
@@ -87,6 +91,7 @@ impl Mlp {
         Ok(Self {
             up_proj: weights.fuse(up)?,
             activation: weights.backend.activation(activation, down.weight.shape[1])?,
+            activation_scale: Scale::NONE,
             down_proj: weights.fuse(&[down])?,
         })
     }
