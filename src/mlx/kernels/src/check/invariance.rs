@@ -10,9 +10,10 @@ use crate::{Activation, Expert, Routing, Scheme};
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
     let fp8 = |group| Some(Scheme::Fp8 { group });
-    for scheme in [None, Some(Scheme::affine(4, 64)?), fp8(None), fp8(Some(128))] {
+    let [four, six] = [Scheme::affine(4, 64)?, Scheme::affine(6, 32)?].map(Some);
+    for scheme in [None, four, six, fp8(None), fp8(Some(128))] {
         let name = scheme.map_or("plain".into(), |scheme| format!("{scheme:?}"));
-        let (inputs, tokens) = context.cases([(128, 41)], [(1152, 700)]).pop().unwrap_or_default();
+        let (inputs, tokens) = context.cases([(384, 41)], [(1152, 700)]).pop().unwrap_or_default();
         let [x, logits] = [inputs, 32].map(|width| context.matrix(tokens, width, 2.0));
         let (x, logits) = (x.on(&context.tuned)?, logits.on(&context.tuned)?);
         let mut tensor = |outputs, inputs| {

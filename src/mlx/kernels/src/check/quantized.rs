@@ -29,11 +29,11 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         (192, [(usual, 37), (usual, 20)]),
         (96, [(fp4, 18), (affine(8, 32)?, 1)]),
         (256, [(affine(2, 128)?, 16), (affine(3, 64)?, 5)]),
-        (160, [(affine(5, 32)?, 33), (affine(6, 32)?, 8)]),
+        (288, [(affine(5, 32)?, 33), (affine(6, 32)?, 8)]),
         (128, [(None, 7), (affine(8, 128)?, 24)]),
         (288, [(fp8, 19), (fp8, 14)]),
-        (256, [(fp8_blocks, 17), (awq, 20)]),
-        (96, [(nvfp4, 21), (nvfp4, 4)]),
+        (384, [(fp8_blocks, 17), (awq, 20)]),
+        (352, [(nvfp4, 91), (nvfp4, 4)]),
         (64, [(mxfp8, 9), (affine(8, 16)?, 18)]),
     ];
     let large = [

@@ -17,6 +17,6 @@ pub use dispatch::{Vectors, WideVectors, from_fn, wide_vectors, with_features};
 pub(crate) use dispatch::{vectorized, widest, with_stored, with_tile_rows};
 pub use node::node;
 pub use pages::PagedBytes;
-pub use panel::{Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned, prefetch};
+pub use panel::{CACHE_LINE, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, accumulate, aligned, prefetch};
 pub use stored::Stored;
 pub use workers::Workers;

@@ -6,7 +6,7 @@ use pulp::Simd;
 use super::{Stored, from_fn};
 
 pub const PANEL: usize = 16;
-pub(super) const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// Six rows of sums take twelve of AVX2's sixteen registers.
 pub const MAX_TILE_ROWS: usize = 6;
@@ -136,14 +136,45 @@ impl Lanes {
         }
     }
 
-    /// `self += other * (factors * factor)`, in which `other` waits for one operation only.
+    /// `self += a * b`.
     #[inline(always)]
-    pub fn add_product<S: Simd>(&mut self, simd: S, factor: f32, factors: &Self, other: &Self) {
-        let pairs = factors.vectors::<S>().iter().zip(other.vectors::<S>());
-        for (own, (&factors, &other)) in self.vectors_mut::<S>().iter_mut().zip(pairs) {
-            *own =
-                simd.mul_add_e_f32s(other, simd.mul_f32s(factors, simd.splat_f32s(factor)), *own);
+    pub fn add_product<S: Simd>(&mut self, simd: S, a: &Self, b: &Self) {
+        let pairs = a.vectors::<S>().iter().zip(b.vectors::<S>());
+        for (own, (&a, &b)) in self.vectors_mut::<S>().iter_mut().zip(pairs) {
+            *own = simd.mul_add_e_f32s(a, b, *own);
         }
+    }
+
+    #[inline(always)]
+    pub fn times<S: Simd>(mut self, simd: S, other: &Self) -> Self {
+        for (own, &other) in self.vectors_mut::<S>().iter_mut().zip(other.vectors::<S>()) {
+            *own = simd.mul_f32s(*own, other);
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub fn scaled<S: Simd>(self, simd: S, factor: f32) -> Self {
+        self.times(simd, &Self([factor; PANEL]))
+    }
+
+    #[inline(always)]
+    pub fn plus<S: Simd>(mut self, simd: S, term: f32) -> Self {
+        for own in self.vectors_mut::<S>() {
+            *own = simd.add_f32s(*own, simd.splat_f32s(term));
+        }
+        self
+    }
+
+    /// The order of the additions depends on the processor, so only exact sums are the same on all.
+    #[inline(always)]
+    pub fn sum_of_whole_numbers<S: Simd>(self, simd: S) -> f32 {
+        let vectors = self.vectors::<S>();
+        let mut sum = vectors[0];
+        for &vector in &vectors[1..] {
+            sum = simd.add_f32s(sum, vector);
+        }
+        simd.reduce_sum_f32s(sum)
     }
 
     /// `self * scale + other * factor`.

@@ -1,10 +1,13 @@
 //! The types that panels are kept in, and how a row of each widens to f32.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 use pulp::Simd;
 
-use super::{Lanes, PANEL};
+use super::{Lanes, PANEL, from_fn};
 use crate::Float;
 
 /// A type that weights, keys and values are kept in.
@@ -15,11 +18,10 @@ pub trait Stored: Pod + Send + Sync {
 
     fn widen(self) -> f32;
 
-    /// Where a column lies in a panel's row. Columns `c` and `c + 8` of a 16-bit type share a
-    /// 32-bit word, so that one load, a shift and a mask give all sixteen in order.
+    /// Where a column lies in a panel's row.
     #[inline(always)]
     fn place(column: usize) -> usize {
-        if size_of::<Self>() == 2 { column % 8 * 2 + column / 8 } else { column }
+        column
     }
 
     fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes;
@@ -53,6 +55,13 @@ impl Stored for bf16 {
         self.to_f32()
     }
 
+    /// Columns `c` and `c + 8` share a 32-bit word, so that one load, a shift and a mask give all
+    /// sixteen in order.
+    #[inline(always)]
+    fn place(column: usize) -> usize {
+        column % 8 * 2 + column / 8
+    }
+
     #[inline(always)]
     fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes {
         split_words(simd, bytemuck::cast(*row))
@@ -73,7 +82,17 @@ impl Stored for f16 {
     /// The conversion is exact, and avoids subnormal f32 arithmetic, which can be very slow.
     #[inline(always)]
     fn widen_lanes<S: Simd>(simd: S, row: &[Self; PANEL]) -> Lanes {
-        let mut lanes = split_words(simd, bytemuck::cast(*row));
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: only AVX2 and AVX-512 have vectors of these widths.
+        unsafe {
+            if S::F32_LANES == PANEL {
+                return bytemuck::cast(x86::_mm512_cvtph_ps(bytemuck::cast(*row)));
+            } else if S::F32_LANES == PANEL / 2 {
+                let [low, high] = bytemuck::cast(*row);
+                return bytemuck::cast([widen_eight(low), widen_eight(high)]);
+            }
+        }
+        let mut lanes = Lanes(from_fn(|at| f32::from_bits(u32::from(row[at].to_bits()) << 16)));
         for vector in lanes.vectors_mut::<S>() {
             let bits = simd.transmute_u32s_f32s(*vector);
             let sign = simd.and_u32s(bits, simd.splat_u32s(1 << 31));
@@ -92,19 +111,34 @@ impl Stored for f16 {
     }
 }
 
+/// `pulp` does not enable F16C, so its intrinsic would not be inlined.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_eight(halves: x86::__m128i) -> x86::__m256 {
+    let wide;
+    // SAFETY: every processor with AVX2 has F16C, and the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vcvtph2ps {}, {}", lateout(ymm_reg) wide, in(xmm_reg) halves,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    wide
+}
+
 /// Puts each 16-bit half in the top of a lane: the low halves first.
 #[inline(always)]
 fn split_words<S: Simd>(simd: S, words: [u32; PANEL / 2]) -> Lanes {
     #[cfg(target_arch = "x86_64")]
     if S::F32_LANES == PANEL {
-        use std::arch::x86_64::_mm512_shuffle_epi8;
         // A byte with its top bit set selects zero, and the rest count within their quarter.
         let order: [u32; PANEL] = std::array::from_fn(|lane| {
             0x0100_8080 + 0x0101_0000 * (lane % 4 * 4 + lane / 8 * 2) as u32
         });
         let (twice, order) = (bytemuck::cast([words; 2]), bytemuck::cast(order));
         // SAFETY: only AVX-512 has vectors of this width.
-        return bytemuck::cast(unsafe { _mm512_shuffle_epi8(twice, order) });
+        return bytemuck::cast(unsafe { x86::_mm512_shuffle_epi8(twice, order) });
     }
     let mut lanes = Lanes::default();
     let (low, high) = lanes.vectors_mut::<S>().split_at_mut(PANEL / 2 / S::F32_LANES);

@@ -9,7 +9,7 @@ use mlx_rs::{Array, Dtype};
 
 use super::floats::Panels;
 use super::fp8::Fp8Panels;
-use super::integer;
+use super::integer::CodePanels;
 use super::sorted::SortedOnCpu;
 use super::{Matrix, runs_of_one_format};
 use crate::cpu::{
@@ -20,7 +20,10 @@ use crate::tensor::dims;
 use crate::{Format, Scheme, Tensor};
 
 /// A thread takes about this much of the weights and of the input, so both stay in its L2 cache.
-const PIECE_BYTES: usize = 256 << 10;
+pub const PIECE_BYTES: usize = 256 << 10;
+
+/// A core reads memory about a third faster in this many long streams than in one.
+pub const STREAMS: usize = 4;
 
 /// A matrix on the host, outside MLX's graph.
 pub trait CpuMatmul: Send + Sync {
@@ -58,7 +61,7 @@ fn uniform_product(
         Some(format @ Format { scheme: Scheme::Fp8 { .. }, .. }) => {
             Arc::new(Fp8Panels::load(parts, format, bias, workers)?)
         }
-        Some(format) => integer::load(parts, format, bias, workers)?,
+        Some(format) => Arc::new(CodePanels::load(parts, format, bias, workers)?),
         None => {
             with_stored!(parts[0].float, |W| Arc::new(Panels::<W>::load(parts, bias, workers)?))
         }
@@ -67,6 +70,14 @@ fn uniform_product(
         Some(order) => Arc::new(SortedOnCpu { matrix, order: order.clone() }),
         None => matrix,
     })
+}
+
+/// The memory that a quantised row takes.
+pub fn row_bytes(format: Format, width: usize) -> usize {
+    match format.scheme {
+        Scheme::Fp8 { .. } => format.row_bytes(width),
+        _ => CodePanels::row_bytes(format, width),
+    }
 }
 
 /// Matrices in different formats. MLX could join their outputs, but only on another thread.
@@ -166,42 +177,49 @@ impl<'a> Outputs<'a> {
 
     /// A tile's rows lie far apart, and a store that misses the cache holds up those behind it.
     #[inline(always)]
-    pub fn prefetch<const ROWS: usize, const PANELS: usize>(&self, token: usize, panel: usize) {
-        for row in token..token + ROWS {
-            for panel in panel..panel + PANELS {
-                let last = row * self.width + panel * PANEL + PANEL - 1;
-                prefetch(std::ptr::without_provenance(self.address + last * size_of::<f32>()));
-            }
+    pub fn prefetch(&self, token: usize, panel: usize) {
+        let first = token * self.width + panel * PANEL;
+        for output in [first, first + PANEL - 1] {
+            prefetch(std::ptr::without_provenance(self.address + output * size_of::<f32>()));
         }
     }
 
+    /// Stores one panel of the tokens from `token` on.
+    ///
     /// # Safety
-    /// No other thread may store these panels of these tokens.
+    /// No other thread may store this panel of these tokens.
     #[inline(always)]
-    pub unsafe fn store<const ROWS: usize, const PANELS: usize>(
+    pub unsafe fn store<const ROWS: usize>(
         &self,
         token: usize,
         panel: usize,
-        sums: &[[Lanes; PANELS]; ROWS],
+        sums: &[Lanes; ROWS],
     ) {
         let column = panel * PANEL;
-        let width = (PANELS * PANEL).min(self.width - column);
+        let width = PANEL.min(self.width - column);
         // SAFETY: the caller guarantees that no other thread stores these outputs.
         let place = |row: usize, width: usize| unsafe {
             let start = (token + row) * self.width + column;
             self.values.part(start..start + width)
         };
         // A constant length compiles to a few stores, where any other would be a call.
-        if width == PANELS * PANEL {
+        if width == PANEL {
             for (row, sums) in sums.iter().enumerate() {
-                place(row, PANELS * PANEL).copy_from_slice(bytemuck::cast_slice(sums));
+                place(row, PANEL).copy_from_slice(&sums.0);
             }
         } else {
             for (row, sums) in sums.iter().enumerate() {
-                place(row, width).copy_from_slice(&bytemuck::cast_slice(sums)[..width]);
+                store_part(place(row, width), *sums);
             }
         }
     }
+}
+
+/// If this were inlined, the compiler would merge both kinds of store into the call.
+#[cold]
+#[inline(never)]
+fn store_part(outputs: &mut [f32], sums: Lanes) {
+    outputs.copy_from_slice(&sums.0[..outputs.len()]);
 }
 
 /// Allocates `count` zeroed panels, and calls `fill` on each.
@@ -263,6 +281,28 @@ pub fn pieces(
 ) -> [usize; 2] {
     let across = weight_bytes.div_ceil(PIECE_BYTES).next_multiple_of(workers.count());
     [across.min(panels), input_bytes.div_ceil(PIECE_BYTES).min(tokens.div_ceil(4 * MAX_TILE_ROWS))]
+}
+
+/// Some panels that are read at once, each from a stream of its own.
+#[derive(Clone, Copy)]
+pub struct Streams {
+    pub first: usize,
+    pub stride: usize,
+    pub count: usize,
+}
+
+impl Streams {
+    /// Cuts `panels` into up to [`STREAMS`] runs, and takes the next panel of each in turn.
+    pub fn over(panels: Range<usize>) -> impl Iterator<Item = Self> {
+        let (stride, end) = (panels.len().div_ceil(STREAMS), panels.end);
+        let next = move |first| Self { first, stride, count: (end - first).div_ceil(stride) };
+        panels.take(stride).map(next)
+    }
+
+    #[inline(always)]
+    pub fn panels(self) -> impl Iterator<Item = usize> {
+        (0..self.count).map(move |stream| self.first + stream * self.stride)
+    }
 }
 
 /// One of `parts` nearly equal parts of `whole`. The larger come first, so threads end together.

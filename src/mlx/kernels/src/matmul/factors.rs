@@ -1,16 +1,15 @@
 //! The scales and biases of a panel on the CPU. They are kept as small as their format allows,
 //! since a lone token is bound by the bytes that it reads, and are widened for each matmul.
 
+use std::ops::Range;
+
 use half::f16;
 use pulp::Simd;
 
-use crate::cpu::{Lanes, PANEL, Stored, from_fn, prefetch, widest, with_stored};
+use crate::cpu::{Lanes, PANEL, Stored, from_fn, widest, with_stored};
 use crate::quantized::numbers::{exponent_of, from_fp8, power_of_two, to_fp8};
 use crate::quantized::{Rows, SUPER_BLOCK};
 use crate::{Factors, Format};
-
-/// How far ahead of its reads a matmul prefetches. Factors and codes are one stream.
-pub const PREFETCH_BYTES: usize = 2048;
 
 /// A group's scales and biases.
 pub type Widened = [Lanes; 2];
@@ -21,7 +20,10 @@ type Line = [u8; PANEL];
 #[derive(Clone, Copy)]
 pub struct PanelFactors {
     format: Format,
-    inputs: usize,
+    /// The groups in a row.
+    pub groups: usize,
+    /// The groups that share a unit.
+    span: usize,
     /// With a scale of one and no stored bias, a weight is `level * step - offset`.
     step: f32,
     offset: f32,
@@ -29,29 +31,20 @@ pub struct PanelFactors {
 
 impl PanelFactors {
     pub fn new(format: Format, inputs: usize, [step, offset]: [f32; 2]) -> Self {
-        Self { format, inputs, step, offset }
+        let group = format.scheme.group(inputs);
+        Self { format, groups: inputs / group, span: SUPER_BLOCK / group, step, offset }
     }
 
-    pub fn groups(self) -> usize {
-        self.inputs / self.format.scheme.group(self.inputs)
+    /// The size for so many inputs. It keeps the codes that follow aligned for AVX2.
+    pub fn bytes(format: Format, inputs: usize) -> usize {
+        (PANEL * format.factor_bytes(inputs)).next_multiple_of(32)
     }
 
-    /// The size, in whole cache lines.
-    pub fn bytes(self) -> usize {
-        (PANEL * self.format.factor_bytes(self.inputs)).next_multiple_of(size_of::<Lanes>())
-    }
-
-    /// The groups that share a unit.
-    fn span(self) -> usize {
-        SUPER_BLOCK / self.format.scheme.group(self.inputs)
-    }
-
-    /// Stores the factors of up to sixteen rows, in the order in which `widen` reads them.
-    pub fn pack(self, rows: &Rows, bytes: &mut [u8]) {
-        let groups = self.groups();
-        for output in 0..rows.scales.len() / groups {
+    /// Stores some groups' factors of up to sixteen rows, in the order in which `widen` reads them.
+    pub fn pack(self, rows: &Rows, groups: Range<usize>, bytes: &mut [u8]) {
+        for output in 0..rows.scales.len() / self.groups {
             let mut column = Column { rest: &mut *bytes, output };
-            for (group, at) in (output * groups..(output + 1) * groups).enumerate() {
+            for (group, at) in groups.clone().map(|it| output * self.groups + it).enumerate() {
                 let (scale, bias) = (rows.scales[at], rows.biases.get(at).copied().unwrap_or(0.0));
                 match self.format.factors {
                     Factors::Pairs(float) => with_stored!(float, |W| {
@@ -74,8 +67,8 @@ impl PanelFactors {
                         column.push_byte(to_fp8(scale / unit));
                     }
                     Factors::Nested { has_bias } => {
-                        let units = &rows.units[at / self.span()][..1 + usize::from(has_bias)];
-                        if group.is_multiple_of(self.span()) {
+                        let units = &rows.units[at / self.span][..1 + usize::from(has_bias)];
+                        if group.is_multiple_of(self.span) {
                             units.iter().for_each(|&unit| column.push_float::<f16>(unit));
                         }
                         for (factor, unit) in [scale, bias].into_iter().zip(units) {
@@ -87,54 +80,66 @@ impl PanelFactors {
         }
     }
 
-    /// Fills `wide` with the scale and the bias that turn each group's levels into values.
-    pub fn widen(self, bytes: &[u8], wide: &mut [Widened]) {
-        let mut lines = Lines(bytes.as_chunks().0);
-        widest!(|simd| match self.format.factors {
+    /// Takes the stored factors of each panel, and fills in the scale and the bias that turn each
+    /// group's levels into values.
+    #[inline(always)]
+    pub fn widen<'a>(&self, panels: impl Iterator<Item = (&'a [u8], &'a mut [Widened])>) {
+        widest!(|simd| for (bytes, wide) in panels {
+            self.widen_panel(simd, Lines(bytes.as_chunks().0), wide);
+        })
+    }
+
+    #[inline(always)]
+    fn widen_panel(self, simd: impl Simd, mut lines: Lines, wide: &mut [Widened]) {
+        match self.format.factors {
             Factors::Pairs(float) => with_stored!(float, |W| for wide in wide {
                 *wide = [lines.floats::<W>(simd), lines.floats::<W>(simd)];
             }),
             Factors::Scales(float) => with_stored!(float, |W| for wide in wide {
-                *wide = self.centered(lines.floats::<W>(simd));
+                *wide = self.centered(simd, lines.floats::<W>(simd));
             }),
             Factors::ZeroPoints(float) => with_stored!(float, |W| for wide in wide {
                 let scales = lines.floats::<W>(simd);
-                *wide = [scales, lines.times(&scales, |zero| -f32::from(zero))];
+                *wide = [scales, lines.times(simd, &scales, |zero| -f32::from(zero))];
             }),
             Factors::Exponents => {
                 for wide in wide {
-                    *wide = self.centered(lines.times(&Lanes([1.0; PANEL]), power_of_two));
+                    *wide =
+                        self.centered(simd, lines.times(simd, &Lanes([1.0; PANEL]), power_of_two));
                 }
             }
             Factors::Fp8 => {
                 let units = lines.floats::<f32>(simd);
                 for wide in wide {
-                    *wide = self.centered(lines.times(&units, from_fp8));
+                    *wide = self.centered(simd, lines.times(simd, &units, from_fp8));
                 }
             }
             Factors::Nested { has_bias: false } => {
-                for wide in wide.chunks_mut(self.span()) {
+                for wide in wide.chunks_mut(self.span) {
                     let units = lines.floats::<f16>(simd);
                     for wide in wide {
-                        *wide = self.centered(lines.times(&units, signed));
+                        *wide = self.centered(simd, lines.times(simd, &units, signed));
                     }
                 }
             }
             Factors::Nested { has_bias: true } => {
-                for wide in wide.chunks_mut(self.span()) {
+                for wide in wide.chunks_mut(self.span) {
                     let units = [lines.floats::<f16>(simd), lines.floats::<f16>(simd)];
                     for wide in wide {
-                        *wide = [lines.times(&units[0], signed), lines.times(&units[1], signed)];
+                        *wide = [
+                            lines.times(simd, &units[0], signed),
+                            lines.times(simd, &units[1], signed),
+                        ];
                     }
                 }
             }
-        })
+        }
     }
 
     /// The factors of a group that stores only its scales.
     #[inline(always)]
-    fn centered(self, Lanes(scales): Lanes) -> Widened {
-        [self.step, -self.offset].map(|factor| Lanes(from_fn(|lane| factor * scales[lane])))
+    fn centered(self, simd: impl Simd, scales: Lanes) -> Widened {
+        [scales.scaled(simd, self.step), scales.scaled(simd, -self.offset)]
     }
 }
 
@@ -172,7 +177,6 @@ impl<'a> Lines<'a> {
     #[inline(always)]
     fn take(&mut self, count: usize) -> &'a [Line] {
         let (taken, rest) = self.0.split_at(count);
-        prefetch(taken.as_ptr().wrapping_byte_add(PREFETCH_BYTES).cast());
         self.0 = rest;
         taken
     }
@@ -184,12 +188,8 @@ impl<'a> Lines<'a> {
     }
 
     #[inline(always)]
-    fn times(&mut self, Lanes(units): &Lanes, value: impl Fn(u8) -> f32) -> Lanes {
-        let line = self.take(1)[0];
-        let mut lanes = Lanes::default();
-        for lane in 0..PANEL {
-            lanes.0[lane] = value(line[lane]) * units[lane];
-        }
-        lanes
+    fn times(&mut self, simd: impl Simd, units: &Lanes, value: impl Fn(u8) -> f32) -> Lanes {
+        let line = &self.take(1)[0];
+        Lanes(from_fn(|lane| value(line[lane]))).times(simd, units)
     }
 }

@@ -7,7 +7,9 @@ use std::ops::Range;
 use anyhow::Result;
 use pulp::Simd;
 
-use super::cpu::{CpuMatmul, Outputs, map_panels, pieces, rows_of_parts, share, starting_sums};
+use super::cpu::{
+    CpuMatmul, Outputs, STREAMS, map_panels, pieces, rows_of_parts, share, starting_sums,
+};
 use crate::cpu::{
     Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Prefetch, Stored, Workers, accumulate, from_fn,
     vectorized, wide_vectors, widest, with_features, with_tile_rows,
@@ -82,7 +84,7 @@ impl<W: Stored> CpuMatmul for Panels<W> {
             // More panels at once are more streams from memory, and more independent sums to hide
             // an FMA's latency, if they fit the registers.
             if tokens == 1 {
-                rest = widest!(|simd| job.stream::<_, 1, 4>(simd, rest));
+                rest = widest!(|simd| job.stream::<_, 1, STREAMS>(simd, rest));
             }
             rest = match (wide_vectors(), tokens) {
                 (Some(simd), _) => job.run::<_, 2>(simd, rest, &tiles),
@@ -124,19 +126,21 @@ impl<W: Stored> Job<'_, W> {
     fn stream<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         simd: S,
-        mut panels: Range<usize>,
+        panels: Range<usize>,
     ) -> Range<usize> {
+        // Each stream is one long run of panels.
+        let stride = panels.len() / PANELS;
         with_features(
             simd,
             #[inline(always)]
             || {
-                while panels.len() >= PANELS {
-                    let group = from_fn(|p| self.matrix.panel(panels.start + p));
+                for first in panels.start..panels.start + stride {
+                    let indices = from_fn(|p| first + p * stride);
+                    let group = from_fn(|p| self.matrix.panel(indices[p]));
                     let ahead = from_fn(|p| Prefetch::ahead_in(group[p]));
-                    self.tile::<S, W, ROWS, PANELS>(simd, 0, panels.start, group, ahead);
-                    panels.start += PANELS;
+                    self.tile::<S, W, ROWS, PANELS>(simd, 0, indices, group, ahead);
                 }
-                panels
+                panels.start + stride * PANELS..panels.end
             },
         )
     }
@@ -185,13 +189,14 @@ impl<W: Stored> Job<'_, W> {
     ) {
         let last = self.matrix.bias.len() - 1;
         let next: [_; PANELS] = from_fn(|p| self.matrix.panel(last.min(index + PANELS + p)));
+        let indices = from_fn(|p| index + p);
         for (part, tile) in tiles.clone().enumerate() {
             let tokens = share(0..self.tokens, self.tiles, tile);
             let ahead = next.map(|next| Prefetch::share_of(next, part, tiles.len()));
             with_tile_rows!(tokens.len(), |ROWS| with_features(
                 simd,
                 #[inline(always)]
-                || { self.tile::<S, V, ROWS, PANELS>(simd, tokens.start, index, group, ahead) }
+                || { self.tile::<S, V, ROWS, PANELS>(simd, tokens.start, indices, group, ahead) }
             ));
         }
     }
@@ -201,16 +206,20 @@ impl<W: Stored> Job<'_, W> {
         &self,
         simd: S,
         token: usize,
-        index: usize,
+        indices: [usize; PANELS],
         panels: [&[[V; PANEL]]; PANELS],
         ahead: [Prefetch; PANELS],
     ) {
         let Panels { inputs, bias, .. } = self.matrix;
-        self.y.prefetch::<ROWS, PANELS>(token, index);
-        let mut sums = [from_fn(|p| bias[index + p]); ROWS];
+        for index in indices {
+            (token..token + ROWS).for_each(|token| self.y.prefetch(token, index));
+        }
+        let mut sums = [from_fn(|p| bias[indices[p]]); ROWS];
         let rows = from_fn(|r| &self.x[(token + r) * inputs..]);
         accumulate(simd, &mut sums, rows, panels, ahead);
-        // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
-        unsafe { self.y.store(token, index, &sums) };
+        for (p, index) in indices.into_iter().enumerate() {
+            // SAFETY: `multiply` gives each pair of a token and a panel to one tile.
+            unsafe { self.y.store::<ROWS>(token, index, &from_fn(|row| sums[row][p])) };
+        }
     }
 }

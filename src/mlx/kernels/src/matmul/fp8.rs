@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::cpu::{CpuMatmul, Outputs, map_panels, pieces, read_panel, share, starting_sums};
-use super::factors::{PREFETCH_BYTES, PanelFactors, Widened};
+use super::factors::{PanelFactors, Widened};
 use crate::cpu::{
     Lanes, MAX_TILE_ROWS, PANEL, PagedBytes, Prefetch, Workers, accumulate, from_fn, prefetch,
     vectorized, with_tile_rows,
@@ -17,10 +17,14 @@ use crate::{Format, Tensor};
 /// The inputs that are widened at once, so that they stay in the L1 cache.
 const STRETCH: usize = 128;
 
+/// How far ahead of its reads a matmul prefetches.
+const PREFETCH_BYTES: usize = 2048;
+
 pub struct Fp8Panels {
     /// Each panel has its groups' factors, and then `[input][output]` of codes.
     memory: PagedBytes,
     factors: PanelFactors,
+    factor_bytes: usize,
     inputs: usize,
     outputs: usize,
     bias: Vec<Lanes>,
@@ -36,30 +40,38 @@ impl Fp8Panels {
         let inputs = parts[0].shape[1];
         let outputs: usize = parts.iter().map(|part| part.shape[0]).sum();
         let factors = PanelFactors::new(format, inputs, [1.0, 0.0]);
-        let bytes = factors.bytes() + PANEL * inputs;
+        let factor_bytes = PanelFactors::bytes(format, inputs);
+        let bytes = factor_bytes + PANEL * inputs;
         let memory = map_panels(outputs.div_ceil(PANEL), bytes, workers, |index, panel| {
             let rows = read_panel(parts, index)?;
-            let (stored, lines) = panel.split_at_mut(factors.bytes());
-            factors.pack(&rows, stored);
+            let (stored, lines) = panel.split_at_mut(factor_bytes);
+            factors.pack(&rows, 0..factors.groups, stored);
             for (output, codes) in rows.packed.chunks(inputs).enumerate() {
                 lines.chunks_mut(PANEL).zip(codes).for_each(|(line, &code)| line[output] = code);
             }
             Ok(())
         })?;
-        Ok(Self { memory, factors, inputs, outputs, bias: starting_sums(bias, outputs) })
+        Ok(Self {
+            memory,
+            factors,
+            factor_bytes,
+            inputs,
+            outputs,
+            bias: starting_sums(bias, outputs),
+        })
     }
 
     /// Widens the panel's factors into `factors`, and returns its codes.
     fn open(&self, index: usize, factors: &mut [Widened]) -> &[[u8; PANEL]] {
-        let bytes = self.factors.bytes() + PANEL * self.inputs;
-        let (stored, codes) = self.memory[index * bytes..][..bytes].split_at(self.factors.bytes());
-        self.factors.widen(stored, factors);
+        let bytes = self.factor_bytes + PANEL * self.inputs;
+        let (stored, codes) = self.memory[index * bytes..][..bytes].split_at(self.factor_bytes);
+        self.factors.widen(std::iter::once((stored, factors)));
         codes.as_chunks().0
     }
 
     /// Each sum is one chain in the order of the inputs, so it has the same bits in any batch.
     fn pass(&self, x: &[f32], y: &Outputs, panels: Range<usize>, tokens: Range<usize>) {
-        let mut factors = vec![Widened::default(); self.factors.groups()];
+        let mut factors = vec![Widened::default(); self.factors.groups];
         let (group, mut wide) = (self.inputs / factors.len(), [Lanes::default(); STRETCH]);
         let mut sums = vec![[Lanes::default()]; tokens.len()];
         for index in panels {
@@ -76,7 +88,7 @@ impl Fp8Panels {
             }
             for (token, sums) in tokens.clone().zip(&sums) {
                 // SAFETY: `multiply` gives each pair of a token and a panel to one piece.
-                unsafe { y.store(token, index, &[*sums]) };
+                unsafe { y.store(token, index, sums) };
             }
         }
     }
@@ -119,7 +131,7 @@ impl CpuMatmul for Fp8Panels {
     }
 
     fn row(&self, id: usize, row: &mut [f32]) {
-        let mut factors = vec![Widened::default(); self.factors.groups()];
+        let mut factors = vec![Widened::default(); self.factors.groups];
         let (codes, group) = (self.open(id / PANEL, &mut factors), self.inputs / factors.len());
         for (input, (value, line)) in row.iter_mut().zip(codes).enumerate() {
             *value = from_fp8(line[id % PANEL]) * factors[input / group][0].0[id % PANEL];

@@ -68,7 +68,7 @@ impl Backend {
         let row_bytes = match (&self.kernels, tensor.format()) {
             (Kernels::Cpu(_), None) => width * tensor.float.bytes(),
             (_, None) => width * self.float().bytes(),
-            (Kernels::Cpu(_), Some(format)) => format.row_bytes(width),
+            (Kernels::Cpu(_), Some(format)) => cpu::row_bytes(format, width),
             (Kernels::Cuda(_), format) => cuda::Layout::new(self, format, width).row_bytes(),
             (_, Some(format)) => Packed::row_bytes(self, format, width),
         };

@@ -1,8 +1,12 @@
 //! Activations quantised to integers. Each block of each token has its own scale, so a token's
 //! codes do not depend on the rest of the batch, and an outlier coarsens only its own block.
 
+use std::hint::black_box;
+
+use pulp::Simd;
+
 use super::format::BLOCK;
-use crate::cpu::{Disjoint, Workers, from_fn, vectorized, widest};
+use crate::cpu::{Lanes, Workers, from_fn, vectorized, widest};
 
 /// Adding this rounds to a whole number and leaves it in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -16,114 +20,129 @@ pub const TILE_ROWS: usize = 4;
 /// Quantised activations. A tile's tokens lie together in each block, so that a matmul reads them
 /// through one pointer.
 pub struct Activations {
-    /// `[tile][block][token][word]`. Codes have 8 bits, or 16 if they are wide, and then with each
-    /// four in the order 0, 2, 1, 3.
-    codes: Vec<u32>,
-    scales: Vec<[f32; TILE_ROWS]>,
-    /// The sum of the rounded values in each of the weights' groups, for its bias to multiply.
-    sums: Vec<[f32; TILE_ROWS]>,
-    /// The lengths of `codes`, `scales` and `sums` for one tile.
-    lengths: [usize; 3],
+    /// `[tile][block][token]` of [`Token`]. The tokens that fill up the last tile are zeros.
+    words: Vec<u32>,
+    token_words: usize,
+    tile_words: usize,
 }
 
-/// One tile of [`Activations`].
+/// One block of one token: its codes, its scale, and the sum of its codes in each of the weights'
+/// groups, for their biases to multiply.
 #[derive(Clone, Copy)]
-pub struct Tile<'a> {
-    pub codes: &'a [u32],
-    pub scales: &'a [[f32; TILE_ROWS]],
-    pub sums: &'a [[f32; TILE_ROWS]],
-}
+pub struct Token<'a>(pub &'a [u32]);
 
-impl Activations {
-    /// `group` is that of the weights, and `words` is the size of a block's codes.
-    pub fn new(x: &[f32], inputs: usize, group: usize, words: usize, workers: &Workers) -> Self {
-        let to_group = group.ilog2();
-        let (tiles, blocks) = (x.len().div_ceil(TILE_ROWS * inputs), inputs / BLOCK);
-        let lengths = [blocks * TILE_ROWS * words, blocks, inputs / group];
-        let mut codes = vec![0; tiles * lengths[0]];
-        let [mut scales, mut sums] = [1, 2].map(|it| vec![[0.0; TILE_ROWS]; tiles * lengths[it]]);
-        let shared =
-            (Disjoint::new(&mut codes), Disjoint::new(&mut scales), Disjoint::new(&mut sums));
-        workers.run(tiles, |tile| {
-            let [codes, scales, sums] = lengths.map(|length| tile * length..(tile + 1) * length);
-            // SAFETY: each tile is one piece.
-            let (codes, scales, sums) =
-                unsafe { (shared.0.part(codes), shared.1.part(scales), shared.2.part(sums)) };
-            let rows = x[tile * TILE_ROWS * inputs..].chunks(inputs).take(TILE_ROWS);
-            widest!(|_simd| for (row, values) in rows.enumerate() {
-                for (block, values) in values.as_chunks().0.iter().enumerate() {
-                    let (scale, whole) = round(values, top(words));
-                    pack(whole, &mut codes[(block * TILE_ROWS + row) * words..][..words]);
-                    scales[block][row] = scale;
-                    let sum =
-                        |whole: &[i32]| whole.iter().copied().fold(0, i32::wrapping_add) as f32;
-                    if group < BLOCK {
-                        sums[2 * block][row] = scale * sum(&whole[..BLOCK / 2]);
-                        sums[2 * block + 1][row] = scale * sum(&whole[BLOCK / 2..]);
-                    } else {
-                        sums[(block * BLOCK) >> to_group][row] += scale * sum(&whole);
-                    }
-                }
-            });
-        });
-        Self { codes, scales, sums, lengths }
+impl<'a> Token<'a> {
+    const FLOATS: usize = 3;
+
+    pub const fn words(is_wide: bool) -> usize {
+        Self::FLOATS + if is_wide { BLOCK / 2 } else { BLOCK / 4 }
+    }
+
+    /// Codes have 8 bits, or 16 if they are wide, and then with each four in the order 0, 2, 1, 3.
+    #[inline(always)]
+    pub fn codes(self) -> &'a [u32] {
+        &self.0[Self::FLOATS..]
     }
 
     #[inline(always)]
-    pub fn tile(&self, index: usize) -> Tile<'_> {
-        let [codes, scales, sums] = self.lengths;
-        Tile {
-            codes: &self.codes[index * codes..][..codes],
-            scales: &self.scales[index * scales..][..scales],
-            sums: &self.sums[index * sums..][..sums],
-        }
+    pub fn scale(self) -> f32 {
+        f32::from_bits(self.0[0])
+    }
+
+    #[inline(always)]
+    pub fn total(self, part: usize) -> f32 {
+        f32::from_bits(self.0[1 + part])
     }
 }
 
-/// What [`Activations`] would lose of each value.
-pub fn remainders(x: &[f32], words: usize) -> Vec<f32> {
+impl Activations {
+    /// `group` is that of the weights.
+    pub fn new(x: &[f32], inputs: usize, group: usize, is_wide: bool, workers: &Workers) -> Self {
+        let token_words = Token::words(is_wide);
+        let tile_words = inputs / BLOCK * TILE_ROWS * token_words;
+        let mut words = vec![0; x.len().div_ceil(TILE_ROWS * inputs) * tile_words];
+        let top: f32 = if is_wide { i16::MAX.into() } else { i8::MAX.into() };
+        workers.fill_rows(&mut words, tile_words, |tile, words| {
+            let rows = x[tile * TILE_ROWS * inputs..].chunks(inputs).take(TILE_ROWS);
+            widest!(|simd| for (row, values) in rows.enumerate() {
+                let (blocks, words) =
+                    (values.as_chunks::<BLOCK>().0, &mut words[row * token_words..]);
+                // In one loop, each block's rounding would wait for its own scale.
+                for (values, token) in blocks.iter().zip(words.chunks_mut(TILE_ROWS * token_words))
+                {
+                    let peak = peak(values);
+                    token[..2].copy_from_slice(&[(peak / top).to_bits(), (top / peak).to_bits()]);
+                }
+                for (values, token) in blocks.iter().zip(words.chunks_mut(TILE_ROWS * token_words))
+                {
+                    let (floats, codes) = token[..token_words].split_at_mut(Token::FLOATS);
+                    let raised = round(simd, values, f32::from_bits(floats[1]));
+                    let [first, second] = [total(simd, &raised[0]), total(simd, &raised[1])];
+                    floats[1] = (if group < BLOCK { first } else { first + second }).to_bits();
+                    floats[2] = second.to_bits();
+                    // Left to merge the rounding with the packing, the compiler gives up the vectors.
+                    pack(bytemuck::cast_ref(black_box(&raised)), codes);
+                }
+            });
+        });
+        Self { words, token_words, tile_words }
+    }
+
+    /// The words from this block of this token on.
+    pub fn from(&self, token: usize, block: usize) -> &[u32] {
+        let within = (block * TILE_ROWS + token % TILE_ROWS) * self.token_words;
+        &self.words[token / TILE_ROWS * self.tile_words + within..]
+    }
+}
+
+/// What [`Activations`] of 8 bits would lose of each value.
+pub fn remainders(x: &[f32]) -> Vec<f32> {
     let mut lost = x.to_vec();
-    vectorized!(|_simd| for values in lost.as_chunks_mut().0 {
-        let (scale, whole) = round(values, top(words));
-        values.iter_mut().zip(whole).for_each(|(value, code)| *value -= scale * code as f32);
+    vectorized!(|simd| for values in lost.as_chunks_mut().0 {
+        let (peak, top) = (peak(values), f32::from(i8::MAX));
+        let raised: [f32; BLOCK] = bytemuck::cast(round(simd, values, top / peak));
+        for (value, raised) in values.iter_mut().zip(raised) {
+            *value -= peak / top * (raised - ROUNDER);
+        }
     });
     lost
 }
 
-/// The largest code.
 #[inline(always)]
-fn top(words: usize) -> f32 {
-    if words == BLOCK / 2 { i16::MAX.into() } else { i8::MAX.into() }
-}
-
-/// A scale, and the whole numbers that it multiplies.
-#[inline(always)]
-fn round(values: &[f32; BLOCK], top: f32) -> (f32, [i32; BLOCK]) {
+fn peak(values: &[f32; BLOCK]) -> f32 {
     // Compared as bits, NaN is the largest, so it reaches the scale and then every output.
     let mut peak = LEAST_PEAK.to_bits();
     for value in values {
         peak = peak.max(value.abs().to_bits());
     }
-    let (inverse, mut whole) = (top / f32::from_bits(peak), [0; BLOCK]);
-    for (whole, value) in whole.iter_mut().zip(values) {
-        *whole = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    }
-    (f32::from_bits(peak) / top, whole)
+    f32::from_bits(peak)
+}
+
+/// The codes of each half of a block, with [`ROUNDER`] added.
+#[inline(always)]
+fn round(simd: impl Simd, values: &[f32; BLOCK], inverse: f32) -> [Lanes; 2] {
+    let [first, second]: [Lanes; 2] = bytemuck::cast(*values);
+    [
+        first.scaled(simd, inverse).plus(simd, ROUNDER),
+        second.scaled(simd, inverse).plus(simd, ROUNDER),
+    ]
 }
 
 #[inline(always)]
-fn pack(whole: [i32; BLOCK], words: &mut [u32]) {
+fn total(simd: impl Simd, raised: &Lanes) -> f32 {
+    raised.plus(simd, -ROUNDER).sum_of_whole_numbers(simd)
+}
+
+/// Keeps the low bits of each value.
+#[inline(always)]
+fn pack(raised: &[u32; BLOCK], words: &mut [u32]) {
     if let Ok(words) = <&mut [u32; BLOCK / 2]>::try_from(&mut *words) {
-        let fours: [u64; BLOCK / 4] =
-            bytemuck::cast::<[i16; BLOCK], _>(from_fn(|i| whole[i] as i16));
-        *words = bytemuck::cast::<[u64; BLOCK / 4], _>(from_fn(|i| {
-            let differing = (fours[i] ^ fours[i] >> 16) & 0xffff_0000;
-            fours[i] ^ differing ^ differing << 16
-        }));
+        const LOW: u64 = 0x0000_ffff_0000_ffff;
+        let pairs: [[u64; 2]; BLOCK / 4] = bytemuck::cast(*raised);
+        let fours: [u64; BLOCK / 4] = from_fn(|at| pairs[at][0] & LOW | (pairs[at][1] & LOW) << 16);
+        *words = bytemuck::cast(fours);
     } else {
-        let bytes: &mut [i8] = &mut bytemuck::cast_slice_mut(words)[..BLOCK];
-        for (byte, whole) in bytes.iter_mut().zip(whole) {
-            *byte = whole as i8;
-        }
+        let bytes: [u8; BLOCK] = from_fn(|at| raised[at] as u8);
+        words.copy_from_slice(&bytemuck::cast::<_, [u32; BLOCK / 4]>(bytes));
     }
 }

@@ -43,18 +43,32 @@ unsafe fn in_bytes<C: Coding, const ROWS: usize>(
         let zeros = [[_mm256_setzero_si256(); 2]; ROWS];
         let (mut narrow, mut wide) = (zeros, zeros);
         each_step!(steps, |step| {
-            let columns = [unpack::<C>(block, 0, step), unpack::<C>(block, 1, step)];
-            for row in 0..ROWS {
-                let x = _mm256_set1_epi32(tokens[row][step] as i32);
-                for half in 0..2 {
-                    let mut sum = _mm256_maddubs_epi16(columns[half], x);
-                    if !step.is_multiple_of(run) {
-                        sum = _mm256_add_epi16(narrow[row][half], sum);
+            // Taking two steps a row lets the shortest runs end before the next row needs registers.
+            if step.is_multiple_of(2) {
+                let columns = [
+                    [unpack::<C>(block, 0, step), unpack::<C>(block, 1, step)],
+                    [unpack::<C>(block, 0, step + 1), unpack::<C>(block, 1, step + 1)],
+                ];
+                for row in 0..ROWS {
+                    for odd in 0..2 {
+                        let x = _mm256_set1_epi32(tokens[row][step + odd] as i32);
+                        for half in 0..2 {
+                            let mut sum = _mm256_maddubs_epi16(columns[odd][half], x);
+                            if !(step + odd).is_multiple_of(run) {
+                                sum = _mm256_add_epi16(narrow[row][half], sum);
+                            }
+                            narrow[row][half] = in_order(sum);
+                        }
                     }
-                    narrow[row][half] = in_order(sum);
-                    if (step + 1).is_multiple_of(run) {
-                        let pairs = _mm256_madd_epi16(narrow[row][half], _mm256_set1_epi16(1));
-                        wide[row][half] = _mm256_add_epi32(wide[row][half], pairs);
+                    if (step + 2).is_multiple_of(run) {
+                        for half in 0..2 {
+                            let mut sum =
+                                _mm256_madd_epi16(narrow[row][half], _mm256_set1_epi16(1));
+                            if step + 2 > steps.start + run {
+                                sum = _mm256_add_epi32(wide[row][half], sum);
+                            }
+                            wide[row][half] = in_order(sum);
+                        }
                     }
                 }
             }

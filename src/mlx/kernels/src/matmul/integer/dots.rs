@@ -42,7 +42,6 @@ impl Dots for pulp::Scalar {}
 impl Dots for pulp::aarch64::Neon {}
 
 /// Repeats `body` with `step` as each constant in `steps`. A loop would not be unrolled.
-#[cfg(target_arch = "x86_64")]
 macro_rules! each_step {
     ($steps:ident, |$step:ident| $body:block) => {
         each_step!($steps $step $body 0 1 2 3 4 5 6 7)
@@ -51,7 +50,6 @@ macro_rules! each_step {
         $({ let $step: usize = $each; if $steps.contains(&$step) $body })*
     };
 }
-#[cfg(target_arch = "x86_64")]
 pub(super) use each_step;
 
 #[cfg(test)]
@@ -59,7 +57,7 @@ mod tests {
     use rand::rngs::SmallRng;
     use rand::{RngExt, SeedableRng};
 
-    use super::super::format::{Fp4, Iq4, STEPS, Whole};
+    use super::super::format::{Bytes, Fp4, Iq4, STEPS, Whole};
     use super::*;
     use crate::cpu::vectorized;
 
@@ -70,7 +68,8 @@ mod tests {
         let (highest, lowest) =
             if C::IS_WIDE { (0x7fff_7fff, 0x8001_8001) } else { (0x7f7f_7f7f, 0x8181_8181) };
         let mut block = vec![[top; PANEL]; C::BITS];
-        let mut tokens = [highest, lowest].map(|word| vec![word; C::WORDS]);
+        let mut tokens =
+            [highest, lowest].map(|word| vec![word; if C::IS_WIDE { 2 * STEPS } else { STEPS }]);
         for _ in 0..50 {
             for steps in [0..STEPS, 0..STEPS / 2, STEPS / 2..STEPS] {
                 let x = [&tokens[0][..], &tokens[1]];
@@ -84,7 +83,9 @@ mod tests {
                     assert_eq!(vnni.run(|| vnni.dots::<C, 2>(&block, x, steps)), fallback);
                 }
             }
-            block.fill_with(|| rng.random());
+            // Unpacked codes leave the top bits of their bytes clear.
+            let mask = if C::BITS == 8 { top } else { u32::MAX };
+            block.fill_with(|| rng.random::<Vector>().map(|word| word & mask));
             // Make every byte odd, so that none is -128.
             tokens
                 .iter_mut()
@@ -100,6 +101,9 @@ mod tests {
         agree::<Whole<5>>(u32::MAX);
         agree::<Whole<6>>(u32::MAX);
         agree::<Whole<8>>(u32::MAX);
+        agree::<Bytes<15>>(0x0f0f_0f0f);
+        agree::<Bytes<31>>(0x1f1f_1f1f);
+        agree::<Bytes<63>>(0x3f3f_3f3f);
         agree::<Fp4>(0x7777_7777);
         agree::<Iq4>(u32::MAX);
     }

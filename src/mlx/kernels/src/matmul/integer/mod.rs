@@ -9,124 +9,167 @@ mod activations;
 mod avx2;
 mod dots;
 mod format;
+mod piece;
+mod tile;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
-use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::Arc;
 
-use activations::{Activations, TILE_ROWS, Tile, remainders};
+use activations::{Activations, TILE_ROWS, remainders};
 use anyhow::Result;
-use dots::Dots;
-use format::{BLOCK, Coding, Fp4, Iq4, STEPS, Vector, Whole};
-use pulp::Simd;
+use format::{BLOCK, Fp4, Iq4, STEPS, STRETCH, Vector, Whole};
+use piece::Piece;
+use tile::{Factors, Kernels};
 
-use super::cpu::{CpuMatmul, Outputs, map_panels, pieces, read_panel, share, starting_sums};
-use super::factors::{PREFETCH_BYTES, PanelFactors, Widened};
-use crate::cpu::{
-    Lanes, PANEL, PagedBytes, Workers, from_fn, prefetch, vectorized, with_tile_rows,
+use super::cpu::{
+    CpuMatmul, Outputs, PIECE_BYTES, STREAMS, Streams, map_panels, read_panel, share, starting_sums,
 };
+use super::factors::PanelFactors;
+use crate::cpu::{Lanes, PANEL, PagedBytes, Workers};
 use crate::{Format, Scheme, Tensor};
 
-pub fn load(
-    parts: &[Tensor],
-    format: Format,
-    bias: Option<Vec<f32>>,
-    workers: &Workers,
-) -> Result<Arc<dyn CpuMatmul>> {
-    let load = match (format.scheme, format.scheme.bits()) {
-        (Scheme::Mxfp4 | Scheme::Nvfp4, _) => CodePanels::<Fp4>::load,
-        (Scheme::Iq4Nl, _) => CodePanels::<Iq4>::load,
-        (_, 2) => CodePanels::<Whole<2>>::load,
-        (_, 3) => CodePanels::<Whole<3>>::load,
-        (_, 4) => CodePanels::<Whole<4>>::load,
-        (_, 5) => CodePanels::<Whole<5>>::load,
-        (_, 6) => CodePanels::<Whole<6>>::load,
-        _ => CodePanels::<Whole<8>>::load,
-    };
-    load(parts, format, bias, workers)
-}
+/// A piece unpacks its weights once for this many tokens, whose sums stay in the cache meanwhile.
+const PIECE_TOKENS: usize = 256;
 
-struct CodePanels<C> {
-    /// Each panel has its groups' factors, and then its blocks.
+pub struct CodePanels {
+    /// Each stretch of each panel has its groups' factors, and then its blocks.
     memory: PagedBytes,
+    panel_bytes: usize,
+    stretches: Vec<Stretch>,
     factors: PanelFactors,
-    factor_bytes: usize,
+    kernels: Kernels,
     inputs: usize,
     outputs: usize,
     group: usize,
     bias: Vec<Lanes>,
-    coding: PhantomData<fn() -> C>,
 }
 
-impl<C: Coding + 'static> CodePanels<C> {
-    fn load(
+/// Where a stretch lies in a panel.
+struct Stretch {
+    inputs: Range<usize>,
+    groups: Range<usize>,
+    bytes: Range<usize>,
+    factor_bytes: usize,
+}
+
+impl Stretch {
+    fn all(format: Format, width: usize) -> Vec<Self> {
+        let (group, mut end) = (format.scheme.group(width), 0);
+        let stretch = |first: usize| {
+            let inputs = first..width.min(first + STRETCH);
+            let (start, factor_bytes) = (end, PanelFactors::bytes(format, inputs.len()));
+            end += factor_bytes + PANEL * inputs.len() * format.scheme.bits() / 8;
+            let groups = inputs.start / group..inputs.end / group;
+            Self { inputs, groups, bytes: start..end, factor_bytes }
+        };
+        (0..width).step_by(STRETCH).map(stretch).collect()
+    }
+}
+
+impl CodePanels {
+    pub fn load(
         parts: &[Tensor],
         format: Format,
         bias: Option<Vec<f32>>,
         workers: &Workers,
-    ) -> Result<Arc<dyn CpuMatmul>> {
+    ) -> Result<Self> {
         let inputs = parts[0].shape[1];
         let outputs: usize = parts.iter().map(|part| part.shape[0]).sum();
-        let factors = PanelFactors::new(format, inputs, C::STEP_AND_OFFSET);
-        let factor_bytes = factors.bytes();
-        let bytes = factor_bytes + PANEL * inputs * C::BITS / 8;
-        let memory = map_panels(outputs.div_ceil(PANEL), bytes, workers, |index, panel| {
+        let (kernels, group) = (kernels(format.scheme), format.scheme.group(inputs));
+        let factors = PanelFactors::new(format, inputs, kernels.step_and_offset);
+        let stretches = Stretch::all(format, inputs);
+        let panel_bytes = stretches.last().map_or(0, |it| it.bytes.end);
+        let memory = map_panels(outputs.div_ceil(PANEL), panel_bytes, workers, |index, panel| {
             let rows = read_panel(parts, index)?;
-            let (stored, blocks) = panel.split_at_mut(factor_bytes);
-            factors.pack(&rows, stored);
-            let blocks: &mut [Vector] = bytemuck::cast_slice_mut(blocks);
-            for (output, codes) in rows.codes(C::BITS).chunks(inputs).enumerate() {
-                for (block, codes) in blocks.chunks_exact_mut(C::BITS).zip(codes.as_chunks().0) {
-                    format::pack(block, output, codes);
+            let codes = rows.codes(kernels.bits);
+            for stretch in &stretches {
+                let (stored, blocks) =
+                    panel[stretch.bytes.clone()].split_at_mut(stretch.factor_bytes);
+                factors.pack(&rows, stretch.groups.clone(), stored);
+                let blocks: &mut [Vector] = bytemuck::cast_slice_mut(blocks);
+                for (output, codes) in codes.chunks(inputs).enumerate() {
+                    let codes = codes[stretch.inputs.clone()].as_chunks().0;
+                    (kernels.pack)(blocks, output, codes);
                 }
             }
             Ok(())
         })?;
-        let (group, bias) = (format.scheme.group(inputs), starting_sums(bias, outputs));
-        let coding = PhantomData;
-        Ok(Arc::new(Self { memory, factors, factor_bytes, inputs, outputs, group, bias, coding }))
+        Ok(Self {
+            memory,
+            panel_bytes,
+            stretches,
+            kernels,
+            inputs,
+            outputs,
+            group,
+            factors,
+            bias: starting_sums(bias, outputs),
+        })
     }
 
-    /// Widens the panel's factors into `factors`, and returns its blocks.
-    fn open(&self, index: usize, factors: &mut [Widened]) -> &[Vector] {
-        let bytes = self.factor_bytes + PANEL * self.inputs * C::BITS / 8;
-        let (stored, blocks) = self.memory[index * bytes..][..bytes].split_at(self.factor_bytes);
-        self.factors.widen(stored, factors);
-        bytemuck::cast_slice(blocks)
+    /// Each stretch repeats any factor that the whole row shares.
+    pub fn row_bytes(format: Format, width: usize) -> usize {
+        (0..width).step_by(STRETCH).map(|first| format.row_bytes(STRETCH.min(width - first))).sum()
     }
 
-    fn room_for_factors(&self) -> Vec<Widened> {
-        vec![Widened::default(); self.factors.groups()]
+    /// Widens the factors of a stretch of each panel. Returns the memory from the first one's codes
+    /// on.
+    fn open(&self, streams: Streams, stretch: &Stretch, factors: &mut [Factors]) -> &[u8] {
+        let start = |panel: usize| panel * self.panel_bytes + stretch.bytes.start;
+        let wide = factors.iter_mut().map(|wide| &mut wide[..stretch.groups.len()]);
+        self.factors.widen(streams.panels().map(|panel| &self.memory[start(panel)..]).zip(wide));
+        &self.memory[start(streams.first) + stretch.factor_bytes..]
     }
 }
 
-impl<C: Coding + 'static> CpuMatmul for CodePanels<C> {
+fn kernels(scheme: Scheme) -> Kernels {
+    fn whole<const PARTS: usize>(bits: usize) -> Kernels {
+        match bits {
+            2 => Kernels::of::<Whole<2>, PARTS>(),
+            3 => Kernels::of::<Whole<3>, PARTS>(),
+            4 => Kernels::of::<Whole<4>, PARTS>(),
+            5 => Kernels::of::<Whole<5>, PARTS>(),
+            6 => Kernels::of::<Whole<6>, PARTS>(),
+            _ => Kernels::of::<Whole<8>, PARTS>(),
+        }
+    }
+    match scheme {
+        Scheme::Mxfp4 => Kernels::of::<Fp4, 1>(),
+        Scheme::Nvfp4 => Kernels::of::<Fp4, 2>(),
+        Scheme::Iq4Nl => Kernels::of::<Iq4, 1>(),
+        Scheme::Affine { bits, group: ..BLOCK } => whole::<2>(bits),
+        _ => whole::<1>(scheme.bits()),
+    }
+}
+
+impl CpuMatmul for CodePanels {
     fn shape(&self) -> [usize; 2] {
         [self.outputs, self.inputs]
     }
 
     fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
         let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
-        let rounded = Activations::new(x, self.inputs, self.group, C::WORDS, workers);
-        let input_bytes = x.len() / BLOCK * C::WORDS * size_of::<u32>();
-        let [across, down] = pieces(panels, self.memory.len(), tokens, input_bytes, workers);
-        let pass = if self.group < BLOCK { Job::pass::<2> } else { Job::pass::<1> };
-        let job = Job { matrix: self, x: &rounded, y: Outputs::new(y, self.outputs), tokens };
+        let rounded = Activations::new(x, self.inputs, self.group, self.kernels.is_wide, workers);
+        let wanted = self.memory.len().div_ceil(PIECE_BYTES).min(panels.div_ceil(STREAMS));
+        let across = wanted.next_multiple_of(workers.count()).min(panels);
+        let down = tokens.div_ceil(PIECE_TOKENS);
+        let y = Outputs::new(y, self.outputs);
         workers.run(across * down, |piece| {
             let tiles = share(0..tokens.div_ceil(TILE_ROWS), down, piece % down);
-            pass(&job, share(0..panels, across, piece / down), tiles);
+            let tokens = tiles.start * TILE_ROWS..tokens.min(tiles.end * TILE_ROWS);
+            let panels = share(0..panels, across, piece / down);
+            Piece { matrix: self, x: &rounded, y: &y, tokens }.run(panels);
         });
     }
 
     /// A second matmul adds back what quantising the activations lost.
     fn multiply_finely(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
-        if C::IS_WIDE {
+        if self.kernels.is_wide {
             return self.multiply(x, y, workers);
         }
         let mut both = vec![0.0; 2 * y.len()];
-        self.multiply(&[x, &remainders(x, C::WORDS)].concat(), &mut both, workers);
+        self.multiply(&[x, &remainders(x)].concat(), &mut both, workers);
         let bias: &[f32] = bytemuck::cast_slice(&self.bias);
         workers.fill_rows(y, self.outputs, |token, y| {
             let [rounded, lost] = [0, both.len() / 2].map(|at| &both[at + token * y.len()..]);
@@ -138,104 +181,20 @@ impl<C: Coding + 'static> CpuMatmul for CodePanels<C> {
     }
 
     fn row(&self, id: usize, row: &mut [f32]) {
-        let (output, mut factors) = (id % PANEL, self.room_for_factors());
-        let blocks = self.open(id / PANEL, &mut factors);
-        for (index, values) in row.chunks_mut(BLOCK / STEPS).enumerate() {
-            let [scale, bias] = &factors[index * values.len() / self.group];
-            let block = &blocks[index / STEPS * C::BITS..];
-            for (value, level) in
-                values.iter_mut().zip(format::levels::<C>(block, output, index % STEPS))
+        let (output, mut factors) = (id % PANEL, [Factors::default()]);
+        let panel = Streams { first: id / PANEL, stride: 1, count: 1 };
+        for stretch in &self.stretches {
+            let codes = self.open(panel, stretch, &mut factors);
+            let blocks = bytemuck::cast_slice(codes).as_chunks().0;
+            for (index, values) in row[stretch.inputs.clone()].chunks_mut(BLOCK / STEPS).enumerate()
             {
-                *value = f32::from(level) * scale.0[output] + bias.0[output];
+                let [scale, bias] = &factors[0][index * values.len() / self.group];
+                let block = &blocks[index / STEPS * self.kernels.bits..];
+                let levels = (self.kernels.levels)(block, output, index % STEPS);
+                for (value, level) in values.iter_mut().zip(levels) {
+                    *value = f32::from(level) * scale.0[output] + bias.0[output];
+                }
             }
         }
-    }
-}
-
-struct Job<'a, C> {
-    matrix: &'a CodePanels<C>,
-    x: &'a Activations,
-    y: Outputs<'a>,
-    tokens: usize,
-}
-
-/// A panel, ready to be multiplied.
-struct Panel<'a> {
-    index: usize,
-    blocks: &'a [Vector],
-    factors: &'a [Widened],
-}
-
-/// `PARTS` is 2 if a block has two groups, and otherwise 1.
-impl<C: Coding + 'static> Job<'_, C> {
-    fn pass<const PARTS: usize>(&self, panels: Range<usize>, tiles: Range<usize>) {
-        let mut factors = self.matrix.room_for_factors();
-        for index in panels {
-            let blocks = self.matrix.open(index, &mut factors);
-            let panel = Panel { index, blocks, factors: &factors };
-            for tile in tiles.clone() {
-                with_tile_rows!(TILE_ROWS.min(self.tokens - tile * TILE_ROWS), ROWS, {
-                    self.dispatch::<PARTS, ROWS>(tile, &panel)
-                }, 1 2 3 4);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn dispatch<const PARTS: usize, const ROWS: usize>(&self, tile: usize, panel: &Panel) {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(vnni) = vnni::Vnni::try_new() {
-            return vnni.run(
-                #[inline(always)]
-                || self.tile::<PARTS, ROWS>(vnni.vectors(), vnni, tile, panel),
-            );
-        }
-        vectorized!(|simd| self.tile::<PARTS, ROWS>(simd, simd, tile, panel));
-    }
-
-    #[inline(always)]
-    fn tile<const PARTS: usize, const ROWS: usize>(
-        &self,
-        simd: impl Simd,
-        integers: impl Dots,
-        tile: usize,
-        &Panel { index, blocks, factors }: &Panel,
-    ) {
-        let (first, Tile { codes, scales, sums: totals }) = (tile * TILE_ROWS, self.x.tile(tile));
-        self.y.prefetch::<ROWS, 1>(first, index);
-        let mut sums = [[self.matrix.bias[index]]; ROWS];
-        let to_group = (self.matrix.group * PARTS / BLOCK).ilog2();
-        let blocks = blocks.chunks_exact(C::BITS).zip(codes.chunks_exact(TILE_ROWS * C::WORDS));
-        for (at, ((block, codes), scales)) in blocks.zip(scales).enumerate() {
-            for line in 0..C::BITS {
-                prefetch(
-                    block.as_ptr().wrapping_add(line).wrapping_byte_add(PREFETCH_BYTES).cast(),
-                );
-            }
-            let tokens = from_fn(|row| &codes[row * C::WORDS..][..C::WORDS]);
-            // A loop over the parts would not be unrolled.
-            macro_rules! add_part {
-                ($part:literal) => {
-                    let [weight_scales, _] = &factors[(at * PARTS + $part) >> to_group];
-                    let steps = $part * STEPS / PARTS..($part + 1) * STEPS / PARTS;
-                    let dots = integers.dots::<C, ROWS>(block, tokens, steps);
-                    for row in 0..ROWS {
-                        let dots = Lanes(from_fn(|lane| dots[row][lane] as f32));
-                        sums[row][0].add_product(simd, scales[row], weight_scales, &dots);
-                    }
-                };
-            }
-            add_part!(0);
-            if PARTS == 2 {
-                add_part!(1);
-            }
-        }
-        for ([_, biases], totals) in factors.iter().zip(totals) {
-            for row in 0..ROWS {
-                sums[row][0].add_scaled(simd, totals[row], biases);
-            }
-        }
-        // SAFETY: `multiply` gives each pair of a tile and a panel to one piece.
-        unsafe { self.y.store(first, index, &sums) };
     }
 }
