@@ -11,6 +11,8 @@ from load import Load
 from processes import PATIENCE_SECONDS, fetch
 
 HTML = '<img src=x onerror="document.title=1"><b>bold</b> &amp; <script>document.title=2</script>'
+CHAT = "**/chat/completions"
+ENDLESS = ("--regex", "(word ){100000}")
 THINKING = "{% for turn in messages %}{{ turn.content }}</think>{% endfor %}<think>\n"
 
 # How many pixels of a canvas have the colour of each state.
@@ -91,7 +93,7 @@ def test_html_in_a_chat_stays_text(page, serve, llama):
         expect(page.locator(holder)).to_have_text(HTML)
         expect(page.locator(f"{holder} *")).to_have_count(0)
 
-    with page.expect_request("**/chat/completions") as second:
+    with page.expect_request(CHAT) as second:
         say(page, "Again")
     turns = [(turn["role"], turn["content"]) for turn in second.value.post_data_json["messages"]]
     assert turns == [("user", HTML), ("assistant", HTML), ("user", "Again")]
@@ -108,7 +110,7 @@ def test_reasoning_is_shown_apart(page, serve, llama):
 def test_html_in_reasoning_and_in_a_streams_error_stays_text(page, serve, llama):
     events = [{"choices": [{"delta": {"reasoning_content": HTML}}]}, {"error": {"message": HTML}}]
     stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-    page.route("**/chat/completions", lambda route: route.fulfill(body=stream))
+    page.route(CHAT, lambda route: route.fulfill(body=stream))
     page.goto(serve(llama).url)
     say(page, "Hello")
     expect(page.locator(".assistant footer")).to_have_text("Broken off")
@@ -117,14 +119,132 @@ def test_html_in_reasoning_and_in_a_streams_error_stays_text(page, serve, llama)
 
 
 def test_stop_cancels_the_request(page, serve, llama):
-    daemon = serve(llama, "--regex", "(word ){100000}", kv_tokens=1 << 19)
+    daemon = serve(llama, *ENDLESS, kv_tokens=1 << 19)
     page.goto(daemon.url)
     say(page, "Hello")
     expect(page.locator(".answer")).to_contain_text("word")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".assistant footer")).to_have_text("Stopped")
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    expect(page.get_by_label("Message")).to_be_focused()
     daemon.until(lambda: daemon.metric("slabserve_requests_total", 'outcome="cancelled"') == 1)
+
+
+def hold_chats(page):
+    """Keeps each chat's request from the server, until the test settles it."""
+    held = []
+    page.route(CHAT, lambda route: held.append(route))
+    return held
+
+
+def until_held(page, held):
+    while not held:
+        page.wait_for_timeout(10)
+    return held.pop()
+
+
+def test_tab_and_enter_send_and_the_focus_returns_to_the_message(page, serve, llama):
+    page.goto(serve(llama, "--choice", "Yes").url)
+    page.get_by_label("Message").click()
+    for count, question in enumerate(["One", "Two"], start=1):
+        page.keyboard.type(question)
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(page.locator("footer", has_text="tokens in")).to_have_count(count)
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+        expect(page.get_by_label("Message")).to_be_focused()
+    expect(page.locator("#turns p:visible")).to_have_text(["One", "Yes", "Two", "Yes"])
+
+    page.get_by_role("button", name="Clear").click()
+    expect(page.locator("#turns")).to_be_empty()
+
+
+def test_a_request_shows_that_it_waits_and_a_second_press_of_send_leaves_it(page, serve, llama):
+    held = hold_chats(page)
+    page.goto(serve(llama, "--choice", "Yes").url)
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_role("button", name="Send").dblclick(delay=50)
+    for key in ("A", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".assistant footer")).to_have_text("Waiting for the first token")
+    until_held(page, held).continue_()
+    expect(page.locator("#turns p:visible")).to_have_text(["Hello", "Yes"])
+    expect(page.locator(".assistant footer")).to_contain_text("tokens in")
+
+
+def test_a_failed_send_is_explained_and_loses_no_text(page, serve, llama):
+    held = hold_chats(page)
+    page.goto(serve(llama).url)
+    failures = [
+        (lambda route: route.abort(), "cannot be reached"),
+        (lambda route: route.fulfill(status=502, body="<html>"), "a proxy before it"),
+    ]
+    for fail, advice in failures:
+        say(page, "First")
+        page.get_by_label("Message").fill("Second")
+        fail(until_held(page, held))
+        expect(page.locator("#problem")).to_contain_text(advice)
+        expect(page.get_by_label("Message")).to_have_value("First\n\nSecond")
+        expect(page.locator("#turns")).to_be_empty()
+
+
+def test_a_server_that_dies_in_a_reply_is_explained(page, serve, llama):
+    daemon = serve(llama, *ENDLESS, kv_tokens=1 << 19)
+    page.goto(daemon.url)
+    say(page, "Hello")
+    expect(page.locator(".answer")).to_contain_text("word")
+    expect(page.locator(".assistant footer")).to_be_empty()
+    daemon.child.kill()
+    expect(page.locator("#problem")).to_contain_text("closed before the reply ended")
+
+
+def test_a_full_context_gets_advice(page, serve, llama):
+    page.goto(serve(llama, *ENDLESS, "--ctx-size", "64", "--alias", "tiny").url)
+    expect(page.locator("#model")).to_have_text("tiny")
+    say(page, "Hello")
+    expect(page.locator("#problem")).to_contain_text("Clear the chat")
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    say(page, "More")
+    expect(page.locator("#problem")).to_contain_text(re.compile("Clear the chat.*too long"))
+    expect(page.get_by_label("Message")).to_have_value("More")
+
+
+def test_a_tab_that_returns_from_the_background_shows_nothing_old(page, serve, llama):
+    # Headless Chromium hides no tab.
+    set_hidden = """value => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+        return [document.querySelector("#health").textContent, document.querySelector("#gauges").className];
+    }"""
+    points = "line => line.points.length"
+    daemon = serve(llama, "--alias", "old")
+    page.goto(daemon.url)
+    expect(page.locator("#model")).to_have_text("old")
+    daemon.until(lambda: page.locator("polyline.running").evaluate(points) > 2)
+    page.evaluate(set_hidden, True)
+
+    daemon.child.kill()
+    daemon.child.wait()
+    serve(llama, "--alias", "new", "--port", daemon.url.rsplit(":", 1)[1], kv_tokens=1600)
+    # Only the first poll after the return is answered, so the chart must have one point.
+    page.route("**/metrics", lambda route: None)
+    page.route("**/metrics", lambda route: route.continue_(), times=1)
+    assert page.evaluate(set_hidden, False) == ["Connecting", "stale"]
+    expect(page.locator("#model")).to_have_text("new")
+    expect(page.locator("#blocks .free")).to_have_text("100 free")
+    assert page.locator("polyline.running").evaluate(points) == 1
+
+
+def test_on_a_phone_the_chat_fills_the_first_screen(browser, serve, llama):
+    screen = {"width": 375, "height": 667}
+    with browser.new_page(viewport=screen, is_mobile=True, has_touch=True) as page:
+        page.goto(serve(llama, "--alias", "an-organisation/a-model-with-a-long-name").url)
+        expect(page.locator("#blocks canvas")).to_be_visible()
+        expect(page.locator("#model")).not_to_be_empty()
+        assert page.locator("#turns").bounding_box()["height"] >= screen["height"] * 0.4
+        for control in ("#clear", "#message", "#send"):
+            expect(page.locator(control)).to_be_in_viewport(ratio=1)
+            assert page.locator(control).bounding_box()["height"] >= 44
 
 
 def test_a_key_is_asked_for_only_when_needed(page, serve, llama):
@@ -134,10 +254,12 @@ def test_a_key_is_asked_for_only_when_needed(page, serve, llama):
 
     page.goto(serve(llama, "--alias", "locked", "--api-key", "sk-test", "--choice", "Yes").url)
     expect(page.locator("#blocks .free")).to_have_text("512 free")
-    page.get_by_label("API key").fill("sk-wrong")
-    say(page, "Hello")
-    expect(page.locator("#problem")).to_be_visible()
-    expect(page.get_by_label("Message")).to_have_value("Hello")
+    for key, advice in [("", "needs an API key"), ("sk-é", "ASCII"), ("sk-no", "does not accept")]:
+        page.get_by_label("API key").fill(key)
+        say(page, "Hello")
+        expect(page.get_by_label("API key")).to_be_focused()
+        expect(page.locator("#problem")).to_contain_text(advice)
+        expect(page.get_by_label("Message")).to_have_value("Hello")
 
     page.get_by_label("API key").fill("sk-test")
     page.get_by_role("button", name="Send").click()
@@ -157,7 +279,7 @@ def test_the_picker_chooses_who_answers_and_whose_pools_are_shown(page, serve, l
         expect(page.locator("#blocks .free")).to_have_text(f"{blocks} free")
         say(page, "Hello")
         expect(page.locator(".answer").last).to_have_text(name)
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
 
 
 def test_it_fits_a_phone_under_a_proxys_prefix(page, serve, llama):

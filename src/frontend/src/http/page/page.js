@@ -7,6 +7,8 @@ const HISTORY_MS = 60_000;
 // Prompt tokens are counted in lumps, so a rate over one poll would be all spikes.
 const RATE_MS = 4000;
 const STATES = { a: "active", c: "cached", f: "free" };
+const FULL_CONTEXT = "The model's context is full. Clear the chat, shorten the message, or start the server with a larger --ctx-size.";
+const CUT_OFF = "The connection closed before the reply ended. Check that the server is running.";
 
 const $ = (selector, root = document) => root.querySelector(selector);
 const whole = (number) => Math.round(number).toLocaleString("en");
@@ -94,7 +96,7 @@ function showHealth(text, ready) {
   if (health.textContent === text) return;
   health.textContent = text;
   health.classList.toggle("ready", ready);
-  if (ready) showModels();
+  if (ready) showModelsQuietly();
 }
 
 async function refresh() {
@@ -115,68 +117,90 @@ async function refresh() {
   drawPool($("#slots"), slots, absence, (label) => sum("state_slots", label));
 }
 
+function showStale(health) {
+  showHealth(health, false);
+  $("#gauges").classList.add("stale");
+  // A line or a rate across the gap would show load that was never measured.
+  samples = [];
+}
+
+/** Ends the wait before the next poll. */
+let wake = () => {};
+
 async function poll() {
-  try {
-    if (!document.hidden) await refresh();
-  } catch {
-    showHealth("Unreachable", false);
-    $("#gauges").classList.add("stale");
+  for (;;) {
+    if (!document.hidden) await refresh().catch(() => showStale("Unreachable"));
+    await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
   }
-  setTimeout(poll, POLL_MS);
 }
 
 // API
 
+class KeyError extends Error {}
+
 async function complaint(response) {
   const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `HTTP ${response.status}`;
+  return body?.error?.message ?? `The server, or a proxy before it, answered with HTTP ${response.status}`;
 }
 
 /** The key lives in its field alone, so closing the page forgets it. */
 async function api(path, options = {}) {
   const key = $("#key").value.trim();
+  if (/[^ -~]/.test(key)) throw new KeyError("An API key has only ASCII characters. Check it for one that was pasted in.");
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("#key-field").hidden = false;
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw new Error("The server cannot be reached. Check that it is running, then send again.");
+  });
+  if (response.status === 401) {
+    $("#key-field").hidden = false;
+    throw new KeyError(key ? "The server does not accept this API key. Check it, or ask for a new one." : "This server needs an API key. Enter yours below.");
+  }
   if (!response.ok) throw new Error(await complaint(response));
   return response;
 }
 
 let models = [];
 
+const pickedEntry = () => models.find(({ id }) => id === $("#picker").value);
+
 /** The model whose gauges are shown. An adapter has those of its model. */
 function pickedModel() {
-  const picked = models.find(({ id }) => id === $("#picker").value);
+  const picked = pickedEntry();
   return picked?.parent ?? picked?.id;
 }
 
 /** Shows a lone model's name, and a picker for several. */
 async function showModels() {
-  const listed = await api("v1/models").then((response) => response.json()).catch(() => null);
-  const names = (list) => JSON.stringify(list.map(({ id }) => id));
+  const names = () => JSON.stringify(models.map(({ id }) => id));
+  const listed = await (await api("v1/models")).json();
+  const oldNames = names();
+  models = listed.data;
   // New options would close a picker that is open.
-  if (names(listed?.data ?? []) === names(models)) return;
+  if (names() === oldNames) return;
   const picker = $("#picker");
   const picked = picker.value;
-  models = listed?.data ?? [];
   picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === picked)));
   picker.hidden = models.length < 2;
   $("#model").textContent = models.length === 1 ? models[0].id : "";
   samples = [];
 }
 
+/** Nobody asked for the list, so a failure leaves the old one. */
+const showModelsQuietly = () => showModels().catch(() => {});
+
 /** Yields the events of each read together, so that a fast stream costs one layout a read. */
 async function* eventBatches(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
     const data = lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim());
     yield data.filter((text) => text !== "[DONE]").map((text) => JSON.parse(text));
     if (data.includes("[DONE]")) return;
   }
-  throw new Error("The connection closed before the reply ended");
+  throw new Error(CUT_OFF);
 }
 
 // Chat
@@ -202,6 +226,12 @@ function addTurns(content) {
   return [question, reply];
 }
 
+function showFooter(reply, text) {
+  const footer = $("footer", reply);
+  footer.classList.remove("pending");
+  footer.textContent = text;
+}
+
 async function streamInto(reply, messages, signal) {
   const model = $("#picker").value || undefined;
   const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
@@ -209,6 +239,7 @@ async function streamInto(reply, messages, signal) {
   let ending = "";
   const show = ({ error, choices, usage }) => {
     if (error) throw new Error(error.message);
+    if ($(".pending", reply)) showFooter(reply, "");
     const { delta = {}, finish_reason } = choices[0] ?? {};
     if (delta.reasoning_content) {
       $("details", reply).hidden = false;
@@ -218,7 +249,8 @@ async function streamInto(reply, messages, signal) {
     if (finish_reason === "length") ending = ", cut off at the limit";
     if (usage) {
       const seconds = ((performance.now() - started) / 1000).toFixed(1);
-      $("footer", reply).textContent = `${whole(usage.completion_tokens)} tokens in ${seconds} s${ending}`;
+      showFooter(reply, `${whole(usage.completion_tokens)} tokens in ${seconds} s${ending}`);
+      if (ending && usage.total_tokens >= pickedEntry()?.max_model_len) showProblem(FULL_CONTEXT);
     }
   };
   const response = await api("v1/chat/completions", { method: "POST", body, signal });
@@ -227,13 +259,21 @@ async function streamInto(reply, messages, signal) {
 
 function setPending(controller) {
   pending = controller;
-  $("#send").hidden = $("#clear").disabled = $("#turns").ariaBusy = Boolean(pending);
+  // A button that is pressed, or about to vanish, hands the focus back for the next message.
+  if (document.activeElement.matches("#send, #stop")) $("#message").focus();
+  // Send keeps its place in the tab order, so that Tab and Enter cannot reach Stop by habit.
+  $("#send").ariaDisabled = $("#clear").disabled = $("#turns").ariaBusy = Boolean(pending);
   $("#stop").hidden = !pending;
 }
 
 function showProblem(text) {
   $("#problem").textContent = text;
   $("#problem").hidden = !text;
+}
+
+function showError(error) {
+  const isFull = error.message.includes("prompt is too long");
+  showProblem(isFull ? `${FULL_CONTEXT} (${error.message})` : error.message);
 }
 
 async function send(content) {
@@ -246,15 +286,16 @@ async function send(content) {
     await streamInto(reply, messages, pending.signal);
   } catch (error) {
     const stopped = pending.signal.aborted;
-    if (!stopped) showProblem(error.message);
+    if (!stopped) showError(error);
+    if (error instanceof KeyError) $("#key").focus();
     if (!$(".answer", reply).textContent && $("details", reply).hidden) {
-      // Nothing came, so the question goes back into its field for another try.
+      // Nothing came, so the question goes back into its field, before anything typed since.
       question.remove();
       reply.remove();
-      $("#message").value ||= content;
+      $("#message").value = [content, $("#message").value].filter(Boolean).join("\n\n");
       return;
     }
-    following(() => ($("footer", reply).textContent = stopped ? "Stopped" : "Broken off"));
+    following(() => showFooter(reply, stopped ? "Stopped" : "Broken off"));
   } finally {
     setPending(null);
   }
@@ -276,10 +317,19 @@ $("#clear").addEventListener("click", () => {
   conversation = [];
   $("#turns").replaceChildren();
   showProblem("");
+  $("#message").focus();
 });
-$("#key").addEventListener("change", showModels);
+$("#key").addEventListener("change", () => {
+  showProblem("");
+  showModels().catch(showError);
+});
 $("#picker").addEventListener("change", () => (samples = []));
 // A reload may have changed the models.
-$("#picker").addEventListener("focus", showModels);
+$("#picker").addEventListener("focus", showModelsQuietly);
+// A hidden tab is not polled and its timers are slowed, so what it shows is old when it returns.
+document.addEventListener("visibilitychange", () => {
+  showStale("Connecting");
+  wake();
+});
 
 poll();
