@@ -9,15 +9,21 @@ mod draft;
 mod estimate;
 mod flags;
 mod generate;
+mod help;
 mod llama;
+mod mistakes;
 mod model;
+mod out_of_memory;
 mod printer;
+mod reference;
 mod remote;
 mod replies;
 mod serve;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsString;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -34,7 +40,9 @@ const PROGRAM: &str = "slabserve";
 /// A continuous-batching LLM server on MLX
 #[derive(Parser)]
 #[command(name = PROGRAM, version, args_override_self = true)]
-#[command(after_help = "With no command it serves, and takes llama-server's flags too.")]
+#[command(
+    after_help = "With no command it serves. `slabserve COMMAND -h` shows how to use a command."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -61,7 +69,13 @@ enum Command {
     /// Compare every tuned kernel with its portable version on this machine
     Check(check::Options),
     /// Print a script that completes slabserve's commands and flags
-    Completions { shell: Shell },
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
+    /// Print docs/flags.md
+    #[command(hide = true)]
+    Reference,
 }
 
 pub fn run() -> ! {
@@ -95,25 +109,37 @@ impl Arguments {
         let variables = (std::env::vars_os())
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
             .collect();
-        let translation =
-            llama::translate(&Self::built(), words, &variables).unwrap_or_else(|it| {
-                clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")).exit()
-            });
-        let words = [PROGRAM.into()].into_iter().chain(translation.words);
-        let matches = Self::command().get_matches_from(words);
-        let mut arguments = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        Self::try_read(words, &variables).unwrap_or_else(|error| error.exit())
+    }
+
+    fn try_read(
+        words: VecDeque<OsString>,
+        variables: &BTreeMap<String, OsString>,
+    ) -> Result<(Self, Vec<String>), clap::Error> {
+        let llama::Translation { words, ignored, .. } =
+            llama::translate(&Self::built(), words, variables)
+                .map_err(|it| clap::Error::raw(ErrorKind::InvalidValue, format!("{it}\n")))?;
+        mistakes::check_keys(&words)?;
+        let matches = Self::described()
+            .try_get_matches_from([&[PROGRAM.into()], &words[..]].concat())
+            .map_err(|error| mistakes::explain(error, &words))?;
+        let mut arguments = Self::from_arg_matches(&matches)?;
         let (_, matches) = matches.subcommand().expect("a command is required");
         match &mut arguments.command {
             Command::Serve(options) => options.given = flags::given::<serve::Options>(matches),
             Command::Chat(options) => options.given = flags::given::<chat::Options>(matches),
             _ => {}
         }
-        (arguments, translation.ignored)
+        Ok((arguments, ignored))
+    }
+
+    fn described() -> clap::Command {
+        help::add_to(Self::command())
     }
 
     /// clap settles which flags take values only when it builds them.
     fn built() -> clap::Command {
-        let mut program = Self::command();
+        let mut program = Self::described();
         program.build();
         program
     }
@@ -138,6 +164,9 @@ impl Command {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), PROGRAM, &mut script);
                 Ok(io::stdout().write_all(&script)?)
+            }
+            Self::Reference => {
+                Ok(write!(io::stdout(), "{}", reference::page(&Arguments::built())?)?)
             }
         }
     }

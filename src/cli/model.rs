@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use tokio::task::spawn_blocking;
 
 use super::draft;
+use super::out_of_memory;
 use super::replies::ReplyFlags;
 use crate::startup::{self, EngineArgs, SharedDevice};
 use slabserve_engine::EngineThread;
@@ -19,7 +20,7 @@ use slabserve_frontend::service::{Service, Settings};
 use slabserve_frontend::text::ModelText;
 
 #[derive(Clone, Debug, clap::Args)]
-#[command(about = None, long_about = None)]
+#[command(about = None, long_about = None, next_help_heading = "Model")]
 pub struct Source {
     #[arg(value_name = "MODEL", help = format!("A hub id (org/name or org/name:QUANT), a folder or a GGUF file [default: {DEFAULT_MODEL}]"))]
     named: Option<String>,
@@ -39,10 +40,10 @@ pub struct ModelOptions {
     source: Source,
 
     #[command(flatten)]
-    replies: ReplyFlags,
+    pub engine: EngineArgs,
 
     #[command(flatten)]
-    pub engine: EngineArgs,
+    replies: ReplyFlags,
 
     #[command(flatten)]
     media: MediaOptions,
@@ -68,6 +69,11 @@ impl Source {
 impl ModelOptions {
     pub fn name(&self) -> &str {
         self.source.name()
+    }
+
+    /// Fails if MODEL is neither on this machine nor a hub id.
+    pub fn check_name(&self) -> Result<()> {
+        hub::check_name(self.name(), &self.source.hub)
     }
 
     /// Finds the mistakes in flags that need no model, so that they do not cost a download.
@@ -126,7 +132,7 @@ impl LocatedModel {
         let text = async { spawn_blocking(load_text).await? };
         let engine =
             device.load(dir.clone(), options.engine.clone(), settings.label(), max_pool_bytes);
-        let (engine, text) = tokio::try_join!(engine, text)?;
+        let (engine, text) = tokio::try_join!(engine, text).map_err(out_of_memory::explain)?;
         let load_vision =
             |geometry| Vision::load(dir, geometry, &options.media, startup::total_host_memory()?);
         let geometry = engine.limits().geometry.filter(|_| has_processor_config(dir));

@@ -132,7 +132,7 @@ fn fields(given: &[Flag]) -> Result<Map<String, Value>> {
                 (flag.key(), Value::Object(objects.flatten().collect()))
             }
             (name, [text])
-                if name != "n"
+                if name != "n-cmpl"
                     && flags::find(&sampling, name).is_some()
                     && let Some(value) = number_or_json(text) =>
             {

@@ -32,11 +32,11 @@ pub struct ReplyFlags {
     #[arg(long, value_name = "JINJA", value_parser = jinja, conflicts_with = "chat_template_file")]
     chat_template: Option<String>,
 
-    /// Like --chat-template, but read from a file
+    /// A file of Jinja to use in place of the model's chat template
     #[arg(long, value_name = "FILE", value_parser = text_file())]
     chat_template_file: Option<String>,
 
-    /// Variables for the template, such as {"enable_thinking": false}; may be repeated
+    /// Variables for the template, such as `{"enable_thinking": false}`; may be repeated
     #[arg(long, value_name = "JSON", value_parser = json::<Map<String, Value>>)]
     chat_template_kwargs: Vec<Map<String, Value>>,
 
@@ -51,7 +51,7 @@ struct FormatFlags {
     #[arg(short, long, value_name = "JSON", value_parser = json::<Value>)]
     json_schema: Option<Value>,
 
-    /// Like --json-schema, but read from a file
+    /// The answer must be JSON that matches the schema in this file
     #[arg(long, value_name = "FILE", value_parser = text_file().try_map(|it| json::<Value>(&it)))]
     json_schema_file: Option<Value>,
 
@@ -59,7 +59,7 @@ struct FormatFlags {
     #[arg(long)]
     grammar: Option<String>,
 
-    /// Like --grammar, but read from a file
+    /// The answer must match the GBNF or Lark grammar in this file
     #[arg(long, value_name = "FILE", value_parser = text_file())]
     grammar_file: Option<String>,
 

@@ -15,7 +15,7 @@ pub struct AdapterArgs {
     #[arg(aliases = ["adapter", "adapter-path"])]
     lora: Vec<Adapter>,
 
-    /// Like --lora, with its effect multiplied by SCALE
+    /// A LoRA adapter whose effect is multiplied by SCALE; may be repeated
     #[arg(long, value_name = "[NAME=]DIR:SCALE", value_delimiter = ',')]
     #[arg(value_parser = Adapter::parse_scaled)]
     lora_scaled: Vec<Adapter>,

@@ -22,7 +22,7 @@ pub struct EngineArgs {
     #[command(flatten)]
     pub hardware: DeviceArgs,
 
-    /// `portable` uses plain MLX operations only
+    /// Which kernels to run; `portable` uses plain MLX operations only
     #[arg(long, value_enum, default_value_t = Kernels::Tuned)]
     pub kernels: Kernels,
 
@@ -57,7 +57,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "SIZE")]
     pub kv_memory: Option<ByteSize>,
 
-    /// How keys and values are kept; `auto` is the checkpoint's float type. If several are given,
+    /// The type of the KV cache; `auto` is the checkpoint's float type. If several are given,
     /// the most precise is used
     #[arg(long, value_enum, value_name = "TYPE", default_value = "auto")]
     pub kv_cache_type: Vec<KvCacheType>,
@@ -116,11 +116,11 @@ pub struct EngineArgs {
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct DeviceArgs {
-    /// `auto` takes the GPU if there is one
+    /// Where the model runs; `auto` takes the GPU if there is one
     #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
     device: DeviceChoice,
 
-    /// Threads for CPU kernels [default: one for each core]
+    /// Threads for CPU kernels [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_THREADS))]
     threads: Option<usize>,
 }
@@ -157,7 +157,7 @@ pub enum Quantize {
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Speculation")]
 pub struct SpeculationArgs {
-    /// `ngram` drafts by looking for the newest tokens in the text before them
+    /// Speculation with no draft model; `ngram` proposes tokens that followed the same words earlier
     #[arg(long, value_enum, value_name = "TYPE", default_value_t = SpecType::None)]
     pub spec_type: SpecType,
 

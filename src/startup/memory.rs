@@ -1,12 +1,17 @@
 //! How much memory a device has free.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use slabserve_engine::DeviceMemory;
 use slabserve_kernels::{Device, free_gpu_memory};
 use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 
 pub fn measure(device: Device) -> Result<DeviceMemory> {
+    ensure!(
+        device == Device::Cpu || Device::best() == Device::Gpu,
+        "there is no GPU to measure: give `slabserve estimate` the card's memory, as in \
+         `--memory 80GiB`, or pass `--device cpu`"
+    );
     match device {
         Device::Cpu => host_memory(),
         Device::Gpu => free_gpu_memory().map(|free| DeviceMemory { total: free, available: free }),

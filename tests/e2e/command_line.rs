@@ -141,3 +141,21 @@ async fn bench_counts_what_the_daemon_counts() {
     // `bench` may also send a request of its own to warm up.
     assert!(daemon.metrics().await.generated() >= 60);
 }
+
+#[tokio::test]
+async fn an_ollama_name_is_explained_before_any_port_opens() {
+    for line in ["serve llama3:8b --port 0 --grpc-port 0", "llama3:8b --port 0 --grpc-port 0"] {
+        let ended = Process::spawn(&mut slabserve(line)).ended().await;
+        assert_mentions(&ended.stderr, &["Hugging Face id", "ollama show --modelfile llama3:8b"]);
+        assert!(!ended.stderr.contains("listening"), "{}", ended.stderr);
+    }
+}
+
+#[cfg(not(any(target_os = "macos", feature = "cuda")))]
+#[tokio::test]
+async fn an_estimate_for_an_absent_gpu_asks_for_its_memory() {
+    let model = Folder::tiny("llama");
+    let ended =
+        Process::spawn(slabserve("estimate --device gpu").arg(model.as_ref())).ended().await;
+    assert_mentions(&ended.stderr, &["no GPU to measure", "--memory 80GiB"]);
+}

@@ -25,7 +25,7 @@ async fn a_config_is_enough_to_plan_for_another_machine() {
 
     let mut small = slabserve("estimate --device gpu --memory 8GiB");
     let ended = Process::spawn(small.arg(model.as_ref())).ended().await;
-    assert_mentions(&ended.stderr, &["too large for the GPU"]);
+    assert_mentions(&ended.stderr, &["too large for the GPU", "--quantize"]);
 }
 
 #[tokio::test]

@@ -30,6 +30,7 @@ mod isolation;
 mod kv;
 mod llama_flags;
 mod logging;
+mod manual;
 mod neighbours;
 mod operations;
 mod pools;

@@ -1,4 +1,4 @@
-//! Rewrites llama-server's command line and variables as slabserve's, before clap reads them.
+//! Rewrites llama-server's and vLLM's flags and variables as slabserve's, before clap reads them.
 //!
 //! clap cannot do it: `-np` would be `-n p`. Start with `table.rs`.
 
@@ -7,6 +7,7 @@ mod row;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vllm;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::{OsStr, OsString};
@@ -54,9 +55,14 @@ pub fn translate(
     Ok(translation)
 }
 
+/// llama-server's variables that set one of slabserve's flags.
+pub fn variables_of(flag: &str) -> Vec<String> {
+    Row::all().filter(|row| row.sets(flag)).flat_map(Row::variables).collect()
+}
+
 /// Any other bare word is left to clap, which can suggest the command that was meant.
 fn starts_options(program: &Command, first: &str) -> bool {
-    let is_model = first.contains(['/', '.']) || Path::new(first).is_dir();
+    let is_model = first.contains(['/', '.', ':']) || Path::new(first).is_dir();
     let is_ours = ["help", "-h", "--help", "-V", "--version"].contains(&first)
         || program.find_subcommand(first).is_some();
     !is_ours && (first.starts_with('-') || is_model)

@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 
 use super::table::{TABLE, Treatment};
+use super::vllm;
 
 const VARIABLE_PREFIX: &str = "LLAMA_ARG_";
 
@@ -24,7 +25,7 @@ impl Row {
         let rows = |&(treatment, group): &(_, &'static str)| {
             group.split('|').map(move |words| Self { treatment, words })
         };
-        TABLE.iter().flat_map(rows)
+        TABLE.iter().chain(vllm::TABLE).flat_map(rows)
     }
 
     pub fn of_flag(flag: &str) -> Option<Self> {
@@ -37,9 +38,23 @@ impl Row {
     }
 
     pub fn reads(self, variable: &str) -> bool {
-        let short = variable.strip_prefix(VARIABLE_PREFIX);
-        (self.words.split_whitespace().filter_map(|word| word.strip_prefix('$')))
-            .any(|it| Some(it) == short || (it.starts_with("LLAMA_") && it == variable))
+        self.variables().any(|it| it == variable)
+    }
+
+    pub fn variables(self) -> impl Iterator<Item = String> {
+        let whole = |name: &str| match name.starts_with("LLAMA_") {
+            true => name.to_owned(),
+            false => format!("{VARIABLE_PREFIX}{name}"),
+        };
+        self.words.split_whitespace().filter_map(|word| word.strip_prefix('$')).map(whole)
+    }
+
+    /// Whether the row stands for this flag of slabserve's, and takes the same kind of value.
+    pub fn sets(self, flag: &str) -> bool {
+        match self.treatment {
+            Treatment::Renamed(ours) => ours == flag,
+            _ => self.is_mapped() && self.spellings().any(|it| it == flag),
+        }
     }
 
     pub fn spellings(self) -> impl Iterator<Item = &'static str> {

@@ -84,7 +84,11 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --yarn-beta-fast _ $YARN_BETA_FAST | --override-kv _",
     ),
     (
-        RefusedUnless(SAMPLER_ORDER, "samplers run in the default order"),
+        RefusedUnless(
+            SAMPLER_ORDER,
+            "the order is always penalties, dry, top_n_sigma, top_k, typ_p, top_p, min_p, xtc, \
+             temperature. Leave this out, and turn a sampler off with its own flag",
+        ),
         "--samplers _ | --sampler-seq --sampling-seq _",
     ),
     (RefusedUnless(&["0"], "there is no dynamic temperature"), "--dynatemp-range _"),
@@ -193,11 +197,11 @@ fn reply_cap(tokens: &str) -> Option<(&'static str, String)> {
     Some(("--n-predict", if tokens == "-2" { "-1" } else { tokens }.into()))
 }
 
+/// Any card but the first is left for clap to refuse, because the model would run on the first.
 fn device(name: &str) -> Option<(&'static str, String)> {
-    let is_gpu = ["CUDA", "MTL", "Metal"].iter().any(|kind| name.starts_with(kind));
     let ours = match name {
         "none" => "cpu",
-        _ if is_gpu => "gpu",
+        "CUDA0" | "MTL0" | "Metal" | "cuda" => "gpu",
         _ => name,
     };
     Some(("--device", ours.into()))

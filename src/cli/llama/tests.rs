@@ -54,6 +54,29 @@ fn flags_become_ours_or_are_ignored() {
 }
 
 #[test]
+fn vllms_flags_become_ours_or_are_ignored() {
+    check(&[
+        (
+            "a/b --kv-cache-dtype fp8 --device cuda",
+            "serve a/b --kv-cache-type=fp8 --device=gpu",
+            "",
+        ),
+        ("--enable-prefix-caching a/b -tp 1", "serve a/b", "--enable-prefix-caching -tp"),
+        ("--tool-call-parser hermes --dtype auto", "serve", "--tool-call-parser --dtype"),
+    ]);
+}
+
+#[test]
+fn every_row_that_is_passed_on_names_a_flag_of_ours() {
+    let program = Arguments::built();
+    for row in Row::all() {
+        if let Outcome::Ours(flag, _) = row.apply(Some("1".as_ref())) {
+            assert!(program.get_subcommands().any(|it| find_flag(it, flag).is_some()), "{flag}");
+        }
+    }
+}
+
+#[test]
 fn values_that_look_like_flags_stay_values() {
     check(&[
         ("generate -p -np --stop --lora", "generate -p -np --stop --lora", ""),

@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 
 use super::Options;
 use super::model_table::{DEVICE_FLAGS, MODEL_KEYS, ModelTable};
@@ -143,6 +143,19 @@ fn server_flags(section: Entry) -> Result<Vec<Flag>> {
     Ok(flags)
 }
 
+/// Where a flag of `serve` may stand in the file, in the words of docs/flags.md.
+pub fn table_of(flag: &str) -> &'static str {
+    if COMMAND_LINE_FLAGS.contains(&flag) {
+        "none"
+    } else if DEVICE_FLAGS.contains(&flag) {
+        "device"
+    } else if flags::find(&flags::command::<ModelOptions>(), flag).is_some() {
+        "model"
+    } else {
+        "server"
+    }
+}
+
 fn is_fixed(flag: &Flag) -> bool {
     let is_in = |command| flags::find(&command, &flag.name).is_some();
     let is_reloaded = flag.name == "alias"
@@ -193,6 +206,16 @@ impl ModelConfig {
         let (default_adapter, base_adapter) = (adapters.default(true)?, adapters.base()?);
         let settings = Settings { default_adapter, base_adapter, ..options.settings(names)? };
         Ok(Self { options, settings, aliases: names[1..].into(), idle_timeout: None, place: None })
+    }
+
+    /// Finds a mistyped MODEL before the ports open.
+    pub(super) fn check_name(&self) -> Result<()> {
+        self.options.check_name().map_err(|error| self.locate_error(error))
+    }
+
+    /// Adds the place of the model's table, if it has one.
+    pub(super) fn locate_error(&self, error: Error) -> Error {
+        self.place.iter().cloned().fold(error, Error::context)
     }
 
     fn names(&self) -> impl Iterator<Item = &String> {

@@ -1,6 +1,6 @@
 //! `slabserve serve`.
 
-mod config;
+pub mod config;
 mod model_table;
 mod models;
 mod report;
@@ -29,8 +29,8 @@ use slabserve_frontend::toml_file::TomlFile;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
-    /// The server, its models and its tenants, in TOML; SIGHUP reads it again. A flag overrides
-    /// its [server]
+    /// Read the server's settings, models and tenants from this TOML file, and again on SIGHUP.
+    /// Flags override it
     #[arg(long, value_name = "FILE")]
     #[arg(value_parser = PathBufValueParser::new().try_map(|it: PathBuf| TomlFile::read(&it).map_err(|it| format!("{it:#}"))))]
     config: Option<TomlFile>,
@@ -43,9 +43,6 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
-    #[command(flatten)]
-    listen: ListenOptions,
-
     /// The model's name in replies, in place of MODEL. Commas separate more names for requests
     #[arg(short, long, visible_alias = "served-model-name", value_name = "NAME")]
     alias: Option<String>,
@@ -54,11 +51,14 @@ pub struct Options {
     #[arg(long)]
     estimate_memory: bool,
 
-    #[command(flatten)]
-    model: ModelOptions,
+    #[command(flatten, next_help_heading = "Network")]
+    listen: ListenOptions,
 
     #[command(flatten)]
     tenants: TenantOptions,
+
+    #[command(flatten)]
+    model: ModelOptions,
 
     #[command(flatten)]
     telemetry: TelemetryOptions,
@@ -85,6 +85,7 @@ pub async fn run(command_line: Options) -> Result<()> {
     if options.check_config || options.estimate_memory {
         return check(&config).await;
     }
+    config.models.iter().try_for_each(ModelConfig::check_name)?;
     let mut stop_signals =
         stream::select(arrivals(SignalKind::terminate())?, arrivals(SignalKind::interrupt())?);
     // Each stream is a connection, and many systems allow only 1,024 open files by default.

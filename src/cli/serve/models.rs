@@ -127,9 +127,7 @@ impl Models {
                 version,
             }))
         };
-        describe
-            .await
-            .map_err(|error: Error| config.place.iter().cloned().fold(error, Error::context))
+        describe.await.map_err(|error| config.locate_error(error))
     }
 
     /// Makes these the current models, and returns their specs and their budget.

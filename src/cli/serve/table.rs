@@ -11,6 +11,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::cli::flags::{self, Flag};
+use crate::cli::mistakes;
 use slabserve_frontend::service::near_miss;
 use slabserve_frontend::toml_file::TomlFile;
 
@@ -153,7 +154,9 @@ pub fn parse<T: Args>(file: &TomlFile, table: usize, flags: &[Flag]) -> Result<T
         // clap's first paragraph has the cause, and the rest is about the command line.
         let message = error.to_string();
         let cause = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-        blame(file, table, flags, &Vec::from_iter(cause.split_whitespace()).join(" "))
+        let mut problem = Vec::from_iter(cause.split_whitespace()).join(" ");
+        problem.extend(mistakes::number_tip(&error).map(|tip| format!(": {tip}")));
+        blame(file, table, flags, &problem)
     })
 }
 

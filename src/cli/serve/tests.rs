@@ -193,3 +193,12 @@ fn no_damage_to_the_file_panics_or_shows_a_key() {
         }
     }
 }
+
+#[test]
+fn the_manual_lists_every_key_of_a_model_that_is_no_flag() {
+    let manual = include_str!("../../../docs/config-file.md");
+    let (_, table) = manual.split_once("| Key of a model |").unwrap();
+    let listed = table.lines().skip(2).map_while(|row| row.split('`').nth(1));
+    let keys = ["model"].into_iter().chain(super::model_table::MODEL_KEYS);
+    assert_eq!(Vec::from_iter(listed), Vec::from_iter(keys.map(|key| key.replace('-', "_"))));
+}

@@ -56,7 +56,8 @@ impl MemoryPlan {
         let plan = Self { config, model, cache, draft_bytes, usable };
         ensure!(
             plan.fixed_bytes() < usable,
-            "the model is too large for the {}: its weights take {}, and {} of the {} there can be used",
+            "the model is too large for the {}: its weights take {}, and {} of the {} there can be \
+             used. Try --quantize q8 or q4, a quantised checkpoint or a smaller model",
             plan.config.memory.device,
             size(plan.fixed_bytes()),
             size(usable),

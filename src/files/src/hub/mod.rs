@@ -49,7 +49,7 @@ pub struct HubOptions {
     #[arg(long, value_name = "FILE")]
     pub hf_file: Option<String>,
 
-    /// Never use the network (also HF_HUB_OFFLINE=1)
+    /// Never use the network, as with HF_HUB_OFFLINE=1
     #[arg(long)]
     pub offline: bool,
 
@@ -74,6 +74,11 @@ pub async fn locate(model: &str, options: &HubOptions, check: Check) -> Result<P
             locate_on_hub(&repo, &settings).await
         }
     }
+}
+
+/// Fails if `model` is neither a folder, a GGUF file nor a hub id. It does not use the network.
+pub fn check_name(model: &str, options: &HubOptions) -> Result<()> {
+    ModelSource::identify(model, options.models_dir.as_deref()).map(drop)
 }
 
 fn check_local(model: &str, path: &Path, options: &HubOptions) -> Result<()> {

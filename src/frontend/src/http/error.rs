@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::routes;
 use crate::request::Failure;
 use crate::telemetry::Refusal;
 
@@ -104,7 +105,18 @@ impl From<ApiError> for ErrorBody {
 }
 
 pub async fn not_found(uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+    let path = uri.path();
+    let is_route = |path: &str| routes::all().iter().any(|route| route.paths.contains(&path));
+    let advice = if path.strip_prefix("/v1").is_some_and(is_route) {
+        "leave /v1 out of this client's base URL"
+    } else if is_route(&format!("/v1{path}")) {
+        "add /v1 to this client's base URL"
+    } else if path.starts_with("/api/") {
+        "Ollama's own API is not served, so use an OpenAI client and /v1/chat/completions"
+    } else {
+        "/openapi.json lists the routes"
+    };
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {path}: {advice}"))
 }
 
 pub async fn method_not_allowed(method: Method, uri: Uri) -> ApiError {

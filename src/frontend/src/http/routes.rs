@@ -42,13 +42,13 @@ pub fn all() -> Vec<Route> {
             .giving::<status::Model>().summary("Describe a model or an adapter"),
         // Anthropic.
         Route::generating::<Messages>(&["/v1/messages"])
-            .summary("Answer a chat in Anthropic's dialect"),
+            .summary("Answer a chat in Anthropic's API"),
         Route::post(&["/v1/messages/count_tokens"], anthropic::count_tokens, anthropic::CHAT_FIELDS)
             .giving::<anthropic::TokenCount>().failing_as::<anthropic::MessagesError>()
             .summary("Count the tokens of a chat"),
         // llama-server.
         Route::generating::<RawCompletion>(&["/completion", "/completions"])
-            .summary("Continue raw prompts in llama-server's dialect"),
+            .summary("Continue raw prompts in llama-server's API"),
         Route::post(&["/tokenize"], text::tokenize, &[describe::<text::TokenizeFields>])
             .giving::<text::Tokenized>().summary("Turn text into tokens"),
         Route::post(&["/detokenize"], text::detokenize, &[describe::<text::DetokenizeFields>])

@@ -29,7 +29,7 @@ pub struct ListenOptions {
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
 
-    /// The certificate's private key, in PEM
+    /// The private key for --tls-cert, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
 
@@ -71,7 +71,7 @@ pub struct ListenOptions {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub lame_duck_seconds: u64,
 
-    /// How long open requests may go on after that
+    /// How long open requests may go on once a stopping server refuses new ones
     #[arg(long, value_name = "N", default_value_t = 30)]
     pub drain_seconds: u64,
 }

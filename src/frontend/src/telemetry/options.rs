@@ -14,11 +14,11 @@ pub struct TelemetryOptions {
     #[arg(long, value_enum, value_name = "SERVER", value_delimiter = ',')]
     metrics_compat: Vec<Peer>,
 
-    /// `json` writes one object on each line
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    /// The format of the log; `json` writes one object on each line
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
 
-    /// Send a span for each reply to this collector, as OTLP over HTTP; OTEL_EXPORTER_OTLP_ENDPOINT does too
+    /// Send a span for each reply to this collector, as OTLP over HTTP [env: OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, value_name = "URL", value_parser = otel_settings::web_url)]
     otlp_endpoint: Option<Url>,
 }

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use metrics_exporter_prometheus::PrometheusRecorder;
@@ -43,16 +44,27 @@ fn waited(seconds: u64) -> Stat {
 }
 
 #[test]
-fn every_metric_starts_at_zero_and_is_documented() {
+fn every_metric_starts_at_zero() {
     let scraper = Scraper::new();
     let page = scraper.0.handle().render();
     let histograms = catalog::HISTOGRAMS.map(|(name, help, _)| (name, help));
     for (name, help) in catalog::GAUGES.into_iter().chain(catalog::COUNTERS).chain(histograms) {
         assert!(page.contains(&format!("# HELP {name} {help}")), "{name}");
         assert_eq!(scraper.sum(name), 0.0);
-        assert!(include_str!("../../../../docs/metrics.md").contains(name), "{name}");
     }
     assert_eq!(page.matches(" histogram\n").count(), histograms.len());
+}
+
+#[test]
+fn the_manual_lists_every_metric_with_its_type_and_no_other() {
+    let page = Scraper::new().0.handle().render();
+    let served = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
+    let listed = include_str!("../../../../docs/metrics.md").lines().filter_map(|row| {
+        let mut cells = row.strip_prefix("| `")?.split(" | ");
+        let name = cells.next()?.split(['{', '`']).next()?;
+        name.starts_with("slabserve_").then_some((name, cells.next()?))
+    });
+    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(served));
 }
 
 #[test]

@@ -22,7 +22,7 @@ pub struct SamplingOptions {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub repeat_penalty: Option<f32>,
 
-    /// Like repeat_penalty, but over the whole prompt and reply
+    /// Weakens the tokens of the whole prompt and reply; 1 is off [default: the model's, else 1]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub repetition_penalty: Option<f32>,
 
@@ -75,7 +75,7 @@ pub struct SamplingOptions {
     #[arg(long, alias = "top-nsigma", value_name = "N", allow_negative_numbers = true)]
     pub top_n_sigma: Option<f32>,
 
-    /// Keep the K likeliest tokens; 0 is off
+    /// Keep the K likeliest tokens; 0 is off [default: the model's, else 0]
     #[arg(long, value_name = "K", allow_negative_numbers = true)]
     #[serde(default, deserialize_with = "optional_whole")]
     pub top_k: Option<i64>,
@@ -84,11 +84,11 @@ pub struct SamplingOptions {
     #[arg(long, alias = "typical", value_name = "P", allow_negative_numbers = true)]
     pub typical_p: Option<f32>,
 
-    /// Keep the fewest tokens whose probabilities add up to P; 1 is off
+    /// Keep the fewest tokens whose probabilities add up to P; 1 is off [default: the model's, else 1]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub top_p: Option<f32>,
 
-    /// Drop tokens less than P times as likely as the likeliest; 0 is off
+    /// Drop tokens less than P times as likely as the likeliest; 0 is off [default: the model's, else 0]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub min_p: Option<f32>,
 
@@ -100,7 +100,8 @@ pub struct SamplingOptions {
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub xtc_threshold: Option<f32>,
 
-    /// Randomness of sampling; 0 always takes the likeliest token that is left
+    /// Randomness of sampling; 0 always takes the likeliest token that is left [default: the
+    /// model's, else 1]
     #[arg(long, visible_alias = "temp", value_name = "T", allow_negative_numbers = true)]
     pub temperature: Option<f32>,
 
@@ -122,8 +123,9 @@ pub struct SamplingOptions {
     #[serde(default, deserialize_with = "optional_whole")]
     pub min_tokens: Option<usize>,
 
-    /// How many replies to generate for each prompt
-    #[arg(long, value_name = "N")]
+    /// How many replies to generate for each prompt [default: 1]
+    // The flag has the field's other name, because `--n` looks like `-n`, the length of a reply.
+    #[arg(long = "n-cmpl", alias = "n", value_name = "N")]
     #[serde(default, deserialize_with = "optional_whole")]
     pub n: Option<usize>,
 

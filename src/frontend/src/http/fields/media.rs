@@ -1,10 +1,15 @@
 //! Images and video among a message's parts, as each API spells them.
 
+use std::collections::HashMap;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Text, inside, not_one_of, required};
 use crate::request::{Attachment, Failure, MediaKind, MediaSource};
+
+const SIZE_FIELDS: [&str; 4] = ["fps", "nframes", "min_pixels", "max_pixels"];
 
 /// Chat completions nest the URL in an object, and the Responses API does not.
 #[derive(Deserialize, JsonSchema)]
@@ -15,6 +20,9 @@ pub enum Link {
         #[serde(alias = "data")]
         url: String,
         detail: Option<String>,
+        #[serde(flatten)]
+        #[schemars(skip)]
+        others: HashMap<String, Option<IgnoredAny>>,
     },
 }
 
@@ -38,7 +46,10 @@ impl Link {
     ) -> Result<Attachment, Failure> {
         let (url, detail) = match self {
             Self::Url(url) => (url, detail),
-            Self::Nested { url, detail: nested } => (url, nested.or(detail)),
+            Self::Nested { url, detail: nested, others } => {
+                refuse_sizes(SIZE_FIELDS.map(|field| others.get(field).copied().flatten()))?;
+                (url, nested.or(detail))
+            }
         };
         let low_detail = match detail.as_deref() {
             Some("low") => true,
@@ -49,6 +60,16 @@ impl Link {
         let is_base64 = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte);
         let url = if url.bytes().all(is_base64) { format!("data:;base64,{url}") } else { url };
         Ok(Attachment { low_detail, ..Attachment::new(kind, MediaSource::Url(url.into())) })
+    }
+}
+
+/// Refuses Qwen's settings for one image or clip. `values` is in the order of `SIZE_FIELDS`.
+pub(super) fn refuse_sizes(values: [Option<IgnoredAny>; 4]) -> Result<(), Failure> {
+    match SIZE_FIELDS.into_iter().zip(values).find(|(_, value)| value.is_some()) {
+        Some((field, _)) => {
+            Err(Failure::invalid(field, "not supported: the model's processor decides"))
+        }
+        None => Ok(()),
     }
 }
 

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::media::{BlockSource, Link};
+use super::media::{BlockSource, Link, refuse_sizes};
 use super::{TextOrList, each, inside, not_one_of, required};
 use crate::request::{Attachment, Failure, MediaKind, Message, Role};
 
@@ -95,15 +95,7 @@ impl TextPart {
 
     fn convert(self) -> Result<Part, Failure> {
         use MediaKind::{Image, Video};
-        let sizes = [
-            ("fps", self.fps),
-            ("nframes", self.nframes),
-            ("min_pixels", self.min_pixels),
-            ("max_pixels", self.max_pixels),
-        ];
-        if let Some((field, _)) = sizes.into_iter().find(|(_, value)| value.is_some()) {
-            return Err(Failure::invalid(field, "not supported: the model's processor decides"));
-        }
+        refuse_sizes([self.fps, self.nframes, self.min_pixels, self.max_pixels])?;
         let linked = |kind, field, link| {
             Link::attachment(required(field, link)?, kind, self.detail).map(Part::Media)
         };

@@ -63,6 +63,19 @@ pub const IN_RAW_PROMPTS: Unsupported = &[
     (&["tool_choice"], &[r#""none""#, r#""auto""#]),
 ];
 
+/// Leaving one of these out would lose what the caller asked for, and another field can carry it.
+const REPLACEMENTS: [(&str, &str); 9] = [
+    ("conversation", "previous_response_id"),
+    ("system", "a chat with a system message"),
+    ("format", "response_format"),
+    ("options", "top-level fields such as temperature and max_tokens"),
+    ("images", "a chat with image_url parts"),
+    ("functions", "tools"),
+    ("function_call", "tool_choice"),
+    ("regex", "structured_outputs.regex"),
+    ("ebnf", "grammar"),
+];
+
 type Object<'a> = HashMap<String, &'a RawValue>;
 
 pub fn refuse(body: &JsonBody, unsupported: Unsupported) -> Result<(), Failure> {
@@ -70,7 +83,10 @@ pub fn refuse(body: &JsonBody, unsupported: Unsupported) -> Result<(), Failure> 
         for &field in fields {
             if find(body, field).is_some_and(|value| !is_harmless(value, harmless)) {
                 let allowed = harmless.first().unwrap_or(&"null");
-                let problem = format!("not supported: leave it out or set it to {allowed}");
+                let problem = match REPLACEMENTS.iter().find(|(name, _)| *name == field) {
+                    Some((_, other)) => format!("not supported: use {other} instead"),
+                    None => format!("not supported: leave it out or set it to {allowed}"),
+                };
                 return Err(Failure::invalid(field, problem));
             }
         }

@@ -63,3 +63,22 @@ async fn every_route_that_generates_documents_every_sampling_option() {
         }
     }
 }
+
+#[test]
+fn the_manual_lists_every_route_and_no_other() {
+    let (_, section) =
+        include_str!("../../../../../docs/api.md").split_once("## HTTP routes").unwrap();
+    let cells =
+        section.split("\n## ").next().unwrap().lines().filter_map(|it| it.strip_prefix("| "));
+    let words = cells.flat_map(|row| row.split(" | ").next().unwrap().split(['`', ' ']));
+    let listed = Vec::from_iter(words.filter(|word| word.starts_with('/')));
+    let mut served = Vec::new();
+    for route in crate::http::routes::all() {
+        let paths = Vec::from_iter(route.paths.iter().map(|path| path.replace('*', "")));
+        assert!(listed.contains(&&*paths[0]), "docs/api.md lacks {}", paths[0]);
+        served.extend(paths);
+    }
+    for path in listed {
+        assert!(served.iter().any(|it| it == path), "{path} is not served");
+    }
+}

@@ -94,6 +94,23 @@ async fn wrong_paths_and_methods_get_json_errors() {
 }
 
 #[tokio::test]
+async fn a_wrong_base_url_or_another_servers_field_gets_the_way_out() {
+    let (_server, client) = crate::server::harness::serve(&ScriptedEngine::saying("")).await;
+    let cases = [
+        ("/v1/v1/messages", json!({}), "leave /v1 out"),
+        ("/messages", json!({}), "add /v1"),
+        ("/api/chat", json!({}), "/v1/chat/completions"),
+        ("/nowhere", json!({}), "/openapi.json"),
+        (RESPONSES, json!({"input": "a", "conversation": "c"}), "use previous_response_id"),
+        (CHAT, body(json!({"format": "json"})), "use response_format"),
+    ];
+    for (path, request, advice) in cases {
+        let (_, json) = status_and_json(client.post(path, &request).await).await;
+        assert!(json["error"]["message"].as_str().unwrap().contains(advice), "{json}");
+    }
+}
+
+#[tokio::test]
 async fn the_model_is_found_by_its_id_however_slashes_are_written() {
     for name in ["acme/tiny", "/models/tiny"] {
         let (server, client) = listen(&options()).await;

@@ -97,6 +97,12 @@ async fn a_bad_or_unsupported_field_is_named() {
             json!({"messages": [{"role": "user", "content": [{"type": "video", "fps": 8}]}]}),
             "messages[0].content[0].fps",
         ),
+        (
+            CHAT,
+            json!({"messages": [{"role": "user", "content": [
+                {"type": "image_url", "image_url": {"url": "AA", "max_pixels": 9}}]}]}),
+            "messages[0].content[0].max_pixels",
+        ),
         (CHAT, json!({"image_data": [{"data": "AA"}]}), "image_data"),
         (CHAT, json!({"mm_processor_kwargs": {"max_pixels": 9}}), "mm_processor_kwargs"),
         (COMPLETIONS, json!({"regex": "a+"}), "regex"),

@@ -33,11 +33,11 @@ type KeyDigest = [u8; 32];
 #[derive(Clone, Default, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Tenants")]
 pub struct TenantOptions {
-    /// Requests need one of these keys, which commas separate; they are one tenant, but share no cache
+    /// Require this key in requests. Commas separate several, which are one tenant but share no cache
     #[arg(long, value_name = "KEY", env = "SLABSERVE_API_KEY", hide_env_values = true)]
     pub api_key: Vec<String>,
 
-    /// Like --api-key, but from a file with a key on each line
+    /// Require one of the keys in this file, which has one on each line
     #[arg(long, value_name = "FILE")]
     pub api_key_file: Option<PathBuf>,
 

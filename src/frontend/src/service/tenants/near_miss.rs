@@ -34,3 +34,17 @@ pub fn near_miss<'a>(field: &str, known: &[&'a str]) -> Option<&'a str> {
 fn letters(field: &str) -> String {
     field.to_lowercase().replace(['_', '-', ' '], "")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn the_manual_lists_every_field_of_a_tenant_and_no_other() {
+        let (_, table) =
+            include_str!("../../../../../docs/tenants.md").split_once("| Field |").unwrap();
+        let rows = table.lines().skip(2).map_while(|row| row.split('|').nth(1));
+        let listed = BTreeSet::from_iter(rows.flat_map(|cell| cell.split('`').skip(1).step_by(2)));
+        assert_eq!(listed, super::TENANT_FIELDS.iter().copied().collect());
+    }
+}
