@@ -112,6 +112,7 @@ impl Server {
             max_tokens: 64 + index * 11 % 128,
             branch_points: vec![SYSTEM_PROMPT_TOKENS],
             computes_whole_prompt: false,
+            pooling: None,
             media: Vec::new(),
             adapter: None,
         };

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::TenantId;
 use crate::sequence::{Demand, Sequence};
+use crate::whole_rows::WholeRows;
+use crate::{ServiceClass, TenantId};
 
 /// Decode rows leave `1 / PARTS` of the budget to prefill, and a long prompt leaves as much of its
 /// share to short ones.
@@ -12,8 +13,32 @@ const PARTS: usize = 4;
 /// The sequences that get a row, each with its number of tokens.
 pub type Grants<'a> = Vec<(&'a mut Sequence, usize)>;
 
-/// How many tokens each sequence computes, in the order of the rows. `running` is oldest first.
-pub fn divide<'a>(
+/// How a model's steps are divided.
+#[derive(Debug)]
+pub enum Division {
+    Chunks,
+    /// For an encoder. Each class has its own counters.
+    WholeRows([WholeRows; 2]),
+}
+
+impl Division {
+    /// How many tokens each sequence computes, in the order of the rows. `running` is oldest first,
+    /// and all of one class.
+    pub fn divide<'a>(
+        &mut self,
+        class: ServiceClass,
+        budget: usize,
+        step: u64,
+        running: impl Iterator<Item = &'a mut Sequence>,
+    ) -> Grants<'a> {
+        match self {
+            Self::Chunks => divide_in_chunks(budget, step, running),
+            Self::WholeRows(classes) => classes[class as usize].divide(budget, running),
+        }
+    }
+}
+
+fn divide_in_chunks<'a>(
     budget: usize,
     step: u64,
     running: impl Iterator<Item = &'a mut Sequence>,

@@ -14,8 +14,8 @@ pub struct SchedulerConfig {
     pub max_num_seqs: usize,
     /// The token budget of one step. May be below `max_num_seqs`.
     pub max_batch_tokens: usize,
-    /// How far a step may pass its budget to finish a bidirectional span. It must be at least the
-    /// length of the longest such span, less one.
+    /// How far a step may pass its budget to finish a bidirectional span or an encoder's row. It
+    /// must be at least the length of the longest of those, less one.
     pub max_overrun_tokens: usize,
     /// The token budget of a step that has only background rows. At most `max_batch_tokens` apply.
     pub max_background_tokens: usize,
@@ -54,8 +54,6 @@ pub enum ConfigError {
     TooManyBlocks { blocks: usize },
     #[error("there are {slots} state slots, but the limit is {}", u32::MAX)]
     TooManySlots { slots: usize },
-    #[error("the model has neither a KV pool nor state slots")]
-    NoState,
 }
 
 impl SchedulerConfig {
@@ -74,6 +72,12 @@ impl SchedulerConfig {
     pub fn longest_sequence(&self) -> usize {
         let limiting = self.pools.iter().filter(|pool| pool.blocks < self.longest_table(pool));
         limiting.map(|pool| pool.blocks * BLOCK_TOKENS).fold(self.max_sequence_tokens, usize::min)
+    }
+
+    /// A model with no pool and no slots is an encoder. It cannot resume a sequence, so each gets
+    /// one row.
+    pub fn is_stateless(&self) -> bool {
+        self.pools.is_empty() && self.state_slots.is_none()
     }
 
     pub fn max_num_seqs(&self) -> usize {
@@ -99,7 +103,6 @@ impl SchedulerConfig {
         }
         match self.state_slots {
             Some(slots) if is_too_many(slots) => Err(ConfigError::TooManySlots { slots }),
-            None if self.pools.is_empty() => Err(ConfigError::NoState),
             _ => Ok(()),
         }
     }

@@ -148,6 +148,7 @@ impl DraftScheduler {
             start,
             input: Input::Tokens(tokens.to_vec()),
             samples: true,
+            pooling: None,
             tables: vec![table; self.kv_pools],
             state: sequence.slot().map(|to| StateMove { from, to, replayed: 0 }),
             media: Default::default(),

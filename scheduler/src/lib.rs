@@ -21,6 +21,7 @@
 //!   later step.
 //! - Draft tokens use only spare budget and blocks, and are neither published nor kept until they
 //!   are accepted. A plan with draft tokens is committed before the next is made.
+//! - An encoder's sequence has one row, and takes nothing from the cache.
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
 mod budget;
@@ -34,14 +35,15 @@ mod snapshots;
 mod stats;
 mod submission;
 mod vision;
+mod whole_rows;
 
 pub use config::{ConfigError, PoolConfig, SchedulerConfig};
 pub use draft_model::{DraftRequest, DraftScheduler};
 pub use scheduler::{Decoding, DeviceClaim, Scheduler, StepForecast, TenantLoad, TenantLoads};
 pub use slabserve_core::{
     AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Grid, Input, MEDIA_BIT,
-    Media, MediaKey, MediaSpan, Plan, Row, SeqId, SlotId, StateMove, TenantId, TokenId, Variant,
-    VisionChunk, VisionPlan,
+    Media, MediaKey, MediaSpan, Plan, PoolingParams, Row, SeqId, SlotId, StateMove, TenantId,
+    TokenId, Variant, VisionChunk, VisionPlan,
 };
 pub use stats::{Cell, PoolMap, SchedulerStats};
 pub use submission::{End, Outcome, Progress, Refusal, ServiceClass, Share, Submission};

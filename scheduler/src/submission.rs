@@ -1,6 +1,6 @@
 //! The requests that a caller submits, and the progress that the scheduler reports.
 
-use crate::{AdapterId, CacheScope, MediaSpan, Row, SeqId, TenantId, TokenId};
+use crate::{AdapterId, CacheScope, MediaSpan, PoolingParams, Row, SeqId, TenantId, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Submission {
@@ -14,6 +14,8 @@ pub struct Submission {
     pub prompt: Vec<TokenId>,
     /// The longest reply, cut to the room that the prompt leaves. Zero only computes the prompt.
     pub max_tokens: usize,
+    /// Set if the last row is to be pooled. `max_tokens` must then be zero.
+    pub pooling: Option<PoolingParams>,
     pub scope: CacheScope,
     /// Token counts after which a later prompt is expected to diverge from this one, such as the
     /// end of the system prompt. They may be in any order, and those out of range are ignored.

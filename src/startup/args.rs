@@ -35,7 +35,8 @@ pub struct EngineArgs {
     #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub parallel: Option<usize>,
 
-    /// Token budget of one step [default: 128 on a CPU, 1024 with tuned CUDA kernels, else 512]
+    /// Token budget of one step [default: 128 on a CPU, 1024 with tuned CUDA kernels (8192 for an
+    /// encoder), else 512]
     #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N")]
     #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub batch_size: Option<usize>,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use slabserve_core::ModelInfo;
 use slabserve_engine::{
     CacheConfig, DeviceProfile, EngineConfig, KvPoolSize, MemoryPolicy, SpeculationConfig,
     VisionConfig,
@@ -56,6 +57,19 @@ impl EngineArgs {
             mlx_cache_bytes: engine.memory.mlx_cache_bytes,
         };
         Ok((engine, executor))
+    }
+
+    /// Changes the defaults that depend on the kind of model.
+    pub(super) fn suited_to(
+        &self,
+        model: &ModelInfo,
+        profile: &DeviceProfile,
+        mut config: EngineConfig,
+    ) -> EngineConfig {
+        if model.cache.is_stateless() {
+            config.max_batch_tokens = self.batch_size.unwrap_or(profile.max_encoder_tokens);
+        }
+        config
     }
 
     fn engine_config(&self, profile: &DeviceProfile) -> Result<EngineConfig> {

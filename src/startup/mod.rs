@@ -61,13 +61,14 @@ impl SharedDevice {
             }
             let (model, draft) = open(&dir, &args, executor_config)?;
             let (draft, memory) = (draft.as_ref().map(ExecutorLoader::info), this.memory(&args)?);
+            let config = args.suited_to(model.info(), &this.profile, config);
             Ok((EngineBuilder::new(config, model.info().clone(), draft, memory)?, memory))
         };
         // Loading will give any warnings.
         self.thread.run(|| with_default(NoSubscriber::new(), describe)).await
     }
 
-    /// Resolves once the model in `dir` is loaded and warm. The other models wait meanwhile.
+    /// Resolves once the model in `dir` is loaded and warm. The other models wait only for its warm-up.
     pub async fn load(
         &self,
         dir: PathBuf,
@@ -76,7 +77,9 @@ impl SharedDevice {
         max_pool_bytes: Option<usize>,
     ) -> Result<EngineHandle> {
         let this = self.clone();
-        self.thread.load(move || this.load_here(&dir, &args, label, max_pool_bytes)).await
+        self.thread
+            .load(move |give_turn| this.load_here(&dir, &args, label, max_pool_bytes, give_turn))
+            .await
     }
 
     fn load_here(
@@ -85,17 +88,19 @@ impl SharedDevice {
         args: &EngineArgs,
         label: ModelLabel,
         max_pool_bytes: Option<usize>,
+        give_turn: &dyn Fn(),
     ) -> Result<StepLoop> {
         let began = Instant::now();
         let (mut config, executor_config) = args.resolve(&self.profile)?;
         config.cache.max_pool_bytes = max_pool_bytes;
         let (model, draft) = open(dir, args, executor_config)?;
         let draft_info = draft.as_ref().map(ExecutorLoader::info);
+        let config = args.suited_to(model.info(), &self.profile, config);
         let builder =
             EngineBuilder::new(config, model.info().clone(), draft_info, self.memory(args)?)?;
 
-        let executor = model.load()?;
-        let draft_executor = draft.as_ref().map(ExecutorLoader::load).transpose()?;
+        let executor = model.load(give_turn)?;
+        let draft_executor = draft.as_ref().map(|draft| draft.load(give_turn)).transpose()?;
         let loaded = Instant::now();
         let (step_loop, sizes) =
             builder.start(executor, draft_executor, EngineMeter::logger(label.clone()))?;
@@ -135,7 +140,8 @@ pub fn check(dir: &Path) -> Result<()> {
 /// replaces the device's own free memory in order to plan for another machine.
 pub fn estimate(dir: &Path, args: &EngineArgs, free: Option<ByteSize>) -> Result<String> {
     let device = args.hardware.device();
-    let (config, executor_config) = args.resolve(&config::profile(device, args.is_tuned()))?;
+    let profile = config::profile(device, args.is_tuned());
+    let (config, executor_config) = args.resolve(&profile)?;
     let on_host = ExecutorConfig {
         device: Device::Cpu,
         tuned: true,
@@ -149,6 +155,7 @@ pub fn estimate(dir: &Path, args: &EngineArgs, free: Option<ByteSize>) -> Result
         None => memory::measure(device)?,
     };
     let draft_info = draft.as_ref().map(ExecutorLoader::info);
+    let config = args.suited_to(model.info(), &profile, config);
     let builder = EngineBuilder::new(config, model.info().clone(), draft_info, memory)?;
     Ok(builder.estimate()?.to_string())
 }

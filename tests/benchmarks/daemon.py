@@ -1,12 +1,16 @@
 """Starts slabserve and talks to it, with the standard library alone."""
 
+from __future__ import annotations
+
+import array
+import base64
 import json
 import re
 import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +41,22 @@ class Daemon:
         data = json.dumps({"temperature": 0, "ignore_eos": True} | body).encode()
         route = "chat/completions" if "messages" in body else "completions"
         return urllib.request.urlopen(f"{self.url}/v1/{route}", data, timeout=300)
+
+    def call(self, route: str, key: str = "", **body: Any) -> Any:
+        headers = {"x-api-key": key} if key else {}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=300) as reply:
+            return json.load(reply)
+
+    def embed(self, inputs: Sequence[Any], key: str = "", **body: Any) -> list[array.array[float]]:
+        """It asks for base64, as OpenAI's SDK does."""
+        reply = self.call("/v1/embeddings", key, input=inputs, encoding_format="base64", **body)
+        return [array.array("f", base64.b64decode(it["embedding"])) for it in reply["data"]]
+
+    def scores(self, query: str, documents: list[str], **body: Any) -> list[float]:
+        """In the order of the documents."""
+        results = self.call("/v1/rerank", query=query, documents=documents, **body)["results"]
+        return [it["relevance_score"] for it in sorted(results, key=lambda it: it["index"])]
 
     def tokenize(self, text: str) -> list[int]:
         data = json.dumps({"content": text}).encode()

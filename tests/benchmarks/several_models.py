@@ -1,14 +1,18 @@
 """Measures what several models in one daemon cost. Exits with 1 if a target is missed. Linux only.
 
-usage: several_models.py BINARY idle|reloads|unloading [MODEL [flags of serve]]
+usage: several_models.py BINARY idle|bulk|reloads|unloading [MODEL [flags of serve]]
 
 idle       The first model's speed beside a second that is loaded and idle: 97% of its own.
+bulk       A chat's speed beside another tenant's bulk embeddings: 45% of its own if the two have equal
+           weights, and 90% if the job is background work.
 reloads    200 reloads under load, each of which loads the model again: no request fails, and
            resident memory ends within 5% of what it was after the first 20.
 unloading  An on-demand model gives back 90% of the resident memory that it took.
 """
 
+import http.client
 import json
+import random
 import re
 import signal
 import statistics
@@ -23,6 +27,13 @@ from daemon import Daemon, serve
 from load import USUAL, bench
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TENANTS = """
+[tenants]
+chat = { keys = "chat" }
+equal = { keys = "equal" }
+background = { keys = "background", class = "background" }
+"""
 ROUNDS = 7
 RELOADS = 200
 SETTLED = 20
@@ -69,6 +80,48 @@ def idle(binary: str, config: Path, model: str, *flags: str) -> bool:
         spread = f"from {min(each):.1%} to {max(each):.1%}"
         print(f"{name}: {statistics.median(each):.1%} beside an idle model, {spread}")
     return all(statistics.median(each) >= 0.97 for each in zip(*ratios))
+
+
+def bulk(binary: str, config: Path, model: str, *flags: str) -> bool:
+    config.write_text(table("chat", model, "kv_tokens = 4096") + table("embed", EMBEDDER) + TENANTS)
+    texts = [random.choices(range(1000, 30000), k=random.randint(10, 250)) for _ in range(2048)]
+
+    def tokens_a_second() -> float:
+        began, body = time.perf_counter(), {"max_tokens": 128, "ignore_eos": True}
+        daemon.call("/v1/completions", "chat", prompt="Once upon a time", **body)
+        return 128 / (time.perf_counter() - began)
+
+    def beside(tenant: str) -> float:
+        """The job outlasts the chat, and is cancelled by closing its connection."""
+        job = http.client.HTTPConnection(daemon.url.removeprefix("http://"))
+        job.request("POST", "/v1/embeddings", json.dumps({"input": texts}), {"x-api-key": tenant})
+        await_running(True)
+        speed = tokens_a_second()
+        if not is_running():
+            raise RuntimeError("the job ended before the chat")
+        job.close()
+        await_running(False)
+        return speed
+
+    def is_running() -> bool:
+        return daemon.metric('slabserve_requests_running{model="embed"}') > 0
+
+    def await_running(wanted: bool) -> None:
+        while is_running() != wanted:
+            time.sleep(0.02)
+
+    targets = {"equal": 0.45, "background": 0.9}
+    shares: dict[str, list[float]] = {tenant: [] for tenant in targets}
+    with serve(binary, "--config", config, *flags) as daemon:
+        tokens_a_second()
+        for _ in range(3):
+            alone = tokens_a_second()
+            for tenant, each in shares.items():
+                each.append(beside(tenant) / alone)
+    for tenant, each in shares.items():
+        spread = f"from {min(each):.1%} to {max(each):.1%}"
+        print(f"{tenant}: the chat keeps {statistics.median(each):.1%} of its speed, {spread}")
+    return all(statistics.median(shares[tenant]) >= least for tenant, least in targets.items())
 
 
 def reloads(binary: str, config: Path, model: str, *flags: str) -> bool:
@@ -120,7 +173,7 @@ def unloading(binary: str, config: Path, model: str, *flags: str) -> bool:
 
 
 def main(binary: str, what: str, model: str = DEFAULT_MODEL, *flags: str) -> bool:
-    measure = {"idle": idle, "reloads": reloads, "unloading": unloading}[what]
+    measure = {"idle": idle, "bulk": bulk, "reloads": reloads, "unloading": unloading}[what]
     with tempfile.TemporaryDirectory() as folder:
         return measure(binary, Path(folder) / "config.toml", model, *flags)
 

@@ -12,7 +12,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::harness::gguf::Gguf;
-use crate::harness::{Ended, Folder, Process, WEIGHTS, assert_mentions, slabserve};
+use crate::harness::{Ended, Folder, Process, WEIGHTS, assert_mentions, files_in, slabserve};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -23,7 +23,8 @@ struct Hub {
 }
 
 impl Hub {
-    async fn with(files: impl IntoIterator<Item = (&'static str, Vec<u8>)>) -> Self {
+    async fn with(files: impl IntoIterator<Item = (impl ToString, Vec<u8>)>) -> Self {
+        let files = files.into_iter().map(|(name, bytes)| (name.to_string(), bytes));
         let files = Arc::new(BTreeMap::from_iter(files));
         let listing = Vec::from_iter(files.iter().enumerate().map(|(index, (name, bytes))| {
             json!({"type": "file", "path": name, "size": bytes.len(), "oid": format!("{index:040}")})
@@ -35,7 +36,7 @@ impl Hub {
         let router = Router::new()
             .route("/api/models/acme/tiny/revision/main", get(revision))
             .route("/api/models/acme/tiny/tree/{commit}", get(Json(listing)))
-            .route("/acme/tiny/resolve/{commit}/{name}", get(file));
+            .route("/acme/tiny/resolve/{commit}/{*name}", get(file));
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         tokio::spawn(axum::serve(listener, router).into_future());
@@ -115,5 +116,39 @@ async fn safetensors_are_fetched_only_if_their_config_can_be_served() {
         let hub = Hub::of_folder(Folder::tiny(family)).await;
         let ended = hub.run("download acme/tiny").await;
         assert!(hub.cached(WEIGHTS).exists(), "{ended:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_embedding_model_comes_with_its_modules_and_an_estimate_fetches_only_their_configs() {
+    let folder = Folder::pooling("bert-dense");
+    let read = |name: String| (name.clone(), fs::read(folder.file(&name)).unwrap());
+    let hub = Hub::with(files_in(folder.as_ref()).into_iter().map(read)).await;
+    let estimate = hub.run("estimate --device cpu --memory 4GiB acme/tiny").await;
+    assert_mentions(&estimate.stdout, &["32 of 300 tokens"]);
+    assert!(hub.cached("2_Dense/config.json").exists() && !hub.cached(WEIGHTS).exists());
+
+    assert_eq!(hub.run("download acme/tiny").await.code, Some(0));
+    let mut missing = files_in(folder.as_ref());
+    missing.retain(|name| !hub.cached(name).exists());
+    assert_eq!(missing, ["reference.json"]);
+    fs::remove_file(hub.cached("1_Pooling/config.json")).unwrap();
+    let offline = hub.run("download --offline acme/tiny").await;
+    assert_mentions(&offline.stderr, &["lacks 1_Pooling/config.json"]);
+}
+
+#[tokio::test]
+async fn a_model_that_is_removed_is_no_longer_listed_or_served_and_leaves_no_weights() {
+    let hub = Hub::of_folder(Folder::tiny("llama")).await;
+    assert_eq!(hub.run("download acme/tiny").await.code, Some(0));
+    let blob = hub.cached(WEIGHTS).canonicalize().unwrap();
+    assert_mentions(&hub.run("list").await.stdout, &["acme/tiny", "complete"]);
+
+    assert_mentions(&hub.run("remove acme/tiny").await.stdout, &["removed acme/tiny", "KiB"]);
+    assert!(!blob.exists() && !hub.run("list").await.stdout.contains("acme"));
+    for arguments in ["remove acme/tiny", "generate --offline -p Hi acme/tiny"] {
+        let ended = hub.run(arguments).await;
+        assert_eq!(ended.code, Some(1), "{ended:?}");
+        assert_mentions(&ended.stderr, &["acme/tiny"]);
     }
 }

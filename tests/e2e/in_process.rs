@@ -57,12 +57,14 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
         stop_tokens: Vec::new(),
         sampling,
         prompt_logprobs: false,
+        pooling: None,
         choice: 0,
         logits_processors: Default::default(),
     };
     let events = engine.submit(request).await.unwrap();
     let tokens = events.filter_map(async |event| match event {
         TokenEvent::Token(token) => Some(token),
+        TokenEvent::Pooled(_) => panic!("the model generates"),
         TokenEvent::Started { .. } | TokenEvent::Finished(_) => None,
         TokenEvent::Failed(failure) => panic!("{failure}"),
     });

@@ -17,6 +17,7 @@ mod combinations;
 mod command_line;
 mod deepseek;
 mod downloads;
+mod embeddings;
 mod estimate;
 mod families;
 mod formats;

@@ -4,7 +4,7 @@
 use super::Scheduler;
 use crate::ServiceClass::{Background, Foreground};
 use crate::VisionPlan;
-use crate::budget::{self, Grants};
+use crate::budget::{Division, Grants};
 use crate::sequence::{Arrival, Demand, Sequence};
 
 /// After this many steps with no background row, one background sequence gets a turn.
@@ -114,11 +114,12 @@ impl BackgroundTurns {
     /// wait for its end, so the step is kept short.
     pub fn divide_alone<'a>(
         &mut self,
+        division: &mut Division,
         budget: usize,
         step: u64,
         running: impl Iterator<Item = &'a mut Sequence>,
     ) -> Grants<'a> {
-        let grants = budget::divide(budget, step, running);
+        let grants = division.divide(Background, budget, step, running);
         if !grants.is_empty() {
             self.served_at = step;
         }
@@ -128,6 +129,7 @@ impl BackgroundTurns {
     /// Divides a step among foreground sequences, after a few tokens for the current turn.
     pub fn divide_foreground<'a>(
         &self,
+        division: &mut Division,
         (budget, background_budget): (usize, usize),
         step: u64,
         running: impl Iterator<Item = &'a mut Sequence>,
@@ -136,9 +138,10 @@ impl BackgroundTurns {
             running.partition(|sequence| sequence.class == Foreground);
         background.retain(|sequence| self.current() == Some(sequence.arrival));
         let turn_budget = background_budget.div_ceil(TURN_PARTS);
-        let turn = budget::divide(turn_budget, step, background.into_iter()).pop();
+        let turn = division.divide(Background, turn_budget, step, background.into_iter()).pop();
         let turn_tokens = turn.as_ref().map_or(0, |&(_, tokens)| tokens);
-        let mut grants = budget::divide(budget - turn_tokens, step, foreground.into_iter());
+        let left = budget.saturating_sub(turn_tokens);
+        let mut grants = division.divide(Foreground, left, step, foreground.into_iter());
         if let Some(turn) = turn {
             grants.insert(if turn.0.demand() == Demand::Decode { 0 } else { grants.len() }, turn);
         }

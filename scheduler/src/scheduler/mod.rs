@@ -14,7 +14,7 @@ use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
 pub use sharing::{DeviceClaim, TenantLoad, TenantLoads};
 
-use crate::budget;
+use crate::budget::{self, Division};
 use crate::cache::{CacheManager, CacheNamespace};
 use crate::queue::{FairQueue, Queues};
 use crate::sequence::{Arrival, Sequence};
@@ -38,6 +38,7 @@ pub struct Scheduler {
     waiting: Queues,
     loads_elsewhere: TenantLoads,
     background: BackgroundTurns,
+    division: Division,
     cache: CacheManager,
     vision: VisionScheduler,
     short_context: Option<usize>,
@@ -55,8 +56,9 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: SchedulerConfig) -> Result<Self, ConfigError> {
+    pub fn new(mut config: SchedulerConfig) -> Result<Self, ConfigError> {
         config.validate()?;
+        config.prefix_cache &= !config.is_stateless();
         Ok(Self {
             arrivals: HashMap::new(),
             running: BTreeMap::new(),
@@ -65,6 +67,10 @@ impl Scheduler {
             waiting: Queues::default(),
             loads_elsewhere: TenantLoads::new(),
             background: BackgroundTurns::default(),
+            division: match config.is_stateless() {
+                true => Division::WholeRows(Default::default()),
+                false => Division::Chunks,
+            },
             cache: CacheManager::new(&config),
             vision: VisionScheduler::new(VisionConfig::default()),
             short_context: None,
@@ -169,9 +175,12 @@ impl Scheduler {
         let budgets = (max_batch_tokens, max_background_tokens.min(max_batch_tokens));
         let (has_foreground, running) = (self.has_foreground_running(), self.running.values_mut());
         let (budget, mut grants) = if has_foreground {
-            (budgets.0, self.background.divide_foreground(budgets, step, running))
+            (
+                budgets.0,
+                self.background.divide_foreground(&mut self.division, budgets, step, running),
+            )
         } else {
-            (budgets.1, self.background.divide_alone(budgets.1, step, running))
+            (budgets.1, self.background.divide_alone(&mut self.division, budgets.1, step, running))
         };
         if self.config.max_overrun_tokens > 0 {
             budget::keep_spans_whole(&mut grants);

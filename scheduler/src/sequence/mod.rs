@@ -9,7 +9,10 @@ use rows::Spare;
 use crate::cache::{Allocation, CacheManager, CacheNamespace, Hit, ReleasedBlocks, Segment};
 use crate::queue::PromptCharge;
 use crate::snapshots::Snapshots;
-use crate::{Media, MediaSpan, SeqId, ServiceClass, Share, Submission, TenantId, TokenId, Variant};
+use crate::{
+    Media, MediaSpan, PoolingParams, SeqId, ServiceClass, Share, Submission, TenantId, TokenId,
+    Variant,
+};
 
 #[derive(Debug)]
 pub struct Sequence {
@@ -33,6 +36,7 @@ pub struct Sequence {
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
+    pooling: Option<PoolingParams>,
     computes_whole_prompt: bool,
     /// The length at which the sequence ends.
     final_len: usize,
@@ -83,6 +87,7 @@ impl Sequence {
             scope,
             mut prompt,
             max_tokens,
+            pooling,
             computes_whole_prompt,
             media,
             adapter,
@@ -108,6 +113,7 @@ impl Sequence {
             media: Media { spans: media.into(), tenant, scope },
             encoded: 0,
             prompt_len: prompt.len(),
+            pooling,
             computes_whole_prompt,
             final_len,
             max_len: final_len.min(first_long_len.unwrap_or(final_len)),

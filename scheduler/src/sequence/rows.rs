@@ -40,6 +40,7 @@ impl Sequence {
             start,
             input,
             samples,
+            pooling: self.pooling.filter(|_| end == self.final_len),
             tables,
             state,
             media: self.media.clone(),

@@ -4,6 +4,7 @@ mod background;
 mod cache_pitfalls;
 mod device;
 mod drafts;
+mod encoders;
 mod fairness;
 mod images;
 mod overlap;

@@ -76,6 +76,7 @@ pub fn request(name: char, prompt: &[TokenId], max_tokens: usize) -> Submission 
         max_tokens,
         branch_points: Vec::new(),
         computes_whole_prompt: false,
+        pooling: None,
         media: Vec::new(),
         adapter: None,
     }

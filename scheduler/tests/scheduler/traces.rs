@@ -112,7 +112,6 @@ fn an_unusable_config_is_an_error() {
             zero("window"),
         ),
         (SchedulerConfig { state_slots: Some(0), ..roomy() }, zero("state_slots")),
-        (SchedulerConfig { pools: vec![], ..roomy() }, ConfigError::NoState),
         (
             SchedulerConfig { state_slots: Some(1 << 32), ..roomy() },
             ConfigError::TooManySlots { slots: 1 << 32 },

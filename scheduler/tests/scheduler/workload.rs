@@ -84,6 +84,7 @@ impl Workload {
             max_tokens: rng.random_range(0..40),
             branch_points: (0..rng.random_range(0..3)).map(|_| rng.random_range(0..60)).collect(),
             computes_whole_prompt: rng.random_bool(0.1),
+            pooling: None,
             media: Vec::new(),
             adapter: None,
         };

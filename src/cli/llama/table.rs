@@ -114,8 +114,12 @@ pub const TABLE: &[(Treatment, &str)] = &[
          | --spec-synth-len _ $SPEC_SYNTH_LEN | --spec-synth-rates _ $SPEC_SYNTH_RATES",
     ),
     (
-        Refused("slabserve generates text, at the usual paths; --config serves several models"),
-        "--embedding --embeddings $EMBEDDINGS | --rerank --reranking $RERANKING | --tts-* _
+        Refused("a model's files say whether it embeds or reranks, so leave this out"),
+        "--embedding --embeddings $EMBEDDINGS | --rerank --reranking $RERANKING",
+    ),
+    (
+        Refused("slabserve has no speech and only the usual paths; --config serves several models"),
+        "--tts-* _
          | --models-preset _ $MODELS_PRESET | --api-prefix _ $API_PREFIX | --connect $CONNECT",
     ),
     (

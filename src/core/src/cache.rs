@@ -36,6 +36,11 @@ impl CacheLayout {
         self.slot_bytes > 0
     }
 
+    /// Whether the model keeps nothing between steps, as an encoder does.
+    pub fn is_stateless(&self) -> bool {
+        self.kv_pools.is_empty() && !self.is_recurrent()
+    }
+
     /// Whether a sequence can resume only from a snapshot, which may end inside a block.
     pub fn needs_snapshots(&self) -> bool {
         self.is_recurrent() || self.kv_pools.iter().any(|&kind| kind != StateKind::PagedKv)

@@ -22,7 +22,7 @@ pub trait Executor {
     /// The most bytes that were in use since the pools were allocated, the pools included.
     fn peak_memory(&self) -> Result<usize>;
 
-    /// Queues the forward pass and does not wait for it.
+    /// Queues the forward pass and any pooling, and does not wait for them.
     fn forward(&mut self, batch: &ForwardBatch) -> Result<StepId>;
 
     /// Queues sampling, with one input for each of the step's first rows of logits.
@@ -30,6 +30,9 @@ pub trait Executor {
 
     /// Waits for the step and returns what it sampled. A row whose logits are not finite is `None`.
     fn wait(&mut self, step: StepId) -> Result<Vec<Option<SampledToken>>>;
+
+    /// Returns the result of each of the step's rows that pool. The step must have been waited for.
+    fn pooled(&mut self, step: StepId) -> Result<Vec<Vec<f32>>>;
 
     /// Samples from the given rows of the step's logits, and waits. This verifies draft tokens.
     fn sample_rows(

@@ -23,7 +23,7 @@ pub use media::{
 };
 pub use model::{Footprint, ModelInfo, Task, VisionInfo};
 pub use plan::{
-    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Input, Plan, Row, SeqId,
-    SlotId, StateMove, TenantId, TokenId, Variant,
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Input, Plan,
+    PoolingParams, Row, SeqId, SlotId, StateMove, TenantId, TokenId, Variant,
 };
 pub use sampling::{LogitAdjustment, SampledToken, SamplerParams, SamplingInput};

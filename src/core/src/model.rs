@@ -7,6 +7,8 @@ pub struct ModelInfo {
     pub tasks: &'static [Task],
     /// The number of token ids that the model takes, which may exceed the tokenizer's.
     pub vocab_size: usize,
+    /// How many values a pooled row gives. Zero if the model generates.
+    pub pooled_size: usize,
     /// The longest sequence that the model was made for.
     pub context: usize,
     /// A sequence longer than this has other rotary frequencies, at all of its positions.
@@ -19,11 +21,21 @@ pub struct ModelInfo {
     pub footprint: Footprint,
 }
 
+impl ModelInfo {
+    pub fn generates(&self) -> bool {
+        self.tasks.contains(&Task::Generate)
+    }
+}
+
 /// Something that a model can be asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
     /// Continue a prompt, token by token.
     Generate,
+    /// Pool a text into a vector.
+    Embed,
+    /// Pool a query and a document into one logit, which says how well they match.
+    Score,
 }
 
 /// Describes a model's vision encoder.

@@ -49,6 +49,10 @@ impl Plan {
         self.rows.iter().filter(|row| row.samples)
     }
 
+    pub fn pooling_rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().filter(|row| row.pooling.is_some())
+    }
+
     pub fn has_drafts(&self) -> bool {
         self.rows.iter().any(|row| !row.input.draft().is_empty())
     }
@@ -70,6 +74,8 @@ pub struct Row {
     pub input: Input,
     /// Whether the row reaches the end of its sequence, so that a token is sampled after it.
     pub samples: bool,
+    /// Set if the row ends a sequence whose result is pooled. Such a row does not sample.
+    pub pooling: Option<PoolingParams>,
     /// The sequence's block table in each KV pool.
     pub tables: Vec<BlockTable>,
     /// `Some` exactly if the model has recurrent layers.
@@ -77,6 +83,15 @@ pub struct Row {
     /// All of the sequence's media spans. Those that the row reads are already encoded.
     pub media: Media,
     pub variant: Variant,
+}
+
+/// What the pooler and an encoder need to know of a text besides its tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolingParams {
+    /// How many tokens at the start are an instruction that is left out of the pooling.
+    pub skipped_tokens: usize,
+    /// Where the second text of a pair begins. From there on, BERT's token type is 1.
+    pub second_segment: Option<usize>,
 }
 
 /// The LoRA adapter and RoPE frequencies that a sequence uses. Variants share nothing in the cache.

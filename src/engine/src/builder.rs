@@ -1,7 +1,7 @@
 //! From settings and a model's description to a loop that is ready to step. Starting and the
 //! estimate both begin here, so they cannot disagree.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use slabserve_core::{Executor, ModelInfo, PoolSizes};
 use slabserve_scheduler::{Scheduler, SchedulerConfig};
 
@@ -31,6 +31,10 @@ impl EngineBuilder {
         draft: Option<&ModelInfo>,
         device: DeviceMemory,
     ) -> Result<Self> {
+        ensure!(
+            draft.is_none_or(|draft| draft.generates() && model.generates()),
+            "--draft-model needs two models that generate text"
+        );
         let draft = draft.map(|draft| DraftModelConfig::new(&config, draft, &model)).transpose()?;
         Ok(Self { memory: MemoryPlan::new(config, model, draft.as_ref(), device)?, draft })
     }

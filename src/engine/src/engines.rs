@@ -39,7 +39,7 @@ type Shares = Vec<(EngineId, f64)>;
 impl Engines {
     /// Returns when told to stop. An error leaves the device in an unknown state, so it is fatal.
     pub(crate) fn run(mut self, inbox: &Inbox) -> Result<()> {
-        while self.handle(inbox.receive(self.is_idle()))?.is_continue() {
+        while self.handle(inbox.receive(self.is_idle()), inbox)?.is_continue() {
             self.step(&Instant::now)?;
         }
         Ok(())
@@ -110,11 +110,15 @@ impl Engines {
     }
 
     /// Waits for the step in flight, if there is one.
-    fn flush(&mut self) -> Result<()> {
+    pub(crate) fn flush(&mut self) -> Result<()> {
         self.current.take().map_or(Ok(()), |id| self.entry(id).step_loop.flush())
     }
 
-    pub(crate) fn handle(&mut self, commands: Vec<Command>) -> Result<ControlFlow<()>> {
+    pub(crate) fn handle(
+        &mut self,
+        commands: Vec<Command>,
+        inbox: &Inbox,
+    ) -> Result<ControlFlow<()>> {
         for command in commands {
             match command {
                 Command::Submit(id, call, admitted) => {
@@ -127,7 +131,7 @@ impl Engines {
                 Command::Cancel(id, seq) => _ = self.entry(id).wake().requests.cancel(seq),
                 Command::Run(job) => {
                     self.flush()?;
-                    job(self);
+                    job(self, inbox)?;
                 }
                 Command::Unload(id) => {
                     self.flush()?;

@@ -12,6 +12,7 @@ mod builder;
 mod config;
 mod engines;
 mod handle;
+mod loading;
 mod memory;
 mod pipeline;
 mod profile;

@@ -24,6 +24,8 @@ pub struct StepOutput<'a> {
     pub plan: Plan,
     /// One for each row that samples. `None` if the row's logits were not finite.
     pub sampled: Vec<Option<SampledToken>>,
+    /// One for each row that pools.
+    pub pooled: Vec<Vec<f32>>,
     pub logits: StepLogits<'a>,
 }
 
@@ -55,8 +57,9 @@ impl Pipeline {
     pub fn flush(&mut self, handler: &mut impl StepHandler) -> Result<()> {
         let Some((step, plan)) = self.in_flight.take() else { return Ok(()) };
         let sampled = self.executor.wait(step)?;
+        let pooled = self.executor.pooled(step)?;
         let logits = StepLogits { executor: &mut *self.executor, buckets: &self.buckets, step };
-        handler.process_output(StepOutput { plan, sampled, logits })?;
+        handler.process_output(StepOutput { plan, sampled, pooled, logits })?;
         self.executor.release(step);
         Ok(())
     }

@@ -9,6 +9,8 @@ pub struct DeviceProfile {
     pub max_batch_tokens: usize,
     /// Keeps a background step short, since a new request waits for it, but bound by arithmetic.
     pub max_background_tokens: usize,
+    /// Replaces `max_batch_tokens` for a text encoder, which is small and has no reply to hold up.
+    pub max_encoder_tokens: usize,
     pub overlap: bool,
     pub pad_batches: bool,
     /// The vision encoder's work in one step.
@@ -55,6 +57,7 @@ impl DeviceProfile {
         max_num_seqs: 32,
         max_batch_tokens: 128,
         max_background_tokens: 32,
+        max_encoder_tokens: 128,
         // The host and the device share the cores, and no size of step is slow the first time.
         overlap: false,
         pad_batches: false,
@@ -89,6 +92,7 @@ impl DeviceProfile {
         max_num_seqs: 256,
         max_batch_tokens: 1024,
         max_background_tokens: 512,
+        max_encoder_tokens: 8192,
         overlap: true,
         pad_batches: true,
         vision_gflop: 10_000.0,
@@ -113,6 +117,7 @@ impl DeviceProfile {
     /// Any GPU with the portable kernels, which includes every Mac.
     pub const PORTABLE_GPU: Self = Self {
         max_batch_tokens: 512,
+        max_encoder_tokens: 512,
         // Portable attention copies what it reads. MLX queues hundreds of operations, and each has
         // its output from the start.
         memory: MemoryPolicy { pool_percent: 50, live_activations: 160, ..Self::CUDA.memory },

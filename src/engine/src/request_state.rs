@@ -28,6 +28,8 @@ pub struct RequestState {
     top_logprobs: Option<u32>,
     /// The logprobs of the prompt so far, if they are wanted and not yet sent.
     prompt_logprobs: Option<Vec<Logprobs>>,
+    /// The pooled result, if it is not yet sent.
+    pooled: Option<Vec<f32>>,
     started: bool,
     /// Ends the request when it next samples.
     failure: Option<Failure>,
@@ -56,6 +58,7 @@ impl RequestState {
             queued_at: Some(at),
             top_logprobs: request.sampling.logprobs.map(|count| count as u32),
             prompt_logprobs: request.prompt_logprobs.then(Vec::new),
+            pooled: None,
             started: false,
             failure: None,
         };
@@ -198,6 +201,14 @@ impl RequestState {
         }
     }
 
+    pub fn set_pooled(&mut self, values: Vec<f32>) {
+        if values.iter().all(|value| value.is_finite()) {
+            self.pooled = Some(values);
+        } else {
+            self.failure = Some(Failure::Internal("the model gave NaN or infinite values".into()));
+        }
+    }
+
     /// Only the first call sends.
     pub fn send_start(&mut self, cached_tokens: usize) {
         if !std::mem::replace(&mut self.started, true) && !self.has_failed() {
@@ -213,6 +224,9 @@ impl RequestState {
     }
 
     pub fn send_end(mut self, end: End) {
+        if let Some(values) = self.pooled.take() {
+            self.send(TokenEvent::Pooled(values));
+        }
         let event = match (self.failure.take(), end) {
             (Some(failure), _) => TokenEvent::Failed(failure),
             (None, End::Failed) => TokenEvent::Failed(not_finite()),

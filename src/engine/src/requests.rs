@@ -187,7 +187,12 @@ impl StepHandler for Requests {
     }
 
     fn process_output(&mut self, output: StepOutput) -> Result<()> {
-        let StepOutput { plan, sampled, mut logits } = output;
+        let StepOutput { plan, sampled, pooled, mut logits } = output;
+        for (row, values) in plan.pooling_rows().zip(pooled) {
+            if let Some(state) = self.states.get_mut(&row.seq) {
+                state.set_pooled(values);
+            }
+        }
         self.add_prompt_logprobs(&plan, &mut logits)?;
         let Verified { outcomes, mut tokens } =
             speculation::verify(&plan, sampled, &mut logits, &mut self.states, &mut self.workers)?;
@@ -223,7 +228,8 @@ fn submission(seq: SeqId, request: &Request, executor: &dyn Executor) -> Submiss
         class: request.class,
         priority: request.priority,
         prompt: request.prompt.clone(),
-        max_tokens: request.max_tokens,
+        max_tokens: if request.pooling.is_some() { 0 } else { request.max_tokens },
+        pooling: request.pooling,
         scope: CacheScope(request.cache_scope),
         branch_points: request.branch_points.clone(),
         adapter: request.adapter,

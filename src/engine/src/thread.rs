@@ -1,5 +1,7 @@
 //! The one thread that steps every model of a device, and the channel to it.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
@@ -10,6 +12,7 @@ use slabserve_core::SeqId;
 use tokio::sync::oneshot;
 
 use crate::engines::Engines;
+use crate::loading::Loading;
 use crate::request::Failure;
 use crate::watchdog::{State, Watchdog, stopped};
 use crate::{EngineHandle, EngineId, NewRequest, StepLoop};
@@ -25,15 +28,20 @@ pub struct EngineThread {
 /// The thread's end of the channel.
 pub struct Inbox {
     commands: mpsc::Receiver<Command>,
-    watchdog: Arc<Watchdog>,
+    /// The commands that arrived during a load and have to wait for its end.
+    deferred: RefCell<VecDeque<Command>>,
+    pub(crate) watchdog: Arc<Watchdog>,
 }
+
+/// It fails only if the device has, in another model's step.
+type Job = Box<dyn FnOnce(&mut Engines, &Inbox) -> Result<()> + Send>;
 
 pub enum Command {
     /// One call's requests, and the channel that tells the caller whether they were admitted.
     Submit(EngineId, Vec<NewRequest>, oneshot::Sender<Result<(), Failure>>),
     Cancel(EngineId, SeqId),
-    /// Work that needs the device, such as loading a model. No step is in flight while it runs.
-    Run(Box<dyn FnOnce(&mut Engines) + Send>),
+    /// Work that needs the device, such as loading a model. No step is in flight when it begins.
+    Run(Job),
     Unload(EngineId),
     Stop,
 }
@@ -65,19 +73,20 @@ impl EngineThread {
         let (sender, commands) = mpsc::channel();
         let watchdog = Arc::new(Watchdog::new(stall_timeout));
         let this = Self { commands: sender, watchdog: watchdog.clone(), thread: Arc::default() };
-        (this, Inbox { commands, watchdog })
+        (this, Inbox { commands, deferred: RefCell::default(), watchdog })
     }
 
-    /// Adds the model that `load` makes. If that fails or panics, the other models go on.
+    /// Adds the model that `load` makes. If that fails or panics, the other models go on. They get
+    /// their turns whenever `load` calls its argument.
     pub async fn load(
         &self,
-        load: impl FnOnce() -> Result<StepLoop> + Send + 'static,
+        load: impl FnOnce(&dyn Fn()) -> Result<StepLoop> + Send + 'static,
     ) -> Result<EngineHandle> {
         let this = self.clone();
-        self.run_with_engines(move |engines| {
-            let step_loop = load()?;
+        self.run_with_engines(move |loading| {
+            let step_loop = load(&|| loading.give_turn())?;
             let limits = step_loop.limits();
-            Ok(EngineHandle::new(this, engines.insert(step_loop), limits))
+            Ok(EngineHandle::new(this, loading.insert(step_loop), limits))
         })
         .await
     }
@@ -92,14 +101,16 @@ impl EngineThread {
 
     async fn run_with_engines<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Engines) -> Result<T> + Send + 'static,
+        job: impl FnOnce(&Loading) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let ((finished, outcome), watchdog) = (oneshot::channel(), self.watchdog.clone());
-        self.send(Command::Run(Box::new(move |engines| {
+        self.send(Command::Run(Box::new(move |engines, inbox| {
             // Reading weights takes as long as the disk needs.
             watchdog.set(State::Idle);
-            _ = finished.send(catching_panics(|| job(engines)));
+            let loading = Loading::new(engines, inbox, &Instant::now);
+            _ = finished.send(catching_panics(|| job(&loading)));
             watchdog.set(State::BusySince(Instant::now()));
+            loading.finish()
         })));
         outcome.await.map_err(|_| stopped())?
     }
@@ -128,16 +139,34 @@ impl EngineThread {
 
 impl Inbox {
     /// Returns the commands that have arrived. If `is_idle`, sleeps until there is one.
+    /// A job is the last of them, since it may handle commands that came after it.
     pub fn receive(&self, is_idle: bool) -> Vec<Command> {
-        let first = is_idle.then(|| {
+        let mut deferred = self.deferred.borrow_mut();
+        let first = (is_idle && deferred.is_empty()).then(|| {
             self.watchdog.set(State::Idle);
             self.commands.recv().unwrap_or(Command::Stop)
         });
         self.watchdog.set(State::BusySince(Instant::now()));
-        first.into_iter().chain(self.commands.try_iter()).collect()
+        let mut commands = Vec::new();
+        let deferred = std::iter::from_fn(|| deferred.pop_front());
+        for command in first.into_iter().chain(deferred).chain(self.commands.try_iter()) {
+            commands.push(command);
+            if let Some(Command::Run(_)) = commands.last() {
+                break;
+            }
+        }
+        commands
+    }
+
+    /// Returns the submissions and cancellations that have arrived, and defers all else.
+    pub(crate) fn receive_requests(&self) -> Vec<Command> {
+        let is_request = |it: &Command| matches!(it, Command::Submit(..) | Command::Cancel(..));
+        let (requests, others): (Vec<_>, Vec<_>) = self.commands.try_iter().partition(is_request);
+        self.deferred.borrow_mut().extend(others);
+        requests
     }
 }
 
-fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("the engine panicked")))
 }

@@ -9,6 +9,9 @@ pub fn validate(request: &mut Request, model: &ModelInfo) -> Result<(), Failure>
     if request.adapter.is_some_and(|adapter| adapter.0 >= model.adapters) {
         return Err(Failure::invalid("model", "there is no such adapter"));
     }
+    if request.pooling.is_some() == model.generates() {
+        return Err(Failure::invalid("model", "this model does not do that task"));
+    }
     check_ids("prompt", request.prompt.iter().copied(), model)?;
     check_ids("logit_bias", request.logits_processors.biases.iter().map(|&(id, _)| id), model)?;
     request.stop_tokens.retain(|&id| (id as usize) < model.vocab_size);

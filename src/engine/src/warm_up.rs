@@ -3,8 +3,8 @@
 
 use anyhow::Result;
 use slabserve_core::{
-    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheLayout, Input, LogitAdjustment,
-    Plan, PoolSizes, Row, SamplerParams, SamplingInput, SeqId, SlotId, StateMove,
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Input, LogitAdjustment, ModelInfo,
+    Plan, PoolSizes, PoolingParams, Row, SamplerParams, SamplingInput, SeqId, SlotId, StateMove,
 };
 
 use crate::pipeline::{Pipeline, StepHandler, StepOutput};
@@ -26,7 +26,7 @@ pub fn warm_up(pipeline: &mut Pipeline, max_rows: usize) -> Result<usize> {
     // A long row may have kernels of its own.
     let lone_prompt = buckets.last().map(|&tokens| (tokens, 1));
     for (tokens, rows) in batches.chain(lone_prompt) {
-        let mut plan = plan(&model.cache, tokens, rows, !pipeline.is_empty());
+        let mut plan = plan(&model, tokens, rows, !pipeline.is_empty());
         plan.rows.iter_mut().for_each(|row| row.variant.adapter = adapters.next());
         pipeline.run(plan, &mut EverySampler)?;
     }
@@ -61,17 +61,22 @@ impl StepHandler for EverySampler {
 }
 
 /// Rows of one token, and a last row with the rest. Each row starts a sequence.
-fn plan(cache: &CacheLayout, tokens: usize, rows: usize, overlaps: bool) -> Plan {
-    let row = |index: usize| {
-        let count = if index + 1 < rows { 1 } else { tokens - index };
-        let from_device = overlaps && index == 0 && count == 1;
+fn plan(model: &ModelInfo, tokens: usize, rows: usize, overlaps: bool) -> Plan {
+    let (cache, samples) = (&model.cache, model.generates());
+    // An encoder has no position past its context, so the rest may take several rows.
+    let longest = if cache.is_stateless() { model.context } else { tokens };
+    let rest = (rows - 1..tokens).step_by(longest).map(|start| longest.min(tokens - start));
+    let counts = std::iter::repeat_n(1, rows - 1).chain(rest);
+    let row = |(index, count): (usize, usize)| {
+        let from_device = samples && overlaps && index == 0 && count == 1;
         let blocks = (index as u32..).map(BlockId).take(count.div_ceil(BLOCK_TOKENS)).collect();
         let state = StateMove { from: None, to: SlotId(index as u32), replayed: 0 };
         Row {
             seq: SeqId(index as u64),
             start: 0,
             input: if from_device { Input::LastSampled } else { Input::Tokens(vec![0; count]) },
-            samples: true,
+            samples,
+            pooling: (!samples).then(PoolingParams::default),
             media: Default::default(),
             variant: Default::default(),
             tables: vec![BlockTable { first: 0, blocks, sink_block: None }; cache.kv_pools.len()],
@@ -80,5 +85,5 @@ fn plan(cache: &CacheLayout, tokens: usize, rows: usize, overlaps: bool) -> Plan
     };
     let copied_pools = if cache.needs_snapshots() { cache.kv_pools.len() } else { 0 };
     let copies = (0..copied_pools).map(|pool| BlockCopy { pool, from: BlockId(0), to: BlockId(1) });
-    Plan { copies: copies.collect(), rows: (0..rows).map(row).collect() }
+    Plan { copies: copies.collect(), rows: counts.enumerate().map(row).collect() }
 }

@@ -9,6 +9,7 @@ pub mod gguf;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod json;
+pub mod sentence_transformers;
 mod shards;
 mod tensors;
 

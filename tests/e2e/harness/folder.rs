@@ -48,6 +48,19 @@ pub fn family_folder(family: &str) -> PathBuf {
     fixtures().join(if HYBRIDS.contains(&family) { "hybrids" } else { "models" }).join(family)
 }
 
+/// The paths of the files in `folder` and in its subfolders, relative to it.
+pub fn files_in(folder: &Path) -> Vec<String> {
+    let names =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
+    let files = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() => {
+            files_in(&inner).iter().map(|it| format!("{name}/{it}")).collect()
+        }
+        _ => vec![name],
+    };
+    names.flat_map(files).collect()
+}
+
 /// What `download` prints. The first run fetches 270 MB into the usual cache.
 pub async fn smollm2_folder() -> &'static Path {
     static FOLDER: OnceCell<PathBuf> = OnceCell::const_new();
@@ -70,6 +83,17 @@ impl Folder {
             for file in files.filter(|file| file.file_name() != CONVERTED_WEIGHTS) {
                 fs::copy(file.path(), folder.0.path().join(file.file_name())).unwrap();
             }
+        }
+        folder
+    }
+
+    /// A model that embeds or reranks, with the folders of its modules.
+    pub fn pooling(name: &str) -> Self {
+        let (folder, source) =
+            (Self(TempDir::new().unwrap()), fixtures().join("pooling").join(name));
+        for name in files_in(&source) {
+            fs::create_dir_all(folder.file(&name).parent().unwrap()).unwrap();
+            fs::copy(source.join(&name), folder.file(&name)).unwrap();
         }
         folder
     }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use config::{ConfigFile, model_table};
 pub use daemon::{Daemon, ROOM_FOR_ENDLESS, events};
 pub use drafts::{drafted_by, repetitive};
-pub use folder::{Folder, POISON, Tensor, WEIGHTS, smollm2_folder};
+pub use folder::{Folder, POISON, Tensor, WEIGHTS, files_in, smollm2_folder};
 pub use metrics::Metrics;
 pub use mixed_batch::MixedBatch;
 pub use process::{Ended, Process, slabserve};

@@ -134,8 +134,11 @@ impl MemoryPlan {
         fitting.saturating_sub(self.max_overrun_tokens()).max(1)
     }
 
-    /// How far a step may pass its budget to finish an image that cannot be cut.
+    /// How far a step may pass its budget to finish an image or a text that cannot be cut.
     pub fn max_overrun_tokens(&self) -> usize {
+        if self.cache.is_stateless() {
+            return self.context() - 1;
+        }
         let vision = self.model.vision.filter(|vision| vision.is_bidirectional);
         vision.and_then(|vision| vision.tile_tokens).map_or(0, |tokens| tokens - 1)
     }
@@ -152,9 +155,10 @@ impl MemoryPlan {
     /// An estimate of the activations of the largest step, without the vision encoder's.
     fn step_bytes(&self) -> usize {
         let Self { config, model, .. } = self;
-        let logits = config.max_num_seqs.min(config.max_batch_tokens) * model.vocab_size;
+        let row = if model.generates() { model.vocab_size } else { model.pooled_size };
+        let results = config.max_num_seqs.min(config.max_batch_tokens) * row;
         let widest = self.largest_step() * model.footprint.widest_layer;
-        let values = config.memory.live_activations * widest + logits;
+        let values = config.memory.live_activations * widest + results;
         values.saturating_mul(self.activation_bytes())
     }
 

@@ -23,7 +23,12 @@ pub fn sequences_of(
         pool.blocks / tokens.div_ceil(BLOCK_TOKENS).min(pool.most_held(max_batch_tokens)).max(1)
     };
     let in_slots = cache.is_recurrent().then_some(sizes.slots);
-    configs(cache, sizes.blocks).into_iter().map(in_pool).chain(in_slots).min().unwrap_or(0)
+    configs(cache, sizes.blocks)
+        .into_iter()
+        .map(in_pool)
+        .chain(in_slots)
+        .min()
+        .unwrap_or(usize::MAX)
 }
 
 /// The blocks that each pool should have for one sequence. A model's own window does not lower

@@ -33,6 +33,8 @@ pub struct Limits {
     pub tasks: &'static [Task],
     /// The width of the logits, which may exceed the tokenizer's vocabulary.
     pub vocab_size: usize,
+    /// How many values [`TokenEvent::Pooled`] has.
+    pub pooled_size: usize,
     /// The limit on prompt and reply together: the lesser of `--ctx-size` and the KV pool's size.
     pub max_sequence_tokens: usize,
     /// The most sequences that run at once.
@@ -54,6 +56,7 @@ impl Limits {
         Self {
             tasks: model.tasks,
             vocab_size: model.vocab_size,
+            pooled_size: model.pooled_size,
             max_sequence_tokens: scheduler.longest_sequence(),
             max_num_seqs: scheduler.max_num_seqs(),
             max_queue: scheduler.max_waiting,
@@ -77,6 +80,8 @@ pub enum TokenEvent {
     },
     /// A stop token is sent too, followed by `Finished(Stop)`.
     Token(Token),
+    /// What a request with [`Request::pooling`] gets in place of tokens. All values are finite.
+    Pooled(Vec<f32>),
     Finished(FinishReason),
     Failed(Failure),
 }

@@ -18,10 +18,12 @@ pub use logits_processors::{Breakers, Grammar, GrammarState, LogitsProcessors};
 pub use sampling::{
     Biases, Dry, Filters, Mirostat, Penalties, Piece, Pieces, Sampling, SamplingOptions,
 };
-pub use slabserve_core::{AdapterId, Grid, Image, PatchGeometry, Task, TenantId, TokenId};
+pub use slabserve_core::{
+    AdapterId, Grid, Image, PatchGeometry, PoolingParams, Task, TenantId, TokenId,
+};
 pub use slabserve_scheduler::{ServiceClass, Share};
 
-/// One validated generation, from any API or the command line.
+/// One validated generation or text to pool, from any API or the command line.
 #[derive(Clone)]
 pub struct Request {
     pub tenant: TenantId,
@@ -34,8 +36,7 @@ pub struct Request {
     pub cache_scope: [u8; 32],
     /// The LoRA adapter, numbered in the order in which the engine loaded them.
     pub adapter: Option<AdapterId>,
-    /// The prompt is not empty, and is shorter than [`Limits::max_sequence_tokens`] and inside the
-    /// vocabulary.
+    /// The prompt is not empty, fits [`Limits::max_sequence_tokens`] and is inside the vocabulary.
     pub prompt: Vec<TokenId>,
     /// The images, in prompt order. Empty unless the engine has a [`Limits::geometry`].
     pub images: Vec<ImageInput>,
@@ -46,6 +47,8 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// Zero computes the prompt and samples nothing.
     pub max_tokens: usize,
+    /// Set exactly if the model does not generate. The result is then [`TokenEvent::Pooled`].
+    pub pooling: Option<PoolingParams>,
     /// Sampling one of these ends the reply.
     pub stop_tokens: Vec<TokenId>,
     pub sampling: Sampling,

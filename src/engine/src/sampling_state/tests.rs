@@ -33,6 +33,7 @@ fn state(options: &SamplingOptions, prompt: &[TokenId]) -> SamplingState {
         prompt: prompt.to_vec(),
         branch_points: Vec::new(),
         prompt_logprobs: false,
+        pooling: None,
         max_tokens: usize::MAX,
         stop_tokens: vec![STOP],
         sampling: Sampling::resolve(options).unwrap(),

@@ -23,6 +23,7 @@ impl Reply {
                 self.prompt_logprobs = prompt_logprobs;
             }
             TokenEvent::Token(token) => self.tokens.push(token),
+            TokenEvent::Pooled(_) => panic!("the model generates"),
             TokenEvent::Finished(reason) => self.end = Some(Ok(reason)),
             TokenEvent::Failed(failure) => self.end = Some(Err(failure)),
         }

@@ -13,6 +13,7 @@ use super::executor::{FakeExecutor, Probe};
 use super::workers::FakePool;
 use super::workload::{Rng, STEP_TIME};
 use crate::engines::Engines;
+use crate::loading::Loading;
 use crate::request::{Engine, Failure, Request, TokenStream};
 use crate::workers::SamplingWorkers;
 use crate::{
@@ -109,6 +110,21 @@ impl FakeDevice {
         }
     }
 
+    /// Loads a model of `parts` matrices, each of which takes `time`. `between` is called after each.
+    pub fn load_slowly(&mut self, parts: usize, time: Duration, between: impl Fn(&EngineThread)) {
+        let loaded = Cell::new(Duration::ZERO);
+        let busy = || self.models.iter().map(FakeModel::busy_time).sum::<Duration>();
+        let clock = || self.now + loaded.get() + busy();
+        let loading = Loading::new(self.engines.as_mut().unwrap(), &self.inbox, &clock);
+        for _ in 0..parts {
+            loaded.update(|so_far| so_far + time);
+            between(&self.thread);
+            loading.give_turn();
+            assert!(self.models.iter().all(|model| model.probe.open_steps.get() == 0));
+        }
+        loading.finish().unwrap();
+    }
+
     /// The loops of the models that are still loaded.
     pub fn step_loops(&self) -> impl Iterator<Item = &StepLoop> {
         self.models.iter().filter_map(|model| self.engines.as_ref()?.get(model.id))
@@ -129,5 +145,5 @@ fn deliver(inbox: &Inbox, engines: &mut Engines, now: Instant) -> Result<()> {
             call.iter_mut().for_each(|request| request.at = now);
         }
     }
-    engines.handle(commands).map(|flow| assert!(flow.is_continue()))
+    engines.handle(commands, inbox).map(|flow| assert!(flow.is_continue()))
 }

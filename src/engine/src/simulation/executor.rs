@@ -181,6 +181,11 @@ impl Executor for FakeExecutor {
         Ok(step.sampled.take().expect("the step has sampled"))
     }
 
+    fn pooled(&mut self, step: StepId) -> Result<Vec<Vec<f32>>> {
+        assert!(self.steps[&step].is_finished);
+        Ok(Vec::new())
+    }
+
     fn sample_rows(
         &mut self,
         step: StepId,

@@ -10,7 +10,7 @@ use super::device::FakeDevice;
 use super::workload::{Rng, random_config, random_model, random_request};
 use crate::request::ServiceClass::{self, Background, Foreground};
 use crate::request::{Failure, Request, Sampling, Share, TokenStream};
-use crate::{EngineConfig, KvPoolSize};
+use crate::{Command, EngineConfig, KvPoolSize};
 
 /// Sends its request again as soon as that has ended, before the next step.
 struct Client {
@@ -127,5 +127,24 @@ fn a_tenants_queue_is_counted_over_all_models() {
     let _open = [submit(0, 0).unwrap(), submit(1, 0).unwrap(), submit(1, 1).unwrap()];
     for model in [0, 1] {
         assert_eq!(submit(model, 0).err(), Some(Failure::TenantQueueFull { limit: 1 }));
+    }
+}
+
+#[test]
+fn a_busy_model_gets_half_of_the_time_of_a_load_and_other_jobs_wait_for_its_end() {
+    for (overlap, part_millis) in [(false, 1), (true, 1), (false, 20), (true, 20)] {
+        let (mut device, parts) = (device(overlap), 100 / part_millis);
+        let request = Request { max_tokens: 90, ..client(1, 0, weighing(1.0), Foreground).request };
+        let _streams = [(); 4].map(|()| device.submit(1, request.clone()).unwrap());
+        let (ran, has_run) = std::sync::mpsc::channel();
+        device.load_slowly(parts, Duration::from_millis(part_millis as u64), |thread| {
+            let ran = ran.clone();
+            thread.send(Command::Run(Box::new(move |_, _| Ok(ran.send(())?))));
+        });
+        let stepped = device.models[1].busy_time().as_millis();
+        assert!((95..=105).contains(&stepped), "{stepped} ms beside parts of {part_millis} ms");
+        assert_eq!(has_run.try_iter().count(), 0);
+        (0..parts).for_each(|_| device.step());
+        assert_eq!(has_run.try_iter().count(), parts);
     }
 }

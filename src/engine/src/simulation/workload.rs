@@ -56,6 +56,7 @@ pub fn random_model(rng: &mut Rng, weight_bytes: usize) -> ModelInfo {
     ModelInfo {
         tasks: &[Task::Generate],
         vocab_size: VOCAB_SIZE,
+        pooled_size: 0,
         context: rng.random_range(30..100),
         short_context: rng.random_bool(0.15).then_some(25),
         cache,
@@ -109,6 +110,7 @@ pub fn random_request(rng: &mut Rng, model: &ModelInfo, earlier: &[Request]) -> 
         images: Vec::new(),
         branch_points: Vec::new(),
         prompt_logprobs: rng.random_bool(0.15),
+        pooling: None,
         max_tokens: pick(rng, &[0, 1, 10, 40, 40]),
         stop_tokens: vec![STOP_TOKEN, PAST_THE_LOGITS],
         sampling: random_sampling(rng),

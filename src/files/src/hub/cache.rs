@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::listing::{ListedFile, Listing, is_commit};
-use super::selection::{OPTIONAL, essential_files, gguf_files, weight_files};
+use super::selection::{OPTIONAL, essential_files, gguf_files, pooling_files, weight_files};
 use super::source::RepoId;
 use crate::shards::INDEX;
 
@@ -133,7 +133,8 @@ impl Snapshot<'_> {
             essential.extend(weight_files(&self.folder(), &available)?);
         }
         essential.retain(lacks);
-        let optional = OPTIONAL.into_iter().filter(|name| is_listed(name)).map(String::from);
+        let optional = OPTIONAL.into_iter().filter(|name| is_listed(name));
+        let optional = optional.chain(pooling_files(&available)).map(String::from);
         let optional = optional.filter(|name| lacks(name) && !essential.contains(name)).collect();
         let (listed, unknown) =
             if listing.is_some() { (optional, Vec::new()) } else { (Vec::new(), optional) };

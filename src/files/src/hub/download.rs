@@ -13,7 +13,7 @@ use super::gguf_header::fetch_header;
 use super::listing::{ListedFile, Listing};
 use super::progress::Progress;
 use super::remote::Remote;
-use super::selection::{OPTIONAL, essential_files, gguf_files, weight_files};
+use super::selection::{OPTIONAL, essential_files, gguf_files, pooling_files, weight_files};
 use super::settings::HubSettings;
 use super::source::RepoId;
 use super::transfer::Transfer;
@@ -84,11 +84,17 @@ impl Download<'_> {
     /// Returns the model's folder.
     async fn safetensors(&self, available: &[String]) -> Result<PathBuf> {
         let folder = self.snapshot.folder();
+        let pooling = Vec::from_iter(pooling_files(available));
         if self.settings.config_only {
+            // `config.json` comes last, since a later start takes it to mean that all are there.
+            let with_length = pooling.first().map(|_| "tokenizer_config.json");
+            let configs = pooling.into_iter().filter(|name| name.ends_with(".json"));
+            self.fetch_all(&Vec::from_iter(configs.chain(with_length))).await?;
             return self.fetch("config.json").await.map(|()| folder);
         }
         // The small files come first: the index among them names the weights.
-        self.fetch_all(&[&essential_files(available)[..], &OPTIONAL[..]].concat()).await?;
+        self.fetch_all(&[&essential_files(available)[..], &OPTIONAL[..], &pooling].concat())
+            .await?;
         let weights = weight_files(&folder, available)?;
         if !self.holds_all(&weights)? {
             self.check(folder.clone()).await?;

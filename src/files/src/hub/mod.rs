@@ -53,7 +53,7 @@ pub struct HubOptions {
     #[arg(long)]
     pub offline: bool,
 
-    /// Fetch only `config.json`, or the header of a GGUF file.
+    /// Fetch only `config.json` and the configs of sentence-transformers, or the header of a GGUF file.
     #[arg(skip)]
     pub config_only: bool,
 }

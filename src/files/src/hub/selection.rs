@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::listing::stays_inside;
-use crate::gguf;
 use crate::shards::{INDEX, SINGLE, Shards};
+use crate::{gguf, sentence_transformers};
 
 /// The config and the tokenizer of a repository that has the `available` files.
 pub fn essential_files(available: &[String]) -> [&'static str; 2] {
@@ -31,6 +31,11 @@ pub const OPTIONAL: [&str; 13] = [
     "video_preprocessor_config.json",
     INDEX,
 ];
+
+/// Those of the `available` files that say how the model embeds or reranks.
+pub fn pooling_files(available: &[String]) -> impl Iterator<Item = &str> {
+    available.iter().map(String::as_str).filter(|name| sentence_transformers::is_own_file(name))
+}
 
 /// The weight files of a repository that has the `available` files, and its index in `folder`.
 /// The caller reports those of the result that are not available.

@@ -13,13 +13,15 @@ use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
-use super::proto::{DetokenizeRequest, GenerateRequest};
+use super::proto::{DetokenizeRequest, EmbedRequest, GenerateRequest, RerankRequest};
 use crate::request::Failure;
 
 const MAX_ITEMS: usize = 1 << 16;
 
 /// An id may take one byte on the wire, and takes four once decoded.
 const MAX_IDS: usize = 1 << 22;
+
+type Paths = &'static [&'static [u32]];
 
 /// The path of tags from `GenerateRequest` to each list of strings or messages.
 pub const LISTS: [&[u32]; 8] =
@@ -55,18 +57,21 @@ impl<Received: Message + Default + 'static> Decoder for BoundedDecoder<Received>
 
     fn decode(&mut self, wire: &mut DecodeBuf<'_>) -> Result<Option<Received>, Status> {
         // tonic takes one codec for every message, and holds each message in one chunk.
-        if TypeId::of::<Received>() == TypeId::of::<GenerateRequest>()
-            && LISTS.iter().map(|path| count_items(wire.chunk(), path)).sum::<usize>() > MAX_ITEMS
-        {
+        let (lists, id_lists): (Paths, Paths) = match TypeId::of::<Received>() {
+            it if it == TypeId::of::<GenerateRequest>() => (&LISTS, &[&[2], &[9]]),
+            it if it == TypeId::of::<DetokenizeRequest>() => (&[], &[&[1]]),
+            it if it == TypeId::of::<EmbedRequest>() => (&[&[1], &[2]], &[&[2, 1]]),
+            it if it == TypeId::of::<RerankRequest>() => (&[&[1]], &[]),
+            _ => (&[], &[]),
+        };
+        let count_all = |paths: Paths, of_field| -> usize {
+            paths.iter().map(|path| count(wire.chunk(), path, of_field)).sum()
+        };
+        if count_all(lists, |_| 1) > MAX_ITEMS {
             let problem = format!("its lists have more items than the limit of {MAX_ITEMS}");
             return Err(super::replies::status(Failure::invalid("request", problem)));
         }
-        let id_tags: &[u32] = match TypeId::of::<Received>() {
-            it if it == TypeId::of::<GenerateRequest>() => &[2, 9],
-            it if it == TypeId::of::<DetokenizeRequest>() => &[1],
-            _ => &[],
-        };
-        if count_ids(wire.chunk(), id_tags) > MAX_IDS {
+        if count_all(id_lists, count_ids) > MAX_IDS {
             let problem = format!("it has more token ids than the limit of {MAX_IDS}");
             return Err(super::replies::status(Failure::invalid("request", problem)));
         }
@@ -75,15 +80,15 @@ impl<Received: Message + Default + 'static> Decoder for BoundedDecoder<Received>
 }
 
 /// A field is one id, or a packed list in which each id ends with a byte below 128.
-fn count_ids(message: &[u8], tags: &[u32]) -> usize {
-    let lists = fields(message).filter(|(tag, _)| tags.contains(tag));
-    lists.map(|(_, packed)| packed.iter().filter(|&&byte| byte < 0x80).count().max(1)).sum()
+fn count_ids(packed: &[u8]) -> usize {
+    packed.iter().filter(|&&byte| byte < 0x80).count().max(1)
 }
 
-fn count_items(message: &[u8], path: &[u32]) -> usize {
-    let Some((&wanted, deeper)) = path.split_first() else { return 1 };
+/// Adds up `of_field` over the fields at the end of `path`.
+fn count(message: &[u8], path: &[u32], of_field: fn(&[u8]) -> usize) -> usize {
+    let Some((&wanted, deeper)) = path.split_first() else { return of_field(message) };
     let items = fields(message).filter(|&(tag, _)| tag == wanted);
-    items.map(|(_, inner)| count_items(inner, deeper)).sum()
+    items.map(|(_, inner)| count(inner, deeper, of_field)).sum()
 }
 
 /// Yields each field's tag, and its bytes if it has a length. Stops at a malformed field, which

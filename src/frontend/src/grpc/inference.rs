@@ -59,6 +59,26 @@ impl inference_server::Inference for Inference {
         }))
     }
 
+    async fn embed(
+        &self,
+        request: Request<proto::EmbedRequest>,
+    ) -> Result<Response<proto::EmbedResponse>, Status> {
+        let model = self.resolve(&request, request.get_ref().model.as_deref(), Some(Task::Embed));
+        let (caller, service) = model.await.map_err(status)?;
+        let request = request.into_inner().try_into().map_err(status)?;
+        Ok(Response::new(service.embed(&caller, request).await.map_err(status)?.into()))
+    }
+
+    async fn rerank(
+        &self,
+        request: Request<proto::RerankRequest>,
+    ) -> Result<Response<proto::RerankResponse>, Status> {
+        let model = self.resolve(&request, request.get_ref().model.as_deref(), Some(Task::Score));
+        let (caller, service) = model.await.map_err(status)?;
+        let ranked = service.rerank(&caller, request.into_inner().into()).await;
+        Ok(Response::new(ranked.map_err(status)?.into()))
+    }
+
     async fn tokenize(
         &self,
         request: Request<proto::TokenizeRequest>,
@@ -96,6 +116,7 @@ impl inference_server::Inference for Inference {
             adapters: spec.names_for(&caller).filter(|it| **it != spec.name).cloned().collect(),
             vocab_size: count(spec.limits.vocab_size),
             max_sequence_tokens: count(spec.limits.max_sequence_tokens),
+            task: spec.task_name().into(),
             models: specs.iter().filter_map(own_name).collect(),
         }))
     }

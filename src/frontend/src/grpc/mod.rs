@@ -5,6 +5,7 @@ mod codec;
 mod deadline;
 mod health;
 mod inference;
+mod pooling;
 mod replies;
 mod requests;
 mod sampling;

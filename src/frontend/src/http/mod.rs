@@ -16,6 +16,7 @@ mod openai;
 mod openapi;
 mod page;
 mod query;
+mod rerank;
 mod respond;
 mod routes;
 mod sse;

@@ -13,9 +13,9 @@ use super::error::{ApiError, ErrorBody};
 use super::job::Job;
 use super::llama_server::{RawCompletion, props, slots, text};
 use super::openai::responses::{self, stored};
-use super::openai::{self, ChatCompletion, Choices, Responses, TextCompletion};
+use super::openai::{self, ChatCompletion, Choices, Responses, TextCompletion, embeddings};
 use super::openapi::{self, Describe, describe};
-use super::{Shared, page, query, respond, status, usage};
+use super::{Shared, page, query, rerank, respond, status, usage};
 use crate::telemetry::PoolMap;
 
 const STORED_RESPONSE: &[&str] = &["/v1/responses/{id}", "/responses/{id}"];
@@ -36,10 +36,15 @@ pub fn all() -> Vec<Route> {
             .giving::<stored::DeletedResponse>().summary("Delete a stored response"),
         Route::get(&["/v1/responses/{id}/input_items", "/responses/{id}/input_items"], stored::input_items)
             .giving::<stored::ItemList>().summary("List the input of a stored response"),
+        Route::post(&["/v1/embeddings"], embeddings::embed, embeddings::FIELDS)
+            .giving::<embeddings::Embeddings>().summary("Turn texts into vectors"),
         Route::get(&["/v1/models", "/models"], status::models)
             .giving::<status::Models>().summary("List the models and their adapters"),
         Route::get(&["/v1/models/{*id}"], status::model)
             .giving::<status::Model>().summary("Describe a model or an adapter"),
+        // Cohere and Jina.
+        Route::post(&["/v1/rerank", "/rerank", "/v2/rerank"], rerank::rerank, rerank::FIELDS)
+            .giving::<rerank::Ranking>().summary("Order documents by how well they match a query"),
         // Anthropic.
         Route::generating::<Messages>(&["/v1/messages"])
             .summary("Answer a chat in Anthropic's API"),

@@ -37,6 +37,8 @@ pub struct Model {
     owned_by: &'static str,
     /// The most tokens in a prompt and its reply together
     max_model_len: usize,
+    /// What the model does: "generate", "embed" or "rerank"
+    task: &'static str,
     /// For an adapter, the model that it adapts
     #[serde(skip_serializing_if = "Option::is_none")]
     parent: Option<String>,
@@ -78,6 +80,7 @@ fn describe(spec: &ModelSpec, id: &str, created: i64) -> Model {
         created,
         owned_by: "slabserve",
         max_model_len: spec.limits.max_sequence_tokens,
+        task: spec.task_name(),
         parent: spec.adapters.iter().any(|name| name == id).then(|| spec.name.clone()),
     }
 }

@@ -5,6 +5,7 @@ mod event;
 mod media;
 mod options;
 mod pairing;
+mod pooling;
 mod prompt;
 
 pub use chat::{Chat, ChatEnding, Message, Role, THINKING_SWITCHES, Tool, ToolCall, ToolChoice};
@@ -13,5 +14,6 @@ pub use event::{
 };
 pub use media::{Attachment, MediaKind, MediaSource};
 pub use options::{Format, ReplyOptions, service_class};
+pub use pooling::{EmbedRequest, EmbeddingInput, Pooled, PoolingOptions, Ranked, RerankRequest};
 pub use prompt::Prompt;
 pub use slabserve_engine::request::*;

@@ -13,6 +13,7 @@ mod logits_processors;
 mod narrowing;
 mod offload;
 mod output_processor;
+mod pooling;
 mod prepare;
 mod prompt;
 mod readers;
@@ -206,6 +207,8 @@ fn check_task(limits: Limits, task: Task) -> Result<(), Failure> {
     }
     let deed = match task {
         Task::Generate => "generate text",
+        Task::Embed => "make embeddings",
+        Task::Score => "rerank",
     };
     Err(Failure::invalid("model", format!("this model does not {deed}")))
 }

@@ -87,6 +87,7 @@ pub fn prepare(
                 images: images.clone(),
                 branch_points: branch_points.clone(),
                 prompt_logprobs: options.echo && sampling.logprobs.is_some(),
+                pooling: None,
                 max_tokens,
                 stop_tokens: stop_tokens.active.clone(),
                 sampling: sampling.clone(),

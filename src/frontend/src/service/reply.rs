@@ -132,6 +132,7 @@ impl OpenReply {
                 return (Vec::from_iter(echo), Some(self));
             }
             Ok(Some(TokenEvent::Token(token))) => token,
+            Ok(Some(TokenEvent::Pooled(_))) => unreachable!("a reply is not pooled"),
             Ok(Some(TokenEvent::Finished(reason))) => return (self.finish(reason), None),
             Ok(Some(TokenEvent::Failed(failure))) | Err(failure) => {
                 return (self.fail(failure), None);

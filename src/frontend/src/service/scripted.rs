@@ -17,6 +17,7 @@ use crate::text::fixtures::{self, EOS};
 
 pub const LIMITS: Limits = Limits {
     vocab_size: 300,
+    pooled_size: 2,
     max_sequence_tokens: 128,
     tasks: &[Task::Generate],
     max_num_seqs: 4,
@@ -91,7 +92,8 @@ impl ScriptedEngine {
     }
 
     fn play(&self, request: &Request) -> Vec<TokenEvent> {
-        let mut events = Vec::new();
+        let pooled = request.pooling.map(|_| vec![request.prompt.len() as f32, 1.0]);
+        let mut events = Vec::from_iter(pooled.map(TokenEvent::Pooled));
         for &id in self.script.iter().take(request.max_tokens) {
             events.push(TokenEvent::Token(Token { id, logprobs: logprobs(request, id) }));
             if request.stop_tokens.contains(&id) {
@@ -99,7 +101,7 @@ impl ScriptedEngine {
                 return events;
             }
         }
-        if events.len() == request.max_tokens {
+        if events.len() >= request.max_tokens {
             events.push(TokenEvent::Finished(FinishReason::Length));
         }
         events

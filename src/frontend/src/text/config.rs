@@ -47,6 +47,11 @@ impl Configs {
         })
     }
 
+    /// The contents of `config.json`.
+    pub fn model(&self) -> &Value {
+        &self.model
+    }
+
     /// `bos_token`, `eos_token` and the like, each written as a string or as `{"content": ...}`.
     pub fn special_tokens(&self) -> BTreeMap<String, String> {
         [&self.special_tokens_map, &self.tokenizer]

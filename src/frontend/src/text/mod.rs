@@ -12,6 +12,7 @@ mod escape;
 pub(crate) mod fixtures;
 mod gguf;
 pub mod grammar;
+mod pooling;
 mod reply;
 mod schema_types;
 mod stop;
@@ -27,11 +28,12 @@ use std::path::Path;
 use config::Configs;
 pub use detokenizer::{Detokenizer, Start};
 pub use escape::unescape;
+pub use pooling::PoolingSettings;
 pub use reply::calls::is_name_letter;
 pub use reply::{CallCheck, ReplyParser, ReplyShape};
 pub use stop::StopMatcher;
-pub use template::{ChatTemplate, RenderedChat};
-pub use tokenizer::{EncodeError, SpecialTokens, Tokenizer};
+pub use template::{ChatTemplate, RenderedChat, ScoreTemplate};
+pub use tokenizer::{EncodeError, JoinedSegments, SpecialTokens, Tokenizer};
 pub use vocabulary::Vocabulary;
 
 use crate::request::{SamplingOptions, TokenId};
@@ -52,6 +54,7 @@ pub struct ModelText {
     pub bad_words: Vec<Vec<TokenId>>,
     /// Tokens that a reply may not start with.
     pub bad_first_tokens: Vec<TokenId>,
+    pub pooling: PoolingSettings,
     grammars: grammar::Compiler,
 }
 
@@ -84,6 +87,7 @@ impl ModelText {
             bad_words: configs.bad_words(&eos_tokens)?,
             bad_first_tokens: configs.bad_first_tokens()?,
             eos_tokens,
+            pooling: PoolingSettings::load(dir, &configs, chat_template.as_ref().ok(), &tokenizer)?,
             sampling: configs.sampling()?,
             bos_text: special_tokens.get("bos_token").cloned(),
             eos_text: special_tokens.get("eos_token").cloned(),

@@ -5,7 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use slabserve_files::gguf::{Gguf, is_gguf};
-use tokenizers::{AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
+use tokenizers::{
+    AddedToken, Encoding, Model, NormalizerWrapper, OffsetType, PostProcessor, PreTokenizer, Token,
+    TruncationDirection, TruncationParams, truncate_encodings,
+};
 
 use super::config::{Configs, read_text};
 use super::escape::{is_escape, unescape, unescape_normalized};
@@ -19,9 +22,24 @@ const WINDOW_BYTES: usize = 64 << 10;
 /// An upper bound on the tokens that cutting a text in two can add to its count.
 const TOKENS_PER_CUT: usize = 64;
 
+/// Real text has fewer bytes than this for each token.
+const USUAL_TOKEN_BYTES: usize = 8;
+
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
+}
+
+/// One text of an encoder's input, without special tokens.
+#[derive(Clone)]
+pub struct Segment(Encoding);
+
+/// One or two segments, with the special tokens around them.
+pub struct JoinedSegments {
+    pub ids: Vec<TokenId>,
+    /// The first token of type 1, if there is one.
+    pub second_segment: Option<usize>,
+    pub is_truncated: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,6 +143,51 @@ impl Tokenizer {
         let spans = encoding.get_offsets();
         let counts = marks.map(|mark| spans.iter().take_while(|&&(_, end)| end <= mark).count());
         Ok((encoding.get_ids().to_vec(), counts))
+    }
+
+    /// The start of `text` that is enough to give its first `limit` tokens and one more.
+    pub fn start_of<'a>(&self, text: &'a str, limit: usize) -> Result<&'a str, EncodeError> {
+        let enough = limit.saturating_add(TOKENS_PER_CUT);
+        let mut bytes = enough.saturating_mul(USUAL_TOKEN_BYTES);
+        while bytes < text.len() {
+            let start = &text[..text.floor_char_boundary(bytes)];
+            if self.encode_all(start, SpecialTokens::AsWritten)?.len() > enough {
+                return Ok(start);
+            }
+            bytes *= 2;
+        }
+        Ok(text)
+    }
+
+    /// Keeps at most one token more than `limit`, which is enough to tell that the text is too long.
+    pub fn encode_segment(&self, text: &str, limit: usize) -> Result<Segment, EncodeError> {
+        let encoding = self.encoder.encode_fast(self.start_of(text, limit)?, false);
+        let mut encoding = encoding.map_err(unencodable)?;
+        encoding.truncate(limit + 1, 0, TruncationDirection::Right);
+        encoding.take_overflowing();
+        Ok(Segment(encoding))
+    }
+
+    /// Cuts the longer segment first, as transformers does, until all fits in `limit` tokens. Only the
+    /// special tokens may still be too many.
+    pub fn join_segments(
+        &self,
+        Segment(first): Segment,
+        second: Option<Segment>,
+        limit: usize,
+    ) -> Result<JoinedSegments, EncodeError> {
+        let second = second.map(|Segment(it)| it);
+        let added =
+            self.encoder.get_post_processor().map_or(0, |it| it.added_tokens(second.is_some()));
+        let is_truncated = added + first.len() + second.as_ref().map_or(0, Encoding::len) > limit;
+        let cut =
+            TruncationParams { max_length: limit.saturating_sub(added), ..Default::default() };
+        let (mut first, mut second) =
+            truncate_encodings(first, second, &cut).map_err(unencodable)?;
+        second.iter_mut().chain([&mut first]).for_each(|it| drop(it.take_overflowing()));
+        let joined = self.encoder.post_process(first, second, true).map_err(unencodable)?;
+        let second_segment = joined.get_type_ids().iter().position(|&kind| kind == 1);
+        Ok(JoinedSegments { ids: joined.get_ids().to_vec(), second_segment, is_truncated })
     }
 
     /// The tokenizer's own steps, with the escapes taken out once it has found the added tokens.

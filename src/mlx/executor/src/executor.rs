@@ -11,8 +11,10 @@ use slabserve_core::{
     AdapterId, BlockCopy, Executor, ForwardBatch, Image, InputToken, ModelInfo, PoolSizes, Row,
     SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
 };
-use slabserve_kernels::{Backend, Batch, Device, Gather, PendingTokens, Sampler, Slab, Stateful};
-use slabserve_models::Decoder;
+use slabserve_kernels::{
+    Backend, Batch, Device, Gather, PendingRows, PendingTokens, Sampler, Slab, Stateful,
+};
+use slabserve_models::Model;
 
 use crate::shared_backend::ReleaseOnDrop;
 use crate::vision::{VisionBatching, VisionEncoder};
@@ -23,7 +25,7 @@ pub struct MlxExecutor {
     /// One for each of the model's states. Empty until the cache is allocated.
     slabs: Vec<Slab>,
     vision: Option<VisionEncoder>,
-    model: Decoder,
+    model: Model,
     info: ModelInfo,
     sampler: Sampler,
     gather: Gather,
@@ -42,6 +44,7 @@ struct Step {
     logits: Option<Array>,
     has_drafts: bool,
     sampled: Option<PendingTokens>,
+    pooled: Option<PendingRows>,
     fences: Vec<Array>,
 }
 
@@ -81,7 +84,9 @@ impl Executor for MlxExecutor {
         if let Some(vision) = &self.vision {
             batch.mm_embeddings = vision.embeddings(plan)?;
         }
-        let hidden = self.model.forward(&self.token_ids(input)?, &batch, &mut self.slabs)?;
+        let tokens = self.token_ids(input)?;
+        let hidden = self.model.forward(&tokens, &plan.rows, &batch, &mut self.slabs)?;
+        let pooled = self.model.pooler.as_ref().map(|pooler| pooler.launch(&hidden, &plan.rows));
         let of_row = |row: &Row| repeat_n(row.variant.adapter, row.input.token_count());
         let mut step = Step {
             hidden,
@@ -89,6 +94,7 @@ impl Executor for MlxExecutor {
             logits: None,
             has_drafts: plan.has_drafts(),
             sampled: None,
+            pooled: pooled.transpose()?.flatten(),
             fences: self.slabs.iter().map(|slab| slab.fence().clone()).collect(),
         };
         if !input.logits_indices.is_empty() {
@@ -123,6 +129,12 @@ impl Executor for MlxExecutor {
         transforms::eval(&std::mem::take(&mut step.fences))?;
         self.check_cpu_stream()?;
         Ok(sampled.unwrap_or_default())
+    }
+
+    fn pooled(&mut self, step: StepId) -> Result<Vec<Vec<f32>>> {
+        let pending = self.steps.get_mut(&step).context(UNKNOWN_STEP)?.pooled.take();
+        let pooler = self.model.pooler.as_ref().zip(pending);
+        pooler.map_or(Ok(Vec::new()), |(pooler, pending)| pooler.read(pending))
     }
 
     fn sample_rows(
@@ -178,7 +190,7 @@ const NO_VISION: &str = "the model has no vision encoder";
 impl MlxExecutor {
     pub fn new(
         backend: Backend,
-        mut model: Decoder,
+        mut model: Model,
         info: ModelInfo,
         batching: VisionBatching,
         others_bytes: usize,

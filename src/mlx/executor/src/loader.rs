@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use slabserve_core::{CacheLayout, Executor, Footprint, ModelInfo, VisionInfo};
 use slabserve_kernels::{Backend, BackendConfig, Device, KvSettings};
-use slabserve_models::{Decoder, ModelLoader, ModelSummary, Quantize};
+use slabserve_models::{ModelLoader, ModelSummary, Pooler, Quantize};
 
 use crate::VisionBatching;
 use crate::executor::MlxExecutor;
@@ -96,14 +96,15 @@ impl ExecutorLoader {
         self.backend.to_string()
     }
 
-    /// Reads the weights. The executor has no pools until its cache is allocated.
-    pub fn load(&self) -> Result<Box<dyn Executor>> {
+    /// Reads the weights, and calls `between_matrices` as it goes. The executor has no pools until its
+    /// cache is allocated.
+    pub fn load(&self, between_matrices: &dyn Fn()) -> Result<Box<dyn Executor>> {
         let Self { config, model, backend, shared, info } = self;
         let release = ReleaseOnDrop(shared.clone());
         slabserve_kernels::synchronize()?;
         let others_bytes = mlx_rs::memory::active_memory()?;
         mlx_rs::memory::set_cache_limit(config.mlx_cache_bytes)?;
-        let model = model.load(backend)?;
+        let model = model.load(backend, between_matrices)?;
         if let Some(context) = config.max_sequence_tokens.filter(|&tokens| tokens > info.context) {
             tracing::warn!("--ctx-size is {context}, but the model was made for {}", info.context);
         }
@@ -145,7 +146,8 @@ fn model_info(summary: ModelSummary, float_bytes: usize) -> ModelInfo {
     let mut cache = CacheLayout::default();
     model.states().into_iter().for_each(|state| cache.add(state.kind(), state.unit_bytes()));
     ModelInfo {
-        tasks: Decoder::TASKS,
+        tasks: model.tasks(),
+        pooled_size: model.pooler.as_ref().map_or(0, Pooler::size),
         vocab_size: model.vocabulary_size(),
         context: model.context,
         short_context: model.short_context,

@@ -127,7 +127,8 @@ mod tests {
             BackendConfig { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
         let backend = Backend::open(config)?;
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/fixtures");
-        let model = ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
+        let model =
+            ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend, &|| ())?;
         let tower = model.tower.unwrap();
         let (image, work) = (black_square(4 * tower.geometry.side()), tower.work(16));
         let batching = VisionBatching { max_patches: 16, max_work: u64::MAX };

@@ -16,6 +16,7 @@ mod conv;
 mod cpu;
 mod cuda;
 mod device;
+mod encoder_attention;
 mod experts;
 mod fused;
 mod gated_norm;
@@ -25,8 +26,8 @@ mod low_rank;
 mod matmul;
 mod mm_embeddings;
 mod norm;
-mod patch_attention;
 mod pixels;
+mod pooling;
 mod quantized;
 mod recurrence;
 mod rope;
@@ -44,6 +45,7 @@ pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
 pub use device::{Device, exit_at_once, free_gpu_memory, synchronize};
+pub use encoder_attention::{AttentionBias, EncoderAttention, EncoderSpec, Prepared, Run};
 pub use experts::{Expert, Experts, Routing, Scoring};
 pub use gated_norm::{GatedNorm, GatedNormSpec};
 pub use gather::Gather;
@@ -52,7 +54,7 @@ pub use low_rank::{AdapterChoices, LowRank, Update};
 pub use matmul::Matrix;
 pub use mm_embeddings::{MultimodalEmbeddings, row_range};
 pub use norm::Norm;
-pub use patch_attention::{PatchAttention, PatchSpec, Prepared, Run};
+pub use pooling::{PendingRows, Pooling, Reduction};
 pub use quantized::{
     Bytes, Codes, Factors, Format, GgmlType, Grid, Integers, Number, Offsets, Packing, Quantized,
     Scheme, Tables,

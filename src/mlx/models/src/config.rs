@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -75,6 +75,18 @@ impl ModelConfig {
             defaults[key] = value.clone();
         }
         Self(defaults)
+    }
+
+    /// Whether the model ends in a classifier. Only one with a single label can rerank.
+    pub fn is_classifier(&self) -> Result<bool> {
+        let name = self.0["architectures"][0].as_str().unwrap_or_default();
+        if !name.ends_with("ForSequenceClassification") {
+            return Ok(false);
+        }
+        let listed = self.0["id2label"].as_object().map(|labels| labels.len() as u64);
+        let labels = listed.or(self.0["num_labels"].as_u64()).unwrap_or(2);
+        ensure!(labels == 1, "this classifier has {labels} labels, but a reranker has one");
+        Ok(true)
     }
 
     /// The type that the config claims for its weights.

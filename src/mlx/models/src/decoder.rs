@@ -3,7 +3,6 @@
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::Array;
-use slabserve_core::Task;
 use slabserve_kernels::{AdapterChoices, Backend, Batch, Norm, Rope, Scale, Slab, Stateful};
 
 use crate::VisionTower;
@@ -60,8 +59,6 @@ pub struct ForwardContext<'a> {
 }
 
 impl Decoder {
-    pub const TASKS: &[Task] = &[Task::Generate];
-
     /// Maps `[tokens]` of ids to `[tokens, hidden]`. `slabs` has one slab for each of
     /// [`Self::states`].
     pub fn forward(&self, tokens: &Array, batch: &Batch, slabs: &mut [Slab]) -> Result<Array> {
@@ -131,10 +128,6 @@ impl Decoder {
             "the vision tower's outputs are not {hidden} wide"
         );
         Ok(Self { tower, ..self })
-    }
-
-    pub fn vocabulary_size(&self) -> usize {
-        self.vocabulary.size
     }
 }
 

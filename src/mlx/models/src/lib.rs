@@ -1,5 +1,5 @@
 //! Builds each model family from shared layers, and loads a checkpoint into it. Start with
-//! `decoder.rs`, then `families/llama.rs`.
+//! `decoder.rs`, then `families/llama.rs`. Text encoders are in `encoder.rs` and `families/bert.rs`.
 //!
 //! Weights are immutable and state is an argument. This crate may not know requests, scheduling or
 //! sampling, nor which version of a kernel runs.
@@ -8,9 +8,12 @@ mod adapter;
 mod checkpoint;
 mod config;
 mod decoder;
+mod encoder;
 mod families;
 mod gguf;
 mod layers;
+mod model;
+mod pooler;
 mod quantization;
 mod vision;
 mod weights;
@@ -19,9 +22,12 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-pub use decoder::Decoder;
+use decoder::Decoder;
+pub use model::Model;
+pub use pooler::Pooler;
 pub use quantization::Quantize;
 use slabserve_files::gguf::is_gguf;
+use slabserve_files::sentence_transformers::{Modules, TextSettings};
 use slabserve_kernels::{Backend, Device, Float};
 use tracing::subscriber::NoSubscriber;
 pub use vision::{ImageEncoding, VisionTower};
@@ -29,7 +35,7 @@ pub use vision::{ImageEncoding, VisionTower};
 use crate::adapter::Adapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::ModelConfig;
-use crate::families::LoadFn;
+use crate::families::Family;
 use crate::gguf::GgufCheckpoint;
 use crate::quantization::{Declared, Quantization};
 use crate::weights::{WeightSource, WeightStats, Weights};
@@ -37,7 +43,10 @@ use crate::weights::{WeightSource, WeightStats, Weights};
 /// A model whose family is known and whose file headers are sound, with no weight read yet.
 pub struct ModelLoader {
     config: ModelConfig,
-    load_fn: LoadFn,
+    family: Family,
+    modules: Modules,
+    /// The longest text, if the model pools and its files have a limit besides the config's.
+    max_tokens: Option<usize>,
     source: WeightSource,
     quantization: Quantization,
     adapters: Vec<Adapter>,
@@ -46,7 +55,7 @@ pub struct ModelLoader {
 
 /// The sizes that a dry run finds. `model` has no weights, and cannot be run.
 pub struct ModelSummary {
-    pub model: Decoder,
+    pub model: Model,
     pub weight_bytes: usize,
     pub adapter_bytes: usize,
     /// Names the formats of the weights, the commonest first.
@@ -61,11 +70,10 @@ impl ModelLoader {
         if is_gguf(dir) {
             let (config, checkpoint) = GgufCheckpoint::open(dir)?;
             let source = WeightSource::Gguf(checkpoint);
-            return Ok(Self { source, ..Self::of_config(config)? });
+            return Ok(Self { source, ..Self::of_config(dir, config)? });
         }
-        let config = ModelConfig::read(dir)?;
-        let load_fn = families::find_load_fn(&config)?;
-        let declared = Declared::read(&config)?;
+        let loader = Self::of_config(dir, ModelConfig::read(dir)?)?;
+        let declared = Declared::read(&loader.config)?;
         let mut checkpoint = Checkpoint::open(dir)?;
         if let Some(Declared { key, hints, .. }) = declared {
             checkpoint.hints = hints;
@@ -74,29 +82,25 @@ impl ModelLoader {
                 "config.json has `{key}`, but no tensor is quantised"
             );
         }
-        let quantization = Quantization::default();
-        Ok(Self {
-            load_fn,
-            source: WeightSource::Stored(checkpoint),
-            quantization,
-            config,
-            adapters: Vec::new(),
-            wants_vision: true,
-        })
+        let (source, quantization) = (WeightSource::Stored(checkpoint), Quantization::default());
+        Ok(Self { source, quantization, ..loader })
     }
 
     /// Opens a model that has random weights, and so needs no file but `config.json`.
     pub fn with_random_weights(dir: &Path) -> Result<Self> {
-        Self::of_config(if is_gguf(dir) {
-            GgufCheckpoint::open(dir)?.0
-        } else {
-            ModelConfig::read(dir)?
-        })
+        Self::of_config(
+            dir,
+            if is_gguf(dir) { GgufCheckpoint::open(dir)?.0 } else { ModelConfig::read(dir)? },
+        )
     }
 
-    fn of_config(config: ModelConfig) -> Result<Self> {
+    fn of_config(dir: &Path, config: ModelConfig) -> Result<Self> {
+        let (family, modules) = (Family::find(&config)?, Modules::read(dir)?);
+        let pools = family.pools(&config, &modules)?;
         Ok(Self {
-            load_fn: families::find_load_fn(&config)?,
+            family,
+            modules,
+            max_tokens: if pools { TextSettings::read(dir)?.max_tokens } else { None },
             source: WeightSource::Random(config.float()),
             quantization: Declared::read(&config)?.map(|it| it.quantization).unwrap_or_default(),
             config,
@@ -125,6 +129,10 @@ impl ModelLoader {
 
     /// Adds the LoRA adapter in `dir`, with the next id. `gain` multiplies the adapter's effect.
     pub fn with_adapter(mut self, name: &str, dir: &Path, gain: f32) -> Result<Self> {
+        ensure!(
+            !self.family.pools(&self.config, &self.modules)?,
+            "a model that embeds or reranks takes no adapter"
+        );
         let has_tower = self.config.of_vision_model().is_some();
         self.adapters.push(Adapter::open(name, dir, gain, has_tower)?);
         Ok(self)
@@ -139,7 +147,11 @@ impl ModelLoader {
     pub fn float_on(&self, device: Device) -> Float {
         // A quantised GGUF file does not say what the model was trained in, so it may need the range.
         let is_unknown = matches!(&self.source, WeightSource::Gguf(it) if it.is_quantized());
-        match (self.float(), device) {
+        // Encoders are mostly published in f32, in which attention on a GPU is slow and
+        // depends on the batch. vLLM halves them too.
+        let is_halved = matches!(self.family, Family::Encoder(_)) && device == Device::Gpu;
+        let float = if is_halved && self.float() == Float::F32 { Float::F16 } else { self.float() };
+        match (float, device) {
             (Float::F16, Device::Gpu) if is_unknown || families::overflows_f16(&self.config) => {
                 Float::Bf16
             }
@@ -153,7 +165,7 @@ impl ModelLoader {
         let stats = RefCell::default();
         // The real load will give any warnings.
         let model = tracing::subscriber::with_default(NoSubscriber::new(), || {
-            self.build(backend, Some(&stats))
+            self.build(backend, Some(&stats), &|| ())
         })?;
         let WeightStats { bytes, mut widths } = stats.take();
         widths.remove(&model.vocabulary_size());
@@ -172,8 +184,9 @@ impl ModelLoader {
         })
     }
 
-    pub fn load(&self, backend: &Backend) -> Result<Decoder> {
-        let model = self.build(backend, None)?;
+    /// `between_matrices` may run other models, which would otherwise wait for the whole load.
+    pub fn load(&self, backend: &Backend, between_matrices: &dyn Fn()) -> Result<Model> {
+        let model = self.build(backend, None, between_matrices)?;
         if self.wants_vision && model.tower.is_none() {
             self.warn_of_missing_vision();
         }
@@ -198,14 +211,21 @@ impl ModelLoader {
         tracing::warn!("{cause}, so the model takes only text");
     }
 
-    fn build(&self, backend: &Backend, dry_run: Option<&RefCell<WeightStats>>) -> Result<Decoder> {
-        let Self { config, load_fn, source, quantization, adapters, .. } = self;
-        let weights = Weights::new(source, quantization, adapters, backend, dry_run);
-        let model = load_fn(config, &weights).map_err(|error| match source {
+    fn build(
+        &self,
+        backend: &Backend,
+        dry_run: Option<&RefCell<WeightStats>>,
+        between_matrices: &dyn Fn(),
+    ) -> Result<Model> {
+        let Self { config, family, modules, source, quantization, adapters, .. } = self;
+        let weights =
+            Weights::new(source, quantization, adapters, backend, dry_run, between_matrices);
+        let mut model = family.load(config, modules, &weights).map_err(|error| match source {
             WeightSource::Gguf(_) => error.context("with the GGUF metadata as config.json"),
             _ => error,
         })?;
         adapters.iter().try_for_each(Adapter::check_all_is_applied)?;
+        model.context = model.context.min(self.max_tokens.unwrap_or(usize::MAX));
         Ok(model)
     }
 }
@@ -217,7 +237,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_family_that_overflows_f16_runs_in_bf16_on_a_gpu() -> Result<()> {
+    fn a_gpu_runs_encoders_in_16_bits_and_a_family_that_overflows_f16_in_bf16() -> Result<()> {
         let dir = tempfile::tempdir()?;
         for (model_type, dtype, on_gpu) in [
             ("gemma3", "float16", Float::Bf16),
@@ -226,6 +246,8 @@ mod tests {
             ("glm4", "float16", Float::Bf16),
             ("gemma3", "float32", Float::F32),
             ("llama", "float16", Float::F16),
+            ("bert", "float32", Float::F16),
+            ("modernbert", "float32", Float::Bf16),
         ] {
             let config = json!({"model_type": model_type, "dtype": dtype});
             std::fs::write(dir.path().join("config.json"), config.to_string())?;

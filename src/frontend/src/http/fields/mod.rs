@@ -4,6 +4,8 @@ mod billing_line;
 mod format;
 mod hosted_tools;
 mod media;
+mod pooling;
+mod prompt_list;
 mod reply;
 mod samplers;
 mod template;
@@ -14,6 +16,8 @@ pub mod unsupported;
 
 pub use format::{FormatFields, ResponseFormat};
 pub use hosted_tools::{ANTHROPIC_TOOLS, IGNORED_TOOLS_HEADER, IgnoredTools, OPENAI_TOOLS};
+pub use pooling::{PoolingFields, PoolingUsage};
+pub use prompt_list::PromptList;
 pub use reply::ReplyFields;
 pub use samplers::{SAMPLER_ORDER, SamplerFields};
 pub use template::TemplateFields;

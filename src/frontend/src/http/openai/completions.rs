@@ -7,10 +7,10 @@ use serde_json::{Map, Value};
 use super::choices::{CompletionKind, StreamFields};
 use crate::http::body::JsonBody;
 use crate::http::fields::unsupported::{self, refuse};
-use crate::http::fields::{TextOrList, required};
+use crate::http::fields::{PromptList, TextOrList, required};
 use crate::http::job::Job;
 use crate::http::openapi::{Describe, describe};
-use crate::request::{Failure, Output, Prompt, TokenId, TokenLogprobs, Whole, optional_whole};
+use crate::request::{Failure, Output, Prompt, TokenLogprobs, optional_whole};
 use crate::service::Service;
 
 pub struct TextCompletion {
@@ -31,16 +31,7 @@ impl CompletionKind for TextCompletion {
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
         refuse(body, unsupported::IN_RAW_PROMPTS)?;
         let CompletionFields { prompt, logprobs, echo } = body.parse()?;
-        let prompts = match required("prompt", prompt)? {
-            TextOrList::Text(text) => vec![Prompt::Text(text)],
-            TextOrList::List(PromptList::Tokens(ids)) => vec![token_prompt(ids)],
-            TextOrList::List(PromptList::Texts(texts)) => {
-                texts.into_iter().map(Prompt::Text).collect()
-            }
-            TextOrList::List(PromptList::TokenLists(lists)) => {
-                lists.into_iter().map(token_prompt).collect()
-            }
-        };
+        let prompts = required("prompt", prompt)?.into_prompts(Prompt::Text, Prompt::Tokens);
         let mut job = Job::read(body, prompts)?;
         job.options.echo = echo == Some(true);
         if let Some(alternatives) = logprobs {
@@ -80,18 +71,6 @@ struct CompletionFields {
     logprobs: Option<usize>,
     /// Start the text, and any logprobs, with the prompt
     echo: Option<bool>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a list of token ids (0 or more), strings or id lists")]
-enum PromptList {
-    Tokens(#[schemars(with = "Vec<TokenId>")] Vec<Whole<TokenId>>),
-    Texts(Vec<String>),
-    TokenLists(#[schemars(with = "Vec<Vec<TokenId>>")] Vec<Vec<Whole<TokenId>>>),
-}
-
-fn token_prompt(ids: Vec<Whole<TokenId>>) -> Prompt {
-    Prompt::Tokens(ids.into_iter().map(|Whole(id)| id).collect())
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -1,4 +1,4 @@
-//! OpenAI's API: chat completions, text completions and responses.
+//! OpenAI's API: chat completions, text completions, responses and embeddings.
 
 mod chat;
 mod chat_calls;
@@ -6,6 +6,7 @@ mod choices;
 mod completions;
 mod conversation;
 mod custom_tools;
+pub mod embeddings;
 pub mod responses;
 mod tools;
 

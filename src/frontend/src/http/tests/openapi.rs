@@ -1,12 +1,13 @@
 use reqwest::Method;
 
 use super::*;
-use crate::request::SamplingOptions;
+use crate::request::{SamplingOptions, Task};
 use crate::server::harness::serve;
 
 const PATHS: &str = "/v1/chat/completions /chat/completions /v1/completions /v1/responses \
     /responses /v1/responses/{id} /responses/{id} /v1/responses/{id}/input_items \
-    /responses/{id}/input_items /v1/models /models /v1/models/{id} /v1/messages /v1/messages/count_tokens \
+    /responses/{id}/input_items /v1/embeddings /v1/models /models /v1/models/{id} /v1/rerank \
+    /rerank /v2/rerank /v1/messages /v1/messages/count_tokens \
     /completion /completions /tokenize /detokenize /apply-template /props /slots /v1/usage /health \
     /v1/health /metrics /pool / /page.css /page.js /openapi.json";
 
@@ -25,15 +26,18 @@ async fn the_document_lists_every_route_and_each_one_answers() {
     let paths = document["paths"].as_object().unwrap();
     assert_eq!(Vec::from_iter(paths.keys()), Vec::from_iter(PATHS.split(' ')));
 
-    let (_server, client) = serve(&ScriptedEngine::saying("")).await;
+    let engine = ScriptedEngine::saying("");
+    *engine.tasks.lock().unwrap() = Some(&[Task::Generate, Task::Embed, Task::Score]);
+    let (_server, client) = serve(&engine).await;
     let (_, stored) = status_and_json(client.post(RESPONSES, &json!({"input": "a"})).await).await;
     for (path, item) in paths {
         let id = if path.contains("responses") { stored["id"].as_str().unwrap() } else { "tiny" };
         let method = if item["post"].is_object() { Method::POST } else { Method::GET };
-        let request = match path.ends_with("responses") {
-            true => json!({"input": "a"}),
-            false => body(json!({"content": "a", "tokens": [1]})),
-        };
+        let request =
+            match ["responses", "embeddings", "rerank"].iter().any(|it| path.ends_with(it)) {
+                true => json!({"input": "a", "query": "a", "documents": ["b"]}),
+                false => body(json!({"content": "a", "tokens": [1]})),
+            };
         let response = client.request(method, &path.replace("{id}", id)).json(&request).send();
         assert_eq!(response.await.unwrap().status(), 200, "{path}");
     }

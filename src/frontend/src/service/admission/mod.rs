@@ -241,7 +241,7 @@ pub fn check_replies(
     Err(Failure::too_many_replies(prompts * choices, choices > 1, &full))
 }
 
-fn max_running(tenant: &Tenant, limits: Limits) -> usize {
+pub fn max_running(tenant: &Tenant, limits: Limits) -> usize {
     tenant.share.max_running.min(limits.max_num_seqs)
 }
 

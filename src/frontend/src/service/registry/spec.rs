@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use slabserve_engine::MemoryShare;
 
-use crate::request::{Failure, Limits};
+use crate::request::{Failure, Limits, Task};
 use crate::service::{Caller, Service};
 
 #[derive(Clone)]
@@ -38,6 +38,15 @@ impl ModelSpec {
     /// Whether `name` is one of the model's or an adapter's.
     pub fn has_name(&self, name: &str) -> bool {
         self.own_names().chain(&self.adapters).any(|it| it == name)
+    }
+
+    /// What the model does, as the APIs name it.
+    pub fn task_name(&self) -> &'static str {
+        match self.limits.tasks {
+            [Task::Embed] => "embed",
+            [Task::Score] => "rerank",
+            _ => "generate",
+        }
     }
 
     /// The model's name and its adapters', as far as `caller` may use them.

@@ -40,7 +40,7 @@ async fn a_breakdown_while_loading_is_that_loads_error_and_the_thread_goes_on() 
         (|| panic!("a fault in loading"), "panicked"),
     ];
     for (load, cause) in cases {
-        let error = thread.load(load).await.err().unwrap();
+        let error = thread.load(move |_| load()).await.err().unwrap();
         assert!(error.to_string().contains(cause), "{error}");
     }
     thread.stop().await.unwrap();

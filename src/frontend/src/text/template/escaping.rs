@@ -104,7 +104,7 @@ impl<'a> Escaper<'a> {
         escaped + rest
     }
 
-    fn text(&self, text: &str) -> String {
+    pub fn text(&self, text: &str) -> String {
         self.keeping(text, &[])
     }
 

@@ -7,6 +7,7 @@
 mod architectures;
 mod attention;
 mod dense;
+mod encoders;
 mod head_matrices;
 mod invariance;
 mod low_rank;
@@ -49,12 +50,13 @@ impl Finding {
 
 type Check = fn(&mut CheckContext) -> Result<()>;
 
-const CHECKS: [(&str, Check); 8] = [
+const CHECKS: [(&str, Check); 9] = [
     ("dense", dense::check),
     ("quantized", quantized::check),
     ("adapters", low_rank::check),
     ("attention", attention::check),
     ("patches", patches::check),
+    ("encoders", encoders::check),
     ("recurrent", recurrent::check),
     ("sampler", sampler::check),
     ("invariance", invariance::check),
@@ -186,6 +188,7 @@ fn row(positions: std::ops::Range<usize>) -> Row {
         start: positions.start,
         input,
         samples: false,
+        pooling: None,
         tables: vec![],
         state: None,
         media: Default::default(),

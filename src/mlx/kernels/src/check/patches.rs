@@ -4,13 +4,13 @@ use anyhow::Result;
 use rand::RngExt;
 
 use super::CheckContext;
-use crate::{PatchSpec, Run};
+use crate::{AttentionBias, EncoderSpec, Run};
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
     for (heads, head_dim, frequencies, patches) in
         context.cases([(2, 8, 4, 12), (3, 72, 36, 300), (1, 64, 1, 100)], [(16, 80, 40, 1500)])
     {
-        let spec = PatchSpec { heads, head_dim, frequencies };
+        let spec = EncoderSpec { heads, head_dim, frequencies };
         let qkv = context.matrix(patches, 3 * heads * head_dim, 2.0);
         let turns = context.vector(frequencies, 1.0);
         let places: Vec<_> = (0..patches as u32).map(|patch| [0, patch / 10, patch % 10]).collect();
@@ -29,8 +29,8 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
                 let axes = (0..frequencies).map(|index| 1 + index % 2).collect();
                 let rotations =
                     backend.axial_rope(axes, turns.clone(), 1.0)?.rotations_at(&places)?;
-                let attention = backend.patch_attention(spec)?;
-                let prepared = attention.prepare(&qkv.on(backend)?, &rotations)?;
+                let attention = backend.encoder_attention(spec, AttentionBias::None)?;
+                let prepared = attention.prepare(&qkv.on(backend)?, Some(&rotations))?;
                 calls.iter().map(|runs| attention.attend(&prepared, runs)).collect()
             },
         )?;

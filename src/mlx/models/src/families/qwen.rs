@@ -17,6 +17,14 @@ pub fn load_qwen3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     read_qwen3(config)?.build(config, weights)
 }
 
+/// For a pooler, which needs no logits. Embedding models are saved without `model.` in their names.
+pub fn load_headless_qwen3(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
+    let mut llama = read_qwen3(config)?;
+    llama.decoder.find_text_model(weights);
+    (llama.decoder.tied, llama.decoder.names.head) = (true, llama.decoder.names.embedding.clone());
+    llama.build(config, weights)
+}
+
 /// Qwen2's queries, keys and values have biases.
 pub fn read_qwen2(config: &ModelConfig) -> Result<Llama> {
     let mut llama = read(config, None)?;

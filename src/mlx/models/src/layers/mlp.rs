@@ -82,7 +82,7 @@ impl Mlp {
         Self::new(weights, &[gate_and_up], Activation::SWIGLU, down)
     }
 
-    fn new(
+    pub fn new(
         weights: &Weights,
         up: &[Projection],
         activation: Activation,

@@ -58,8 +58,8 @@ impl EmbeddingAndHead {
 /// Whether the checkpoint stores a head that differs from the embedding. Fine-tuning can untie the
 /// two and leave the config as it was, so the stored head outranks the config, as in transformers.
 fn has_own_head(weights: &Weights, names: [&str; 2], shape: [usize; 2]) -> Result<bool> {
-    let [_, head] = names;
-    if !weights.has_under(head) || weights.are_identical(names)? {
+    let [embedding, head] = names;
+    if head == embedding || !weights.has_under(head) || weights.are_identical(names)? {
         return Ok(false);
     }
     if let Err(error) = weights.at(head).tensor("weight", &shape) {

@@ -104,7 +104,7 @@ impl ImageEncoding {
                 self.chunks.iter().flat_map(|chunk| &chunk.state).map(|[_, qkv]| qkv),
             );
             self.prepared =
-                Some(block.attention.prepare(&ops::concatenate(&qkv, 0)?, &self.rotations)?);
+                Some(block.attention.prepare(&ops::concatenate(&qkv, 0)?, Some(&self.rotations))?);
         }
 
         let Chunk { tokens, state, results } = &mut self.chunks[index];
@@ -160,7 +160,8 @@ mod tests {
             BackendConfig { device: Device::Cpu, tuned: true, threads: 1, float: Float::F32 };
         let backend = Backend::open(settings)?;
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../tests/fixtures");
-        let model = ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend)?;
+        let model =
+            ModelLoader::open(&fixtures.join("vision/qwen2_5_vl"))?.load(&backend, &|| ())?;
         let tower = model.tower.unwrap();
         let side = 4 * tower.geometry.side();
         let frames = vec![vec![0; side * side * 3]];

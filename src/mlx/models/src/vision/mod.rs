@@ -13,7 +13,7 @@ use embedding::PatchEmbedding;
 pub use encoding::ImageEncoding;
 use mlx_rs::{Array, Dtype};
 use slabserve_core::{Image, PatchGeometry};
-use slabserve_kernels::{Matrix, Norm, PatchAttention, Prepared, Rope, Run};
+use slabserve_kernels::{EncoderAttention, Matrix, Norm, Prepared, Rope, Run};
 
 use crate::layers::Mlp;
 
@@ -46,7 +46,7 @@ pub struct VisionTower {
 struct VisionBlock {
     norm1: Box<dyn Norm>,
     qkv: Box<dyn Matrix>,
-    attention: PatchAttention,
+    attention: EncoderAttention,
     is_windowed: bool,
     proj: Box<dyn Matrix>,
     norm2: Box<dyn Norm>,

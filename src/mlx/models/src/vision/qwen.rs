@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use slabserve_kernels::{ActivationFn, PatchSpec};
+use slabserve_kernels::{ActivationFn, AttentionBias, EncoderSpec};
 
 use super::embedding::PatchEmbedding;
 use super::{PatchGeometry, PatchMerger, Projector, VisionBlock, VisionTower};
@@ -42,7 +42,7 @@ struct CommonConfig<'a> {
     fields: Fields,
     weights: Weights<'a>,
     geometry: PatchGeometry,
-    spec: PatchSpec,
+    spec: EncoderSpec,
     hidden: usize,
     /// The width of all the patches of one token, side by side.
     merged: usize,
@@ -157,7 +157,7 @@ impl<'a> CommonConfig<'a> {
         };
         Ok(Some(Self {
             weights: weights.without_norm_offset(),
-            spec: PatchSpec { heads, head_dim: hidden / heads, frequencies: hidden / heads / 2 },
+            spec: EncoderSpec { heads, head_dim: hidden / heads, frequencies: hidden / heads / 2 },
             merged: hidden * geometry.patches_per_token(),
             outputs: or(fields.out_hidden_size, 3584),
             fields,
@@ -186,7 +186,7 @@ impl<'a> CommonConfig<'a> {
         Ok(VisionBlock {
             norm1,
             qkv: block.linear("attn.qkv", [3 * self.hidden, self.hidden], true)?.matrix,
-            attention: block.backend.patch_attention(self.spec)?,
+            attention: block.backend.encoder_attention(self.spec, AttentionBias::None)?,
             is_windowed: false,
             proj: block.linear("attn.proj", [self.hidden, self.hidden], true)?.matrix,
             norm2,

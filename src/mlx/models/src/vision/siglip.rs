@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use slabserve_kernels::PatchSpec;
+use slabserve_kernels::{AttentionBias, EncoderSpec};
 
 use super::embedding::PatchEmbedding;
 use super::{PatchGeometry, PatchMerger, Projector, VisionBlock, VisionTower};
@@ -124,11 +124,10 @@ fn load(
         Ok(VisionBlock {
             norm1: block.layer_norm("layer_norm1", hidden, eps, true)?,
             qkv: block.matrix(&[project("q_proj")?, project("k_proj")?, project("v_proj")?])?,
-            attention: tower.backend.patch_attention(PatchSpec {
-                heads,
-                head_dim: hidden / heads,
-                frequencies: 1,
-            })?,
+            attention: tower.backend.encoder_attention(
+                EncoderSpec { heads, head_dim: hidden / heads, frequencies: 1 },
+                AttentionBias::None,
+            )?,
             is_windowed: false,
             proj: block.matrix(&[project("out_proj")?])?,
             norm2: block.layer_norm("layer_norm2", hidden, eps, true)?,

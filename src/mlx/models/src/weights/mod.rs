@@ -38,6 +38,7 @@ pub struct Weights<'a> {
     prefix: String,
     /// This is set in a dry run, which measures the matrices and loads none.
     dry_run: Option<&'a RefCell<WeightStats>>,
+    between_matrices: &'a dyn Fn(),
 }
 
 impl WeightSource {
@@ -65,6 +66,7 @@ impl<'a> Weights<'a> {
         adapters: &'a [Adapter],
         backend: &'a Backend,
         dry_run: Option<&'a RefCell<WeightStats>>,
+        between_matrices: &'a dyn Fn(),
     ) -> Self {
         Self {
             backend,
@@ -74,11 +76,24 @@ impl<'a> Weights<'a> {
             adapters,
             prefix: String::new(),
             dry_run,
+            between_matrices,
         }
     }
 
     pub fn at(&self, name: impl std::fmt::Display) -> Self {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
+    }
+
+    /// The tensors of another file, such as that of a module of sentence-transformers.
+    pub fn of_source<'b>(&self, source: &'b WeightSource) -> Weights<'b>
+    where
+        'a: 'b,
+    {
+        Weights { source, prefix: String::new(), ..*self }
+    }
+
+    pub fn is_random(&self) -> bool {
+        matches!(self.source, WeightSource::Random(_))
     }
 
     pub fn adapter_count(&self) -> usize {
@@ -199,6 +214,7 @@ impl<'a> Weights<'a> {
         if self.count_if_dry_run(experts.iter().flat_map(Expert::matrices), width) {
             return Ok(Box::new(Unloaded));
         }
+        (self.between_matrices)();
         self.backend.experts(experts, routing, activation)
     }
 
@@ -230,8 +246,12 @@ impl<'a> Weights<'a> {
         eps: f32,
         biased: bool,
     ) -> Result<Box<dyn Norm>> {
-        let weight = self.norm_weight(name, size)?;
-        let bias = biased.then(|| self.at(name).values("bias", &[size])).transpose()?;
+        // The first BERT checkpoints have TensorFlow's names.
+        let (weight, bias) = match self.at(name).has("gamma") {
+            true => (self.at(name).values("gamma", &[size])?, "beta"),
+            false => (self.norm_weight(name, size)?, "bias"),
+        };
+        let bias = biased.then(|| self.at(name).values(bias, &[size])).transpose()?;
         if self.dry_run.is_some() {
             Ok(Box::new(Unloaded))
         } else {

@@ -60,6 +60,24 @@ impl Weights<'_> {
         self.fuse(&[self.projection(name, shape, biased)?])
     }
 
+    /// Loads this module as a linear layer that is never quantised as it loads.
+    pub fn plain_matrix(&self, shape: [usize; 2], biased: bool) -> Result<Box<dyn Matrix>> {
+        let bias = biased.then(|| self.values("bias", &shape[..1])).transpose()?;
+        self.matrix(&[Projection {
+            weight: self.tensor("weight", &shape)?,
+            bias,
+            lora_target: None,
+        }])
+    }
+
+    /// Loads a matrix whose rows are only looked up, so that no activation is as wide as it is long.
+    pub fn table(&self, table: Projection) -> Result<Box<dyn Matrix>> {
+        if self.count_if_dry_run([&table.weight], table.weight.shape[1]) {
+            return Ok(Box::new(Unloaded));
+        }
+        self.matrix(&[table])
+    }
+
     /// Fuses projections of one input into one matrix multiplication. All have a bias, or none has.
     pub fn fuse(&self, parts: &[Projection]) -> Result<Linear> {
         Ok(Linear { matrix: self.matrix(parts)?, updates: self.updates(parts)? })
@@ -83,6 +101,7 @@ impl Weights<'_> {
             return Ok(Box::new(Unloaded));
         }
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.clone()).collect();
+        (self.between_matrices)();
         self.backend.matrix(&weights, biases.map(|biases| biases.concat()))
     }
 }
