@@ -7,10 +7,21 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::macos;
+
 const VERSION: &str = "0.32.2";
 
 const NEED_PIP: &str = "slabserve fetches the prebuilt MLX with pip: install Python 3 and pip \
     (`apt install python3-pip`, `dnf install python3-pip`), or set MLX_DIR to an unpacked MLX wheel";
+
+struct Wheel {
+    /// The name of a file in `wheels/`.
+    flavour: &'static str,
+    /// Sets its folder apart from those of the other wheels for the same processor.
+    name: String,
+    /// The platform tags that pip may choose from.
+    platforms: Vec<String>,
+}
 
 /// Returns the `mlx` folder, which holds `include` and `lib`.
 pub fn locate() -> Result<PathBuf> {
@@ -19,13 +30,13 @@ pub fn locate() -> Result<PathBuf> {
         return local_copy(&dir);
     }
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
-    let (flavour, platforms) = wheel_for_target(&arch)?;
+    let wheel = wheel_for_target(&arch)?;
     let data = path_from_env("XDG_DATA_HOME")
         .or_else(|| Some(env::home_dir()?.join(".local/share")))
         .context("there is no home folder to keep MLX in: set XDG_DATA_HOME or MLX_DIR")?;
-    let dir = data.join(format!("slabserve/mlx-{VERSION}-{flavour}-{arch}"));
+    let dir = data.join(format!("slabserve/mlx-{VERSION}-{}-{arch}", wheel.name));
     if !dir.exists() {
-        install(flavour, &platforms, &dir)?;
+        install(&wheel, &dir)?;
     }
     Ok(dir.join("mlx"))
 }
@@ -55,8 +66,7 @@ fn local_copy(dir: &Path) -> Result<PathBuf> {
     bail!("MLX_DIR ({}) holds no mlx/include: unpack an MLX {VERSION} wheel there", dir.display())
 }
 
-/// The name of a file in `wheels/`, and the platform tags that pip may choose from.
-fn wheel_for_target(arch: &str) -> Result<(&'static str, Vec<String>)> {
+fn wheel_for_target(arch: &str) -> Result<Wheel> {
     let os = env::var("CARGO_CFG_TARGET_OS")?;
     let cuda = cfg!(feature = "cuda");
     match (os.as_str(), arch) {
@@ -64,14 +74,33 @@ fn wheel_for_target(arch: &str) -> Result<(&'static str, Vec<String>)> {
             ensure_glibc()?;
             let glibc = ["2_35", "2_28", "2_27", "2_18", "2_17", "2_12"];
             let tags = glibc.map(|version| format!("manylinux_{version}_{arch}"));
-            Ok((if cuda { "cuda" } else { "cpu" }, tags.into()))
+            let flavour = if cuda { "cuda" } else { "cpu" };
+            Ok(Wheel { flavour, name: flavour.into(), platforms: tags.into() })
         }
-        ("macos", "aarch64") if !cuda => Ok(("metal", vec!["macosx_14_0_arm64".into()])),
+        ("macos", "aarch64") if !cuda => {
+            let version = macos_version()?;
+            let major = macos::wheel_for(&version).with_context(|| {
+                format!("the prebuilt MLX needs macOS 14 or later; this build is for {version:?}")
+            })?;
+            let platforms = vec![format!("macosx_{major}_0_arm64")];
+            Ok(Wheel { flavour: "metal", name: format!("metal-{major}"), platforms })
+        }
         _ => bail!(
             "there is no prebuilt MLX for {os} on {arch} with these features: \
              slabserve runs on Linux (CPU or `cuda`) and on Apple silicon"
         ),
     }
+}
+
+/// The oldest macOS that the binary must run on: the one that is asked for, or else this Mac's.
+fn macos_version() -> Result<String> {
+    println!("cargo::rerun-if-env-changed=MACOSX_DEPLOYMENT_TARGET");
+    if let Some(asked) = env::var("MACOSX_DEPLOYMENT_TARGET").ok().filter(|it| !it.is_empty()) {
+        return Ok(asked);
+    }
+    let output = Command::new("sw_vers").arg("-productVersion").output();
+    let output = output.context("this is not a Mac: set MACOSX_DEPLOYMENT_TARGET, as to 14.0")?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 /// pip is told the platform, so it does not check this itself.
@@ -89,7 +118,7 @@ fn ensure_glibc() -> Result<()> {
     Ok(())
 }
 
-fn install(flavour: &str, platforms: &[String], dir: &Path) -> Result<()> {
+fn install(Wheel { flavour, platforms, .. }: &Wheel, dir: &Path) -> Result<()> {
     let has_pip = |python: &&str| {
         let probe = Command::new(python).args(["-m", "pip", "--version"]).output();
         probe.is_ok_and(|output| output.status.success())

@@ -2,6 +2,7 @@
 
 mod c_api;
 mod library;
+mod macos;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -25,7 +26,9 @@ fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
     let mut native = cc::Build::new();
-    native.cpp(true).std("c++20").opt_level(1).debug(false).warnings(false).define("NDEBUG", None);
+    // In strict C++20, libc++'s <complex> can find no INFINITY in Apple's headers.
+    native.cpp(true).std("gnu++20");
+    native.opt_level(1).debug(false).warnings(false).define("NDEBUG", None);
     let compiler = native.try_get_compiler().context(NEED_COMPILER)?;
     ensure!(compiler.to_command().arg("--version").output().is_ok(), NEED_COMPILER);
     if env::var("CARGO_CFG_TARGET_OS")? == "macos" {

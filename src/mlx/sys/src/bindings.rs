@@ -3017,7 +3017,7 @@ unsafe extern "C" {
         high_pad_size: *const ::core::ffi::c_int,
         high_pad_size_num: usize,
         pad_value: mlx_array,
-        mode: *const ::core::ffi::c_char,
+        mode: *const i8,
         s: mlx_stream,
     ) -> ::core::ffi::c_int;
     pub fn mlx_pad_symmetric(
