@@ -13,7 +13,9 @@ mod stored;
 mod workers;
 
 pub use disjoint::Disjoint;
-pub use dispatch::{Vectors, WideVectors, from_fn, wide_vectors, with_features};
+#[cfg(target_arch = "x86_64")]
+pub use dispatch::WideVectors;
+pub use dispatch::{Vectors, from_fn, wide_vectors, with_features};
 pub(crate) use dispatch::{vectorized, widest, with_stored, with_tile_rows};
 pub use node::node;
 pub use pages::PagedBytes;

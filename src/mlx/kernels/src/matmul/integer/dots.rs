@@ -82,6 +82,10 @@ mod tests {
                 if let Some(vnni) = super::super::vnni::Vnni::try_new() {
                     assert_eq!(vnni.run(|| vnni.dots::<C, 2>(&block, x, steps)), fallback);
                 }
+                #[cfg(target_arch = "aarch64")]
+                if let Some(dotprod) = super::super::neon::DotProd::try_new() {
+                    assert_eq!(dotprod.run(|| dotprod.dots::<C, 2>(&block, x, steps)), fallback);
+                }
             }
             // Unpacked codes leave the top bits of their bytes clear.
             let mask = if C::BITS == 8 { top } else { u32::MAX };

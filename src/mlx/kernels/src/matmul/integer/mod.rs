@@ -9,6 +9,8 @@ mod activations;
 mod avx2;
 mod dots;
 mod format;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod piece;
 mod tile;
 #[cfg(target_arch = "x86_64")]

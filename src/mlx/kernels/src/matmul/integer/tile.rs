@@ -85,6 +85,13 @@ fn dispatch<C: Coding, const PARTS: usize, const ROWS: usize>(
             || add::<C, PARTS, ROWS>(vnni.vectors(), vnni, tile, sums),
         );
     }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(dotprod) = super::neon::DotProd::try_new() {
+        return dotprod.run(
+            #[inline(always)]
+            || add::<C, PARTS, ROWS>(dotprod.vectors(), dotprod, tile, sums),
+        );
+    }
     vectorized!(|simd| add::<C, PARTS, ROWS>(simd, simd, tile, sums));
 }
 
