@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bytesize::ByteSize;
 use tokio::task::spawn_blocking;
 
 use super::draft;
 use super::out_of_memory;
 use super::replies::ReplyFlags;
-use crate::startup::{self, EngineArgs, SharedDevice};
+use crate::startup::{self, EngineArgs, Machine, SharedDevice};
 use slabserve_engine::EngineThread;
 use slabserve_files::hub::{self, DEFAULT_MODEL, HubOptions};
 use slabserve_frontend::media::{MediaOptions, Vision, has_processor_config};
@@ -90,9 +89,9 @@ impl ModelOptions {
         Ok(LocatedModel { dir, options: self })
     }
 
-    pub async fn print_estimate(self, free: Option<ByteSize>) -> Result<()> {
+    pub async fn print_estimate(self, machine: Machine) -> Result<()> {
         let LocatedModel { dir, options } = self.locate(true).await?;
-        Ok(write!(io::stdout(), "{}", startup::estimate(&dir, &options.engine, free)?)?)
+        Ok(write!(io::stdout(), "{}", startup::estimate(&dir, &options.engine, machine)?)?)
     }
 
     /// The first of `names` is the model's name in replies. No adapter may have any of them.

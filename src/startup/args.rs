@@ -30,13 +30,13 @@ pub struct EngineArgs {
     #[arg(long, value_enum, value_name = "TYPE")]
     pub quantize: Option<Quantize>,
 
-    /// Most sequences in a step [default: 32 on a CPU, 256 on a GPU]
+    /// Most sequences in a step [default: 32 on a CPU, 256 on an NVIDIA card, 8 to 32 on a Mac]
     #[arg(long, visible_alias = "max-num-seqs", value_name = "N")]
     #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub parallel: Option<usize>,
 
-    /// Token budget of one step [default: 128 on a CPU, 1024 with tuned CUDA kernels (8192 for an
-    /// encoder), else 512]
+    /// Token budget of one step [default: 128 on a CPU, 128 to 512 on a Mac, 1024 with tuned CUDA
+    /// kernels (8192 for an encoder), else 512]
     #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "N")]
     #[arg(value_parser = up_to(MAX_STEP_TOKENS))]
     pub batch_size: Option<usize>,
@@ -45,8 +45,8 @@ pub struct EngineArgs {
     #[arg(long, visible_alias = "max-model-len", value_name = "N", default_value_t = 0)]
     pub ctx_size: usize,
 
-    /// The share of the device's free memory that all models may use together [default: 0.92 on a
-    /// GPU, 1 on a CPU]
+    /// The share of the device's free memory that all models may use together [default: 0.92 on an
+    /// NVIDIA card, else 1]
     #[arg(long, value_name = "SHARE", value_parser = share)]
     pub gpu_memory_utilization: Option<f64>,
 
@@ -75,7 +75,8 @@ pub struct EngineArgs {
     #[arg(long, alias = "no-enable-prefix-caching")]
     pub no_prefix_cache: bool,
 
-    /// The vision encoder's work in one step, in GFLOP [default: 40 on a CPU, 10000 on a GPU]
+    /// The vision encoder's work in one step, in GFLOP [default: 40 on a CPU, 1000 on a Mac, 10000 on
+    /// an NVIDIA card]
     #[arg(long, value_name = "GFLOP", value_parser = positive)]
     pub encoder_budget: Option<f64>,
 
@@ -95,9 +96,14 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", default_value = "600")]
     pub queue_seconds: NonZeroU64,
 
-    /// Most freed memory that MLX keeps for reuse [default: 0 on a CPU (32MiB in a GPU build), 2GiB on a GPU]
+    /// Most freed memory that MLX keeps for reuse [default: 0 on a CPU (32MiB in a GPU build), 2GiB
+    /// on an NVIDIA card, 1/64 of a Mac's memory up to 2GiB]
     #[arg(long, value_name = "SIZE")]
     pub mlx_cache_limit: Option<ByteSize>,
+
+    /// Keep macOS 15 or later from paging out the weights and the pools
+    #[arg(long)]
+    pub wire_memory: bool,
 
     /// A step that takes longer than this fails all requests and the health check
     #[arg(long, value_name = "N", default_value = "300")]
@@ -185,6 +191,10 @@ impl DeviceArgs {
             DeviceChoice::Cpu => Device::Cpu,
             DeviceChoice::Gpu => Device::Gpu,
         }
+    }
+
+    pub fn is_auto(&self) -> bool {
+        matches!(self.device, DeviceChoice::Auto)
     }
 
     /// A core's second hardware thread shares its FMA units, so it would add only waiting.

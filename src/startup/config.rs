@@ -13,7 +13,18 @@ use slabserve_executor::{ExecutorConfig, LoadFormat, Quantize, VisionBatching};
 use slabserve_kernels::{Device, KvFormat, KvSettings};
 
 use super::args::{self, EngineArgs, Kernels, KvCacheType, SpecType};
+use super::total_host_memory;
 
+/// The defaults on this machine.
+pub fn own_profile(args: &EngineArgs) -> Result<DeviceProfile> {
+    let device = args.hardware.device();
+    if device.is_metal() {
+        return Ok(DeviceProfile::mac(total_host_memory()?.as_u64().try_into()?));
+    }
+    Ok(profile(device, args.is_tuned()))
+}
+
+/// The defaults on a CPU or an NVIDIA card.
 pub fn profile(device: Device, is_tuned: bool) -> DeviceProfile {
     match device {
         Device::Cpu if cfg!(any(target_os = "macos", feature = "cuda")) => {

@@ -14,8 +14,19 @@ pub fn measure(device: Device) -> Result<DeviceMemory> {
     );
     match device {
         Device::Cpu => host_memory(),
+        Device::Gpu if device.is_metal() => {
+            // What other programs have wired, or macOS has compressed, cannot be had.
+            let (total, host) = (free_gpu_memory()?, host_memory()?);
+            Ok(DeviceMemory { total, available: total.min(host.available) })
+        }
         Device::Gpu => free_gpu_memory().map(|free| DeviceMemory { total: free, available: free }),
     }
+}
+
+/// What Metal lets one program use on an idle Mac with this much memory in all. macOS 26 can allow more.
+pub fn of_mac(bytes: usize) -> DeviceMemory {
+    let working_set = if bytes <= 32 << 30 { bytes / 3 * 2 } else { bytes / 4 * 3 };
+    DeviceMemory { total: working_set, available: working_set }
 }
 
 /// The memory of the machine, or of the process's cgroup if that is less.

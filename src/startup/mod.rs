@@ -3,6 +3,7 @@
 mod adapters;
 mod args;
 mod config;
+mod estimate;
 mod memory;
 #[cfg(test)]
 mod tests;
@@ -11,9 +12,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use args::{DeviceArgs, EngineArgs};
 use bytesize::ByteSize;
+pub use estimate::{Machine, estimate};
 pub use memory::total_host_memory;
 use slabserve_core::BLOCK_TOKENS;
 use slabserve_engine::{
@@ -22,7 +24,6 @@ use slabserve_engine::{
 use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
 use slabserve_frontend::telemetry::{EngineMeter, ModelLabel};
 use slabserve_frontend::text::Tokenizer;
-use slabserve_kernels::Device;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 /// The device that all models run on: its thread, its defaults and its memory.
@@ -39,10 +40,17 @@ impl SharedDevice {
         let thread = EngineThread::spawn(Duration::from_secs(args.stall_seconds.get()))?;
         let args = args.clone();
         let profile = move || {
-            let device = args.hardware.device();
-            Ok(config::profile(device, args.is_tuned() && device.has_tuned_kernels()))
+            let can_wire = args.hardware.device().is_metal();
+            ensure!(can_wire || !args.wire_memory, "--wire-memory is only for a Mac's GPU");
+            config::own_profile(&args)
         };
         Ok(Self { profile: thread.run(profile).await?, thread, memory: Arc::default() })
+    }
+
+    /// Plans as if this were a Mac with this much memory, so that its defaults can run anywhere.
+    pub fn like_a_mac(self, bytes: usize) -> Self {
+        let memory = Arc::new(memory::of_mac(bytes).into());
+        Self { profile: DeviceProfile::mac(bytes), memory, ..self }
     }
 
     /// Finds what the model in `dir` would take, and most of its faults, without reading a weight.
@@ -117,6 +125,9 @@ impl SharedDevice {
             sizes.slots,
             ByteSize(builder.pool_bytes(sizes) as u64),
         );
+        if args.wire_memory {
+            tracing::info!("wired {}", ByteSize(slabserve_kernels::wire_memory()? as u64));
+        }
         Ok(step_loop)
     }
 
@@ -134,30 +145,6 @@ impl SharedDevice {
 pub fn check(dir: &Path) -> Result<()> {
     slabserve_executor::check_model(dir)?;
     Tokenizer::load(dir).map(drop)
-}
-
-/// Says what serving a model would take. It needs neither the weights nor the device, and `free`
-/// replaces the device's own free memory in order to plan for another machine.
-pub fn estimate(dir: &Path, args: &EngineArgs, free: Option<ByteSize>) -> Result<String> {
-    let device = args.hardware.device();
-    let profile = config::profile(device, args.is_tuned());
-    let (config, executor_config) = args.resolve(&profile)?;
-    let on_host = ExecutorConfig {
-        device: Device::Cpu,
-        tuned: true,
-        threads: 1,
-        load_format: LoadFormat::StoredOrRandom,
-        ..executor_config
-    };
-    let (model, draft) = open(dir, args, on_host)?;
-    let memory = match free.map(|free| free.as_u64().try_into()).transpose()? {
-        Some(free) => DeviceMemory { total: free, available: free },
-        None => memory::measure(device)?,
-    };
-    let draft_info = draft.as_ref().map(ExecutorLoader::info);
-    let config = args.suited_to(model.info(), &profile, config);
-    let builder = EngineBuilder::new(config, model.info().clone(), draft_info, memory)?;
-    Ok(builder.estimate()?.to_string())
 }
 
 /// Opens the model, and its draft model if the flags name one.

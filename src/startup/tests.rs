@@ -1,5 +1,6 @@
 use clap::{Args, Command, FromArgMatches};
 use slabserve_engine::EngineConfig;
+use slabserve_kernels::Device;
 
 use super::*;
 

@@ -167,6 +167,11 @@ async fn a_model_too_large_for_memory_is_refused_before_loading() {
     assert_refused(llama().with_config(petabytes), "--random-weights", &["too large"]).await;
 }
 
+#[tokio::test]
+async fn memory_is_wired_only_for_a_macs_gpu() {
+    assert_refused(llama(), "--wire-memory", &["--wire-memory is only for a Mac's GPU"]).await;
+}
+
 #[cfg(all(target_os = "linux", not(feature = "cuda")))]
 #[tokio::test]
 async fn the_cpu_build_never_pretends_to_have_a_gpu() {

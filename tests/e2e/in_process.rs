@@ -4,7 +4,7 @@ use clap::Parser;
 use futures_util::StreamExt;
 use mlx_rs::memory::{active_memory, cache_memory, peak_memory, reset_peak_memory};
 use serde_json::json;
-use slabserve::startup::{EngineArgs, SharedDevice};
+use slabserve::startup::{EngineArgs, Machine, SharedDevice, estimate};
 use slabserve_engine::{DeviceProfile, EngineHandle};
 use slabserve_frontend::request::{
     Engine, Request, Sampling, SamplingOptions, TenantId, Token, TokenEvent,
@@ -13,7 +13,7 @@ use slabserve_frontend::service::Settings;
 use tokio::sync::Mutex;
 
 use crate::harness::reference::{self, TOLERANCE, TOP};
-use crate::harness::{Folder, KERNELS, WEIGHTS, eventually, prompt};
+use crate::harness::{Folder, KERNELS, WEIGHTS, assert_mentions, eventually, prompt};
 
 /// The counters are the whole process's. All other tests run MLX in child processes.
 static MLX: Mutex<()> = Mutex::const_new(());
@@ -200,6 +200,27 @@ async fn steps_and_snapshots_update_the_recurrent_slabs_in_place() {
             engine.thread().stop().await.unwrap();
         }
     }
+}
+
+#[tokio::test]
+async fn a_mac_serves_with_the_pool_that_was_estimated_for_it() {
+    let _alone = MLX.lock().await;
+    // So little is usable that the activations decide the pool, and the pool the longest sequence.
+    let flags = "--gpu-memory-utilization 0.03 --ctx-size 1000000000";
+    let (model, mut pools) = (Folder::tiny("llama"), Vec::new());
+    for bytes in [8, 16, 36, 128].map(|gb| gb << 30) {
+        let device = SharedDevice::start(&args(flags)).await.unwrap().like_a_mac(bytes);
+        let dir = model.as_ref().to_owned();
+        let report = device.thread.run(move || estimate(&dir, &args(flags), Machine::Mac(bytes)));
+        let report = report.await.unwrap();
+        let engine = load(&device, &model, flags).await;
+        let tokens = engine.limits().max_sequence_tokens;
+        assert_mentions(&report, &[&format!(" {tokens} tokens of")]);
+        assert_eq!(generate(&engine, prompt(20, 0), 3).await.len(), 3);
+        pools.push(tokens);
+        engine.thread().stop().await.unwrap();
+    }
+    assert!(pools.is_sorted_by(|small, large| small < large), "{pools:?}");
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ use tokio::sync::watch;
 
 use super::flags::Flag;
 use super::model::ModelOptions;
+use crate::startup::Machine;
 use config::{Config, ModelConfig};
 use models::Models;
 use slabserve_frontend::server::{ListenOptions, Server};
@@ -80,7 +81,7 @@ pub async fn run(command_line: Options) -> Result<()> {
     let config = Config::read(&command_line)?;
     let options = &config.options;
     if options.estimate_memory && !config.has_model_tables() {
-        return options.model.clone().print_estimate(None).await;
+        return options.model.clone().print_estimate(Machine::This).await;
     }
     if options.check_config || options.estimate_memory {
         return check(&config).await;

@@ -12,8 +12,15 @@ use crate::cli::flags::{self, Flag};
 use crate::cli::model::ModelOptions;
 
 /// These are the same for all models, whichever table sets them.
-pub const DEVICE_FLAGS: [&str; 6] =
-    ["device", "threads", "kernels", "gpu-memory-utilization", "mlx-cache-limit", "stall-seconds"];
+pub const DEVICE_FLAGS: [&str; 7] = [
+    "device",
+    "threads",
+    "kernels",
+    "gpu-memory-utilization",
+    "mlx-cache-limit",
+    "wire-memory",
+    "stall-seconds",
+];
 /// The keys of a model's table that are no flags.
 pub const MODEL_KEYS: [&str; 4] = ["aliases", "adapters", "load", "idle-seconds"];
 

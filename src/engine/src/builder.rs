@@ -71,6 +71,8 @@ impl EngineBuilder {
         let mut pipeline = self.pipeline(executor, config.overlap);
         let peak = warm_up(&mut pipeline, config.max_num_seqs.min(self.memory.scratch_slots()))?;
 
+        // Without padding, the warm-up never runs the largest step.
+        let peak = if config.pad_batches { peak } else { peak.max(self.memory.estimated_peak()) };
         let sizes = self.memory.pool_sizes(peak)?;
         pipeline.executor_mut().allocate_cache(sizes)?;
         if let Some(draft) = &mut draft {

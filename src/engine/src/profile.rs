@@ -1,6 +1,7 @@
 //! The one table of each kind of device's defaults. docs/performance.md has the measurements.
 
 const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
 
 /// Plain data, so that an estimate can plan for a device that is not there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +39,8 @@ pub struct MemoryPolicy {
     pub usable_percent: usize,
     /// How much of what the model leaves goes to pools whose size is not given.
     pub pool_percent: usize,
+    /// The most that such pools take in all.
+    pub max_pool_bytes: usize,
     /// Pages cost nothing until they are used, so pools that do not fit are only a warning.
     pub overcommit: bool,
     /// The most freed memory that MLX keeps for reuse.
@@ -69,6 +72,7 @@ impl DeviceProfile {
             usable_percent: 100,
             // The host has other programs.
             pool_percent: 50,
+            max_pool_bytes: usize::MAX,
             overcommit: true,
             // MLX's CPU cache forgets a buffer's true size when it reuses it for a smaller array,
             // so its memory creeps past any limit. malloc reuses freed memory without that.
@@ -103,6 +107,7 @@ impl DeviceProfile {
             // The rest is for the driver, its libraries and fragmentation.
             usable_percent: 92,
             pool_percent: 100,
+            max_pool_bytes: usize::MAX,
             overcommit: false,
             mlx_cache_bytes: 2048 * MIB,
             f32_activations: false,
@@ -114,7 +119,7 @@ impl DeviceProfile {
         },
     };
 
-    /// Any GPU with the portable kernels, which includes every Mac.
+    /// An NVIDIA card with the portable kernels.
     pub const PORTABLE_GPU: Self = Self {
         max_batch_tokens: 512,
         max_encoder_tokens: 512,
@@ -123,4 +128,60 @@ impl DeviceProfile {
         memory: MemoryPolicy { pool_percent: 50, live_activations: 160, ..Self::CUDA.memory },
         ..Self::CUDA
     };
+
+    /// The GPU of a Mac with this much memory in all. These are reasoned, and not measured.
+    pub fn mac(bytes: usize) -> Self {
+        let gib = bytes / GIB;
+        let max_batch_tokens = 1 << (16 * gib).clamp(128, 512).ilog2();
+        Self {
+            // The sampler's scratch grows with the rows of a step.
+            max_num_seqs: gib.clamp(8, 32),
+            max_batch_tokens,
+            max_background_tokens: max_batch_tokens / 4,
+            // A new size of step costs Metal nothing, and a padded one can take a slower matmul.
+            pad_batches: false,
+            vision_gflop: 1000.0,
+            vision_batch_patches: 2048,
+            // Its arithmetic is to its bandwidth more as a CPU's is than as an H100's.
+            step_cost: Self::CPU.step_cost,
+            memory: MemoryPolicy {
+                device: "Mac's GPU",
+                // Metal's working set already leaves a quarter or a third to the system.
+                usable_percent: 100,
+                // The rest is for attention's scores and copies, which grow with the sequences.
+                pool_percent: 75,
+                // Other programs share this memory, and the prefix cache fills any pool in time.
+                max_pool_bytes: bytes / 8,
+                overcommit: false,
+                mlx_cache_bytes: (bytes / 64).min(2 * GIB),
+                f32_activations: false,
+                // MLX keeps ten command buffers in flight, of about a layer each.
+                live_activations: 64,
+                ..Self::CPU.memory
+            },
+            ..Self::PORTABLE_GPU
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_macs_defaults_follow_its_memory() {
+        // The sequences and tokens of a step, then the MiB of the pools and of MLX's cache.
+        for (gb, step, mib) in [
+            (8, (8, 128), [1024, 128]),
+            (16, (16, 256), [2048, 256]),
+            (36, (32, 512), [4608, 576]),
+            (128, (32, 512), [16_384, 2048]),
+            (512, (32, 512), [65_536, 2048]),
+        ] {
+            let DeviceProfile { max_num_seqs, max_batch_tokens, memory, .. } =
+                DeviceProfile::mac(gb * GIB);
+            assert_eq!((max_num_seqs, max_batch_tokens), step, "{gb} GB");
+            assert_eq!([memory.max_pool_bytes / MIB, memory.mlx_cache_bytes / MIB], mib, "{gb} GB");
+        }
+    }
 }

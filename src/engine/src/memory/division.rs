@@ -18,6 +18,8 @@ pub struct MemoryNeeds {
     /// The smallest and the largest pools that are of use. Sizes that were asked for are in both.
     pub least_pools: usize,
     pub most_pools: usize,
+    /// The pools whose size was asked for.
+    pub asked_pools: usize,
     pub is_on_demand: bool,
 }
 
@@ -53,6 +55,7 @@ impl MemoryNeeds {
             activations: plan.step_bytes().saturating_add(plan.vision_bytes()),
             least_pools: plan.cache.bytes(least),
             most_pools: plan.cache.bytes(most),
+            asked_pools: plan.asked_bytes()?,
             is_on_demand,
         })
     }
@@ -96,7 +99,8 @@ impl MemoryDivision {
             size(least - fixed),
             size(budget),
         );
-        let for_pools = percent(budget.saturating_sub(fixed), policy.pool_percent);
+        let most = policy.max_pool_bytes.saturating_add(sum(&together, |it| it.asked_pools));
+        let for_pools = percent(budget.saturating_sub(fixed), policy.pool_percent).min(most);
         let pools = divide_pools(&together, for_pools.saturating_sub(least - fixed));
 
         let pools_of = |index| counted.iter().position(|&it| it == index).map(|at| pools[at]);
@@ -144,7 +148,15 @@ mod tests {
         MemoryPolicy { usable_percent: 100, mlx_cache_bytes: 0, ..DeviceProfile::CUDA.memory };
 
     fn model(weights: usize, least_pools: usize, most_pools: usize) -> MemoryNeeds {
-        MemoryNeeds { weights, activations: 0, least_pools, most_pools, is_on_demand: false }
+        let (activations, asked_pools) = (0, 0);
+        MemoryNeeds {
+            weights,
+            activations,
+            least_pools,
+            most_pools,
+            asked_pools,
+            is_on_demand: false,
+        }
     }
 
     fn divide(models: &[MemoryNeeds], policy: &MemoryPolicy) -> Result<MemoryDivision> {
@@ -164,6 +176,14 @@ mod tests {
             pools(&divide(&models, &DeviceProfile::CPU.memory).unwrap()),
             [135, 50, 135, 30]
         );
+    }
+
+    #[test]
+    fn a_limit_on_pools_is_shared_by_those_whose_size_was_not_asked_for() {
+        let asked = MemoryNeeds { asked_pools: 300, ..model(100, 300, 300) };
+        let models = [model(100, 10, 9000), asked, model(100, 10, 9000)];
+        let policy = MemoryPolicy { max_pool_bytes: 100, ..GPU };
+        assert_eq!(pools(&divide(&models, &policy).unwrap()), [50, 300, 50]);
     }
 
     #[test]

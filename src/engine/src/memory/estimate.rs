@@ -16,9 +16,8 @@ pub struct Estimate<'a> {
 
 impl<'a> Estimate<'a> {
     pub(crate) fn new(plan: &'a MemoryPlan) -> Result<Self> {
-        let step_bytes = plan.step_bytes();
-        let sizes = plan.pool_sizes(plan.fixed_bytes().saturating_add(step_bytes))?;
-        Ok(Self { plan, sizes, step_bytes })
+        let sizes = plan.pool_sizes(plan.estimated_peak())?;
+        Ok(Self { plan, sizes, step_bytes: plan.step_bytes() })
     }
 
     /// The name, bytes and details of each use of memory.

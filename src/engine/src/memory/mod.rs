@@ -73,6 +73,11 @@ impl MemoryPlan {
         footprint.weight_bytes.saturating_add(extras)
     }
 
+    /// What the weights and the largest step take, as far as that is known without running it.
+    pub fn estimated_peak(&self) -> usize {
+        self.fixed_bytes().saturating_add(self.step_bytes())
+    }
+
     /// How many slots the warm-up can safely use.
     pub fn scratch_slots(&self) -> usize {
         ((self.usable - self.fixed_bytes()) / 4 / self.cache.slot_bytes.max(1)).max(1)
@@ -84,7 +89,8 @@ impl MemoryPlan {
         let taken = peak.saturating_add(self.vision_bytes()).max(self.fixed_bytes());
         let taken = taken.saturating_add(config.memory.mlx_cache_bytes);
         let room = self.usable.saturating_sub(taken);
-        let budget = percent(room, config.memory.pool_percent);
+        let most = config.memory.max_pool_bytes.saturating_add(self.asked_bytes()?);
+        let budget = percent(room, config.memory.pool_percent).min(most);
         let sizes = self.sizes_within(budget.min(config.cache.max_pool_bytes.unwrap_or(budget)))?;
         ensure!(
             sizes.blocks > 0 || cache.block_bytes == 0,
@@ -174,6 +180,12 @@ impl MemoryPlan {
         let image = tokens * (vision.working_values + vision.result_values);
         let cached = self.config.vision.cache_tokens.saturating_mul(vision.result_values);
         cached.saturating_add(image).saturating_mul(self.activation_bytes())
+    }
+
+    /// The bytes of the pools whose size was given.
+    fn asked_bytes(&self) -> Result<usize> {
+        let (blocks, slots) = (self.asked_blocks()?.unwrap_or(0), self.asked_slots().unwrap_or(0));
+        Ok(self.cache.bytes(PoolSizes { blocks, slots }))
     }
 
     fn asked_slots(&self) -> Option<usize> {

@@ -169,7 +169,7 @@ impl Backend {
         if self.device == Device::Gpu && is_cuda_library() {
             cuda::release_freed_memory()?;
         }
-        Ok(())
+        device::shrink_wired_memory()
     }
 
     /// Uploads a small weight vector, and evaluates it.

@@ -1,9 +1,12 @@
 //! What the loaded MLX library can run on.
 
 use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use mlx_rs::{Stream, memory};
+
+static IS_WIRED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
@@ -17,9 +20,9 @@ impl Device {
         if gpu_count() > 0 { Self::Gpu } else { Self::Cpu }
     }
 
-    /// Whether this device has tuned kernels. Metal has none.
-    pub fn has_tuned_kernels(self) -> bool {
-        self == Self::Cpu || is_cuda_library()
+    /// Whether this is a Mac's GPU.
+    pub fn is_metal(self) -> bool {
+        self == Self::Gpu && cfg!(target_os = "macos")
     }
 
     /// Makes this the device of all later operations.
@@ -103,7 +106,30 @@ pub fn free_gpu_memory() -> Result<usize> {
     if is_cuda_library() {
         return gpu_property(c"free_memory");
     }
-    Ok(gpu_property(c"max_recommended_working_set_size")?.saturating_sub(memory::active_memory()?))
+    Ok(metal_working_set()?.saturating_sub(memory::active_memory()?))
+}
+
+/// Keeps macOS from paging out the buffers that are in use now, and returns their bytes. The limit
+/// leaves no room for later buffers, since wiring each step's has been tied to kernel panics.
+pub fn wire_memory() -> Result<usize> {
+    synchronize()?;
+    memory::clear_cache()?;
+    let bytes = memory::active_memory()?.min(metal_working_set()?);
+    memory::set_wired_limit(bytes)?;
+    IS_WIRED.store(true, Ordering::Relaxed);
+    Ok(bytes)
+}
+
+/// Lowers any wired limit to what is left after a model is unloaded.
+pub(crate) fn shrink_wired_memory() -> Result<()> {
+    if IS_WIRED.load(Ordering::Relaxed) {
+        wire_memory()?;
+    }
+    Ok(())
+}
+
+fn metal_working_set() -> Result<usize> {
+    gpu_property(c"max_recommended_working_set_size")
 }
 
 pub(crate) fn is_cuda_library() -> bool {

@@ -44,7 +44,7 @@ pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
 pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
-pub use device::{Device, exit_at_once, free_gpu_memory, synchronize};
+pub use device::{Device, exit_at_once, free_gpu_memory, synchronize, wire_memory};
 pub use encoder_attention::{AttentionBias, EncoderAttention, EncoderSpec, Prepared, Run};
 pub use experts::{Expert, Experts, Routing, Scoring};
 pub use gated_norm::{GatedNorm, GatedNormSpec};
