@@ -84,6 +84,7 @@ impl Process {
         system.process(pid).unwrap().memory() as f64 / 1024.0
     }
 
+    #[cfg(target_os = "linux")]
     pub fn id(&self) -> u32 {
         self.child.id()
     }

@@ -1,0 +1,1 @@
+../gpu/daemon.py
