@@ -22,6 +22,7 @@
 //! - Draft tokens use only spare budget and blocks, and are neither published nor kept until they
 //!   are accepted. A plan with draft tokens is committed before the next is made.
 //! - An encoder's sequence has one row, and takes nothing from the cache.
+//! - A running sequence that is loading from the tiers has no row and publishes nothing.
 //! - Broken accounting panics. Bad input is a [`ConfigError`] or a [`Refusal`].
 
 mod budget;
@@ -34,6 +35,7 @@ mod sequence;
 mod snapshots;
 mod stats;
 mod submission;
+mod tiers;
 mod vision;
 mod whole_rows;
 
@@ -41,10 +43,11 @@ pub use config::{ConfigError, PoolConfig, SchedulerConfig};
 pub use draft_model::{DraftRequest, DraftScheduler};
 pub use scheduler::{Decoding, DeviceClaim, Scheduler, StepForecast, TenantLoad, TenantLoads};
 pub use slabserve_core::{
-    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, Grid, Input, MEDIA_BIT,
-    Media, MediaKey, MediaSpan, Plan, PoolingParams, Row, SeqId, SlotId, StateMove, TenantId,
-    TokenId, Variant, VisionChunk, VisionPlan,
+    AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, CacheUnit, Grid, Input,
+    MEDIA_BIT, Media, MediaKey, MediaSpan, Plan, PoolingParams, Row, SeqId, SlotId, StateMove,
+    TenantId, TokenId, Variant, VisionChunk, VisionPlan,
 };
 pub use stats::{Cell, PoolMap, SchedulerStats};
 pub use submission::{End, Outcome, Progress, Refusal, ServiceClass, Share, Submission};
+pub use tiers::{Load, LoadId, TierConfig, TierIndex, TierKey};
 pub use vision::VisionConfig;

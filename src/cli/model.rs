@@ -122,7 +122,7 @@ impl LocatedModel {
         let draft_dir = options.engine.drafts.draft_model.clone();
         let load_text = move || {
             let mut text = ModelText::load_with_template(&text_dir, template.as_deref())?;
-            text.try_grammars_in(this_program()?);
+            text.try_grammars_in(startup::this_program()?);
             if let Some(dir) = draft_dir {
                 draft::check_tokenizer(&dir, text.tokenizer.vocabulary())?;
             }
@@ -139,10 +139,4 @@ impl LocatedModel {
         let vision = vision.context("cannot take images (--no-vision does without)")?;
         Ok(Service::new(text, Arc::new(engine), settings)?.with_vision(vision))
     }
-}
-
-/// Linux's link still leads to this version after an upgrade has replaced the file.
-fn this_program() -> std::io::Result<std::path::PathBuf> {
-    let link = std::path::Path::new("/proc/self/exe");
-    if link.exists() { Ok(link.into()) } else { std::env::current_exe() }
 }

@@ -9,6 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use slabserve_kernels::Device;
 
 use super::adapters::AdapterArgs;
+use super::tiers::TierArgs;
 
 const MAX_DRAFT_TOKENS: u64 = 256;
 const MAX_THREADS: u64 = 1024;
@@ -112,6 +113,9 @@ pub struct EngineArgs {
     /// Use random weights, for benchmarks: the folder needs only config.json and a tokenizer
     #[arg(long)]
     pub random_weights: bool,
+
+    #[command(flatten)]
+    pub tiers: TierArgs,
 
     #[command(flatten)]
     pub drafts: SpeculationArgs,

@@ -41,6 +41,7 @@ pub fn estimate(dir: &Path, args: &EngineArgs, machine: Machine) -> Result<Strin
         Machine::WithFreeMemory(free) => DeviceMemory { total: free, available: free },
         Machine::Mac(bytes) => memory::of_mac(bytes),
     };
+    let memory = args.tiers.memory_left(device, memory)?;
     let draft_info = draft.as_ref().map(ExecutorLoader::info);
     let config = args.suited_to(model.info(), &profile, config);
     let builder = EngineBuilder::new(config, model.info().clone(), draft_info, memory)?;

@@ -7,6 +7,7 @@ mod estimate;
 mod memory;
 #[cfg(test)]
 mod tests;
+mod tiers;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -19,11 +20,12 @@ pub use estimate::{Machine, estimate};
 pub use memory::total_host_memory;
 use slabserve_core::BLOCK_TOKENS;
 use slabserve_engine::{
-    DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, EngineThread, StepLoop,
+    DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, EngineThread, StepLoop, TierSettings,
 };
 use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
-use slabserve_frontend::telemetry::{EngineMeter, ModelLabel};
+use slabserve_frontend::telemetry::{EngineMeter, ModelLabel, tenant_name};
 use slabserve_frontend::text::Tokenizer;
+use tiers::SharedTiers;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 /// The device that all models run on: its thread, its defaults and its memory.
@@ -33,10 +35,13 @@ pub struct SharedDevice {
     pub profile: DeviceProfile,
     /// Measured once, before any model takes some of it.
     memory: Arc<OnceLock<DeviceMemory>>,
+    /// Opened with the first model that uses them.
+    tiers: Arc<OnceLock<SharedTiers>>,
 }
 
 impl SharedDevice {
     pub async fn start(args: &EngineArgs) -> Result<Self> {
+        args.tiers.settings()?;
         let thread = EngineThread::spawn(Duration::from_secs(args.stall_seconds.get()))?;
         let args = args.clone();
         let profile = move || {
@@ -44,7 +49,12 @@ impl SharedDevice {
             ensure!(can_wire || !args.wire_memory, "--wire-memory is only for a Mac's GPU");
             config::own_profile(&args)
         };
-        Ok(Self { profile: thread.run(profile).await?, thread, memory: Arc::default() })
+        Ok(Self {
+            profile: thread.run(profile).await?,
+            thread,
+            memory: Arc::default(),
+            tiers: Arc::default(),
+        })
     }
 
     /// Plans as if this were a Mac with this much memory, so that its defaults can run anywhere.
@@ -101,17 +111,27 @@ impl SharedDevice {
         let began = Instant::now();
         let (mut config, executor_config) = args.resolve(&self.profile)?;
         config.cache.max_pool_bytes = max_pool_bytes;
-        let (model, draft) = open(dir, args, executor_config)?;
+        let settings = args.tiers.settings()?.filter(|_| config.cache.prefix_caching);
+        let files = settings.as_ref().map(|_| tiers::model_files(dir, args)).transpose()?;
+        let (mut model, draft) = open(dir, args, executor_config)?;
         let draft_info = draft.as_ref().map(ExecutorLoader::info);
         let config = args.suited_to(model.info(), &self.profile, config);
         let builder =
             EngineBuilder::new(config, model.info().clone(), draft_info, self.memory(args)?)?;
 
+        let tiers = settings.map(|settings| self.tiers(&settings, args)).transpose()?;
+        tiers.iter().for_each(|tiers| model.set_transfer_memory(tiers.memory.clone()));
         let executor = model.load(give_turn)?;
         let draft_executor = draft.as_ref().map(|draft| draft.load(give_turn)).transpose()?;
+        let identify =
+            |(tiers, files): (&SharedTiers, _)| tiers.identity(&files, &model, give_turn);
+        let identity = tiers.zip(files).map(identify).transpose()?;
         let loaded = Instant::now();
-        let (step_loop, sizes) =
+        let (mut step_loop, sizes) =
             builder.start(executor, draft_executor, EngineMeter::logger(label.clone()))?;
+        if let Some((tiers, identity)) = tiers.zip(identity) {
+            step_loop.use_tiers(tiers.store.clone(), identity, tenant_name);
+        }
         tracing::info!(
             model = label.is_on_all_series.then_some(&*label.name),
             "loaded {} of {} weights on the {} in {:.1?}, warmed up in {:.1?}; \
@@ -136,9 +156,24 @@ impl SharedDevice {
         if let Some(&memory) = self.memory.get() {
             return Ok(memory);
         }
-        let measured = memory::measure(args.hardware.device())?;
+        let device = args.hardware.device();
+        let measured = args.tiers.memory_left(device, memory::measure(device)?)?;
         Ok(*self.memory.get_or_init(|| measured))
     }
+
+    fn tiers(&self, settings: &TierSettings, args: &EngineArgs) -> Result<&SharedTiers> {
+        if let Some(tiers) = self.tiers.get() {
+            return Ok(tiers);
+        }
+        let opened = SharedTiers::open(settings, args.hardware.device(), self.memory(args)?)?;
+        Ok(self.tiers.get_or_init(|| opened))
+    }
+}
+
+/// Linux's link still leads to this version after an upgrade has replaced the file.
+pub fn this_program() -> std::io::Result<PathBuf> {
+    let link = Path::new("/proc/self/exe");
+    if link.exists() { Ok(link.into()) } else { std::env::current_exe() }
 }
 
 /// Fails if a model could not be served. It needs neither the weights nor the device.

@@ -10,6 +10,7 @@ mod bad_checkpoints;
 mod batch_invariance;
 mod cache_bits;
 mod cache_reuse;
+mod cache_tiers;
 mod cancellation;
 mod chat_turns;
 mod checkpoints;

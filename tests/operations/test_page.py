@@ -55,6 +55,16 @@ def say(page, text):
     page.get_by_label("Message").press("Enter")
 
 
+def test_each_cache_tier_that_is_on_has_a_row(page, serve, hybrid):
+    daemon = serve(hybrid, "--parallel", "2", "--state-slots", "32", "--host-cache", "64MiB")
+    page.goto(daemon.url)
+    cells = page.locator("#tiers td")
+    expect(cells).to_have_text(["host", "0 B of 64 MiB", "0", "0 B", "0 ms", "0 B"])
+    with Load(daemon.url, clients=2):
+        expect(cells.nth(1)).to_have_text(re.compile("^[1-9].*iB of 64 MiB"))
+        expect(cells.last).to_have_text(re.compile("^[1-9]"))
+
+
 def test_the_gauges_follow_the_daemon(page, serve, hybrid):
     daemon = serve(hybrid, "--parallel", "2", "--state-slots", "32")
     asked = []

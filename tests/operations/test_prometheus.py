@@ -59,7 +59,7 @@ def test_promtool_passes_the_metrics(serve, hybrid, compat):
 
 
 def test_the_board_and_the_rules_have_data_under_load(serve, start, hybrid, tmp_path):
-    daemon = serve(hybrid, "--parallel", "2", "--state-slots", "32")
+    daemon = serve(hybrid, "--parallel", "2", "--state-slots", "32", "--host-cache", "64MiB")
     prometheus = Prometheus(start, tmp_path, daemon.address)
     with Load(daemon.url, clients=6) as load:
         # A rate needs two scrapes, and this is the last counter to start moving.
@@ -74,7 +74,8 @@ def test_the_board_and_the_rules_have_data_under_load(serve, start, hybrid, tmp_
                 query = query.replace("$__rate_interval", "1m")
                 values = prometheus.values(query)
                 assert values and all(map(math.isfinite, values)), query
-                if not re.search("preemptions|rejected|unauthorized", query):
+                # This load never outgrows the pools, so nothing comes back from a tier.
+                if not re.search("preemptions|rejected|unauthorized|tier_(hit|load|faults)", query):
                     # One scrape may catch a gauge at zero.
                     prometheus.until(lambda query=query: any(prometheus.values(query)))
 

@@ -10,7 +10,7 @@ use crate::{BLOCK_TOKENS, BlockCopy, BlockTable, SlotId, StateMove, TenantId};
 /// range of positions that are yet to be planned.
 #[derive(Debug, Default)]
 pub struct Allocation {
-    tenant: TenantId,
+    pub(super) tenant: TenantId,
     /// The block table in each KV pool.
     pub(super) tables: Vec<BlockTable>,
     /// The slot with the state at the start of `ahead`. It may be a snapshot that others hold too.
@@ -36,7 +36,10 @@ impl Allocation {
     ) -> Self {
         let mut allocation = Self { tenant: namespace.tenant, ..Self::default() };
         // Hold the hit first, because everything after this may evict.
-        allocation.hold_hit(cache, hit, segment);
+        match hit.missing {
+            None => allocation.hold_hit(cache, hit, segment),
+            Some(_) => allocation.hold_shared(cache, hit, segment),
+        }
         allocation.start_publishing(cache, namespace, hit);
 
         if cache.slots.is_some() && allocation.slot.is_none() {
@@ -65,6 +68,7 @@ impl Allocation {
             }
             self.tables.push(BlockTable { first, blocks, sink_block });
         }
+        hit.nodes.last().into_iter().for_each(|&node| cache.offer(node));
         self.slot = hit.nodes.last().and_then(|&node| cache.tree[node].snapshot);
         if let Some(slot) = self.slot {
             cache.slots().hold(slot);
@@ -188,6 +192,8 @@ impl Allocation {
         if let Some(slot) = self.slot {
             cache.slots().release(slot);
         }
+        // The tiers too should evict a block before those that lead to it.
+        self.path.iter().skip(1).rev().for_each(|&node| cache.offer(node));
         self.stop_publishing(cache);
     }
 

@@ -1,7 +1,7 @@
 //! Prefix cache lookup: finds the furthest position from which a sequence can resume.
 
 use super::tree::NodeId;
-use super::{CacheManager, CacheNamespace, Reuse};
+use super::{CacheManager, CacheNamespace, Missing, Reuse};
 use crate::{BLOCK_TOKENS, BlockId, TokenId};
 
 /// A prefix cache hit. It holds no blocks, so it is valid only until the cache next changes.
@@ -11,37 +11,45 @@ pub struct Hit {
     pub tokens: usize,
     /// How many tokens the cache has seen before: more than `tokens` if a snapshot is missing.
     pub seen: usize,
-    /// The tree node for each block of `tokens`. The last may be a partial block.
+    /// The tree node for each block of `tokens`. The last may be a partial block. If anything is
+    /// `missing`, these are only the whole blocks that the pools have.
     pub(super) nodes: Vec<NodeId>,
+    /// What has to come from the tiers first.
+    pub missing: Option<Missing>,
 }
 
 impl CacheManager {
     pub fn look_up(&self, namespace: CacheNamespace, tokens: &[TokenId]) -> Hit {
         let Some(root) = self.tree.root(namespace) else { return Hit::default() };
-        let mut nodes = Vec::new();
-        let mut last = root;
-        for block in tokens.chunks_exact(BLOCK_TOKENS) {
-            match self.tree.child(last, block) {
-                Some(child) if self.has_paged_blocks(child) => last = child,
-                _ => break,
-            }
-            nodes.push(last);
-        }
-        let whole = nodes.len() * BLOCK_TOKENS;
+        let mut nodes = self.intact_path(namespace, tokens);
+        let (last, whole) = (*nodes.last().unwrap_or(&root), nodes.len() * BLOCK_TOKENS);
         if self.reuse == Reuse::AtBlocks {
-            return Hit { tokens: whole, seen: whole, nodes };
+            return Hit { tokens: whole, seen: whole, nodes, missing: None };
         }
 
         let closest = self.tree.closest_children(last, &tokens[whole..]);
         let intact = closest.filter(|&(child, _)| self.has_paged_blocks(child));
         let seen = whole + intact.map(|(_, common)| common).max().unwrap_or(0);
         let position = self.back_up_to_snapshot(root, &mut nodes, tokens);
-        Hit { tokens: position, seen: seen.max(position), nodes }
+        Hit { tokens: position, seen: seen.max(position), nodes, missing: None }
+    }
+
+    /// The nodes of the leading whole blocks that every pool without a window has.
+    pub(super) fn intact_path(&self, namespace: CacheNamespace, tokens: &[TokenId]) -> Vec<NodeId> {
+        let mut last = self.tree.root(namespace);
+        let child = |block| {
+            last = self.tree.child(last?, block).filter(|&child| self.has_paged_blocks(child));
+            last
+        };
+        tokens.chunks_exact(BLOCK_TOKENS).map_while(child).collect()
     }
 
     /// For each pool, how many available blocks an allocation from `hit` to position `end` would
     /// use up.
     pub fn needs(&self, hit: &Hit, end: usize) -> Vec<usize> {
+        if hit.missing.is_some() {
+            return self.needs_to_load(hit, end);
+        }
         let needs = self.pools.iter().enumerate().map(|(index, pool)| {
             let table = pool.table_for(&(hit.tokens..end));
             let whole = &hit.nodes[table.start..hit.tokens / BLOCK_TOKENS];

@@ -7,7 +7,9 @@
 mod allocation;
 mod draft;
 mod eviction;
+mod load;
 mod lookup;
+mod offers;
 mod pool;
 mod publish;
 mod tree;
@@ -17,7 +19,9 @@ use std::ops::Range;
 
 pub use allocation::Allocation;
 pub use eviction::Segment;
+pub use load::Missing;
 pub use lookup::Hit;
+use offers::Tiers;
 pub use pool::Pool;
 use tree::PrefixTree;
 pub use tree::{CacheNamespace, common_prefix};
@@ -32,6 +36,7 @@ pub struct CacheManager {
     unreplayed: Vec<usize>,
     tree: PrefixTree,
     reuse: Reuse,
+    tiers: Option<Tiers>,
 }
 
 /// The positions at which a sequence can resume from the cache.
@@ -77,13 +82,14 @@ impl CacheManager {
         };
         let (slots, tree) =
             (config.state_slots.map(Pool::new), PrefixTree::new(config.pools.len()));
-        Self { pools: pools.collect(), slots, unreplayed: Vec::new(), tree, reuse }
+        Self { pools: pools.collect(), slots, unreplayed: Vec::new(), tree, reuse, tiers: None }
     }
 
     /// Sets the tenant's share of the pools, by which cached entries are evicted.
     pub fn set_weight(&mut self, tenant: TenantId, weight: f64) {
         self.pools.iter_mut().for_each(|pool| pool.blocks.set_weight(tenant, weight));
         self.slots.iter_mut().for_each(|slots| slots.set_weight(tenant, weight));
+        self.tiers.iter().for_each(|tiers| tiers.index.set_weight(tenant, weight));
     }
 
     pub fn uses_snapshots(&self) -> bool {
@@ -134,6 +140,10 @@ impl CacheManager {
             self.tree.unpin(node);
         }
         assert!(self.tree.root(namespace).is_none(), "an allocation is still publishing");
+        if let Some(tiers) = &self.tiers {
+            let [first, last] = tiers.root_key(namespace).whole_namespace();
+            tiers.index.forget(&first, &last);
+        }
     }
 
     /// Fills in the counts of blocks and slots.

@@ -18,8 +18,9 @@ impl Allocation {
             return;
         }
         let root = cache.tree.pin_root(namespace);
+        cache.tree[root].key = cache.tiers.as_ref().map(|tiers| tiers.root_key(namespace));
         self.path.push(root);
-        self.path.extend(&hit.nodes[..hit.tokens / BLOCK_TOKENS]);
+        self.path.extend(hit.nodes.iter().take(hit.tokens / BLOCK_TOKENS));
         cache.tree.pin(self.tip());
         cache.tree.unpin(root);
     }
@@ -49,6 +50,7 @@ impl Allocation {
                     self.share_block(cache, pool, index);
                 }
             }
+            cache.offer(self.tip());
         }
     }
 
@@ -72,13 +74,15 @@ impl Allocation {
                 for index in (self.tables[pool].first..whole_blocks).chain(sink_block) {
                     let block = self.share_block(cache, pool, index);
                     cache.pools[pool].blocks.touch(block, segment);
+                    cache.offer(self.path[index + 1]);
                 }
             }
         }
 
         let rest = &fed[whole_blocks * BLOCK_TOKENS..];
         if rest.is_empty() {
-            return self.list_state(cache, self.tip(), segment);
+            self.list_state(cache, self.tip(), segment);
+            return cache.offer(self.tip());
         }
         let short = cache.tree.pin_child(self.tip(), rest);
         for (pool, table) in self.tables.iter_mut().enumerate() {
@@ -87,6 +91,7 @@ impl Allocation {
             cache.pools[pool].blocks.touch(listed, segment);
         }
         self.list_state(cache, short, segment);
+        cache.offer(short);
         cache.tree.unpin(short);
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
-use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TokenId, Variant};
+use crate::{BLOCK_TOKENS, BlockId, CacheScope, SlotId, TenantId, TierKey, TokenId, Variant};
 
 /// A *short* node has less than a block of tokens. It marks a snapshot, and is always a leaf.
 ///
@@ -29,13 +29,15 @@ pub struct CacheNamespace {
     pub first_token: TokenId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(u32);
 
 #[derive(Debug)]
 pub struct Node {
     /// The recurrent state after exactly the tokens from the root to the end of this node.
     pub snapshot: Option<SlotId>,
+    /// Its name in the tiers, if there are any. A child derives its own from its parent's.
+    pub key: Option<TierKey>,
     edge: Edge,
     /// Counts the node's children, and the sequences that will add their next block below it.
     pins: usize,
@@ -75,6 +77,11 @@ impl PrefixTree {
 
     pub fn blocks_mut(&mut self, id: NodeId) -> &mut [Option<BlockId>] {
         &mut self.blocks[id.0 as usize * self.pools..][..self.pools]
+    }
+
+    /// `None` if the node has left the tree.
+    pub fn key(&self, id: NodeId) -> Option<TierKey> {
+        self.nodes[id.0 as usize].as_ref()?.key
     }
 
     pub fn root(&self, namespace: CacheNamespace) -> Option<NodeId> {
@@ -138,8 +145,15 @@ impl PrefixTree {
             self.blocks.resize(self.nodes.len() * self.pools, None);
             NodeId(self.nodes.len() as u32 - 1)
         });
+        let key = match edge {
+            Edge::Root(_) => None,
+            Edge::Child { parent, tokens, len } => {
+                self[parent].key.map(|key| key.child(&tokens[..len.into()]))
+            }
+        };
         self.nodes[id.0 as usize] = Some(Node {
             snapshot: None,
+            key,
             edge,
             pins: 0,
             short_children: 0,

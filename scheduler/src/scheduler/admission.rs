@@ -116,6 +116,7 @@ impl Scheduler {
             self.follow(arrival, follower);
             return true;
         }
+        let hit = self.extend_hit(sequence, hit);
         // Reserve blocks for the whole prompt, so that two half-computed prompts never deadlock.
         let needs = self.cache.needs(&hit, sequence.ahead().end);
         if !self.cache.has_room(&needs, growing) {
@@ -162,9 +163,12 @@ impl Scheduler {
         // nor a branch point.
         let is_new = !sequence.has_started();
         if is_new {
-            sequence.prompt_charge.cached_tokens = Some(hit.tokens);
+            // What has to be loaded counts once it has come.
+            if hit.missing.is_none() {
+                sequence.prompt_charge.cached_tokens = Some(hit.tokens);
+                self.totals.cache_hit_tokens += hit.tokens as u64;
+            }
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;
-            self.totals.cache_hit_tokens += hit.tokens as u64;
             self.totals.unsnapshotted_tokens += matched_blocks.saturating_sub(hit.tokens) as u64;
             if hit.seen >= hit.tokens + MIN_SAVED_TOKENS {
                 sequence.snapshots.add_branch_point(hit.seen);
@@ -172,6 +176,7 @@ impl Scheduler {
         }
         let segment = if is_new { Segment::Protected } else { Segment::Probationary };
         sequence.start_running(&mut self.cache, hit, segment, self.planned_steps);
+        self.begin_load(&mut sequence, hit);
         self.running.insert(arrival, sequence);
     }
 }

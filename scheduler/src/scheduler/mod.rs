@@ -6,6 +6,7 @@ mod background;
 mod drafts;
 mod preemption;
 mod sharing;
+mod transfers;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -21,8 +22,8 @@ use crate::sequence::{Arrival, Sequence};
 use crate::snapshots::Snapshots;
 use crate::vision::VisionScheduler;
 use crate::{
-    ConfigError, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats, SeqId,
-    Submission, TokenId, VisionConfig,
+    ConfigError, Load, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats,
+    SeqId, Submission, TokenId, VisionConfig,
 };
 
 #[derive(Debug)]
@@ -42,6 +43,9 @@ pub struct Scheduler {
     cache: CacheManager,
     vision: VisionScheduler,
     short_context: Option<usize>,
+    /// The loads that the caller has yet to take.
+    new_loads: Vec<Load>,
+    loads_begun: u64,
     submissions: u64,
     planned_steps: u64,
     /// For each uncommitted plan, the namespace of each row that samples. A row can fail after its
@@ -74,6 +78,8 @@ impl Scheduler {
             cache: CacheManager::new(&config),
             vision: VisionScheduler::new(VisionConfig::default()),
             short_context: None,
+            new_loads: Vec::new(),
+            loads_begun: 0,
             submissions: 0,
             planned_steps: 0,
             uncommitted: VecDeque::new(),
@@ -161,8 +167,8 @@ impl Scheduler {
         }
     }
 
-    /// Plans the next step, or returns `None` if nothing can run before another commit, submission
-    /// or encoding. The previous plan may still be uncommitted, unless it has drafts, but not the
+    /// Plans the next step, or returns `None` if nothing can run before another commit, submission,
+    /// encoding or load. The previous plan may still be uncommitted, unless it has drafts, but not the
     /// one before it.
     pub fn plan(&mut self) -> Option<Plan> {
         let step = self.planned_steps;

@@ -142,7 +142,7 @@ impl Scheduler {
 
             let needs = needs.get_or_insert_with(|| {
                 let hit = self.cache.look_up(claimant.namespace, claimant.skippable());
-                self.cache.needs(&hit, claimant.ahead().end)
+                self.cache.needs(&self.extend_hit(claimant, hit), claimant.ahead().end)
             });
             if self.cache.has_room_after(&released, needs, growing) {
                 return Some(victims);

@@ -52,7 +52,8 @@ impl Scheduler {
     pub fn claim_device(&mut self) -> Option<DeviceClaim> {
         self.admit_waiting();
         let class = if self.has_foreground_running() { Foreground } else { Background };
-        let can_step = self.running.values().any(|it| !it.is_paused && !self.sits_out(it));
+        let mut ready = self.running.values().filter(|it| !it.is_paused && it.load.is_none());
+        let can_step = ready.any(|it| !self.sits_out(it));
         can_step.then(|| DeviceClaim { class, weight: self.waiting[class].running_weight() })
     }
 }

@@ -6,12 +6,14 @@ use std::ops::Range;
 
 use rows::Spare;
 
-use crate::cache::{Allocation, CacheManager, CacheNamespace, Hit, ReleasedBlocks, Segment};
+use crate::cache::{
+    Allocation, CacheManager, CacheNamespace, Hit, Missing, ReleasedBlocks, Segment,
+};
 use crate::queue::PromptCharge;
 use crate::snapshots::Snapshots;
 use crate::{
-    Media, MediaSpan, PoolingParams, SeqId, ServiceClass, Share, Submission, TenantId, TokenId,
-    Variant,
+    CacheUnit, LoadId, Media, MediaSpan, PoolingParams, SeqId, ServiceClass, Share, Submission,
+    TenantId, TierKey, TokenId, Variant,
 };
 
 #[derive(Debug)]
@@ -33,6 +35,10 @@ pub struct Sequence {
     pub media: Media,
     /// The media spans ahead that end by this position are encoded.
     pub encoded: usize,
+    /// Set while what comes before `planned` is still on its way from the tiers.
+    pub load: Option<LoadId>,
+    /// Set once a load has failed.
+    pub skips_tiers: bool,
     /// The prompt, then the committed part of the reply.
     tokens: Vec<TokenId>,
     prompt_len: usize,
@@ -66,7 +72,8 @@ pub enum Demand {
     Decode,
     /// `left` tokens remain of the prompt, or of what a preemption lost. One row may take `chunk`.
     Prefill { left: usize, chunk: usize },
-    /// The sequence's last row is already planned, it is paused, or it waits for the vision encoder.
+    /// The sequence's last row is already planned, it is paused, or it waits for the vision encoder
+    /// or a load.
     Nothing,
 }
 
@@ -112,6 +119,8 @@ impl Sequence {
             last_needs: Vec::new(),
             media: Media { spans: media.into(), tenant, scope },
             encoded: 0,
+            load: None,
+            skips_tiers: false,
             prompt_len: prompt.len(),
             pooling,
             computes_whole_prompt,
@@ -148,7 +157,13 @@ impl Sequence {
 
     /// Whether the sequence is running, and has yet to publish its tokens up to `position`.
     pub fn will_publish(&self, position: usize) -> bool {
-        self.planned < position && self.allocation.is_publishing()
+        // Nobody waits for a load that brings more than they need.
+        let is_ahead = self.planned < position || self.load.is_some() && self.planned == position;
+        is_ahead && self.is_publishing()
+    }
+
+    pub fn is_publishing(&self) -> bool {
+        self.allocation.is_publishing()
     }
 
     /// The length once every plan so far is committed, if none of them stops the sequence.
@@ -163,7 +178,7 @@ impl Sequence {
     pub fn demand(&self) -> Demand {
         let awaits_token = self.in_flight_tokens > 0 && self.len() < self.no_overlap_until;
         let is_planned = self.is_sampling_last_token() || self.planned == self.len();
-        if self.is_paused || awaits_token || is_planned {
+        if self.is_paused || self.load.is_some() || awaits_token || is_planned {
             Demand::Nothing
         } else if self.planned >= self.prompt_len && self.planned + 1 == self.len() {
             Demand::Decode
@@ -205,10 +220,23 @@ impl Sequence {
         self.last_needs.clear();
     }
 
+    /// Makes a sequence that has just started wait for these entries, and returns where they go.
+    pub fn begin_load(
+        &mut self,
+        cache: &mut CacheManager,
+        id: LoadId,
+        missing: &Missing,
+    ) -> Vec<(TierKey, CacheUnit)> {
+        self.load = Some(id);
+        self.allocation.units_to_load(cache, missing)
+    }
+
     /// Releases the memory and leaves what was computed in the cache. The sequence keeps its
     /// tokens, even one in flight.
     pub fn stop_running(&mut self, cache: &mut CacheManager) {
-        self.publish(cache, Some(Segment::Probationary));
+        if self.load.take().is_none() {
+            self.publish(cache, Some(Segment::Probationary));
+        }
         std::mem::take(&mut self.allocation).release(cache);
         self.planned = 0;
     }

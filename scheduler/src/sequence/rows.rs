@@ -80,7 +80,7 @@ impl Sequence {
         self.publish(cache, self.snapshots.due_after(&(row.start..self.planned)));
     }
 
-    pub(super) fn publish(&mut self, cache: &mut CacheManager, snapshot: Option<Segment>) {
+    pub fn publish(&mut self, cache: &mut CacheManager, snapshot: Option<Segment>) {
         // The last token that was fed may still be on the device, and then it cannot be
         // in a cache key.
         let fed = &self.tokens[..self.planned.min(self.tokens.len())];

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use slabserve_scheduler::{
-    BLOCK_TOKENS, BlockId, BlockTable, CacheScope, Input, Outcome, Plan, Row, SchedulerConfig,
-    SeqId, Submission, TenantId, TokenId,
+    BLOCK_TOKENS, BlockId, BlockTable, CacheScope, CacheUnit, Input, Outcome, Plan, Row,
+    SchedulerConfig, SeqId, Submission, TenantId, TokenId,
 };
 
 pub struct Device {
@@ -22,13 +22,17 @@ pub struct Device {
 }
 
 /// A key, or a recurrent state.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Value {
     /// All that the model had consumed when it computed this.
     prefix: Prefix,
     /// The sequences whose rows this value depends on, directly or not.
     sources: Sequences,
 }
+
+/// What a block or a slot holds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Contents(Vec<Option<Value>>);
 
 /// Stands for exactly one tenant, scope and list of tokens. Not a hash: see [`Names`].
 type Prefix = usize;
@@ -65,6 +69,24 @@ impl Device {
     /// Marks a sequence as failed, once the scheduler has been told of the failure.
     pub fn condemn(&mut self, seq: SeqId) {
         self.failed |= self.sequences[&seq].bit;
+    }
+
+    pub fn copy_out(&self, unit: CacheUnit) -> Contents {
+        Contents(match unit {
+            CacheUnit::Block { pool, block } => self.pools[pool][&block].into(),
+            CacheUnit::Slot(slot) => self.slots[&slot.0].iter().copied().map(Some).collect(),
+        })
+    }
+
+    pub fn copy_in(&mut self, unit: CacheUnit, Contents(values): Contents) {
+        match unit {
+            CacheUnit::Block { pool, block } => {
+                self.pools[pool].insert(block, values.try_into().unwrap());
+            }
+            CacheUnit::Slot(slot) => {
+                _ = self.slots.insert(slot.0, values.into_iter().flatten().collect())
+            }
+        }
     }
 
     /// Runs a plan. `sample` is given all the tokens of each sequence that samples.

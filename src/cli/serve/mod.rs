@@ -28,6 +28,9 @@ use slabserve_frontend::service::{ModelRegistry, TenantOptions, Tenants, UsageLo
 use slabserve_frontend::telemetry::{self, LogFormat, TelemetryOptions};
 use slabserve_frontend::toml_file::TomlFile;
 
+/// The signal for a file that passes `ulimit -f`, on Linux and macOS.
+const SIGXFSZ: i32 = 25;
+
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// Read the server's settings, models and tenants from this TOML file, and again on SIGHUP.
@@ -94,6 +97,10 @@ pub async fn run(command_line: Options) -> Result<()> {
 
     let _telemetry = options.telemetry.install()?;
     config.models.iter().for_each(|model| telemetry::register_model(&model.settings.label()));
+    if options.state_dir.is_some() || options.model.engine.tiers.cache_dir.is_some() {
+        // Once it has a handler, the write fails as on a full disk, and the process goes on.
+        drop(signal(SignalKind::from_raw(SIGXFSZ))?);
+    }
     let usage = usage_log(options.state_dir.as_deref())?;
     let tenants = Arc::new(Tenants::load(&options.tenants, usage.clone())?);
     let (reloaded, wanted) = watch::channel(Vec::new());
@@ -118,16 +125,12 @@ pub async fn run(command_line: Options) -> Result<()> {
 }
 
 fn usage_log(dir: Option<&Path>) -> Result<Arc<UsageLog>> {
-    /// The signal for a file that passes `ulimit -f`, on Linux and macOS.
-    const SIGXFSZ: i32 = 25;
     let Some(dir) = dir else {
         tracing::info!(
             "without --state-dir, usage and daily budgets last only as long as this process"
         );
         return Ok(Arc::default());
     };
-    // Once it has a handler, the write fails as on a full disk, and the process goes on.
-    drop(signal(SignalKind::from_raw(SIGXFSZ))?);
     UsageLog::open(dir)
 }
 

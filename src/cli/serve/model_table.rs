@@ -12,7 +12,7 @@ use crate::cli::flags::{self, Flag};
 use crate::cli::model::ModelOptions;
 
 /// These are the same for all models, whichever table sets them.
-pub const DEVICE_FLAGS: [&str; 7] = [
+pub const DEVICE_FLAGS: [&str; 10] = [
     "device",
     "threads",
     "kernels",
@@ -20,6 +20,9 @@ pub const DEVICE_FLAGS: [&str; 7] = [
     "mlx-cache-limit",
     "wire-memory",
     "stall-seconds",
+    "host-cache",
+    "cache-dir",
+    "cache-size",
 ];
 /// The keys of a model's table that are no flags.
 pub const MODEL_KEYS: [&str; 4] = ["aliases", "adapters", "load", "idle-seconds"];

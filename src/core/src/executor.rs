@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::{
-    Image, ModelInfo, Plan, PoolSizes, SampledToken, SamplingInput, SeqId, TokenId, VisionPlan,
+    CacheCopier, Image, ModelInfo, Plan, PoolSizes, SampledToken, SamplingInput, SeqId, TokenId,
+    VisionPlan,
 };
 
 /// Runs one model on one device. It is not `Send`: it stays on the thread that loaded the model.
@@ -66,6 +67,11 @@ pub trait Executor {
 
     /// Encodes the largest batch of patches once, which compiles the encoder's kernels.
     fn warm_up_vision(&mut self) -> Result<()>;
+
+    /// Moves blocks and slots to and from the host, if the executor was made for that.
+    fn copier(&mut self) -> Option<Box<dyn CacheCopier + '_>> {
+        None
+    }
 }
 
 /// Names a step from its `forward` to its `release`.

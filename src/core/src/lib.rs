@@ -14,6 +14,7 @@ mod media;
 mod model;
 mod plan;
 mod sampling;
+mod transfer;
 
 pub use cache::{CacheLayout, PoolSizes, StateKind};
 pub use executor::{Executor, ForwardBatch, InputToken, StepId};
@@ -27,3 +28,4 @@ pub use plan::{
     PoolingParams, Row, SeqId, SlotId, StateMove, TenantId, TokenId, Variant,
 };
 pub use sampling::{LogitAdjustment, SampledToken, SamplerParams, SamplingInput};
+pub use transfer::{CacheCopier, CacheUnit, HostBuffer, HostMemory, TransferId};

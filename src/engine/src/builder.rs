@@ -81,7 +81,7 @@ impl EngineBuilder {
         let workers = SamplingWorkers::new(Box::new(ThreadPool::new()?));
         let requests = Requests::new(self.scheduler(sizes)?, workers, config.queue_timeout, log);
         let proposer = Proposer::new(config, draft, model.vocab_size);
-        Ok((StepLoop { requests, pipeline, proposer }, sizes))
+        Ok((StepLoop { requests, pipeline, proposer, tiers: None }, sizes))
     }
 
     /// The bytes of all weights: the model's, its adapters' and the draft model's.

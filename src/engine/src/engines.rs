@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use slabserve_scheduler::{DeviceClaim, ServiceClass, TenantLoads};
 
-use crate::{Command, EngineId, Inbox, StepLoop};
+use crate::{Command, EngineId, Inbox, StepLoop, TierStore};
 
 /// Beside foreground work, the models that have only background work get this share of the time.
 const BACKGROUND_SHARE: f64 = 1.0 / 64.0;
@@ -22,6 +23,8 @@ pub struct Engines {
     /// The engine that stepped last. No other has a step in flight.
     current: Option<EngineId>,
     turns: u64,
+    /// What the models share of the prefix cache, which outlasts them.
+    store: Option<Arc<TierStore>>,
 }
 
 struct Entry {
@@ -42,6 +45,8 @@ impl Engines {
         while self.handle(inbox.receive(self.is_idle()), inbox)?.is_continue() {
             self.step(&Instant::now)?;
         }
+        self.engines.values_mut().try_for_each(|entry| entry.step_loop.close())?;
+        self.store.iter().for_each(|store| store.flush());
         Ok(())
     }
 
@@ -79,7 +84,7 @@ impl Engines {
         let mut claims = Vec::new();
         for id in self.admission_order() {
             let entry = self.briefed(id);
-            claims.extend(entry.step_loop.claim_device(now).map(|claim| (id, claim)));
+            claims.extend(entry.step_loop.claim_device(now)?.map(|claim| (id, claim)));
             if entry.step_loop.is_idle() {
                 entry.step(now)?;
             }
@@ -135,6 +140,7 @@ impl Engines {
                 }
                 Command::Unload(id) => {
                     self.flush()?;
+                    self.entry(id).step_loop.close()?;
                     self.engines.remove(&id);
                 }
                 Command::Stop => return Ok(ControlFlow::Break(())),
@@ -146,6 +152,9 @@ impl Engines {
     pub(crate) fn insert(&mut self, step_loop: StepLoop) -> EngineId {
         let id = EngineId(self.next_id);
         self.next_id += 1;
+        if let Some(tiers) = &step_loop.tiers {
+            self.store = Some(tiers.store().clone());
+        }
         self.engines.insert(id, Entry { step_loop, is_awake: false, credit: 0.0, last_turn: 0 });
         id
     }

@@ -27,6 +27,7 @@ mod speculation;
 mod stats;
 mod step_loop;
 mod thread;
+mod tiers;
 mod validation;
 mod warm_up;
 mod watchdog;
@@ -41,3 +42,7 @@ pub use slabserve_scheduler::{Cell, PoolMap, SchedulerStats, VisionConfig};
 pub use stats::{Stat, StatLogger};
 pub use step_loop::StepLoop;
 pub use thread::{Command, EngineThread, Inbox};
+pub use tiers::{
+    DiskSettings, ModelFiles, TenantNames, Tier, TierFault, TierLogger, TierSettings, TierStat,
+    TierStore,
+};

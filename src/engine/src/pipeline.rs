@@ -72,6 +72,10 @@ impl Pipeline {
         self.in_flight.is_none()
     }
 
+    pub fn overlaps(&self) -> bool {
+        self.overlap
+    }
+
     pub fn buckets(&self) -> &Buckets {
         &self.buckets
     }

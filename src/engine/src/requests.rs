@@ -30,6 +30,8 @@ pub struct Requests {
     pub scheduler: Scheduler,
     pub states: HashMap<SeqId, RequestState>,
     pub workers: SamplingWorkers,
+    /// The tokens of the steps that were read since the tiers last took this count.
+    pub computed_tokens: usize,
     deadlines: QueueDeadlines,
     log: StatLogger,
     map_logged_at: Instant,
@@ -43,8 +45,15 @@ impl Requests {
         log: StatLogger,
     ) -> Self {
         let (deadlines, now) = (QueueDeadlines::new(queue_timeout), Instant::now());
-        let mut requests =
-            Self { scheduler, states: HashMap::new(), workers, deadlines, log, map_logged_at: now };
+        let mut requests = Self {
+            scheduler,
+            states: HashMap::new(),
+            workers,
+            computed_tokens: 0,
+            deadlines,
+            log,
+            map_logged_at: now,
+        };
         requests.log_scheduler();
         requests.log_pool_map(now, true);
         requests
@@ -193,6 +202,7 @@ impl StepHandler for Requests {
                 state.set_pooled(values);
             }
         }
+        self.computed_tokens += plan.token_count();
         self.add_prompt_logprobs(&plan, &mut logits)?;
         let Verified { outcomes, mut tokens } =
             speculation::verify(&plan, sampled, &mut logits, &mut self.states, &mut self.workers)?;

@@ -1,26 +1,30 @@
 //! One model's step. A lone request is a batch of one.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use slabserve_scheduler::DeviceClaim;
 
-use crate::NewRequest;
 use crate::pipeline::Pipeline;
 use crate::request::{Failure, Limits};
 use crate::requests::Requests;
 use crate::speculation::Proposer;
+use crate::tiers::Tiers;
+use crate::{NewRequest, TenantNames, TierStore};
 
 pub struct StepLoop {
     pub(crate) requests: Requests,
     pub(crate) pipeline: Pipeline,
     pub(crate) proposer: Proposer,
+    pub(crate) tiers: Option<Tiers>,
 }
 
 impl StepLoop {
     pub(crate) fn step(&mut self, now: Instant) -> Result<()> {
         self.requests.fail_overdue(now);
         self.requests.resume_prepared();
+        self.advance_transfers(now)?;
         self.requests.encode_images(self.pipeline.executor_mut())?;
         if self.proposer.should_propose(&self.requests) {
             // A draft starts from the newest token, so that token has to be read first.
@@ -29,7 +33,7 @@ impl StepLoop {
         }
         match self.requests.plan(now) {
             Some(plan) => self.pipeline.run(plan, &mut self.requests)?,
-            None if self.pipeline.is_empty() => self.requests.wait_for_workers(),
+            None if self.pipeline.is_empty() => self.pause(),
             None => self.pipeline.flush(&mut self.requests)?,
         }
         self.requests.log_pool_map(now, self.is_idle());
@@ -37,12 +41,36 @@ impl StepLoop {
     }
 
     /// Does what may not wait for this model's turn, and says whether it has anything to step.
-    pub(crate) fn claim_device(&mut self, now: Instant) -> Option<DeviceClaim> {
+    pub(crate) fn claim_device(&mut self, now: Instant) -> Result<Option<DeviceClaim>> {
         self.requests.fail_overdue(now);
         self.requests.resume_prepared();
+        self.advance_transfers(now)?;
         let claim = self.requests.scheduler.claim_device();
         self.requests.log_scheduler();
-        claim
+        Ok(claim)
+    }
+
+    /// Gives the prefix cache its lower tiers. `identity` comes from [`crate::ModelFiles`].
+    pub fn use_tiers(&mut self, store: Arc<TierStore>, identity: [u8; 32], names: TenantNames) {
+        let scheduler = &mut self.requests.scheduler;
+        self.tiers = Tiers::new(store, (identity, names), &mut self.pipeline, scheduler);
+    }
+
+    fn advance_transfers(&mut self, now: Instant) -> Result<()> {
+        let Self { requests, pipeline, tiers, .. } = self;
+        tiers.as_mut().map_or(Ok(()), |tiers| tiers.advance(now, requests, pipeline))
+    }
+
+    /// Waits a moment for the workers and the transfers, when there is nothing to run.
+    fn pause(&mut self) {
+        self.requests.wait_for_workers();
+        self.tiers.iter().for_each(Tiers::pause);
+    }
+
+    /// Lets the tiers have what they lack, before the model goes.
+    pub(crate) fn close(&mut self) -> Result<()> {
+        let Self { requests, pipeline, tiers, .. } = self;
+        tiers.as_mut().map_or(Ok(()), |tiers| tiers.close(requests, pipeline))
     }
 
     pub(crate) fn submit(&mut self, call: Vec<NewRequest>) -> Result<(), Failure> {
@@ -54,7 +82,8 @@ impl StepLoop {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.requests.states.is_empty() && self.pipeline.is_empty()
+        let is_stored = self.tiers.as_ref().is_none_or(|it| it.is_idle(&self.requests.scheduler));
+        self.requests.states.is_empty() && self.pipeline.is_empty() && is_stored
     }
 
     pub(crate) fn limits(&self) -> Limits {

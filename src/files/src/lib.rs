@@ -11,9 +11,11 @@ pub mod hub;
 mod json;
 pub mod sentence_transformers;
 mod shards;
+mod sources;
 mod tensors;
 
 pub use json::read_json;
 pub use safetensors::Dtype;
 pub use shards::Shards;
+pub use sources::source_files;
 pub use tensors::{StoredTensor, read_headers};

@@ -2,8 +2,10 @@
 
 mod checks;
 mod drafts;
+mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
 
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::{
@@ -15,6 +17,7 @@ use crate::device::Device;
 use crate::workload::{Reply, Rng, Workload, pick, random_config, sample};
 
 const HISTORIES: u64 = 1_500;
+const HISTORIES_WITH_TIERS: u64 = 1_000;
 
 /// The cases that the histories must cover between them for the test to mean anything.
 const CASES: [&str; 33] = [
@@ -55,19 +58,28 @@ const CASES: [&str; 33] = [
 
 #[test]
 fn every_request_gets_its_solo_reply_in_any_history() {
+    simulate(HISTORIES, History::new, &CASES);
+}
+
+#[test]
+fn every_request_gets_its_solo_reply_with_loads_and_stores_in_flight() {
+    simulate(HISTORIES_WITH_TIERS, |seed| History::new(seed).with_tiers(), &tiers::CASES);
+}
+
+fn simulate(count: u64, history: fn(u64) -> History, cases: &[&str]) {
     if let Ok(seed) = std::env::var("SEED") {
-        History::new(seed.parse().unwrap()).run();
+        history(seed.parse().unwrap()).run();
         return;
     }
     let mut histories_with = BTreeMap::<&str, usize>::new();
-    for seed in 0..HISTORIES {
-        let seen = std::panic::catch_unwind(|| History::new(seed).run());
+    for seed in 0..count {
+        let seen = std::panic::catch_unwind(|| history(seed).run());
         for case in seen.unwrap_or_else(|_| panic!("replay with SEED={seed}")) {
             *histories_with.entry(case).or_default() += 1;
         }
     }
     let is_common = |case| histories_with.get(case).is_some_and(|&count| count >= 10);
-    assert!(CASES.into_iter().all(is_common), "a case is too rare: {histories_with:#?}");
+    assert!(cases.iter().all(is_common), "a case is too rare: {histories_with:#?}");
 }
 
 struct History {
@@ -80,6 +92,7 @@ struct History {
     /// Accepted requests that have neither ended nor been cancelled.
     clients: BTreeMap<SeqId, Client>,
     workload: Workload,
+    tiers: Option<Rc<tiers::FakeTiers>>,
     seen: BTreeSet<&'static str>,
 }
 
@@ -112,6 +125,7 @@ impl History {
             config,
             in_flight: VecDeque::new(),
             clients: BTreeMap::new(),
+            tiers: None,
             seen: BTreeSet::new(),
         }
     }
@@ -130,6 +144,7 @@ impl History {
             if is_busy {
                 self.disturb();
             }
+            self.advance_transfers();
             self.propose(draft_chance);
             let launched = self.launch();
             if is_busy {
@@ -222,7 +237,9 @@ impl History {
         let plan = self.scheduler.plan();
         self.check_accounts();
         let Some(plan) = plan else {
-            assert!(self.clients.is_empty() || !self.in_flight.is_empty(), "idle with work to do");
+            self.collect_loads();
+            let waits = !self.in_flight.is_empty() || self.tiers.iter().any(|it| it.is_loading());
+            assert!(self.clients.is_empty() || waits, "idle with work to do");
             return false;
         };
         if self.scheduler.stats().preemptions > before.preemptions {

@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use slabserve_core::ModelInfo;
 
 use super::executor::{FakeExecutor, Probe};
+use super::tiers::FakeTiers;
 use super::workers::FakePool;
 use super::workload::{Rng, STEP_TIME};
 use crate::engines::Engines;
@@ -26,6 +27,7 @@ pub struct FakeDevice {
     pub engines: Option<Engines>,
     /// Every model that was ever loaded.
     pub models: Vec<FakeModel>,
+    pub tiers: Option<FakeTiers>,
     thread: EngineThread,
     inbox: Inbox,
     now: Instant,
@@ -50,7 +52,7 @@ impl FakeDevice {
     pub fn new() -> Self {
         let (thread, inbox) = EngineThread::unthreaded(Duration::MAX);
         let (engines, models) = (Some(Engines::default()), Vec::new());
-        Self { engines, models, thread, inbox, now: Instant::now() }
+        Self { engines, models, tiers: None, thread, inbox, now: Instant::now() }
     }
 
     pub fn load(
@@ -74,6 +76,7 @@ impl FakeDevice {
         let draft = draft.map(|draft| FakeExecutor::boxed(draft, Rc::default()));
         let (mut step_loop, _) = builder.start(executor, draft, Box::new(log)).unwrap();
         step_loop.requests.workers = SamplingWorkers::new(FakePool::boxed(rng));
+        self.tiers.iter().for_each(|tiers| tiers.attach(&mut step_loop, &info));
         probe.seen.take();
         probe.forward_passes.take();
 

@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use slabserve_core::{
-    BLOCK_TOKENS, BlockTable, Executor, ForwardBatch, Image, InputToken, MediaKey, MediaSpan,
-    ModelInfo, PoolSizes, Row, SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
+    BLOCK_TOKENS, BlockTable, CacheCopier, Executor, ForwardBatch, Image, InputToken, MediaKey,
+    MediaSpan, ModelInfo, PoolSizes, Row, SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
 };
 
+use super::copier::{FakeCopier, Transfers};
 use super::model::{self, Embedding, Hidden, VOCAB_SIZE};
 
 const WORK_PER_TOKEN: u64 = 10;
@@ -27,6 +28,7 @@ pub struct FakeExecutor {
     images: BTreeMap<MediaKey, (Arc<Image>, u64)>,
     steps: BTreeMap<StepId, Step>,
     next_step: u64,
+    transfers: Transfers,
 }
 
 /// Lets a test watch and break an executor that the loop owns.
@@ -56,7 +58,7 @@ impl Probe {
         }
     }
 
-    fn call(&self) -> Result<()> {
+    pub fn call(&self) -> Result<()> {
         let left = self.calls_until_failure.get();
         ensure!(left != Some(0), "the device failed");
         self.calls_until_failure.set(left.map(|left| left - 1));
@@ -66,8 +68,8 @@ impl Probe {
 
 impl FakeExecutor {
     pub fn boxed(info: ModelInfo, probe: Rc<Probe>) -> Box<dyn Executor> {
-        let (keys, slots, images, steps) = Default::default();
-        Box::new(Self { info, probe, keys, slots, images, steps, next_step: 0 })
+        let (keys, slots, images, steps, transfers) = Default::default();
+        Box::new(Self { info, probe, keys, slots, images, steps, next_step: 0, transfers })
     }
 
     fn embedding(&self, batch: &ForwardBatch, row: &Row, position: usize, at: usize) -> Embedding {
@@ -236,6 +238,11 @@ impl Executor for FakeExecutor {
 
     fn warm_up_vision(&mut self) -> Result<()> {
         self.probe.call()
+    }
+
+    fn copier(&mut self) -> Option<Box<dyn CacheCopier + '_>> {
+        let Self { transfers, keys, slots, probe, .. } = self;
+        Some(Box::new(FakeCopier { transfers, keys, slots, probe }))
     }
 }
 

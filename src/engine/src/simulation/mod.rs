@@ -5,14 +5,17 @@
 //! tenant may pass its limit, and the pools must come back whole.
 
 mod alone;
+mod copier;
 mod device;
 mod executor;
 mod model;
 mod sharing;
+pub mod tiers;
 mod workers;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use alone::Reply;
@@ -21,12 +24,15 @@ use executor::Probe;
 use futures_util::{FutureExt, StreamExt};
 use rand::{RngExt, SeedableRng};
 use slabserve_scheduler::TenantLoads;
+use tiers::FakeTiers;
 use workload::{PAST_THE_LOGITS, Rng, pick, random_config, random_model, random_request};
 
 use crate::StepLoop;
 use crate::request::{Engine, Failure, FinishReason, Request, ServiceClass, Share, TokenStream};
 
 const HISTORIES: u64 = 500;
+/// These histories have a host tier, a disk tier or both, and last longer.
+const WITH_TIERS: Range<u64> = 1_000..1_300;
 
 /// What at least ten histories of each mode must meet for the test to mean anything.
 const CASES: [&str; 23] = [
@@ -68,20 +74,36 @@ fn without_overlap_every_request_gets_the_reply_that_it_gets_alone() {
     simulate(false, &CASES);
 }
 
+#[test]
+fn with_loads_and_stores_in_flight_every_request_gets_the_reply_that_it_gets_alone() {
+    let Some(common) = common_cases(WITH_TIERS, |seed| seed % 4 > 0) else { return };
+    assert!(common.is_superset(&tiers::CASES.into()), "{common:#?}");
+}
+
 fn simulate(overlap: bool, cases: &[&str]) {
-    if let Ok(seed) = std::env::var("SEED") {
-        History::new(seed.parse().unwrap(), overlap).run();
-        return;
+    let Some(common) = common_cases(0..HISTORIES, |_| overlap) else { return };
+    assert_eq!(common, BTreeSet::from_iter(cases.iter().copied()));
+}
+
+/// Returns `None` if only one history was replayed.
+fn common_cases(
+    seeds: Range<u64>,
+    overlap: impl Fn(u64) -> bool,
+) -> Option<BTreeSet<&'static str>> {
+    if let Ok(seed) = std::env::var("SEED").map(|seed| seed.parse().unwrap()) {
+        History::new(seed, overlap(seed)).run();
+        return None;
     }
     let mut histories_with = BTreeMap::<&str, usize>::new();
-    for seed in 0..HISTORIES {
+    for seed in seeds {
+        let overlap = overlap(seed);
         let seen = std::panic::catch_unwind(|| History::new(seed, overlap).run());
         for case in seen.unwrap_or_else(|_| panic!("replay with SEED={seed}")) {
             *histories_with.entry(case).or_default() += 1;
         }
     }
     histories_with.retain(|_, count| *count >= 10);
-    assert_eq!(BTreeSet::from_iter(histories_with.keys()), BTreeSet::from_iter(cases));
+    Some(histories_with.into_keys().collect())
 }
 
 struct History {
@@ -110,7 +132,8 @@ impl History {
     fn new(seed: u64, overlap: bool) -> Self {
         let mut rng = Rng::seed_from_u64(seed);
         let max_running = pick(&mut rng, &[1, 2, usize::MAX, usize::MAX, usize::MAX]);
-        let (device, share) = (FakeDevice::new(), Share { max_running, ..Share::default() });
+        let (mut device, share) = (FakeDevice::new(), Share { max_running, ..Share::default() });
+        device.tiers = WITH_TIERS.contains(&seed).then(|| FakeTiers::new(Rng::from_rng(&mut rng)));
         let (served, probe, clients) = Default::default();
         let mut history = Self { rng, overlap, device, served, share, probe, clients };
         for _ in 0..pick(&mut history.rng, &[1, 1, 2, 3]) {
@@ -132,7 +155,8 @@ impl History {
 
     /// Returns the cases that the history met.
     fn run(mut self) -> BTreeSet<&'static str> {
-        let busy_steps = self.rng.random_range(5..80);
+        let busy_steps =
+            self.rng.random_range(5..80) * if self.device.tiers.is_some() { 5 } else { 1 };
         for step in 0.. {
             assert!(step < 5_000, "the history does not end");
             // Clients come and go for a while. After that, all who remain must finish.
@@ -224,6 +248,7 @@ impl History {
         };
         let (was_paused, before) = (self.device.step_loops().any(has_paused), passes(&self.device));
         self.device.step();
+        self.device.tiers.iter_mut().for_each(|tiers| tiers.work(&self.probe));
         let Self { device, probe, .. } = &*self;
         let has_run =
             Vec::from_iter(passes(device).iter().zip(&before).map(|(now, then)| now > then));

@@ -6,14 +6,18 @@ pub const STATE_SLOTS: &str = "slabserve_state_slots";
 pub const POOL_PRESSURE: &str = "slabserve_pool_pressure_ratio";
 pub const RUNNING: &str = "slabserve_requests_running";
 pub const WAITING: &str = "slabserve_requests_waiting";
+pub const TIER_BYTES: &str = "slabserve_cache_tier_bytes";
+pub const TIER_LIMIT: &str = "slabserve_cache_tier_limit_bytes";
 
-pub const GAUGES: [(&str, &str); 6] = [
+pub const GAUGES: [(&str, &str); 8] = [
     (SLAB_BLOCKS, "Blocks of the KV pool, by state."),
     (SLAB_OCCUPANCY, "Active blocks as a share of the KV pool."),
     (STATE_SLOTS, "Slots of recurrent state, by state."),
     (POOL_PRESSURE, "The active share of the blocks or of the slots, whichever is larger."),
     (RUNNING, "Requests that the engine is stepping."),
     (WAITING, "Requests that are arriving, being prepared or in the queue."),
+    (TIER_BYTES, "What a tier of the prefix cache holds."),
+    (TIER_LIMIT, "The most that a tier of the prefix cache may hold."),
 ];
 
 pub const REQUESTS: &str = "slabserve_requests_total";
@@ -28,8 +32,12 @@ pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
 pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
 pub const DROPPED_LOG_LINES: &str = "slabserve_log_lines_dropped_total";
+pub const TIER_HIT_TOKENS: &str = "slabserve_cache_tier_hit_tokens_total";
+pub const TIER_LOADED_BYTES: &str = "slabserve_cache_tier_loaded_bytes_total";
+pub const TIER_STORED_BYTES: &str = "slabserve_cache_tier_stored_bytes_total";
+pub const TIER_FAULTS: &str = "slabserve_cache_tier_faults_total";
 
-pub const COUNTERS: [(&str, &str); 12] = [
+pub const COUNTERS: [(&str, &str); 16] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
@@ -42,6 +50,10 @@ pub const COUNTERS: [(&str, &str); 12] = [
     (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),
     (UNAUTHORIZED, "Calls that were refused for want of a valid key."),
     (DROPPED_LOG_LINES, "Log lines that were lost because stderr was closed or not read."),
+    (TIER_HIT_TOKENS, "Tokens that a load from a tier saved computing."),
+    (TIER_LOADED_BYTES, "Bytes that were loaded from a tier."),
+    (TIER_STORED_BYTES, "Bytes that were stored in a tier."),
+    (TIER_FAULTS, "Loads that were given up and entries that were not stored, by kind."),
 ];
 
 pub const FIRST_TOKEN_TIME: &str = "slabserve_time_to_first_token_seconds";
@@ -49,16 +61,20 @@ pub const INTER_TOKEN_TIME: &str = "slabserve_inter_token_seconds";
 pub const QUEUE_TIME: &str = "slabserve_queue_seconds";
 pub const TOTAL_TIME: &str = "slabserve_request_duration_seconds";
 pub const STEP_TOKENS: &str = "slabserve_step_tokens";
+pub const TIER_LOAD_TIME: &str = "slabserve_cache_tier_load_seconds";
+pub const TIER_STORE_TIME: &str = "slabserve_cache_tier_store_seconds";
 
 /// The histograms that have the labels `tenant` and `model`.
 pub const LATENCIES: [&str; 4] = [FIRST_TOKEN_TIME, INTER_TOKEN_TIME, QUEUE_TIME, TOTAL_TIME];
 
-pub const HISTOGRAMS: [(&str, &str, &[f64]); 5] = [
+pub const HISTOGRAMS: [(&str, &str, &[f64]); 7] = [
     (FIRST_TOKEN_TIME, "Time from a request's arrival to its first token.", WAIT_BUCKETS),
     (INTER_TOKEN_TIME, "Time between two tokens of a reply.", GAP_BUCKETS),
     (QUEUE_TIME, "Time from joining the queue to the first step.", WAIT_BUCKETS),
     (TOTAL_TIME, "Time from an accepted request's arrival to its end.", WAIT_BUCKETS),
     (STEP_TOKENS, "Tokens in one forward pass.", SIZE_BUCKETS),
+    (TIER_LOAD_TIME, "Time that a request waited for its load from a tier.", WAIT_BUCKETS),
+    (TIER_STORE_TIME, "Time for a batch to reach the host, or an entry the disk.", GAP_BUCKETS),
 ];
 
 const WAIT_BUCKETS: &[f64] = &[

@@ -14,7 +14,7 @@ use metrics_exporter_prometheus::{
 use super::compat::{Peer, aliases};
 use super::engine_meter::EngineSeries;
 use super::labels::{ModelLabel, name_tenant, with_model};
-use super::{DEFAULT_TENANT, catalog, request_meter};
+use super::{DEFAULT_TENANT, catalog, request_meter, tier_logger};
 use crate::request::TenantId;
 
 const SAMPLES_PER_UPKEEP: usize = 1024;
@@ -104,4 +104,5 @@ fn describe_all() {
     for name in [catalog::UNAUTHORIZED, catalog::DROPPED_LOG_LINES] {
         counter!(name).increment(0);
     }
+    drop(tier_logger());
 }

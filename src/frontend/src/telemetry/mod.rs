@@ -15,6 +15,7 @@ mod request_meter;
 mod tenant_sums;
 #[cfg(test)]
 pub(crate) mod tests;
+mod tier_meter;
 mod traces;
 mod waiting;
 
@@ -23,13 +24,14 @@ use metrics::counter;
 pub use engine_meter::EngineMeter;
 use exporter::observe;
 pub use exporter::{register_model, register_tenant, render};
-pub use labels::ModelLabel;
+pub use labels::{ModelLabel, tenant_name};
 pub use logging::{Log, LogFormat};
 pub use options::TelemetryOptions;
 pub use pool_map::{PoolMap, pool_map};
 pub use refusals::{Refusal, RefusalLog};
 pub use request_meter::RequestMeter;
 pub use tenant_sums::sum_over_tenants;
+pub use tier_meter::tier_logger;
 pub use traces::{Origin, REQUEST_ID_HEADER};
 pub use waiting::WaitingCall;
 

@@ -8,14 +8,16 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use mlx_rs::{Array, memory, ops, transforms};
 use slabserve_core::{
-    AdapterId, BlockCopy, Executor, ForwardBatch, Image, InputToken, ModelInfo, PoolSizes, Row,
-    SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
+    AdapterId, BlockCopy, CacheCopier, Executor, ForwardBatch, Image, InputToken, ModelInfo,
+    PoolSizes, Row, SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
 };
 use slabserve_kernels::{
-    Backend, Batch, Device, Gather, PendingRows, PendingTokens, Sampler, Slab, Stateful,
+    Backend, Batch, Device, Gather, PendingRows, PendingTokens, Sampler, Slab, SlabCopier,
+    Stateful, TransferMemory,
 };
 use slabserve_models::Model;
 
+use crate::copier::Copier;
 use crate::shared_backend::ReleaseOnDrop;
 use crate::vision::{VisionBatching, VisionEncoder};
 
@@ -24,6 +26,7 @@ pub struct MlxExecutor {
     next_step: u64,
     /// One for each of the model's states. Empty until the cache is allocated.
     slabs: Vec<Slab>,
+    transfers: Option<SlabCopier>,
     vision: Option<VisionEncoder>,
     model: Model,
     info: ModelInfo,
@@ -182,6 +185,12 @@ impl Executor for MlxExecutor {
     fn warm_up_vision(&mut self) -> Result<()> {
         self.vision.as_ref().context(NO_VISION)?.warm_up()
     }
+
+    fn copier(&mut self) -> Option<Box<dyn CacheCopier + '_>> {
+        let may_rest = self.steps.is_empty() && self.backend.device() == Device::Gpu;
+        let (transfers, slabs) = (self.transfers.as_mut()?, &mut self.slabs);
+        Some(Box::new(Copier { transfers, slabs, may_rest }))
+    }
 }
 
 const UNKNOWN_STEP: &str = "the step is not in flight";
@@ -200,6 +209,7 @@ impl MlxExecutor {
             steps: BTreeMap::new(),
             next_step: 0,
             slabs: Vec::new(),
+            transfers: None,
             vision: model.tower.take().map(|it| VisionEncoder::new(backend.clone(), it, batching)),
             sampler: backend.sampler(info.vocab_size)?,
             gather: backend.gather()?,
@@ -209,6 +219,11 @@ impl MlxExecutor {
             others_bytes,
             _release: release,
         })
+    }
+
+    pub fn with_transfers(mut self, memory: Option<&TransferMemory>) -> Result<Self> {
+        self.transfers = memory.map(|it| SlabCopier::new(&self.backend, it)).transpose()?;
+        Ok(self)
     }
 
     fn step(&self, step: StepId) -> Result<&Step> {

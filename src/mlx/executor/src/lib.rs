@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod copier;
 mod executor;
 mod loader;
 mod shared_backend;

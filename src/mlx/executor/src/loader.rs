@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use slabserve_core::{CacheLayout, Executor, Footprint, ModelInfo, VisionInfo};
-use slabserve_kernels::{Backend, BackendConfig, Device, KvSettings};
+use slabserve_kernels::{Backend, BackendConfig, Device, KvSettings, TransferMemory};
 use slabserve_models::{ModelLoader, ModelSummary, Pooler, Quantize};
 
 use crate::VisionBatching;
@@ -57,6 +57,7 @@ pub struct ExecutorLoader {
     backend: Backend,
     shared: SharedBackend,
     info: ModelInfo,
+    transfers: Option<TransferMemory>,
 }
 
 impl ExecutorLoader {
@@ -71,7 +72,7 @@ impl ExecutorLoader {
         let summary = model.dry_run(&backend)?;
         summary.model.check_context(config.max_sequence_tokens.unwrap_or(summary.model.context))?;
         let info = model_info(summary, model.float().bytes());
-        Ok(Self { config, model, backend, shared, info })
+        Ok(Self { config, model, backend, shared, info, transfers: None })
     }
 
     /// Opens a draft model for this one.
@@ -96,10 +97,25 @@ impl ExecutorLoader {
         self.backend.to_string()
     }
 
+    /// Describes all that decides the bits in the pools, besides the program and the files.
+    pub fn fingerprint(&self) -> Result<String> {
+        let ExecutorConfig { load_format, quantize, adapters, vision, .. } = &self.config;
+        let scales = Vec::from_iter(adapters.iter().map(|adapter| adapter.scale));
+        Ok(format!(
+            "{} {load_format:?} {quantize:?} {scales:?} {vision}",
+            self.backend.fingerprint()?
+        ))
+    }
+
+    /// Lets the executor move blocks and slots to and from this memory.
+    pub fn set_transfer_memory(&mut self, memory: TransferMemory) {
+        self.transfers = Some(memory);
+    }
+
     /// Reads the weights, and calls `between_matrices` as it goes. The executor has no pools until its
     /// cache is allocated.
     pub fn load(&self, between_matrices: &dyn Fn()) -> Result<Box<dyn Executor>> {
-        let Self { config, model, backend, shared, info } = self;
+        let Self { config, model, backend, shared, info, transfers } = self;
         let release = ReleaseOnDrop(shared.clone());
         slabserve_kernels::synchronize()?;
         let others_bytes = mlx_rs::memory::active_memory()?;
@@ -108,14 +124,17 @@ impl ExecutorLoader {
         if let Some(context) = config.max_sequence_tokens.filter(|&tokens| tokens > info.context) {
             tracing::warn!("--ctx-size is {context}, but the model was made for {}", info.context);
         }
-        Ok(Box::new(MlxExecutor::new(
-            backend.clone(),
-            model,
-            info.clone(),
-            config.vision_batching,
-            others_bytes,
-            release,
-        )?))
+        Ok(Box::new(
+            MlxExecutor::new(
+                backend.clone(),
+                model,
+                info.clone(),
+                config.vision_batching,
+                others_bytes,
+                release,
+            )?
+            .with_transfers(transfers.as_ref())?,
+        ))
     }
 }
 

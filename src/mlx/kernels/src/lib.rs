@@ -38,6 +38,7 @@ mod sigmoid_gate;
 mod slab;
 mod slots;
 mod tensor;
+mod transfer;
 
 pub use activation::{Activation, ActivationFn, ActivationOp, QueryScale, Scale};
 pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
@@ -66,3 +67,4 @@ pub use shuffle::Shuffle;
 pub use sigmoid_gate::SigmoidGate;
 pub use slab::{Slab, Stateful};
 pub use tensor::{Float, Origin, Tensor};
+pub use transfer::{SlabCopier, TransferMemory};

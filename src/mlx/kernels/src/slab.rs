@@ -39,7 +39,7 @@ pub struct Slab {
     /// A CUDA stream runs its steps in order. Metal orders a kernel only after those whose results
     /// it takes, so there a write has to take something from the last read.
     is_in_stream_order: bool,
-    units: usize,
+    pub(crate) units: usize,
 }
 
 impl Backend {

@@ -70,6 +70,12 @@ int slab_cuda_node(
     size_t output_count,
     mlx_stream stream);
 
+// Gives the CUstream on which MLX and our kernels run. Returns non-zero on an error.
+int slab_cuda_stream(void** result, mlx_stream stream);
+
+// The address on the card of an evaluated array.
+void* slab_cuda_address(mlx_array array);
+
 // Lets go of the buffers that are kept for outputs. MLX has them back after slab_cuda_synchronize.
 void slab_cuda_free_buffers(void);
 

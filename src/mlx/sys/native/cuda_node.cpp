@@ -131,6 +131,14 @@ extern "C" int slab_cuda_node(
   });
 }
 
+extern "C" int slab_cuda_stream(void** result, mlx_stream handle) {
+  return reporting_errors([&] { *result = encoder_of(mlx_stream_get_(handle)).stream; });
+}
+
+extern "C" void* slab_cuda_address(mlx_array array) {
+  return address_of(mlx_array_get_(array));
+}
+
 extern "C" void slab_cuda_free_buffers(void) {
   buffers.trim(0);
 }

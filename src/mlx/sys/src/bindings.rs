@@ -3904,6 +3904,11 @@ unsafe extern "C" {
         output_count: usize,
         stream: mlx_stream,
     ) -> ::core::ffi::c_int;
+    pub fn slab_cuda_stream(
+        result: *mut *mut ::core::ffi::c_void,
+        stream: mlx_stream,
+    ) -> ::core::ffi::c_int;
+    pub fn slab_cuda_address(array: mlx_array) -> *mut ::core::ffi::c_void;
     pub fn slab_cuda_free_buffers();
     pub fn slab_cuda_synchronize(stream: mlx_stream) -> ::core::ffi::c_int;
 }

@@ -90,6 +90,33 @@ function drawCells(canvas, cells) {
   }
 }
 
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** Shows a row for each tier that is on. */
+function drawTiers(sum) {
+  const body = $("#tiers tbody");
+  body.replaceChildren();
+  for (const tier of ["host", "disk"]) {
+    const of = (metric) => sum(`cache_tier_${metric}`, `tier="${tier}"`);
+    if (!of("limit_bytes")) continue;
+    const row = body.insertRow();
+    for (const text of [
+      tier,
+      `${size(of("bytes"))} of ${size(of("limit_bytes"))}`,
+      whole(of("hit_tokens_total")),
+      size(of("loaded_bytes_total")),
+      `${whole((1000 * of("load_seconds_sum")) / Math.max(1, of("load_seconds_count")))} ms`,
+      size(of("stored_bytes_total")),
+    ]) {
+      row.insertCell().textContent = text;
+    }
+  }
+  $("#tiers").hidden = !body.rows.length;
+}
+
 function showHealth(text, ready) {
   const health = $("#health");
   // A screen reader repeats a status whenever it is set.
@@ -110,6 +137,7 @@ async function refresh() {
   const sum = parseMetrics(await metrics.text(), model);
   record(sum);
   document.querySelectorAll(".chart").forEach(drawChart);
+  drawTiers(sum);
   if (!pool.ok) return;
   const { blocks, slots } = await pool.json();
   const absence = blocks.total || slots.total ? "this model has none" : "none in memory";

@@ -47,6 +47,7 @@ fn launch_the_rest(context: &mut CheckContext) -> Result<()> {
     let backend = context.tuned.clone().with_float(Float::F32);
     let x = context.matrix(1, 64, 1.0).on(&backend)?;
     backend.matrix(&[packed], None)?.apply(&x)?;
+    crate::transfer::cuda::CopyKernel::new(&backend)?;
     backend.gather()?.rows(&x, &backend.upload(&[0])?).map(drop)
 }
 

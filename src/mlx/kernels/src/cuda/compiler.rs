@@ -68,6 +68,14 @@ pub fn compile_for(card: Card, name: &str, text: &str) -> Result<Vec<u8>> {
     }
 }
 
+pub fn nvrtc_version() -> Result<[c_int; 2]> {
+    type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: this is the signature in nvrtc.h, and the pointers are valid for the call.
+    unsafe { NVRTC.function::<Version>("nvrtcVersion")?(&mut major, &mut minor) };
+    Ok([major, minor])
+}
+
 /// # Safety
 /// `program` must be alive, and `what` one of the things that NVRTC gives along with a size.
 unsafe fn product(program: Program, what: &str) -> Result<Vec<u8>> {

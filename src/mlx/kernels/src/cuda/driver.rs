@@ -12,7 +12,7 @@ const RELEASE_THRESHOLD: c_int = 4;
 /// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MOST_SHARED_BYTES: c_int = 8;
 
-static DRIVER: Loaded = Loaded::new("libcuda.so.1");
+pub(super) static DRIVER: Loaded = Loaded::new("libcuda.so.1");
 
 /// A kernel's entry point, which stays loaded for good.
 #[derive(Clone, Copy)]

@@ -3,6 +3,7 @@
 
 mod card;
 mod compiler;
+pub mod copies;
 mod driver;
 mod kernel;
 #[cfg(test)]
@@ -13,6 +14,7 @@ pub mod wgmma;
 pub use card::Card;
 #[cfg(test)]
 pub use compiler::compile_for;
-pub use driver::{keep_freed_memory, release_freed_memory};
+pub use compiler::nvrtc_version;
+pub use driver::{Pinned, keep_freed_memory, release_freed_memory};
 pub use kernel::{Kernel, Source, TensorBox};
 pub use staging::{PendingDownload, Staging};
