@@ -66,7 +66,7 @@ enum Command {
     Estimate(estimate::Options),
     /// Put load on any OpenAI-style server and report its speed
     Bench(bench::BenchOptions),
-    /// Compare every tuned kernel with its portable version on this machine
+    /// Test this machine's kernels against a reference, and print a report
     Check(check::Options),
     /// Print a script that completes slabserve's commands and flags
     Completions {

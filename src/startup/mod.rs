@@ -23,7 +23,9 @@ use slabserve_engine::{
     DeviceMemory, DeviceProfile, EngineBuilder, EngineHandle, EngineThread, StepLoop, TierSettings,
 };
 use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
-use slabserve_frontend::telemetry::{EngineMeter, ModelLabel, tenant_name};
+use slabserve_frontend::telemetry::{
+    EngineMeter, ModelLabel, record_kernel_fallbacks, tenant_name,
+};
 use slabserve_frontend::text::Tokenizer;
 use tiers::SharedTiers;
 use tracing::subscriber::{NoSubscriber, with_default};
@@ -129,6 +131,7 @@ impl SharedDevice {
         let loaded = Instant::now();
         let (mut step_loop, sizes) =
             builder.start(executor, draft_executor, EngineMeter::logger(label.clone()))?;
+        record_kernel_fallbacks(model.take_kernel_fallbacks());
         if let Some((tiers, identity)) = tiers.zip(identity) {
             step_loop.use_tiers(tiers.store.clone(), identity, tenant_name);
         }

@@ -13,6 +13,7 @@ mod cache_reuse;
 mod cache_tiers;
 mod cancellation;
 mod chat_turns;
+mod check;
 mod checkpoints;
 mod combinations;
 mod command_line;

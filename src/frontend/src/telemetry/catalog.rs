@@ -30,6 +30,7 @@ pub const CACHE_HIT_TOKENS: &str = "slabserve_prefix_cache_hit_tokens_total";
 pub const UNSNAPSHOTTED_TOKENS: &str = "slabserve_prefix_cache_uncheckpointed_tokens_total";
 pub const SPEC_ACCEPTED_TOKENS: &str = "slabserve_spec_accepted_tokens_total";
 pub const SPEC_DRAFTED_TOKENS: &str = "slabserve_spec_drafted_tokens_total";
+pub const KERNEL_FALLBACKS: &str = "slabserve_kernel_fallbacks_total";
 pub const UNAUTHORIZED: &str = "slabserve_unauthorized_total";
 pub const DROPPED_LOG_LINES: &str = "slabserve_log_lines_dropped_total";
 pub const TIER_HIT_TOKENS: &str = "slabserve_cache_tier_hit_tokens_total";
@@ -37,7 +38,7 @@ pub const TIER_LOADED_BYTES: &str = "slabserve_cache_tier_loaded_bytes_total";
 pub const TIER_STORED_BYTES: &str = "slabserve_cache_tier_stored_bytes_total";
 pub const TIER_FAULTS: &str = "slabserve_cache_tier_faults_total";
 
-pub const COUNTERS: [(&str, &str); 16] = [
+pub const COUNTERS: [(&str, &str); 17] = [
     (REQUESTS, "Requests that have ended, by outcome."),
     (PROMPT_TOKENS, "Prompt tokens of accepted requests."),
     (GENERATED_TOKENS, "Tokens of replies."),
@@ -48,6 +49,7 @@ pub const COUNTERS: [(&str, &str); 16] = [
     (UNSNAPSHOTTED_TOKENS, "Tokens whose KV was cached, but recomputed for want of a snapshot."),
     (SPEC_ACCEPTED_TOKENS, "Draft tokens that were accepted."),
     (SPEC_DRAFTED_TOKENS, "Draft tokens that the model verified."),
+    (KERNEL_FALLBACKS, "Metal kernels that failed their check, and gave way to portable ones."),
     (UNAUTHORIZED, "Calls that were refused for want of a valid key."),
     (DROPPED_LOG_LINES, "Log lines that were lost because stderr was closed or not read."),
     (TIER_HIT_TOKENS, "Tokens that a load from a tier saved computing."),

@@ -101,7 +101,7 @@ fn describe_all() {
     for (name, help, _) in catalog::HISTOGRAMS {
         describe_histogram!(name, help);
     }
-    for name in [catalog::UNAUTHORIZED, catalog::DROPPED_LOG_LINES] {
+    for name in [catalog::KERNEL_FALLBACKS, catalog::UNAUTHORIZED, catalog::DROPPED_LOG_LINES] {
         counter!(name).increment(0);
     }
     drop(tier_logger());

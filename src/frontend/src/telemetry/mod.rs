@@ -38,6 +38,10 @@ pub use waiting::WaitingCall;
 /// The label of requests that belong to no configured tenant.
 pub const DEFAULT_TENANT: &str = "default";
 
+pub fn record_kernel_fallbacks(count: usize) {
+    counter!(catalog::KERNEL_FALLBACKS).increment(count as u64);
+}
+
 pub fn record_unauthorized() {
     counter!(catalog::UNAUTHORIZED).increment(1);
 }

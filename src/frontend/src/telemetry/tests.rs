@@ -68,6 +68,14 @@ fn the_manual_lists_every_metric_with_its_type_and_no_other() {
 }
 
 #[test]
+fn kernel_fallbacks_add_up_over_loads() {
+    let scraper = Scraper::new();
+    let _attached = scraper.attach();
+    [2, 0, 1].into_iter().for_each(record_kernel_fallbacks);
+    assert_eq!(scraper.sum("slabserve_kernel_fallbacks_total"), 3.0);
+}
+
+#[test]
 fn engine_readings_reach_the_page() {
     let scraper = Scraper::new();
     let _attached = scraper.attach();

@@ -112,6 +112,11 @@ impl ExecutorLoader {
         self.transfers = Some(memory);
     }
 
+    /// How many kernels have failed their check in a warm-up, since the last call.
+    pub fn take_kernel_fallbacks(&self) -> usize {
+        self.backend.take_kernel_fallbacks()
+    }
+
     /// Reads the weights, and calls `between_matrices` as it goes. The executor has no pools until its
     /// cache is allocated.
     pub fn load(&self, between_matrices: &dyn Fn()) -> Result<Box<dyn Executor>> {

@@ -10,6 +10,7 @@ use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 use crate::cpu::{Stored, Workers, node, with_stored};
 use crate::cuda::{self, PendingDownload, Staging};
 use crate::device::{self, is_cuda_library, synchronize};
+use crate::metal::{Metal, Policy};
 use crate::tensor::dims;
 use crate::{Device, Float, KvSettings};
 
@@ -20,7 +21,11 @@ pub struct Backend {
     device: Device,
     float: Float,
     kv: KvSettings,
+    /// On a CPU 16 bits would be no faster, and five times less exact.
+    has_f32_activations: bool,
     pub(crate) kernels: Kernels,
+    /// If set, Metal kernels stand in for parts of the portable ones.
+    pub(crate) metal: Option<Rc<Metal>>,
     /// How many draft tokens a slot of recurrent state can record.
     pub(crate) draft_room: usize,
 }
@@ -35,7 +40,7 @@ pub(crate) enum Kernels {
 #[derive(Clone, Copy, Debug)]
 pub struct BackendConfig {
     pub device: Device,
-    /// Whether to prefer tuned kernels. Metal has none.
+    /// Whether to prefer tuned kernels.
     pub tuned: bool,
     pub threads: usize,
     /// The checkpoint's type, in which weights, keys and values are kept.
@@ -61,20 +66,50 @@ impl Backend {
             Device::Cpu if tuned => Kernels::Cpu(Arc::new(Workers::new(threads)?)),
             _ => Kernels::Portable,
         };
-        Ok(Self { device, float, kv: KvSettings::default(), kernels, draft_room: 0 })
+        let backend = Self::new(device, float, kernels);
+        let on_metal = device == Device::Gpu && !on_cuda;
+        Ok(if tuned && on_metal { backend.with_metal(Rc::default()) } else { backend })
+    }
+
+    fn new(device: Device, float: Float, kernels: Kernels) -> Self {
+        let (kv, has_f32_activations) = (KvSettings::default(), device == Device::Cpu);
+        Self { device, float, kv, has_f32_activations, kernels, metal: None, draft_room: 0 }
+    }
+
+    /// The CPU's kernels in f32, beside the process's own device. They need MLX's CPU stream.
+    pub(crate) fn on_host(threads: usize) -> Result<Self> {
+        Ok(Self::new(Device::Cpu, Float::F32, Kernels::Cpu(Arc::new(Workers::new(threads)?))))
     }
 
     /// Returns a backend on which a model can be built but not run. It leaves the process's device
     /// as it is. The CUDA build of MLX makes no array without a card, and then there is none.
     pub fn for_dry_run(float: Float) -> Result<Option<Self>> {
-        let (device, kv, kernels) = (Device::Cpu, KvSettings::default(), Kernels::Portable);
-        Ok(device::prepare_library()?.then_some(Self { device, float, kv, kernels, draft_room: 0 }))
+        Ok(device::prepare_library()?.then(|| Self::new(Device::Cpu, float, Kernels::Portable)))
     }
 
     /// Takes the CUDA kernels whatever the device is, so that their launches can be recorded.
     #[cfg(test)]
     pub(crate) fn with_cuda_kernels(self) -> Result<Self> {
-        Ok(Self { device: Device::Gpu, kernels: Kernels::Cuda(Rc::new(Staging::new()?)), ..self })
+        Ok(Self::new(Device::Gpu, self.float, Kernels::Cuda(Rc::new(Staging::new()?))))
+    }
+
+    pub(crate) fn with_metal(self, metal: Rc<Metal>) -> Self {
+        Self { metal: Some(metal), has_f32_activations: false, ..self }
+    }
+
+    /// Changes which Metal kernels run, if the backend has any.
+    pub(crate) fn with_policy(self, policy: Policy) -> Self {
+        Self { metal: self.metal.as_ref().map(|metal| Rc::new(metal.with_policy(policy))), ..self }
+    }
+
+    /// The portable kernels, on the same device and with the same types.
+    pub(crate) fn portable(&self) -> Self {
+        Self { kernels: Kernels::Portable, metal: None, ..self.clone() }
+    }
+
+    /// How many Metal kernels have failed their check at start, since the last call.
+    pub fn take_kernel_fallbacks(&self) -> usize {
+        self.metal.as_ref().map_or(0, |metal| metal.take_fallbacks())
     }
 
     /// Reserves room in each state slot for drafts of up to `tokens`.
@@ -105,7 +140,7 @@ impl Backend {
     }
 
     pub fn is_tuned(&self) -> bool {
-        !matches!(self.kernels, Kernels::Portable)
+        !matches!(self.kernels, Kernels::Portable) || self.metal.is_some()
     }
 
     /// Whether kernels are queued on the device as they are called, and not when MLX evaluates them.
@@ -113,16 +148,13 @@ impl Backend {
         matches!(self.kernels, Kernels::Cuda(_))
     }
 
-    /// The type of activations. On a CPU 16 bits would be no faster, and five times less exact.
+    /// The type of activations.
     pub fn activations(&self) -> Dtype {
-        match self.device {
-            Device::Cpu => Dtype::Float32,
-            Device::Gpu => self.float.dtype(),
-        }
+        if self.has_f32_activations { Dtype::Float32 } else { self.float.dtype() }
     }
 
     pub fn activation_bytes(&self) -> usize {
-        if self.device == Device::Cpu { size_of::<f32>() } else { self.float.bytes() }
+        if self.has_f32_activations { size_of::<f32>() } else { self.float.bytes() }
     }
 
     /// Uploads a step's ids or indices, as `[words]` of u32.
@@ -209,6 +241,7 @@ impl std::fmt::Display for Backend {
                 write!(f, "CPU (tuned kernels, {} threads)", workers.count())
             }
             (Kernels::Cuda(_), _) => write!(f, "GPU (tuned kernels)"),
+            (Kernels::Portable, _) if self.metal.is_some() => write!(f, "GPU (Metal kernels)"),
             (Kernels::Portable, device) => write!(f, "{device} (portable kernels)"),
         }
     }

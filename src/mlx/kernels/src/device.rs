@@ -58,7 +58,7 @@ impl std::fmt::Display for Device {
 
 /// Returns whether the loaded library can be used at all.
 pub(crate) fn prepare_library() -> Result<bool> {
-    check_version(&loaded_version())?;
+    check_version(&mlx_version())?;
     if gpu_count() == 0 && is_cuda_library() {
         return Ok(false);
     }
@@ -80,7 +80,7 @@ fn check_version(loaded: &str) -> Result<()> {
     Ok(())
 }
 
-fn loaded_version() -> String {
+pub fn mlx_version() -> String {
     // SAFETY: the string is made, copied and freed here.
     unsafe {
         let mut version = mlx_sys::mlx_string_new();
@@ -146,19 +146,46 @@ fn gpu_count() -> c_int {
     count
 }
 
-fn gpu_property(name: &CStr) -> Result<usize> {
-    let mut value = 0;
+/// The GPU's name and its architecture.
+pub fn gpu_name() -> Result<String> {
+    let [name, architecture] = [c"device_name", c"architecture"].map(|key| {
+        read_gpu_info(key, |info| {
+            let mut text = std::ptr::null();
+            // SAFETY: on success `text` is a string inside `info`, which is alive for the call.
+            unsafe {
+                let found = mlx_sys::mlx_device_info_get_string(&mut text, info, key.as_ptr()) == 0;
+                found.then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+            }
+        })
+    });
+    Ok(format!("{} ({})", name?, architecture?))
+}
+
+fn gpu_property(key: &CStr) -> Result<usize> {
+    read_gpu_info(key, |info| {
+        let mut value = 0;
+        // SAFETY: it writes one size, and `info` is alive for the call.
+        let status = unsafe { mlx_sys::mlx_device_info_get_size(&mut value, info, key.as_ptr()) };
+        (status == 0).then_some(value)
+    })
+}
+
+fn read_gpu_info<T>(
+    key: &CStr,
+    read: impl FnOnce(mlx_sys::mlx_device_info) -> Option<T>,
+) -> Result<T> {
+    ensure!(gpu_count() > 0, "there is no GPU");
     // SAFETY: both handles are made, used and freed here.
-    let found = unsafe {
+    let value = unsafe {
         let device = mlx_sys::mlx_device_new_type(mlx_sys::mlx_device_type__MLX_GPU, 0);
         let mut info = mlx_sys::mlx_device_info_new();
-        let found = mlx_sys::mlx_device_info_get(&mut info, device) == 0
-            && mlx_sys::mlx_device_info_get_size(&mut value, info, name.as_ptr()) == 0;
+        let has_info = mlx_sys::mlx_device_info_get(&mut info, device) == 0;
+        let value = if has_info { read(info) } else { None };
         mlx_sys::mlx_device_info_free(info);
         mlx_sys::mlx_device_free(device);
-        found
+        value
     };
-    found.then_some(value).with_context(|| format!("the GPU does not report its {name:?}"))
+    value.with_context(|| format!("the GPU does not report its {key:?}"))
 }
 
 /// Ends the process without running destructors. MLX has detached threads that outlive ours, and
@@ -176,7 +203,7 @@ mod tests {
 
     #[test]
     fn only_the_pinned_mlx_is_accepted() {
-        for version in [&loaded_version(), "0.32.2.dev20260101+abc"] {
+        for version in [&mlx_version(), "0.32.2.dev20260101+abc"] {
             check_version(version).unwrap();
         }
         for version in ["0.32.5", "0.32.20", ""] {

@@ -24,6 +24,7 @@ mod gather;
 mod head_matrices;
 mod low_rank;
 mod matmul;
+mod metal;
 mod mm_embeddings;
 mod norm;
 mod pixels;
@@ -45,7 +46,9 @@ pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
 pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
-pub use device::{Device, exit_at_once, free_gpu_memory, synchronize, wire_memory};
+pub use device::{
+    Device, exit_at_once, free_gpu_memory, gpu_name, mlx_version, synchronize, wire_memory,
+};
 pub use encoder_attention::{AttentionBias, EncoderAttention, EncoderSpec, Prepared, Run};
 pub use experts::{Expert, Experts, Routing, Scoring};
 pub use gated_norm::{GatedNorm, GatedNormSpec};

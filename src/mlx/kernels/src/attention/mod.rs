@@ -7,6 +7,7 @@
 mod cpu;
 pub(crate) mod cuda;
 mod format;
+mod metal;
 mod portable;
 mod reach;
 
@@ -101,6 +102,7 @@ impl Backend {
             "q4 needs keys and values of even sizes, not {head_dim} and {value_dim}"
         );
         Ok(match &self.kernels {
+            Kernels::Portable if self.metal.is_some() => Box::new(metal::Paged::new(self, spec)?),
             Kernels::Portable => Box::new(portable::Gathered::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Paged::new(self, spec)?),
             Kernels::Cpu(workers) => cpu::paged(self, spec, workers.clone()),

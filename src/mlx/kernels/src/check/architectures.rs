@@ -4,8 +4,6 @@ use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use anyhow::Result;
-use rand::SeedableRng;
-use rand::rngs::SmallRng;
 
 use super::{CHECKS, CheckContext, attention, dense, invariance, mlx_alone};
 use crate::cuda::recording::{self, Text};
@@ -21,16 +19,12 @@ const fn card(arch: usize, kibibytes: usize) -> Card {
 
 fn launched_by(card: Card, run: impl FnOnce(&mut CheckContext) -> Result<()>) -> Vec<Text> {
     let texts = recording::launched_by(card, || {
-        let open = |float| {
-            Backend::open(BackendConfig { device: Device::Cpu, tuned: false, threads: 1, float })
-        };
-        run(&mut CheckContext {
-            tuned: open(Float::Bf16)?.with_cuda_kernels()?,
-            portable: open(Float::Bf16)?,
-            reference: open(Float::F32)?,
-            rng: SmallRng::seed_from_u64(0),
-            report: &mut |_| (),
-        })
+        let config =
+            BackendConfig { device: Device::Cpu, tuned: false, threads: 1, float: Float::Bf16 };
+        let mut ignore = |_| ();
+        let mut context = CheckContext::new(Backend::open(config)?, 0, &mut ignore);
+        context.tuned = context.tuned.with_cuda_kernels()?;
+        run(&mut context)
     });
     texts.unwrap()
 }

@@ -9,7 +9,7 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, Media, MediaSpan, Row};
 
-use super::{CheckContext, Matrix, row, values};
+use super::{CheckContext, Matrix, row, skipped_on, values};
 use crate::{AttentionSpec, Backend, Batch, Float, HeadNorms, KvFormat, KvSettings};
 
 struct Case {
@@ -100,37 +100,63 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
     large.truncate(if context.tuned.float() == Float::Bf16 { large.len() } else { 1 });
 
     for case in context.cases(small.into_iter().chain(kept), large) {
-        let (steps, blocks) = random_steps(context, &case);
-        let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
-        let KvSettings { format, bound } = case.kv;
-        let name = format!(
-            "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, \
-             latent {latent:?}, {format:?}, bound {bound:?}, from block {}{}{}",
-            case.skipped_blocks,
-            if case.has_reader { ", shared" } else { "" },
-            if case.has_images { ", with images" } else { "" },
-        );
-        let play = |backend: &Backend, format| {
-            play(&backend.clone().with_kv(KvSettings { format, bound }), &case, &steps, blocks)
-        };
-        // The most error that KV quantisation may add, with room to spare.
-        let most_noise = match format {
-            KvFormat::Float => {
-                context.compare(name, |backend| play(backend, format))?;
-                continue;
-            }
-            KvFormat::Q8 => 0.02,
-            KvFormat::Fp8 => 0.08,
-            KvFormat::Q4 => 0.25,
-        };
-        // An element's last bit may change its code, so two versions can differ by a whole code.
-        // Each is compared with unquantised KV instead, and the tuned one must lose no more.
-        let exact = values(play(&context.reference, KvFormat::Float)?)?;
-        let portable = noise(&values(play(&context.portable, format)?)?, &exact);
-        let tuned = noise(&values(play(&context.tuned, format)?)?, &exact);
-        context.record(name, tuned, if portable < most_noise { 1.05 * portable } else { f32::NAN });
+        compare(context, case)?;
     }
     super::head_matrices::check(context)
+}
+
+/// A short case that needs the same kernels as a model's layer. Its numbers are the case's own,
+/// because a model's may magnify rounding.
+pub fn self_check(context: &mut CheckContext, layer: &AttentionSpec) -> Result<()> {
+    let head_norms = layer.head_norms.as_ref().map(|norms| {
+        let [query, key, value] = [(); 3].map(|()| context.vector(layer.head_dim, 1.5));
+        HeadNorms { query, key, value: norms.value.is_some().then_some(value), eps: 1e-6 }
+    });
+    let spec = AttentionSpec {
+        scale: ((layer.head_dim + layer.latent.unwrap_or(0)) as f32).sqrt().recip(),
+        softcap: layer.softcap.map(|_| 2.0),
+        sinks: layer.sinks.as_ref().map(|sinks| context.vector(sinks.len(), 3.0)),
+        head_norms,
+        shares_kv: false,
+        ..layer.clone()
+    };
+    let case = Case { has_reader: layer.shares_kv, kv: context.tuned.kv(), ..Case::of(spec, 60) };
+    compare(context, case)
+}
+
+fn compare(context: &mut CheckContext, mut case: Case) -> Result<()> {
+    let block_bytes = context.tuned.clone().with_kv(case.kv).block_bytes(&case.spec);
+    if 2 * case.skipped_blocks * block_bytes > context.room_for_slabs {
+        case.skipped_blocks = 0;
+    }
+    let (steps, blocks) = random_steps(context, &case);
+    let AttentionSpec { heads, kv_heads, head_dim, window, softcap, latent, .. } = case.spec;
+    let KvSettings { format, bound } = case.kv;
+    let name = format!(
+        "attention {heads}/{kv_heads}x{head_dim}, window {window:?}, cap {softcap:?}, \
+         latent {latent:?}, {format:?}, bound {bound:?}, from block {}{}{}",
+        case.skipped_blocks,
+        if case.has_reader { ", shared" } else { "" },
+        if case.has_images { ", with images" } else { "" },
+    );
+    let play = |backend: &Backend, format| {
+        play(&backend.clone().with_kv(KvSettings { format, bound }), &case, &steps, blocks)
+    };
+    // The most error that KV quantisation may add, with room to spare.
+    let most_noise = match format {
+        KvFormat::Float => return context.compare(name, |backend| play(backend, format)),
+        KvFormat::Q8 => 0.02,
+        KvFormat::Fp8 => 0.08,
+        KvFormat::Q4 => 0.25,
+    };
+    // An element's last bit may change its code, so two versions can differ by a whole code.
+    // Each is compared with unquantised KV instead, and the tuned one must lose no more.
+    let exact = context.expected(|backend| play(backend, KvFormat::Float))?;
+    let portable = noise(&values(play(&context.portable, format)?)?, &exact);
+    let tuned = noise(&values(play(&context.tuned, format)?)?, &exact);
+    let tolerance = 1.05 * context.check_portable(&name, portable, most_noise);
+    context.record(name, tuned, tolerance);
+    Ok(())
 }
 
 /// Runs a short case on the tuned kernels alone.
@@ -222,7 +248,7 @@ fn images_in(run: &Range<usize>) -> Media {
 }
 
 fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result<Vec<Array>> {
-    let skipped = if backend.is_tuned() { case.skipped_blocks } else { 0 };
+    let skipped = skipped_on(backend, case.skipped_blocks);
     let id = |block: u32| BlockId(block + skipped as u32);
     let attention = backend.attention(case.spec.clone())?;
     let reader = AttentionSpec { shares_kv: true, ..case.spec.clone() };

@@ -55,7 +55,7 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
 }
 
 fn matmul(context: &mut CheckContext, inputs: usize, outputs: [usize; 2]) -> Result<()> {
-    let parts = outputs.map(|rows| weight(context, rows, inputs));
+    let parts = outputs.map(|rows| context.tensor(rows, inputs, 0.2));
     let rows = outputs[0] + outputs[1];
     let bias = (inputs % 2 == 1).then(|| context.vector(rows, 1.0));
     let xs = [1, 2, 3, 4, 5, 6, 7, 16, 131].map(|tokens| context.matrix(tokens, inputs, 1.0));
@@ -149,18 +149,19 @@ fn experts(
     let (hidden, width) = (40, if is_gated { 42 } else { 48 });
     let biased = matches!(activation, Activation::Clamped { .. });
     let expert = |_| Expert {
-        gate: is_gated.then(|| weight(context, width, hidden)),
-        up: weight(context, width, hidden),
-        down: weight(context, hidden, width),
+        gate: is_gated.then(|| context.tensor(width, hidden, 0.2)),
+        up: context.tensor(width, hidden, 0.2),
+        down: context.tensor(hidden, width, 0.2),
         biases: biased.then(|| [2 * width, hidden].map(|size| context.vector(size, 1.0))),
     };
     let experts: Vec<_> = (0..count).map(expert).collect();
     let inputs = [1, 5, 50]
         .map(|tokens| (context.matrix(tokens, hidden, 2.0), context.matrix(tokens, count, 3.0)));
-    let reference = inputs.iter().map(|(x, logits)| {
-        every_expert(&context.reference, &experts, &routing, activation, x, logits)
-    });
-    let reference = reference.collect::<Result<_>>()?;
+    let reference = context.expected(|backend| {
+        let every =
+            |(x, logits): &_| every_expert(backend, &experts, &routing, activation, x, logits);
+        inputs.iter().map(every).collect()
+    })?;
     context.compare_with(format!("experts, {} of {count}", routing.chosen), reference, |backend| {
         let mixture = backend.experts(&experts, routing.clone(), activation)?;
         inputs

@@ -39,8 +39,9 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         let alone = values(TEXTS.into_iter().map(alone).collect::<Result<_>>()?)?;
         let together = values(vec![attend(backend, &qkv, &TEXTS)?])?;
         let differences = alone.iter().zip(&together).filter(|(one, other)| one != other).count();
-        // In f32 a GPU takes the portable version, which promises no bits.
-        if backend.device() == crate::Device::Cpu || backend.float() != crate::Float::F32 {
+        // Metal takes the portable version, as CUDA does in f32, and it promises no bits.
+        let is_on_cuda_kernel = backend.launches_at_once() && backend.float() != crate::Float::F32;
+        if backend.device() == crate::Device::Cpu || is_on_cuda_kernel {
             context.record(
                 format!("text attention with {name} in any batch"),
                 differences as f32,

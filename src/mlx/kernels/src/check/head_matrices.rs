@@ -4,17 +4,14 @@ use anyhow::Result;
 use rand::RngExt;
 
 use super::CheckContext;
+use crate::HeadWeights;
 use crate::tensor::dims;
-use crate::{HeadWeights, Origin, Tensor};
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
     for (heads, shape, transposed) in
         context.cases([(3, [12, 37], true), (2, [20, 48], false)], [(16, [128, 512], true)])
     {
-        let tensor = |_| {
-            let origin = Origin::Random { seed: context.rng.random(), mean: 0.0, spread: 0.5 };
-            Tensor { shape: shape.into(), float: context.tuned.float(), origin }
-        };
+        let tensor = |_| context.tensor(shape[0], shape[1], 0.5);
         let weights = HeadWeights { tensors: (0..heads).map(tensor).collect(), transposed };
         let [_, outputs, inputs] = weights.shape();
         let batches = [1, 5, 20].map(|tokens| context.matrix(tokens * heads, inputs, 1.0));

@@ -9,6 +9,10 @@ use super::{CheckContext, values};
 use crate::{Activation, Expert, Routing, Scheme};
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
+    // Metal takes MLX's matmuls, which make no such promise.
+    if context.tuned.metal.is_some() {
+        return Ok(());
+    }
     let fp8 = |group| Some(Scheme::Fp8 { group });
     let [four, six] = [Scheme::affine(4, 64)?, Scheme::affine(6, 32)?].map(Some);
     for scheme in [None, four, six, fp8(None), fp8(Some(128))] {

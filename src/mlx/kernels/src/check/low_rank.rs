@@ -5,7 +5,7 @@ use rand::RngExt;
 use slabserve_core::AdapterId;
 
 use super::CheckContext;
-use crate::{Activation, Origin, Tensor, Update};
+use crate::{Activation, Update};
 
 /// The outputs of three fused projections, their inputs, and the tokens of each batch.
 type Case = ([usize; 3], usize, &'static [usize]);
@@ -52,11 +52,7 @@ fn updates(
     inputs: usize,
     ranks: [usize; 3],
 ) -> Vec<Update> {
-    let mut tensor = |rows, width: usize| {
-        let spread = 2.0 / (width as f32).sqrt();
-        let origin = Origin::Random { seed: context.rng.random(), mean: 0.0, spread };
-        Tensor { shape: vec![rows, width], float: context.tuned.float(), origin }
-    };
+    let mut tensor = |rows, width: usize| context.tensor(rows, width, 2.0 / (width as f32).sqrt());
     let update = |part: usize| {
         let (first, outputs, rank) =
             (parts[..part].iter().sum::<usize>(), parts[part], ranks[part]);

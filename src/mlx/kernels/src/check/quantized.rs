@@ -1,4 +1,5 @@
-//! Quantised matmuls. The reference is a plain matmul with the dequantised weights.
+//! Quantised matmuls. The reference is the device's plain matmul in f32, with weights that the host
+//! has dequantised. The CPU's own quantised kernels would round the activations.
 
 use anyhow::{Context, Result};
 use mlx_rs::Array;
@@ -90,21 +91,16 @@ fn matmul(
         products.chain(is_uniform.then(|| matrix.rows(&backend.upload(&ids)?))).collect()
     };
     let case = format!("{names} matmul {inputs} to {rows}");
-    // A GPU generates large or unquantised random matrices itself, so the host's would differ.
-    let has_plain = parts.iter().any(|part| part.scheme().is_none());
-    if rows > 1000 || has_plain && context.tuned.device() == Device::Gpu {
-        return context.compare(case, compute);
-    }
+    let wide = context.portable.clone().with_float(Float::F32);
     let plain = [parts[0].to_f32()?, parts[1].to_f32()?].concat();
     let plain = Array::from_slice(&plain, &dims([rows, inputs]));
     let bias = Array::from_slice(&bias.clone().unwrap_or(vec![0.0; rows]), &dims([rows]));
-    let product =
-        |x: &Matrix| Ok(x.on(&context.reference)?.matmul(plain.transpose()?)?.add(&bias)?);
+    let product = |x: &Matrix| Ok(x.on(&wide)?.matmul(plain.transpose()?)?.add(&bias)?);
     let mut reference = xs.iter().chain([&ragged]).map(product).collect::<Result<Vec<_>>>()?;
     if is_uniform {
-        reference.push(plain.take_axis(context.reference.upload(&ids)?, 0)?);
+        reference.push(plain.take_axis(wide.upload(&ids)?, 0)?);
     }
-    context.compare_with(case, reference, compute)
+    context.compare_with(case, values(reference)?, compute)
 }
 
 fn experts(
@@ -128,7 +124,7 @@ fn experts(
     let inputs = Vec::from_iter(
         inputs.map(|it| (context.matrix(it, hidden, 2.0), context.matrix(it, count, 3.0))),
     );
-    let one_by_one = |backend| -> Result<Vec<_>> {
+    let one_by_one = |backend: &Backend| -> Result<Vec<_>> {
         let every =
             |(x, logits): &_| every_expert(backend, &experts, &routing, activation, x, logits);
         inputs.iter().map(every).collect()
@@ -148,7 +144,8 @@ fn experts(
         return Ok(());
     }
     if context.tuned.device() == Device::Gpu {
-        return context.compare_with(case, one_by_one(&context.reference)?, grouped);
+        let wide = context.portable.clone().with_float(Float::F32);
+        return context.compare_with(case, values(one_by_one(&wide)?)?, grouped);
     }
     // The CPU rounds the activations between the matmuls, so each backend is its own reference.
     let error =
@@ -165,7 +162,14 @@ fn quantized(
     outputs: usize,
     inputs: usize,
 ) -> Tensor {
-    format.into_iter().fold(weight(context, outputs, inputs), Tensor::quantized_as)
+    // A GPU makes its own random codes for a large matrix, so there the host rounds floats.
+    let has_random_codes = format.is_some() && outputs <= 1000;
+    let tensor = if has_random_codes {
+        weight(context, outputs, inputs)
+    } else {
+        context.tensor(outputs, inputs, 0.2)
+    };
+    format.into_iter().fold(tensor, Tensor::quantized_as)
 }
 
 /// Makes activations whose blocks are integers that reach 127, times a power of two. The CPU

@@ -9,7 +9,7 @@ use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
 use slabserve_core::{Input, Row, SlotId, StateMove};
 
-use super::{CheckContext, Matrix, row};
+use super::{CheckContext, Matrix, row, skipped_on};
 use crate::{
     Backend, Batch, ConvForm, ConvSpec, Float, Head, RecurrenceSpec, Rule, Slab, Stateful,
 };
@@ -17,6 +17,9 @@ use crate::{
 const SLOTS: u32 = 9;
 /// This is more tokens than a CUDA tile or chunk holds.
 const DRAFT_ROOM: usize = 36;
+
+/// The least room that the drafts of [`random_steps`] need.
+const SHORT_DRAFT_ROOM: usize = 5;
 
 struct Step {
     runs: Vec<Run>,
@@ -40,25 +43,21 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
     check_with(context, DRAFT_ROOM)
 }
 
-fn check_with(context: &mut CheckContext, room: usize) -> Result<()> {
-    let drafts = if room > 0 { ", with drafts" } else { "" };
-    for (channels, taps, form) in [(600, 4, ConvForm::Silu), (10, 3, ConvForm::Gated)] {
-        let (weights, bias) = (context.vector(taps * channels, 1.0), context.vector(channels, 1.0));
-        let spec = ConvSpec { channels, weights, bias, form };
-        let steps = random_steps(context, 3 * channels + 1, room);
-        let compute = |backend: &Backend, by_token: bool| {
-            let conv = backend.conv(spec.clone())?;
-            let player = if by_token { play_by_token } else { play };
-            player(backend, &conv, 0, &steps, &|input, batch, slab| conv.apply(input, batch, slab))
-        };
-        compare(
-            context,
-            format!("convolution {channels}x{taps}, {form:?}{drafts}"),
-            room,
-            compute,
-        )?;
-    }
+pub fn self_check_conv(context: &mut CheckContext, form: (usize, usize, ConvForm)) -> Result<()> {
+    conv(context, form, SHORT_DRAFT_ROOM)
+}
 
+pub fn self_check_recurrence(
+    context: &mut CheckContext,
+    rule: Rule,
+    shape: [usize; 4],
+) -> Result<()> {
+    recurrence(context, rule, shape, SHORT_DRAFT_ROOM)
+}
+
+fn check_with(context: &mut CheckContext, room: usize) -> Result<()> {
+    conv(context, (600, 4, ConvForm::Silu), room)?;
+    conv(context, (10, 3, ConvForm::Gated), room)?;
     let small = [
         (Rule::GatedDelta, [4, 2, 12, 20]),
         (Rule::GatedDelta, [2, 1, 16, 8]),
@@ -71,39 +70,59 @@ fn check_with(context: &mut CheckContext, room: usize) -> Result<()> {
         (Rule::SelectiveScan, [4, 2, 128, 24]),
     ];
     let large = large.into_iter().filter(|_| context.tuned.float() == Float::Bf16);
-    for (rule, [heads, key_heads, key_dim, value_dim]) in
-        context.cases(small, Vec::from_iter(large))
-    {
-        let constants = context.vector(3 * heads, 1.0);
-        let heads = constants.chunks(3).map(|c| Head {
-            rate: (3.0 * c[0] - 2.0).exp(),
-            step_bias: c[1],
-            skip: c[2],
-        });
-        let spec = RecurrenceSpec {
-            rule,
-            key_heads,
-            key_dim,
-            value_dim,
-            heads: heads.collect(),
-            step_limits: [0.2, 1.5],
-        };
-        let state_elements = spec.output_width() * key_dim;
-        let past_31_bits =
-            if state_elements >= 1 << 19 { (1 << 31) / state_elements as u32 } else { 0 };
-        let steps = random_steps(context, spec.qkv_width(), room);
-        let compute = |backend: &Backend, by_token: bool| {
-            let recurrence = backend.recurrence(spec.clone())?;
-            let skipped = if backend.is_tuned() { past_31_bits } else { 0 };
-            let player = if by_token { play_by_token } else { play };
-            player(backend, &recurrence, skipped, &steps, &|input, batch, slab| {
-                recurrence.apply(input, input, batch, slab)
-            })
-        };
-        let case = format!("{rule:?} {key_dim}x{value_dim}, from slot {past_31_bits}{drafts}");
-        compare(context, case, room, compute)?;
+    for (rule, shape) in context.cases(small, Vec::from_iter(large)) {
+        recurrence(context, rule, shape, room)?;
     }
     Ok(())
+}
+
+fn conv(
+    context: &mut CheckContext,
+    (channels, taps, form): (usize, usize, ConvForm),
+    room: usize,
+) -> Result<()> {
+    let (weights, bias) = (context.vector(taps * channels, 1.0), context.vector(channels, 1.0));
+    let spec = ConvSpec { channels, weights, bias, form };
+    let steps = random_steps(context, 3 * channels + 1, room);
+    let compute = |backend: &Backend, by_token: bool| {
+        let conv = backend.conv(spec.clone())?;
+        let player = if by_token { play_by_token } else { play };
+        player(backend, &conv, 0, &steps, &|input, batch, slab| conv.apply(input, batch, slab))
+    };
+    compare(context, format!("convolution {channels}x{taps}, {form:?}"), room, compute)
+}
+
+fn recurrence(
+    context: &mut CheckContext,
+    rule: Rule,
+    [heads, key_heads, key_dim, value_dim]: [usize; 4],
+    room: usize,
+) -> Result<()> {
+    let constants = context.vector(3 * heads, 1.0);
+    let head = |c: &[f32]| Head { rate: (3.0 * c[0] - 2.0).exp(), step_bias: c[1], skip: c[2] };
+    let heads = constants.chunks(3).map(head).collect();
+    let spec =
+        RecurrenceSpec { rule, key_heads, key_dim, value_dim, heads, step_limits: [0.2, 1.5] };
+    let state_elements = spec.output_width() * key_dim;
+    // The notes of drafts may take nearly as much again.
+    let is_large =
+        state_elements >= 1 << 19 && context.room_for_slabs >= 2 * (size_of::<f32>() << 31);
+    let past_31_bits = if is_large { (1 << 31) / state_elements } else { 0 };
+    let steps = random_steps(context, spec.qkv_width(), room);
+    let compute = |backend: &Backend, by_token: bool| {
+        let recurrence = backend.recurrence(spec.clone())?;
+        let skipped = skipped_on(backend, past_31_bits) as u32;
+        let player = if by_token { play_by_token } else { play };
+        player(backend, &recurrence, skipped, &steps, &|input, batch, slab| {
+            recurrence.apply(input, input, batch, slab)
+        })
+    };
+    compare(
+        context,
+        format!("{rule:?} {key_dim}x{value_dim}, from slot {past_31_bits}"),
+        room,
+        compute,
+    )
 }
 
 fn compare(
@@ -112,7 +131,8 @@ fn compare(
     room: usize,
     compute: impl Fn(&Backend, bool) -> Result<Vec<Array>>,
 ) -> Result<()> {
-    let reference = compute(&context.reference, room > 0)?;
+    let reference = context.expected(|backend| compute(backend, room > 0))?;
+    let case = case + if room > 0 { ", with drafts" } else { "" };
     context.compare_with(case, reference, |it| compute(&it.clone().with_draft_room(room), false))
 }
 
@@ -183,7 +203,8 @@ fn play_by_token(
     apply: Apply,
 ) -> Result<Vec<Array>> {
     let slot_after = |slot: u32, draft_tokens: usize| slot + SLOTS * draft_tokens as u32;
-    let mut slab = operation.new_slab(slot_after(0, 1 + DRAFT_ROOM) as usize)?;
+    let longest = steps.iter().flat_map(|step| &step.runs).map(|run| run.tokens).max();
+    let mut slab = operation.new_slab(slot_after(0, longest.unwrap_or(1)) as usize)?;
     let mut results = Vec::new();
     for Step { runs, input } in &steps[1..] {
         let (input, mut at) = (input.on(backend)?, 0);

@@ -4,6 +4,7 @@
 
 mod cpu;
 mod cuda;
+mod metal;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -57,6 +58,9 @@ impl Backend {
         ensure!(spec.bias.len() == channels, "a convolution needs a bias for each channel");
         let columns = channels * if spec.form == ConvForm::Gated { 3 } else { 1 };
         let version: Box<dyn ConvKernel> = match &self.kernels {
+            Kernels::Portable if self.metal.is_some() => {
+                Box::new(metal::ByChannel::new(self, spec)?)
+            }
             Kernels::Portable => Box::new(portable::Windows::new(self, spec)?),
             Kernels::Cuda(_) => Box::new(cuda::Tiles::new(self, &spec)?),
             Kernels::Cpu(workers) => Box::new(cpu::Rows {

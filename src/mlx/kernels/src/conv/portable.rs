@@ -13,17 +13,17 @@ use crate::tensor::dims;
 use crate::{Backend, Batch, Slab};
 
 pub struct Windows {
-    backend: Backend,
-    weights: Array,
-    bias: Array,
-    form: ConvForm,
+    pub backend: Backend,
+    /// `[taps, channels]`.
+    pub weights: Array,
+    pub bias: Array,
+    pub form: ConvForm,
     /// Takes the sums, the bias and the gates.
     activation: Fused<3>,
 }
 
 struct Tables {
     slots: Slots,
-    /// Lines of the states and inputs: each token's taps, and those that each row's slot keeps.
     windows: Selection,
     kept: Selection,
 }
@@ -43,9 +43,14 @@ impl Windows {
         Ok(Self { backend: backend.clone(), weights, bias, form, activation })
     }
 
-    fn tables(&self, rows: &[RecurrentRow], tokens: usize) -> Result<Tables> {
-        let taps = self.weights.dim(0) as usize;
-        let lines = taps - 1 + self.backend.draft_room;
+    pub fn lines_in_slot(&self) -> usize {
+        self.weights.dim(0) as usize - 1 + self.backend.draft_room
+    }
+
+    /// Among the lines of the rows' states and then of the inputs: each token's taps, and the lines
+    /// that each row's slot keeps.
+    pub fn places(&self, rows: &[RecurrentRow], tokens: usize) -> [Vec<u32>; 2] {
+        let (taps, lines) = (self.weights.dim(0) as usize, self.lines_in_slot());
         let (mut windows, mut kept) = (Vec::new(), Vec::new());
         for (index, row) in rows.iter().enumerate() {
             let state = (index * lines + row.replayed..).take(taps - 1);
@@ -56,6 +61,11 @@ impl Windows {
             kept.resize((index + 1) * lines, 0);
         }
         windows.resize(tokens * taps, 0);
+        [windows, kept]
+    }
+
+    fn tables(&self, rows: &[RecurrentRow], tokens: usize) -> Result<Tables> {
+        let [windows, kept] = self.places(rows, tokens);
         Ok(Tables {
             slots: Slots::new(&self.backend, rows)?,
             windows: Selection::new(&self.backend, &windows)?,

@@ -16,6 +16,7 @@
 
 mod cpu;
 mod cuda;
+mod metal;
 mod portable;
 
 use anyhow::{Result, ensure};
@@ -88,6 +89,9 @@ impl Backend {
         let [least, most] = spec.step_limits;
         ensure!(least <= most && most.is_finite(), "the limits of the time step are out of order");
         let version: Box<dyn RecurrenceKernel> = match &self.kernels {
+            Kernels::Portable if self.metal.is_some() => {
+                Box::new(metal::Columns::new(self, spec.clone())?)
+            }
             Kernels::Portable => Box::new(portable::Grouped::new(self, spec.clone())?),
             Kernels::Cuda(_) => Box::new(cuda::Columns::new(self, spec.clone())?),
             Kernels::Cpu(workers) => Box::new(cpu::ByPanel {

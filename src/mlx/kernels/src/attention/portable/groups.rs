@@ -59,6 +59,12 @@ impl Layout {
         self.kv_heads * self.parts
     }
 
+    /// Uploads the indices of all the vectors in these slots.
+    pub fn vectors_of(self, backend: &Backend, slots: impl Iterator<Item = u32>) -> Result<Array> {
+        let size = self.vectors_in_slot() as u32;
+        backend.upload(&Vec::from_iter(slots.flat_map(|slot| slot * size..(slot + 1) * size)))
+    }
+
     /// `order` lists any tokens whose results come before those of the groups.
     pub fn groups<'a>(
         self,

@@ -6,8 +6,8 @@ mod heads;
 
 use anyhow::Result;
 use codec::Codec;
-pub use groups::Layout;
-use groups::{Group, MAX_GATHERED_KEYS, Visible};
+pub use groups::Groups;
+use groups::{Group, Layout, MAX_GATHERED_KEYS, Visible};
 use heads::Heads;
 use mlx_rs::fast::{self, ScaledDotProductAttentionMask};
 use mlx_rs::ops::indexing::TryIndexOp;
@@ -49,12 +49,6 @@ impl Gathered {
         slab: &mut Slab,
     ) -> Result<Array> {
         let (queries, parts) = self.heads.prepare(qkv, rotations)?;
-        self.write(&parts, batch, slab)?;
-        Ok(queries)
-    }
-
-    /// Takes `[tokens, kv_heads, width]` for each part of a head.
-    pub fn write(&self, parts: &[Array], batch: &Batch, slab: &mut Slab) -> Result<()> {
         let (rows, layout) = (batch.paged_rows(slab, self.kind())?, self.layout);
         let written = batch.tables((slab.pool, layout), || {
             let slots = Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots));
@@ -68,7 +62,7 @@ impl Gathered {
         for (vectors, part) in written.iter().zip(parts) {
             slab.replace_rows(vectors, &part.try_index(..vectors.dim(0))?)?;
         }
-        Ok(())
+        Ok(queries)
     }
 
     /// Returns `[rows * queries, heads * value_dim]` for each group.
@@ -81,10 +75,15 @@ impl Gathered {
                 transforms::eval(&attended)?;
                 gathered = group.rows * group.keys;
             }
-            let result = self.attend_group(&group.queries.of(queries)?, slab, group)?;
-            attended.push(self.heads.values.hadamard(&result)?);
+            attended.push(self.attend_group(&group.queries.of(queries)?, slab, group)?);
         }
         Ok(attended)
+    }
+
+    /// Turns the results of all groups into the layer's output.
+    pub fn finish(&self, attended: &Array, groups: &Groups, slab: &mut Slab) -> Result<Array> {
+        slab.mark_read(attended)?;
+        self.heads.values.hadamard(&groups.results.of(attended)?)
     }
 
     fn attend_group(&self, queries: &Array, slab: &Slab, group: &Group) -> Result<Array> {
@@ -187,11 +186,10 @@ impl Stateful for Gathered {
     }
 
     fn copy_blocks(&self, copies: &[BlockCopy], slab: &mut Slab) -> Result<()> {
-        let pairs = checked_pairs(copies, slab)?;
-        let size = (BLOCK_TOKENS * self.layout.vectors_in_slot()) as u32;
+        let (pairs, size) = (checked_pairs(copies, slab)?, BLOCK_TOKENS as u32);
         let vectors = |side: usize| {
-            let vectors = pairs.iter().flat_map(|pair| pair[side] * size..(pair[side] + 1) * size);
-            self.backend.upload(&Vec::from_iter(vectors))
+            let slots = pairs.iter().flat_map(|pair| pair[side] * size..(pair[side] + 1) * size);
+            self.layout.vectors_of(&self.backend, slots)
         };
         slab.replace_rows(&vectors(1)?, &slab.read_rows(&vectors(0)?)?)
     }
@@ -211,7 +209,6 @@ impl Attention for Gathered {
         })?;
         let queries = self.store(qkv, rotations, batch, slab)?;
         let attended = ops::concatenate(&self.attend(&queries, slab, &tables.groups)?, 0)?;
-        slab.mark_read(&attended)?;
-        tables.results.of(&attended)
+        self.finish(&attended, &tables, slab)
     }
 }
