@@ -1,7 +1,6 @@
 //! The per-head matmuls before and after latent attention.
 
 use anyhow::Result;
-use rand::RngExt;
 
 use super::CheckContext;
 use crate::HeadWeights;
