@@ -222,6 +222,12 @@ impl Backend {
         self.vector(values, if fits { self.activations() } else { Dtype::Float32 })
     }
 
+    /// The weight of a norm in f32 that has none. On CUDA, MLX's own is in the host's memory, and
+    /// reading it doubles the norm's time.
+    pub(crate) fn unit_weight(&self, size: usize) -> Result<Array> {
+        self.vector(&vec![1.0; size], Dtype::Float32)
+    }
+
     /// An array with arbitrary contents. In the host's memory, which Metal shares, it takes room
     /// only where it is later written.
     pub(crate) fn allocate(&self, shape: &[i32], dtype: Dtype) -> Result<Array> {

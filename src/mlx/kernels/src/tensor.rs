@@ -143,7 +143,7 @@ impl Float {
     }
 
     /// The nearest value of this type.
-    pub(crate) fn round(self, value: f32) -> f32 {
+    pub fn round(self, value: f32) -> f32 {
         with_stored!(self, |W| W::narrow(value).widen())
     }
 

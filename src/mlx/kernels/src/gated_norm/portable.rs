@@ -9,33 +9,42 @@ use crate::fused::Fused;
 pub struct Grouped {
     spec: GatedNormSpec,
     weight: Array,
-    /// `x * silu(gate)`, in f32.
-    gated: Fused<2>,
+    ones: Array,
+    /// The steps around the norm, either of which applies the gates.
+    before: Fused<2>,
+    after: Fused<3>,
 }
 
 impl Grouped {
     pub fn new(backend: &Backend, spec: GatedNormSpec) -> Result<Self> {
-        let gated = backend.fused(|[x, gate]| {
-            let gate = gate.as_dtype(Dtype::Float32)?;
-            Ok(ops::sigmoid(&gate)?.multiply(gate)?.multiply(x)?)
+        let gates_first = spec.gates_first;
+        let after = backend.fused(move |[normed, weight, gates]| {
+            let y = normed.multiply(weight)?;
+            Ok(if gates_first { y } else { gated(&y, gates)? }.as_dtype(gates.dtype())?)
         });
-        Ok(Self { weight: backend.vector(&spec.weight, Dtype::Float32)?, gated, spec })
+        Ok(Self {
+            weight: backend.vector(&spec.weight, Dtype::Float32)?,
+            ones: backend.unit_weight(spec.group)?,
+            before: backend.fused(|[x, gates]| gated(x, gates)),
+            after,
+            spec,
+        })
     }
 }
 
 impl GatedNorm for Grouped {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
         let first = self.spec.first_gate_column as i32;
-        let gate = projected.try_index((.., first..first + x.dim(1)))?;
-        let norm = |values: Array| {
-            let groups = values.reshape(&[-1, self.spec.group as i32])?;
-            fast::rms_norm(groups, None, self.spec.eps)?.reshape(x.shape())?.multiply(&self.weight)
-        };
-        let y = if self.spec.gates_first {
-            norm(self.gated.apply([x, &gate])?)?
-        } else {
-            self.gated.apply([&norm(x.as_dtype(Dtype::Float32)?)?, &gate])?
-        };
-        Ok(y.as_dtype(x.dtype())?)
+        let gates = projected.try_index((.., first..first + x.dim(1)))?;
+        let x = if self.spec.gates_first { self.before.apply([x, &gates])? } else { x.clone() };
+        let groups = x.reshape(&[-1, self.spec.group as i32])?;
+        let normed = fast::rms_norm(groups, Some(&self.ones), self.spec.eps)?;
+        self.after.apply([&normed.reshape(x.shape())?, &self.weight, &gates])
     }
+}
+
+/// `x * silu(gates)`, in f32.
+fn gated(x: &Array, gates: &Array) -> Result<Array> {
+    let gates = gates.as_dtype(Dtype::Float32)?;
+    Ok(ops::sigmoid(&gates)?.multiply(gates)?.multiply(x)?)
 }

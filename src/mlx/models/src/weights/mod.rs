@@ -261,9 +261,17 @@ impl<'a> Weights<'a> {
 
     pub fn norm_weight(&self, name: &str, size: usize) -> Result<Vec<f32>> {
         let mut weight = self.at(name).values("weight", &[size])?;
-        let offset = if let WeightSource::Random(_) = self.source { 1.0 } else { self.norm_offset };
-        if self.dry_run.is_none() {
-            weight.iter_mut().for_each(|element| *element += offset);
+        if self.dry_run.is_some() {
+            return Ok(weight);
+        }
+        for element in &mut weight {
+            // A random weight is near one, and rounded as a checkpoint would store it. Otherwise
+            // the portable norm would need f32, and a benchmark would time kernels that no real
+            // model runs.
+            if let WeightSource::Random(float) = self.source {
+                *element = float.round(*element + (1.0 - self.norm_offset));
+            }
+            *element += self.norm_offset;
         }
         Ok(weight)
     }

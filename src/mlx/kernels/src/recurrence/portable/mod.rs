@@ -30,6 +30,7 @@ pub struct Grouped {
     skip: Array,
     /// `[2 * key_heads, group, 1]`. Multiplying by it also gives each head its own query and key.
     query_key_scales: Array,
+    ones: Array,
     time_step: Fused<2>,
     delta_update: Fused<4>,
     advanced_state: Fused<4>,
@@ -88,6 +89,7 @@ impl Grouped {
             step_bias: column(|head| head.step_bias)?,
             skip: column(|head| head.skip)?,
             query_key_scales: scales.reshape(&dims([2 * spec.key_heads, spec.group(), 1]))?,
+            ones: backend.unit_weight(spec.key_dim)?,
             time_step: backend.fused(move |[raw, bias]| {
                 Ok(ops::clip(ops::logaddexp(raw.add(bias)?, Array::from_f32(0.0))?, (least, most))?)
             }),
@@ -149,7 +151,7 @@ impl Grouped {
         let parts = qkv.as_dtype(Dtype::Float32)?.split_at_indices(&[2 * keys], 1)?;
         let (mut both, mut gain) = (by_head(&parts[0], key_dim)?, step);
         if spec.rule == Rule::GatedDelta {
-            both = fast::rms_norm(both, None, LENGTH_EPS / key_dim as f32)?;
+            both = fast::rms_norm(both, Some(&self.ones), LENGTH_EPS / key_dim as f32)?;
             gain = ops::sigmoid(control(2)?.as_dtype(Dtype::Float32)?)?;
         }
         let both = by_head(&both.multiply(&self.query_key_scales)?, key_dim)?.split_equal(2, 1)?;
