@@ -88,3 +88,22 @@ impl Codec {
         Ok(steps.subtract(Array::from_f32(codes.middle()))?.multiply(scales)?.as_dtype(dtype)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::check::mlx_alone;
+    use crate::{BackendConfig, Device, Float, KvFormat, KvSettings};
+
+    #[test]
+    fn a_vector_of_zeros_has_fp8_codes_of_zero() {
+        let _alone = mlx_alone();
+        let config =
+            BackendConfig { device: Device::Cpu, tuned: false, threads: 1, float: Float::F32 };
+        let kv = KvSettings { format: KvFormat::Fp8, bound: None };
+        let codec = Codec::new(&Backend::open(config).unwrap().with_kv(kv), 8).unwrap();
+        let kept = codec.encode(&ops::zeros::<f32>(&[1, 8]).unwrap()).unwrap();
+        // The top bit is the sign.
+        assert_eq!(Vec::from_iter(kept.as_slice::<u8>().iter().map(|it| it & 0x7f)), [0; 10]);
+    }
+}
