@@ -125,14 +125,13 @@ impl SharedDevice {
         tiers.iter().for_each(|tiers| model.set_transfer_memory(tiers.memory.clone()));
         let executor = model.load(give_turn)?;
         let draft_executor = draft.as_ref().map(|draft| draft.load(give_turn)).transpose()?;
-        let identify =
-            |(tiers, files): (&SharedTiers, _)| tiers.identity(&files, &model, give_turn);
-        let identity = tiers.zip(files).map(identify).transpose()?;
         let loaded = Instant::now();
         let (mut step_loop, sizes) =
             builder.start(executor, draft_executor, EngineMeter::logger(label.clone()))?;
         record_kernel_fallbacks(model.take_kernel_fallbacks());
-        if let Some((tiers, identity)) = tiers.zip(identity) {
+        // Only the warm-up settles which kernels run.
+        if let Some((tiers, files)) = tiers.zip(files) {
+            let identity = tiers.identity(&files, &model, give_turn)?;
             step_loop.use_tiers(tiers.store.clone(), identity, tenant_name);
         }
         tracing::info!(

@@ -6,7 +6,7 @@ mod kernel;
 pub mod shim;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 pub use kernel::{Kernel, Source, float_table, table};
@@ -50,6 +50,12 @@ impl Metal {
     /// The number of kernels that have fallen back since the last call.
     pub fn take_fallbacks(&self) -> usize {
         self.fallbacks.take()
+    }
+
+    /// The variants whose portable versions run in their place, and give other bits.
+    pub fn failed_variants(&self) -> BTreeSet<String> {
+        let verdicts = self.verdicts.borrow();
+        verdicts.iter().filter(|(_, passed)| !**passed).map(|(name, _)| name.clone()).collect()
     }
 
     fn allows(&self, name: &str, variant: &str, check: impl FnOnce() -> Result<()>) -> bool {

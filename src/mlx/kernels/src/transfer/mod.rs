@@ -207,6 +207,7 @@ impl Backend {
             format!("{:?}", [Vectors::try_new().is_some(), wide_vectors().is_some()])
         };
         let settings = (self.device(), self.is_tuned(), self.float(), self.kv(), self.draft_room);
-        Ok(format!("{settings:?} {} {hardware}", is_cuda_library()))
+        let fallbacks = self.metal.as_ref().map(|metal| metal.failed_variants());
+        Ok(format!("{settings:?} {} {hardware} {fallbacks:?}", is_cuda_library()))
     }
 }
