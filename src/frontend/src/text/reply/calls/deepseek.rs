@@ -3,8 +3,8 @@
 
 use std::mem::take;
 
-use super::json::{Arguments, Progress};
-use super::{CallParser, Sink, Symbol, is_name_letter};
+use super::json::Arguments;
+use super::{CallParser, Sink, Symbol, follow_arguments, is_name_letter};
 use crate::request::ToolCall;
 
 pub const OPEN: &str = "<｜tool▁calls▁begin｜>";
@@ -89,13 +89,7 @@ impl CallParser for DeepSeek {
             }
             Self::Arguments(arguments) => {
                 let progress = arguments.push(symbol, sink);
-                if progress != Progress::More {
-                    *self = Self::AfterCall;
-                }
-                if progress == Progress::Broken {
-                    self.push(symbol, sink);
-                }
-                return;
+                return follow_arguments(self, Self::AfterCall, progress, symbol, sink);
             }
             Self::AfterCall if symbol.is_blank() || letter == '`' || symbol.is(END_CALL) => return,
             Self::AfterCall if symbol.is(CLOSE) => return *self = Self::Text,

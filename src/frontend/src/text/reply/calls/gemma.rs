@@ -7,7 +7,7 @@ use std::mem::take;
 
 use super::json::{Progress, escaped};
 use super::python::Literal;
-use super::{CallParser, Sink, Symbol, is_name_letter};
+use super::{CallParser, Sink, Symbol, follow_arguments, is_name_letter};
 
 pub const OPEN: &str = "<|tool_call>";
 pub const CLOSE: &str = "<tool_call|>";
@@ -40,13 +40,7 @@ impl CallParser for Gemma {
             }
             Self::Arguments(object) => {
                 let progress = object.push(symbol, sink);
-                if progress != Progress::More {
-                    *self = Self::AfterCall;
-                }
-                if progress == Progress::Broken {
-                    self.push(symbol, sink);
-                }
-                return;
+                return follow_arguments(self, Self::AfterCall, progress, symbol, sink);
             }
             Self::AfterCall if symbol.is_blank() => return,
             Self::AfterCall if symbol.is(CLOSE) => return *self = Self::Text,

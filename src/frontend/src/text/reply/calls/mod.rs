@@ -173,6 +173,23 @@ pub(super) fn parser(shape: &ReplyShape) -> Box<dyn CallParser> {
     }
 }
 
+/// Puts the parser in the state `after` once a call's arguments have ended. A symbol that they did not
+/// take is read again from there.
+fn follow_arguments<P: CallParser>(
+    parser: &mut P,
+    after: P,
+    progress: json::Progress,
+    symbol: Symbol,
+    sink: &mut Sink,
+) {
+    if progress != json::Progress::More {
+        *parser = after;
+    }
+    if progress == json::Progress::Broken {
+        parser.push(symbol, sink);
+    }
+}
+
 pub(super) struct PlainText;
 
 impl CallParser for PlainText {
