@@ -22,9 +22,7 @@ pub struct StepLoop {
 
 impl StepLoop {
     pub(crate) fn step(&mut self, now: Instant) -> Result<()> {
-        self.requests.fail_overdue(now);
-        self.requests.resume_prepared();
-        self.advance_transfers(now)?;
+        self.poll(now)?;
         self.requests.encode_images(self.pipeline.executor_mut())?;
         if self.proposer.should_propose(&self.requests) {
             // A draft starts from the newest token, so that token has to be read first.
@@ -33,7 +31,7 @@ impl StepLoop {
         }
         match self.requests.plan(now) {
             Some(plan) => self.pipeline.run(plan, &mut self.requests)?,
-            None if self.pipeline.is_empty() => self.pause(),
+            None if self.pipeline.is_empty() => self.wait_briefly(),
             None => self.pipeline.flush(&mut self.requests)?,
         }
         self.requests.log_pool_map(now, self.is_idle());
@@ -42,9 +40,7 @@ impl StepLoop {
 
     /// Does what may not wait for this model's turn, and says whether it has anything to step.
     pub(crate) fn claim_device(&mut self, now: Instant) -> Result<Option<DeviceClaim>> {
-        self.requests.fail_overdue(now);
-        self.requests.resume_prepared();
-        self.advance_transfers(now)?;
+        self.poll(now)?;
         let claim = self.requests.scheduler.claim_device();
         self.requests.log_scheduler();
         Ok(claim)
@@ -56,15 +52,18 @@ impl StepLoop {
         self.tiers = Tiers::new(store, (identity, names), &mut self.pipeline, scheduler);
     }
 
-    fn advance_transfers(&mut self, now: Instant) -> Result<()> {
+    /// Takes in what has happened outside the steps: timeouts, finished workers and transfers.
+    fn poll(&mut self, now: Instant) -> Result<()> {
         let Self { requests, pipeline, tiers, .. } = self;
+        requests.fail_overdue(now);
+        requests.resume_prepared();
         tiers.as_mut().map_or(Ok(()), |tiers| tiers.advance(now, requests, pipeline))
     }
 
-    /// Waits a moment for the workers and the transfers, when there is nothing to run.
-    fn pause(&mut self) {
+    /// Waits for the workers and the transfers, when there is nothing to run.
+    fn wait_briefly(&mut self) {
         self.requests.wait_for_workers();
-        self.tiers.iter().for_each(Tiers::pause);
+        self.tiers.iter().for_each(Tiers::wait_for_transfers);
     }
 
     /// Lets the tiers have what they lack, before the model goes.

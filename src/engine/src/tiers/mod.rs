@@ -101,7 +101,7 @@ impl Tiers {
     }
 
     /// Keeps a loop that has nothing to run from spinning while transfers are in flight.
-    pub fn pause(&self) {
+    pub fn wait_for_transfers(&self) {
         if !(self.loads.is_idle() && self.stores.is_idle()) {
             std::thread::sleep(self.index.store.poll_interval);
         }
@@ -114,7 +114,7 @@ impl Tiers {
             && !self.stores.is_drained(&requests.scheduler)
         {
             self.advance(Instant::now(), requests, pipeline)?;
-            self.pause();
+            self.wait_for_transfers();
         }
         Ok(())
     }
