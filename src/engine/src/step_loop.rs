@@ -49,7 +49,7 @@ impl StepLoop {
     /// Gives the prefix cache its lower tiers. `identity` comes from [`crate::ModelFiles`].
     pub fn use_tiers(&mut self, store: Arc<TierStore>, identity: [u8; 32], names: TenantNames) {
         let scheduler = &mut self.requests.scheduler;
-        self.tiers = Tiers::new(store, (identity, names), &mut self.pipeline, scheduler);
+        self.tiers = Tiers::new(store, identity, names, &mut self.pipeline, scheduler);
     }
 
     /// Takes in what has happened outside the steps: timeouts, finished workers and transfers.

@@ -30,7 +30,8 @@ impl ModelIndex {
         store: Arc<TierStore>,
         identity: [u8; 32],
         tenant_names: TenantNames,
-        (block_bytes, slot_bytes): (Vec<usize>, usize),
+        block_bytes: Vec<usize>,
+        slot_bytes: usize,
     ) -> Self {
         let (speeds, arriving) = Default::default();
         Self { store, speeds, arriving, identity, tenant_names, block_bytes, slot_bytes }

@@ -22,13 +22,13 @@ const STALL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Loads {
     /// They take turns at starting a transfer, so that a short one does not wait for a long one.
-    active: VecDeque<Loading>,
+    active: VecDeque<ActiveLoad>,
     /// A transfer outlasts its load if that is given up.
     transfers: Vec<(TransferId, LoadId)>,
 }
 
 /// Each unit goes from `unread` through `reading` to `ready`, or starts there.
-struct Loading {
+struct ActiveLoad {
     id: LoadId,
     tokens: usize,
     bytes: usize,
@@ -55,7 +55,7 @@ impl Loads {
                 self.transfers.push((transfer, load));
             }
         }
-        let new = scheduler.take_loads().into_iter().map(|load| Loading::new(load, now, index));
+        let new = scheduler.take_loads().into_iter().map(|load| ActiveLoad::new(load, now, index));
         self.active.extend(new);
         self.active.retain_mut(|load| {
             let is_copying = self.transfers.iter().any(|&(_, id)| id == load.id);
@@ -86,7 +86,7 @@ impl Loads {
     }
 }
 
-impl Loading {
+impl ActiveLoad {
     fn new(Load { id, tokens, units }: Load, now: Instant, index: &ModelIndex) -> Self {
         let (mut unread, mut ready, mut bytes) = (VecDeque::new(), VecDeque::new(), 0);
         // The first blocks are used last, so that they are evicted last.

@@ -50,14 +50,13 @@ impl Tiers {
     /// nothing that the tiers can take.
     pub fn new(
         store: Arc<TierStore>,
-        (identity, tenant_names): ([u8; 32], TenantNames),
+        identity: [u8; 32],
+        tenant_names: TenantNames,
         pipeline: &mut Pipeline,
         scheduler: &mut Scheduler,
     ) -> Option<Self> {
         let (config, overlaps) = (scheduler.config().clone(), pipeline.overlaps());
-        let keeps_state = !config.pools.is_empty() || config.state_slots.is_some();
-        let is_cached = config.prefix_cache && keeps_state;
-        let copier = pipeline.executor_mut().copier().filter(|_| is_cached)?;
+        let copier = pipeline.executor_mut().copier().filter(|_| config.prefix_cache)?;
         let block = |pool| copier.unit_bytes(CacheUnit::Block { pool, block: BlockId(0) });
         let block_bytes = Vec::from_iter((0..config.pools.len()).map(block));
         let slot_bytes = copier.unit_bytes(CacheUnit::Slot(SlotId(0)));
@@ -74,8 +73,8 @@ impl Tiers {
             store_ahead: store.store_ahead(pool_bytes),
             min_load_tokens: least.max(BLOCK_TOKENS),
         };
-        let sizes = (block_bytes, slot_bytes);
-        let index = Rc::new(ModelIndex::new(store, identity, tenant_names, sizes));
+        let index =
+            Rc::new(ModelIndex::new(store, identity, tenant_names, block_bytes, slot_bytes));
         scheduler.set_tiers(index.clone(), tier_config);
         Some(Self { index, loads: Loads::default(), stores: Stores::new(largest_batch) })
     }
@@ -93,7 +92,7 @@ impl Tiers {
         let is_stepping = !pipeline.is_empty();
         let mut copier = pipeline.executor_mut().copier().expect("it had one at the start");
         self.loads.advance(now, &self.index, scheduler, &mut *copier)?;
-        self.stores.advance((now, is_stepping), &self.index, scheduler, &mut *copier)
+        self.stores.advance(now, is_stepping, &self.index, scheduler, &mut *copier)
     }
 
     pub fn is_idle(&self, scheduler: &Scheduler) -> bool {

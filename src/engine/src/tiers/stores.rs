@@ -47,7 +47,8 @@ impl Stores {
 
     pub fn advance(
         &mut self,
-        (now, is_stepping): (Instant, bool),
+        now: Instant,
+        is_stepping: bool,
         index: &ModelIndex,
         scheduler: &mut Scheduler,
         copier: &mut dyn CacheCopier,
