@@ -130,7 +130,8 @@ impl BackgroundTurns {
     pub fn divide_foreground<'a>(
         &self,
         division: &mut Division,
-        (budget, background_budget): (usize, usize),
+        budget: usize,
+        background_budget: usize,
         step: u64,
         running: impl Iterator<Item = &'a mut Sequence>,
     ) -> Grants<'a> {

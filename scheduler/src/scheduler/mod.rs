@@ -178,15 +178,14 @@ impl Scheduler {
         self.admit_waiting();
 
         let SchedulerConfig { max_batch_tokens, max_background_tokens, .. } = self.config;
-        let budgets = (max_batch_tokens, max_background_tokens.min(max_batch_tokens));
-        let (has_foreground, running) = (self.has_foreground_running(), self.running.values_mut());
-        let (budget, mut grants) = if has_foreground {
-            (
-                budgets.0,
-                self.background.divide_foreground(&mut self.division, budgets, step, running),
-            )
+        let background_budget = max_background_tokens.min(max_batch_tokens);
+        let has_foreground = self.has_foreground_running();
+        let budget = if has_foreground { max_batch_tokens } else { background_budget };
+        let (division, running) = (&mut self.division, self.running.values_mut());
+        let mut grants = if has_foreground {
+            self.background.divide_foreground(division, budget, background_budget, step, running)
         } else {
-            (budgets.1, self.background.divide_alone(&mut self.division, budgets.1, step, running))
+            self.background.divide_alone(division, budget, step, running)
         };
         if self.config.max_overrun_tokens > 0 {
             budget::keep_spans_whole(&mut grants);
