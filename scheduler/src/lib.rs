@@ -41,7 +41,7 @@ mod whole_rows;
 
 pub use config::{ConfigError, PoolConfig, SchedulerConfig};
 pub use draft_model::{DraftRequest, DraftScheduler};
-pub use scheduler::{Decoding, DeviceClaim, Scheduler, StepForecast, TenantLoad, TenantLoads};
+pub use scheduler::{Decoding, DeviceClaim, Scheduler, SequenceCounts, StepForecast, TenantCounts};
 pub use slabserve_core::{
     AdapterId, BLOCK_TOKENS, BlockCopy, BlockId, BlockTable, CacheScope, CacheUnit, Grid, Input,
     MEDIA_BIT, Media, MediaKey, MediaSpan, Plan, PoolingParams, Row, SeqId, SlotId, StateMove,

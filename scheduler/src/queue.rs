@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
 use crate::sequence::{Arrival, Sequence};
-use crate::{Refusal, ServiceClass, Share, TenantId, TenantLoad, TenantLoads};
+use crate::{Refusal, SequenceCounts, ServiceClass, Share, TenantCounts, TenantId};
 
 /// A generated token uses one of `max_num_seqs` for a whole step, so it costs more than a
 /// prompt token.
@@ -41,21 +41,21 @@ impl Queues {
         self.0.iter_mut().for_each(|queue| queue.update(tenant, |account| account.share = share));
     }
 
-    pub fn set_load_elsewhere(&mut self, tenant: TenantId, load: TenantLoad) {
-        for (queue, models) in self.0.iter_mut().zip(load.models) {
-            let elsewhere = Elsewhere { running: load.running, waiting: load.waiting, models };
+    pub fn set_counts_elsewhere(&mut self, tenant: TenantId, counts: SequenceCounts) {
+        for (queue, models) in self.0.iter_mut().zip(counts.models) {
+            let elsewhere = Elsewhere { running: counts.running, waiting: counts.waiting, models };
             queue.update(tenant, |account| account.elsewhere = elsewhere);
         }
     }
 
-    pub fn add_loads_to(&self, loads: &mut TenantLoads) {
+    pub fn add_counts_to(&self, tenants: &mut TenantCounts) {
         for (class, queue) in self.0.iter().enumerate() {
-            let has_load = |it: &Account| it.running + it.waiting.len() > 0;
-            for (&tenant, account) in queue.accounts.iter().filter(|(_, it)| has_load(it)) {
-                let load = loads.entry(tenant).or_default();
-                load.running += account.running;
-                load.waiting += account.waiting.len();
-                load.models[class] += usize::from(account.running > 0);
+            let has_sequences = |it: &Account| it.running + it.waiting.len() > 0;
+            for (&tenant, account) in queue.accounts.iter().filter(|(_, it)| has_sequences(it)) {
+                let counts = tenants.entry(tenant).or_default();
+                counts.running += account.running;
+                counts.waiting += account.waiting.len();
+                counts.models[class] += usize::from(account.running > 0);
             }
         }
     }

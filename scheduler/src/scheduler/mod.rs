@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use admission::Follower;
 use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
-pub use sharing::{DeviceClaim, TenantLoad, TenantLoads};
+pub use sharing::{DeviceClaim, SequenceCounts, TenantCounts};
 
 use crate::budget::{self, Division};
 use crate::cache::{CacheManager, CacheNamespace};
@@ -37,7 +37,7 @@ pub struct Scheduler {
     parked: HashMap<Arrival, Sequence>,
     following: BTreeMap<Arrival, Follower>,
     waiting: Queues,
-    loads_elsewhere: TenantLoads,
+    counts_elsewhere: TenantCounts,
     background: BackgroundTurns,
     division: Division,
     cache: CacheManager,
@@ -69,7 +69,7 @@ impl Scheduler {
             parked: HashMap::new(),
             following: BTreeMap::new(),
             waiting: Queues::default(),
-            loads_elsewhere: TenantLoads::new(),
+            counts_elsewhere: TenantCounts::new(),
             background: BackgroundTurns::default(),
             division: match config.is_stateless() {
                 true => Division::WholeRows(Default::default()),

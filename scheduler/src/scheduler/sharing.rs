@@ -8,11 +8,11 @@ use crate::ServiceClass::{Background, Foreground};
 use crate::{ServiceClass, TenantId};
 
 /// A tenant that has no sequence has no entry.
-pub type TenantLoads = BTreeMap<TenantId, TenantLoad>;
+pub type TenantCounts = BTreeMap<TenantId, SequenceCounts>;
 
 /// One tenant's sequences on some number of models.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TenantLoad {
+pub struct SequenceCounts {
     pub running: usize,
     pub waiting: usize,
     /// For each class, how many of the models have one running.
@@ -28,24 +28,24 @@ pub struct DeviceClaim {
 }
 
 impl Scheduler {
-    pub fn add_loads_to(&self, loads: &mut TenantLoads) {
-        self.waiting.add_loads_to(loads);
+    pub fn add_counts_to(&self, tenants: &mut TenantCounts) {
+        self.waiting.add_counts_to(tenants);
     }
 
     /// Replaces what this scheduler knows of the tenants' sequences on all other models.
-    pub fn set_loads_elsewhere(&mut self, loads: TenantLoads) {
-        if loads == self.loads_elsewhere {
+    pub fn set_counts_elsewhere(&mut self, tenants: TenantCounts) {
+        if tenants == self.counts_elsewhere {
             return;
         }
-        for &tenant in self.loads_elsewhere.keys().chain(loads.keys()) {
-            let load = loads.get(&tenant).copied().unwrap_or_default();
-            self.waiting.set_load_elsewhere(tenant, load);
+        for &tenant in self.counts_elsewhere.keys().chain(tenants.keys()) {
+            let counts = tenants.get(&tenant).copied().unwrap_or_default();
+            self.waiting.set_counts_elsewhere(tenant, counts);
         }
-        self.loads_elsewhere = loads;
+        self.counts_elsewhere = tenants;
     }
 
-    pub fn has_load_elsewhere(&self, tenant: TenantId) -> bool {
-        self.loads_elsewhere.contains_key(&tenant)
+    pub fn has_sequences_elsewhere(&self, tenant: TenantId) -> bool {
+        self.counts_elsewhere.contains_key(&tenant)
     }
 
     /// Admits what now fits, and returns `None` if even then no sequence can be stepped.

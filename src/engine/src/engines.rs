@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use slabserve_scheduler::{DeviceClaim, ServiceClass, TenantLoads};
+use slabserve_scheduler::{DeviceClaim, ServiceClass, TenantCounts};
 
 use crate::{Command, EngineId, Inbox, StepLoop, TierStore};
 
@@ -83,7 +83,7 @@ impl Engines {
     fn claims(&mut self, now: Instant) -> Result<Vec<(EngineId, DeviceClaim)>> {
         let mut claims = Vec::new();
         for id in self.admission_order() {
-            let entry = self.briefed(id);
+            let entry = self.up_to_date(id);
             claims.extend(entry.step_loop.claim_device(now)?.map(|claim| (id, claim)));
             if entry.step_loop.is_idle() {
                 entry.step(now)?;
@@ -111,7 +111,7 @@ impl Engines {
     fn step_engine(&mut self, id: EngineId, now: Instant) -> Result<()> {
         (self.current, self.turns) = (Some(id), self.turns + 1);
         self.entry(id).last_turn = self.turns;
-        self.briefed(id).step(now)
+        self.up_to_date(id).step(now)
     }
 
     /// Waits for the step in flight, if there is one.
@@ -129,9 +129,9 @@ impl Engines {
                 Command::Submit(id, call, admitted) => {
                     // A submission admits too, so a stream of them could otherwise keep every place.
                     for earlier in self.admission_order().into_iter().take_while(|&it| it != id) {
-                        self.briefed(earlier).step_loop.requests.scheduler.claim_device();
+                        self.up_to_date(earlier).step_loop.requests.scheduler.claim_device();
                     }
-                    _ = admitted.send(self.briefed(id).wake().submit(call));
+                    _ = admitted.send(self.up_to_date(id).wake().submit(call));
                 }
                 Command::Cancel(id, seq) => _ = self.entry(id).wake().requests.cancel(seq),
                 Command::Run(job) => {
@@ -169,13 +169,13 @@ impl Engines {
     }
 
     /// Returns an engine whose scheduler has just been told what the tenants have on the others.
-    fn briefed(&mut self, id: EngineId) -> &mut Entry {
-        let mut loads = TenantLoads::new();
+    fn up_to_date(&mut self, id: EngineId) -> &mut Entry {
+        let mut counts = TenantCounts::new();
         for other in self.awake().filter(|&other| other != id) {
-            self.engines[&other].step_loop.requests.scheduler.add_loads_to(&mut loads);
+            self.engines[&other].step_loop.requests.scheduler.add_counts_to(&mut counts);
         }
         let entry = self.entry(id);
-        entry.step_loop.requests.scheduler.set_loads_elsewhere(loads);
+        entry.step_loop.requests.scheduler.set_counts_elsewhere(counts);
         entry
     }
 

@@ -68,7 +68,7 @@ impl Requests {
         let seqs: Vec<_> = call.iter().map(|new| new.seq).collect();
         let has_choices = call.iter().any(|new| new.request.choice > 0);
         let is_alone = self.states.is_empty()
-            && !call.iter().any(|new| self.scheduler.has_load_elsewhere(new.request.tenant));
+            && !call.iter().any(|new| self.scheduler.has_sequences_elsewhere(new.request.tenant));
         call.into_iter().try_for_each(|new| self.add(new, executor)).map_err(|failure| {
             seqs.iter().for_each(|&seq| _ = self.cancel(seq));
             match is_alone && seqs.len() > 1 && failure.is_full_queue() {

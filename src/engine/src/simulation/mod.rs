@@ -23,7 +23,7 @@ use device::{FakeDevice, FakeModel};
 use executor::Probe;
 use futures_util::{FutureExt, StreamExt};
 use rand::{RngExt, SeedableRng};
-use slabserve_scheduler::TenantLoads;
+use slabserve_scheduler::TenantCounts;
 use tiers::FakeTiers;
 use workload::{PAST_THE_LOGITS, Rng, pick, random_config, random_model, random_request};
 
@@ -267,8 +267,8 @@ impl History {
         assert!(self.open_steps() <= 1, "two models have a step in flight");
         let busy = self.device.step_loops().filter(|it| !it.is_idle()).count();
         self.probe.note("several models were busy", busy > 1);
-        let mut loads = TenantLoads::new();
-        self.device.step_loops().for_each(|it| it.requests.scheduler.add_loads_to(&mut loads));
+        let mut loads = TenantCounts::new();
+        self.device.step_loops().for_each(|it| it.requests.scheduler.add_counts_to(&mut loads));
         for load in loads.values() {
             assert!(load.running <= self.share.max_running, "{load:?}");
             let is_at_limit = load.running == self.share.max_running && load.waiting > 0;
