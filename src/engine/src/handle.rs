@@ -11,7 +11,6 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
 use crate::request::{Engine, Failure, Limits, Request, TokenEvent, TokenStream};
-use crate::watchdog::stopped;
 use crate::{Command, EngineThread};
 
 /// The model is unloaded once this handle and all its streams have been dropped.
@@ -44,7 +43,10 @@ impl EngineHandle {
         let guard = CancelOnDrop { seq, engine: self.engine.clone() };
         let stream = stream::unfold(Some((received, guard)), |open| async {
             let (mut received, guard) = open?;
-            let event = received.recv().await.unwrap_or_else(|| TokenEvent::Failed(stopped()));
+            let event = received
+                .recv()
+                .await
+                .unwrap_or_else(|| TokenEvent::Failed(Failure::engine_stopped()));
             let is_last = matches!(event, TokenEvent::Finished(_) | TokenEvent::Failed(_));
             let open = (!is_last).then_some((received, guard));
             Some((event, open))
@@ -70,7 +72,7 @@ impl Engine for EngineHandle {
             let (requests, streams) = requests.into_iter().map(|it| self.open(it)).unzip();
             let (admitted, admission) = oneshot::channel();
             self.thread().send(Command::Submit(self.engine.id, requests, admitted));
-            admission.await.map_err(|_| stopped())??;
+            admission.await.map_err(|_| Failure::engine_stopped())??;
             Ok(streams)
         })
     }

@@ -128,9 +128,8 @@ impl Requests {
         while let Some(seq) = (self.deadlines)
             .pop_overdue(now, |seq| self.states.get(&seq).is_some_and(RequestState::is_queued))
         {
-            let timeout = self.deadlines.timeout;
-            let why = format!("the request waited over {timeout:?} for its turn (--queue-seconds)");
-            self.cancel(seq).expect("a live request").send_failure(Failure::Unavailable(why));
+            let overdue = Failure::waited_too_long(self.deadlines.timeout, "for its turn");
+            self.cancel(seq).expect("a live request").send_failure(overdue);
         }
     }
 

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use crate::engines::Engines;
 use crate::loading::Loading;
 use crate::request::Failure;
-use crate::watchdog::{State, Watchdog, stopped};
+use crate::watchdog::{State, Watchdog};
 use crate::{EngineHandle, EngineId, NewRequest, StepLoop};
 
 /// The callers' end of the channel. The thread ends with the last clone.
@@ -112,7 +112,7 @@ impl EngineThread {
             watchdog.set(State::BusySince(Instant::now()));
             loading.finish()
         })));
-        outcome.await.map_err(|_| stopped())?
+        outcome.await.map_err(|_| Failure::engine_stopped())?
     }
 
     /// Fails once the thread has died or stopped making progress. Never waits for it.

@@ -30,7 +30,7 @@ impl Watchdog {
     pub fn health(&self) -> Result<(), Failure> {
         let state = *self.state.lock().expect("nothing panics under this lock");
         match state {
-            State::Stopped => Err(stopped()),
+            State::Stopped => Err(Failure::engine_stopped()),
             State::BusySince(began) if began.elapsed() > self.timeout => {
                 let problem = format!("a step has taken over {:?} (--stall-seconds)", self.timeout);
                 Err(Failure::Unavailable(format!("the engine is stuck: {problem}")))
@@ -38,8 +38,4 @@ impl Watchdog {
             State::Idle | State::BusySince(_) => Ok(()),
         }
     }
-}
-
-pub fn stopped() -> Failure {
-    Failure::Unavailable("the engine has stopped".into())
 }

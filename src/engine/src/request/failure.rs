@@ -57,6 +57,15 @@ impl Failure {
         Self::invalid(if has_choices { "n" } else { "prompt" }, problem)
     }
 
+    pub fn engine_stopped() -> Self {
+        Self::Unavailable("the engine has stopped".into())
+    }
+
+    /// `what` says what the request waited for, as in "for its turn".
+    pub fn waited_too_long(limit: Duration, what: &str) -> Self {
+        Self::Unavailable(format!("the request waited over {limit:?} {what} (--queue-seconds)"))
+    }
+
     pub fn is_full_queue(&self) -> bool {
         matches!(
             self,

@@ -89,10 +89,8 @@ impl Service {
         }
         let limit = self.limits().queue_timeout;
         let prepared = timeout(limit, self.prepare_all(caller, prompts, options)).await;
-        let prepared = prepared.map_err(|_| {
-            let why = format!("the request waited over {limit:?} to be prepared (--queue-seconds)");
-            Failure::Unavailable(why)
-        })??;
+        let prepared =
+            prepared.map_err(|_| Failure::waited_too_long(limit, "to be prepared"))??;
         let (requests, output_processors): (Vec<_>, Vec<_>) = prepared.into_iter().unzip();
         let listings: Vec<_> =
             requests.iter().map(|it| self.active_requests.list(caller.key_scope(), it)).collect();

@@ -138,7 +138,7 @@ impl OpenReply {
                 return (self.fail(failure), None);
             }
             Ok(None) => {
-                return (self.fail(Failure::Unavailable("the engine has stopped".into())), None);
+                return (self.fail(Failure::engine_stopped()), None);
             }
         };
         let mut events =

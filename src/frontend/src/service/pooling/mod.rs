@@ -155,10 +155,7 @@ impl Service {
             }
         };
         let limit = self.limits().queue_timeout;
-        timeout(limit, submit).await.map_err(|_| {
-            let why = format!("the request waited over {limit:?} for its turn (--queue-seconds)");
-            Failure::Unavailable(why)
-        })?
+        timeout(limit, submit).await.map_err(|_| Failure::waited_too_long(limit, "for its turn"))?
     }
 }
 
@@ -193,7 +190,7 @@ async fn collect(streams: Vec<TokenStream>, pooled: &mut Pooled<Vec<f32>>) -> Re
                 }
                 Some(TokenEvent::Pooled(values)) => break pooled.items.push(values),
                 Some(TokenEvent::Failed(failure)) => return Err(failure),
-                _ => return Err(Failure::Unavailable("the engine has stopped".into())),
+                _ => return Err(Failure::engine_stopped()),
             }
         }
     }

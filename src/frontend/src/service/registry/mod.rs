@@ -99,11 +99,8 @@ impl ModelRegistry {
             };
             let limit = spec.limits.queue_timeout;
             let loaded = tokio::time::timeout(limit, self.lifecycle.until_closed(pending)).await;
-            let loaded = loaded.map_err(|_| {
-                let why =
-                    format!("the request waited over {limit:?} for its model (--queue-seconds)");
-                Failure::Unavailable(why)
-            })???;
+            let loaded =
+                loaded.map_err(|_| Failure::waited_too_long(limit, "for its model"))???;
             // After a reload, the name may mean something else.
             if let Some((_, service)) = loaded.filter(|(it, _)| it.version == spec.version) {
                 return Ok(service);
