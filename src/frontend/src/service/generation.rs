@@ -10,9 +10,8 @@ use super::output_processor::OutputProcessor;
 use super::prepare::prepare;
 use super::reply::Accepted;
 use super::usage::Account;
-use super::{Caller, Reply, Service, check_task, readers};
+use super::{Caller, Reply, Service, readers};
 use crate::request::{Failure, Prompt, ReplyOptions, Request, Task};
-use crate::telemetry::RequestMeter;
 use crate::text::grammar::CompileBudget;
 
 impl Service {
@@ -39,15 +38,8 @@ impl Service {
         prompts: Vec<Prompt>,
         options: &ReplyOptions,
     ) -> Result<Vec<Reply>, Failure> {
-        let (Caller { tenant, origin, .. }, arrived) = (caller, Instant::now());
-        let start_meter = || {
-            RequestMeter::start(
-                tenant.name.clone(),
-                Some(self.settings.label()),
-                origin.clone(),
-                arrived,
-            )
-        };
+        let arrived = Instant::now();
+        let start_meter = || self.start_meter(caller, arrived);
         let mut meters: Vec<_> = prompts.iter().map(|_| start_meter()).collect();
         // This guard is held until every reply has its own, so that a drain never sees a gap.
         let mut request_guard = self.request_guard();
@@ -80,9 +72,7 @@ impl Service {
         options: &ReplyOptions,
     ) -> Result<Vec<Accepted>, Failure> {
         let tenant = &caller.tenant;
-        self.lifecycle.check_accepting()?;
-        self.engine.health()?;
-        check_task(self.limits(), Task::Generate)?;
+        self.check_ready_for(Task::Generate)?;
         if prompts.iter().any(Prompt::has_media) {
             let open = self.active_requests.count(tenant.id);
             caller.admission.queue_for_decoding(tenant, open, self.limits())?;

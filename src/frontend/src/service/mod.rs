@@ -33,7 +33,7 @@ mod unclosed_reasoning;
 mod usage;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
@@ -56,6 +56,7 @@ use crate::media::Vision;
 use crate::request::{
     Chat, Engine, Failure, Limits, Prompt, ReplyOptions, Sampling, Task, TokenId,
 };
+use crate::telemetry::RequestMeter;
 use crate::text::ModelText;
 use crate::text::grammar::CompileBudget;
 
@@ -194,6 +195,18 @@ impl Service {
     pub fn health(&self) -> Result<(), Failure> {
         self.lifecycle.check_welcoming()?;
         self.engine.health()
+    }
+
+    /// Fails unless a new call for `task` can be served now.
+    fn check_ready_for(&self, task: Task) -> Result<(), Failure> {
+        self.lifecycle.check_accepting()?;
+        self.engine.health()?;
+        check_task(self.limits(), task)
+    }
+
+    fn start_meter(&self, caller: &Caller, arrived: Instant) -> RequestMeter {
+        let (tenant, model) = (caller.tenant.name.clone(), self.settings.label());
+        RequestMeter::start(tenant, Some(model), caller.origin.clone(), arrived)
     }
 
     fn request_guard(&self) -> RequestGuard {

@@ -15,7 +15,7 @@ use super::admission::max_running;
 use super::cache_scope::cache_scope;
 use super::prompt::Preprocessor;
 use super::usage::Account;
-use super::{Caller, Service, check_task};
+use super::{Caller, Service};
 use crate::request::{
     EmbedRequest, Failure, Pooled, PoolingOptions, Ranked, Request, RerankRequest, Sampling, Task,
     TokenEvent, TokenStream, Usage,
@@ -78,14 +78,9 @@ impl Service {
         options: &PoolingOptions,
         encode: impl FnOnce(&Preprocessor) -> Result<Vec<PoolingInput>, Failure> + Send + 'static,
     ) -> Result<Pooled<Vec<f32>>, Failure> {
-        let Caller { tenant, origin, .. } = caller;
-        let label = Some(self.settings.label());
-        let mut meter =
-            RequestMeter::start(tenant.name.clone(), label, origin.clone(), Instant::now());
+        let mut meter = self.start_meter(caller, Instant::now());
         let call = async {
-            self.lifecycle.check_accepting()?;
-            self.engine.health()?;
-            check_task(self.limits(), task)?;
+            self.check_ready_for(task)?;
             let (template, preprocessor) =
                 (blank_request(caller, options)?, self.preprocessor.clone());
             let inputs = caller.offload(move || encode(&preprocessor)).await?;
