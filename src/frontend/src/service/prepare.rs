@@ -13,9 +13,11 @@ use super::prompt::{EncodedPrompt, Preprocessor};
 use super::reasoning_budget::ReasoningBudget;
 use super::tenants::Caller;
 use super::unclosed_reasoning::UnclosedReasoning;
-use crate::request::{AdapterId, Failure, Prompt, ReplyOptions, Request, Sampling, TokenId};
+use crate::request::{
+    AdapterId, Failure, Grammar, Prompt, ReplyOptions, Request, Sampling, TokenId,
+};
 use crate::text::ReplyShape;
-use crate::text::grammar::{self, CompileBudget, StopTokens};
+use crate::text::grammar::{self, CompileBudget, Compiled, StopTokens};
 
 /// The limit on prompts times choices in one call.
 const MAX_REPLIES: usize = 256;
@@ -63,18 +65,10 @@ pub fn prepare(
         let room = preprocessor.limits.max_sequence_tokens - prompt.len();
         let max_tokens = options.max_tokens.unwrap_or(room).min(room);
         // A mask costs time in every step, so a budget that cannot be passed gets none.
-        let budget = match options.reasoning_budget.filter(|&budget| budget < max_tokens) {
-            Some(budget) => ReasoningBudget::new(&preprocessor.text, &shape, budget)?,
-            None => None,
-        };
-        let vocab_size = preprocessor.limits.vocab_size;
-        let (grammar, check) = compiled.clone().map(|it| (it.grammar, it.check)).unzip();
-        let unclosed = check.as_ref().and_then(|check| {
-            UnclosedReasoning::new(&preprocessor.text, &shape, check, &stop_tokens.active)
-        });
-        let grammar = narrowed(grammar, unclosed, vocab_size);
-        let grammar = narrowed(grammar, BadWords::new(&preprocessor.text, &prompt), vocab_size);
-        logits_processors.grammar = narrowed(grammar, budget, vocab_size);
+        let budget = options.reasoning_budget.filter(|&budget| budget < max_tokens);
+        logits_processors.grammar =
+            constraints(preprocessor, &prompt, &shape, compiled.as_ref(), &stop_tokens, budget)?;
+        let check = compiled.as_ref().map(|it| it.check.clone());
         for choice in 0..sampling.choices {
             let request = Request {
                 tenant: tenant.id,
@@ -107,6 +101,27 @@ pub fn prepare(
         }
     }
     Ok(prepared)
+}
+
+/// The compiled grammar, if there is one, with each further rule for the next token laid over it.
+fn constraints(
+    preprocessor: &Preprocessor,
+    prompt: &[TokenId],
+    shape: &Arc<ReplyShape>,
+    compiled: Option<&Compiled>,
+    stop_tokens: &StopTokens,
+    reasoning_budget: Option<usize>,
+) -> Result<Option<Arc<dyn Grammar>>, Failure> {
+    let (text, vocab_size) = (&preprocessor.text, preprocessor.limits.vocab_size);
+    let budget = match reasoning_budget {
+        Some(budget) => ReasoningBudget::new(text, shape, budget)?,
+        None => None,
+    };
+    let unclosed =
+        compiled.and_then(|it| UnclosedReasoning::new(text, shape, &it.check, &stop_tokens.active));
+    let grammar = narrowed(compiled.map(|it| it.grammar.clone()), unclosed, vocab_size);
+    let grammar = narrowed(grammar, BadWords::new(text, prompt), vocab_size);
+    Ok(narrowed(grammar, budget, vocab_size))
 }
 
 fn check_stop_tokens(preprocessor: &Preprocessor, given: &[TokenId]) -> Result<(), Failure> {
