@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use slabserve_core::ModelInfo;
 use slabserve_engine::{
-    CacheConfig, DeviceProfile, EngineConfig, KvPoolSize, MemoryPolicy, SpeculationConfig,
-    VisionConfig,
+    CacheConfig, DeviceMemory, DeviceProfile, EngineBuilder, EngineConfig, KvPoolSize,
+    MemoryPolicy, SpeculationConfig, VisionConfig,
 };
-use slabserve_executor::{ExecutorConfig, LoadFormat, Quantize, VisionBatching};
+use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat, Quantize, VisionBatching};
 use slabserve_kernels::{Device, KvFormat, KvSettings};
 
 use super::args::{self, EngineArgs, Kernels, KvCacheType, SpecType};
@@ -70,17 +69,19 @@ impl EngineArgs {
         Ok((engine, executor))
     }
 
-    /// Changes the defaults that depend on the kind of model.
-    pub(super) fn suited_to(
+    /// Plans the engine for an opened model, with the defaults that suit its kind.
+    pub(super) fn builder(
         &self,
-        model: &ModelInfo,
-        profile: &DeviceProfile,
         mut config: EngineConfig,
-    ) -> EngineConfig {
-        if model.cache.is_stateless() {
+        profile: &DeviceProfile,
+        model: &ExecutorLoader,
+        draft: Option<&ExecutorLoader>,
+        memory: DeviceMemory,
+    ) -> Result<EngineBuilder> {
+        if model.info().cache.is_stateless() {
             config.max_batch_tokens = self.batch_size.unwrap_or(profile.max_encoder_tokens);
         }
-        config
+        EngineBuilder::new(config, model.info().clone(), draft.map(ExecutorLoader::info), memory)
     }
 
     fn engine_config(&self, profile: &DeviceProfile) -> Result<EngineConfig> {

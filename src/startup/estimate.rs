@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use slabserve_engine::{DeviceMemory, DeviceProfile, EngineBuilder};
-use slabserve_executor::{ExecutorConfig, ExecutorLoader, LoadFormat};
+use slabserve_engine::{DeviceMemory, DeviceProfile};
+use slabserve_executor::{ExecutorConfig, LoadFormat};
 use slabserve_kernels::Device;
 
 use super::{EngineArgs, config, memory, open};
@@ -42,8 +42,6 @@ pub fn estimate(dir: &Path, args: &EngineArgs, machine: Machine) -> Result<Strin
         Machine::Mac(bytes) => memory::of_mac(bytes),
     };
     let memory = args.tiers.memory_left(device, memory)?;
-    let draft_info = draft.as_ref().map(ExecutorLoader::info);
-    let config = args.suited_to(model.info(), &profile, config);
-    let builder = EngineBuilder::new(config, model.info().clone(), draft_info, memory)?;
+    let builder = args.builder(config, &profile, &model, draft.as_ref(), memory)?;
     Ok(builder.estimate()?.to_string())
 }

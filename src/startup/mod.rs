@@ -80,9 +80,8 @@ impl SharedDevice {
                 executor_config.load_format = LoadFormat::StoredOrRandom;
             }
             let (model, draft) = open(&dir, &args, executor_config)?;
-            let (draft, memory) = (draft.as_ref().map(ExecutorLoader::info), this.memory(&args)?);
-            let config = args.suited_to(model.info(), &this.profile, config);
-            Ok((EngineBuilder::new(config, model.info().clone(), draft, memory)?, memory))
+            let memory = this.memory(&args)?;
+            Ok((args.builder(config, &this.profile, &model, draft.as_ref(), memory)?, memory))
         };
         // Loading will give any warnings.
         self.thread.run(|| with_default(NoSubscriber::new(), describe)).await
@@ -116,10 +115,8 @@ impl SharedDevice {
         let settings = args.tiers.settings()?.filter(|_| config.cache.prefix_caching);
         let files = settings.as_ref().map(|_| tiers::model_files(dir, args)).transpose()?;
         let (mut model, draft) = open(dir, args, executor_config)?;
-        let draft_info = draft.as_ref().map(ExecutorLoader::info);
-        let config = args.suited_to(model.info(), &self.profile, config);
-        let builder =
-            EngineBuilder::new(config, model.info().clone(), draft_info, self.memory(args)?)?;
+        let memory = self.memory(args)?;
+        let builder = args.builder(config, &self.profile, &model, draft.as_ref(), memory)?;
 
         let tiers = settings.map(|settings| self.tiers(&settings, args)).transpose()?;
         tiers.iter().for_each(|tiers| model.set_transfer_memory(tiers.memory.clone()));
