@@ -37,7 +37,7 @@ pub struct Described {
     version: String,
 }
 
-pub struct Plan {
+pub struct DividedModels {
     pub models: Vec<Arc<Described>>,
     pub division: MemoryDivision,
 }
@@ -58,8 +58,8 @@ impl Models {
     }
 
     /// Needs only each model's config, and downloads nothing else.
-    pub async fn check(&self, configs: &[ModelConfig]) -> Result<Plan> {
-        Plan::new(self.describe_all(configs, true).await?)
+    pub async fn check(&self, configs: &[ModelConfig]) -> Result<DividedModels> {
+        DividedModels::new(self.describe_all(configs, true).await?)
     }
 
     pub async fn open(
@@ -132,7 +132,7 @@ impl Models {
 
     /// Makes these the current models, and returns their specs and their budget.
     fn adopt(&mut self, models: Vec<Arc<Described>>) -> Result<(Vec<ModelSpec>, usize)> {
-        let Plan { models, division } = Plan::new(models)?;
+        let DividedModels { models, division } = DividedModels::new(models)?;
         let spec = |(model, &share)| self.spec(model, share, models.len() == 1);
         let specs = models.iter().zip(&division.shares).map(spec).collect::<Result<_>>()?;
         self.current = models;
@@ -167,7 +167,7 @@ impl Models {
     }
 }
 
-impl Plan {
+impl DividedModels {
     fn new(models: Vec<Arc<Described>>) -> Result<Self> {
         let needs = Vec::from_iter(models.iter().map(|model| model.needs));
         let (policy, memory) = (models[0].builder.memory_policy(), models[0].memory);

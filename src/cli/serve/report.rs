@@ -5,10 +5,10 @@ use std::fmt::Write;
 use anyhow::Result;
 use slabserve_core::BLOCK_TOKENS;
 
-use super::models::Plan;
+use super::models::DividedModels;
 
 /// A line for each model, and how their total compares with the budget.
-pub fn memory(Plan { models, division }: &Plan) -> Result<String> {
+pub fn memory(DividedModels { models, division }: &DividedModels) -> Result<String> {
     let mib = |bytes: usize| format!("{} MiB", bytes.saturating_add(1 << 19) >> 20);
     let header = [
         "model",

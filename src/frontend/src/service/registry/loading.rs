@@ -1,6 +1,6 @@
 //! Loads and unloads models: at the start, on a reload, on demand and when idle.
 //!
-//! Unloading a model only takes it out of its slot. Its open calls go on, and its memory comes back
+//! Unloading a model only takes it out of its entry. Its open calls go on, and its memory comes back
 //! when the last of them ends.
 
 use std::sync::{Arc, Weak};
@@ -12,7 +12,7 @@ use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Loaded, ModelRegistry, ModelSpec, Slot, State};
+use super::{Entry, Loaded, ModelRegistry, ModelSpec, State};
 use crate::request::Failure;
 use crate::service::Service;
 
@@ -42,20 +42,22 @@ impl ModelRegistry {
         drop(removed);
         let mut errors = Vec::new();
         for spec in specs {
-            let is_loaded = (self.state().slot(&spec.name))
-                .is_some_and(|slot| slot.loaded.is_some() && slot.spec.version == spec.version);
+            let is_loaded = (self.state().entry(&spec.name))
+                .is_some_and(|entry| entry.loaded.is_some() && entry.spec.version == spec.version);
             if is_loaded || spec.idle_timeout.is_some() {
                 self.install(spec, None);
             } else {
                 errors.extend(self.load(spec).await.err());
             }
-            let place = |slot: &Slot| order.iter().position(|name| *name == slot.spec.name);
-            self.state().slots.sort_by_key(place);
+            let place = |entry: &Entry| order.iter().position(|name| *name == entry.spec.name);
+            self.state().entries.sort_by_key(place);
         }
         // These made room for another, or for a new version that then failed.
-        let is_missing = |slot: &&Slot| slot.loaded.is_none() && slot.spec.idle_timeout.is_none();
-        let missing =
-            Vec::from_iter(self.state().slots.iter().filter(is_missing).map(|it| it.spec.clone()));
+        let is_missing =
+            |entry: &&Entry| entry.loaded.is_none() && entry.spec.idle_timeout.is_none();
+        let missing = Vec::from_iter(
+            self.state().entries.iter().filter(is_missing).map(|it| it.spec.clone()),
+        );
         for spec in missing {
             errors.extend(self.load(ModelSpec::clone(&spec)).await.err());
         }
@@ -68,7 +70,7 @@ impl ModelRegistry {
         let task = tokio::spawn(async move {
             let _turn = this.loading.lock().await;
             let loaded = this.load_unless_loaded(&name).await;
-            this.state().slot(&name).into_iter().for_each(|slot| slot.pending = None);
+            this.state().entry(&name).into_iter().for_each(|entry| entry.pending = None);
             loaded.map_err(|error| {
                 tracing::error!("{error:#}");
                 Failure::Unavailable(
@@ -84,8 +86,8 @@ impl ModelRegistry {
         name: &str,
     ) -> Result<Option<(Arc<ModelSpec>, Service)>> {
         let begin =
-            |slot: &mut Slot| (slot.spec.clone(), slot.loaded.as_mut().map(Loaded::begin_call));
-        let Some((spec, service)) = self.state().slot(name).map(begin) else { return Ok(None) };
+            |entry: &mut Entry| (entry.spec.clone(), entry.loaded.as_mut().map(Loaded::begin_call));
+        let Some((spec, service)) = self.state().entry(name).map(begin) else { return Ok(None) };
         let service = match service {
             Some(service) => service,
             None => self.load(ModelSpec::clone(&spec)).await?,
@@ -111,14 +113,14 @@ impl ModelRegistry {
         call
     }
 
-    /// Without `loaded`, the slot keeps what it has if that is of the same version.
+    /// Without `loaded`, the entry keeps what it has if that is of the same version.
     fn install(self: &Arc<Self>, mut spec: ModelSpec, loaded: Option<Loaded>) {
         let mut state = self.state();
-        let at = state.slots.iter().position(|slot| slot.spec.name == spec.name);
-        let mut old = at.map(|at| state.slots.remove(at));
+        let at = state.entries.iter().position(|entry| entry.spec.name == spec.name);
+        let mut old = at.map(|at| state.entries.remove(at));
         let same = old.as_mut().filter(|old| old.spec.version == spec.version && loaded.is_none());
         let mut loaded = loaded.or_else(|| {
-            let Slot { spec: old, loaded, .. } = same?;
+            let Entry { spec: old, loaded, .. } = same?;
             let mut loaded = loaded.take()?;
             loaded.idle_watch.take_if(|_| old.idle_timeout != spec.idle_timeout);
             spec.limits = old.limits;
@@ -138,8 +140,8 @@ impl ModelRegistry {
             ));
         }
         let pending = old.as_mut().and_then(|old| old.pending.take());
-        let (at, share) = (at.unwrap_or(state.slots.len()), spec.memory.total);
-        state.slots.insert(at, Slot { spec: spec.into(), share, loaded, pending });
+        let (at, share) = (at.unwrap_or(state.entries.len()), spec.memory.total);
+        state.entries.insert(at, Entry { spec: spec.into(), share, loaded, pending });
         // Freeing a tokenizer takes too long for others to wait.
         drop(state);
     }
@@ -165,31 +167,31 @@ impl ModelRegistry {
 }
 
 impl State {
-    /// Gives each slot its new share, and returns those that have none.
-    fn divide_among(&mut self, specs: &[ModelSpec], budget: usize) -> Vec<Slot> {
+    /// Gives each entry its new share, and returns those that have none.
+    fn divide_among(&mut self, specs: &[ModelSpec], budget: usize) -> Vec<Entry> {
         self.budget = budget;
-        let is_gone = |slot: &mut Slot| {
-            let spec = specs.iter().find(|spec| spec.name == slot.spec.name);
-            spec.inspect(|spec| slot.share = spec.memory.total).is_none()
+        let is_gone = |entry: &mut Entry| {
+            let spec = specs.iter().find(|spec| spec.name == entry.spec.name);
+            spec.inspect(|spec| entry.share = spec.memory.total).is_none()
         };
-        self.slots.extract_if(.., is_gone).collect()
+        self.entries.extract_if(.., is_gone).collect()
     }
 
     fn loaded_bytes(&self) -> usize {
-        self.slots.iter().flat_map(|slot| &slot.loaded).map(Loaded::bytes).sum()
+        self.entries.iter().flat_map(|entry| &entry.loaded).map(Loaded::bytes).sum()
     }
 
     /// First goes the old version of `claimant`, then a model that holds more than its share, and then
     /// the on-demand model that has been idle longest.
     fn take_victim(&mut self, claimant: &str) -> Option<(String, Loaded)> {
-        let rank = |slot: &Slot| {
-            let loaded = slot.loaded.as_ref()?;
+        let rank = |entry: &Entry| {
+            let loaded = entry.loaded.as_ref()?;
             let (is_other, is_in_share) =
-                (slot.spec.name != claimant, loaded.bytes() <= slot.share);
+                (entry.spec.name != claimant, loaded.bytes() <= entry.share);
             let rank = (is_other, is_in_share, *loaded.users().borrow() > 0, loaded.used_at);
-            (!is_other || !is_in_share || slot.spec.idle_timeout.is_some()).then_some(rank)
+            (!is_other || !is_in_share || entry.spec.idle_timeout.is_some()).then_some(rank)
         };
-        let ranked = self.slots.iter_mut().filter_map(|slot| Some((rank(slot)?, slot)));
+        let ranked = self.entries.iter_mut().filter_map(|entry| Some((rank(entry)?, entry)));
         let (_, victim) = ranked.min_by_key(|&(rank, _)| rank)?;
         Some((victim.spec.name.clone(), victim.loaded.take()?))
     }
@@ -211,7 +213,7 @@ async fn unload_when_idle(
         let mut state = registry.state();
         // A call begins only under this lock.
         if !stop.is_cancelled() && !users.has_changed().ok()? {
-            let unloaded = state.slot(&name)?.loaded.take();
+            let unloaded = state.entry(&name)?.loaded.take();
             drop((state, unloaded));
             tracing::info!("unloaded {name} after {timeout:?} without a request");
             return Some(());

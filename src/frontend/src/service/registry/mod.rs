@@ -41,14 +41,14 @@ pub struct ModelRegistry {
 #[derive(Default)]
 struct State {
     /// In the order of the config file.
-    slots: Vec<Slot>,
+    entries: Vec<Entry>,
     /// The bytes that the models in memory may take together.
     budget: usize,
     /// Set once the first models have loaded.
     is_open: bool,
 }
 
-struct Slot {
+struct Entry {
     spec: Arc<ModelSpec>,
     /// The bytes that the latest division of memory gives the model. It may hold more from before.
     share: usize,
@@ -71,7 +71,7 @@ impl ModelRegistry {
             max_queue: sum.max_queue.saturating_add(it.max_queue),
             ..sum
         };
-        let limits = self.open_state()?.slots.iter().map(|slot| slot.spec.limits).reduce(add);
+        let limits = self.open_state()?.entries.iter().map(|entry| entry.spec.limits).reduce(add);
         let arrival = self.admissions.admit(caller, bytes, limits.ok_or_else(loading)?)?;
         Ok(arrival.with_timeout(Some(self.client_timeout)))
     }
@@ -87,15 +87,15 @@ impl ModelRegistry {
         loop {
             let (spec, pending) = {
                 let mut state = self.open_state()?;
-                let slot = state.find(caller, name, task)?;
-                if let Some(loaded) = &mut slot.loaded {
+                let entry = state.find(caller, name, task)?;
+                if let Some(loaded) = &mut entry.loaded {
                     return Ok(loaded.begin_call());
                 }
                 self.lifecycle.check_accepting()?;
                 // A load that has panicked could not take itself out.
-                slot.pending.take_if(|pending| pending.peek().is_some());
-                let start = || self.load_for_requests(slot.spec.name.clone());
-                (slot.spec.clone(), slot.pending.get_or_insert_with(start).clone())
+                entry.pending.take_if(|pending| pending.peek().is_some());
+                let start = || self.load_for_requests(entry.spec.name.clone());
+                (entry.spec.clone(), entry.pending.get_or_insert_with(start).clone())
             };
             let limit = spec.limits.queue_timeout;
             let loaded = tokio::time::timeout(limit, self.lifecycle.until_closed(pending)).await;
@@ -125,7 +125,7 @@ impl ModelRegistry {
 
     /// Every model, whoever may use it.
     pub fn specs(&self) -> Result<Vec<Arc<ModelSpec>>, Failure> {
-        Ok(self.open_state()?.slots.iter().map(|slot| slot.spec.clone()).collect())
+        Ok(self.open_state()?.entries.iter().map(|entry| entry.spec.clone()).collect())
     }
 
     /// The error for a name that no model of this caller has.
@@ -162,7 +162,7 @@ impl ModelRegistry {
     }
 
     fn engine_health(&self) -> Result<(), Failure> {
-        self.state().slots.iter().try_for_each(|slot| slot.spec.loader.health())
+        self.state().entries.iter().try_for_each(|entry| entry.spec.loader.health())
     }
 
     fn open_state(&self) -> Result<MutexGuard<'_, State>, Failure> {
@@ -181,26 +181,26 @@ impl State {
         caller: &Caller,
         name: Option<&str>,
         task: Option<Task>,
-    ) -> Result<&mut Slot, Failure> {
+    ) -> Result<&mut Entry, Failure> {
         let is_meant = |spec: &ModelSpec| {
             name.is_none_or(|name| spec.answers_to_any_name || spec.has_name(name))
                 && spec.allows(caller, name)
         };
-        let check = |slot: &Slot| task.map_or(Ok(()), |task| check_task(slot.spec.limits, task));
-        let meant = self.slots.iter().enumerate().filter(|(_, slot)| is_meant(&slot.spec));
-        let found = meant.min_by_key(|(_, slot)| check(slot).is_err());
-        let (index, slot) = found.ok_or_else(|| self.unknown_model(caller))?;
-        check(slot)?;
-        Ok(&mut self.slots[index])
+        let check = |entry: &Entry| task.map_or(Ok(()), |task| check_task(entry.spec.limits, task));
+        let meant = self.entries.iter().enumerate().filter(|(_, entry)| is_meant(&entry.spec));
+        let found = meant.min_by_key(|(_, entry)| check(entry).is_err());
+        let (index, entry) = found.ok_or_else(|| self.unknown_model(caller))?;
+        check(entry)?;
+        Ok(&mut self.entries[index])
     }
 
     fn unknown_model(&self, caller: &Caller) -> Failure {
-        let served = self.slots.iter().flat_map(|slot| slot.spec.names_for(caller));
+        let served = self.entries.iter().flat_map(|entry| entry.spec.names_for(caller));
         Failure::UnknownModel { served: served.cloned().collect() }
     }
 
-    fn slot(&mut self, name: &str) -> Option<&mut Slot> {
-        self.slots.iter_mut().find(|slot| slot.spec.name == name)
+    fn entry(&mut self, name: &str) -> Option<&mut Entry> {
+        self.entries.iter_mut().find(|entry| entry.spec.name == name)
     }
 }
 
