@@ -129,7 +129,7 @@ impl SamplingState {
 
     /// Whether each sampling input is cheap, and depends only on the tokens before it.
     pub fn can_look_ahead(&self) -> bool {
-        !self.is_expensive() && self.sampling.mirostat.version as u32 == 0
+        !self.is_expensive() && self.sampling.mirostat.version == 0
     }
 
     /// Records the sampled token, and returns whether it ends the reply.
