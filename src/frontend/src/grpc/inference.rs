@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use futures_util::future::try_join_all;
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
@@ -23,9 +22,7 @@ impl inference_server::Inference for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<proto::GenerateResponse>, Status> {
         let replies = self.start(request).await.map_err(status)?;
-        Ok(Response::new(whole(
-            try_join_all(replies.into_iter().map(Reply::complete)).await.map_err(status)?,
-        )))
+        Ok(Response::new(whole(Reply::complete_all(replies).await.map_err(status)?)))
     }
 
     type GenerateStreamStream = BoxStream<'static, Result<proto::GenerateResponse, Status>>;
