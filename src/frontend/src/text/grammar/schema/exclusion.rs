@@ -12,6 +12,7 @@ use super::complement::complement;
 use super::document::Document;
 use super::steps::{OBJECT, size};
 use super::{pattern, with_keyword};
+use crate::text::schema_types::type_of;
 
 /// How deep into properties and items a difference is sought.
 const MAX_DEPTH: usize = 4;
@@ -92,7 +93,7 @@ impl<'a> Document<'a> {
     }
 
     fn avoid_values(&self, a: &Branch, name: &str, mut values: Vec<&Value>) -> Option<Conditions> {
-        values.retain(|it| super::type_of(it) == name && self.may_allow(a, it));
+        values.retain(|it| type_of(it) == name && self.may_allow(a, it));
         match (name, &values[..]) {
             (_, []) => Some(Vec::new()),
             ("boolean", [Value::Bool(value)]) => {
