@@ -97,18 +97,20 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<(Encoder, Option<
         blocks: (0..layers).map(block).collect::<Result<_>>()?,
         is_post_norm: false,
     };
-    if !config.is_classifier()? {
-        return Ok((encoder, None));
-    }
+    let classifier = config.is_classifier()?.then(|| classifier(weights, &fields, hidden));
+    Ok((encoder, classifier.transpose()?))
+}
+
+fn classifier(weights: &Weights, fields: &Fields, hidden: usize) -> Result<Pooler> {
     let mode = match fields.classifier_pooling.as_str() {
         "cls" => PoolingMode::Cls,
         "mean" => PoolingMode::Mean,
         other => bail!("classifier_pooling {other:?} is not one of cls and mean"),
     };
     let activation = Activation::Plain(activation_fn(&fields.classifier_activation)?);
-    let (dense, norm) = (weights.at("head.dense"), norm(weights, "head.norm")?);
-    let pooler = Pooler::new(weights.backend, mode, hidden)?
+    let dense = weights.at("head.dense");
+    let norm = weights.layer_norm("head.norm", hidden, fields.norm_eps.0, fields.norm_bias)?;
+    Pooler::new(weights.backend, mode, hidden)?
         .with_dense(&dense, hidden, fields.classifier_bias, Some(activation), Some(norm))?
-        .with_classifier(weights, "classifier", true)?;
-    Ok((encoder, Some(pooler)))
+        .with_classifier(weights, "classifier", true)
 }
