@@ -41,14 +41,14 @@ pub trait CompletionKind: Sized + Send + 'static {
     }
 }
 
-pub struct Choices<S> {
+pub struct Choices<K> {
     header: Header,
     usage_at_end: bool,
     usage_on_every_chunk: bool,
     /// The usage of each choice that has started.
     usages: BTreeMap<usize, Usage>,
     endings: Vec<Ending>,
-    style: S,
+    kind: K,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,22 +64,22 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
-impl<S: CompletionKind> Dialect for Choices<S> {
-    const FIELDS: &[Describe] = S::FIELDS;
+impl<K: CompletionKind> Dialect for Choices<K> {
+    const FIELDS: &[Describe] = K::FIELDS;
     const HAS_CHOICES: bool = true;
 
-    type Whole = Envelope<S::Whole>;
-    type Chunk = Envelope<S::Delta>;
+    type Whole = Envelope<K::Whole>;
+    type Chunk = Envelope<K::Delta>;
     type Error = ErrorBody;
 
     fn read(body: &JsonBody, service: &Service) -> Result<(Job, Self), Failure> {
-        let (job, style) = S::read(body, service)?;
+        let (job, kind) = K::read(body, service)?;
         let options = body.parse::<StreamFields>()?.stream_options.unwrap_or_default();
         let is_whole = matches!(job.delivery, Delivery::Whole);
         let choices = Self {
             header: Header {
-                id: new_id(S::ID_PREFIX),
-                object: if is_whole { S::OBJECT } else { S::CHUNK_OBJECT },
+                id: new_id(K::ID_PREFIX),
+                object: if is_whole { K::OBJECT } else { K::CHUNK_OBJECT },
                 created: unix_time(),
                 model: service.name_for(&job.options).to_owned(),
             },
@@ -87,7 +87,7 @@ impl<S: CompletionKind> Dialect for Choices<S> {
             usage_on_every_chunk: options.continuous_usage_stats == Some(true),
             usages: BTreeMap::new(),
             endings: Vec::new(),
-            style,
+            kind,
         };
         Ok((job, choices))
     }
@@ -97,19 +97,19 @@ impl<S: CompletionKind> Dialect for Choices<S> {
         let usage: Usage = replies.iter().map(|reply| reply.ending.usage).sum();
         let timings = Some(WireTimings::of(replies.iter().map(|reply| &reply.ending)));
         let choice = |(index, Completion { output, ending })| {
-            Choice::new(index, self.style.whole(output), Some(ending.reason))
+            Choice::new(index, self.kind.whole(output), Some(ending.reason))
         };
         let choices = replies.into_iter().enumerate().map(choice).collect();
         Ok(Envelope { header: self.header, choices, usage: Some(Some(usage.into())), timings })
     }
 
     fn output(&mut self, index: usize, output: Output, usage: Usage) -> Vec<Frame> {
-        let choice = Choice::new(index, self.style.delta(index, output), None);
+        let choice = Choice::new(index, self.kind.delta(index, output), None);
         self.advance(choice, usage, None)
     }
 
     fn finished(&mut self, index: usize, ending: Ending) -> Vec<Frame> {
-        let choice = Choice::new(index, self.style.last_delta(index), Some(ending.reason));
+        let choice = Choice::new(index, self.kind.last_delta(index), Some(ending.reason));
         let frames = self.advance(choice, ending.usage, Some(WireTimings::of([&ending])));
         self.endings.push(ending);
         frames
@@ -122,21 +122,21 @@ impl<S: CompletionKind> Dialect for Choices<S> {
     }
 }
 
-impl<S: CompletionKind> Choices<S> {
+impl<K: CompletionKind> Choices<K> {
     fn advance(
         &mut self,
-        choice: Choice<S::Delta>,
+        choice: Choice<K::Delta>,
         usage: Usage,
         timings: Option<WireTimings>,
     ) -> Vec<Frame> {
         // The opening waits for the first token, because load tools time the first chunk.
         let is_first = self.usages.insert(choice.index, usage).is_none();
-        let opening = if is_first { S::opening() } else { None };
+        let opening = if is_first { K::opening() } else { None };
         let opening = opening.map(|it| self.chunk(Some(Choice::new(choice.index, it, None)), None));
         opening.into_iter().chain([self.chunk(Some(choice), timings)]).collect()
     }
 
-    fn chunk(&self, choice: Option<Choice<S::Delta>>, timings: Option<WireTimings>) -> Frame {
+    fn chunk(&self, choice: Option<Choice<K::Delta>>, timings: Option<WireTimings>) -> Frame {
         let with_usage = self.usage_on_every_chunk || choice.is_none();
         let usage = with_usage.then(|| self.usages.values().copied().sum::<Usage>().into());
         let usage = (with_usage || self.usage_at_end).then_some(usage);

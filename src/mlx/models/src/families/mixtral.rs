@@ -26,7 +26,7 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
     let (decoder, fields): (_, Fields) = (DecoderConfig::read(config, 131_072)?, config.parse()?);
     let attention = AttentionConfig::read(config, None)?;
     let windows = sliding_windows(config, decoder.layers, 0)?;
-    let load_moe = MoeConfig {
+    let moe = MoeConfig {
         hidden: decoder.hidden,
         experts: fields.num_local_experts.0,
         width: fields.intermediate_size.0,
@@ -39,6 +39,6 @@ pub fn load(config: &ModelConfig, weights: &Weights) -> Result<Decoder> {
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, windows[index])?;
         // transformers 5 calls this module `mlp`.
         let name = if block.has_under("mlp") { "mlp" } else { "block_sparse_moe" };
-        decoder.block(&block, self_attn, Box::new(load_moe.load(&block.at(name))?))
+        decoder.block(&block, self_attn, Box::new(moe.load(&block.at(name))?))
     })
 }

@@ -56,7 +56,7 @@ pub enum Family {
     Encoder(LoadEncoderFn),
 }
 
-const FAMILIES: &[(&str, LoadFn)] = &[
+const DECODERS: &[(&str, LoadFn)] = &[
     ("cohere2", cohere2::load),
     ("deepseek_v2", deepseek_v2::load),
     ("deepseek_v3", deepseek_v3::load),
@@ -113,7 +113,7 @@ impl Family {
     pub fn find(config: &ModelConfig) -> Result<Self> {
         let model_type =
             config.0["model_type"].as_str().context("config.json has no model_type")?;
-        let decoders = FAMILIES.iter().map(|&(name, load)| (name, Self::Decoder(load)));
+        let decoders = DECODERS.iter().map(|&(name, load)| (name, Self::Decoder(load)));
         let all = decoders.chain(ENCODERS.iter().map(|&(name, load)| (name, Self::Encoder(load))));
         let (_, family) = all.clone().find(|&(name, _)| name == model_type).with_context(|| {
             let known = Vec::from_iter(all.map(|(name, _)| name)).join(", ");

@@ -46,7 +46,7 @@ pub fn build(
     attention.head_norms = Some((["q_norm", "k_norm"], decoder.eps));
     let windows = sliding_windows(config, decoder.layers, 0)?;
     let sparse: SparseLayers = config.parse()?;
-    let load_moe = MoeConfig {
+    let moe = MoeConfig {
         hidden: decoder.hidden,
         experts: fields.num_experts.or(fields.num_local_experts).map_or(128, |size| size.0),
         width: fields.moe_intermediate_size.0,
@@ -58,8 +58,8 @@ pub fn build(
         let block = weights.at(&decoder.names.layers).at(index);
         let window = windows[index].filter(|_| fields.use_sliding_window == Some(true));
         let self_attn = SelfAttention::load(&block.at("self_attn"), &attention, window)?;
-        let mlp = if load_moe.experts > 0 && sparse.contains(index) {
-            Box::new(load_moe.load(&block.at("mlp"))?)
+        let mlp = if moe.experts > 0 && sparse.contains(index) {
+            Box::new(moe.load(&block.at("mlp"))?)
         } else {
             let Size(width) =
                 fields.intermediate_size.context("config.json has no intermediate_size")?;
