@@ -75,7 +75,7 @@ fn build(
     let fields: Fields = config.parse()?;
     ensure!(
         fields.use_bidirectional_attention != Some(true),
-        "use_bidirectional_attention is for embeddings, which are not supported"
+        "use_bidirectional_attention is for EmbeddingGemma, which is not supported"
     );
     let function =
         activation_fn(fields.hidden_activation.as_deref().unwrap_or("gelu_pytorch_tanh"))?;
