@@ -152,7 +152,7 @@ fn is_gzip(headers: &HeaderMap) -> Result<bool, ApiError> {
 }
 
 /// Drains an unwanted body. Many clients read nothing until they have sent everything. Closing on
-/// them would show as a broken pipe, not as our answer.
+/// them would show as a broken pipe, not as the refusal.
 pub fn discard(mut chunks: BodyDataStream) {
     let read_all = async move { while let Some(Ok(_)) = chunks.next().await {} };
     tokio::spawn(tokio::time::timeout(DISCARD_TIME, read_all));

@@ -1,4 +1,4 @@
-//! llama-server's `samplers`, which picks the samplers and their order. Our order is fixed, so a
+//! llama-server's `samplers`, which picks the samplers and their order. The order is fixed, so a
 //! list may leave some out but not rearrange them.
 
 use schemars::JsonSchema;

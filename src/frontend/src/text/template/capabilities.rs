@@ -11,7 +11,7 @@ pub const SOUGHT: &str = "zqsought";
 #[derive(Clone, Copy, Debug)]
 pub struct TemplateCapabilities {
     pub syntax: CallSyntax,
-    /// The template shows tools, but asks for calls in a syntax that we cannot read.
+    /// The template shows tools, but asks for calls in a syntax that no parser reads.
     pub needs_call_example: bool,
     /// Set if the model is known to reason.
     pub thinking_tags: Option<ThinkingTags>,

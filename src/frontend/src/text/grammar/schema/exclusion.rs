@@ -1,7 +1,7 @@
 //! Keeps a value from matching a schema, which is what `oneOf`, `not` and `if` need.
 //!
-//! A grammar cannot say "anything but". So we look for a simple difference between the two
-//! schemas, such as a tag or a required key, and require it. That may rule out some valid values.
+//! A grammar cannot say "anything but". So this looks for a simple difference between the two
+//! schemas, such as a tag or a required key, and requires it. That may rule out some valid values.
 
 use std::collections::HashSet;
 

@@ -23,7 +23,7 @@ pub const CALL_ID_LENGTH: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallSyntax {
-    /// JSON objects between markers. We write the first form, and the model may use any of them.
+    /// JSON objects between markers. The first form is written, and any of them is read.
     Json(&'static [hermes::Form]),
     Xml(xml::Form),
     DeepSeek(deepseek::Form),
@@ -35,7 +35,7 @@ pub enum CallSyntax {
 }
 
 impl CallSyntax {
-    /// The easiest syntax to explain to a model that knows none of ours.
+    /// The easiest syntax to explain to a model that knows none of these.
     pub const HERMES: Self = Self::Json(&[hermes::HERMES]);
     const PHI: Self = Self::Json(&[hermes::PHI, hermes::PHI_TOKENS, hermes::HERMES]);
     const COMMAND_R: Self = Self::Json(&[hermes::COMMAND_R]);
