@@ -1,8 +1,8 @@
 //! Converts image and video files to the plain images that a vision encoder takes. Knows nothing of
 //! tensors.
 //!
-//! [`Vision::fetch`] gets the files. [`Vision::look`] decodes and resizes them, which is slow, and
-//! gives a [`MultimodalPrompt`], which puts them into a prompt.
+//! [`Vision::fetch`] gets the files. [`Vision::preprocess`] decodes and resizes them, which is
+//! slow, and gives a [`MultimodalPrompt`], which puts them into a prompt.
 
 mod held;
 mod multimodal_prompt;
