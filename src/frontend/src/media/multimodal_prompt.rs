@@ -1,6 +1,6 @@
 //! Puts a chat's images into its prompt: first into the text, and then among the tokens.
 
-use super::processor::{ProcessedMedia, Processor, Shown};
+use super::processor::{ProcessedImage, ProcessedMedia, Processor};
 use crate::request::{Failure, Grid, ImageInput, MediaKind, TokenId};
 use crate::text::Tokenizer;
 
@@ -56,9 +56,9 @@ impl MultimodalPrompt<'_> {
 
         let (short, mut copied) = (std::mem::take(ids), 0);
         let mut placed: Vec<ImageInput> = Vec::with_capacity(found.len());
-        for (at, shown) in found {
+        for (at, processed) in found {
             ids.extend(&short[copied..at]);
-            let [rows, columns] = self.processor.geometry.grid(&shown.image);
+            let [rows, columns] = self.processor.geometry.grid(&processed.image);
             let tokens = ids.len()..ids.len() + rows * columns;
             marks
                 .iter_mut()
@@ -69,10 +69,10 @@ impl MultimodalPrompt<'_> {
             let grid = self
                 .processor
                 .has_grids()
-                .then(|| grid(shown, [rows, columns], tokens.start, placed.last()));
+                .then(|| grid(processed, [rows, columns], tokens.start, placed.last()));
             placed.push(ImageInput {
-                image: shown.image.clone(),
-                digest: shown.digest,
+                image: processed.image.clone(),
+                digest: processed.digest,
                 tokens,
                 grid,
             });
@@ -89,7 +89,7 @@ impl MultimodalPrompt<'_> {
 /// Assigns M-RoPE positions. An image starts where text would on all three axes, and text resumes
 /// after its highest position.
 fn grid(
-    shown: &Shown,
+    processed: &ProcessedImage,
     [rows, columns]: [usize; 2],
     position: usize,
     previous: Option<&ImageInput>,
@@ -97,12 +97,12 @@ fn grid(
     /// Positions are multiplied as f32, which counts exactly up to 2^24.
     const MAX_DELAY: u32 = 1 << 20;
     let previous = previous.and_then(|image| Some((image.grid?, image.tokens.end)));
-    let start = match (previous, shown.temporal_offset) {
+    let start = match (previous, processed.temporal_offset) {
         (Some((grid, _)), Some(_)) => grid.origin[1],
         (Some((grid, end)), None) => grid.next + (position - end) as u32,
         (None, _) => position as u32,
     };
-    let delay = shown.temporal_offset.unwrap_or(0).min(MAX_DELAY);
+    let delay = processed.temporal_offset.unwrap_or(0).min(MAX_DELAY);
     Grid {
         origin: [start + delay, start, start],
         columns,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::settings::Settings;
-use super::{MediaLayout, Shown};
+use super::{MediaLayout, ProcessedImage};
 use crate::media::resize::Filter;
 use crate::media::still::EncodedImage;
 use crate::request::MediaKind;
@@ -35,7 +35,10 @@ impl Gemma {
     pub(super) fn cut<'a>(&'a self, image: EncodedImage<'a>) -> MediaLayout<'a> {
         let size = [self.side; 2];
         let decode = Box::new(move || {
-            Ok(vec![Shown::new(vec![self.filter.resize(image.decode()?, size)?], self.colours)])
+            Ok(vec![ProcessedImage::new(
+                vec![self.filter.resize(image.decode()?, size)?],
+                self.colours,
+            )])
         });
         let text = format!("\n\n{PLACEHOLDER}{IMAGE_TOKEN}<end_of_image>\n\n");
         MediaLayout { text, count: 1, size, decode }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use image::imageops;
 
 use super::settings::Settings;
-use super::{MediaLayout, Shown};
+use super::{MediaLayout, ProcessedImage};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{EncodedImage, Size};
@@ -69,7 +69,7 @@ impl Idefics {
     }
 
     /// The image is resized twice, as the reference does it: to `size`, and then to fill the grid.
-    fn decode(&self, image: EncodedImage, size: Size, grid: Size) -> Result<Vec<Shown>> {
+    fn decode(&self, image: EncodedImage, size: Size, grid: Size) -> Result<Vec<ProcessedImage>> {
         let resized = self.filter.resize(image.decode()?, size)?;
         let whole = self.filter.resize(resized, grid.map(|tiles| tiles * self.tile))?;
         let crop = |[row, column]: Size| {
@@ -78,7 +78,7 @@ impl Idefics {
         };
         let mut tiles = Vec::from_iter(parts(grid).map(crop));
         tiles.push(self.filter.resize(whole, [self.tile; 2])?);
-        Ok(tiles.into_iter().map(|tile| Shown::new(vec![tile], self.colours)).collect())
+        Ok(tiles.into_iter().map(|tile| ProcessedImage::new(vec![tile], self.colours)).collect())
     }
 }
 

@@ -42,7 +42,7 @@ pub struct ProcessedMedia {
     pub kind: MediaKind,
     /// This text replaces the template's placeholder. It has one image token for each image.
     pub text: String,
-    pub images: Vec<Shown>,
+    pub images: Vec<ProcessedImage>,
 }
 
 /// How a processor would split a file, worked out from its header alone.
@@ -52,7 +52,7 @@ struct MediaLayout<'a> {
     /// How many images there are, and the size of each.
     count: usize,
     size: Size,
-    decode: Box<dyn FnOnce() -> Result<Vec<Shown>> + 'a>,
+    decode: Box<dyn FnOnce() -> Result<Vec<ProcessedImage>> + 'a>,
 }
 
 /// How much of a file is read.
@@ -64,7 +64,7 @@ pub enum Depth {
 }
 
 #[derive(Clone)]
-pub struct Shown {
+pub struct ProcessedImage {
     pub image: Arc<Image>,
     pub digest: [u8; 32],
     /// Set for a later frame of a video: its temporal offset from the first frame.
@@ -126,7 +126,7 @@ impl Processor {
         };
         budget.take(count, size, self.geometry)?;
         let images = match depth {
-            Depth::Header => vec![Shown::blank(size); count],
+            Depth::Header => vec![ProcessedImage::blank(size); count],
             Depth::Pixels => decode()?,
         };
         Ok(ProcessedMedia { kind, text, images })
@@ -162,7 +162,7 @@ impl Processor {
     }
 }
 
-impl Shown {
+impl ProcessedImage {
     fn blank([height, width]: Size) -> Self {
         let image = Image { width, height, frames: Vec::new(), colours: Default::default() };
         Self { image: image.into(), digest: [0; 32], temporal_offset: None }

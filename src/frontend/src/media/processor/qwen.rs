@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::settings::Settings;
-use super::{MediaLayout, Shown};
+use super::{MediaLayout, ProcessedImage};
 use crate::media::MediaOptions;
 use crate::media::resize::Filter;
 use crate::media::still::{EncodedImage, Size};
@@ -149,7 +149,7 @@ impl Qwen {
         let size = self.images.fit(image.size, self.geometry.side(), 1, low_detail)?;
         let decode = Box::new(move || {
             let frame = self.images.filter.resize(image.decode()?, size)?;
-            Ok(vec![Shown::new(vec![frame], self.images.colours)])
+            Ok(vec![ProcessedImage::new(vec![frame], self.images.colours)])
         });
         Ok(MediaLayout { text: placeholder(MediaKind::Image).into(), count: 1, size, decode })
     }
@@ -180,7 +180,12 @@ impl Qwen {
     }
 
     /// Resizes frames to the size that was budgeted, whatever their own. They may come out rotated.
-    fn decode_video(&self, video: &Video, indices: &[usize], size: Size) -> Result<Vec<Shown>> {
+    fn decode_video(
+        &self,
+        video: &Video,
+        indices: &[usize],
+        size: Size,
+    ) -> Result<Vec<ProcessedImage>> {
         let frames = video.decode(indices, |frame| {
             let is_turned = (frame.height() > frame.width()) != (video.size[0] > video.size[1]);
             self.videos.filter.resize(frame, if is_turned { [size[1], size[0]] } else { size })
@@ -188,12 +193,13 @@ impl Qwen {
         let (mut frames, depth) = (frames.into_iter(), self.geometry.frames);
         let sampled_rate = indices.len() as f64 / video.frames as f64 * video.frames_a_second;
         let show = |number: usize| {
-            let mut shown = Shown::new(frames.by_ref().take(depth).collect(), self.videos.colours);
+            let mut image =
+                ProcessedImage::new(frames.by_ref().take(depth).collect(), self.videos.colours);
             if let TimeEncoding::Positions(a_second) = self.time_encoding {
                 let interval = a_second as f32 * (depth as f64 / sampled_rate) as f32;
-                shown.temporal_offset = (number > 0).then_some((number as f32 * interval) as u32);
+                image.temporal_offset = (number > 0).then_some((number as f32 * interval) as u32);
             }
-            shown
+            image
         };
         Ok((0..indices.len().div_ceil(depth)).map(show).collect())
     }
