@@ -103,6 +103,10 @@ impl From<Vec<Message>> for Chat {
 }
 
 impl Chat {
+    pub fn offers_tools(&self) -> bool {
+        !self.tools.is_empty() && self.tool_choice != ToolChoice::None
+    }
+
     /// Whether a grammar has to check the reply's calls.
     pub fn constrains_calls(&self) -> bool {
         match self.tool_choice {

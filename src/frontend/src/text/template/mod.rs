@@ -35,7 +35,7 @@ use variables::Variables;
 use super::control_tokens::ControlTokens;
 use super::reply::CallSyntax;
 use super::{Tokenizer, unescape};
-use crate::request::{Chat, ChatEnding, Failure, Message, Role, TokenId, ToolChoice};
+use crate::request::{Chat, ChatEnding, Failure, Message, Role, TokenId};
 
 /// A request's variables may not replace these, nor the environment's globals.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -145,8 +145,7 @@ impl ChatTemplate {
 
     /// The template that renders `chat`, chosen as transformers chooses it.
     pub(super) fn for_chat(&self, chat: &Chat) -> &Self {
-        let offers_tools = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-        self.tool_use.as_deref().filter(|_| offers_tools).unwrap_or(self)
+        self.tool_use.as_deref().filter(|_| chat.offers_tools()).unwrap_or(self)
     }
 
     pub fn source(&self) -> &str {

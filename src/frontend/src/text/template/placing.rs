@@ -11,7 +11,7 @@ use super::capabilities::{PastCalls, SOUGHT, TemplateCapabilities};
 use super::plain_schemas::Schemas;
 use super::rewriting::TOOLS_INTRODUCTION;
 use super::turn_rules::{CallWords, Folding, TurnRules, tag};
-use crate::request::{Chat, Failure, Message, ToolCall, ToolChoice};
+use crate::request::{Chat, Failure, Message, ToolCall};
 
 /// `capabilities`, or else the least rewriting beyond them that will do. If none does, the refusal
 /// is that of the first try.
@@ -93,8 +93,7 @@ fn check(
         let problem = "the chat template has no place for this message";
         return Err(Failure::invalid(format!("messages[{index}]"), problem));
     }
-    let offers_tools = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-    if offers_tools && !capabilities.writes_tools && !prompt.contains(TOOLS_INTRODUCTION) {
+    if chat.offers_tools() && !capabilities.writes_tools && !prompt.contains(TOOLS_INTRODUCTION) {
         return Err(Failure::invalid("tools", "the chat template has no place for them"));
     }
     Ok(())
