@@ -293,7 +293,7 @@ def test_the_picker_chooses_who_answers_and_whose_pools_are_shown(page, serve, l
 
 
 def test_it_fits_a_phone_under_a_proxys_prefix(page, serve, llama):
-    daemon = serve(llama, "--choice", "w" * 200, "--alias", "m" * 100)
+    daemon = serve(llama, "--choice", "w" * 200, "--alias", "m" * 100, "--host-cache", "64MiB")
     prefix = f"{daemon.url}/prefix/"
 
     def proxy(route):
@@ -309,5 +309,6 @@ def test_it_fits_a_phone_under_a_proxys_prefix(page, serve, llama):
     expect(page.locator(".answer")).to_have_text("w" * 200)
     expect(page.locator("#model")).to_have_text("m" * 100)
     expect(page.locator("#blocks canvas")).to_be_visible()
+    expect(page.locator("#tiers")).to_be_visible()
     for box in ("html", "#turns"):
         assert page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth")

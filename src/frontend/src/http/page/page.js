@@ -285,10 +285,14 @@ async function streamInto(reply, messages, signal) {
   for await (const events of eventBatches(response)) following(() => events.forEach(show));
 }
 
+/** A button that was pressed, or is about to vanish, hands the focus back for the next message. */
+function returnFocus() {
+  if (document.activeElement.matches("#send, #stop")) $("#message").focus();
+}
+
 function setPending(controller) {
   pending = controller;
-  // A button that is pressed, or about to vanish, hands the focus back for the next message.
-  if (document.activeElement.matches("#send, #stop")) $("#message").focus();
+  returnFocus();
   // Send keeps its place in the tab order, so that Tab and Enter cannot reach Stop by habit.
   $("#send").ariaDisabled = $("#clear").disabled = $("#turns").ariaBusy = Boolean(pending);
   $("#stop").hidden = !pending;
@@ -332,6 +336,7 @@ async function send(content) {
 
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
+  returnFocus();
   const content = $("#message").value.trim();
   if (content && !pending) send(content);
 });
