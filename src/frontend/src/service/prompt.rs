@@ -176,7 +176,10 @@ impl Preprocessor {
     ) -> Result<EncodedPrompt, Failure> {
         let has_begun = chat.messages.last().is_some_and(|last| !last.content.is_empty());
         if has_format && chat.ending == ChatEnding::LastWords && has_begun {
-            return Err(Failure::invalid(Format::FIELD, "cannot bind a message that has begun"));
+            return Err(Failure::invalid(
+                Format::FIELD,
+                "cannot be combined with a reply that continues the last message",
+            ));
         }
         let (rendered, tokenizer) = (self.render(chat)?, &self.text.tokenizer);
         let multimodal_prompt = self

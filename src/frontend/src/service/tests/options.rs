@@ -90,7 +90,7 @@ async fn a_format_cannot_bind_a_message_that_has_begun() {
         .await
         .err()
         .unwrap();
-    assert!(refusal.to_string().starts_with("format: cannot bind"));
+    assert!(refusal.to_string().starts_with("format: cannot be combined"));
 }
 
 #[test]
