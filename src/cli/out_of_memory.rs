@@ -2,14 +2,15 @@
 
 use anyhow::{Error, anyhow};
 
-/// How CUDA, Metal and MLX's allocators say it, in lower case.
-const SIGNS: [&str; 6] = [
+/// How CUDA, Metal, MLX and the system say it, in lower case.
+const SIGNS: [&str; 7] = [
     "out of memory",
     "out_of_memory",
     "insufficient memory",
     "unable to allocate",
     "attempting to allocate",
     "bad_alloc",
+    "cannot allocate memory",
 ];
 
 const ADVICE: &str = "the device ran out of memory while the model was loading. Stop other programs \
@@ -35,6 +36,7 @@ mod tests {
     fn each_allocators_failure_becomes_advice_with_no_source_path() {
         for raw in [
             "cudaMallocAsync(&data, size, stream) failed: out of memory at /src/array.cpp:352",
+            "Cannot allocate memory (os error 12)",
             "cuLaunchKernel failed: CUDA_ERROR_OUT_OF_MEMORY",
             "[metal::malloc] Attempting to allocate 9 bytes at /src/array.cpp:352",
             "[malloc] Unable to allocate 9 bytes. at /src/array.cpp:352",
