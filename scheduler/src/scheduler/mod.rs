@@ -48,7 +48,7 @@ pub struct Scheduler {
     loads_begun: u64,
     submissions: u64,
     planned_steps: u64,
-    /// For each uncommitted plan, the namespace of each row that samples. A row can fail after its
+    /// For each uncommitted plan, the namespace of each row. A row can fail after its
     /// sequence has gone, and what that left in the cache must still be found.
     uncommitted: VecDeque<Vec<CacheNamespace>>,
     /// The draft tokens proposed for the next plan.
@@ -210,12 +210,19 @@ impl Scheduler {
         let (mut copies, mut namespaces) = (Vec::new(), Vec::with_capacity(rows.len()));
         for ((sequence, _), row) in grants.into_iter().zip(&rows) {
             copies.extend(sequence.copies());
-            namespaces.extend(row.samples.then_some(sequence.namespace));
+            namespaces.push(sequence.namespace);
             sequence.settle(row, &mut self.cache);
         }
         self.uncommitted.push_back(namespaces);
         self.planned_steps += 1;
         Some(Plan { copies, rows })
+    }
+
+    /// Takes note that a sequence's row in the oldest uncommitted plan pooled values that are not
+    /// finite. The cache is treated as after an [`Outcome::Failed`].
+    pub fn fail_pooled_row(&mut self, plan: &Plan, seq: SeqId) {
+        let index = plan.rows.iter().position(|row| row.seq == seq).expect("it has a row");
+        self.distrust(self.uncommitted[0][index]);
     }
 
     /// Commits the oldest uncommitted plan. Each row that samples has one outcome, and one more for
@@ -224,7 +231,7 @@ impl Scheduler {
         let namespaces = self.uncommitted.pop_front().expect("a plan is uncommitted");
         self.is_verifying &= !self.uncommitted.is_empty();
         let mut rest = outcomes;
-        for (row, namespace) in plan.rows.iter().filter(|row| row.samples).zip(namespaces) {
+        for (row, namespace) in plan.rows.iter().zip(namespaces).filter(|(row, _)| row.samples) {
             if drafts::take_outcomes(row, &mut rest).contains(&Outcome::Failed) {
                 self.distrust(namespace);
             }

@@ -64,3 +64,14 @@ fn a_decoder_pools_only_the_row_that_ends_a_text_and_reuses_its_prefix() {
     }
     assert_eq!(script.ended(), "AB");
 }
+
+#[test]
+fn nothing_is_reused_of_a_text_whose_pooled_values_were_not_finite() {
+    let mut script = Script::new(SchedulerConfig { max_batch_tokens: 64, ..plain() });
+    script.send(pooled('A', 40));
+    let plan = script.plan();
+    script.scheduler.fail_pooled_row(&plan, plan.rows[0].seq);
+    script.commit(plan);
+    script.send(pooled('B', 40));
+    assert_eq!(script.plan().rows[0].start, 0);
+}

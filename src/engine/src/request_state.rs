@@ -201,12 +201,12 @@ impl RequestState {
         }
     }
 
-    pub fn set_pooled(&mut self, values: Vec<f32>) {
-        if values.iter().all(|value| value.is_finite()) {
-            self.pooled = Some(values);
-        } else {
+    /// `None` stands for values that were not finite.
+    pub fn set_pooled(&mut self, values: Option<Vec<f32>>) {
+        if values.is_none() {
             self.failure = Some(Failure::Internal("the model gave NaN or infinite values".into()));
         }
+        self.pooled = values;
     }
 
     /// Only the first call sends.

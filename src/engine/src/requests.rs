@@ -197,8 +197,12 @@ impl StepHandler for Requests {
     fn process_output(&mut self, output: StepOutput) -> Result<()> {
         let StepOutput { plan, sampled, pooled, mut logits } = output;
         for (row, values) in plan.pooling_rows().zip(pooled) {
+            let is_finite = values.iter().all(|value| value.is_finite());
+            if !is_finite {
+                self.scheduler.fail_pooled_row(&plan, row.seq);
+            }
             if let Some(state) = self.states.get_mut(&row.seq) {
-                state.set_pooled(values);
+                state.set_pooled(is_finite.then_some(values));
             }
         }
         self.computed_tokens += plan.token_count();
