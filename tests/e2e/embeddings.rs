@@ -143,10 +143,10 @@ async fn every_form_of_input_and_output_gives_the_same_vector() {
     for input in [json!(["ab c"]), json!(ids), json!([ids])] {
         assert_eq!(embed(&daemon, json!({"input": input})).await, [&plain[..]]);
     }
-    assert_eq!(
-        embed(&daemon, json!({"input": "ab c d", "truncate_prompt_tokens": 5})).await,
-        [&plain[..]]
-    );
+    for input in [json!("ab c d"), json!([0, 4, 31, 6, 7, 2])] {
+        let body = json!({"input": input, "truncate_prompt_tokens": 5});
+        assert_eq!(embed(&daemon, body).await, [&plain[..]]);
+    }
 
     let reply = daemon
         .post_ok(EMBEDDINGS, &json!({"input": ["a", "ab c"], "encoding_format": "base64"}))

@@ -25,17 +25,23 @@ impl Preprocessor {
             let segment = tokenizer.encode_segment(&self.cased(prompt, text), limit)?;
             tokenizer.join_segments(segment, None, limit)
         };
+        let ending = |ids: &[TokenId]| {
+            ids.last().copied().filter(|&id| tokenizer.vocabulary().is_special(id))
+        };
         let mut skipped_tokens = 0;
         if !self.text.pooling.includes_prompt && !prompt.is_empty() {
             let ids = encode("").map_err(|it| Failure::invalid("prompt_name", it.to_string()))?.ids;
-            let has_ending = ids.last().is_some_and(|&id| tokenizer.vocabulary().is_special(id));
-            skipped_tokens = ids.len() - usize::from(has_ending);
+            skipped_tokens = ids.len() - usize::from(ending(&ids).is_some());
         }
         self.encode_each("input", &request.inputs, &request.options, |input| match input {
             EmbeddingInput::Text(text) => Ok((encode(text)?, skipped_tokens)),
             EmbeddingInput::Tokens(ids) => {
-                let (is_truncated, ids) = (ids.len() > limit, ids[..limit.min(ids.len())].to_vec());
-                Ok((JoinedSegments { ids, second_segment: None, is_truncated }, 0))
+                let (is_truncated, mut kept) =
+                    (ids.len() > limit, ids[..limit.min(ids.len())].to_vec());
+                if let Some((last, ending)) = kept.last_mut().zip(ending(ids)) {
+                    *last = ending;
+                }
+                Ok((JoinedSegments { ids: kept, second_segment: None, is_truncated }, 0))
             }
         })
     }
@@ -49,6 +55,11 @@ impl Preprocessor {
             let instruction = instruction.map(|it| tokenizer.start_of(it, limit)).transpose();
             let instruction = instruction.map_err(invalid("instruction"))?;
             let query = tokenizer.start_of(query, limit).map_err(invalid("query"))?;
+            let bare = template.encode(tokenizer, instruction, [query, ""], limit);
+            if bare.map_err(invalid("query"))?.ids.len() >= limit {
+                let problem = format!("leaves a document no room in the limit of {limit} tokens");
+                return Err(Failure::invalid("query", problem));
+            }
             return self.encode_each("documents", documents, options, |document| {
                 let texts = [query, tokenizer.start_of(document, limit)?];
                 Ok((template.encode(tokenizer, instruction, texts, limit)?, 0))
