@@ -136,6 +136,8 @@ mod tests {
         assert!(late.caller.wait_to_parse_large_call().now_or_never().is_none());
         earlier[0].caller.admission.release();
         late.caller.wait_to_parse_large_call().await;
+        earlier[1].caller.admission.return_permit();
+        assert!(admit().caller.wait_to_parse_large_call().now_or_never().is_some());
     }
 
     #[tokio::test]

@@ -202,10 +202,17 @@ impl Admission {
         Ok(())
     }
 
-    /// Keeps `permit` for as long as the call waits.
+    /// Keeps `permit` for as long as the call waits, or until [`Self::return_permit`].
     pub(super) fn keep(&self, permit: OwnedSemaphorePermit) {
         if let Some(place) = &mut *lock(&self.0) {
             place.permit = Some(permit);
+        }
+    }
+
+    /// For a call that goes on waiting once its parsed body is gone.
+    pub(super) fn return_permit(&self) {
+        if let Some(place) = &mut *lock(&self.0) {
+            place.permit = None;
         }
     }
 

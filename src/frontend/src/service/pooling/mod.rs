@@ -4,6 +4,7 @@ mod inputs;
 #[cfg(test)]
 mod tests;
 
+use std::mem;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -17,8 +18,8 @@ use super::prompt::Preprocessor;
 use super::usage::Account;
 use super::{Caller, Service};
 use crate::request::{
-    EmbedRequest, Failure, Pooled, PoolingOptions, Ranked, Request, RerankRequest, Sampling, Task,
-    TokenEvent, TokenStream, Usage,
+    EmbedRequest, Failure, Pooled, PoolingOptions, Ranked, Request, RerankRequest, Sampling,
+    ServiceClass, Task, TokenEvent, TokenStream, Usage,
 };
 use crate::telemetry::RequestMeter;
 
@@ -84,6 +85,7 @@ impl Service {
             let (template, preprocessor) =
                 (blank_request(caller, options)?, self.preprocessor.clone());
             let inputs = caller.offload(move || encode(&preprocessor)).await?;
+            caller.admission.return_permit();
             self.run_in_parts(caller, &template, &inputs, &mut meter).await
         };
         let pooled = self.request_guard().guard(call).await.flatten();
@@ -123,12 +125,17 @@ impl Service {
 
         let mut pooled = Pooled { items: Vec::with_capacity(inputs.len()), usage };
         for part in parts {
-            let next = async {
-                let streams = self.submit_when_there_is_room(|| requests(part)).await?;
-                account.add_prompt(tokens(part));
-                Ok(streams)
+            let next = match self.engine.submit_all(requests(part)).await {
+                // Each try costs the tenant its share for the texts that did fit, so this call's own
+                // places must all be free before the next.
+                Err(failure) if failure.is_full_queue() => {
+                    collect(mem::take(&mut running), &mut pooled).await?;
+                    self.submit_when_there_is_room(template.class, || requests(part)).await?
+                }
+                submitted => submitted?,
             };
-            (running, ()) = tokio::try_join!(next, collect(running, &mut pooled))?;
+            account.add_prompt(tokens(part));
+            collect(mem::replace(&mut running, next), &mut pooled).await?;
         }
         caller.admission.release();
         collect(running, &mut pooled).await?;
@@ -139,6 +146,7 @@ impl Service {
 
     async fn submit_when_there_is_room(
         &self,
+        class: ServiceClass,
         requests: impl Fn() -> Vec<Request>,
     ) -> Result<Vec<TokenStream>, Failure> {
         let submit = async {
@@ -149,6 +157,10 @@ impl Service {
                 }
             }
         };
+        // Background work is meant to wait.
+        if class == ServiceClass::Background {
+            return submit.await;
+        }
         let limit = self.limits().queue_timeout;
         timeout(limit, submit).await.map_err(|_| Failure::waited_too_long(limit, "for its turn"))?
     }

@@ -32,6 +32,21 @@ async fn a_call_with_more_texts_than_the_queue_holds_gets_every_vector_in_order(
     assert_eq!(usage.prompt_tokens, (1..=30).sum::<usize>());
 }
 
+#[tokio::test(start_paused = true)]
+async fn only_a_background_call_waits_for_room_past_the_queues_timeout() {
+    for class in [ServiceClass::Foreground, ServiceClass::Background] {
+        let (engine, service) = serving(&[Task::Embed], &[]);
+        let full_for_long = async {
+            *engine.refusal.lock().unwrap() = Some(Failure::QueueFull { limit: 0 });
+            sleep(LIMITS.queue_timeout * 2).await;
+            *engine.refusal.lock().unwrap() = None;
+        };
+        let submit = service.submit_when_there_is_room(class, Vec::new);
+        let ((), submitted) = tokio::join!(biased; full_for_long, submit);
+        assert_eq!(submitted.is_ok(), class == ServiceClass::Background);
+    }
+}
+
 #[tokio::test]
 async fn a_call_that_finds_the_queue_full_is_refused_at_once() {
     let (engine, service) = serving(&[Task::Embed], &[]);
@@ -72,4 +87,13 @@ async fn a_document_cannot_write_control_tokens_and_a_cut_keeps_the_templates_en
         let expected = kept.bytes().map(u32::from).chain([EOS, b'?'.into()]);
         assert_eq!(engine.latest().await.request.prompt, Vec::from_iter(expected));
     }
+
+    let request = RerankRequest {
+        query: "query".into(),
+        documents: vec!["a".into()],
+        options: PoolingOptions { truncate_to: Some(8), ..Default::default() },
+        ..Default::default()
+    };
+    let refusal = service.rerank(&Caller::default(), request).await.err().unwrap();
+    assert!(refusal.to_string().starts_with("query: leaves a document no room"), "{refusal}");
 }
