@@ -28,6 +28,8 @@ fn build() -> Result<()> {
     let mut native = cc::Build::new();
     // In strict C++20, libc++'s <complex> can find no INFINITY in Apple's headers.
     native.cpp(true).std("gnu++20");
+    // On Arm, GCC would print a note for each file about a change that it made in version 10.
+    native.flag("-Wno-psabi");
     native.opt_level(1).debug(false).warnings(false).define("NDEBUG", None);
     let compiler = native.try_get_compiler().context(NEED_COMPILER)?;
     ensure!(compiler.to_command().arg("--version").output().is_ok(), NEED_COMPILER);
