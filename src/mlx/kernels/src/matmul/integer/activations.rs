@@ -88,10 +88,9 @@ impl Activations {
         Self { words, token_words, tile_words }
     }
 
-    /// The words from this block of this token on.
-    pub fn from(&self, token: usize, block: usize) -> &[u32] {
-        let within = (block * TILE_ROWS + token % TILE_ROWS) * self.token_words;
-        &self.words[token / TILE_ROWS * self.tile_words + within..]
+    /// The words of a tile, from this block on.
+    pub fn tile(&self, index: usize, block: usize) -> &[u32] {
+        &self.words[index * self.tile_words + block * TILE_ROWS * self.token_words..]
     }
 }
 

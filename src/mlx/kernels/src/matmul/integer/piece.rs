@@ -85,7 +85,6 @@ impl Piece<'_> {
         let [is_first, is_last] = [stretch.inputs.start == 0, stretch.inputs.end == matrix.inputs];
         for (first, sums) in self.tokens.clone().step_by(TILE_ROWS).zip(sums) {
             let tokens = first..self.tokens.end.min(first + TILE_ROWS);
-            let x = |token| self.x.from(token, stretch.inputs.start / BLOCK);
             if is_first {
                 self.start(streams, &mut sums[..tokens.len()]);
             }
@@ -94,16 +93,15 @@ impl Piece<'_> {
                     streams.panels().for_each(|panel| self.y.prefetch(token, panel));
                 }
             }
-            // Half a tile of padding would cost more than a second pass.
-            if tokens.len() > TILE_ROWS / 2 {
-                tile.x = x(first);
-                add_tile(&tile, sums);
+            tile.x = self.x.tile(first / TILE_ROWS, stretch.inputs.start / BLOCK);
+            // Three tokens take a whole tile, whose last row is zeros.
+            let few = &mut sums[..tokens.len()];
+            if let Some(one) = few.as_mut_array() {
+                (kernels.add_token)(&Tile { codes: packed, ..tile }, one);
+            } else if let Some(two) = few.as_mut_array() {
+                (kernels.add_pair)(&Tile { codes: packed, ..tile }, two);
             } else {
-                tile.codes = packed;
-                for (token, sums) in tokens.clone().zip(&mut *sums) {
-                    tile.x = x(token);
-                    (kernels.add_token)(&tile, std::array::from_mut(sums));
-                }
+                add_tile(&tile, sums);
             }
             if is_last {
                 self.store(streams, tokens, sums);

@@ -50,6 +50,7 @@ pub struct Kernels {
     pub pack: fn(&mut [Vector], usize, &[[u8; BLOCK]]),
     pub levels: fn(&[Vector], usize, usize) -> [u8; 4],
     pub add_token: Add<1>,
+    pub add_pair: Add<2>,
     pub add_tile: Add<TILE_ROWS>,
     /// Spreads codes out to a byte each, if that spares each tile some work.
     pub unpack: Option<Unpack>,
@@ -67,6 +68,7 @@ impl Kernels {
             pack: pack::<C>,
             levels: levels::<C>,
             add_token: dispatch::<C, PARTS, 1>,
+            add_pair: dispatch::<C, PARTS, 2>,
             add_tile: dispatch::<C, PARTS, TILE_ROWS>,
             unpack: (C::Unpacked::BITS > C::BITS).then_some(unpack),
             add_unpacked_tile: dispatch::<C::Unpacked, PARTS, TILE_ROWS>,
