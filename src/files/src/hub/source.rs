@@ -58,8 +58,8 @@ impl ModelSource {
             }
             _ if tag.is_some() && !id.contains('/') => bail!(
                 "`{model}` is not a hub id, and Ollama's library is not read. Give a Hugging Face \
-                 id, such as Qwen/Qwen3-8B-GGUF:Q4_K_M, or the file after FROM in \
-                 `ollama show --modelfile {model}`"
+                 id (org/name or org/name:QUANT), such as Qwen/Qwen3-8B-GGUF:Q4_K_M, or the file \
+                 after FROM in `ollama show --modelfile {model}`"
             ),
             _ => bail!(
                 "there is no folder `{model}`, and it is not a hub id (org/name or org/name:QUANT), \
