@@ -33,11 +33,11 @@ async fn the_document_lists_every_route_and_each_one_answers() {
     for (path, item) in paths {
         let id = if path.contains("responses") { stored["id"].as_str().unwrap() } else { "tiny" };
         let method = if item["post"].is_object() { Method::POST } else { Method::GET };
-        let request =
-            match ["responses", "embeddings", "rerank"].iter().any(|it| path.ends_with(it)) {
-                true => json!({"input": "a", "query": "a", "documents": ["b"]}),
-                false => body(json!({"content": "a", "tokens": [1]})),
-            };
+        let request = match path.rsplit('/').next().unwrap() {
+            "responses" | "embeddings" => json!({"input": "a"}),
+            "rerank" => json!({"query": "a", "documents": ["b"]}),
+            _ => body(json!({"content": "a", "tokens": [1]})),
+        };
         let response = client.request(method, &path.replace("{id}", id)).json(&request).send();
         assert_eq!(response.await.unwrap().status(), 200, "{path}");
     }
