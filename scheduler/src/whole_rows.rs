@@ -28,10 +28,13 @@ impl WholeRows {
         self.0.retain(|tenant, _| queues.contains_key(tenant));
         let least = self.0.values().copied().reduce(f64::min).unwrap_or(0.0);
         self.0.values_mut().for_each(|served| *served -= least);
+        for &tenant in queues.keys() {
+            self.0.entry(tenant).or_default();
+        }
 
         let mut grants = Grants::new();
         while budget > 0 {
-            let served = |tenant: &TenantId| self.0.get(tenant).copied().unwrap_or(0.0);
+            let served = |tenant: &TenantId| self.0[tenant];
             let backlogged = queues.iter_mut().filter(|(_, queue)| !queue.is_empty());
             let next = backlogged.min_by(|one, other| served(one.0).total_cmp(&served(other.0)));
             let Some(sequence) = next.and_then(|(_, queue)| queue.pop_front()) else { break };
