@@ -118,6 +118,7 @@ impl SharedDevice {
         let memory = self.memory(args)?;
         let builder = args.builder(config, &self.profile, &model, draft.as_ref(), memory)?;
 
+        let settings = settings.filter(|_| !model.info().cache.is_stateless());
         let tiers = settings.map(|settings| self.tiers(&settings, args)).transpose()?;
         tiers.iter().for_each(|tiers| model.set_transfer_memory(tiers.memory.clone()));
         let executor = model.load(give_turn)?;

@@ -95,7 +95,10 @@ impl SharedTiers {
         let mut system = System::new()?;
         system.refresh_cpu_list(CpuRefreshKind::nothing());
         let processor = system.cpus().first().map(|cpu| cpu.brand());
-        files.identity(&format!("{} {processor:?}", model.fingerprint()?), &self.store, meanwhile)
+        // A Mac's system compiles the kernels for its GPU.
+        let compiler = System::os_version().ok().filter(|_| cfg!(target_os = "macos"));
+        let settings = format!("{} {processor:?} {compiler:?}", model.fingerprint()?);
+        files.identity(&settings, &self.store, meanwhile)
     }
 }
 

@@ -71,7 +71,7 @@ enum Change {
 
 struct ReadBatch {
     entries: VecDeque<(TierKey, HostBuffer)>,
-    results: Arc<mpsc::Sender<ReadEntry>>,
+    results: Weak<mpsc::Sender<ReadEntry>>,
 }
 
 pub struct ReadEntry {
@@ -151,16 +151,40 @@ impl Disk {
         self.queue(&mut state, evicted.into_iter().map(Change::Remove).chain(write));
     }
 
+    /// Drops the oldest write that alone keeps its entry in memory, if there is one.
+    pub fn drop_unshared_write(&self) -> bool {
+        let mut state = self.state();
+        let is_unshared =
+            |it: &Change| matches!(it, Change::Write(_, buffer) if Arc::strong_count(buffer) == 1);
+        let oldest = state.changes.iter().position(is_unshared);
+        let Some(Change::Write(key, buffer)) = oldest.and_then(|at| state.changes.remove(at))
+        else {
+            return false;
+        };
+        state.backlog -= bytes_on_disk(buffer.len()) as usize;
+        let removed = state.index.remove_range(key..=key);
+        self.queue(&mut state, removed.into_iter().map(Change::Remove));
+        (self.log)(TierStat::Fault(TierFault::DroppedWrite));
+        true
+    }
+
     pub fn forget(&self, keys: RangeInclusive<TierKey>) {
         let mut state = self.state();
         let removed = state.index.remove_range(keys);
         self.queue(&mut state, removed.into_iter().map(Change::Remove));
     }
 
-    /// Fills each buffer from its entry. Dropping the receiver of `results` cancels the rest.
-    pub fn read(&self, entries: VecDeque<(TierKey, HostBuffer)>, results: mpsc::Sender<ReadEntry>) {
+    /// Fills each buffer from its entry. Dropping `results` cancels the rest.
+    pub fn read(
+        &self,
+        entries: VecDeque<(TierKey, HostBuffer)>,
+        results: &Arc<mpsc::Sender<ReadEntry>>,
+    ) {
         if !entries.is_empty() {
-            self.state().reads.push_back(ReadBatch { entries, results: results.into() });
+            let mut state = self.state();
+            // Readers that are stuck would never free the buffers of loads that have given up.
+            state.reads.retain(|batch| batch.results.strong_count() > 0);
+            state.reads.push_back(ReadBatch { entries, results: Arc::downgrade(results) });
             self.has_reads.notify_all();
         }
     }
@@ -169,6 +193,9 @@ impl Disk {
     pub fn read_one(&self) -> bool {
         let mut state = self.state();
         let Some(mut batch) = state.reads.pop_front() else { return false };
+        if batch.results.strong_count() == 0 {
+            return true;
+        }
         let (key, mut buffer) = batch.entries.pop_front().expect("no batch is empty");
         let results = batch.results.clone();
         state.reads.extend((!batch.entries.is_empty()).then_some(batch));
@@ -176,8 +203,8 @@ impl Disk {
 
         let began = Instant::now();
         let buffer = self.files.read(&key, &mut buffer).ok().map(|()| buffer);
-        if results.send(ReadEntry { key, buffer, time: began.elapsed() }).is_err() {
-            self.state().reads.retain(|batch| !Arc::ptr_eq(&batch.results, &results));
+        if let Some(results) = results.upgrade() {
+            _ = results.send(ReadEntry { key, buffer, time: began.elapsed() });
         }
         true
     }

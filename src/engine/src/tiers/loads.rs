@@ -39,7 +39,7 @@ struct ActiveLoad {
     reading: BTreeMap<TierKey, CacheUnit>,
     ready: VecDeque<(CacheUnit, Arc<HostBuffer>)>,
     entries_read: usize,
-    reads: (mpsc::Sender<ReadEntry>, mpsc::Receiver<ReadEntry>),
+    reads: (Arc<mpsc::Sender<ReadEntry>>, mpsc::Receiver<ReadEntry>),
 }
 
 impl Loads {
@@ -97,7 +97,9 @@ impl ActiveLoad {
                 None => unread.push_front((key, unit)),
             }
         }
-        let (began, progressed, reading, reads) = (now, now, BTreeMap::new(), mpsc::channel());
+        let (sender, receiver) = mpsc::channel();
+        let (began, progressed, reading, reads) =
+            (now, now, BTreeMap::new(), (sender.into(), receiver));
         Self {
             id,
             tokens,
@@ -145,13 +147,14 @@ impl ActiveLoad {
             self.ready.push_back((self.reading.remove(&key).expect("it was asked for"), buffer));
             self.entries_read += 1;
         }
-        if !self.ready.is_empty() || self.entries_to_read() == 0 {
+        let was_reading = !self.reading.is_empty();
+        self.ask_for_more(index)?;
+        // The disk is not to blame for a long step in which nothing was asked of it.
+        let has_just_asked = !was_reading && !self.reading.is_empty();
+        if has_just_asked || !self.ready.is_empty() || self.entries_to_read() == 0 {
             self.progressed = now;
         }
-        if self.is_too_slow(now, index) {
-            return Err(TierFault::SlowRead);
-        }
-        self.ask_for_more(index)
+        if self.is_too_slow(now, index) { Err(TierFault::SlowRead) } else { Ok(()) }
     }
 
     fn ask_for_more(&mut self, index: &ModelIndex) -> Result<(), TierFault> {
@@ -171,7 +174,7 @@ impl ActiveLoad {
             self.reading.insert(key, unit);
             batch.push_back((key, buffer));
         }
-        disk.read(batch, self.reads.0.clone());
+        disk.read(batch, &self.reads.0);
         Ok(())
     }
 

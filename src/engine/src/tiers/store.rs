@@ -180,13 +180,20 @@ impl TierStore {
         backlog.is_none_or(|backlog| backlog + bytes_in_flight < self.backlog_bytes)
     }
 
-    /// Evicts from the host tier as much as that takes.
+    /// Evicts from the host tier as much as that takes. Entries that it has already evicted go
+    /// first, or else those that wait for a slow disk would crowd it out.
     pub(super) fn allocate(&self, bytes: usize) -> Option<HostBuffer> {
+        if self.disk.is_none() && self.host()?.limit < bytes as u64 {
+            return None;
+        }
+        let disk = self.disk.as_ref().filter(|_| self.has_host());
         loop {
             if let Some(buffer) = self.memory.allocate(bytes) {
                 return Some(buffer);
             }
-            self.change_host(FairLru::evict)??;
+            if !disk.is_some_and(|disk| disk.drop_unshared_write()) {
+                self.change_host(FairLru::evict)??;
+            }
         }
     }
 
