@@ -2,7 +2,7 @@
 //! the memory among them.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
@@ -192,7 +192,8 @@ fn version(model: &LocatedModel) -> String {
     let places = [&*model.dir].into_iter().chain(engine.drafts.draft_model.as_deref());
     let mut version = format!("{model:?}");
     for place in places.chain(engine.adapters.dirs()) {
-        let inside = place.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let modules = entries(place).filter(|it| is_module(it)).flat_map(|it| entries(&it));
+        let inside = entries(place).chain(modules);
         let mut files = Vec::from_iter(inside.chain([place.into()]).filter(|path| is_read(path)));
         files.sort();
         for file in files {
@@ -201,6 +202,15 @@ fn version(model: &LocatedModel) -> String {
         }
     }
     version
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// sentence-transformers keeps its modules in folders such as `1_Pooling`.
+fn is_module(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit())
 }
 
 fn is_read(file: &Path) -> bool {
