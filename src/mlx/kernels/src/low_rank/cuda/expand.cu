@@ -62,6 +62,11 @@ __device__ void run(const T* y, const T* low, const T* up, const unsigned* index
     Pack<T, OWN> values[PARTS][2];
 #pragma unroll
     for (int i = 0; i < 2 * PARTS; i++) values[i / 2][i % 2] = load_pack<WIDTH, OWN>(y + tokens[i % 2] * OUTPUTS + i / 2 * WIDTH, first);
+    if (const int next = group + gridDim.x * WARPS; next < GROUPS) {
+      const int lane = threadIdx.x % WARP, part = lane / 2 % PARTS;
+      prefetch_line(y + (lane % 2 ? tokens[1] : tokens[0]) * OUTPUTS + part * WIDTH + next * GROUP);
+      prefetch_line(steps_of(lane % PARTS * GROUPS + next)[0][lane / 2 * GROUP / 16]);
+    }
     Sums sums[PARTS] = {};
 #pragma unroll 1
     for (int step = 0; step < own.steps; step++) {

@@ -254,7 +254,7 @@ __device__ void run(const TensorMaps& maps, const void* plain, const void* x, co
     const unsigned began = clock();
     const int loaded = load_weights(ring, shape, table, maps.of_input[0], static_cast<const char*>(plain), static_cast<const Unit*>(units));
     if constexpr (PREFETCHES) {
-      if (threadIdx.x % LOADERS == 0) prefetch_next(ring, static_cast<const char*>(next), shape.next_bytes, began, loaded);
+      if (threadIdx.x % LOADERS == 0) prefetch_next(ring, shape, static_cast<const char*>(next), began, loaded);
     }
   } else if (role < shape.halves * HALF_THREADS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");

@@ -4,12 +4,14 @@
 
 // Prefetching keeps to a pace, in bytes a clock cycle for the whole card. A burst would fill the
 // queues, and the kernels that run meanwhile would wait behind it.
-constexpr int PREFETCH_PIECE = 4096, PREFETCH_PACE = 1400, LOAD_PACE = 1700;
+constexpr int PREFETCH_PIECE = 4096, PREFETCH_PACE = 1800, LOAD_PACE = 1450;
 // This much more is asked for when the block's sums are done, for the time until the next launch loads.
-constexpr int LAST_BYTES = 2 << 20;
+// A narrow matmul has left the memory idler, and no kernel after it waits for the memory.
+constexpr int LAST_BYTES = 3 << 20, NARROW_LAST_BYTES = 7 << 20, NARROW_ROWS = 48;
 
 // `ring` has been filled with `loaded` bytes since the clock showed `began`.
-__device__ inline void prefetch_next(const Ring& ring, const char* next, int bytes, unsigned began, int loaded) {
+__device__ inline void prefetch_next(const Ring& ring, const Shape& shape, const char* next, unsigned began, int loaded) {
+  const int bytes = shape.next_bytes, last_bytes = shape.halves * shape.rows <= NARROW_ROWS ? NARROW_LAST_BYTES : LAST_BYTES;
   const int stride = gridDim.x * PREFETCH_PIECE;
   int at = blockIdx.x * PREFETCH_PIECE;
   const auto prefetch = [&] {
@@ -21,5 +23,5 @@ __device__ inline void prefetch_next(const Ring& ring, const char* next, int byt
     if (int(now - due) >= 0) prefetch(), due = now + stride / PREFETCH_PACE;
     else __nanosleep(20);
   }
-  for (const int end = min(bytes, at + LAST_BYTES); at + PREFETCH_PIECE <= end;) prefetch();
+  for (const int end = min(bytes, at + last_bytes); at + PREFETCH_PIECE <= end;) prefetch();
 }
