@@ -176,7 +176,9 @@ def runs_of(family: Path) -> list[Run]:
 
 
 def main() -> None:
-    found = sorted(file.parent for file in FIXTURES.glob("*/*/model.safetensors"))
+    folders = sorted(file.parent for file in FIXTURES.glob("*/*/model.safetensors"))
+    # embeddings.py checks the models that generate nothing.
+    found = [folder for folder in folders if folder.parent.name != "pooling"]
     names = set(sys.argv[2:]) or {family.name for family in found}
     runs = [run for it in found if names & {it.name, it.parent.name} for run in runs_of(it)]
     failures = 0
