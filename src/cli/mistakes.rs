@@ -30,7 +30,7 @@ pub fn check_keys(words: &[OsString]) -> Result<(), Error> {
     let may_be_model = |word: &OsString| {
         has("--models-dir")
             || has("--url")
-            || word.as_encoded_bytes().contains(&b'/')
+            || word.to_str().is_some_and(|it| it.contains('/') && !it.contains(['+', '=']))
             || Path::new(word).exists()
     };
     match word_after_key(words) {

@@ -86,6 +86,7 @@ fn a_mistake_gets_advice_and_no_misleading_tip() {
 fn a_second_key_is_never_printed() {
     for line in [
         "serve --api-key a secret",
+        "serve --api-key a secret/base64+key=",
         "serve a/b --api-key=a secret",
         "serve a/b --api-key a secret/secret",
         "serve --api-key a secret secret a/b",

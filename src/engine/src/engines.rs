@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use slabserve_scheduler::{DeviceClaim, ServiceClass, TenantCounts};
 
+use crate::loading::Loading;
+use crate::watchdog::State;
 use crate::{Command, EngineId, Inbox, StepLoop, TierStore};
 
 /// Beside foreground work, the models that have only background work get this share of the time.
@@ -45,7 +47,7 @@ impl Engines {
         while self.handle(inbox.receive(self.is_idle()), inbox)?.is_continue() {
             self.step(&Instant::now)?;
         }
-        self.engines.values_mut().try_for_each(|entry| entry.step_loop.close())?;
+        self.engines.values_mut().try_for_each(|entry| entry.step_loop.close(&|| ()))?;
         self.store.iter().for_each(|store| store.flush());
         Ok(())
     }
@@ -138,15 +140,21 @@ impl Engines {
                     self.flush()?;
                     job(self, inbox)?;
                 }
-                Command::Unload(id) => {
-                    self.flush()?;
-                    self.entry(id).step_loop.close()?;
-                    self.engines.remove(&id);
-                }
+                Command::Unload(id) => self.unload(id, inbox)?,
                 Command::Stop => return Ok(ControlFlow::Break(())),
             }
         }
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// The other models are stepped while its cache is stored.
+    fn unload(&mut self, id: EngineId, inbox: &Inbox) -> Result<()> {
+        self.flush()?;
+        let mut entry = self.engines.remove(&id).expect("an engine is unloaded once");
+        let loading = Loading::new(self, inbox, &Instant::now);
+        entry.step_loop.close(&|| loading.give_turn())?;
+        inbox.watchdog.set(State::BusySince(Instant::now()));
+        loading.finish()
     }
 
     pub(crate) fn insert(&mut self, step_loop: StepLoop) -> EngineId {

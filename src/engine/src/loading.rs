@@ -1,5 +1,5 @@
-//! Keeps the other models serving while one loads on their thread. If they are busy, they and the load
-//! each get half of the time.
+//! Keeps the other models serving while one loads or unloads on their thread. If they are busy, they
+//! get half of the time.
 
 use std::cell::{Cell, RefCell};
 use std::time::Instant;

@@ -67,9 +67,9 @@ impl StepLoop {
     }
 
     /// Lets the tiers have what they lack, before the model goes.
-    pub(crate) fn close(&mut self) -> Result<()> {
+    pub(crate) fn close(&mut self, meanwhile: &dyn Fn()) -> Result<()> {
         let Self { requests, pipeline, tiers, .. } = self;
-        tiers.as_mut().map_or(Ok(()), |tiers| tiers.close(requests, pipeline))
+        tiers.as_mut().map_or(Ok(()), |tiers| tiers.close(requests, pipeline, meanwhile))
     }
 
     pub(crate) fn submit(&mut self, call: Vec<NewRequest>) -> Result<(), Failure> {

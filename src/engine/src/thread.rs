@@ -139,7 +139,7 @@ impl EngineThread {
 
 impl Inbox {
     /// Returns the commands that have arrived. If `is_idle`, sleeps until there is one.
-    /// A job is the last of them, since it may handle commands that came after it.
+    /// A job or an unloading is the last of them, since it may handle commands that came after it.
     pub fn receive(&self, is_idle: bool) -> Vec<Command> {
         let mut deferred = self.deferred.borrow_mut();
         let first = (is_idle && deferred.is_empty()).then(|| {
@@ -151,7 +151,7 @@ impl Inbox {
         let deferred = std::iter::from_fn(|| deferred.pop_front());
         for command in first.into_iter().chain(deferred).chain(self.commands.try_iter()) {
             commands.push(command);
-            if let Some(Command::Run(_)) = commands.last() {
+            if let Some(Command::Run(_) | Command::Unload(_)) = commands.last() {
                 break;
             }
         }

@@ -142,11 +142,16 @@ impl FakeModel {
 
 /// Hands the loop its commands, with arrival times on the simulation's clock.
 fn deliver(inbox: &Inbox, engines: &mut Engines, now: Instant) -> Result<()> {
-    let mut commands = inbox.receive(false);
-    for command in &mut commands {
-        if let Command::Submit(_, call, _) = command {
-            call.iter_mut().for_each(|request| request.at = now);
+    loop {
+        let mut commands = inbox.receive(false);
+        if commands.is_empty() {
+            return Ok(());
         }
+        for command in &mut commands {
+            if let Command::Submit(_, call, _) = command {
+                call.iter_mut().for_each(|request| request.at = now);
+            }
+        }
+        assert!(engines.handle(commands, inbox)?.is_continue());
     }
-    engines.handle(commands, inbox).map(|flow| assert!(flow.is_continue()))
 }

@@ -7,6 +7,7 @@ use rand::SeedableRng;
 use slabserve_core::{CacheLayout, ModelInfo, StateKind, TenantId};
 
 use super::device::FakeDevice;
+use super::tiers::FakeTiers;
 use super::workload::{Rng, random_config, random_model, random_request};
 use crate::request::ServiceClass::{self, Background, Foreground};
 use crate::request::{Failure, Request, Sampling, Share, TokenStream};
@@ -22,7 +23,11 @@ struct Client {
 
 /// Two plain models. A step of the second takes five times as long.
 fn device(overlap: bool) -> FakeDevice {
-    let (mut device, mut rng) = (FakeDevice::new(), Rng::seed_from_u64(0));
+    with_two_models(FakeDevice::new(), overlap)
+}
+
+fn with_two_models(mut device: FakeDevice, overlap: bool) -> FakeDevice {
+    let mut rng = Rng::seed_from_u64(0);
     for millis in [1, 5] {
         let mut cache = CacheLayout::default();
         cache.add(StateKind::PagedKv, 1);
@@ -35,6 +40,7 @@ fn device(overlap: bool) -> FakeDevice {
             ..random_config(&mut rng, overlap)
         };
         (config.cache.kv_pool, config.speculation.ngram) = (Some(KvPoolSize::Tokens(600)), false);
+        config.cache.prefix_caching = true;
         device.load(config, (model, None), Duration::from_millis(millis), Rng::from_rng(&mut rng));
     }
     device
@@ -147,4 +153,20 @@ fn a_busy_model_gets_half_of_the_time_of_a_load_and_other_jobs_wait_for_its_end(
         (0..parts).for_each(|_| device.step());
         assert_eq!(has_run.try_iter().count(), parts);
     }
+}
+
+#[test]
+fn a_model_is_served_while_another_waits_for_a_slow_disk_to_take_its_cache() {
+    let mut device = FakeDevice::new();
+    device.tiers = Some(FakeTiers::stuck(Rng::seed_from_u64(0), Duration::from_millis(300)));
+    let mut device = with_two_models(device, false);
+    let request =
+        |max_tokens| Request { max_tokens, ..client(0, 0, weighing(1.0), Foreground).request };
+    let finished = device.submit(0, request(90)).unwrap();
+    (0..100).for_each(|_| device.step());
+    let _open = device.submit(1, request(3)).unwrap();
+    drop((finished, device.models[0].handle.take()));
+    device.step();
+    assert_eq!(device.step_loops().count(), 1);
+    assert_eq!(device.models[1].probe.forward_passes.get(), 3);
 }

@@ -69,6 +69,18 @@ impl FakeTiers {
         Self { store: store.into(), rng, stuck_for: 0, seen }
     }
 
+    /// A disk that does nothing and has room for one waiting entry, and no host tier.
+    pub fn stuck(mut rng: Rng, closing_time: Duration) -> Self {
+        let (seen, limit) = (Seen::default(), 100 * FILE_BYTES);
+        let files = Mutex::new((BTreeMap::new(), Rng::from_rng(&mut rng)));
+        let files = Box::new(FakeFiles { files, limit, seen: seen.clone() });
+        let disk = Arc::new(Disk::new(files, limit, Arc::new(drop)));
+        let memory = Box::new(FakeMemory(Arc::new(usize::MAX.into())));
+        let mut store = TierStore::new(0, Some(disk), memory, Arc::new(drop));
+        (store.backlog_bytes, store.closing_time) = (1, closing_time);
+        Self { store: store.into(), rng, stuck_for: usize::MAX, seen }
+    }
+
     /// Models with the same pools compute the same, so each finds the entries of the others.
     pub fn attach(&self, step_loop: &mut StepLoop, info: &ModelInfo) {
         let identity = blake3::hash(format!("{:?}", info.cache).as_bytes()).into();

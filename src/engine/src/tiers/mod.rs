@@ -107,13 +107,17 @@ impl Tiers {
     }
 
     /// Takes what is not yet stored off the device, before the pools are freed.
-    pub fn close(&mut self, requests: &mut Requests, pipeline: &mut Pipeline) -> Result<()> {
+    pub fn close(
+        &mut self,
+        requests: &mut Requests,
+        pipeline: &mut Pipeline,
+        meanwhile: &dyn Fn(),
+    ) -> Result<()> {
         let began = Instant::now();
-        while began.elapsed() < self.store().closing_time
-            && !self.stores.is_drained(&requests.scheduler)
-        {
+        while began.elapsed() < self.store().closing_time && !self.is_idle(&requests.scheduler) {
             self.advance(Instant::now(), requests, pipeline)?;
             self.wait_for_transfers();
+            meanwhile();
         }
         Ok(())
     }

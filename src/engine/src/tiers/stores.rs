@@ -88,11 +88,6 @@ impl Stores {
         self.transfers.is_empty() && !self.is_held_up
     }
 
-    /// Whether all that can be stored without waiting for room has been.
-    pub fn is_drained(&self, scheduler: &Scheduler) -> bool {
-        self.transfers.is_empty() && (self.is_held_up || !scheduler.has_store_due())
-    }
-
     fn next_batch(
         &self,
         index: &ModelIndex,

@@ -93,6 +93,25 @@ fn the_limit_and_the_order_of_use_outlast_a_restart() {
 }
 
 #[test]
+fn writes_that_wait_for_a_slow_disk_give_way_before_the_host_tier_does() {
+    let dir = tempfile::tempdir().unwrap();
+    let (disk, memory) = (Arc::new(disk(dir.path(), 10)), FakeMemory(Arc::new(300.into())));
+    let store = TierStore::new(200, Some(disk.clone()), Box::new(memory), Arc::new(drop));
+    (1..=3).for_each(|number| store.insert(key(1, number), store.allocate(100).unwrap().into()));
+    assert!(store.allocate(100).is_some());
+    assert_eq!([1, 2, 3].map(|number| store.is_in_host(&key(1, number))), [false, true, true]);
+    assert_eq!(listed(&disk), [2, 3]);
+}
+
+#[test]
+fn an_entry_larger_than_the_host_tier_evicts_nothing() {
+    let store =
+        TierStore::new(200, None, Box::new(FakeMemory(Arc::new(200.into()))), Arc::new(drop));
+    store.insert(key(1, 1), store.allocate(100).unwrap().into());
+    assert!(store.allocate(201).is_none() && store.is_in_host(&key(1, 1)));
+}
+
+#[test]
 fn a_second_process_only_reads_until_the_first_has_gone() {
     let dir = tempfile::tempdir().unwrap();
     let first = disk(dir.path(), 3);
