@@ -61,30 +61,31 @@ impl VisionScheduler {
         }
     }
 
-    /// Plans one round, and tells each sequence how much of its next `reach` tokens is encoded.
+    /// Plans one round, and tells each sequence how much of its next `lookahead` tokens is encoded.
     /// `running` is oldest first.
     /// The round gets one part in `budget_parts` of the budget.
     pub fn plan<'a>(
         &mut self,
         running: impl Iterator<Item = &'a mut Sequence>,
-        reach: usize,
+        lookahead: usize,
         budget_parts: u64,
     ) -> VisionPlan {
         self.round += 1;
-        let mut wanting: Vec<_> = running.filter(|it| !it.spans_ahead(reach).is_empty()).collect();
-        let dropped = self.drop_unwanted(&wanting, reach);
+        let mut wanting: Vec<_> =
+            running.filter(|it| !it.spans_ahead(lookahead).is_empty()).collect();
+        let dropped = self.drop_unwanted(&wanting, lookahead);
 
         // A full cache stops new work only while some sequence can make room by moving on.
         let can_drain = wanting.iter().any(|sequence| {
-            self.finished.contains_key(&sequence.media.key(sequence.spans_ahead(reach).start))
+            self.finished.contains_key(&sequence.media.key(sequence.spans_ahead(lookahead).start))
         });
-        let may_begin = !can_drain || self.kept_tokens <= self.config.cache_tokens.max(reach);
+        let may_begin = !can_drain || self.kept_tokens <= self.config.cache_tokens.max(lookahead);
 
         wanting.sort_by_key(|sequence| self.served.get(&sequence.tenant()).copied());
         let (mut chunks, mut budget) = (Vec::new(), self.config.budget.div_ceil(budget_parts));
         for sequence in wanting {
             sequence.encoded = 0;
-            for span in sequence.spans_ahead(reach) {
+            for span in sequence.spans_ahead(lookahead) {
                 let key = sequence.media.key(span);
                 let has_room = may_begin && self.unfinished.len() < MAX_UNFINISHED;
                 let may_work = budget > 0 && (has_room || self.unfinished.contains_key(&key));
@@ -101,9 +102,9 @@ impl VisionScheduler {
         VisionPlan { dropped, chunks }
     }
 
-    fn drop_unwanted(&mut self, wanting: &[&mut Sequence], reach: usize) -> Vec<MediaKey> {
+    fn drop_unwanted(&mut self, wanting: &[&mut Sequence], lookahead: usize) -> Vec<MediaKey> {
         let keys =
-            wanting.iter().flat_map(|it| it.spans_ahead(reach).map(|span| it.media.key(span)));
+            wanting.iter().flat_map(|it| it.spans_ahead(lookahead).map(|span| it.media.key(span)));
         let wanted: BTreeSet<_> = keys.collect();
         for key in &wanted {
             if let Some(kept) = self.finished.get_mut(key) {
@@ -116,7 +117,7 @@ impl VisionScheduler {
         // Only each sequence's next image gets work. A later one, which another sequence began and
         // abandoned, would count toward `MAX_UNFINISHED` and could block the next.
         let next = wanting.iter().filter_map(|it| {
-            let mut keys = it.spans_ahead(reach).map(|span| it.media.key(span));
+            let mut keys = it.spans_ahead(lookahead).map(|span| it.media.key(span));
             keys.find(|key| !self.finished.contains_key(key))
         });
         let next: BTreeSet<_> = next.collect();

@@ -90,13 +90,13 @@ impl Scheduler {
 
     /// Plans the vision encoder's work before the next plan, which may use what this finishes.
     pub fn plan_vision(&mut self) -> VisionPlan {
-        let reach = self.config.max_batch_tokens;
+        let lookahead = self.config.max_batch_tokens;
         let has_background = self.waiting[Background].running() > 0;
         if !(has_background && self.has_foreground_running()) {
-            return self.vision.plan(self.running.values_mut(), reach, 1);
+            return self.vision.plan(self.running.values_mut(), lookahead, 1);
         }
         let turn = self.background.current();
-        let wants = |it: &&Sequence| !self.sits_out(it) && !it.spans_ahead(reach).is_empty();
+        let wants = |it: &&Sequence| !self.sits_out(it) && !it.spans_ahead(lookahead).is_empty();
         let parts = match self.running.values().filter(wants).map(|it| it.class).min() {
             // Half-encoded images of the sequences that sit out are kept, since nobody needs room.
             None => return VisionPlan::default(),
@@ -105,7 +105,7 @@ impl Scheduler {
         };
         self.running.values_mut().for_each(|sequence| sequence.encoded = 0);
         let steps = |it: &&mut Sequence| it.class == Foreground || turn == Some(it.arrival);
-        self.vision.plan(self.running.values_mut().filter(steps), reach, parts as u64)
+        self.vision.plan(self.running.values_mut().filter(steps), lookahead, parts as u64)
     }
 }
 

@@ -28,7 +28,7 @@ impl CacheCopier for Copier<'_> {
 
     fn poll_store(&mut self, id: TransferId) -> Result<Option<Vec<HostBuffer>>> {
         let buffers = self.transfers.poll_store(id)?;
-        self.rest_if_idle().map(|()| buffers)
+        rest_if(self.may_rest && self.transfers.is_idle()).map(|()| buffers)
     }
 
     fn start_load(&mut self, units: Vec<(CacheUnit, Arc<HostBuffer>)>) -> Result<TransferId> {
@@ -37,14 +37,11 @@ impl CacheCopier for Copier<'_> {
 
     fn poll_load(&mut self, id: TransferId, is_wanted: bool) -> Result<bool> {
         let has_arrived = self.transfers.poll_load(self.slabs, id, is_wanted)?;
-        self.rest_if_idle().map(|()| has_arrived)
+        rest_if(self.may_rest && self.transfers.is_idle()).map(|()| has_arrived)
     }
 }
 
-impl Copier<'_> {
-    /// On CUDA, a thread of MLX's spins from any work until the next full wait.
-    fn rest_if_idle(&self) -> Result<()> {
-        let rests = self.may_rest && self.transfers.is_idle();
-        if rests { slabserve_kernels::synchronize() } else { Ok(()) }
-    }
+/// On CUDA, a thread of MLX's spins from any work until the next full wait.
+pub fn rest_if(is_idle_gpu: bool) -> Result<()> {
+    if is_idle_gpu { slabserve_kernels::synchronize() } else { Ok(()) }
 }

@@ -17,7 +17,7 @@ use slabserve_kernels::{
 };
 use slabserve_models::Model;
 
-use crate::copier::Copier;
+use crate::copier::{Copier, rest_if};
 use crate::shared_backend::ReleaseOnDrop;
 use crate::vision::{VisionBatching, VisionEncoder};
 
@@ -72,7 +72,7 @@ impl Executor for MlxExecutor {
             let size = ByteSize(cache.bytes(sizes) as u64);
             format!("cannot allocate {size} for the pools; lower --kv-tokens, --kv-memory or --state-slots")
         })?;
-        self.rest_if_idle()?;
+        rest_if(self.may_rest())?;
         Ok(memory::reset_peak_memory()?)
     }
 
@@ -166,7 +166,7 @@ impl Executor for MlxExecutor {
     fn release(&mut self, step: StepId) {
         self.steps.remove(&step);
         // A device that has failed says so again at the next step.
-        _ = self.rest_if_idle();
+        _ = rest_if(self.may_rest());
     }
 
     fn vision_cost(&self, tokens: usize) -> u64 {
@@ -179,7 +179,7 @@ impl Executor for MlxExecutor {
         image_of: &dyn Fn(SeqId, usize) -> Arc<Image>,
     ) -> Result<()> {
         self.vision.as_mut().context(NO_VISION)?.run(plan, image_of)?;
-        self.rest_if_idle()
+        rest_if(self.may_rest())
     }
 
     fn warm_up_vision(&mut self) -> Result<()> {
@@ -187,7 +187,7 @@ impl Executor for MlxExecutor {
     }
 
     fn copier(&mut self) -> Option<Box<dyn CacheCopier + '_>> {
-        let may_rest = self.steps.is_empty() && self.backend.device() == Device::Gpu;
+        let may_rest = self.may_rest();
         let (transfers, slabs) = (self.transfers.as_mut()?, &mut self.slabs);
         Some(Box::new(Copier { transfers, slabs, may_rest }))
     }
@@ -272,10 +272,8 @@ impl MlxExecutor {
         self.model.logits(&hidden, &adapters)
     }
 
-    /// On CUDA, a thread of MLX's spins from any work until the next full wait.
-    fn rest_if_idle(&self) -> Result<()> {
-        let rests = self.steps.is_empty() && self.backend.device() == Device::Gpu;
-        if rests { slabserve_kernels::synchronize() } else { Ok(()) }
+    fn may_rest(&self) -> bool {
+        self.steps.is_empty() && self.backend.device() == Device::Gpu
     }
 
     /// A CPU kernel that has failed may say so only when its whole stream is waited for.

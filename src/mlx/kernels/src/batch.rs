@@ -31,7 +31,7 @@ struct Pool {
     rows: Arc<[PagedRow]>,
     highest_block: u32,
     /// The longest window that every row's table reaches back through.
-    reach: usize,
+    widest_window: usize,
     has_first_blocks: bool,
 }
 
@@ -156,7 +156,7 @@ impl Batch {
             .context("the batch has no block tables for a slab")?;
         slab.ensure_holds([pool.highest_block])?;
         ensure!(
-            kind.window().unwrap_or(usize::MAX) <= pool.reach,
+            kind.window().unwrap_or(usize::MAX) <= pool.widest_window,
             "a block table starts inside the window"
         );
         ensure!(pool.has_first_blocks || !kind.keeps_sink(), "a block table lacks its sink block");
@@ -191,7 +191,7 @@ impl Batch {
 
 impl Pool {
     fn new(rows: Vec<PagedRow>) -> Result<Self> {
-        let (mut written, mut reach) = (HashSet::new(), usize::MAX);
+        let (mut written, mut widest_window) = (HashSet::new(), usize::MAX);
         for row in &rows {
             let touched = row.touched_blocks();
             let covers = row.first_block <= touched.start
@@ -201,14 +201,15 @@ impl Pool {
                 ensure!(written.insert(block), "block {block} would be written twice");
             }
             if row.first_block > 0 {
-                reach = reach.min(row.positions.start + 1 - row.first_block * BLOCK_TOKENS);
+                widest_window =
+                    widest_window.min(row.positions.start + 1 - row.first_block * BLOCK_TOKENS);
             }
         }
         let blocks = rows.iter().flat_map(|row| row.blocks.iter().chain(&row.sink_block));
         let highest_block = blocks.copied().max().unwrap_or(0);
         let has_first_blocks =
             rows.iter().all(|row| row.first_block == 0 || row.sink_block.is_some());
-        Ok(Self { rows: rows.into(), highest_block, reach, has_first_blocks })
+        Ok(Self { rows: rows.into(), highest_block, widest_window, has_first_blocks })
     }
 }
 

@@ -18,6 +18,7 @@ mod cuda;
 mod device;
 mod encoder_attention;
 mod experts;
+mod fingerprint;
 mod fused;
 mod gated_norm;
 mod gather;

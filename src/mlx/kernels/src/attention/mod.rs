@@ -9,13 +9,13 @@ pub(crate) mod cuda;
 mod format;
 mod metal;
 mod portable;
-mod reach;
+mod window;
 
 use anyhow::{Result, ensure};
 pub use format::KvFormat;
 use mlx_rs::Array;
-pub(crate) use reach::AttentionWindow;
 use slabserve_core::{BLOCK_TOKENS, BlockCopy};
+pub(crate) use window::AttentionWindow;
 
 use crate::backend::Kernels;
 use crate::{Backend, Batch, Slab, Stateful};
@@ -88,7 +88,7 @@ impl Backend {
             "heads of size {head_dim} are too small to rotate"
         );
         ensure!(
-            self.reach(&spec).window != Some(0),
+            self.window(&spec).size != Some(0),
             "a sliding window must hold at least one token"
         );
         let value_dim = spec.value_dim();
@@ -109,7 +109,7 @@ impl Backend {
         })
     }
 
-    pub(crate) fn reach(&self, spec: &AttentionSpec) -> AttentionWindow {
+    pub(crate) fn window(&self, spec: &AttentionSpec) -> AttentionWindow {
         AttentionWindow::new(spec.window, self.kv().bound)
     }
 

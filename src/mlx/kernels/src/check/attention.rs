@@ -266,9 +266,9 @@ fn play(backend: &Backend, case: &Case, steps: &[Step], blocks: usize) -> Result
             to: id(to),
         }));
         let paged = |Run { positions, blocks }: &Run| {
-            let reach = backend.reach(&case.spec);
-            let first = reach.first_visible(positions.start) / BLOCK_TOKENS;
-            let sink_block = reach.reads_sink_block(positions.start).then(|| id(blocks[0]));
+            let window = backend.window(&case.spec);
+            let first = window.first_visible(positions.start) / BLOCK_TOKENS;
+            let sink_block = window.reads_sink_block(positions.start).then(|| id(blocks[0]));
             let table = BlockTable {
                 first,
                 blocks: blocks[first..].iter().copied().map(id).collect(),

@@ -13,7 +13,8 @@ const TOKENS: usize = 380;
 const HEADS: usize = 2;
 
 pub fn check(context: &mut CheckContext) -> Result<()> {
-    let relative = AttentionBias::Relative { reach: 20, values: context.vector(HEADS * 41, 2.0) };
+    let relative =
+        AttentionBias::Relative { max_distance: 20, values: context.vector(HEADS * 41, 2.0) };
     for (name, head_dim, bias) in [
         ("no bias", 32, AttentionBias::None),
         ("a relative bias", 64, relative),

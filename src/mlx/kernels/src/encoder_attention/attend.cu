@@ -46,10 +46,10 @@ __device__ void run(const T* qkv, const unsigned* table, const float* biases, T*
     publish_panels();
     __syncthreads();
     softmax.take(stages[stage], 0, true, SCALE * LOG2_E, [&](Softmax::Scores& scores) {
-      if (BIAS_REACH > 0) {
-        const float* bias = biases + blockIdx.y * (2 * BIAS_REACH + 1) + BIAS_REACH;
+      if (MAX_DISTANCE > 0) {
+        const float* bias = biases + blockIdx.y * (2 * MAX_DISTANCE + 1) + MAX_DISTANCE;
         Softmax::for_each(scores, [&](float& score, int key, int h) {
-          score = fmaf(bias[max(-BIAS_REACH, min(BIAS_REACH, tile + key - query_of(h)))], 1 / SCALE, score);
+          score = fmaf(bias[max(-MAX_DISTANCE, min(MAX_DISTANCE, tile + key - query_of(h)))], 1 / SCALE, score);
         });
       }
       if (tile + TILE_KEYS <= piece.end_key) return;

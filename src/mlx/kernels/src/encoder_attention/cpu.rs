@@ -205,7 +205,7 @@ impl Layout {
 
 impl BiasTable {
     fn of_head(&self, head: usize) -> &[f32] {
-        let width = 2 * self.reach + 1;
+        let width = 2 * self.max_distance + 1;
         &self.values[head * width..][..width]
     }
 }

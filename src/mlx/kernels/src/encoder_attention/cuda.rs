@@ -38,7 +38,7 @@ impl Flash {
             "VALUE_DIM = HEAD_DIM, QUERY_DIM = HEAD_DIM, SLICE = HEAD_DIM".into(),
             format!("TILE_KEYS = {TILE_KEYS}"),
             format!("FREQUENCIES = {}", spec.frequencies),
-            format!("BIAS_REACH = {}", bias.as_ref().map_or(0, |bias| bias.reach)),
+            format!("MAX_DISTANCE = {}", bias.as_ref().map_or(0, |bias| bias.max_distance)),
             format!("SCALE = {:e}f", spec.scale()),
         ];
         let base = Source { float: backend.float(), constants, ..Source::default() };

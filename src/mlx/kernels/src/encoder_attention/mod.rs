@@ -35,18 +35,18 @@ pub enum AttentionBias {
     None,
     /// A query sees no key that is further away than this, on either side.
     Window(usize),
-    /// For each head, a value for each distance from `-reach` to `reach`. Keys that are further away
+    /// For each head, a value for each distance from `-max_distance` to `max_distance`. Keys that are further away
     /// get the outermost one.
     Relative {
-        reach: usize,
+        max_distance: usize,
         values: Vec<f32>,
     },
 }
 
-/// Either bias as a table of `[heads, 2 * reach + 1]`.
+/// Either bias as a table of `[heads, 2 * max_distance + 1]`.
 #[derive(Clone)]
 struct BiasTable {
-    reach: usize,
+    max_distance: usize,
     values: Arc<[f32]>,
     /// The outermost values are minus infinity, so keys that get them need not be read.
     is_window: bool,
@@ -137,14 +137,17 @@ impl BiasTable {
                 let hidden = [f32::NEG_INFINITY];
                 let of_head = [&hidden[..], &vec![0.0; 2 * window + 1], &hidden].concat();
                 Some(Self {
-                    reach: window + 1,
+                    max_distance: window + 1,
                     values: of_head.repeat(heads).into(),
                     is_window: true,
                 })
             }
-            AttentionBias::Relative { reach, values } => {
-                ensure!(values.len() == heads * (2 * reach + 1), "a bias does not fit its heads");
-                Some(Self { reach, values: values.into(), is_window: false })
+            AttentionBias::Relative { max_distance, values } => {
+                ensure!(
+                    values.len() == heads * (2 * max_distance + 1),
+                    "a bias does not fit its heads"
+                );
+                Some(Self { max_distance, values: values.into(), is_window: false })
             }
         })
     }
@@ -152,7 +155,8 @@ impl BiasTable {
 
 /// The same runs, cut so that none has more than `size` queries, or keys outside all of their windows.
 fn pieces(runs: &[Run], size: usize, bias: Option<&BiasTable>) -> Vec<Run> {
-    let window = bias.filter(|bias| bias.is_window).map_or(usize::MAX, |bias| bias.reach - 1);
+    let window =
+        bias.filter(|bias| bias.is_window).map_or(usize::MAX, |bias| bias.max_distance - 1);
     let cut = runs.iter().flat_map(|Run { queries, keys }| {
         queries.clone().step_by(size).map(move |start| {
             let end = queries.end.min(start + size);

@@ -27,12 +27,12 @@ impl Builtin {
 
     /// `[heads, queries, keys]`.
     fn bias_of(&self, Run { queries, keys }: &Run) -> Result<Option<Array>> {
-        let Some((BiasTable { reach, .. }, values)) = &self.bias else { return Ok(None) };
+        let Some((BiasTable { max_distance, .. }, values)) = &self.bias else { return Ok(None) };
         let list = |range: std::ops::Range<usize>, shape: &[i32]| {
             Array::from_iter(range.start as i32..range.end as i32, shape)
         };
-        let [rows, columns, last] = dims([queries.len(), keys.len(), 2 * reach]);
-        let keys = list(keys.start + reach..keys.end + reach, &[1, columns]);
+        let [rows, columns, last] = dims([queries.len(), keys.len(), 2 * max_distance]);
+        let keys = list(keys.start + max_distance..keys.end + max_distance, &[1, columns]);
         let places = ops::clip(keys.subtract(list(queries.clone(), &[rows, 1]))?, (0, last))?;
         Ok(Some(values.take_axis(places, 1)?))
     }

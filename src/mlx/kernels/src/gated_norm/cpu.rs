@@ -7,12 +7,12 @@ use super::{GatedNorm, GatedNormSpec};
 use crate::cpu::{Workers, math, node, vectorized};
 
 #[derive(Clone)]
-pub struct Grouped {
+pub struct GroupNorm {
     pub spec: Arc<GatedNormSpec>,
     pub workers: Arc<Workers>,
 }
 
-impl GatedNorm for Grouped {
+impl GatedNorm for GroupNorm {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
         let (Self { spec, workers }, columns) = (self.clone(), projected.dim(1) as usize);
         let [y] =

@@ -7,14 +7,14 @@ use crate::cuda::{Kernel, Source};
 
 const THREADS: usize = 256;
 
-pub struct Grouped {
+pub struct GroupNorm {
     kernel: Kernel<3, 1>,
     weight: Array,
     blocks_a_token: usize,
     columns_needed: usize,
 }
 
-impl Grouped {
+impl GroupNorm {
     pub fn new(backend: &Backend, spec: GatedNormSpec) -> Result<Self> {
         let (width, team) = (spec.weight.len(), if spec.group <= THREADS { 32 } else { THREADS });
         let kernel = Kernel::new(Source {
@@ -43,7 +43,7 @@ impl Grouped {
     }
 }
 
-impl GatedNorm for Grouped {
+impl GatedNorm for GroupNorm {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
         let fits = x.shape() == [projected.dim(0), self.weight.dim(0)]
             && projected.dim(1) as usize >= self.columns_needed;

@@ -33,10 +33,10 @@ impl Backend {
             "a norm's groups do not divide its width"
         );
         Ok(match &self.kernels {
-            Kernels::Portable => Box::new(portable::Grouped::new(self, spec)?),
-            Kernels::Cuda(_) => Box::new(cuda::Grouped::new(self, spec)?),
+            Kernels::Portable => Box::new(portable::GroupNorm::new(self, spec)?),
+            Kernels::Cuda(_) => Box::new(cuda::GroupNorm::new(self, spec)?),
             Kernels::Cpu(workers) => {
-                Box::new(cpu::Grouped { spec: spec.into(), workers: workers.clone() })
+                Box::new(cpu::GroupNorm { spec: spec.into(), workers: workers.clone() })
             }
         })
     }

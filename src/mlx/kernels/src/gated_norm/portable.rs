@@ -6,7 +6,7 @@ use super::{GatedNorm, GatedNormSpec};
 use crate::Backend;
 use crate::fused::Fused;
 
-pub struct Grouped {
+pub struct GroupNorm {
     spec: GatedNormSpec,
     weight: Array,
     ones: Array,
@@ -15,7 +15,7 @@ pub struct Grouped {
     after: Fused<3>,
 }
 
-impl Grouped {
+impl GroupNorm {
     pub fn new(backend: &Backend, spec: GatedNormSpec) -> Result<Self> {
         let gates_first = spec.gates_first;
         let after = backend.fused(move |[normed, weight, gates]| {
@@ -32,7 +32,7 @@ impl Grouped {
     }
 }
 
-impl GatedNorm for Grouped {
+impl GatedNorm for GroupNorm {
     fn apply(&self, x: &Array, projected: &Array) -> Result<Array> {
         let first = self.spec.first_gate_column as i32;
         let gates = projected.try_index((.., first..first + x.dim(1)))?;

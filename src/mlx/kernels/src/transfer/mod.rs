@@ -16,9 +16,6 @@ use arena::{Arena, HostLease};
 use layout::{Piece, pieces};
 use slabserve_core::{CacheUnit, HostBuffer, HostMemory, TransferId};
 
-use crate::cpu::{Vectors, wide_vectors};
-use crate::cuda::{Card, nvrtc_version};
-use crate::device::is_cuda_library;
 use crate::{Backend, Device, Slab};
 
 /// The host copies no more than this between two steps, unless a single transfer is larger.
@@ -189,25 +186,4 @@ fn take_if_arrived<Buffer>(
     let transfer = transfers.get(&id).context("the transfer is not in flight")?;
     let has_arrived = transfer.staged.as_ref().map_or(Ok(true), cuda::Staged::has_arrived)?;
     Ok(if has_arrived { transfers.remove(&id) } else { None })
-}
-
-impl Device {
-    /// Whether the host reaches the device's memory only over a bus.
-    pub fn has_own_memory(self) -> bool {
-        self == Self::Gpu && is_cuda_library()
-    }
-}
-
-impl Backend {
-    /// Describes what decides the bits and the layout of a slab, besides the program and the model.
-    pub fn fingerprint(&self) -> Result<String> {
-        let hardware = if self.device().has_own_memory() {
-            format!("{:?} {:?}", Card::get()?, nvrtc_version()?)
-        } else {
-            format!("{:?}", [Vectors::try_new().is_some(), wide_vectors().is_some()])
-        };
-        let settings = (self.device(), self.is_tuned(), self.float(), self.kv(), self.draft_room);
-        let fallbacks = self.metal.as_ref().map(|metal| metal.failed_variants());
-        Ok(format!("{settings:?} {} {hardware} {fallbacks:?}", is_cuda_library()))
-    }
 }

@@ -19,7 +19,7 @@ use crate::weights::{Projection, Weights};
 
 /// MPNet has half of its buckets for keys on each side. The last begins before this distance.
 const BUCKETS: usize = 32;
-const BIAS_REACH: usize = 128;
+const MAX_DISTANCE: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Variant {
@@ -158,17 +158,17 @@ fn position_embeddings(
 fn relative_bias(body: &Weights, heads: usize) -> Result<AttentionBias> {
     let of_buckets = &body.values("encoder.relative_attention_bias.weight", &[BUCKETS, heads])?;
     let of_head =
-        |head| (0..=2 * BIAS_REACH).map(move |key| of_buckets[bucket(key) * heads + head]);
+        |head| (0..=2 * MAX_DISTANCE).map(move |key| of_buckets[bucket(key) * heads + head]);
     Ok(AttentionBias::Relative {
-        reach: BIAS_REACH,
+        max_distance: MAX_DISTANCE,
         values: (0..heads).flat_map(of_head).collect(),
     })
 }
 
-/// The bucket of a key for a query at [`BIAS_REACH`]. Distances below 8 have one each, and after that
+/// The bucket of a key for a query at [`MAX_DISTANCE`]. Distances below 8 have one each, and after that
 /// each doubling has two.
 fn bucket(key: usize) -> usize {
-    let distance = key.abs_diff(BIAS_REACH);
+    let distance = key.abs_diff(MAX_DISTANCE);
     let on_its_side = if distance < 8 { distance } else { 2 + distance.pow(2).ilog2() as usize };
-    on_its_side.min(BUCKETS / 2 - 1) + if key > BIAS_REACH { BUCKETS / 2 } else { 0 }
+    on_its_side.min(BUCKETS / 2 - 1) + if key > MAX_DISTANCE { BUCKETS / 2 } else { 0 }
 }

@@ -119,7 +119,7 @@ impl<P: Pages> Layer<P> {
         let positions = piece.numbers.start / group..scratch.queries[count - 1].last_visible + 1;
         let page = |index| (index, self.page(piece.row.block(index), piece.kv_head));
         scratch.blocks.clear();
-        scratch.blocks.extend(self.reach.blocks(&positions).map(page));
+        scratch.blocks.extend(self.window.blocks(&positions).map(page));
         let rows = Rows::of(spec);
         for (buffer, least) in [
             (&mut scratch.scores, scratch.blocks.len() * count),
@@ -156,7 +156,7 @@ impl<P: Pages> Layer<P> {
                 if let Some(cap) = spec.softcap {
                     scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
                 }
-                let visible = self.reach.slots(query.position, query.last_visible, *index);
+                let visible = self.window.slots(query.position, query.last_visible, *index);
                 if visible.len() < BLOCK_TOKENS {
                     scores[..visible.start].fill(f32::NEG_INFINITY);
                     scores[visible.end..].fill(f32::NEG_INFINITY);

@@ -29,7 +29,7 @@ struct Paged<P> {
 
 struct Layer<P> {
     spec: AttentionSpec,
-    reach: AttentionWindow,
+    window: AttentionWindow,
     pages: P,
     workers: Arc<Workers>,
 }
@@ -59,7 +59,7 @@ impl<P: Pages> Paged<P> {
         pages: P,
         workers: Arc<Workers>,
     ) -> Box<dyn Attention> {
-        let layer = Layer { reach: backend.reach(&spec), spec, pages, workers };
+        let layer = Layer { window: backend.window(&spec), spec, pages, workers };
         Box::new(Self { backend: backend.clone(), layer: Arc::new(layer) })
     }
 }
@@ -79,7 +79,7 @@ fn from_first_cache_line(storage: &mut [u8]) -> &mut [u8] {
 
 impl<P: Pages> Stateful for Paged<P> {
     fn kind(&self) -> StateKind {
-        self.layer.reach.kind()
+        self.layer.window.kind()
     }
 
     fn unit_bytes(&self) -> usize {

@@ -26,11 +26,11 @@ const PADDING_SLOT: u32 = u32::MAX;
 pub struct Paged {
     backend: Backend,
     spec: AttentionSpec,
-    reach: AttentionWindow,
+    window: AttentionWindow,
     store: Kernel<6, 1>,
     attend: Kernel<4, 3>,
     copy: Kernel<3, 1>,
-    grain: TileLimits,
+    limits: TileLimits,
     /// The weights of the norms of queries, keys and values, in that order.
     norm_weights: Array,
     sinks: Array,
@@ -55,7 +55,7 @@ impl Paged {
         let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
         let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;
 
-        let (attend, grain) = match tile_keys(backend, &spec)? {
+        let (attend, limits) = match tile_keys(backend, &spec)? {
             Some(keys) => tensor_core_kernel(base, backend, &spec, keys)?,
             None => plain_kernel(base)?,
         };
@@ -66,11 +66,11 @@ impl Paged {
         };
         Ok(Self {
             backend: backend.clone(),
-            reach: backend.reach(&spec),
+            window: backend.window(&spec),
             store,
             attend,
             copy,
-            grain,
+            limits,
             norm_weights: vector(spec.head_norms.as_ref().map(
                 |HeadNorms { query, key, value, .. }| {
                     [query, key, value.as_deref().unwrap_or_default()].concat()
@@ -91,12 +91,12 @@ impl Paged {
     }
 
     fn tables(&self, rows: &[PagedRow], tokens: usize) -> Result<Tables> {
-        if !self.grain.splits_keys {
+        if !self.limits.splits_keys {
             self.warn_of_plain_kernel();
         }
         let mut slots = Vec::from_iter(rows.iter().flat_map(PagedRow::written_slots));
         slots.resize(tokens, PADDING_SLOT);
-        let pieces = pieces::cut(rows, &self.spec, self.reach, self.grain);
+        let pieces = pieces::cut(rows, &self.spec, self.window, self.limits);
         Ok(Tables {
             slots: self.backend.upload(&slots)?,
             pieces: self.backend.upload(&pieces.words)?,
@@ -108,7 +108,7 @@ impl Paged {
 
 impl Stateful for Paged {
     fn kind(&self) -> StateKind {
-        self.reach.kind()
+        self.window.kind()
     }
 
     fn unit_bytes(&self) -> usize {
@@ -144,7 +144,7 @@ impl Attention for Paged {
         let (tokens, [.., width]) = (batch.tokens(), self.spec.columns());
         let (vectors, slices) = (
             heads + 2 * self.spec.stored_heads() + latent.map_or(0, |_| heads),
-            kv_heads * self.grain.slices,
+            kv_heads * self.limits.slices,
         );
         let rows = batch.paged_rows(slab, self.kind())?;
         ensure!(
@@ -154,9 +154,10 @@ impl Attention for Paged {
             qkv.shape(),
             rotations.shape()
         );
-        let tables = batch.tables((slab.pool, heads, kv_heads, self.reach, self.grain), || {
-            self.tables(rows, tokens)
-        })?;
+        let tables = batch
+            .tables((slab.pool, heads, kv_heads, self.window, self.limits), || {
+                self.tables(rows, tokens)
+            })?;
         let [queries, results] =
             [self.spec.query_dim(), self.spec.value_dim()].map(|dim| dims([tokens, heads * dim]));
 
@@ -224,7 +225,7 @@ fn plain_kernel(base: Source) -> Result<(Kernel<4, 3>, TileLimits)> {
 }
 
 fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
-    let reach = backend.reach(spec);
+    let window = backend.window(spec);
     let distance = |window: Option<usize>| window.unwrap_or(0).min(i32::MAX as usize);
     vec![
         format!("BLOCK_TOKENS = {BLOCK_TOKENS}"),
@@ -242,8 +243,8 @@ fn constants(backend: &Backend, spec: &AttentionSpec) -> Vec<String> {
         format!("BLOCK_BYTES = {}", backend.block_bytes(spec)),
         format!("FREQUENCIES = {}", spec.frequencies),
         format!("SCALE = {:e}", spec.scale),
-        format!("WINDOW = {}", distance(reach.window)),
-        format!("SINK_BLOCK = {}", distance(reach.sink_block)),
+        format!("WINDOW = {}", distance(window.size)),
+        format!("SINK_BLOCK = {}", distance(window.sink_block)),
         format!("SOFTCAP = {:e}", spec.softcap.unwrap_or(0.0)),
         format!("HAS_SINKS = {}", spec.sinks.is_some()),
         format!("NORMALISES = {}", spec.head_norms.is_some()),

@@ -70,16 +70,16 @@ pub struct Pieces {
 pub fn cut(
     rows: &[PagedRow],
     spec: &AttentionSpec,
-    reach: AttentionWindow,
-    grain: TileLimits,
+    window: AttentionWindow,
+    limits: TileLimits,
 ) -> Pieces {
-    let (group, slices) = (spec.group(), spec.kv_heads * grain.slices);
+    let (group, slices) = (spec.group(), spec.kv_heads * limits.slices);
     let keys_of = |row: &PagedRow, queries: &Range<usize>| {
-        reach.first_visible(queries.start / group) / BLOCK_TOKENS * BLOCK_TOKENS
+        window.first_visible(queries.start / group) / BLOCK_TOKENS * BLOCK_TOKENS
             ..row.last_visible((queries.end - 1) / group) + 1
     };
     let of_row =
-        |row| query_tiles(row, group, grain.queries).map(move |it| keys_of(row, &it).len());
+        |row| query_tiles(row, group, limits.queries).map(move |it| keys_of(row, &it).len());
     let all_keys: usize = rows.iter().flat_map(of_row).sum();
     let fair_share = all_keys * slices / WANTED_BLOCKS;
 
@@ -87,15 +87,15 @@ pub fn cut(
     for row in rows {
         let blocks_at = tail.len() as i32 - row.first_block as i32;
         tail.extend(&row.blocks);
-        for queries in query_tiles(row, group, grain.queries) {
+        for queries in query_tiles(row, group, limits.queries) {
             let keys = keys_of(row, &queries);
             let is_in_span =
                 row.bidirectional.iter().any(|it| it.contains(&(queries.start / group)));
-            let reads_sink = reach.reads_sink_block(queries.start / group);
+            let reads_sink = window.reads_sink_block(queries.start / group);
             // A split must read much more than the partial results that it writes.
-            let may_split = grain.splits_keys && partials * slices < MOST_PARTIALS;
+            let may_split = limits.splits_keys && partials * slices < MOST_PARTIALS;
             let share = if may_split { fair_share.max(16 * queries.len()) } else { keys.end };
-            let splits = split(keys.start / grain.keys * grain.keys..keys.end, reads_sink, share);
+            let splits = split(keys.start / limits.keys * limits.keys..keys.end, reads_sink, share);
             pieces.extend(splits.iter().zip(0..).map(|(own, split)| Piece {
                 first_query: queries.start as u32,
                 queries: queries.len() as u32,
@@ -173,7 +173,7 @@ mod tests {
             let mut rng = SmallRng::seed_from_u64(seed);
             let (group, kv_heads) = (rng.random_range(1..20), rng.random_range(1..9));
             let window = rng.random_bool(0.3).then(|| rng.random_range(1..3000));
-            let reach = AttentionWindow::new(
+            let window = AttentionWindow::new(
                 window,
                 rng.random_bool(0.3).then(|| rng.random_range(1..3000)),
             );
@@ -198,14 +198,14 @@ mod tests {
             let Pieces { words, count, partials } = cut(
                 &rows,
                 &spec,
-                reach,
+                window,
                 TileLimits { queries: 64, keys: 64, splits_keys: true, slices: 1 },
             );
             let (mut seen, mut written) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
             for piece in bytemuck::cast_slice::<_, Piece>(&words[..count * size_of::<Piece>() / 4])
             {
                 let row = words[piece.blocks_at as usize] as usize;
-                let has_sink_block = reach.reads_sink_block(piece.first_query as usize / group);
+                let has_sink_block = window.reads_sink_block(piece.first_query as usize / group);
                 let [first, end] = [piece.first_key, piece.end_key].map(|key| key as usize);
                 assert!(!has_sink_block || piece.split > 0 || first == 0);
                 assert!(first.is_multiple_of(64), "seed {seed}");
@@ -214,7 +214,7 @@ mod tests {
                 assert!(piece.split == 0 || is_one_segment, "seed {seed}");
                 for query in 0..piece.queries {
                     let number = (piece.first_query + query) as usize;
-                    assert!(piece.window_start as usize <= reach.first_visible(number / group));
+                    assert!(piece.window_start as usize <= window.first_visible(number / group));
                     let sees_to = (piece.span_end as usize).max(number / group + 1);
                     assert_eq!(sees_to, rows[row].last_visible(number / group) + 1);
                     seen.entry((row, number)).or_default().push((piece.first_key, piece.end_key));
@@ -236,7 +236,7 @@ mod tests {
                 runs.sort_unstable();
                 let (first, end) = (runs[0].0 as usize, runs[runs.len() - 1].1 as usize);
                 assert!(runs.windows(2).all(|pair| pair[0].1 == pair[1].0), "seed {seed}");
-                assert!(first <= reach.first_visible(number / group), "seed {seed}");
+                assert!(first <= window.first_visible(number / group), "seed {seed}");
                 assert!(
                     rows[row].last_visible(number / group) < end && end <= rows[row].positions.end,
                     "seed {seed}"

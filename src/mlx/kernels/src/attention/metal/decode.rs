@@ -103,9 +103,9 @@ fn tile(spec: &AttentionSpec) -> usize {
 }
 
 impl Pieces {
-    pub fn new(backend: &Backend, reach: AttentionWindow, rows: &[&PagedRow]) -> Result<Self> {
+    pub fn new(backend: &Backend, window: AttentionWindow, rows: &[&PagedRow]) -> Result<Self> {
         let queries = rows.iter().flat_map(|&row| row.positions.clone().map(move |it| (row, it)));
-        let queries = Vec::from_iter(queries.map(|(row, at)| (row, at, visible(reach, row, at))));
+        let queries = Vec::from_iter(queries.map(|(row, at)| (row, at, visible(window, row, at))));
         let keys: usize = queries.iter().flat_map(|(.., runs)| runs).map(Range::len).sum();
         let size = keys.div_ceil(PIECES_IN_STEP).max(MIN_PIECE_KEYS);
 
@@ -135,9 +135,9 @@ impl Pieces {
 }
 
 /// The keys that a query sees: any of a sink block, and then those of its window.
-fn visible(reach: AttentionWindow, row: &PagedRow, position: usize) -> [Range<usize>; 2] {
+fn visible(window: AttentionWindow, row: &PagedRow, position: usize) -> [Range<usize>; 2] {
     let end = row.last_visible(position) + 1;
-    let sink_end = reach.sink_block.map_or(0, |_| end.min(BLOCK_TOKENS));
-    let in_sink_block = reach.of_first_block().first_visible(position)..sink_end;
-    [in_sink_block, reach.first_visible(position).max(sink_end)..end]
+    let sink_end = window.sink_block.map_or(0, |_| end.min(BLOCK_TOKENS));
+    let in_sink_block = window.of_first_block().first_visible(position)..sink_end;
+    [in_sink_block, window.first_visible(position).max(sink_end)..end]
 }

@@ -45,7 +45,7 @@ impl Paged {
         let (short, long): (Vec<_>, Vec<_>) =
             rows.iter().partition(|row| row.positions.len() <= longest_short);
         let order = short.iter().flat_map(|row| row.offset..row.token(row.positions.end));
-        let pieces = (!short.is_empty()).then(|| Pieces::new(backend, layout.reach, &short));
+        let pieces = (!short.is_empty()).then(|| Pieces::new(backend, layout.window, &short));
         Ok(Tables {
             short: pieces.transpose()?,
             long: layout.groups(backend, long, order.map(|it| it as u32).collect(), tokens)?,

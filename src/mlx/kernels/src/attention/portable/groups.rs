@@ -22,7 +22,7 @@ pub const MAX_GATHERED_KEYS: usize = 1 << 17;
 /// All that a layer's tables depend on. The slab is `[slots * kv_heads * parts, width]`.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
-    pub reach: AttentionWindow,
+    pub window: AttentionWindow,
     pub kv_heads: usize,
     /// A head has a key and then a value, or one vector if its value is the tail of its key.
     pub parts: usize,
@@ -94,7 +94,7 @@ impl Layout {
                 queries: Selection::new(backend, &queries)?,
                 vectors: self.vectors(backend, rows)?,
                 visible: match rows {
-                    [row] if length == 1 && self.reach.sink_block.is_none() => {
+                    [row] if length == 1 && self.window.sink_block.is_none() => {
                         Visible::First(self.key_count(row))
                     }
                     _ => Visible::Mask(self.mask(backend, rows, length)?),
@@ -108,8 +108,8 @@ impl Layout {
     /// The position of a row's gathered key number `index`. A row gathers any keys of the sink
     /// block before its queries' windows, and then the windows.
     fn key_at(self, row: &PagedRow, index: usize) -> usize {
-        let first = self.reach.first_visible(row.positions.start);
-        let keeps_sink = self.reach.sink_block.map_or(0, |_| first.min(BLOCK_TOKENS));
+        let first = self.window.first_visible(row.positions.start);
+        let keeps_sink = self.window.sink_block.map_or(0, |_| first.min(BLOCK_TOKENS));
         if index < keeps_sink { index } else { first + index - keeps_sink }
     }
 
@@ -141,16 +141,16 @@ impl Layout {
         };
         let key = table(backend, rows, self.most_keys(rows), |row, index| self.key_at(row, index))?;
         let key = key.expand_dims_axes(&[1, 2])?;
-        let is_within = |reach: AttentionWindow| -> Result<Array> {
-            Ok(key.ge(by_query(&|_, position| reach.first_visible(position))?)?)
+        let is_within = |window: AttentionWindow| -> Result<Array> {
+            Ok(key.ge(by_query(&|_, position| window.first_visible(position))?)?)
         };
         let mut visible = key.le(by_query(&PagedRow::last_visible)?)?;
-        if self.reach.sink_block.is_some() {
+        if self.window.sink_block.is_some() {
             let is_sink_block = key.lt(Array::from_int(BLOCK_TOKENS as i32))?;
-            let (sink, rest) = (is_within(self.reach.of_first_block())?, is_within(self.reach)?);
+            let (sink, rest) = (is_within(self.window.of_first_block())?, is_within(self.window)?);
             visible = visible.logical_and(ops::select(is_sink_block, sink, rest)?)?;
-        } else if self.reach.window.is_some() {
-            visible = visible.logical_and(is_within(self.reach)?)?;
+        } else if self.window.size.is_some() {
+            visible = visible.logical_and(is_within(self.window)?)?;
         }
         let mask = ops::select(visible, Array::from_f32(0.0), Array::from_f32(f32::NEG_INFINITY))?;
         Ok(mask.as_dtype(backend.activations())?)

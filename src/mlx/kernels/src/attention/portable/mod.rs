@@ -33,7 +33,7 @@ impl Gathered {
         let parts = if spec.latent.is_some() { 1 } else { 2 };
         Ok(Self {
             backend: backend.clone(),
-            layout: Layout { reach: backend.reach(&spec), kv_heads: spec.kv_heads, parts },
+            layout: Layout { window: backend.window(&spec), kv_heads: spec.kv_heads, parts },
             heads: Heads::new(backend, &spec)?,
             sinks: spec.sinks.as_ref().map(vector).transpose()?,
             spec,
@@ -173,7 +173,7 @@ impl Gathered {
 
 impl Stateful for Gathered {
     fn kind(&self) -> StateKind {
-        self.layout.reach.kind()
+        self.layout.window.kind()
     }
 
     fn unit_bytes(&self) -> usize {

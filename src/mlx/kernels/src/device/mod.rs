@@ -1,12 +1,16 @@
-//! What the loaded MLX library can run on.
+//! The device that MLX runs on.
+
+mod library;
+mod memory;
 
 use std::ffi::{CStr, c_int};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use mlx_rs::{Stream, memory};
-
-static IS_WIRED: AtomicBool = AtomicBool::new(false);
+pub use library::{exit_at_once, mlx_version};
+pub(crate) use library::{is_cuda_library, prepare_library};
+pub(crate) use memory::shrink_wired_memory;
+pub use memory::{free_gpu_memory, wire_memory};
+use mlx_rs::Stream;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
@@ -23,6 +27,11 @@ impl Device {
     /// Whether this is a Mac's GPU.
     pub fn is_metal(self) -> bool {
         self == Self::Gpu && cfg!(target_os = "macos")
+    }
+
+    /// Whether the host reaches the device's memory only over a bus.
+    pub fn has_own_memory(self) -> bool {
+        self == Self::Gpu && is_cuda_library()
     }
 
     /// Makes this the device of all later operations.
@@ -43,7 +52,7 @@ impl Device {
             Self::Cpu => {
                 mlx_rs::Device::set_default(&mlx_rs::Device::cpu());
                 // MLX would count a pool's untouched pages as used, and throttle itself.
-                memory::set_memory_limit(usize::MAX / 2)?;
+                mlx_rs::memory::set_memory_limit(usize::MAX / 2)?;
             }
         }
         Ok(())
@@ -56,41 +65,6 @@ impl std::fmt::Display for Device {
     }
 }
 
-/// Returns whether the loaded library can be used at all.
-pub(crate) fn prepare_library() -> Result<bool> {
-    check_version(&mlx_version())?;
-    if gpu_count() == 0 && is_cuda_library() {
-        return Ok(false);
-    }
-    // The first checked call makes mlx-rs replace the C API's error handler, which would exit.
-    memory::active_memory()?;
-    Ok(true)
-}
-
-/// Refuses any MLX but the pinned one. `LD_LIBRARY_PATH` can load any version, and the CUDA bridge
-/// writes into private fields of this one.
-fn check_version(loaded: &str) -> Result<()> {
-    const PINNED: &str = "0.32.2";
-    // A build from source appends its date and commit.
-    let release = Vec::from_iter(loaded.split(['.', '+']).take(3)).join(".");
-    ensure!(
-        release == PINNED,
-        "MLX {loaded} is loaded, but slabserve needs {PINNED}: check LD_LIBRARY_PATH"
-    );
-    Ok(())
-}
-
-pub fn mlx_version() -> String {
-    // SAFETY: the string is made, copied and freed here.
-    unsafe {
-        let mut version = mlx_sys::mlx_string_new();
-        mlx_sys::mlx_version(&mut version);
-        let text = CStr::from_ptr(mlx_sys::mlx_string_data(version)).to_string_lossy().into_owned();
-        mlx_sys::mlx_string_free(version);
-        text
-    }
-}
-
 /// Waits until the device has finished all work and let go of its buffers.
 pub fn synchronize() -> Result<()> {
     let wait =
@@ -99,44 +73,6 @@ pub fn synchronize() -> Result<()> {
     let status = unsafe { wait(Stream::thread_local_or_default().as_ptr()) };
     ensure!(status == 0, "the device failed");
     Ok(())
-}
-
-/// The bytes of GPU memory that are not in use.
-pub fn free_gpu_memory() -> Result<usize> {
-    if is_cuda_library() {
-        return gpu_property(c"free_memory");
-    }
-    Ok(metal_working_set()?.saturating_sub(memory::active_memory()?))
-}
-
-/// Keeps macOS from paging out the buffers that are in use now, and returns their bytes. The limit
-/// leaves no room for later buffers, since wiring each step's has been tied to kernel panics.
-pub fn wire_memory() -> Result<usize> {
-    synchronize()?;
-    memory::clear_cache()?;
-    let bytes = memory::active_memory()?.min(metal_working_set()?);
-    memory::set_wired_limit(bytes)?;
-    IS_WIRED.store(true, Ordering::Relaxed);
-    Ok(bytes)
-}
-
-/// Lowers any wired limit to what is left after a model is unloaded.
-pub(crate) fn shrink_wired_memory() -> Result<()> {
-    if IS_WIRED.load(Ordering::Relaxed) {
-        wire_memory()?;
-    }
-    Ok(())
-}
-
-fn metal_working_set() -> Result<usize> {
-    gpu_property(c"max_recommended_working_set_size")
-}
-
-pub(crate) fn is_cuda_library() -> bool {
-    let mut available = false;
-    // SAFETY: it writes one bool, and does not touch the device.
-    unsafe { mlx_sys::mlx_cuda_is_available(&mut available) };
-    available
 }
 
 fn gpu_count() -> c_int {
@@ -186,28 +122,4 @@ fn read_gpu_info<T>(
         value
     };
     value.with_context(|| format!("the GPU does not report its {key:?}"))
-}
-
-/// Ends the process without running destructors. MLX has detached threads that outlive ours, and
-/// they abort the process if they touch the CUDA driver while it unloads.
-pub fn exit_at_once(status: u8) -> ! {
-    unsafe extern "C" {
-        safe fn _exit(status: c_int) -> !;
-    }
-    _exit(status.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_pinned_mlx_is_accepted() {
-        for version in [&mlx_version(), "0.32.2.dev20260101+abc"] {
-            check_version(version).unwrap();
-        }
-        for version in ["0.32.5", "0.32.20", ""] {
-            assert!(check_version(version).unwrap_err().to_string().contains("LD_LIBRARY_PATH"));
-        }
-    }
 }

@@ -6,8 +6,8 @@ use slabserve_core::{BLOCK_TOKENS, StateKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionWindow {
-    /// A query sees itself and the `window - 1` keys before it.
-    pub window: Option<usize>,
+    /// A query sees itself and the `size - 1` keys before it.
+    pub size: Option<usize>,
     /// A longer window that applies only to the first block, StreamingLLM's attention sink.
     pub sink_block: Option<usize>,
 }
@@ -17,13 +17,13 @@ impl AttentionWindow {
     pub fn new(window: Option<usize>, bound: Option<usize>) -> Self {
         let own = window.unwrap_or(usize::MAX);
         match bound {
-            Some(bound) if bound < own => Self { window: Some(bound), sink_block: Some(own) },
-            _ => Self { window, sink_block: None },
+            Some(bound) if bound < own => Self { size: Some(bound), sink_block: Some(own) },
+            _ => Self { size: window, sink_block: None },
         }
     }
 
     pub fn kind(self) -> StateKind {
-        match (self.window, self.sink_block) {
+        match (self.size, self.sink_block) {
             (None, _) => StateKind::PagedKv,
             (Some(window), None) => StateKind::WindowedKv { window },
             (Some(window), Some(_)) => StateKind::SinkKv { window },
@@ -33,7 +33,7 @@ impl AttentionWindow {
     /// The first key in the window of the query at `position`.
     #[inline(always)]
     pub fn first_visible(self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+        self.size.map_or(0, |size| (position + 1).saturating_sub(size))
     }
 
     /// Whether queries from `position` on read the sink block apart from their window's blocks.
@@ -53,13 +53,13 @@ impl AttentionWindow {
     #[inline(always)]
     pub fn slots(self, position: usize, last: usize, block: usize) -> Range<usize> {
         let slot = |key: usize| key.saturating_sub(block * BLOCK_TOKENS).min(BLOCK_TOKENS);
-        let reach = if block == 0 { self.of_first_block() } else { self };
-        slot(reach.first_visible(position))..slot(last + 1)
+        let window = if block == 0 { self.of_first_block() } else { self };
+        slot(window.first_visible(position))..slot(last + 1)
     }
 
     #[inline(always)]
     pub fn of_first_block(self) -> Self {
-        Self { window: self.sink_block.or(self.window), sink_block: None }
+        Self { size: self.sink_block.or(self.size), sink_block: None }
     }
 }
 
@@ -69,20 +69,20 @@ mod tests {
 
     #[test]
     fn a_bound_keeps_the_attention_sink_and_the_last_tokens_within_the_layers_window() {
-        for window in [None, Some(1), Some(20), Some(45)] {
+        for size in [None, Some(1), Some(20), Some(45)] {
             for bound in [None, Some(1), Some(16), Some(20), Some(33)] {
-                let reach = AttentionWindow::new(window, bound);
+                let window = AttentionWindow::new(size, bound);
                 for position in 0..100 {
-                    let keys = reach.blocks(&(position..position + 1)).flat_map(|block| {
-                        reach
+                    let keys = window.blocks(&(position..position + 1)).flat_map(|block| {
+                        window
                             .slots(position, position, block)
                             .map(move |slot| block * BLOCK_TOKENS + slot)
                     });
                     let wanted = (0..=position).filter(|&key| {
                         let within = |size: Option<usize>| size.is_none_or(|n| position - key < n);
-                        within(window) && (within(bound) || key < BLOCK_TOKENS)
+                        within(size) && (within(bound) || key < BLOCK_TOKENS)
                     });
-                    assert!(keys.eq(wanted), "{window:?} {bound:?} {position}");
+                    assert!(keys.eq(wanted), "{size:?} {bound:?} {position}");
                 }
             }
         }
