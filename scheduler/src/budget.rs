@@ -100,7 +100,7 @@ struct Claim<'a> {
 fn share_among_tenants(tenants: &mut [Vec<Claim>], mut budget: usize) {
     // With fewer tokens than tenants, the tenants take turns.
     tenants.sort_by_key(|prompts| prompts[0].sequence.last_turn);
-    let weight = |prompts: &Vec<Claim>| prompts[0].sequence.share.weight;
+    let weight = |prompts: &Vec<Claim>| prompts[0].sequence.queueing.share.weight;
     let mut weight_left: f64 = tenants.iter().map(weight).sum();
     for prompts in tenants.iter_mut() {
         let share = (budget as f64 * weight(prompts) / weight_left).ceil() as usize;

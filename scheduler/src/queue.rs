@@ -208,8 +208,9 @@ impl FairQueue {
         self.update(sequence.tenant(), |account| {
             account.running += 1;
             if !sequence.has_started() {
-                let charge = account.cost((sequence.prompt().len() - skipped) as f64);
-                let refund = std::mem::replace(&mut sequence.prompt_charge.charged, charge);
+                let charge = account.cost((sequence.data.prompt().len() - skipped) as f64);
+                let refund =
+                    std::mem::replace(&mut sequence.queueing.prompt_charge.charged, charge);
                 account.served = account.served - refund + charge;
             }
         });
@@ -262,7 +263,7 @@ impl Account {
 
 impl QueueKey {
     fn of(sequence: &Sequence) -> Self {
-        let Sequence { priority, arrival, .. } = *sequence;
+        let (priority, arrival) = (sequence.queueing.priority, sequence.arrival);
         Self { is_new: !sequence.has_started(), priority, arrival }
     }
 }

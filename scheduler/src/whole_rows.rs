@@ -38,8 +38,9 @@ impl WholeRows {
             let backlogged = queues.iter_mut().filter(|(_, queue)| !queue.is_empty());
             let next = backlogged.min_by(|one, other| served(one.0).total_cmp(&served(other.0)));
             let Some(sequence) = next.and_then(|(_, queue)| queue.pop_front()) else { break };
-            let tokens = sequence.len();
-            *self.0.entry(sequence.tenant()).or_default() += tokens as f64 / sequence.share.weight;
+            let tokens = sequence.data.len();
+            *self.0.entry(sequence.tenant()).or_default() +=
+                tokens as f64 / sequence.queueing.share.weight;
             budget = budget.saturating_sub(tokens);
             grants.push((sequence, tokens));
         }

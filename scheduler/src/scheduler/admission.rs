@@ -108,7 +108,7 @@ impl Scheduler {
         let sequence = &self.parked[&arrival];
         let may_run = self.running.len() + self.following.len() < self.config.max_num_seqs()
             && self.may_run(sequence.tenant());
-        if !may_run || !self.cache.has_room(&sequence.last_needs, growing) {
+        if !may_run || !self.cache.has_room(&sequence.queueing.last_needs, growing) {
             return false;
         }
         let hit = self.cache.look_up(sequence.namespace, sequence.skippable());
@@ -118,9 +118,9 @@ impl Scheduler {
         }
         let hit = self.extend_hit(sequence, hit);
         // Reserve blocks for the whole prompt, so that two half-computed prompts never deadlock.
-        let needs = self.cache.needs(&hit, sequence.ahead().end);
+        let needs = self.cache.needs(&hit, sequence.data.ahead().end);
         if !self.cache.has_room(&needs, growing) {
-            self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs = needs);
+            self.parked.entry(arrival).and_modify(|sequence| sequence.queueing.last_needs = needs);
             return false;
         }
         self.start(arrival, &hit);
@@ -134,12 +134,12 @@ impl Scheduler {
         let lacking = sequence.skippable().get(hit.tokens..least)?;
         let older = self.running.range(..sequence.arrival).map(|(_, leader)| leader);
         older
-            .filter(|leader| leader.will_publish(leader.prompt().len()))
-            .filter(|leader| leader.prompt().get(hit.tokens..least) == Some(lacking))
+            .filter(|leader| leader.will_publish(leader.data.prompt().len()))
+            .filter(|leader| leader.data.prompt().get(hit.tokens..least) == Some(lacking))
             .filter(|leader| leader.namespace == sequence.namespace)
             .filter(|leader| leader.class == Foreground || self.is_yielding(sequence))
             .filter_map(|leader| {
-                let shared = common_prefix(leader.prompt(), sequence.skippable());
+                let shared = common_prefix(leader.data.prompt(), sequence.skippable());
                 let until = self.cache.reusable(shared);
                 let follower = Follower { leader: leader.arrival, until };
                 (until >= least && leader.will_publish(until)).then_some(follower)
@@ -152,7 +152,7 @@ impl Scheduler {
         leader.snapshots.add_branch_point(follower.until);
         let sequence = self.parked.get_mut(&arrival).expect("a follower is parked");
         self.waiting[sequence.class].admit(sequence, follower.until);
-        sequence.last_needs.clear();
+        sequence.queueing.last_needs.clear();
         self.following.insert(arrival, follower);
     }
 
@@ -165,7 +165,7 @@ impl Scheduler {
         if is_new {
             // What has to be loaded counts once it has come.
             if hit.missing.is_none() {
-                sequence.prompt_charge.cached_tokens = Some(hit.tokens);
+                sequence.queueing.prompt_charge.cached_tokens = Some(hit.tokens);
                 self.totals.cache_hit_tokens += hit.tokens as u64;
             }
             let matched_blocks = hit.seen - hit.seen % BLOCK_TOKENS;
@@ -175,7 +175,7 @@ impl Scheduler {
             }
         }
         let segment = if is_new { Segment::Protected } else { Segment::Probationary };
-        sequence.start_running(&mut self.cache, hit, segment, self.planned_steps);
+        sequence.start_running(&mut self.cache, hit, segment, self.plans.count);
         self.begin_load(&mut sequence, hit);
         self.running.insert(arrival, sequence);
     }

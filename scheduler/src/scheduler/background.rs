@@ -66,22 +66,23 @@ impl Scheduler {
 
     /// Ends a turn that is over, and begins one that is due.
     pub(super) fn update_background_turn(&mut self) {
-        let (step, last) = (self.planned_steps, self.background.turn);
+        let (step, last) = (self.plans.count, self.background.turn);
         if let Some(turn) = last.filter(|_| self.background.is_active) {
             let sequence = self.running.get(&turn.arrival).or(self.parked.get(&turn.arrival));
-            if sequence.is_none_or(|it| it.len() >= turn.final_len) || step >= turn.final_step {
+            if sequence.is_none_or(|it| it.data.len() >= turn.final_len) || step >= turn.final_step
+            {
                 (self.background.served_at, self.background.is_active) = (step, false);
             }
         } else if step - self.background.served_at >= MAX_STARVED_STEPS {
             let running = self.running.values().find(|sequence| sequence.class == Background);
             let waiting = self.waiting.front_that_may_run(Background).map(|it| &self.parked[&it]);
             let turn = running.or(waiting).map(|sequence| {
-                let progress = (sequence.len(), sequence.ahead().start);
+                let progress = (sequence.data.len(), sequence.data.ahead().start);
                 let failed =
                     last.filter(|it| it.arrival == sequence.arrival && it.progress >= progress);
                 let failures = failed.map_or(0, |turn| turn.failures + 1);
                 let final_step = step + (TURN_STEPS << failures.min(u32::BITS));
-                let final_len = sequence.len() + TURN_TOKENS;
+                let final_len = sequence.data.len() + TURN_TOKENS;
                 Turn { arrival: sequence.arrival, final_len, final_step, progress, failures }
             });
             self.background = BackgroundTurns { served_at: step, turn, is_active: turn.is_some() };

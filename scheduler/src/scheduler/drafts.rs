@@ -32,7 +32,7 @@ impl Scheduler {
                 Demand::Decode => {
                     forecast.decoding.push(Decoding {
                         seq: sequence.id,
-                        tokens_left: sequence.tokens_left(),
+                        tokens_left: sequence.data.tokens_left(),
                         has_media: !sequence.media.spans.is_empty(),
                     });
                     forecast.tokens += 1;
@@ -47,7 +47,7 @@ impl Scheduler {
     /// Offers the next plan draft tokens that follow the newest committed token of `seq`. The plan
     /// takes as many as there is room for, which may be none.
     pub fn propose(&mut self, seq: SeqId, draft: Vec<TokenId>) {
-        self.drafts.insert(seq, draft);
+        self.plans.drafts.insert(seq, draft);
     }
 }
 

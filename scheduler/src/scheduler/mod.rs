@@ -6,24 +6,26 @@ mod background;
 mod drafts;
 mod preemption;
 mod sharing;
+mod steps;
 mod transfers;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
 use admission::Follower;
 use background::BackgroundTurns;
 pub use drafts::{Decoding, StepForecast};
 pub use sharing::{DeviceClaim, SequenceCounts, TenantCounts};
+use steps::Plans;
+use transfers::Loads;
 
-use crate::budget::{self, Division};
-use crate::cache::{CacheManager, CacheNamespace};
+use crate::budget::Division;
+use crate::cache::CacheManager;
 use crate::queue::{FairQueue, Queues};
 use crate::sequence::{Arrival, Sequence};
 use crate::snapshots::Snapshots;
 use crate::vision::VisionScheduler;
 use crate::{
-    ConfigError, Load, Outcome, Plan, PoolMap, Progress, Refusal, SchedulerConfig, SchedulerStats,
-    SeqId, Submission, TokenId, VisionConfig,
+    ConfigError, PoolMap, Refusal, SchedulerConfig, SchedulerStats, SeqId, Submission, VisionConfig,
 };
 
 #[derive(Debug)]
@@ -43,18 +45,9 @@ pub struct Scheduler {
     cache: CacheManager,
     vision: VisionScheduler,
     short_context: Option<usize>,
-    /// The loads that the caller has yet to take.
-    new_loads: Vec<Load>,
-    loads_begun: u64,
+    loads: Loads,
     submissions: u64,
-    planned_steps: u64,
-    /// For each uncommitted plan, the namespace of each row. A row can fail after its
-    /// sequence has gone, and what that left in the cache must still be found.
-    uncommitted: VecDeque<Vec<CacheNamespace>>,
-    /// The draft tokens proposed for the next plan.
-    drafts: HashMap<SeqId, Vec<TokenId>>,
-    /// Set while an uncommitted plan has drafts, so that its sequences' next positions are unknown.
-    is_verifying: bool,
+    plans: Plans,
     /// Only the counters are kept here. [`Self::stats`] computes the gauges.
     totals: SchedulerStats,
 }
@@ -78,13 +71,9 @@ impl Scheduler {
             cache: CacheManager::new(&config),
             vision: VisionScheduler::new(VisionConfig::default()),
             short_context: None,
-            new_loads: Vec::new(),
-            loads_begun: 0,
+            loads: Loads::default(),
             submissions: 0,
-            planned_steps: 0,
-            uncommitted: VecDeque::new(),
-            drafts: HashMap::new(),
-            is_verifying: false,
+            plans: Plans::default(),
             totals: SchedulerStats::default(),
             config,
         })
@@ -167,107 +156,6 @@ impl Scheduler {
         }
     }
 
-    /// Plans the next step, or returns `None` if nothing can run before another commit, submission,
-    /// encoding or load. The previous plan may still be uncommitted, unless it has drafts, but not the
-    /// one before it.
-    pub fn plan(&mut self) -> Option<Plan> {
-        let step = self.planned_steps;
-        assert!(self.uncommitted.len() < 2, "two plans are already uncommitted");
-        assert!(!self.is_verifying, "a plan with drafts is uncommitted");
-        self.grow_running();
-        self.admit_waiting();
-
-        let SchedulerConfig { max_batch_tokens, max_background_tokens, .. } = self.config;
-        let background_budget = max_background_tokens.min(max_batch_tokens);
-        let has_foreground = self.has_foreground_running();
-        let budget = if has_foreground { max_batch_tokens } else { background_budget };
-        let (division, running) = (&mut self.division, self.running.values_mut());
-        let mut grants = if has_foreground {
-            self.background.divide_foreground(division, budget, background_budget, step, running)
-        } else {
-            self.background.divide_alone(division, budget, step, running)
-        };
-        if self.config.max_overrun_tokens > 0 {
-            budget::keep_spans_whole(&mut grants);
-        }
-        let mut rows = Vec::with_capacity(grants.len());
-        grants.retain_mut(|(sequence, tokens)| {
-            let Some(row) = sequence.next_row(&mut self.cache, *tokens, step) else {
-                return false;
-            };
-            rows.push(row);
-            true
-        });
-        let sequences = grants.iter_mut().map(|it| &mut *it.0);
-        let drafted = drafts::lengthen(&mut rows, sequences, &self.drafts, &mut self.cache, budget);
-        self.drafts.clear();
-        self.is_verifying = drafted > 0;
-        self.totals.drafted_tokens += drafted as u64;
-        if rows.is_empty() {
-            return None;
-        }
-
-        let (mut copies, mut namespaces) = (Vec::new(), Vec::with_capacity(rows.len()));
-        for ((sequence, _), row) in grants.into_iter().zip(&rows) {
-            copies.extend(sequence.copies());
-            namespaces.push(sequence.namespace);
-            sequence.settle(row, &mut self.cache);
-        }
-        self.uncommitted.push_back(namespaces);
-        self.planned_steps += 1;
-        Some(Plan { copies, rows })
-    }
-
-    /// Takes note that a sequence's row in the oldest uncommitted plan pooled values that are not
-    /// finite. The cache is treated as after an [`Outcome::Failed`].
-    pub fn fail_pooled_row(&mut self, plan: &Plan, seq: SeqId) {
-        let index = plan.rows.iter().position(|row| row.seq == seq).expect("it has a row");
-        self.distrust(self.uncommitted[0][index]);
-    }
-
-    /// Commits the oldest uncommitted plan. Each row that samples has one outcome, and one more for
-    /// each draft token that it [accepts](Outcome::accepts_draft).
-    pub fn commit(&mut self, plan: Plan, outcomes: &[Outcome]) -> Vec<Progress> {
-        let namespaces = self.uncommitted.pop_front().expect("a plan is uncommitted");
-        self.is_verifying &= !self.uncommitted.is_empty();
-        let mut rest = outcomes;
-        for (row, namespace) in plan.rows.iter().zip(namespaces).filter(|(row, _)| row.samples) {
-            if drafts::take_outcomes(row, &mut rest).contains(&Outcome::Failed) {
-                self.distrust(namespace);
-            }
-        }
-        assert!(rest.is_empty(), "each outcome belongs to a row");
-
-        let (mut report, mut rest) = (Vec::with_capacity(outcomes.len()), outcomes);
-        for row in plan.rows {
-            let (seq, reported) = (row.seq, report.len());
-            let outcomes = drafts::take_outcomes(&row, &mut rest);
-            // The sequence may have ended or been cancelled since this row was planned.
-            let Some(arrival) = self.arrivals.get(&seq) else { continue };
-            let sequence = self.running.get_mut(arrival).or_else(|| self.parked.get_mut(arrival));
-            let sequence = sequence.expect("a live sequence is running or parked");
-            sequence.record(&mut self.cache, row, outcomes, &mut report);
-            self.totals.accepted_tokens += outcomes.len().saturating_sub(1) as u64;
-            for _ in report[reported..].iter().filter(|progress| progress.token.is_some()) {
-                let shares =
-                    self.cache.part_taken_by(sequence.len()) * self.config.max_num_seqs() as f64;
-                self.waiting[sequence.class]
-                    .charge_generated_token(sequence.tenant(), shares.max(1.0));
-            }
-            if report[reported..].last().is_some_and(|progress| progress.end.is_some()) {
-                self.cancel(seq);
-            } else if sequence.is_too_long_for_variant() {
-                let arrival = sequence.arrival;
-                self.restart_as_long(arrival);
-            } else if outcomes == [Outcome::Discarded] && sequence.has_computed_all() {
-                // Its newest token has to be computed again for its logits.
-                let arrival = sequence.arrival;
-                self.preempt(arrival);
-            }
-        }
-        report
-    }
-
     pub fn stats(&self) -> SchedulerStats {
         let running = self.running.len() + self.following.len();
         let waiting = self.waiting.0.iter().map(FairQueue::len).sum();
@@ -287,17 +175,6 @@ impl Scheduler {
             return Snapshots::default();
         }
         Snapshots::new(submission.prompt.len(), &submission.branch_points)
-    }
-
-    /// Stops all reuse of what a namespace has computed. A NaN shows only in the logits:
-    /// it may come from anything that the failed row read, and may have spread to
-    /// sequences that shared that.
-    fn distrust(&mut self, namespace: CacheNamespace) {
-        for sequence in self.running.values_mut().filter(|sequence| sequence.namespace == namespace)
-        {
-            sequence.stop_publishing(&mut self.cache);
-        }
-        self.cache.forget(namespace);
     }
 
     fn sequence_mut(&mut self, seq: SeqId) -> Option<&mut Sequence> {

@@ -57,8 +57,8 @@ impl Scheduler {
         let spared = running().min_by_key(|it| (self.is_yielding(it), it.arrival));
         let others = running().filter(|it| Some(it.arrival) != spared.map(|it| it.arrival));
         let served = |it: &Sequence| self.waiting[it.class].served(it.tenant());
-        let victim =
-            others.max_by_key(|it| (self.is_yielding(it), served(it), it.priority, it.arrival));
+        let victim = others
+            .max_by_key(|it| (self.is_yielding(it), served(it), it.queueing.priority, it.arrival));
         victim.expect("a sequence that runs alone fits the pools").arrival
     }
 
@@ -96,7 +96,7 @@ impl Scheduler {
     pub(super) fn admit_by_share(&mut self, arrival: Arrival) -> bool {
         let Some(victims) = self.victims_by_share(&self.parked[&arrival]) else { return false };
         victims.into_iter().for_each(|victim| self.preempt(victim));
-        self.parked.entry(arrival).and_modify(|sequence| sequence.last_needs.clear());
+        self.parked.entry(arrival).and_modify(|sequence| sequence.queueing.last_needs.clear());
         self.try_admit(arrival, self.running.len())
     }
 
@@ -142,7 +142,7 @@ impl Scheduler {
 
             let needs = needs.get_or_insert_with(|| {
                 let hit = self.cache.look_up(claimant.namespace, claimant.skippable());
-                self.cache.needs(&self.extend_hit(claimant, hit), claimant.ahead().end)
+                self.cache.needs(&self.extend_hit(claimant, hit), claimant.data.ahead().end)
             });
             if self.cache.has_room_after(&released, needs, growing) {
                 return Some(victims);
@@ -160,15 +160,15 @@ impl Scheduler {
             return is_shut_out || is_served_less;
         }
         let factor = if claimant.has_started() { RESUMED_SLICE_FACTOR } else { 1 };
-        let sampled = victim.sampled_since_admission();
-        let time_slice = MIN_TIME_SLICE.max((victim.len() - sampled) / TOKENS_PER_SLICE_TOKEN);
+        let sampled = victim.data.sampled_since_admission();
+        let time_slice = MIN_TIME_SLICE.max((victim.data.len() - sampled) / TOKENS_PER_SLICE_TOKEN);
         is_shut_out && is_served_less && sampled >= factor * time_slice
     }
 
     /// A submission may come at any time, but a sequence can give up its memory only when a plan
-    /// could be made: with at most one token in flight, and no draft.
+    /// could be made.
     fn can_preempt(&self) -> bool {
-        self.uncommitted.len() < 2 && !self.is_verifying
+        self.plans.allow_another()
     }
 
     /// The running sequences and the followers.
@@ -178,11 +178,15 @@ impl Scheduler {
 
     /// The highest goes first. A follower has computed nothing, so it loses nothing.
     fn preemption_order(&self, sequence: &Sequence) -> (bool, i32, Arrival) {
-        (self.following.contains_key(&sequence.arrival), sequence.priority, sequence.arrival)
+        (
+            self.following.contains_key(&sequence.arrival),
+            sequence.queueing.priority,
+            sequence.arrival,
+        )
     }
 
     fn usage(&self, sequence: &Sequence) -> Usage {
         let sequences = 1.0 / self.config.max_num_seqs() as f64;
-        Usage { sequences, memory: self.cache.part_taken_by(sequence.len()) }
+        Usage { sequences, memory: self.cache.part_taken_by(sequence.data.len()) }
     }
 }

@@ -10,6 +10,13 @@ use crate::cache::{Hit, Segment};
 use crate::sequence::Sequence;
 use crate::{CacheUnit, Load, LoadId, TierConfig, TierIndex, TierKey};
 
+#[derive(Debug, Default)]
+pub struct Loads {
+    /// Those that the caller has yet to take.
+    untaken: Vec<Load>,
+    begun: u64,
+}
+
 impl Scheduler {
     /// It must come before the first submission.
     pub fn set_tiers(&mut self, index: Rc<dyn TierIndex>, config: TierConfig) {
@@ -21,7 +28,7 @@ impl Scheduler {
 
     /// The loads that have begun since the last call.
     pub fn take_loads(&mut self) -> Vec<Load> {
-        std::mem::take(&mut self.new_loads)
+        std::mem::take(&mut self.loads.untaken)
     }
 
     /// False once the load's sequence has been cancelled or preempted. Its units may then belong to
@@ -39,13 +46,13 @@ impl Scheduler {
         let sequence = self.running.get_mut(&id.arrival).expect("it is loading");
         // A row that has failed meanwhile casts doubt on what was loaded.
         if !(is_complete && sequence.is_publishing()) {
-            sequence.skips_tiers = true;
+            sequence.queueing.skips_tiers = true;
             self.send_back(id.arrival);
             return false;
         }
         if !sequence.has_started() {
-            sequence.prompt_charge.cached_tokens = Some(sequence.ahead().start);
-            self.totals.cache_hit_tokens += sequence.ahead().start as u64;
+            sequence.queueing.prompt_charge.cached_tokens = Some(sequence.data.ahead().start);
+            self.totals.cache_hit_tokens += sequence.data.ahead().start as u64;
         }
         sequence.load = None;
         sequence.publish(&mut self.cache, Some(Segment::Probationary));
@@ -68,7 +75,7 @@ impl Scheduler {
     }
 
     pub(super) fn extend_hit(&self, sequence: &Sequence, hit: Hit) -> Hit {
-        if sequence.skips_tiers {
+        if sequence.queueing.skips_tiers {
             return hit;
         }
         self.cache.extend_from_tiers(sequence.namespace, sequence.skippable(), hit)
@@ -77,9 +84,9 @@ impl Scheduler {
     /// Begins the load, if the hit with which the sequence has just started needs one.
     pub(super) fn begin_load(&mut self, sequence: &mut Sequence, hit: &Hit) {
         let Some(missing) = &hit.missing else { return };
-        self.loads_begun += 1;
-        let id = LoadId { arrival: sequence.arrival, number: self.loads_begun };
+        self.loads.begun += 1;
+        let id = LoadId { arrival: sequence.arrival, number: self.loads.begun };
         let units = sequence.begin_load(&mut self.cache, id, missing);
-        self.new_loads.push(Load { id, tokens: missing.saved_tokens, units });
+        self.loads.untaken.push(Load { id, tokens: missing.saved_tokens, units });
     }
 }
