@@ -7,6 +7,7 @@ rank 16 in all seven projections of every layer.
 """
 
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -20,8 +21,13 @@ CLIENTS = 32
 
 
 def throughput(daemon: Daemon, names: list[str]) -> float:
+    """The median of three rounds, after one that warms the card up."""
+    speeds = [one_round(daemon, names, random.Random(seed)) for seed in range(4)]
+    return statistics.median(speeds[1:])
+
+
+def one_round(daemon: Daemon, names: list[str], draws: random.Random) -> float:
     """Under the usual load of `slabserve bench`."""
-    draws = random.Random(0)
     requests = [
         {
             "model": names[index % len(names)],
