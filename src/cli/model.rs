@@ -126,12 +126,13 @@ impl LocatedModel {
             if let Some(dir) = draft_dir {
                 draft::check_tokenizer(&dir, text.tokenizer.vocabulary())?;
             }
-            Ok(text)
+            anyhow::Ok(text)
         };
-        let text = async { spawn_blocking(load_text).await? };
+        // A load cannot be stopped, so a fault in the text has to be found before it.
+        let text = spawn_blocking(load_text).await??;
         let engine =
             device.load(dir.clone(), options.engine.clone(), settings.label(), max_pool_bytes);
-        let (engine, text) = tokio::try_join!(engine, text).map_err(out_of_memory::explain)?;
+        let engine = engine.await.map_err(out_of_memory::explain)?;
         let load_vision =
             |geometry| Vision::load(dir, geometry, &options.media, startup::total_host_memory()?);
         let geometry = engine.limits().geometry.filter(|_| has_processor_config(dir));

@@ -112,6 +112,25 @@ async fn a_bad_file_or_a_model_that_fails_to_load_leaves_the_rest_serving() {
 }
 
 #[tokio::test]
+async fn a_model_that_does_not_fit_beside_the_rest_holds_up_no_other_change() {
+    let llama = Folder::tiny("llama");
+    let small = |name| model_table(name, &llama, SMALL);
+    let config = ConfigFile::new(&[&small("stays"), &small("goes")]);
+    let daemon = config.serve().await;
+    let huge = model_table("huge", &llama, "ctx_size = 1000000000\nbatch_size = 1000000000");
+    let log = config.reload(&daemon, &[&small("stays"), &huge, &small("new")]).await;
+    assert_mentions(&log, &["[models.huge]", "do not fit"]);
+    let request = greedy(prompt(9, 0), 1);
+    for (model, is_served) in [("stays", true), ("goes", false), ("huge", false), ("new", true)] {
+        assert_eq!(
+            daemon.try_generate(&picking(model, &request)).await.is_ok(),
+            is_served,
+            "{model}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn two_hundred_reloads_under_load_fail_no_request() {
     let (llama, adapter) = (Folder::tiny("llama"), adapters::folder("llama.all"));
     let tables = |round: usize| {

@@ -108,8 +108,12 @@ async fn checking_a_config_needs_no_weights_and_gives_the_pools_that_a_daemon_th
     let metrics = config(&with, sizes).serve().await.metrics().await;
     assert_eq!(metrics.count(r#"kv_slab_blocks{state="free",model="b"}"#) * 16, 480);
 
+    let folder =
+        Folder::tiny("llama").with_text("t.toml", "[tenants.a]\nkeys = 'k'\nmodels = ['c']");
+    let tenants = format!("[server]\ntenants = {:?}", folder.file("t.toml"));
     for (more, mentions) in [
-        ("adapters.x = 'absent'", &["config.toml: line 4: [models.b]", "absent"][..]),
+        (&*tenants, &["t.toml: line 3", "no model or adapter named"][..]),
+        ("adapters.x = 'absent'", &["config.toml: line 4: [models.b]", "absent"]),
         ("[tenants.a]\nkeys = 'k'\nweigth = 1", &["config.toml: line 8", "did you mean weight"]),
         ("[server]\nhost = '0.0.0.0'", &["--no-auth"]),
     ] {

@@ -3,6 +3,7 @@
 //! A model's flags are those of its table, laid over both. With no table, the flags describe one model.
 
 use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Error, Result, ensure};
@@ -120,7 +121,8 @@ impl Config {
                 tables.iter().map(|it| it.resolve(&server, &mut names)).collect::<Result<_>>()?
             }
         };
-        match check_access(&tenants, &models) {
+        let of_tenants_file = || check_access_in(options.tenants.tenants.as_deref(), &models);
+        match check_access(&tenants, &models).and_then(|()| of_tenants_file()) {
             // Taking a model away should not wait for every tenant to be edited.
             Err(error) if running.is_some() => tracing::warn!("{error}. A restart would fail"),
             checked => checked?,
@@ -187,6 +189,16 @@ fn check_access(tenants: &[Entry], models: &[ModelConfig]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Loading the tenants file reports its other mistakes.
+fn check_access_in(tenants_file: Option<&Path>, models: &[ModelConfig]) -> Result<()> {
+    // A pipe could be read only once.
+    let file = tenants_file.filter(|path| path.is_file()).map(TomlFile::read).transpose()?;
+    let Some(file) = &file else { return Ok(()) };
+    let document = file.parse()?;
+    let sections = entries(file, &document).into_iter().filter(|it| it.key == "tenants");
+    check_access(&Vec::from_iter(sections.flat_map(|it| it.table("").unwrap_or_default())), models)
 }
 
 impl ModelConfig {

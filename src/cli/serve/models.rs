@@ -82,13 +82,12 @@ impl Models {
             match self.describe(config, false).await {
                 Ok(model) => models.push(model),
                 Err(error) => {
-                    let name = &config.settings.model_name;
-                    let old = self.current.iter().find(|it| it.config.settings.model_name == *name);
-                    models.extend(old.cloned());
+                    models.extend(self.current_of(config));
                     errors.push(error);
                 }
             }
         }
+        let models = self.that_fit(models, &mut errors);
         if models.is_empty() {
             return errors;
         }
@@ -97,6 +96,31 @@ impl Models {
             Err(error) => errors.push(error),
         }
         errors
+    }
+
+    fn current_of(&self, config: &ModelConfig) -> Option<Arc<Described>> {
+        let name = &config.settings.model_name;
+        self.current.iter().find(|it| it.config.settings.model_name == *name).cloned()
+    }
+
+    /// If `wanted` do not fit together, takes each in place of its old version where that fits.
+    fn that_fit(
+        &self,
+        wanted: Vec<Arc<Described>>,
+        errors: &mut Vec<Error>,
+    ) -> Vec<Arc<Described>> {
+        if wanted.is_empty() || DividedModels::new(wanted.clone()).is_ok() {
+            return wanted;
+        }
+        let mut chosen = Vec::from_iter(wanted.iter().map(|it| self.current_of(&it.config)));
+        for (at, model) in wanted.iter().enumerate() {
+            let old = chosen[at].replace(model.clone());
+            if let Err(error) = DividedModels::new(chosen.iter().flatten().cloned().collect()) {
+                errors.push(model.config.locate_error(error));
+                chosen[at] = old;
+            }
+        }
+        chosen.into_iter().flatten().collect()
     }
 
     async fn describe_all(

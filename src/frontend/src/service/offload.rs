@@ -74,6 +74,14 @@ impl Caller {
         self.offload_as(None, |_| job()).await
     }
 
+    /// For a job that may be long though its call's body was short.
+    pub async fn offload_long<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        self.offload_as(Some(WorkKind::LongText), |_| job()).await
+    }
+
     /// The job's token is cancelled once nobody waits for it. A panic there fails this request
     /// alone.
     pub(super) async fn offload_as<T: Send + 'static>(

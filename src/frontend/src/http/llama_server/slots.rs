@@ -9,7 +9,6 @@ use serde::Serialize;
 
 use crate::http::error::ApiError;
 use crate::http::query::{self, Parameters};
-use crate::request;
 use crate::service::{Activity, Caller, ModelRegistry};
 
 #[derive(Serialize, JsonSchema)]
@@ -40,9 +39,7 @@ pub async fn slots(
     Extension(caller): Extension<Caller>,
     parameters: Parameters,
 ) -> Result<Json<Vec<Slot>>, ApiError> {
-    let service =
-        models.resolve(&caller, query::model(&parameters), Some(request::Task::Generate)).await?;
-    let (open, limits) = (service.activity(&caller), service.limits());
+    let (open, limits) = models.activity(&caller, query::model(&parameters))?;
     if open.len() >= limits.max_num_seqs && parameters.contains_key("fail_on_no_slot") {
         return Err(ApiError::unavailable("no slot available".into()));
     }

@@ -18,6 +18,8 @@ use crate::http::openapi::{Describe, describe};
 use crate::request::{EmbedRequest, EmbeddingInput, Failure, Pooled, Task, optional_whole};
 use crate::service::{Caller, ModelRegistry};
 
+const SHORT_REPLY_VECTORS: usize = 16;
+
 pub const FIELDS: &[Describe] = &[describe::<EmbeddingFields>, describe::<PoolingFields>];
 
 #[derive(Deserialize, JsonSchema)]
@@ -72,12 +74,13 @@ pub async fn embed(
         Embedding { object: "embedding", index, embedding }
     };
     let model = service.model_name().into();
+    let is_long = items.len() > SHORT_REPLY_VECTORS;
     // Writing millions of numbers would hold up other requests' streams.
     let write = move || {
         let data = items.into_iter().enumerate().map(embedding).collect();
         Ok(Json(Embeddings { object: "list", data, model, usage: usage.into() }).into_response())
     };
-    Ok(caller.offload(write).await?)
+    Ok(if is_long { caller.offload_long(write).await } else { caller.offload(write).await }?)
 }
 
 fn read(body: &JsonBody) -> Result<(EmbedRequest, bool), Failure> {

@@ -115,7 +115,9 @@ impl Service {
             Vec::from_iter(part.iter().map(request))
         };
         let tokens = |part: &[PoolingInput]| part.iter().map(|input| input.ids.len()).sum();
-        let mut parts = inputs.chunks(max_running(&caller.tenant, self.limits()));
+        // A part is admitted whole, so on a busy model all of it has to be allowed to wait.
+        let may_wait = caller.tenant.share.max_waiting.max(1);
+        let mut parts = inputs.chunks(max_running(&caller.tenant, self.limits()).min(may_wait));
         let first = parts.next().unwrap_or_default();
         let mut running = self.engine.submit_all(requests(first)).await?;
         let account = Account::open(caller.tenant.clone(), self.model_name());

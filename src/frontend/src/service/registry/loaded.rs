@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 
-use crate::service::Service;
+use crate::service::{Activity, Caller, Service};
 
 /// Dropping this unloads the model, once no call uses it.
 pub struct Loaded {
@@ -39,6 +39,10 @@ impl Loaded {
         self.used_at = Instant::now();
         self.shared.users.send_modify(|users| *users += 1);
         Service { in_use: Some(InUse(self.shared.clone()).into()), ..self.service.clone() }
+    }
+
+    pub fn activity(&self, caller: &Caller) -> Vec<Activity> {
+        self.service.activity(caller)
     }
 
     pub fn bytes(&self) -> usize {

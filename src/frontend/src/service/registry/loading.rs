@@ -42,9 +42,10 @@ impl ModelRegistry {
         drop(removed);
         let mut errors = Vec::new();
         for spec in specs {
-            let is_loaded = (self.state().entry(&spec.name))
-                .is_some_and(|entry| entry.loaded.is_some() && entry.spec.version == spec.version);
-            if is_loaded || spec.idle_timeout.is_some() {
+            let is_current = (self.state().entry(&spec.name))
+                .and_then(|it| it.loaded.as_ref().map(|_| it.spec.version == spec.version));
+            // An on-demand model that is in use is replaced only by a version that loads.
+            if is_current.unwrap_or(spec.idle_timeout.is_some()) {
                 self.install(spec, None);
             } else {
                 errors.extend(self.load(spec).await.err());

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use super::admission::{Admissions, Arrival};
 use super::lifecycle::Lifecycle;
-use super::{Caller, Service, check_task};
+use super::{Activity, Caller, Service, check_task};
 use crate::request::{Failure, Limits, Task};
 
 /// Long enough for open requests to hear of a failure, and for probes to see it.
@@ -116,6 +116,17 @@ impl ModelRegistry {
         task: Option<Task>,
     ) -> Result<Option<Service>, Failure> {
         Ok(self.open_state()?.find(caller, name, task)?.loaded.as_mut().map(Loaded::begin_call))
+    }
+
+    /// The caller's open replies on a model, and its limits. Asking is no use of the model.
+    pub fn activity(
+        &self,
+        caller: &Caller,
+        name: Option<&str>,
+    ) -> Result<(Vec<Activity>, Limits), Failure> {
+        let mut state = self.open_state()?;
+        let Entry { loaded, spec, .. } = state.find(caller, name, Some(Task::Generate))?;
+        Ok((loaded.as_ref().map_or_else(Vec::new, |it| it.activity(caller)), spec.limits))
     }
 
     /// Describes the model that [`resolve`](Self::resolve) would give, and does not load it.

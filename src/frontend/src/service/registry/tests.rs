@@ -184,3 +184,28 @@ async fn a_load_that_fails_on_demand_fails_only_its_own_requests() {
     assert!(matches!(call(&registry, "a").await, Err(Failure::Unavailable(_))));
     assert!(registry.health().is_ok() && call(&registry, "b").await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_loaded_on_demand_model_outlasts_a_version_that_fails_to_load() {
+    let device = Device::default();
+    let registry = open(vec![device.on_demand("a1", 10)]).await;
+    call(&registry, "a").await.unwrap();
+    assert_eq!(registry.reload(vec![device.on_demand("a!", 10)], BUDGET).await.len(), 1);
+    assert_eq!(version(&registry, "a").await.as_deref(), Some("a1"));
+    assert!(registry.reload(vec![device.on_demand("a2", 10)], BUDGET).await.is_empty());
+    assert_eq!(device.history(), "(a1) a2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn watching_a_models_activity_neither_loads_it_nor_keeps_it_loaded() {
+    let device = Device::default();
+    let registry = open(vec![device.on_demand("a1", 10)]).await;
+    let watch = || assert!(registry.activity(&Caller::default(), None).unwrap().0.is_empty());
+    watch();
+    call(&registry, "a").await.unwrap();
+    for _ in 0..3 {
+        sleep(IDLE / 2).await;
+        watch();
+    }
+    assert_eq!(device.history(), "(a1)");
+}

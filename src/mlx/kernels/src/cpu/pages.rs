@@ -7,11 +7,13 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{io, slice};
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapRaw, UncheckedAdvice};
 
 use super::panel::CACHE_LINE;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Of the ordinary pages of any system.
+const LARGEST_PAGE: usize = 64 << 10;
 
 /// Pages that are never touched take no memory, so the unused end of a mapping costs nothing.
 const MAPPING_BYTES: usize = 32 * HUGE_PAGE;
@@ -44,6 +46,21 @@ fn map(bytes: usize) -> io::Result<MmapRaw> {
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
     Ok(mapping.into())
+}
+
+impl Drop for PagedBytes {
+    /// Gives back the pages that are its alone, since another model may keep the mapping.
+    fn drop(&mut self) {
+        let address = self.mapping.as_ptr().addr();
+        let first = (address + self.start).next_multiple_of(LARGEST_PAGE) - address;
+        let bytes = (self.start + self.len).saturating_sub(first) / LARGEST_PAGE * LARGEST_PAGE;
+        if bytes > 0 {
+            // SAFETY: these pages lie wholly in `self`, and nothing reads them again.
+            _ = unsafe {
+                self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first, bytes)
+            };
+        }
+    }
 }
 
 impl Deref for PagedBytes {
