@@ -136,6 +136,8 @@ async fn a_truncated_or_lying_file_is_refused_with_the_cause() {
         (llama().with_patch(matrix, to_type, &[12]), &[matrix, "Q4_K"]),
         (llama().with_key("block_count", u32::MAX), &["llama.block_count"]),
         (llama().with_key("block_count", 3), &["no tensor for model.layers.2."]),
+        (llama().with_key("block_count", 1), &["layer 1, past its block_count"]),
+        (Gguf::tiny("qwen3").with_renamed("qwen3", "llama"), &["q_norm.weight", "no place"]),
         (llama().with_key("embedding_length", 1 << 20), &["the metadata implies"]),
         (llama().with_key("rope.dimension_count", 8), &["rotates 8 of a head's 16"]),
         (llama().with_renamed("llama", "alpac"), &["\"alpac\"", "qwen3moe"]),

@@ -12,6 +12,7 @@ mod escape;
 pub(crate) mod fixtures;
 mod gguf;
 pub mod grammar;
+mod merges;
 mod pooling;
 mod reply;
 mod schema_types;

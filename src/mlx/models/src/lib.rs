@@ -225,6 +225,9 @@ impl ModelLoader {
             _ => error,
         })?;
         adapters.iter().try_for_each(Adapter::check_all_is_applied)?;
+        if let WeightSource::Gguf(checkpoint) = source {
+            checkpoint.check_all_is_used()?;
+        }
         model.context = model.context.min(self.max_tokens.unwrap_or(usize::MAX));
         Ok(model)
     }

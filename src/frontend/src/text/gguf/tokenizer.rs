@@ -8,6 +8,7 @@ use slabserve_files::gguf::Metadata;
 
 use super::{TokenType, Tokens, pre_tokenizers};
 use crate::request::TokenId;
+use crate::text::merges::collect_merges;
 
 /// SentencePiece writes a space as this.
 const SPACE: &str = "▁";
@@ -36,7 +37,7 @@ pub fn tokenizer_json(metadata: &Metadata) -> Result<String> {
         "gemma4" => sentencepiece(false, listed_merges(metadata, &ids)?),
         "llama" => {
             let pads = tokens.flag("add_space_prefix")?.unwrap_or(true);
-            sentencepiece(pads, merges_by_score(&tokens, &ids))
+            sentencepiece(pads, merges_by_score(&tokens, &ids)?)
         }
         other => bail!("the tokenizer {other:?} is not supported; these are: gpt2, llama, gemma4"),
     };
@@ -109,7 +110,7 @@ fn listed_merges<'a>(metadata: &'a Metadata, ids: &Ids) -> Result<Vec<[&'a str; 
 }
 
 /// SentencePiece joins any two pieces that make a third, and the one with the best score first.
-fn merges_by_score<'a>(tokens: &Tokens<'a>, ids: &Ids) -> Vec<[&'a str; 2]> {
+fn merges_by_score<'a>(tokens: &Tokens<'a>, ids: &Ids) -> Result<Vec<[&'a str; 2]>> {
     let scores = tokens.metadata.numbers("tokenizer.ggml.scores").unwrap_or_default();
     let score = |id: TokenId| scores.get(id as usize).copied().unwrap_or(0.0);
     let usable = tokens
@@ -124,7 +125,7 @@ fn merges_by_score<'a>(tokens: &Tokens<'a>, ids: &Ids) -> Vec<[&'a str; 2]> {
     let pairs = pieces.into_iter().flat_map(|(_, piece)| {
         piece.char_indices().rev().map(|(at, _)| <[_; 2]>::from(piece.split_at(at)))
     });
-    pairs.filter(|pair| pair.iter().all(|part| ids.contains_key(part))).collect()
+    collect_merges(pairs.filter(|pair| pair.iter().all(|part| ids.contains_key(part))))
 }
 
 fn added_tokens(tokens: &Tokens) -> Result<Vec<Value>> {

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::config::read_text;
+use super::merges::collect_merges;
 use super::vocabulary::byte_level_byte;
 
 pub const BOS: &str = "<s>";
@@ -75,7 +76,7 @@ pub fn to_tokenizer_json(tekken: &str) -> Result<String> {
         json!({"id": id, "content": content, "special": true, "normalized": false,
                "single_word": false, "lstrip": false, "rstrip": false})
     });
-    let merges = merges(&tokens).map(|[left, right]| format!("{} {}", pieces[left], pieces[right]));
+    let merges = collect_merges(merges(&tokens).map(|pair| pair.map(|rank| &*pieces[rank])))?;
     let split = json!({"type": "Split", "pattern": {"Regex": config.pattern},
                        "behavior": "Isolated", "invert": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false,
@@ -94,7 +95,7 @@ pub fn to_tokenizer_json(tekken: &str) -> Result<String> {
         },
         "model": {"type": "BPE", "ignore_merges": true},
     });
-    tokenizer["model"]["merges"] = merges.collect();
+    tokenizer["model"]["merges"] = merges.iter().map(|pair| pair.join(" ")).collect();
     tokenizer["model"]["vocab"] = ids.into();
     Ok(tokenizer.to_string())
 }

@@ -8,7 +8,7 @@ use mlx_rs::{Array, Dtype, Stream, ops};
 use mlx_sys::{self as sys, mlx_array, mlx_optional_dtype, mlx_optional_int};
 
 use super::Matrix;
-use super::reading::Reading;
+use super::reading::{Reading, upload_codes};
 use crate::device::is_cuda_library;
 use crate::quantized::Rows;
 use crate::quantized::numbers::{exponent_of, from_fp8, to_fp8};
@@ -74,10 +74,9 @@ impl Packed {
         let format = parts[0].format().context("this matrix is not quantised")?;
         let (scheme, float) = (format.scheme, float_of_factors(backend, format));
         let ((read, reading), inputs) = (Reading::of(backend, parts)?, parts[0].shape[1]);
-        let [bytes, groups] = [inputs * scheme.bits() / 8, inputs / scheme.group(inputs)];
-        let shapes = [dims([reading.count, bytes]), dims([reading.count, groups])];
+        let groups = dims([reading.count, inputs / scheme.group(inputs)]);
         let on_gpu = backend.device() == Device::Gpu;
-        let (codes, scales, biases, units) = upload(read, scheme, float.is_none(), shapes);
+        let (codes, scales, biases, units) = upload(read, scheme, float.is_none(), groups)?;
         let (codes, scales) = (reading.codes(codes)?, reading.factors(scales)?);
         let [biases, units] =
             [biases, units].map(|it| it.map(|it| reading.factors(it)).transpose());
@@ -285,7 +284,7 @@ impl Form {
 /// Codes as bytes, scales, biases and units.
 type Arrays = (Array, Array, Option<Array>, Option<Array>);
 
-fn upload(rows: Rows, scheme: Scheme, in_bytes: bool, [bytes, groups]: [[i32; 2]; 2]) -> Arrays {
+fn upload(rows: Rows, scheme: Scheme, in_bytes: bool, groups: [i32; 2]) -> Result<Arrays> {
     let Rows { packed, scales, biases, units } = rows;
     let units = (scheme == Scheme::Nvfp4).then(|| Vec::from_iter(units.iter().map(|it| it[0])));
     let scales = match &units {
@@ -301,7 +300,7 @@ fn upload(rows: Rows, scheme: Scheme, in_bytes: bool, [bytes, groups]: [[i32; 2]
     };
     let biases = scheme.is_affine().then(|| Array::from_slice(&biases, &groups));
     let units = units.map(|units| Array::from_slice(&units, &[groups[0], 1]));
-    (Array::from_slice(&packed, &bytes), scales, biases, units)
+    Ok((upload_codes(&packed, groups[0] as usize)?, scales, biases, units))
 }
 
 /// Calls MLX's C API directly, because mlx-rs offers these operations only for the affine mode.

@@ -64,6 +64,14 @@ impl Reading {
     }
 }
 
+/// The bytes of `count` rows. They go in pieces, as an array from the host has under 2^31 elements.
+pub fn upload_codes(codes: &[u8], count: usize) -> Result<Array> {
+    let row = codes.len() / count;
+    let pieces = codes.chunks((1 << 30) / row * row);
+    let pieces = pieces.map(|piece| Array::from_slice(piece, &dims([piece.len() / row, row])));
+    Ok(ops::concatenate(&Vec::from_iter(pieces), 0)?)
+}
+
 fn random_seed(tensor: &Tensor) -> Option<u64> {
     let Origin::Quantized { whole, first } = &tensor.origin else { return None };
     let Codes::Random { seed, .. } = whole.codes else { return None };
@@ -92,4 +100,27 @@ fn read(parts: &[Tensor], rows: usize) -> Result<Rows> {
         }
         Ok(all)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use mlx_rs::Dtype;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "takes 5 GiB of memory"]
+    fn codes_past_two_gibibytes_keep_their_rows() {
+        let (count, row) = (2100, 1 << 20);
+        let mut codes = vec![0; count * row];
+        codes
+            .chunks_mut(row)
+            .zip(0u32..)
+            .for_each(|(row, n)| row[..4].copy_from_slice(&n.to_le_bytes()));
+        let words = upload_codes(&codes, count).unwrap().view_dtype(Dtype::Uint32).unwrap();
+        for n in [0, 1023, 1024, 2048, 2099] {
+            let taken = words.take_axis(Array::from_int(n), 0).unwrap();
+            assert_eq!(taken.as_slice::<u32>()[0], n as u32);
+        }
+    }
 }

@@ -195,7 +195,8 @@ impl<'a> Keys<'a> {
 
     pub fn rope_scaling(&self) -> Result<Value> {
         let get = |key| self.get(&format!("rope.scaling.{key}"));
-        let (kind, factor) = (get("type")?, get("factor")?);
+        let (kind, factor) =
+            (get("type")?, self.or("rope.scaling.factor", self.get("rope.scale_linear")?)?);
         // As in llama.cpp, a factor with no type is linear.
         let kind = match kind.as_str().unwrap_or("linear") {
             "none" | "longrope" => "default",

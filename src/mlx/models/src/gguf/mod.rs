@@ -9,7 +9,8 @@ mod rearranging;
 mod settings;
 mod view;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -22,9 +23,15 @@ use view::View;
 
 use crate::config::ModelConfig;
 
+/// A file may have these and not need them: layers that share KV have no use for their own
+/// projections, and some files of latent attention have its matrices in two forms.
+const SPARE: [&str; 4] = ["k_proj.weight", "v_proj.weight", "k_norm.weight", "kv_b_proj.weight"];
+
 pub struct GgufCheckpoint {
     /// The tensors, by the names that the family reads.
     views: BTreeMap<String, View>,
+    /// The names that the family has asked for.
+    used: RefCell<BTreeSet<String>>,
     float: Float,
 }
 
@@ -43,14 +50,23 @@ impl GgufCheckpoint {
 
         let mut views = BTreeMap::new();
         for (name, view) in &stored {
-            let Some(name) = names::Name::parse(name, keys.layers) else { continue };
+            let Some(name) = names::Name::parse(name) else { continue };
+            if let Some(layer) = name.layer.filter(|&layer| layer >= keys.layers) {
+                // The layers that draft further tokens are not used.
+                ensure!(
+                    layer < keys.size("block_count")?,
+                    "it has layer {layer}, past its block_count"
+                );
+                continue;
+            }
             for (name, view) in rearranging::undo(architecture, &keys, name, view)? {
                 let original = name.original(architecture, &keys)?;
                 ensure!(!views.contains_key(&original), "two of its tensors stand for {original}");
                 views.insert(original, view);
             }
         }
-        Ok((ModelConfig(Value::Object(config)), Self { views, float: commonest_float(&stored) }))
+        let checkpoint = Self { views, used: RefCell::default(), float: commonest_float(&stored) };
+        Ok((ModelConfig(Value::Object(config)), checkpoint))
     }
 
     pub fn float(&self) -> Float {
@@ -74,7 +90,20 @@ impl GgufCheckpoint {
         let view = self.views.get(name);
         let view = view.with_context(|| format!("the GGUF file has no tensor for {name}"))?;
         view.check(shape)?;
+        self.used.borrow_mut().insert(name.into());
         if is_dry_run { view.unread(shape, self.float) } else { view.read(shape, self.float) }
+    }
+
+    /// Call this once the model is built, which would answer wrongly if it lacked a tensor.
+    pub fn check_all_is_used(&self) -> Result<()> {
+        let used = self.used.borrow();
+        for name in self.views.keys().filter(|name| !used.contains(*name)) {
+            ensure!(
+                SPARE.iter().any(|spare| name.ends_with(spare)),
+                "the GGUF file has a tensor for {name}, but its metadata gives that no place"
+            );
+        }
+        Ok(())
     }
 }
 

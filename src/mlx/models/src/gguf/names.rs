@@ -20,16 +20,19 @@ pub struct Name<'a> {
 }
 
 impl<'a> Name<'a> {
-    /// Returns `None` for a tensor that no family reads, such as one past the last of `layers`.
-    pub fn parse(name: &'a str, layers: usize) -> Option<Self> {
+    /// Returns `None` for a tensor that is no weight.
+    pub fn parse(name: &'a str) -> Option<Self> {
         let in_layer = || {
             let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
             Some((Some(layer.parse().ok()?), rest))
         };
         let (layer, rest) = in_layer().unwrap_or((None, name));
         let module = rest.strip_suffix(".weight").or(rest.strip_suffix(".bias")).unwrap_or(rest);
-        let is_read = layer.is_none_or(|it| it < layers) && !NOT_WEIGHTS.contains(&module);
-        is_read.then_some(Self { layer, module, ending: &rest[module.len()..] })
+        (!NOT_WEIGHTS.contains(&module)).then_some(Self {
+            layer,
+            module,
+            ending: &rest[module.len()..],
+        })
     }
 
     /// A tensor with no place is refused, because the model would answer wrongly without it.

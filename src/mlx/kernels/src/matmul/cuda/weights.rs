@@ -4,7 +4,7 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype, ops};
 
 use crate::cuda::{Card, Kernel, Source};
-use crate::matmul::reading::Reading;
+use crate::matmul::reading::{Reading, upload_codes};
 use crate::matmul::stack;
 use crate::quantized::Rows;
 use crate::tensor::dims;
@@ -208,11 +208,7 @@ fn upload(layout: Layout, mut rows: Rows, count: usize) -> Result<[Array; 3]> {
     let floats = |values: &[f32]| Array::from_slice(values, &shape(values.len()));
     let scales = floats(&rows.scales);
     let biases = if layout.has_offsets { floats(&rows.biases) } else { scales.clone() };
-    // An array from the host has fewer than 2^31 elements.
-    let row = rows.packed.len() / count;
-    let pieces = rows.packed.chunks((1 << 30) / row * row);
-    let pieces = pieces.map(|piece| Array::from_slice(piece, &dims([piece.len() / row, row])));
-    Ok([ops::concatenate(&Vec::from_iter(pieces), 0)?, scales, biases])
+    Ok([upload_codes(&rows.packed, count)?, scales, biases])
 }
 
 /// Sums are kept in units of the current block's scale, so no scale may be zero or nearly so.
