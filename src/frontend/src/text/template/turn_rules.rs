@@ -45,6 +45,8 @@ pub enum CallWords {
     OwnTurn,
 }
 
+type Render<'a> = &'a dyn Fn(TurnRules, &Chat) -> String;
+
 impl TurnRules {
     /// Rewrites nothing.
     pub const LENIENT: Self = Self::all(true, Folding::None, CallWords::Content);
@@ -70,14 +72,13 @@ impl TurnRules {
 
     /// `render` returns an empty string for a chat that the template refuses. Each probe runs under
     /// the rules that were found before it.
-    pub fn probe(mut rules: Self, render: impl Fn(Self, &Chat) -> String) -> Self {
-        // The chat has the first `count` tags, and the prompt must have them in the same order.
-        let shows = |rules: Self, count: usize, chat: Chat| {
-            let text = render(rules, &chat);
-            let found: Option<Vec<_>> = (0..count).map(|at| text.find(&tag(at))).collect();
-            found.is_some_and(|places| places.is_sorted())
-        };
-        let said = |role: Role, at: usize| Message::new(role, tag(at));
+    pub fn probe(rules: Self, render: impl Fn(Self, &Chat) -> String) -> Self {
+        let rules = Self::probe_calls(Self::probe_turns(rules, &render), &render);
+        Self { call_words: rules.probe_call_words(&render), ..rules }
+    }
+
+    fn probe_turns(mut rules: Self, render: Render) -> Self {
+        let shows = |rules: Self, count, chat| shows(&render(rules, &chat), count);
         let writes = |rules: Self, roles: &[Role]| {
             let messages = roles.iter().enumerate().map(|(at, &role)| said(role, at));
             shows(rules, roles.len(), Vec::from_iter(messages).into())
@@ -102,10 +103,11 @@ impl TurnRules {
         if !keeps_place(System) || !keeps_place(Developer) {
             rules.folding = rules.folding.max(Folding::Late);
         }
+        rules
+    }
 
-        let with_tools = |messages: Vec<Message>| offering("f", messages);
-        let exchange = |turn: Message| vec![Message::new(User, "a"), turn, result(0, "b")];
-        let then = |messages: Vec<Message>, more: &[Message]| [&messages, more].concat();
+    fn probe_calls(mut rules: Self, render: Render) -> Self {
+        let shows = |rules: Self, count, chat| shows(&render(rules, &chat), count);
         let broken = exchange(calling(&[format!(r#"{{"x": "{}"#, tag(0))]));
         rules.settle(
             |it| &mut it.writes_broken_arguments,
@@ -140,7 +142,10 @@ impl TurnRules {
         let up_to_call = |text: String| text.split_once(&tag(0)).map(|(it, _)| it.to_owned());
         rules.user_turn_keeps_history = rules.takes_user_after_results
             && up_to_call(history(before)) == up_to_call(history(after));
+        rules
+    }
 
+    fn probe_call_words(self, render: Render) -> CallWords {
         // Some templates leave the words out only in a later turn, or once one has answered.
         let spoken = |at| Message { content: tag(at), ..calling(&[arguments(at + 1)]) };
         let thought = Message { reasoning: Some("c".into()), ..spoken(2) };
@@ -148,12 +153,11 @@ impl TurnRules {
         let answered =
             then(twice.clone(), &[Message::new(Assistant, "d"), Message::new(User, "e")]);
         let keeps_words = |&call_words: &CallWords| {
-            let rules = Self { call_words, ..rules };
-            [&twice, &answered].iter().all(|it| shows(rules, 4, with_tools(it.to_vec())))
+            let rules = Self { call_words, ..self };
+            [&twice, &answered].iter().all(|it| shows(&render(rules, &with_tools(it.to_vec())), 4))
         };
         let ways = [CallWords::Content, CallWords::Inserted, CallWords::OwnTurn];
-        rules.call_words = ways.into_iter().find(keeps_words).unwrap_or(CallWords::Content);
-        rules
+        ways.into_iter().find(keeps_words).unwrap_or(CallWords::Content)
     }
 
     /// Turns a rule off if the template `passes` only without it.
@@ -192,4 +196,26 @@ pub fn calling(arguments: &[String]) -> Message {
 pub fn result(call: usize, content: &str) -> Message {
     let (name, tool_call_id) = (Some("f".into()), Some(call_id(call)));
     Message { name, tool_call_id, ..Message::new(Tool, content) }
+}
+
+/// Whether the prompt has the first `count` tags, in their order.
+fn shows(prompt: &str, count: usize) -> bool {
+    let found: Option<Vec<_>> = (0..count).map(|at| prompt.find(&tag(at))).collect();
+    found.is_some_and(|places| places.is_sorted())
+}
+
+fn said(role: Role, at: usize) -> Message {
+    Message::new(role, tag(at))
+}
+
+fn with_tools(messages: Vec<Message>) -> Chat {
+    offering("f", messages)
+}
+
+fn exchange(turn: Message) -> Vec<Message> {
+    vec![Message::new(User, "a"), turn, result(0, "b")]
+}
+
+fn then(messages: Vec<Message>, more: &[Message]) -> Vec<Message> {
+    [&messages, more].concat()
 }

@@ -1,7 +1,15 @@
 //! Reads what a config says of its quantisation, and refuses what cannot be run. It needs no
 //! tensor, so it can come before a download.
 
+mod awq;
+mod compressed_tensors;
+mod fields;
+mod gptq;
+mod mlx;
+mod modelopt;
+
 use anyhow::{Context, Result, bail, ensure};
+use fields::{number, word};
 use regex::Regex;
 use serde_json::Value;
 use slabserve_kernels::{Factors, Float, Format, Scheme};
@@ -80,30 +88,6 @@ impl Reader {
         Ok(quantization)
     }
 
-    fn mlx(&self, fields: &Value) -> Result<Quantization> {
-        let format = |fields: &Value| match word(fields, &["mode"])?.as_deref() {
-            None | Some("affine") => {
-                let [bits, group] = [("bits", 4), ("group_size", 64)]
-                    .map(|(key, usual)| number(fields, &[key], usual));
-                Ok(Scheme::affine(bits?, group?)?.in_model_of(self.float))
-            }
-            Some("mxfp4") => Ok(MXFP4),
-            Some("nvfp4") => Ok(NVFP4),
-            Some("mxfp8") => Ok(MXFP8),
-            Some(other) => bail!("mode must be affine, mxfp4, nvfp4 or mxfp8, not {other:?}"),
-        };
-        let mut quantization = Quantization::of_all(vec![format(fields)?]);
-        for (module, own) in fields.as_object().into_iter().flatten() {
-            let own = match own {
-                Value::Bool(false) => None,
-                Value::Object(_) => Some(format(own).with_context(|| module.clone())?),
-                _ => continue,
-            };
-            quantization.exceptions.insert(module.clone(), own);
-        }
-        Ok(quantization)
-    }
-
     fn fp8(&mut self, block: &Value, key: &str) -> Result<Format> {
         let mut group = None;
         if !block.is_null() {
@@ -114,39 +98,6 @@ impl Reader {
             group = Some(Scheme::common_group(size[1], 128));
         }
         Ok(Scheme::Fp8 { group }.in_model_of(self.float))
-    }
-
-    fn awq(&mut self, fields: &Value) -> Result<Format> {
-        one_of(fields, &["version", "format"], &["gemm"])?;
-        ensure!(
-            fields["backend"] != "llm-awq",
-            "backend is llm-awq; use a checkpoint whose version is gemm"
-        );
-        let bits = number(fields, &["bits", "w_bit"], 4)?;
-        ensure!(bits == 4, "AWQ's bits must be 4, not {bits}");
-        self.hints.is_symmetric = Some(fields["zero_point"] == false);
-        self.hints.has_zeros_less_one = Some(false);
-        self.affine(fields, bits, fields["zero_point"] == false)
-    }
-
-    fn gptq(&mut self, fields: &Value) -> Result<Format> {
-        let version = one_of(fields, &["checkpoint_format", "format"], &["gptq", "gptq_v2"])?;
-        one_of(fields, &["pack_dtype"], &["int32"])?;
-        ensure!(
-            fields["is_marlin_format"] != true,
-            "it is packed for Marlin; use a checkpoint_format of gptq or gptq_v2"
-        );
-        let is_symmetric = fields["sym"] != false;
-        self.hints.is_symmetric = Some(is_symmetric);
-        self.hints.has_zeros_less_one = Some(version == "gptq");
-        let format = self.affine(fields, number(fields, &["bits"], 4)?, is_symmetric)?;
-        self.hints.has_order = fields["desc_act"] == true && !self.hints.blocks.is_empty();
-        for (pattern, own) in fields["dynamic"].as_object().into_iter().flatten() {
-            let own =
-                number(own, &["bits"], 4).and_then(|bits| self.affine(own, bits, is_symmetric));
-            own.with_context(|| pattern.clone())?;
-        }
-        Ok(format)
     }
 
     /// A group size of -1, or none beside a strategy, is a whole row.
@@ -165,96 +116,6 @@ impl Reader {
         }
         let factors = if is_symmetric { Factors::Scales } else { Factors::ZeroPoints };
         Ok(Scheme::affine(bits, Scheme::common_group(group, 128))?.with(factors(self.float)))
-    }
-
-    /// Random weights take the format of the first group.
-    fn compressed_tensors(&mut self, fields: &Value) -> Result<Format> {
-        const FORMATS: [&str; 8] = [
-            "pack-quantized",
-            "float-quantized",
-            "int-quantized",
-            "naive-quantized",
-            "nvfp4-pack-quantized",
-            "mxfp4-pack-quantized",
-            "mxfp8-quantized",
-            "mixed-precision",
-        ];
-        one_of(fields, &["format"], &FORMATS)?;
-        one_of(&fields["sparsity_config"], &["format"], &["dense"]).context("sparsity_config")?;
-        let transforms =
-            fields["transform_config"]["config_groups"].as_object().into_iter().flatten();
-        for applied in transforms.filter_map(|(_, it)| it["apply"].as_array()).flatten() {
-            // These two are already in the weights. Any other would turn the activations.
-            one_of(applied, &["location"], &["weight_input", "weight_output"])
-                .context("transform_config")?;
-        }
-        let mut formats = Vec::new();
-        for (name, group) in fields["config_groups"].as_object().into_iter().flatten() {
-            one_of(group, &["format"], &FORMATS).with_context(|| name.clone())?;
-            if !group["weights"].is_null() {
-                formats
-                    .push(self.weights_of_group(&group["weights"]).with_context(|| name.clone())?);
-            }
-        }
-        let has_zeros = |format: &Format| matches!(format.factors, Factors::ZeroPoints(_));
-        let count = formats.iter().filter(|it| has_zeros(it)).count();
-        self.hints.is_symmetric = [0, formats.len()].contains(&count).then_some(count == 0);
-        formats.first().copied().context("config_groups quantises no weights")
-    }
-
-    fn weights_of_group(&mut self, weights: &Value) -> Result<Format> {
-        one_of(weights, &["strategy"], &["group", "channel", "tensor", "block", "tensor_group"])?;
-        let bits = number(weights, &["num_bits"], 8)?;
-        let block = self.fp8(&weights["block_structure"], "block_structure")?;
-        if one_of(weights, &["type"], &["int", "float"])? == "int" {
-            return self.affine(weights, bits, weights["symmetric"] != false);
-        }
-        let group =
-            if weights["group_size"] == -1 { 0 } else { number(weights, &["group_size"], 0)? };
-        Ok(match (bits, group) {
-            (4, 16) => NVFP4,
-            (4, 32) => MXFP4,
-            (8, 0) => block,
-            (8, _) => {
-                let format = self.fp8(&[1, group].into(), "group_size")?;
-                if group == 32 { MXFP8 } else { format }
-            }
-            _ => bail!(
-                "floats must have 8 bits, or 4 in groups of 16 or 32, not {bits} in groups of {group}"
-            ),
-        })
-    }
-
-    fn modelopt(&mut self, fields: &Value) -> Result<Format> {
-        const ALGORITHMS: [&str; 7] = [
-            "nvfp4",
-            "w4a16_nvfp4",
-            "mxfp8",
-            "fp8",
-            "fp8_per_channel_per_token",
-            "fp8_pb_wo",
-            "mixed_precision",
-        ];
-        let layers = fields["quantized_layers"].as_object().into_iter().flatten();
-        let mut first = None;
-        for fields in [fields].into_iter().chain(layers.map(|(_, layer)| layer)) {
-            ensure!(
-                fields["pre_quant_scale"] != true,
-                "pre_quant_scale scales the activations; {WHAT_WORKS}"
-            );
-            let (format, block) = match &*one_of(fields, &["quant_algo"], &ALGORITHMS)? {
-                "nvfp4" | "w4a16_nvfp4" => (NVFP4, None),
-                "mxfp8" => (MXFP8, Some([1, 32])),
-                "fp8_pb_wo" => {
-                    (Scheme::Fp8 { group: Some(128) }.in_model_of(self.float), Some([128; 2]))
-                }
-                "mixed_precision" => continue,
-                _ => (Scheme::Fp8 { group: None }.in_model_of(self.float), None),
-            };
-            self.hints.blocks.extend(block.filter(|it| !self.hints.blocks.contains(it)));
-            first = first.or(Some(format));
-        }
-        first.context("quantized_layers is empty")
     }
 }
 
@@ -279,31 +140,6 @@ fn ignore(name: &str, quantization: &mut Quantization) {
         None => return quantization.ignored_paths.push(format!(".{name}.")),
     };
     quantization.ignored_patterns.extend(Regex::new(&pattern));
-}
-
-/// The first of `keys` that is given, with its value.
-fn given<'a>(fields: &'a Value, keys: &[&'a str]) -> Option<(&'a str, &'a Value)> {
-    keys.iter().map(|&key| (key, &fields[key])).find(|(_, value)| !value.is_null())
-}
-
-fn number(fields: &Value, keys: &[&str], usual: usize) -> Result<usize> {
-    let Some((key, value)) = given(fields, keys) else { return Ok(usual) };
-    value.as_u64().map(|it| it as usize).with_context(|| format!("{key} is {value}"))
-}
-
-/// Tools differ in letter case, so the result is in lower case.
-fn word(fields: &Value, keys: &[&str]) -> Result<Option<String>> {
-    let Some((key, value)) = given(fields, keys) else { return Ok(None) };
-    value.as_str().map(|it| Some(it.to_lowercase())).with_context(|| format!("{key} is {value}"))
-}
-
-/// The first of `allowed` is the default.
-fn one_of(fields: &Value, keys: &[&str], allowed: &[&str]) -> Result<String> {
-    let word = word(fields, keys)?.unwrap_or(allowed[0].into());
-    if let Some((key, value)) = given(fields, keys).filter(|_| !allowed.contains(&&*word)) {
-        bail!("{key} is {value}; what works is {}", allowed.join(", "));
-    }
-    Ok(word)
 }
 
 #[cfg(test)]
