@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mlx_rs::{Array, Dtype};
+use pulp::Simd;
 
 use super::{Activation, ActivationFn, ActivationOp};
 use crate::cpu::{Workers, math, node, widest};
@@ -36,8 +37,8 @@ impl ActivationOp for ByRow {
 impl Activation {
     /// Applies the activation to one token's row, on the host.
     pub(crate) fn of_row(self, x: &[f32], y: &mut [f32]) {
-        widest!(|_simd| match self {
-            Self::Plain(function) => function.of_each(x, y),
+        widest!(|simd| match self {
+            Self::Plain(function) => function.of_each(simd, x, y),
             Self::Capped(cap) => {
                 for (y, x) in y.iter_mut().zip(x) {
                     *y = cap * (2.0 * math::sigmoid(x * (2.0 / cap)) - 1.0);
@@ -45,7 +46,7 @@ impl Activation {
             }
             Self::Gated(function) => {
                 let (gates, values) = x.split_at(y.len());
-                function.of_each(gates, y);
+                function.of_each(simd, gates, y);
                 y.iter_mut().zip(values).for_each(|(y, value)| *y *= value);
             }
             Self::Clamped { steepness, limit, interleaved: true } => {
@@ -65,17 +66,17 @@ impl Activation {
 
 impl ActivationFn {
     #[inline(always)]
-    fn of_each(self, x: &[f32], y: &mut [f32]) {
+    fn of_each<S: Simd>(self, simd: S, x: &[f32], y: &mut [f32]) {
         let pairs = y.iter_mut().zip(x);
         match self {
             Self::Silu => {
                 for (y, &x) in pairs {
-                    *y = math::silu(x);
+                    *y = x / (1.0 + math::fused_exp(simd, -x));
                 }
             }
             Self::Gelu => {
                 for (y, &x) in pairs {
-                    *y = x * normal_distribution(x);
+                    *y = x * normal_distribution(simd, x);
                 }
             }
             // (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -93,15 +94,14 @@ impl ActivationFn {
     }
 }
 
-/// The normal distribution's CDF, within 3e-7 (Abramowitz and Stegun, 7.1.26).
+/// The normal distribution's CDF, within 1e-6 (Abramowitz and Stegun, 26.2.19).
 #[inline(always)]
-fn normal_distribution(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
-    let mut series = 0.0;
-    for term in [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
-        series = (series + term) * t;
+fn normal_distribution<S: Simd>(simd: S, x: f32) -> f32 {
+    let mut series = 5.383e-6;
+    for term in [4.889_06e-5, 3.800_36e-5, 3.277_626_3e-3, 2.114_100_6e-2, 4.986_734_7e-2, 1.0] {
+        series = math::mul_add(simd, series, x.abs(), term);
     }
-    let tail = 0.5 * series * math::exp(-0.5 * x * x);
+    let tail = 0.5 / (0..4).fold(series, |power, _| power * power);
     if x < 0.0 { tail } else { 1.0 - tail }
 }
 
@@ -111,4 +111,20 @@ fn clamped(gate: f32, up: f32, steepness: f32, limit: f32) -> f32 {
     let at_most = |x: f32| if x > limit { limit } else { x };
     let (gate, up) = (at_most(gate), -at_most(-at_most(up)));
     gate * math::sigmoid(steepness * gate) * (up + 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_normal_distribution_follows_its_integral() {
+        let density = |x: f64| (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        let mut integral = 0.0;
+        for step in -30_000..30_000 {
+            integral += density((f64::from(step) - 0.5) / 1000.0) / 1000.0;
+            let found = widest!(|simd| normal_distribution(simd, step as f32 / 1000.0));
+            assert!((f64::from(found) - integral).abs() < 1e-6, "{step}");
+        }
+    }
 }

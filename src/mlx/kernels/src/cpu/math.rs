@@ -1,10 +1,24 @@
-//! Plain loops that the compiler vectorises inside `vectorized!`, with the same bits either way.
+//! Plain loops that the compiler vectorises inside `vectorized!`, which changes none of their bits.
+
+use pulp::{Scalar, Simd};
 
 use super::PANEL;
+
+/// `a * b + c`. It is fused only where that is one instruction.
+#[inline(always)]
+pub fn mul_add<S: Simd>(_: S, a: f32, b: f32, c: f32) -> f32 {
+    if S::F32_LANES == 1 { a * b + c } else { a.mul_add(b, c) }
+}
 
 /// `e^x`, within two units in the last place. It is zero under -87, and saturates above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
+    fused_exp(Scalar, x)
+}
+
+/// [`exp`] in half the instructions, for hot loops inside `vectorized!`.
+#[inline(always)]
+pub fn fused_exp<S: Simd>(simd: S, x: f32) -> f32 {
     /// Adding this rounds to a whole number and leaves it in the low bits.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     /// ln 2 in two parts, of which the first multiplies exactly.
@@ -12,12 +26,12 @@ pub fn exp(x: f32) -> f32 {
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
     let bounded = x.clamp(-87.0, 88.0);
-    let rounded = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let rounded = mul_add(simd, bounded, std::f32::consts::LOG2_E, ROUNDER);
     let power = rounded - ROUNDER;
-    let rest = bounded - power * LN_2_HIGH - power * LN_2_LOW;
+    let rest = mul_add(simd, power, -LN_2_LOW, mul_add(simd, power, -LN_2_HIGH, bounded));
     let mut series = 1.0 / 5040.0;
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = series * rest + 1.0 / factorial;
+        series = mul_add(simd, series, rest, 1.0 / factorial);
     }
     let scale = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * scale }
@@ -116,10 +130,12 @@ mod tests {
         for step in -87_000..88_000 {
             let x = step as f32 / 1000.0;
             let want = f64::from(x).exp();
-            assert!(
-                (f64::from(exp(x)) - want).abs() <= 2.0 * f64::from(f32::EPSILON) * want,
-                "{x}"
-            );
+            for got in [exp(x), crate::cpu::vectorized!(|simd| fused_exp(simd, x))] {
+                assert!(
+                    (f64::from(got) - want).abs() <= 2.0 * f64::from(f32::EPSILON) * want,
+                    "{x}"
+                );
+            }
         }
         assert_eq!([exp(0.0), exp(-100.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
         assert!(exp(f32::NAN).is_nan());

@@ -95,15 +95,21 @@ impl Prefetch {
     /// Keeps just ahead in the panel being read. Hardware prefetchers would stop at each page.
     #[inline(always)]
     pub fn ahead_in<W>(panel: &[[W; PANEL]]) -> Self {
-        let whole = Self::share_of(panel, 0, 1);
+        let whole = Self::spread_over(panel, 1);
         Self { next: whole.next.wrapping_add(8 * CACHE_LINE), ..whole }
     }
 
-    /// Prefetches one of `parts` equal shares of a panel as deep as the one being read.
+    /// Prefetches all of a panel in this many calls of [`accumulate`], if moved on [`Self::after`] each.
     #[inline(always)]
-    pub fn share_of<W>(panel: &[[W; PANEL]], part: usize, parts: usize) -> Self {
-        let next = panel.as_ptr().wrapping_add(panel.len() * part / parts).cast();
-        Self { next, step: (PREFETCH_EVERY * size_of::<[W; PANEL]>()).div_ceil(parts) }
+    pub fn spread_over<W>(panel: &[[W; PANEL]], calls: usize) -> Self {
+        let step = (PREFETCH_EVERY * size_of::<[W; PANEL]>()).div_ceil(calls);
+        Self { next: panel.as_ptr().cast(), step }
+    }
+
+    /// Where it stands after a call of [`accumulate`] of this depth.
+    #[inline(always)]
+    pub fn after(self, depth: usize) -> Self {
+        Self { next: self.next.wrapping_add(depth / PREFETCH_EVERY * self.step), ..self }
     }
 
     #[inline(always)]

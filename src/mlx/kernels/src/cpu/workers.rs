@@ -3,6 +3,7 @@
 //! A decode step is hundreds of jobs of some 30 µs, less than waking a sleeping thread can cost.
 //! So workers spin between jobs, and park only when none has come for a while.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,9 +12,13 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::Disjoint;
+use super::{CACHE_LINE, Disjoint, prefetch};
 
 const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(200);
+
+/// How much of the next weights a waiting worker loads, and how much between two looks for a job.
+const IDLE_PREFETCH_BYTES: usize = 384 << 10;
+const IDLE_PREFETCH_STEP: usize = 16 * CACHE_LINE;
 
 /// Smaller pieces of an element-wise kernel cost more to hand over than to compute.
 const MIN_PIECE_ELEMENTS: usize = 4096;
@@ -31,6 +36,8 @@ struct SharedState {
     posted: AtomicUsize,
     /// The number of workers that may be reading `job`.
     visitors: AtomicUsize,
+    /// The address of the weights that are likely to be read next.
+    upcoming: AtomicUsize,
     closed: AtomicBool,
 }
 
@@ -49,13 +56,18 @@ impl Workers {
         for index in 1..count {
             let board = workers.board.clone();
             let builder = thread::Builder::new().name(format!("kernel-{index}"));
-            workers.threads.push(builder.spawn(move || board.serve())?);
+            workers.threads.push(builder.spawn(move || board.serve(index - 1))?);
         }
         Ok(workers)
     }
 
     pub fn count(&self) -> usize {
         self.threads.len() + 1
+    }
+
+    /// Between jobs memory would stand idle, so the workers then load what lies from here on.
+    pub fn prefetch_when_idle(&self, start: *const u8) {
+        self.board.upcoming.store(start.addr(), Relaxed);
     }
 
     /// Calls `work` once with each of `0..pieces`, and returns when all calls have.
@@ -117,19 +129,32 @@ impl Drop for Workers {
 }
 
 impl SharedState {
-    fn serve(&self) {
-        let mut seen = 0;
+    fn serve(&self, worker: usize) {
+        let (mut seen, mut ahead) = (0, 0..0);
         let mut last_job = Instant::now();
         while !self.closed.load(Relaxed) {
+            self.prefetch_until_posted(&mut ahead, seen);
             if spin_until(|| self.posted.load(Relaxed) != seen) {
                 seen = self.posted.load(SeqCst);
                 self.visit();
+                let start = self.upcoming.load(Relaxed) + worker * IDLE_PREFETCH_BYTES;
+                if ahead.end != start + IDLE_PREFETCH_BYTES {
+                    ahead = start..start + IDLE_PREFETCH_BYTES;
+                }
                 last_job = Instant::now();
             } else if last_job.elapsed() < SPIN_BEFORE_PARKING {
                 thread::yield_now();
             } else {
                 thread::park();
             }
+        }
+    }
+
+    fn prefetch_until_posted(&self, ahead: &mut Range<usize>, seen: usize) {
+        while ahead.start < ahead.end && self.posted.load(Relaxed) == seen {
+            let lines = (0..IDLE_PREFETCH_STEP).step_by(CACHE_LINE);
+            lines.for_each(|line| prefetch(ptr::without_provenance(ahead.start + line)));
+            ahead.start += IDLE_PREFETCH_STEP;
         }
     }
 

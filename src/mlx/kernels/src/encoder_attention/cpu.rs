@@ -1,7 +1,6 @@
 //! An online softmax over stretches of keys, which a few dozen queries read while they
 //! are in cache.
 
-use std::array::from_fn;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,8 +11,8 @@ use pulp::Simd;
 
 use super::{BiasTable, EncoderKernel, EncoderSpec, Prepared, Run, all_queries, pieces};
 use crate::cpu::{
-    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Workers, accumulate, math, node, vectorized,
-    widest,
+    Disjoint, Lanes, MAX_TILE_ROWS, PANEL, Prefetch, Workers, accumulate, from_fn, math, node,
+    vectorized, widest,
 };
 use crate::tensor::dims;
 
@@ -71,8 +70,9 @@ impl EncoderKernel for Tiled {
             node([qkv, rotations], [(&shape, Dtype::Float32)], move |[qkv, rotations], [all]| {
                 let (qkv, rotations, all) = (qkv.read(), rotations.read(), all.write::<f32>());
                 let heads = layout.heads_in(all);
-                workers.fill_rows(&mut all[heads], 3 * layout.part_len(), |head, parts| {
-                    vectorized!(|_simd| layout.fill_head(head, qkv, rotations, parts))
+                let heads = Disjoint::new(&mut all[heads]);
+                workers.run(layout.tokens / PANEL, |panel| {
+                    vectorized!(|_simd| layout.fill_panel(panel, qkv, rotations, &heads))
                 });
             })?;
         Ok(prepared)
@@ -109,28 +109,52 @@ impl EncoderKernel for Tiled {
 }
 
 impl Layout {
+    /// Fills every head's part for one panel of tokens, so that `qkv` is read in order.
     #[inline(always)]
-    fn fill_head(self, head: usize, qkv: &[f32], rotations: &[f32], parts: &mut [f32]) {
-        let EncoderSpec { head_dim, frequencies, .. } = self.spec;
-        parts.fill(0.0);
-        let (queries, rest) = parts.split_at_mut(self.part_len());
-        let (keys, values) =
-            cast_slice_mut::<_, [f32; PANEL]>(rest).split_at_mut(self.part_len() / PANEL);
-        let mut key = vec![0.0; head_dim];
-        for (token, qkv) in qkv.chunks(3 * self.spec.width()).enumerate() {
-            let rotation = &rotations[token * 2 * frequencies..][..2 * frequencies];
-            let raw = |part: usize| &qkv[part * self.spec.width() + head * head_dim..][..head_dim];
-            let query = &mut queries[token * self.columns..][..head_dim];
-            query.copy_from_slice(raw(0));
-            math::rotate(query, rotation);
-            query.iter_mut().for_each(|element| *element *= self.spec.scale());
-            key.copy_from_slice(raw(1));
-            math::rotate(&mut key, rotation);
-            for (lanes, &element) in keys[token / PANEL * self.columns..].iter_mut().zip(&key) {
-                lanes[token % PANEL] = element;
-            }
-            for (panel, elements) in raw(2).chunks(PANEL).enumerate() {
-                values[panel * self.tokens + token][..elements.len()].copy_from_slice(elements);
+    fn fill_panel(self, panel: usize, qkv: &[f32], rotations: &[f32], all: &Disjoint<f32>) {
+        let EncoderSpec { heads, head_dim, frequencies, .. } = self.spec;
+        let (first, width) = (panel * PANEL, self.spec.width());
+        let (mut padded, zeros) = (vec![0.0; self.columns], vec![0.0; head_dim]);
+        for token in first..first + PANEL {
+            let row = qkv.get(token * 3 * width..(token + 1) * 3 * width);
+            let rotation =
+                row.map_or(&[][..], |_| &rotations[token * 2 * frequencies..][..2 * frequencies]);
+            for (part, head) in (0..3).flat_map(|part| (0..heads).map(move |head| (part, head))) {
+                let raw = row
+                    .map_or(&zeros[..], |row| &row[part * width + head * head_dim..][..head_dim]);
+                let mut vector = raw;
+                if head_dim < self.columns || part < 2 && frequencies > 0 {
+                    padded[..head_dim].copy_from_slice(raw);
+                    math::rotate(&mut padded, if part < 2 { rotation } else { &[] });
+                    vector = &padded;
+                }
+                let place = |start: usize, len: usize| {
+                    let start = (head * 3 + part) * self.part_len() + start;
+                    // SAFETY: each of the places below belongs to the tokens of this panel.
+                    unsafe { all.part(start..start + len) }.as_chunks_mut::<PANEL>().0
+                };
+                let panels = vector.as_chunks::<PANEL>().0;
+                match part {
+                    0 => {
+                        let scale = self.spec.scale();
+                        for (query, raw) in
+                            place(token * self.columns, self.columns).iter_mut().zip(panels)
+                        {
+                            *query = from_fn(|lane| raw[lane] * scale);
+                        }
+                    }
+                    1 => {
+                        let keys = place(first * self.columns, PANEL * self.columns);
+                        keys.iter_mut()
+                            .zip(vector)
+                            .for_each(|(keys, &raw)| keys[token % PANEL] = raw);
+                    }
+                    _ => {
+                        for (column, raw) in panels.iter().enumerate() {
+                            place((column * self.tokens + token) * PANEL, PANEL)[0] = *raw;
+                        }
+                    }
+                }
             }
         }
     }
@@ -149,47 +173,38 @@ impl Layout {
         let (keys, values) = cast_slice::<_, [f32; PANEL]>(rest).split_at(self.part_len() / PANEL);
         let (rows, across) = (own.len().next_multiple_of(ROWS), self.columns / PANEL);
         let query = |row: usize| &queries[(own.start + row).min(own.end - 1) * self.columns..];
-        let mut scores = vec![[Lanes::default(); STRETCH_PANELS]; rows];
+        let mut scores = [[Lanes::default(); STRETCH_PANELS]; ROWS];
         let mut sums = vec![Lanes::default(); rows * across];
         let (mut highest, mut totals) = ([LOWEST_SCORE; PIECE_QUERIES], [0.0; PIECE_QUERIES]);
 
         for first_key in seen.clone().step_by(STRETCH_KEYS) {
             let first = first_key / PANEL * PANEL;
             let visible = first_key - first..seen.end.min(first_key + STRETCH_KEYS) - first;
-            for index in 0..visible.end.div_ceil(PANEL) {
-                let panel = &keys[(first / PANEL + index) * self.columns..][..self.spec.head_dim];
-                for tile in (0..rows).step_by(ROWS) {
+            let keys = &keys[first / PANEL * self.columns..];
+            for tile in (0..rows).step_by(ROWS) {
+                let queries = from_fn(|r| query(tile + r));
+                for index in 0..visible.end.div_ceil(PANEL) {
+                    let panel = &keys[index * self.columns..][..self.spec.head_dim];
                     let mut products = [[Lanes::default()]; ROWS];
-                    accumulate(
-                        simd,
-                        &mut products,
-                        from_fn(|r| query(tile + r)),
-                        [panel],
-                        [Prefetch::ahead_in(panel)],
-                    );
-                    (0..ROWS).for_each(|r| scores[tile + r][index] = products[r][0]);
+                    accumulate(simd, &mut products, queries, [panel], [Prefetch::ahead_in(panel)]);
+                    (0..ROWS).for_each(|r| scores[r][index] = products[r][0]);
                 }
-            }
-
-            for (row, scores) in scores.iter_mut().enumerate() {
-                let scores = &mut cast_slice_mut::<_, f32>(scores)[visible.clone()];
-                if let Some(bias) = bias {
-                    add_bias(scores, bias, first_key as isize - (own.start + row) as isize);
+                for (row, scores) in (tile..).zip(&mut scores) {
+                    let scores = &mut cast_slice_mut::<_, f32>(scores)[visible.start..];
+                    if let Some(bias) = bias {
+                        let distance = first_key as isize - (own.start + row) as isize;
+                        add_bias(&mut scores[..visible.len()], bias, distance);
+                    }
+                    let (shrink, total) = weigh(simd, scores, visible.len(), &mut highest[row]);
+                    totals[row] = totals[row] * shrink + total;
+                    sums[row * across..][..across]
+                        .iter_mut()
+                        .for_each(|it| *it = it.scaled(simd, shrink));
                 }
-                let raised = math::max(scores).max(highest[row]);
-                let shrink = math::exp(std::mem::replace(&mut highest[row], raised) - raised);
-                scores.iter_mut().for_each(|score| *score = math::exp(*score - raised));
-                totals[row] = totals[row] * shrink + math::sum(scores);
-                cast_slice_mut::<_, f32>(&mut sums[row * across..][..across])
-                    .iter_mut()
-                    .for_each(|sum| *sum *= shrink);
-            }
-
-            for column in 0..across {
-                let panel = &values[column * self.tokens + first..][visible.clone()];
-                for tile in (0..rows).step_by(ROWS) {
+                let weights = from_fn(|r| &cast_slice(&scores[r])[visible.start..]);
+                for column in 0..across {
+                    let panel = &values[column * self.tokens + first..][visible.clone()];
                     let mut products: [_; ROWS] = from_fn(|r| [sums[(tile + r) * across + column]]);
-                    let weights = from_fn(|r| &cast_slice(&scores[tile + r])[visible.start..]);
                     accumulate(simd, &mut products, weights, [panel], [Prefetch::ahead_in(panel)]);
                     (0..ROWS).for_each(|r| sums[(tile + r) * across + column] = products[r][0]);
                 }
@@ -201,6 +216,19 @@ impl Layout {
         }
         sums
     }
+}
+
+/// Turns the first `count` scores into unnormalised weights, and raises `highest` to the highest of
+/// them. Returns the factor for the earlier weights, and the sum of these.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, scores: &mut [f32], count: usize, highest: &mut f32) -> (f32, f32) {
+    // In whole panels, no loop has a scalar end.
+    let scores = &mut scores[..count.next_multiple_of(PANEL)];
+    scores[count..].fill(f32::NEG_INFINITY);
+    let raised = math::max(scores).max(*highest);
+    scores.iter_mut().for_each(|score| *score = math::fused_exp(simd, *score - raised));
+    let shrink = math::fused_exp(simd, std::mem::replace(highest, raised) - raised);
+    (shrink, math::sum(scores))
 }
 
 impl BiasTable {

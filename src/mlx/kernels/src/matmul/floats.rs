@@ -73,14 +73,23 @@ impl<W: Stored> CpuMatmul for Panels<W> {
 
     fn multiply(&self, x: &[f32], y: &mut [f32], workers: &Workers) {
         let (tokens, panels) = (x.len() / self.inputs, self.bias.len());
-        let pairs = panels.div_ceil(2);
-        let [across, down] = pieces(pairs, self.memory.len(), tokens, size_of_val(x), workers);
+        // A lone token reuses nothing, so its pieces need not fit the cache, and can fill every stream.
+        let (together, bytes) =
+            if tokens == 1 { (STREAMS, self.memory.len() / 2) } else { (2, self.memory.len()) };
+        let groups = panels.div_ceil(together);
+        let [across, down] = pieces(groups, bytes, tokens, size_of_val(x), workers);
         let tiles = tokens.div_ceil(MAX_TILE_ROWS);
         let job = Job { matrix: self, x, y: Outputs::new(y, self.outputs), tokens, tiles };
+        if tiles == 1 {
+            // Matrices lie in the order of their loading, which is that of their use.
+            workers.prefetch_when_idle(self.memory.as_ptr_range().end);
+        }
         workers.run(across * down, |piece| {
-            let pairs = share(0..pairs, across, piece / down);
-            let (mut rest, tiles) =
-                (2 * pairs.start..panels.min(2 * pairs.end), share(0..tiles, down, piece % down));
+            let groups = share(0..groups, across, piece / down);
+            let (mut rest, tiles) = (
+                together * groups.start..panels.min(together * groups.end),
+                share(0..tiles, down, piece % down),
+            );
             // More panels at once are more streams from memory, and more independent sums to hide
             // an FMA's latency, if they fit the registers.
             if tokens == 1 {
@@ -188,15 +197,22 @@ impl<W: Stored> Job<'_, W> {
         tiles: &Range<usize>,
     ) {
         let last = self.matrix.bias.len() - 1;
-        let next: [_; PANELS] = from_fn(|p| self.matrix.panel(last.min(index + PANELS + p)));
+        let next = |p| self.matrix.panel(last.min(index + PANELS + p));
+        let mut ahead = from_fn(|p| Prefetch::spread_over(next(p), tiles.len()));
         let indices = from_fn(|p| index + p);
-        for (part, tile) in tiles.clone().enumerate() {
-            let tokens = share(0..self.tokens, self.tiles, tile);
-            let ahead = next.map(|next| Prefetch::share_of(next, part, tiles.len()));
-            with_tile_rows!(tokens.len(), |ROWS| with_features(
+        // The tiles have two sizes. Each size takes one call, which saves setting up every tile.
+        let larger = (self.tokens % self.tiles).clamp(tiles.start, tiles.end);
+        for run in [tiles.start..larger, larger..tiles.end].into_iter().filter(|it| !it.is_empty())
+        {
+            let first = share(0..self.tokens, self.tiles, run.start);
+            with_tile_rows!(first.len(), |ROWS| with_features(
                 simd,
                 #[inline(always)]
-                || { self.tile::<S, V, ROWS, PANELS>(simd, tokens.start, indices, group, ahead) }
+                || for tile in 0..run.len() {
+                    let token = first.start + tile * ROWS;
+                    self.tile::<S, V, ROWS, PANELS>(simd, token, indices, group, ahead);
+                    ahead = from_fn(|p| ahead[p].after(self.matrix.inputs));
+                }
             ));
         }
     }

@@ -180,7 +180,7 @@ impl<P: Pages> Layer<P> {
         {
             for (query, Lanes(weights)) in queries.iter_mut().zip(&mut *weights) {
                 for (slot, weight) in weights.iter_mut().enumerate() {
-                    *weight = math::exp(*weight - query.highest.0[slot]);
+                    *weight = math::fused_exp(simd, *weight - query.highest.0[slot]);
                     query.totals.0[slot] += *weight;
                 }
             }

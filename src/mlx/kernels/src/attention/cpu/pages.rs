@@ -81,7 +81,7 @@ impl<W: Stored> Pages for Floats<W> {
 
     #[inline(always)]
     fn prefetch(&self, page: &[u8], row: usize) -> Prefetch {
-        Prefetch::share_of(&cast_slice::<_, [W; PANEL]>(page)[row..], 0, 1)
+        Prefetch::spread_over(&cast_slice::<_, [W; PANEL]>(page)[row..], 1)
     }
 }
 
@@ -176,6 +176,6 @@ impl<const BITS: usize, const IS_FP8: bool> Pages for QuantizedPages<BITS, IS_FP
 
     #[inline(always)]
     fn prefetch(&self, page: &[u8], row: usize) -> Prefetch {
-        Prefetch::share_of(page[row * Self::ROW_BYTES..].as_chunks::<PANEL>().0, 0, 8 / BITS)
+        Prefetch::spread_over(page[row * Self::ROW_BYTES..].as_chunks::<PANEL>().0, 8 / BITS)
     }
 }
