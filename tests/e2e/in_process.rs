@@ -71,6 +71,15 @@ async fn generate(engine: &EngineHandle, prompt: Vec<u32>, max_tokens: usize) ->
     tokens.collect().await
 }
 
+/// A reply ends before its last step's arrays are freed.
+async fn memory_between_steps(thread: &slabserve_engine::EngineThread) -> usize {
+    let active = thread.run(|| {
+        slabserve_kernels::synchronize()?;
+        Ok(active_memory()?)
+    });
+    active.await.unwrap()
+}
+
 fn one_layer_model() -> Folder {
     Folder::tiny("llama").with_config(json!({"num_hidden_layers": 1})).without(WEIGHTS)
 }
@@ -110,7 +119,7 @@ async fn memory_is_flat_over_many_steps_and_ever_larger_prompts() {
         let unloaded = active_memory().unwrap();
         let engine = start(&one_layer_model(), &flags).await;
         generate(&engine, prompt(1, 0), 2).await;
-        let at_rest = active_memory().unwrap();
+        let at_rest = memory_between_steps(engine.thread()).await;
         for index in 1..=REQUESTS {
             let tokens = generate(&engine, prompt(index * 7, index), steps / REQUESTS).await;
             assert_eq!(tokens.len(), steps / REQUESTS);
@@ -131,11 +140,7 @@ async fn unloading_a_model_frees_all_its_arrays_and_leaves_the_other_as_it_was()
     let device = SharedDevice::start(&args(flags)).await.unwrap();
     let stays = load(&device, &Folder::tiny("llama"), flags).await;
     let reply = generate(&stays, prompt(9, 0), 9).await;
-    let with_one = device.thread.run(|| {
-        slabserve_kernels::synchronize()?;
-        Ok(active_memory()?)
-    });
-    let with_one = with_one.await.unwrap();
+    let with_one = memory_between_steps(&device.thread).await;
     for family in ["llama", "qwen3_5", "mixtral"] {
         let leaves = load(&device, &Folder::tiny(family), flags).await;
         generate(&leaves, prompt(9, 0), 9).await;

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use futures_util::future::join_all;
+use serde_json::json;
 use tonic::Code;
 
 use crate::harness::adapters::{self, PEFT_WEIGHTS, picking};
@@ -117,7 +118,11 @@ async fn a_model_that_does_not_fit_beside_the_rest_holds_up_no_other_change() {
     let small = |name| model_table(name, &llama, SMALL);
     let config = ConfigFile::new(&[&small("stays"), &small("goes")]);
     let daemon = config.serve().await;
-    let huge = model_table("huge", &llama, "ctx_size = 1000000000\nbatch_size = 1000000000");
+    // Its weights would fit, but a step's activations take a terabyte.
+    let sizes = json!({"num_hidden_layers": 1, "intermediate_size": 1 << 20});
+    let wide = Folder::tiny("llama").with_config(sizes).without(WEIGHTS);
+    let huge =
+        model_table("huge", &wide, "random_weights = true\nctx_size = 65536\nbatch_size = 65536");
     let log = config.reload(&daemon, &[&small("stays"), &huge, &small("new")]).await;
     assert_mentions(&log, &["[models.huge]", "do not fit"]);
     let request = greedy(prompt(9, 0), 1);
