@@ -10,6 +10,7 @@ import random
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 from daemon import Daemon, serve
 from peers import llama_server
@@ -47,7 +48,11 @@ def positions(own: Daemon, peer: Daemon) -> list[Position]:
         prompt = peer.tokenize(theirs)
         if own.tokenize(ours) != prompt:
             raise RuntimeError(f"the prompts differ: {ours!r} and {theirs!r}")
-        settings = {"n_predict": REPLY_TOKENS, "temperature": 0, "return_tokens": True}
+        settings: dict[str, Any] = {
+            "n_predict": REPLY_TOKENS,
+            "temperature": 0,
+            "return_tokens": True,
+        }
         reply = peer.call("/completion", prompt=prompt, **settings)["tokens"]
         found += [(prompt + reply[:at], token) for at, token in enumerate(reply)]
     return found
