@@ -30,7 +30,7 @@ fn build() -> Result<()> {
     native.cpp(true).std("gnu++20");
     // On Arm, GCC would print a note for each file about a change that it made in version 10.
     native.flag("-Wno-psabi");
-    native.opt_level(1).debug(false).warnings(false).define("NDEBUG", None);
+    native.opt_level(2).debug(false).warnings(false).define("NDEBUG", None);
     let compiler = native.try_get_compiler().context(NEED_COMPILER)?;
     ensure!(compiler.to_command().arg("--version").output().is_ok(), NEED_COMPILER);
     if env::var("CARGO_CFG_TARGET_OS")? == "macos" {

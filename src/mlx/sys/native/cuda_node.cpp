@@ -1,6 +1,9 @@
 // Launches our kernels on MLX's stream as soon as they are asked for. Scheduling them as nodes of the
 // graph would take the host longer than a small model's step takes the device.
 
+#include <forward_list>
+#include <span>
+
 #include "cuda_buffers.h"
 #include "mlx/transforms.h"
 #include "node.h"
@@ -37,7 +40,7 @@ class Launched : public mx::Primitive {
 };
 
 // Puts the operations of MLX's own that `array` needs on the stream.
-void launch_graph(mx::array array, mx::Stream stream) {
+void launch_graph(mx::array& array, mx::Stream stream) {
   if (array.status() != mx::array::Status::unscheduled) {
     if (array.event().valid() && array.event().stream() != stream) array.wait();
     return;
@@ -46,7 +49,7 @@ void launch_graph(mx::array array, mx::Stream stream) {
   if (primitive.stream() != stream) return array.eval();
   if (typeid(primitive) == typeid(Launched)) return;
 
-  for (const mx::array& input : array.inputs()) launch_graph(input, stream);
+  for (mx::array& input : array.inputs()) launch_graph(input, stream);
   std::vector<mx::array> outputs = array.outputs();
   primitive.eval_gpu(array.inputs(), outputs);
   for (const mx::array& input : array.inputs()) buffers.hold(input);
@@ -80,15 +83,15 @@ void describe(TensorMap& map, const mx::array& matrix, void* address, slab_box b
   }
 }
 
-void launch_kernel(slab_launch launch, const std::vector<mx::array>& arrays, mx::Stream stream) {
+void launch_kernel(slab_launch launch, std::span<mx::array*> arrays, mx::Stream stream) {
   static auto* start = loaded<int(const Config*, void*, void**, void**)>("cuLaunchKernelEx");
   void *addresses[SLAB_MAX_ARRAYS], *arguments[1 + SLAB_MAX_ARRAYS + SLAB_MAX_SIZES], **argument = arguments;
   TensorMap maps[2];
   if (launch.takes_maps) *argument++ = maps;
   for (size_t i = 0; i < arrays.size(); i++) {
-    addresses[i] = address_of(arrays[i]);
+    addresses[i] = address_of(*arrays[i]);
     *argument++ = &addresses[i];
-    if (i < 2 && launch.boxes[i].rows > 0) describe(maps[i], arrays[i], addresses[i], launch.boxes[i]);
+    if (i < 2 && launch.boxes[i].rows > 0) describe(maps[i], *arrays[i], addresses[i], launch.boxes[i]);
   }
   for (int& size : launch.sizes) *argument++ = &size;
 
@@ -113,21 +116,21 @@ extern "C" int slab_cuda_node(
   return reporting_errors([&] {
     const mx::Stream stream = mlx_stream_get_(handle);
     if (buffers.holds_too_much()) close_batch(stream);
-    std::vector<mx::array> arrays;
-    arrays.reserve(input_count + output_count);
+    mx::array* arrays[SLAB_MAX_ARRAYS];
+    std::forward_list<mx::array> made;
     for (size_t i = 0; i < input_count; i++) {
-      mx::array& input = arrays.emplace_back(mlx_array_get_(inputs[i]));
-      launch_graph(input, stream);
-      if (!input.flags().row_contiguous) launch_graph(input = mx::contiguous(input, false, stream), stream);
+      launch_graph(*(arrays[i] = &mlx_array_get_(inputs[i])), stream);
+      if (arrays[i]->flags().row_contiguous) continue;
+      launch_graph(*(arrays[i] = &made.emplace_front(mx::contiguous(*arrays[i], false, stream))), stream);
     }
     for (size_t i = 0; i < output_count; i++) {
-      const mx::Shape shape(outputs[i].shape, outputs[i].shape + outputs[i].rank);
-      arrays.push_back(mx::array(shape, mlx_dtype_to_cpp(outputs[i].dtype), Launched::on(stream), {}));
-      buffers.allocate(arrays.back(), stream);
+      const auto [sizes, rank, dtype] = outputs[i];
+      made.push_front(mx::array(mx::Shape(sizes, sizes + rank), mlx_dtype_to_cpp(dtype), Launched::on(stream), {}));
+      buffers.allocate(*(arrays[input_count + i] = &made.front()), stream);
     }
-    launch_kernel(*launch, arrays, stream);
-    for (const mx::array& array : arrays) buffers.hold(array);
-    for (size_t i = 0; i < output_count; i++) results[i] = mlx_array_new_(std::move(arrays[input_count + i]));
+    launch_kernel(*launch, {arrays, input_count + output_count}, stream);
+    for (size_t i = 0; i < input_count; i++) buffers.hold(*arrays[i]);
+    for (size_t i = 0; i < output_count; i++) results[i] = mlx_array_new_(std::move(*arrays[input_count + i]));
   });
 }
 
@@ -148,7 +151,7 @@ extern "C" int slab_cuda_synchronize(mlx_stream handle) {
     const mx::Stream stream = mlx_stream_get_(handle);
     mx::synchronize(stream);
     if (stream.device != mx::Device::gpu) return;
-    buffers.hand_over();
+    buffers.release();
     // The worker sleeps only while it has seen no batch at all, and spins otherwise. All are done
     // now, so it can count from zero again.
     Worker& worker = *encoder_of(stream).worker;
