@@ -107,7 +107,8 @@ impl Backend {
 impl Recurrence {
     /// `qkv` is all queries, all keys, then all values. `controls` may have any width: its last
     /// columns are each head's raw step, after each head's raw beta if the rule has one. Returns
-    /// `[tokens, heads * value_dim]`. The output for padding tokens is arbitrary.
+    /// `[tokens, heads * value_dim]`, which the portable version leaves in f32 for the norm. The output
+    /// for padding tokens is arbitrary.
     pub fn apply(
         &self,
         qkv: &Array,

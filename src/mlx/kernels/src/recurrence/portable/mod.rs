@@ -8,7 +8,7 @@ mod chunked;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use chunked::Chunks;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, fast, ops};
@@ -24,15 +24,17 @@ use crate::{Backend, Batch, Slab};
 pub struct Grouped {
     backend: Backend,
     spec: RecurrenceSpec,
-    /// Each is `[heads, 1, 1]`.
-    negative_rate: Array,
-    step_bias: Array,
+    /// Each is `[2, heads]`: a row that turns controls into gains, and a row for logs of decays.
+    control_bias: Array,
+    step_factor: Array,
+    is_beta: Array,
+    /// `[heads, 1, 1]`.
     skip: Array,
     /// `[2 * key_heads, group, 1]`. Multiplying by it also gives each head its own query and key.
     query_key_scales: Array,
     ones: Array,
-    time_step: Fused<2>,
-    delta_update: Fused<4>,
+    gain_and_log_decay: Fused<4>,
+    delta_rule: Fused<6>,
     advanced_state: Fused<4>,
     output: Fused<3>,
 }
@@ -74,34 +76,40 @@ struct Outcome {
 
 impl Grouped {
     pub fn new(backend: &Backend, spec: RecurrenceSpec) -> Result<Self> {
-        let column = |field: fn(&Head) -> f32| -> Result<Array> {
-            let values: Vec<_> = spec.heads.iter().map(field).collect();
-            Ok(backend.vector(&values, Dtype::Float32)?.reshape(&[-1, 1, 1])?)
+        let (heads, is_delta) = (spec.heads.len(), spec.rule == Rule::GatedDelta);
+        let of_heads = |field: fn(&Head) -> f32| Vec::from_iter(spec.heads.iter().map(field));
+        let pair = |both: [Vec<f32>; 2], dtype| -> Result<Array> {
+            Ok(backend.vector(&both.concat(), dtype)?.reshape(&[2, -1])?)
         };
+        let step_bias = of_heads(|it| it.step_bias);
+        let gain_bias = if is_delta { vec![0.0; heads] } else { step_bias.clone() };
         // An RMS norm leaves a length of the root of `key_dim`.
-        let size = if spec.rule == Rule::GatedDelta { spec.key_dim as f32 } else { 1.0 };
-        let scales = [size, size.sqrt()].map(|it| vec![it.recip(); spec.heads.len()]).concat();
+        let size = if is_delta { spec.key_dim as f32 } else { 1.0 };
+        let scales = [size, size.sqrt()].map(|it| vec![it.recip(); heads]).concat();
         let scales = backend.vector(&scales, Dtype::Float32)?;
-        let ([least, most], dtype) = (spec.step_limits, backend.activations());
+        let [least, most] = spec.step_limits;
         Ok(Self {
             backend: backend.clone(),
-            negative_rate: column(|head| -head.rate)?,
-            step_bias: column(|head| head.step_bias)?,
-            skip: column(|head| head.skip)?,
+            control_bias: pair([gain_bias, step_bias], Dtype::Float32)?,
+            step_factor: pair([vec![1.0; heads], of_heads(|it| -it.rate)], Dtype::Float32)?,
+            is_beta: pair([vec![is_delta.into(); heads], vec![0.0; heads]], Dtype::Bool)?,
+            skip: backend.vector(&of_heads(|it| it.skip), Dtype::Float32)?.reshape(&[-1, 1, 1])?,
             query_key_scales: scales.reshape(&dims([2 * spec.key_heads, spec.group(), 1]))?,
             ones: backend.unit_weight(spec.key_dim)?,
-            time_step: backend.fused(move |[raw, bias]| {
-                Ok(ops::clip(ops::logaddexp(raw.add(bias)?, Array::from_f32(0.0))?, (least, most))?)
+            gain_and_log_decay: backend.fused(move |[raw, bias, factor, is_beta]| {
+                let raw = raw.add(bias)?;
+                let step = ops::clip(ops::logaddexp(&raw, Array::from_f32(0.0))?, (least, most))?;
+                Ok(ops::select(is_beta, ops::sigmoid(raw)?, step.multiply(factor)?)?)
             }),
-            delta_update: backend.fused(|[v, recalled, log_decay, beta]| {
-                Ok(v.subtract(recalled.multiply(log_decay.exp()?)?)?.multiply(beta)?)
+            delta_rule: backend.fused(|[state, log_decay, k, v, recalled, beta]| {
+                let decay = log_decay.exp()?;
+                let update = v.subtract(recalled.multiply(&decay)?)?.multiply(beta)?;
+                Ok(state.multiply(decay)?.add(update.multiply(k)?)?)
             }),
             advanced_state: backend.fused(|[state, log_decay, k, update]| {
                 Ok(state.multiply(log_decay.exp()?)?.add(update.multiply(k)?)?)
             }),
-            output: backend.fused(move |[recalled, v, skip]| {
-                Ok(recalled.add(v.multiply(skip)?)?.as_dtype(dtype)?)
-            }),
+            output: backend.fused(|[recalled, v, skip]| Ok(recalled.add(v.multiply(skip)?)?)),
             spec,
         })
     }
@@ -142,32 +150,32 @@ impl Grouped {
         let [heads, key_dim, keys] =
             dims([spec.heads.len(), spec.key_dim, spec.key_heads * spec.key_dim]);
         let by_head = |array: &Array, width: i32| array.reshape(&[qkv.dim(0), -1, 1, width]);
-        let control = |from_end: i32| {
-            let first = controls.dim(1) - from_end * heads;
-            by_head(&controls.try_index((.., first..first + heads))?, 1)
-        };
-        let step = self.time_step.apply([&control(1)?, &self.step_bias])?;
-        let log_decay = step.multiply(&self.negative_rate)?;
+        // The delta rule has betas before the time steps. The scan's steps serve both rows.
+        let is_delta = spec.rule == Rule::GatedDelta;
+        let first = controls.dim(1) - (1 + i32::from(is_delta)) * heads;
+        let raw = controls.try_index((.., first..))?.reshape(&[qkv.dim(0), -1, heads])?;
+        let inputs = [&raw, &self.control_bias, &self.step_factor, &self.is_beta];
+        let [gain, log_decay] = halves(&by_head(&self.gain_and_log_decay.apply(inputs)?, 1)?)?;
         let parts = qkv.as_dtype(Dtype::Float32)?.split_at_indices(&[2 * keys], 1)?;
-        let (mut both, mut gain) = (by_head(&parts[0], key_dim)?, step);
-        if spec.rule == Rule::GatedDelta {
+        let mut both = by_head(&parts[0], key_dim)?;
+        if is_delta {
             both = fast::rms_norm(both, Some(&self.ones), LENGTH_EPS / key_dim as f32)?;
-            gain = ops::sigmoid(control(2)?.as_dtype(Dtype::Float32)?)?;
         }
-        let both = by_head(&both.multiply(&self.query_key_scales)?, key_dim)?.split_equal(2, 1)?;
-        let v = by_head(&parts[1], spec.value_dim as i32)?;
-        Ok(Inputs { q: both[0].clone(), k: both[1].clone(), v, log_decay, gain })
+        let [q, k] = halves(&by_head(&both.multiply(&self.query_key_scales)?, key_dim)?)?;
+        Ok(Inputs { q, k, v: by_head(&parts[1], spec.value_dim as i32)?, log_decay, gain })
     }
 
     /// Runs a group's rows and stores their states. Returns `Sᵀq` for each padded token.
     fn run(&self, group: &Group, inputs: &Inputs, slab: &mut Slab) -> Result<Array> {
         let (inputs, start) = (inputs.map(|it| group.tokens.of(it))?, self.read(group, slab)?);
-        let Outcome { recalled, updates, state } = match &group.chunks {
-            Some(chunks) => chunks.run(self.spec.rule, &inputs, &start)?,
-            None => self.one_token(&inputs, &start)?,
-        };
         let [rows, heads] = [start.dim(0), start.dim(1)];
         let by_head = |array: Array| array.reshape(&[rows, heads, -1]);
+        let Some(chunks) = &group.chunks else {
+            let state = self.after_one_token(&inputs, &start)?;
+            group.slots.write(slab, &by_head(state.clone())?)?;
+            return recall(&inputs.q, &state);
+        };
+        let Outcome { recalled, updates, state } = chunks.run(self.spec.rule, &inputs, &start)?;
         let stored = if group.longest_draft > 0 {
             let notes = ops::concatenate(&[inputs.log_decay, inputs.k, updates], 3)?;
             let notes = notes.reshape(&[rows, -1, heads, notes.dim(3)])?.swap_axes(1, 2)?;
@@ -196,16 +204,13 @@ impl Grouped {
         Ok(state)
     }
 
-    fn one_token(&self, inputs: &Inputs, state: &Array) -> Result<Outcome> {
-        let Inputs { q, k, v, log_decay, gain } = inputs;
-        let updates = match self.spec.rule {
-            Rule::GatedDelta => {
-                self.delta_update.apply([v, &recall(k, state)?, log_decay, gain])?
-            }
-            Rule::SelectiveScan => v.multiply(gain)?,
-        };
-        let state = self.advanced_state.apply([state, log_decay, k, &updates.swap_axes(2, 3)?])?;
-        Ok(Outcome { recalled: recall(q, &state)?, updates, state })
+    fn after_one_token(&self, inputs: &Inputs, state: &Array) -> Result<Array> {
+        let (Inputs { k, log_decay, gain, .. }, v) = (inputs, inputs.v.swap_axes(2, 3)?);
+        if self.spec.rule == Rule::SelectiveScan {
+            return self.advanced_state.apply([state, log_decay, k, &v.multiply(gain)?]);
+        }
+        let recalled = state.matmul(k.swap_axes(2, 3)?)?;
+        self.delta_rule.apply([state, log_decay, k, &v, &recalled, gain])
     }
 
     /// Applies one note, `[rows, heads, 1, note_floats]`.
@@ -243,6 +248,10 @@ impl Inputs {
             [&self.q, &self.k, &self.v, &self.log_decay, &self.gain].map(change);
         Ok(Self { q: q?, k: k?, v: v?, log_decay: log_decay?, gain: gain? })
     }
+}
+
+fn halves(heads: &Array) -> Result<[Array; 2]> {
+    heads.split_equal(2, 1)?.try_into().ok().context("an array has two halves")
 }
 
 /// `Sᵀx` for each row `x` of `vectors`.
