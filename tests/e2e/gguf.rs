@@ -44,6 +44,23 @@ async fn accuracy_of_reordered_blocks_with_the_tuned_kernels() {
 }
 
 #[tokio::test]
+async fn an_old_file_gives_its_linear_scaling_under_another_key_and_with_no_type() {
+    // One key shrinks as much as the other grows, so the tensors stay in place.
+    let keys = [("scaling.factor", "scale_linear"), ("scaling.type", "scaling.unread")];
+    let model = Gguf::tiny("llama-biased").with_bytes(|bytes| {
+        let stored = |end: &str| {
+            let key = format!("llama.rope.{end}");
+            [&(key.len() as u64).to_le_bytes(), key.as_bytes()].concat()
+        };
+        for (old, new) in keys.map(|(old, new)| (stored(old), stored(new))) {
+            let at = bytes.windows(old.len()).position(|it| it == old).unwrap();
+            bytes.splice(at..at + old.len(), new);
+        }
+    });
+    assert!(error_of(&model, "").await < TOLERANCE);
+}
+
+#[tokio::test]
 async fn accuracy_of_gemma_1_from_safetensors() {
     let cases = Gguf::tiny("gemma").cases;
     let model =

@@ -100,4 +100,17 @@ mod tests {
             assert!(*bytes == vec![mark; len]);
         }
     }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn dropped_bytes_give_their_pages_back_though_the_mapping_stays() {
+        let mut bytes = PagedBytes::zeroed(4 * LARGEST_PAGE).unwrap();
+        bytes.fill(1);
+        let (mapping, middle) = (bytes.mapping.clone(), bytes.start + 2 * LARGEST_PAGE);
+        drop(bytes);
+        // SAFETY: the byte lies in the mapping, and is given to nobody else.
+        let byte = unsafe { mapping.as_ptr().add(middle).read_volatile() };
+        // A page that Linux has taken back reads as zeros.
+        assert_eq!(byte, 0);
+    }
 }
