@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use mlx_rs::{Array, memory, ops, transforms};
+use mlx_rs::{Array, memory, transforms};
 use slabserve_core::{
     AdapterId, BlockCopy, CacheCopier, Executor, ForwardBatch, Image, InputToken, ModelInfo,
     PoolSizes, Row, SampledToken, SamplingInput, SeqId, StepId, VisionPlan,
 };
 use slabserve_kernels::{
-    Backend, Batch, Device, Gather, PendingRows, PendingTokens, Sampler, Slab, SlabCopier,
+    Backend, Batch, Concat, Device, Gather, PendingRows, PendingTokens, Sampler, Slab, SlabCopier,
     Stateful, TransferMemory,
 };
 use slabserve_models::Model;
@@ -31,6 +31,7 @@ pub struct MlxExecutor {
     model: Model,
     info: ModelInfo,
     sampler: Sampler,
+    concat: Concat,
     gather: Gather,
     backend: Backend,
     /// What other models held when this one was loaded. MLX counts the whole process's memory.
@@ -212,6 +213,7 @@ impl MlxExecutor {
             transfers: None,
             vision: model.tower.take().map(|it| VisionEncoder::new(backend.clone(), it, batching)),
             sampler: backend.sampler(info.vocab_size)?,
+            concat: backend.concat()?,
             gather: backend.gather()?,
             model,
             info,
@@ -261,8 +263,9 @@ impl MlxExecutor {
         }
         let known = self.backend.upload(&known)?;
         let Some(pending) = pending else { return Ok(known) };
-        let all = ops::concatenate(&[&known, pending.on_device()], 0)?;
-        let tokens = self.gather.rows(&all.expand_dims(1)?, &self.backend.upload(&sources)?)?;
+        let all =
+            self.concat.columns(&[known.expand_dims(0)?, pending.on_device().expand_dims(0)?])?;
+        let tokens = self.gather.rows(&all.reshape(&[-1, 1])?, &self.backend.upload(&sources)?)?;
         Ok(tokens.squeeze_axes(&[1])?)
     }
 

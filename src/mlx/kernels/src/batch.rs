@@ -12,7 +12,8 @@ use slabserve_core::{BLOCK_TOKENS, MediaSpan, MropePosition, Row, StateKind, Var
 
 use crate::{AdapterChoices, MultimodalEmbeddings, Slab};
 
-/// A step's rows, validated. Kernels rely on the checks made here to write in place safely.
+/// A step's rows, validated. Kernels rely on the checks made here to write in place safely, and on
+/// a batch being applied to each slab of recurrent state only once.
 pub struct Batch {
     /// The multimodal embeddings of the rows that read images.
     pub mm_embeddings: MultimodalEmbeddings,

@@ -12,6 +12,7 @@ mod attention;
 mod backend;
 mod batch;
 pub mod check;
+mod concat;
 mod conv;
 mod cpu;
 mod cuda;
@@ -46,6 +47,7 @@ pub use activation::{Activation, ActivationFn, ActivationOp, QueryScale, Scale};
 pub use attention::{Attention, AttentionSpec, HeadNorms, KvFormat, KvSettings};
 pub use backend::{Backend, BackendConfig};
 pub use batch::Batch;
+pub use concat::Concat;
 pub use conv::{Conv, ConvForm, ConvSpec, MAX_TAPS};
 pub use device::{
     Device, exit_at_once, free_gpu_memory, gpu_name, mlx_version, synchronize, wire_memory,

@@ -35,6 +35,7 @@ pub fn check(context: &mut CheckContext) -> Result<()> {
         activation(context, kind, width)?;
     }
     shuffle(context, 700)?;
+    concat(context, [2304, 16, 5])?;
     gated_norm(context, 12, false)?;
     gated_norm(context, 300, true)?;
     experts(context, 7, Routing::softmax(3, true), Activation::SWIGLU)?;
@@ -104,6 +105,14 @@ fn shuffle(context: &mut CheckContext, width: u32) -> Result<()> {
     let x = context.matrix(9, width as usize, 1.0);
     context.compare(format!("shuffle {width}"), |backend| {
         Ok(vec![backend.shuffle(&sources)?.apply(&x.on(backend)?)?])
+    })
+}
+
+fn concat(context: &mut CheckContext, widths: [usize; 3]) -> Result<()> {
+    let parts = widths.map(|width| context.matrix(9, width, 1.0));
+    context.compare(format!("concat {widths:?}"), |backend| {
+        let parts = parts.iter().map(|part| part.on(backend)).collect::<Result<Vec<_>>>()?;
+        Ok(vec![backend.concat()?.columns(&parts)?])
     })
 }
 

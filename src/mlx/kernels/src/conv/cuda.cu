@@ -9,8 +9,6 @@ struct Tile {
 __device__ void run(const T* input, const float* weights, const float* bias, const unsigned* tiles,
                     const float* slab, const unsigned* fence, T* output, unsigned* next_fence, int columns) {
   const int channel = blockIdx.y * THREADS + threadIdx.x;
-  for (int tap = 0; blockIdx.x == 0 && channel < CHANNELS && tap <= TAPS; tap++) prefetch_line((tap < TAPS ? weights + tap * CHANNELS : bias) + channel);
-  await_inputs();
   if (channel >= CHANNELS) return;
   const Tile tile = reinterpret_cast<const Tile*>(tiles)[blockIdx.x];
   const RecurrentRow row = tile.row;
@@ -29,10 +27,15 @@ __device__ void run(const T* input, const float* weights, const float* bias, con
   const int count = min(TILE_TOKENS, int(row.tokens) - tile.first);
   float window[TILE_TOKENS + TAPS - 1], taps[TAPS], kept[TAPS - 1];
 #pragma unroll
-  for (int i = 0; i < TILE_TOKENS + TAPS - 1; i++) window[i] = i < count + TAPS - 1 ? x(tile.first + i - (TAPS - 1)) : 0;
+  for (int i = 0; i < TAPS - 1; i++) window[i] = tile.first == 0 ? x(i - (TAPS - 1)) : 0;
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++) taps[tap] = weights[tap * CHANNELS + channel];
   const float start = bias[channel];
+  await_inputs();
+#pragma unroll
+  for (int i = 0; i < TILE_TOKENS + TAPS - 1; i++) {
+    if (tile.first > 0 || i >= TAPS - 1) window[i] = i < count + TAPS - 1 ? x(tile.first + i - (TAPS - 1)) : 0;
+  }
 
   if (tile.first == 0) {
     const int non_draft_tokens = row.tokens - row.drafted;

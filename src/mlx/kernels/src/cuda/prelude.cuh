@@ -10,18 +10,23 @@ constexpr float LOG2_E = 1.44269504089f, LOWEST_SCORE = -1e30f;
 // From sm_90 on, a kernel starts while the one ahead of it still runs. It must wait here before it
 // writes anything, or reads what a recent kernel wrote; and it must never read that with __ldg or
 // through __restrict__, since such a load may be moved ahead of the wait.
-__device__ inline void await_inputs() {
+//
+// No kernel starts before an upload has ended. So a step's tables, and the state that earlier steps
+// left, may be read at once.
+__device__ inline void await_kernel_ahead() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel start now, which await_inputs does in any case.
+// Lets the next kernel start now, and not only when this one ends.
 __device__ inline void start_dependents() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+__device__ inline void await_inputs() { await_kernel_ahead(), start_dependents(); }
 
 // Brings a line into the device's cache.
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

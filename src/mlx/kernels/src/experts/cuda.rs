@@ -2,14 +2,14 @@
 //! of them.
 
 use anyhow::{Context, Result};
-use mlx_rs::{Array, Dtype, ops};
+use mlx_rs::{Array, Dtype};
 
 use super::routing::Router;
 use super::{Expert, Experts, Routing, Stack, stacks};
 use crate::cuda::{Card, Kernel, Source};
 use crate::matmul::cuda::{Matmul, Stacking, Tiles, Weights};
 use crate::tensor::dims;
-use crate::{Activation, ActivationOp, Backend};
+use crate::{Activation, ActivationOp, Backend, Concat};
 
 const COMBINE_THREADS: usize = 128;
 
@@ -24,6 +24,7 @@ pub struct Grouped {
     router: Router,
     group: Kernel<1, 1>,
     gate_up: Vec<Projection>,
+    concat: Concat,
     activation: Box<dyn ActivationOp>,
     down: Projection,
     combine: Kernel<2, 1>,
@@ -69,6 +70,7 @@ impl Grouped {
             group: Kernel::new(group)?,
             down: gate_up.pop().context("there are no experts")?,
             gate_up,
+            concat: backend.concat()?,
             activation: backend.activation(activation, experts[0].up.shape[0])?,
             combine: Kernel::new(combine)?,
             pack,
@@ -81,16 +83,17 @@ impl Grouped {
         let share = tokens.min(2 * pairs / self.count);
         let projections = self.gate_up.iter().chain([&self.down]);
         let size = projections.map(|it| it.matmul.tile_for(share)).fold(0, usize::max);
+        let is_new = true.into();
         if pairs * SPARSE <= self.count {
             let table = Some(ids.clone());
-            return Ok(Tiles { table, is_sorted: false, count: pairs, size, rows: pairs });
+            return Ok(Tiles { table, is_sorted: false, count: pairs, size, rows: pairs, is_new });
         }
         // At worst each expert that is used ends in a tile of one.
         let used = self.count.min(pairs);
         let count = used + (pairs - used) / size;
         let output = (&dims([4 * count + pairs])[..], Dtype::Uint32);
         let [table] = self.group.launch_with([1, 1], [ids], [output], &[pairs, count, size])?;
-        Ok(Tiles { table: Some(table), is_sorted: true, count, size, rows: pairs })
+        Ok(Tiles { table: Some(table), is_sorted: true, count, size, rows: pairs, is_new })
     }
 }
 
@@ -136,7 +139,7 @@ impl Experts for Grouped {
             fused.apply(x, &ids, &tiles, Some(&*self.activation))?
         } else {
             let halves = self.gate_up.iter().map(|half| half.apply(x, &ids, &tiles, None));
-            self.activation.apply(&ops::concatenate(&halves.collect::<Result<Vec<_>>>()?, 1)?)?
+            self.activation.apply(&self.concat.columns(&halves.collect::<Result<Vec<_>>>()?)?)?
         };
         let outputs = self.down.apply(&activated, &ids, &tiles, None)?;
         let blocks = [x.dim(0) as usize, (x.dim(1) as usize).div_ceil(self.pack * COMBINE_THREADS)];

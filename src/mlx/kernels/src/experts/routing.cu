@@ -15,9 +15,11 @@ __device__ void run(const T* logits, const float* correction, const float* scale
   __shared__ float ratings[THREADS], of_group[GROUPS], best;
   const bool exists = threadIdx.x < EXPERTS;
   const int id = exists ? threadIdx.x : 0;
-  const float logit = float(logits[size_t(blockIdx.x) * EXPERTS + id]), scale = scales[id];
+  const float scale = scales[id], bias = correction[id];
+  await_inputs();
+  const float logit = float(logits[size_t(blockIdx.x) * EXPERTS + id]);
   float score = 1 / (1 + expf(-logit));
-  ratings[threadIdx.x] = ordered(SIGMOID ? score + correction[id] : logit);
+  ratings[threadIdx.x] = ordered(SIGMOID ? score + bias : logit);
   __syncthreads();
 
   if (CHOSEN_GROUPS < GROUPS) {

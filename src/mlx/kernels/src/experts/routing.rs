@@ -153,6 +153,7 @@ impl Router {
                 format!("CHOSEN_GROUPS = {}", routing.chosen_groups),
                 format!("EPS = {:e}", routing.eps),
             ],
+            starts_early: true,
             ..Source::default()
         };
         let is_tuned = matches!(backend.kernels, Kernels::Cuda(_)) && experts <= MAX_THREADS;
@@ -184,7 +185,8 @@ impl Router {
             shares = shares.divide(shares.sum_axis(1, true)?.add(eps)?)?;
         }
         let shares = shares.multiply(self.scales.take(&ids)?)?;
-        Ok([ids, shares])
+        // Otherwise each CUDA kernel would get a copy of its own, and one that starts early must not.
+        Ok([ids.contiguous()?, shares])
     }
 
     fn close_groups(&self, ratings: Array) -> Result<Array> {

@@ -4,9 +4,11 @@ constexpr int ROUNDS = (GROUP + TEAM - 1) / TEAM;
 
 __device__ void run(const T* projected, const T* x, const float* weight, T* y, int columns) {
   const int first = (blockIdx.y * (THREADS / TEAM) + threadIdx.x / TEAM) * GROUP;
-  if (blockIdx.x == 0) prefetch_line(weight + min(first + threadIdx.x % TEAM * 32 % GROUP, WIDTH - 1));
-  await_inputs();
   if (first >= WIDTH) return;
+  float weights[ROUNDS];
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) weights[round] = weight[first + min(round * TEAM + int(threadIdx.x) % TEAM, GROUP - 1)];
+  await_inputs();
   const size_t token = blockIdx.x;
   float values[ROUNDS], gates[ROUNDS], squares = 0;
 #pragma unroll
@@ -23,6 +25,6 @@ __device__ void run(const T* projected, const T* x, const float* weight, T* y, i
   for (int round = 0; round < ROUNDS; round++) {
     const int i = round * TEAM + threadIdx.x % TEAM;
     if (i >= GROUP) break;
-    y[token * WIDTH + first + i] = T(values[round] * scale * weight[first + i] * (GATES_FIRST ? 1 : gates[round]));
+    y[token * WIDTH + first + i] = T(values[round] * scale * weights[round] * (GATES_FIRST ? 1 : gates[round]));
   }
 }

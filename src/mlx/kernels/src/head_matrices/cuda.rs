@@ -27,7 +27,8 @@ impl HeadMatrices for Stacked {
         let (tokens, heads) = (x.dim(0) as usize, self.heads);
         let size = self.matmul.tile_for(tokens);
         let count = heads * tokens.div_ceil(size);
-        let tiles = Tiles { table: None, is_sorted: false, count, size, rows: tokens * heads };
+        let (rows, is_new) = (tokens * heads, false.into());
+        let tiles = Tiles { table: None, is_sorted: false, count, size, rows, is_new };
         let y = self.matmul.multiply(&x.reshape(&[-1, x.dim(2)])?, Some(&tiles), None)?;
         Ok(y.reshape(&[x.dim(0), -1])?)
     }

@@ -13,14 +13,14 @@ mod sorted;
 
 use anyhow::{Result, bail, ensure};
 pub(crate) use cpu::{CpuMatmul, product};
-use mlx_rs::{Array, ops};
+use mlx_rs::Array;
 pub(crate) use packed::Packed;
 pub(crate) use portable::stack;
 pub(crate) use sorted::upload_order;
 
 use crate::backend::Kernels;
 use crate::cuda::Card;
-use crate::{ActivationOp, Backend, Tensor};
+use crate::{ActivationOp, Backend, Concat, Tensor};
 
 pub trait Matrix {
     /// `[tokens, inputs]` to `[tokens, outputs]`: `x · Wᵀ + bias`.
@@ -59,7 +59,11 @@ impl Backend {
             })
         };
         let mut runs = runs_of_one_format(parts, bias).map(load).collect::<Result<Vec<_>>>()?;
-        Ok(if runs.len() == 1 { runs.remove(0) } else { Box::new(Mixed(runs)) })
+        Ok(if runs.len() == 1 {
+            runs.remove(0)
+        } else {
+            Box::new(Mixed { runs, concat: self.concat()? })
+        })
     }
 
     /// The memory that a matrix or a stack of them takes once it has loaded.
@@ -110,12 +114,15 @@ fn runs_of_one_format(
 }
 
 /// Matrices in different formats, whose outputs lie side by side.
-struct Mixed(Vec<Box<dyn Matrix>>);
+struct Mixed {
+    runs: Vec<Box<dyn Matrix>>,
+    concat: Concat,
+}
 
 impl Mixed {
     fn join(&self, apply: impl Fn(&dyn Matrix) -> Result<Array>) -> Result<Array> {
-        let outputs = self.0.iter().map(|run| apply(&**run)).collect::<Result<Vec<_>>>()?;
-        Ok(ops::concatenate(&outputs, 1)?)
+        let outputs = self.runs.iter().map(|run| apply(&**run)).collect::<Result<Vec<_>>>()?;
+        self.concat.columns(&outputs)
     }
 }
 

@@ -121,6 +121,7 @@ __device__ void run(const T* controls, const T* qkv, const float* heads, const u
 #pragma unroll
     for (int own = 0; own < OWN; own++) update(state[own], note.decay, k, note.u[team][own]);
   }
+  await_inputs();
 
   const bool has_draft = DRAFT_ROOM > 0 && row.drafted > 0;
   for (int first = 0; first < row.tokens; first += CHUNK) {

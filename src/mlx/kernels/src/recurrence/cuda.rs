@@ -46,6 +46,7 @@ impl Columns {
                 format!("LENGTH_EPS = {LENGTH_EPS:e}"),
             ],
             takes_width: true,
+            starts_early: true,
             resident_blocks: if spec.key_dim <= 128 { 4 } else { 1 },
             ..Source::default()
         };

@@ -124,8 +124,10 @@ __device__ inline void scan(Shared& shared, const Piece& piece, int kv_head, int
 
 // The kernel ahead may still write these pages, so they are only brought to the device's cache.
 __device__ inline void prefetch(const Piece& piece, int kv_head, const T* slab, const unsigned* tables) {
-  const int own_page = threadIdx.x / WARP / PAGE_WARPS * BLOCK_TOKENS, second = piece.after(piece.first_key);
-  const unsigned blocks[] = {piece.block_of(piece.first_key + own_page, tables), piece.block_of(second + own_page, tables)};
+  const int own_page = threadIdx.x / WARP / PAGE_WARPS * BLOCK_TOKENS;
+  unsigned blocks[SHORTEST_SEGMENT / TILE_KEYS];
+#pragma unroll
+  for (int i = 0, tile = piece.first_key; i < SHORTEST_SEGMENT / TILE_KEYS; i++, tile = piece.after(tile)) blocks[i] = piece.block_of(tile + own_page, tables);
   for (const unsigned block : blocks) {
     const char* page = reinterpret_cast<const char*>(page_at(slab, block, kv_head));
     for (int at = threadIdx.x % (PAGE_WARPS * WARP) * 128; at < PAGE_BYTES; at += PAGE_WARPS * WARP * 128) prefetch_line(page + at);
@@ -149,7 +151,6 @@ __device__ void run(const T* queries, const T* slab, const unsigned* tables, con
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Piece piece = reinterpret_cast<const Piece*>(tables)[blockIdx.x / ALL_SLICES];
   const int slice = blockIdx.x % ALL_SLICES, kv_head = slice / SLICES, first_column = slice % SLICES * SLICE;
-  // The tables were written before the kernel ahead began.
   if (blockIdx.x < FIRST_BLOCKS) prefetch(piece, kv_head, slab, tables);
   await_inputs();
   scan(shared, piece, kv_head, first_column, queries, slab, tables);

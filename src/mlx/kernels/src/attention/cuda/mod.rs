@@ -50,7 +50,9 @@ impl Paged {
         let base = Source { float, constants, threads: softmax::THREADS, ..Source::default() };
 
         let code = concat!(include_str!("layout.cuh"), include_str!("store.cu"));
-        let store = Kernel::new(Source { name: "store", code, threads: 32 * STORE_WARPS, ..base })?;
+        let threads = 32 * STORE_WARPS;
+        let store =
+            Kernel::new(Source { name: "store", code, threads, starts_early: true, ..base })?;
 
         let code = concat!(include_str!("layout.cuh"), include_str!("copy.cu"));
         let copy = Kernel::new(Source { name: "copy_blocks", code, ..base })?;

@@ -49,11 +49,17 @@ __device__ void run(const T* y, const T* low, const T* up, const unsigned* index
   const size_t tokens[] = {tile.tokens[row], tile.tokens[row + 8]};
   const int count = tile.count;
   const auto steps_of = [&](int group) { return reinterpret_cast<const Step*>(up) + own.first_step + group * own.steps; };
+  // A group's first rank is read ahead, since the loads of its ranks depend on it.
+  unsigned first_ranks[PARTS];
+  const auto read_ahead = [&](int group) {
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) {
-    const int group = part * GROUPS + min(first_group, GROUPS - 1);
-    prefetch_line(steps_of(group)[0][threadIdx.x % WARP * GROUP / WARP]), prefetch_line(index + own.starts + group);
-  }
+    for (int part = 0; part < PARTS; part++) {
+      const int place = part * GROUPS + min(group, GROUPS - 1);
+      first_ranks[part] = index[own.starts + place];
+      prefetch_line(steps_of(place)[0][threadIdx.x % WARP * GROUP / WARP]);
+    }
+  };
+  read_ahead(first_group);
   await_inputs();
 
 #pragma unroll 1
@@ -62,19 +68,17 @@ __device__ void run(const T* y, const T* low, const T* up, const unsigned* index
     Pack<T, OWN> values[PARTS][2];
 #pragma unroll
     for (int i = 0; i < 2 * PARTS; i++) values[i / 2][i % 2] = load_pack<WIDTH, OWN>(y + tokens[i % 2] * OUTPUTS + i / 2 * WIDTH, first);
+    const T* ranks[] = {low + first_ranks[0], low + first_ranks[PARTS - 1]};
     if (const int next = group + gridDim.x * WARPS; next < GROUPS) {
       const int lane = threadIdx.x % WARP, part = lane / 2 % PARTS;
       prefetch_line(y + (lane % 2 ? tokens[1] : tokens[0]) * OUTPUTS + part * WIDTH + next * GROUP);
-      prefetch_line(steps_of(lane % PARTS * GROUPS + next)[0][lane / 2 * GROUP / 16]);
+      read_ahead(next);
     }
     Sums sums[PARTS] = {};
 #pragma unroll 1
     for (int step = 0; step < own.steps; step++) {
 #pragma unroll
-      for (int part = 0; part < PARTS; part++) {
-        const int place = part * GROUPS + group;
-        multiply(sums[part], low + index[own.starts + place] + step * STEP_RANKS, steps_of(place)[step]);
-      }
+      for (int part = 0; part < PARTS; part++) multiply(sums[part], ranks[part] + step * STEP_RANKS, steps_of(part * GROUPS + group)[step]);
     }
 #pragma unroll
     for (int h = 0; h < 2; h++) {

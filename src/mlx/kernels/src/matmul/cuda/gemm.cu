@@ -249,7 +249,7 @@ __device__ void run(const TensorMaps& maps, const void* plain, const void* x, co
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
     // No recent kernel writes the weights, so the first stages fill while the kernel ahead still runs.
     const bool takes_weights = role >= THREADS - LOADERS;
-    if (GROUPED || !takes_weights) await_inputs();
+    if (GROUPED && shape.awaits_table || !takes_weights) await_inputs();
     if (!takes_weights) return load_tokens(ring, shape, table, maps.of_input[1], static_cast<const char*>(x));
     const unsigned began = clock();
     const int loaded = load_weights(ring, shape, table, maps.of_input[0], static_cast<const char*>(plain), static_cast<const Unit*>(units));

@@ -1,5 +1,7 @@
 //! The host's side of `gemm.cu`: a kernel for each size of token tile, and the choice of tile.
 
+use std::cell::Cell;
+
 use anyhow::{Context, Result};
 use mlx_rs::Array;
 
@@ -32,7 +34,24 @@ pub struct Gemm {
     is_bulk: bool,
     is_grouped: bool,
     variants: Vec<Variant>,
+    /// One step is mostly as large as the last.
+    last_tiling: Cell<Option<(TilingKey, Tiling)>>,
 }
+
+/// `variant` is an index. The rest is as `Shape` in `stages.cuh` has it.
+#[derive(Clone, Copy)]
+struct Tiling {
+    variant: usize,
+    token_tiles: usize,
+    halves: usize,
+    rows: usize,
+    chunks: usize,
+    stages: usize,
+    blocks: usize,
+}
+
+/// A product's rows, whether it is gated, and the size and count of a stack's tiles.
+type TilingKey = (usize, bool, Option<[usize; 2]>);
 
 /// The kernel for one size of token tile.
 struct Variant {
@@ -56,7 +75,8 @@ impl Gemm {
         let card = Card::get()?;
         let is_bulk = card.is_hopper() && layout.plain_bytes().is_multiple_of(CHUNK_BYTES);
         let is_grouped = stacking != Stacking::None;
-        let mut gemm = Self { layout, card, is_bulk, is_grouped, variants: Vec::new() };
+        let (variants, last_tiling) = Default::default();
+        let mut gemm = Self { layout, card, is_bulk, is_grouped, variants, last_tiling };
         // Larger tiles of a stack would mostly be empty.
         let largest = if gemm.has_wgmma(256) && !is_grouped { 256 } else { 128 };
         for tokens in TOKEN_TILES.into_iter().filter(|&tokens| tokens <= largest) {
@@ -77,13 +97,43 @@ impl Gemm {
     }
 
     pub fn launch(&self, product: &Product, token_scales: &Array) -> Result<Array> {
-        let Product { weights, x, rows: tokens, is_gated, .. } = *product;
+        let Product { weights, x, bias, table, is_gated, .. } = *product;
+        let key = (product.rows, is_gated, product.tiles.map(|it| [it.size, it.count]));
+        let known = self.last_tiling.get().filter(|it| it.0 == key);
+        let tiling = known.map_or_else(|| self.tiling(product), |it| Ok(it.1))?;
+        self.last_tiling.set(Some((key, tiling)));
+        let Tiling { variant, token_tiles, halves, rows, chunks, stages, blocks } = tiling;
+        let variant = &self.variants[variant];
+
+        let boxed = |is_mapped: bool, rows: usize| TensorBox {
+            rows: if self.is_bulk && is_mapped { rows as u32 } else { 0 },
+            chunks: chunks as u32,
+        };
+        let next = product.next.filter(|_| x.dim(0) as usize <= PREFETCH_TOKENS);
+        let next_bytes = next.map_or(0, |next| next.nbytes().min(PREFETCH_BYTES));
+        let awaits_table = product.tiles.is_some_and(|tiles| tiles.is_new.take()).into();
+        let tile =
+            [is_gated.into(), token_tiles, halves, rows, chunks, stages, next_bytes, awaits_table];
+        let [y] = variant.kernel.launch_mapped(
+            [blocks, 1],
+            [&weights.plain, x, &weights.units, bias, token_scales, table, next.unwrap_or(table)],
+            [(&product.shape(), self.layout.float.dtype())],
+            &[&product.sizes()[..], &tile].concat(),
+            [boxed(!self.layout.is_packed(), rows), boxed(!self.is_grouped, variant.tokens)],
+        )?;
+        Ok(y)
+    }
+
+    /// The quickest way to cut the product into tiles.
+    fn tiling(&self, product: &Product) -> Result<Tiling> {
+        let Product { weights, rows: tokens, is_gated, .. } = *product;
         let token_tiles = |variant: &Variant| match product.tiles {
             Some(tiles) => (tiles.size == variant.tokens).then_some(tiles.count),
             None => (variant.tokens < 2 * tokens.max(8)).then(|| tokens.div_ceil(variant.tokens)),
         };
-        let choices = self.variants.iter().filter_map(|it| Some((it, token_tiles(it)?)));
-        let choices = choices.flat_map(|(variant, token_tiles)| {
+        let choices =
+            self.variants.iter().enumerate().filter_map(|it| Some((it, token_tiles(it.1)?)));
+        let choices = choices.flat_map(|((index, variant), token_tiles)| {
             let fits = move |&(halves, rows): &(usize, usize)| {
                 let stage = variant.unrolled * self.chunk_bytes(variant.tokens, halves * rows);
                 variant.tokens <= halves * HALF_THREADS
@@ -92,11 +142,11 @@ impl Gemm {
             };
             ROW_TILES.into_iter().filter(fits).map(move |(halves, rows)| {
                 let tiles = token_tiles * weights.outputs.div_ceil(halves * rows);
-                (variant, token_tiles, halves, rows, tiles)
+                (index, variant, token_tiles, halves, rows, tiles)
             })
         });
-        let (variant, token_tiles, halves, rows, tiles) = choices
-            .min_by_key(|&(variant, _, halves, rows, tiles)| {
+        let (index, variant, token_tiles, halves, rows, tiles) = choices
+            .min_by_key(|&(_, variant, _, halves, rows, tiles)| {
                 self.cost(variant.tokens, halves, rows, tiles)
             })
             .context("no tile fits this matmul")?;
@@ -109,22 +159,7 @@ impl Gemm {
         let most = self.card.multiprocessors;
         let blocks =
             if self.is_grouped { tiles.min(most) } else { tiles.div_ceil(tiles.div_ceil(most)) };
-        let boxed = |is_mapped: bool, rows: usize| TensorBox {
-            rows: if self.is_bulk && is_mapped { rows as u32 } else { 0 },
-            chunks: chunks as u32,
-        };
-        let next = product.next.filter(|_| x.dim(0) as usize <= PREFETCH_TOKENS);
-        let next_bytes = next.map_or(0, |next| next.nbytes().min(PREFETCH_BYTES));
-        let tile = [is_gated.into(), token_tiles, halves, rows, chunks, stages, next_bytes];
-        let Product { bias, table, .. } = *product;
-        let [y] = variant.kernel.launch_mapped(
-            [blocks, 1],
-            [&weights.plain, x, &weights.units, bias, token_scales, table, next.unwrap_or(table)],
-            [(&product.shape(), self.layout.float.dtype())],
-            &[&product.sizes()[..], &tile].concat(),
-            [boxed(!self.layout.is_packed(), rows), boxed(!self.is_grouped, variant.tokens)],
-        )?;
-        Ok(y)
+        Ok(Tiling { variant: index, token_tiles, halves, rows, chunks, stages, blocks })
     }
 
     /// The clock cycles that a chunk of all the tiles takes, as measured on an H100. A tile waits

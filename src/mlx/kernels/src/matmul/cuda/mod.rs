@@ -4,6 +4,7 @@ mod gemm;
 mod order;
 mod weights;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Once;
 
@@ -59,6 +60,8 @@ pub struct Tiles {
     /// The tokens in a tile, from [`Matmul::tile_for`].
     pub size: usize,
     pub rows: usize,
+    /// Whether no matmul has waited for the table yet.
+    pub is_new: Cell<bool>,
 }
 
 /// The operands of one launch.

@@ -10,7 +10,7 @@ constexpr bool BULK_TOKENS = BULK && !GROUPED;
 // Mirrors the sizes that gemm.rs passes.
 struct Shape {
   int outputs, inputs, tokens, fan, is_biased, is_sorted, is_gated;
-  int token_tiles, halves, rows, chunks, stages, next_bytes;
+  int token_tiles, halves, rows, chunks, stages, next_bytes, awaits_table;
 
   __device__ int all_chunks() const { return (inputs + CHUNK - 1) / CHUNK; }
   __device__ int row_bytes() const { return IS_FP8 ? inputs : inputs * sizeof(T); }
