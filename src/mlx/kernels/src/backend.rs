@@ -8,7 +8,7 @@ use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, Stream, memory, ops, transforms};
 
 use crate::cpu::{Stored, Workers, node, with_stored};
-use crate::cuda::{self, PendingDownload, Staging};
+use crate::cuda::{self, Kernel, PendingDownload, Source, Staging};
 use crate::device::{self, is_cuda_library, synchronize};
 use crate::metal::{Metal, Policy};
 use crate::tensor::dims;
@@ -146,6 +146,14 @@ impl Backend {
     /// Whether kernels are queued on the device as they are called, and not when MLX evaluates them.
     pub fn launches_at_once(&self) -> bool {
         matches!(self.kernels, Kernels::Cuda(_))
+    }
+
+    /// The kernel, for an operation that takes MLX's own on any other backend.
+    pub(crate) fn kernel_if_cuda<const IN: usize, const OUT: usize>(
+        &self,
+        source: Source,
+    ) -> Result<Option<Kernel<IN, OUT>>> {
+        matches!(self.kernels, Kernels::Cuda(_)).then(|| Kernel::new(source)).transpose()
     }
 
     /// The type of activations.

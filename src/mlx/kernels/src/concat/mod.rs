@@ -4,7 +4,6 @@ use anyhow::{Context, Result, ensure};
 use mlx_rs::{Array, ops};
 
 use crate::Backend;
-use crate::backend::Kernels;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
 
@@ -24,9 +23,7 @@ impl Backend {
             constants: &[format!("PACK = {PACK}")],
             ..Source::default()
         };
-        Ok(Concat(
-            matches!(self.kernels, Kernels::Cuda(_)).then(|| Kernel::new(source)).transpose()?,
-        ))
+        self.kernel_if_cuda(source).map(Concat)
     }
 }
 

@@ -5,7 +5,6 @@ use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, ops};
 
 use crate::Backend;
-use crate::backend::Kernels;
 use crate::cpu::math;
 use crate::cuda::{Kernel, Source};
 use crate::tensor::dims;
@@ -156,8 +155,7 @@ impl Router {
             starts_early: true,
             ..Source::default()
         };
-        let is_tuned = matches!(backend.kernels, Kernels::Cuda(_)) && experts <= MAX_THREADS;
-        let kernel = is_tuned.then(|| Kernel::new(source)).transpose()?;
+        let kernel = if experts <= MAX_THREADS { backend.kernel_if_cuda(source)? } else { None };
         Ok(Self { routing, correction, scales, kernel })
     }
 

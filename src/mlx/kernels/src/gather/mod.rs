@@ -4,7 +4,6 @@ use anyhow::Result;
 use mlx_rs::{Array, Dtype};
 
 use crate::Backend;
-use crate::backend::Kernels;
 use crate::cuda::{Kernel, Source};
 
 /// A row gather. MLX's own is exact and quick, but on CUDA takes seconds to compile for each type.
@@ -18,9 +17,7 @@ impl Backend {
             takes_width: true,
             ..Source::default()
         };
-        Ok(Gather(
-            matches!(self.kernels, Kernels::Cuda(_)).then(|| Kernel::new(source)).transpose()?,
-        ))
+        self.kernel_if_cuda(source).map(Gather)
     }
 }
 

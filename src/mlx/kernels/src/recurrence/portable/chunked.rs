@@ -12,7 +12,7 @@ use anyhow::Result;
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, ops};
 
-use super::{Inputs, Outcome, recall};
+use super::{Inputs, recall};
 use crate::batch::RecurrentRow;
 use crate::tensor::dims;
 use crate::{Backend, Rule};
@@ -30,6 +30,13 @@ pub struct Chunks {
     below_diagonal: Array,
     /// For blocks of 2, 4, 8 and so on along the diagonal: their lower left quarters.
     quarters: Vec<Array>,
+}
+
+/// `Sᵀq` and `u` for each token, shaped as the inputs are, and each row's last `Sᵀ`.
+pub struct Outcome {
+    pub recalled: Array,
+    pub updates: Array,
+    pub state: Array,
 }
 
 impl Chunks {

@@ -9,7 +9,7 @@ mod chunked;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use chunked::Chunks;
+use chunked::{Chunks, Outcome};
 use mlx_rs::ops::indexing::TryIndexOp;
 use mlx_rs::{Array, Dtype, fast, ops};
 
@@ -65,13 +65,6 @@ struct Inputs {
     log_decay: Array,
     /// Beta for the delta rule, or the time step for the selective scan.
     gain: Array,
-}
-
-/// `Sᵀq` and `u` for each token, shaped as the inputs are, and each row's last `Sᵀ`.
-struct Outcome {
-    recalled: Array,
-    updates: Array,
-    state: Array,
 }
 
 impl Grouped {
